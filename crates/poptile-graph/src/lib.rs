@@ -1,0 +1,28 @@
+//! What every stage shares: dtypes, tensors, locations, errors, and the graph container with its
+//! text syntax.
+//!
+//! This crate knows no operator. A stage supplies its own through [`Operation`].
+
+mod attribute;
+mod dtype;
+mod error;
+mod graph;
+mod location;
+mod rewrite;
+mod scalar;
+mod tensor;
+pub mod text;
+mod types;
+mod view;
+
+pub use attribute::{Argument, Arguments, Attribute, FromAttribute};
+pub use dtype::{DType, Element};
+pub use error::{Diagnostic, Error, LiveVariable, OutOfMemory, Result};
+pub use graph::{Graph, Input, InputKind, Node, Operation, Output, ValueId};
+pub use half::{bf16, f16};
+pub use location::Location;
+pub use rewrite::Rewriter;
+pub use scalar::Scalar;
+pub use tensor::{Buffer, SharedBytes, Tensor, TensorView, Weights};
+pub use types::{Dims, MAX_RANK, TensorType, broadcast_shapes, row_major_strides};
+pub use view::{Factor, Mapping, MappingAxis, Range, View, ViewOp};

@@ -1,0 +1,54 @@
+//! Where a node came from.
+
+use std::fmt;
+use std::sync::Arc;
+
+/// The place in the user's model that a node, vertex or error stems from. Cloning is cheap.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Location {
+    scope: Option<Arc<str>>,
+    source: Option<Arc<str>>,
+    op: Option<Arc<str>>,
+}
+
+impl Location {
+    /// A location from a module path and a `file:line`. Either may be empty.
+    #[doc(hidden)]
+    pub fn new(scope: &str, source: &str) -> Self {
+        let text = |text: &str| (!text.is_empty()).then(|| text.into());
+        Location { scope: text(scope), source: text(source), op: None }
+    }
+
+    /// The module path, such as `layer1.0.conv1`. It is empty for the top module.
+    pub fn scope(&self) -> &str {
+        self.scope.as_deref().unwrap_or("")
+    }
+
+    /// The file and line, as `model.py:12`, if the front end gave them.
+    pub fn source(&self) -> Option<&str> {
+        self.source.as_deref()
+    }
+
+    /// The op of the user's graph that this is, or is a part of, once that is known.
+    pub fn op(&self) -> Option<&str> {
+        self.op.as_deref()
+    }
+
+    /// This location, marked as part of `op` unless it is part of another op already.
+    #[doc(hidden)]
+    pub fn within(&self, op: &str) -> Location {
+        Location { op: self.op.clone().or_else(|| Some(op.into())), ..self.clone() }
+    }
+}
+
+/// Reads as `Conv in layer1.conv (model.py:12)`, without the parts that are not known.
+impl fmt::Display for Location {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let parts = [
+            self.op().map(str::to_owned),
+            self.scope.as_ref().map(|scope| format!("in {scope}")),
+            self.source().map(|source| format!("({source})")),
+        ];
+        f.write_str(&crate::text::join(parts.into_iter().flatten(), " "))
+    }
+}

@@ -1,0 +1,39 @@
+//! The text syntax that the graph stages share.
+//!
+//! ```text
+//! ir {
+//!   input %x: f32[2,3]
+//!   parameter %fc.weight: f32[4,3]
+//!   %fc = Linear(%x, %fc.weight) : f32[2,4] @fc
+//!   %repeat = Repeat(%fc, count=3) : f32[2,4] {
+//!     input %h: f32[2,4]
+//!     %tanh = Tanh(%h) : f32[2,4]
+//!     return %tanh
+//!   }
+//!   return logits=%repeat
+//! }
+//! ```
+//!
+//! A node may end in `@scope` and in `at "file:line"`. Result types are optional when parsing, and
+//! checked if given. `//` starts a comment. A name with other characters than letters, digits, `_`
+//! and `.` is quoted.
+
+mod lexer;
+mod names;
+mod parse;
+mod print;
+
+use std::fmt::{Display, Write};
+
+pub use names::{Name, Namer};
+pub use parse::{ParseOperation, header, parse};
+pub use print::{Style, print};
+
+/// The items with `separator` between them.
+pub fn join<T: Display>(items: impl IntoIterator<Item = T>, separator: &str) -> String {
+    let mut text = String::new();
+    for (index, item) in items.into_iter().enumerate() {
+        let _ = write!(text, "{}{item}", if index == 0 { "" } else { separator });
+    }
+    text
+}
