@@ -78,6 +78,12 @@ impl Error {
         self
     }
 
+    /// Sets where the error arose, unless that is known already.
+    pub fn or_at(mut self, location: &Location) -> Error {
+        let is_placed = self.diagnostics_mut().iter().any(|d| d.location != Location::default());
+        if is_placed { self } else { self.at(location) }
+    }
+
     /// Puts `context` and a colon before the message.
     pub fn context(mut self, context: impl fmt::Display) -> Error {
         for diagnostic in self.diagnostics_mut() {

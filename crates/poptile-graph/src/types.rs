@@ -89,9 +89,16 @@ pub fn broadcast_shapes(a: &[usize], b: &[usize]) -> Result<Vec<usize>> {
 
 /// The distance in elements between neighbours along each axis of a contiguous tensor.
 pub fn row_major_strides(shape: &[usize]) -> Vec<usize> {
-    let mut strides = vec![1; shape.len()];
-    for axis in (1..shape.len()).rev() {
-        strides[axis - 1] = strides[axis] * shape[axis].max(1);
+    ordered_strides(shape, &(0..shape.len()).collect::<Vec<_>>())
+}
+
+/// The same, for a tensor whose axes lie in memory in `order`, outermost first.
+pub fn ordered_strides(shape: &[usize], order: &[usize]) -> Vec<usize> {
+    let mut strides = vec![0; shape.len()];
+    let mut stride = 1;
+    for &axis in order.iter().rev() {
+        strides[axis] = stride;
+        stride *= shape[axis].max(1);
     }
     strides
 }

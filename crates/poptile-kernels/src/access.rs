@@ -1,0 +1,119 @@
+//! Reading and writing a strided block as one sequence of lanes.
+
+use poptile_graph::DType;
+
+use crate::lane::Lane;
+
+/// The elements of a block in some order, as rows of evenly spaced elements.
+pub(crate) struct Access {
+    pub dtype: DType,
+    /// Where each row starts.
+    rows: Vec<usize>,
+    row_length: usize,
+    stride: usize,
+}
+
+/// The positions of a box of `(size, stride)` axes, outermost first, in row-major order.
+pub(crate) fn positions(axes: impl IntoIterator<Item = (usize, usize)>) -> Vec<usize> {
+    axes.into_iter().filter(|&(size, _)| size > 1).fold(vec![0], |outer, (size, stride)| {
+        let mut all = Vec::with_capacity(outer.len() * size);
+        outer.iter().for_each(|at| all.extend((0..size).map(|i| at + i * stride)));
+        all
+    })
+}
+
+impl Access {
+    /// The elements of a box of `(size, stride)` axes, outermost first, in row-major order.
+    pub fn new(dtype: DType, axes: impl IntoIterator<Item = (usize, usize)>) -> Access {
+        let mut axes: Vec<_> = axes.into_iter().filter(|&(size, _)| size > 1).collect();
+        let (mut row_length, stride) = axes.pop().unwrap_or((1, 1));
+        while let Some((size, _)) = axes.pop_if(|(_, outer)| *outer == row_length * stride) {
+            row_length *= size;
+        }
+        Access { dtype, rows: positions(axes), row_length, stride }
+    }
+
+    pub fn len(&self) -> usize {
+        self.rows.len() * self.row_length
+    }
+
+    /// How many elements in a row lie next to each other.
+    pub fn run(&self) -> usize {
+        if self.stride == 1 { self.row_length } else { 1 }
+    }
+
+    /// Every position, in order.
+    #[inline(always)]
+    pub fn positions(&self) -> impl Iterator<Item = usize> {
+        self.rows
+            .iter()
+            .flat_map(move |row| (0..self.row_length).map(move |i| row + i * self.stride))
+    }
+
+    /// Copies the elements from number `start` on into `lanes`, with the block moved by `base`.
+    #[inline(always)]
+    pub fn load<L: Lane>(&self, bytes: &[u8], base: usize, start: usize, lanes: &mut [L]) {
+        for (at, piece) in self.pieces(start, lanes.len()) {
+            L::load(self.dtype, bytes, base + at, self.stride, &mut lanes[piece]);
+        }
+    }
+
+    /// As [`Access::load`], but borrows the elements where they lie if it can.
+    #[inline(always)]
+    pub fn read<'a, L: Lane>(
+        &self,
+        bytes: &'a [u8],
+        base: usize,
+        start: usize,
+        lanes: &'a mut [L],
+    ) -> &'a [L] {
+        if L::NATIVE == Some(self.dtype) && self.stride == 1 && self.rows.len() == 1 {
+            return &bytemuck::cast_slice(bytes)[base + start..][..lanes.len()];
+        }
+        self.load(bytes, base, start, lanes);
+        lanes
+    }
+
+    /// Writes `lanes` over the elements from number `start` on.
+    #[inline(always)]
+    pub fn store<L: Lane>(&self, bytes: &mut [u8], start: usize, lanes: &[L]) {
+        for (at, piece) in self.pieces(start, lanes.len()) {
+            L::store(self.dtype, bytes, at, self.stride, &lanes[piece]);
+        }
+    }
+
+    /// Cuts `count` elements from number `start` at the ends of rows.
+    #[inline(always)]
+    fn pieces(&self, start: usize, count: usize) -> Pieces<'_> {
+        let (row, column) = match start < self.row_length {
+            true => (0, start),
+            false => (start / self.row_length, start % self.row_length),
+        };
+        Pieces { access: self, row, column, done: 0, count }
+    }
+}
+
+struct Pieces<'a> {
+    access: &'a Access,
+    row: usize,
+    column: usize,
+    done: usize,
+    count: usize,
+}
+
+impl Iterator for Pieces<'_> {
+    /// A position in the block, and the lanes that lie from there on.
+    type Item = (usize, std::ops::Range<usize>);
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Self::Item> {
+        if self.done == self.count {
+            return None;
+        }
+        let at = self.access.rows[self.row] + self.column * self.access.stride;
+        let end = self.count.min(self.done + self.access.row_length - self.column);
+        let piece = self.done..end;
+        (self.row, self.column, self.done) = (self.row + 1, 0, end);
+        Some((at, piece))
+    }
+}

@@ -1,0 +1,259 @@
+//! The kernels, and how the operands of each follow its iteration space.
+//!
+//! That relation is all that is needed to split a kernel: a box of the iteration space reads and
+//! writes one box of each operand. The lowering derives layouts from it, and the tile verifier
+//! checks them against it.
+
+use std::fmt;
+use std::sync::Arc;
+
+use poptile_graph::text::join;
+use poptile_graph::{DType, Dims, Result, Scalar, TensorType, ensure};
+
+use crate::MapProgram;
+use crate::scalar_op::named_enum;
+
+/// What a vertex computes.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Kernel {
+    /// A fused elementwise map. Operands have the output's rank, and size 1 where they broadcast.
+    Map(Arc<MapProgram>),
+    /// Reduces these axes, and keeps them. Iterates over the input.
+    Reduce(ReduceOp, Vec<usize>),
+    /// Reduces a sliding window over the last axes. Iterates over the output.
+    Window(ReduceOp, Window),
+    /// A grouped convolution without padding; with no window, a batch of matrix products.
+    ///
+    /// Iterates over `[c, n, g, o, position...]`, reads `x[n, g, c, field...]` and
+    /// `w[g, o, c, window...]`, and writes `[part of c, n, g, o, position...]` in the accumulator
+    /// type.
+    Contract(Window),
+    /// Looks up rows of a table that has this many in all.
+    ///
+    /// Iterates over `[r, b, n, c]`, reads `table[b, r, c]` and `indices[b, n]`, and writes
+    /// `[part of r, b, n, c]`: the row if this part has it, and zero bits otherwise.
+    Gather(usize),
+    /// Counts from 0 in `i64`.
+    Iota,
+}
+
+named_enum! {
+    /// How a reduction combines two elements.
+    ReduceOp {
+        Sum,
+        Prod,
+        /// NaN if any element is.
+        Max,
+        /// NaN if any element is.
+        Min,
+        /// The bitwise or of the stored bits, which joins the parts of a gather exactly.
+        Merge,
+    }
+}
+
+impl ReduceOp {
+    /// The result for no elements.
+    pub fn identity(self, dtype: DType) -> Scalar {
+        match self {
+            ReduceOp::Sum | ReduceOp::Merge => Scalar::Int(0).cast(dtype),
+            ReduceOp::Prod => Scalar::Int(1).cast(dtype),
+            ReduceOp::Max => Scalar::lowest(dtype),
+            ReduceOp::Min => Scalar::highest(dtype),
+        }
+    }
+}
+
+/// A sliding window, with one entry per axis in each field.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Window {
+    /// The number of taps.
+    pub sizes: Vec<usize>,
+    /// The distance between windows.
+    pub strides: Vec<usize>,
+    /// The distance between taps.
+    pub dilations: Vec<usize>,
+}
+
+impl Window {
+    /// The number of axes.
+    pub fn rank(&self) -> usize {
+        self.sizes.len()
+    }
+
+    /// The distance from the first tap to just past the last.
+    pub fn span(&self, axis: usize) -> usize {
+        (self.sizes[axis] - 1) * self.dilations[axis] + 1
+    }
+
+    /// Refuses fields of different lengths, zeros, and numbers that could overflow.
+    pub fn check(&self) -> Result<()> {
+        let Window { sizes, strides, dilations } = self;
+        let is_valid = |field: &&Vec<usize>| {
+            field.len() == sizes.len() && field.iter().all(|n| (1..1 << 31).contains(n))
+        };
+        ensure!(
+            [sizes, strides, dilations].iter().all(is_valid),
+            "window {}, strides {} and dilations {} must be positive and of one length",
+            Dims(sizes),
+            Dims(strides),
+            Dims(dilations)
+        );
+        Ok(())
+    }
+
+    fn indices(&self, first_axis: usize) -> impl Iterator<Item = Index> {
+        (0..self.rank()).map(move |i| Index::Window {
+            axis: first_axis + i,
+            stride: self.strides[i],
+            span: self.span(i),
+        })
+    }
+}
+
+/// How one axis of an operand follows the iteration space.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Index {
+    /// It is this axis.
+    Axis(usize),
+    /// Every box needs all of it.
+    Whole,
+    /// Position `i` of `axis` needs `span` elements from `i * stride`.
+    #[allow(missing_docs)]
+    Window { axis: usize, stride: usize, span: usize },
+    /// It has one partial result for each piece that this axis is cut into.
+    Part(usize),
+}
+
+/// How one operand follows the iteration space.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Operand {
+    /// One entry per axis.
+    pub axes: Vec<Index>,
+    /// The order in memory, outermost axis first, that the kernel is fastest on, if it has one.
+    pub order: Option<Vec<usize>>,
+}
+
+impl FromIterator<Index> for Operand {
+    fn from_iter<I: IntoIterator<Item = Index>>(axes: I) -> Self {
+        Operand { axes: axes.into_iter().collect(), order: None }
+    }
+}
+
+/// How all operands follow the iteration space.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Signature {
+    /// In order.
+    pub inputs: Vec<Operand>,
+    /// Every kernel has one.
+    pub output: Operand,
+    /// The output's dtype.
+    pub dtype: DType,
+}
+
+impl Kernel {
+    /// The signature over an iteration space of `extents`, or why `inputs` do not suit it.
+    pub fn signature(&self, extents: &[usize], inputs: &[&TensorType]) -> Result<Signature> {
+        let signature = self.unchecked_signature(extents, inputs)?;
+        let follows = |index: &Index, size: usize| match *index {
+            Index::Axis(axis) => size == extents[axis],
+            Index::Window { axis, stride, span } => size >= (extents[axis] - 1) * stride + span,
+            Index::Whole | Index::Part(_) => true,
+        };
+        let suits = |(operand, ty): (&Operand, &&TensorType)| {
+            operand.axes.len() == ty.rank()
+                && operand.axes.iter().zip(&ty.shape).all(|(index, &size)| follows(index, size))
+        };
+        ensure!(
+            !extents.contains(&0) && signature.inputs.iter().zip(inputs).all(suits),
+            "{self} over {} cannot read ({})",
+            Dims(extents),
+            join(inputs, ", ")
+        );
+        Ok(signature)
+    }
+
+    fn unchecked_signature(&self, extents: &[usize], inputs: &[&TensorType]) -> Result<Signature> {
+        use Index::{Axis, Part, Whole};
+        let rank = extents.len();
+        let all = || (0..rank).map(Axis);
+        let parted = || [Part(0)].into_iter().chain(all().skip(1)).collect::<Operand>();
+        let (inputs, output, dtype) = match (self, inputs) {
+            (Kernel::Map(program), _) => {
+                let dtypes: Vec<_> = inputs.iter().map(|ty| ty.dtype).collect();
+                let index = |(axis, &size): (usize, &usize)| match size {
+                    1 if extents[axis] != 1 => Whole,
+                    _ => Axis(axis),
+                };
+                let operand =
+                    |ty: &&TensorType| ty.shape.iter().take(rank).enumerate().map(index).collect();
+                ensure!(inputs.iter().all(|ty| ty.rank() == rank), "a map's ranks differ");
+                (inputs.iter().map(operand).collect(), all().collect(), program.infer(&dtypes)?)
+            }
+            (Kernel::Reduce(_, axes), [input]) if axes.iter().all(|&axis| axis < rank) => {
+                let index = |axis| if axes.contains(&axis) { Part(axis) } else { Axis(axis) };
+                (vec![all().collect()], (0..rank).map(index).collect(), input.dtype)
+            }
+            (Kernel::Window(_, window), [input]) if window.rank() <= rank => {
+                window.check()?;
+                let first = rank - window.rank();
+                let operand = all().take(first).chain(window.indices(first)).collect();
+                (vec![operand], all().collect(), input.dtype)
+            }
+            (Kernel::Contract(window), [x, w])
+                if rank == 4 + window.rank() && w.shape.get(3..) == Some(&window.sizes) =>
+            {
+                window.check()?;
+                ensure!(x.dtype == w.dtype && x.dtype != DType::Bool, "cannot multiply {x} by {w}");
+                // Channels go last, so that the innermost loop runs along output channels.
+                let ordered = |operand: Operand, before: &[usize], from, after: &[usize]| {
+                    let field: Vec<_> = (from..operand.axes.len()).collect();
+                    Operand { order: Some([before, &field, after].concat()), ..operand }
+                };
+                let field = [Axis(1), Axis(2), Axis(0)].into_iter().chain(window.indices(4));
+                let taps = window.sizes.iter().map(|_| Whole);
+                let filter = [Axis(2), Axis(3), Axis(0)].into_iter().chain(taps);
+                let inputs = vec![
+                    ordered(field.collect(), &[0], 3, &[1, 2]),
+                    ordered(filter.collect(), &[0], 3, &[2, 1]),
+                ];
+                (inputs, ordered(parted(), &[0, 1], 4, &[2, 3]), x.dtype.accumulator())
+            }
+            (Kernel::Gather(_), [table, indices]) if rank == 4 && indices.dtype.is_integer() => {
+                let rows = [Axis(1), Axis(0), Axis(3)].into_iter().collect();
+                (vec![rows, [Axis(1), Axis(2)].into_iter().collect()], parted(), table.dtype)
+            }
+            (Kernel::Iota, []) if rank == 1 => (Vec::new(), all().collect(), DType::I64),
+            _ => {
+                let (over, inputs) = (Dims(extents), join(inputs, ", "));
+                return Err(poptile_graph::invalid!("{self} over {over} cannot read ({inputs})"));
+            }
+        };
+        Ok(Signature { inputs, output, dtype })
+    }
+}
+
+impl fmt::Display for Kernel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Kernel::Map(program) => write!(f, "map<{program}>"),
+            Kernel::Reduce(op, axes) => write!(f, "reduce<{}, axes={}>", op.name(), Dims(axes)),
+            Kernel::Window(op, window) => write!(f, "window<{}, {window}>", op.name()),
+            Kernel::Contract(window) if window.rank() == 0 => f.write_str("matmul"),
+            Kernel::Contract(window) => write!(f, "conv<{window}>"),
+            Kernel::Gather(_) => f.write_str("gather"),
+            Kernel::Iota => f.write_str("iota"),
+        }
+    }
+}
+
+impl fmt::Display for Window {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&join(&self.sizes, "x"))?;
+        for (name, values) in [("strides", &self.strides), ("dilations", &self.dilations)] {
+            if values.iter().any(|&value| value != 1) {
+                write!(f, ", {name}={}", Dims(values))?;
+            }
+        }
+        Ok(())
+    }
+}

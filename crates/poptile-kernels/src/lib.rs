@@ -1,0 +1,29 @@
+//! Vectorised arithmetic on slices.
+//!
+//! A [`Kernel`] says what to compute, and its [`Signature`] says how its operands follow its
+//! iteration space. A [`Plan`] is a kernel prepared for blocks of one size. A vertex on a tile and
+//! the whole-tensor evaluator run the same plans.
+//!
+//! The instruction set is chosen at run time. The order of every sum is fixed by the plan, not by
+//! the vector width, so that choice changes no bit.
+
+mod access;
+mod arithmetic;
+mod contract;
+mod copy;
+mod gather;
+mod kernel;
+mod lane;
+mod map;
+mod math;
+mod microkernel;
+mod plan;
+mod program;
+mod reduce;
+mod scalar_op;
+
+pub use copy::{copy, fill};
+pub use kernel::{Index, Kernel, Operand, ReduceOp, Signature, Window};
+pub use plan::{Block, Plan, Scratch};
+pub use program::{Instruction, MapProgram, Register};
+pub use scalar_op::{BinaryOp, ScalarOp, UnaryOp};

@@ -1,0 +1,94 @@
+//! A kernel prepared for blocks of one size.
+
+use poptile_graph::{DType, Result};
+use pulp::Arch;
+
+use crate::Kernel;
+use crate::contract::ContractPlan;
+use crate::gather::{GatherPlan, iota};
+use crate::lane::Chunk;
+use crate::map::MapPlan;
+use crate::reduce::ReducePlan;
+
+/// How an operand's elements lie in a slice of bytes that starts with the first of them.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Block {
+    /// The type of the elements.
+    pub dtype: DType,
+    /// The distance in elements between neighbours along each axis. It is 0 on an axis that the
+    /// operand broadcasts along.
+    pub strides: Vec<usize>,
+}
+
+/// A kernel with everything worked out that does not depend on the data.
+pub struct Plan(Kind);
+
+enum Kind {
+    Map(MapPlan),
+    Reduce(ReducePlan),
+    Contract(ContractPlan),
+    Gather(GatherPlan),
+    Iota(usize),
+}
+
+impl Plan {
+    /// Prepares `kernel` for a box of `extents` in its iteration space. The operands must suit its
+    /// [`Kernel::signature`].
+    pub fn new(kernel: &Kernel, extents: &[usize], inputs: &[Block], output: &Block) -> Plan {
+        Plan(match kernel {
+            Kernel::Map(program) => Kind::Map(MapPlan::new(program, extents, inputs, output)),
+            Kernel::Reduce(op, axes) => {
+                Kind::Reduce(ReducePlan::over_axes(*op, axes, extents, &inputs[0], output))
+            }
+            Kernel::Window(op, window) => {
+                Kind::Reduce(ReducePlan::over_window(*op, window, extents, &inputs[0], output))
+            }
+            Kernel::Contract(window) => {
+                Kind::Contract(ContractPlan::new(window, extents, inputs, output))
+            }
+            Kernel::Gather(rows) => Kind::Gather(GatherPlan::new(*rows, extents, inputs, output)),
+            Kernel::Iota => Kind::Iota(extents[0]),
+        })
+    }
+
+    /// Computes one box, which starts at `origin` on the first iteration axis. Each slice must be
+    /// aligned for its dtype. Only the data can make this fail.
+    pub fn run(
+        &self,
+        origin: usize,
+        inputs: &[&[u8]],
+        output: &mut [u8],
+        scratch: &mut Scratch,
+    ) -> Result<()> {
+        match &self.0 {
+            Kind::Map(plan) => return plan.run(inputs, output, scratch),
+            Kind::Gather(plan) => return plan.run(origin, inputs[0], inputs[1], output),
+            Kind::Reduce(plan) => plan.run(inputs[0], output, scratch),
+            Kind::Contract(plan) => plan.run(inputs[0], inputs[1], output, scratch),
+            Kind::Iota(length) => iota(origin, *length, output),
+        }
+        Ok(())
+    }
+}
+
+/// One thread's working memory. It holds nothing from one call to the next.
+#[derive(Default)]
+pub struct Scratch {
+    pub(crate) arch: Arch,
+    chunks: Vec<Chunk>,
+}
+
+impl Scratch {
+    /// Working memory for running on a given instruction set.
+    #[cfg(test)]
+    pub(crate) fn with_arch(arch: Arch) -> Scratch {
+        Scratch { arch, chunks: Vec::new() }
+    }
+
+    pub(crate) fn chunks(&mut self, count: usize) -> &mut [Chunk] {
+        if self.chunks.len() < count {
+            self.chunks.resize(count, bytemuck::Zeroable::zeroed());
+        }
+        &mut self.chunks[..count]
+    }
+}

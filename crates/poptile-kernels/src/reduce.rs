@@ -1,0 +1,188 @@
+//! Reductions over axes and over sliding windows. A window is more axes with overlapping strides.
+//!
+//! Long sums are taken in two levels, so their error grows with the root of their length.
+
+use std::cmp::Reverse;
+
+use poptile_graph::{DType, Scalar};
+
+use crate::access::Access;
+use crate::arithmetic::Arithmetic;
+use crate::lane::{CHUNK, Chunk, GROUP, with_lane};
+use crate::{Block, ReduceOp, Scratch, Window};
+
+pub(crate) struct ReducePlan {
+    op: ReduceOp,
+    identity: Scalar,
+    /// In the input, the first element that goes into each result.
+    kept: Access,
+    /// The elements that go into one result, from its first.
+    reduced: Access,
+    output: Access,
+    /// Whether lanes run along the reduced elements, rather than across results.
+    along: bool,
+}
+
+/// An axis of the results: its size, and its strides in the input and the output.
+type KeptAxis = (usize, usize, usize);
+
+impl ReducePlan {
+    pub fn over_axes(
+        op: ReduceOp,
+        axes: &[usize],
+        extents: &[usize],
+        input: &Block,
+        output: &Block,
+    ) -> ReducePlan {
+        let kept = (0..extents.len()).filter(|axis| !axes.contains(axis));
+        let kept = kept.map(|axis| (extents[axis], input.strides[axis], output.strides[axis]));
+        let reduced = axes.iter().map(|&axis| (extents[axis], input.strides[axis]));
+        ReducePlan::new(op, input.dtype, kept.collect(), reduced.collect())
+    }
+
+    pub fn over_window(
+        op: ReduceOp,
+        window: &Window,
+        extents: &[usize],
+        input: &Block,
+        output: &Block,
+    ) -> ReducePlan {
+        let first = extents.len() - window.rank();
+        let kept = (0..extents.len()).map(|axis| {
+            let step = axis.checked_sub(first).map_or(1, |i| window.strides[i]);
+            (extents[axis], step * input.strides[axis], output.strides[axis])
+        });
+        let taps = (0..window.rank())
+            .map(|i| (window.sizes[i], window.dilations[i] * input.strides[first + i]));
+        ReducePlan::new(op, input.dtype, kept.collect(), taps.collect())
+    }
+
+    fn new(
+        op: ReduceOp,
+        dtype: DType,
+        mut kept: Vec<KeptAxis>,
+        mut reduced: Vec<(usize, usize)>,
+    ) -> ReducePlan {
+        let dtype = match (op, dtype.size()) {
+            (ReduceOp::Merge, 1) => DType::U8,
+            (ReduceOp::Merge, 2) => DType::U16,
+            (ReduceOp::Merge, 4) => DType::F32,
+            (ReduceOp::Merge, _) => DType::U64,
+            _ => dtype,
+        };
+        kept.sort_by_key(|&(_, stride, _)| Reverse(stride));
+        reduced.sort_by_key(|&(_, stride)| Reverse(stride));
+        let output = Access::new(dtype, kept.iter().map(|&(size, _, stride)| (size, stride)));
+        let kept = Access::new(dtype, kept.iter().map(|&(size, stride, _)| (size, stride)));
+        let reduced = Access::new(dtype, reduced);
+        let along = reduced.len() >= GROUP && reduced.run() > kept.run();
+        ReducePlan { op, identity: op.identity(dtype), kept, reduced, output, along }
+    }
+
+    pub fn run(&self, input: &[u8], output: &mut [u8], scratch: &mut Scratch) {
+        with_lane!(self.output.dtype, L => match self.op {
+            ReduceOp::Sum => self.run_with(L::add, input, output, scratch),
+            ReduceOp::Prod => self.run_with(L::mul, input, output, scratch),
+            ReduceOp::Max => self.run_with(L::larger, input, output, scratch),
+            ReduceOp::Min => self.run_with(L::smaller, input, output, scratch),
+            ReduceOp::Merge => self.run_with(<L as Arithmetic>::or, input, output, scratch),
+        });
+    }
+
+    fn run_with<L: Arithmetic>(
+        &self,
+        op: impl Fn(L, L) -> L + Copy,
+        input: &[u8],
+        output: &mut [u8],
+        scratch: &mut Scratch,
+    ) {
+        let arch = scratch.arch;
+        let [results, partial, loaded] = scratch.chunks(3) else { unreachable!() };
+        let mut firsts = self.kept.positions();
+        for start in (0..self.kept.len()).step_by(CHUNK) {
+            let results = &mut results.lanes_mut::<L>()[..CHUNK.min(self.kept.len() - start)];
+            arch.dispatch(
+                #[inline(always)]
+                || {
+                    if self.along {
+                        for (result, first) in results.iter_mut().zip(&mut firsts) {
+                            *result = self.one_result(op, input, first, loaded);
+                        }
+                    } else {
+                        self.many_results(op, input, start, results, [partial, loaded]);
+                    }
+                },
+            );
+            self.output.store(output, start, results);
+        }
+    }
+
+    /// Reduces the elements of one result into [`GROUP`] lanes, and those pairwise into one.
+    #[inline(always)]
+    fn one_result<L: Arithmetic>(
+        &self,
+        op: impl Fn(L, L) -> L + Copy,
+        input: &[u8],
+        first: usize,
+        loaded: &mut Chunk,
+    ) -> L {
+        let identity = [L::from_scalar(self.identity); GROUP];
+        let mut total = identity;
+        for start in (0..self.reduced.len()).step_by(CHUNK) {
+            let lanes = &mut loaded.lanes_mut()[..CHUNK.min(self.reduced.len() - start)];
+            let (groups, tail) = self.reduced.read(input, first, start, lanes).as_chunks::<GROUP>();
+            let mut partial = identity;
+            for group in groups {
+                combine(op, &mut partial, group);
+            }
+            combine(op, &mut total, &partial);
+            combine(op, &mut total[..tail.len()], tail);
+        }
+        for width in [8, 4, 2, 1] {
+            let (low, high) = total.split_at_mut(width);
+            combine(op, low, &high[..width]);
+        }
+        total[0]
+    }
+
+    /// Computes the results from number `start` on, one in each lane.
+    #[inline(always)]
+    fn many_results<L: Arithmetic>(
+        &self,
+        op: impl Fn(L, L) -> L + Copy,
+        input: &[u8],
+        start: usize,
+        results: &mut [L],
+        [partial, loaded]: [&mut Chunk; 2],
+    ) {
+        let identity = L::from_scalar(self.identity);
+        let partial = &mut partial.lanes_mut()[..results.len()];
+        let loaded = &mut loaded.lanes_mut()[..results.len()];
+        results.fill(identity);
+        partial.fill(identity);
+        for (index, offset) in self.reduced.positions().enumerate() {
+            combine(op, partial, self.kept.read(input, offset, start, loaded));
+            if index % CHUNK == CHUNK - 1 {
+                combine(op, results, partial);
+                partial.fill(identity);
+            }
+        }
+        combine(op, results, partial);
+    }
+}
+
+#[inline(always)]
+fn combine<L: Copy>(op: impl Fn(L, L) -> L, totals: &mut [L], values: &[L]) {
+    let (total_groups, total_tail) = totals.as_chunks_mut::<GROUP>();
+    let (value_groups, value_tail) = values.as_chunks::<GROUP>();
+    for (totals, values) in total_groups.iter_mut().zip(value_groups) {
+        let mut sums = *totals;
+        for (sum, &value) in sums.iter_mut().zip(values) {
+            *sum = op(*sum, value);
+        }
+        *totals = sums;
+    }
+    for (total, &value) in total_tail.iter_mut().zip(value_tail) {
+        *total = op(*total, value);
+    }
+}
