@@ -1,0 +1,190 @@
+//! Making IR nodes.
+
+use poptile_graph::{
+    DType, Location, Range, Result, Scalar, Tensor, TensorType, ValueId, ViewOp, ensure,
+};
+use poptile_kernels::{BinaryOp, ReduceOp, ScalarOp, UnaryOp};
+
+use crate::{CoreOp, Graph, Op};
+
+/// Adds nodes to a graph, all with one location. Types are inferred, and a view or cast that
+/// changes nothing is not added, so a rule can read like its formula.
+pub struct Builder<'a> {
+    graph: &'a mut Graph,
+    location: Location,
+}
+
+macro_rules! binary_ops {
+    ($($method:ident => $op:ident),*) => {$(
+        #[doc = concat!("[`BinaryOp::", stringify!($op), "`] of `a` and `b`.")]
+        pub fn $method(&mut self, a: ValueId, b: ValueId) -> Result<ValueId> {
+            self.binary(BinaryOp::$op, a, b)
+        }
+    )*};
+}
+
+impl<'a> Builder<'a> {
+    /// A builder that appends to `graph`.
+    pub fn new(graph: &'a mut Graph, location: Location) -> Self {
+        Builder { graph, location }
+    }
+
+    /// A value's type.
+    pub fn ty(&self, value: ValueId) -> &TensorType {
+        self.graph.ty(value)
+    }
+
+    /// A value's dtype.
+    pub fn dtype(&self, value: ValueId) -> DType {
+        self.ty(value).dtype
+    }
+
+    /// A value's shape.
+    pub fn shape(&self, value: ValueId) -> Vec<usize> {
+        self.ty(value).shape.clone()
+    }
+
+    /// The size of one axis, or an error if there is no such axis.
+    pub fn size(&self, value: ValueId, axis: usize) -> Result<usize> {
+        let ty = self.ty(value);
+        ensure!(axis < ty.rank(), "{ty} has no axis {axis}");
+        Ok(ty.shape[axis])
+    }
+
+    /// Adds an op that has one result and no regions.
+    pub fn op(&mut self, op: impl Into<Op>, operands: &[ValueId]) -> Result<ValueId> {
+        let results = self.node(op.into(), operands, Vec::new())?;
+        ensure!(results.len() == 1, "an op with {} results was used as a value", results.len());
+        Ok(results[0])
+    }
+
+    /// Adds any op.
+    pub fn node(
+        &mut self,
+        op: Op,
+        operands: &[ValueId],
+        regions: Vec<Graph>,
+    ) -> Result<&[ValueId]> {
+        self.graph.add_node(op, operands, regions, self.location.clone())
+    }
+
+    /// A constant tensor.
+    pub fn constant(&mut self, value: Tensor) -> Result<ValueId> {
+        self.op(Op::Constant(value), &[])
+    }
+
+    /// A constant of rank 0.
+    pub fn scalar(&mut self, value: impl Into<Scalar>, dtype: DType) -> Result<ValueId> {
+        self.constant(Tensor::from_scalars(TensorType::new(dtype, []), &[value.into()])?)
+    }
+
+    /// A tensor of type `ty` whose elements are all `value`.
+    pub fn full(&mut self, value: impl Into<Scalar>, ty: &TensorType) -> Result<ValueId> {
+        let scalar = self.scalar(value, ty.dtype)?;
+        self.broadcast(scalar, &ty.shape)
+    }
+
+    /// `0, 1, ..., size - 1` in `i64`.
+    pub fn iota(&mut self, size: usize) -> Result<ValueId> {
+        self.op(CoreOp::Iota { size }, &[])
+    }
+
+    /// A function of each element.
+    pub fn unary(&mut self, op: UnaryOp, x: ValueId) -> Result<ValueId> {
+        self.op(CoreOp::Elementwise(op.into()), &[x])
+    }
+
+    /// A function of two operands of one dtype, which broadcast.
+    pub fn binary(&mut self, op: BinaryOp, a: ValueId, b: ValueId) -> Result<ValueId> {
+        self.op(CoreOp::Elementwise(op.into()), &[a, b])
+    }
+
+    binary_ops!(add => Add, sub => Sub, mul => Mul, div => Div);
+
+    /// `op(x, number)`, with the number in the dtype of `x`.
+    pub fn with(&mut self, op: BinaryOp, x: ValueId, number: impl Into<Scalar>) -> Result<ValueId> {
+        let number = self.scalar(number, self.dtype(x))?;
+        self.binary(op, x, number)
+    }
+
+    /// `a` where `condition` is true, or else `b`.
+    pub fn select(&mut self, condition: ValueId, a: ValueId, b: ValueId) -> Result<ValueId> {
+        self.op(CoreOp::Elementwise(ScalarOp::Where), &[condition, a, b])
+    }
+
+    /// `x` in another dtype.
+    pub fn cast(&mut self, x: ValueId, to: DType) -> Result<ValueId> {
+        if self.dtype(x) == to {
+            Ok(x)
+        } else {
+            self.op(CoreOp::Elementwise(ScalarOp::Cast(to)), &[x])
+        }
+    }
+
+    /// `x` in its accumulator type.
+    pub fn widen(&mut self, x: ValueId) -> Result<ValueId> {
+        self.cast(x, self.dtype(x).accumulator())
+    }
+
+    /// Reduces `axes` to size 1, in the dtype of `x`.
+    pub fn reduce(&mut self, op: ReduceOp, x: ValueId, axes: &[usize]) -> Result<ValueId> {
+        self.op(CoreOp::Reduce { op, axes: axes.to_vec() }, &[x])
+    }
+
+    /// A view of `x`.
+    pub fn view(&mut self, x: ValueId, op: ViewOp) -> Result<ValueId> {
+        let shape = &self.ty(x).shape;
+        let keeps_order = match &op {
+            ViewOp::Transpose(order) => order.is_sorted(),
+            ViewOp::Reverse(axes) => axes.is_empty(),
+            ViewOp::Reshape(_) | ViewOp::Slice(_) | ViewOp::Broadcast(_) => true,
+        };
+        if keeps_order && op.infer(shape).is_ok_and(|result| result == *shape) {
+            return Ok(x);
+        }
+        self.op(CoreOp::View(op), &[x])
+    }
+
+    /// The same elements in another shape.
+    pub fn reshape(&mut self, x: ValueId, shape: &[usize]) -> Result<ValueId> {
+        let source = match self.graph.producer(x) {
+            Some(node) if matches!(node.op, Op::Core(CoreOp::View(ViewOp::Reshape(_)))) => {
+                node.operands[0]
+            }
+            _ => x,
+        };
+        let start = if self.ty(x).shape == shape { x } else { source };
+        self.view(start, ViewOp::Reshape(shape.to_vec()))
+    }
+
+    /// Axis `i` of the result is axis `order[i]` of `x`.
+    pub fn transpose(&mut self, x: ValueId, order: &[usize]) -> Result<ValueId> {
+        self.view(x, ViewOp::Transpose(order.to_vec()))
+    }
+
+    /// Exchanges two axes.
+    pub fn swap_axes(&mut self, x: ValueId, a: usize, b: usize) -> Result<ValueId> {
+        self.size(x, a.max(b))?;
+        let mut order: Vec<_> = (0..self.ty(x).rank()).collect();
+        order.swap(a, b);
+        self.transpose(x, &order)
+    }
+
+    /// Repeats `x` to `shape`, by NumPy's rule.
+    pub fn broadcast(&mut self, x: ValueId, shape: &[usize]) -> Result<ValueId> {
+        self.view(x, ViewOp::Broadcast(shape.to_vec()))
+    }
+
+    /// The ranges that take all of `x` but for `range` on `axis`.
+    pub fn ranges(&self, x: ValueId, axis: usize, range: Range) -> Result<Vec<Range>> {
+        self.size(x, axis)?;
+        let mut ranges: Vec<_> = self.ty(x).shape.iter().map(|&n| Range::dense(0, n)).collect();
+        ranges[axis] = range;
+        Ok(ranges)
+    }
+
+    /// `range` of one axis.
+    pub fn slice(&mut self, x: ValueId, axis: usize, range: Range) -> Result<ValueId> {
+        self.view(x, ViewOp::Slice(self.ranges(x, axis, range)?))
+    }
+}

@@ -1,0 +1,198 @@
+//! The core ops and their type rules.
+
+use std::sync::Arc;
+
+use poptile_graph::text::join;
+use poptile_graph::{
+    DType, Dims, Range, Result, Scalar, TensorType, ViewOp, broadcast_shapes, ensure, invalid,
+};
+use poptile_kernels::{MapProgram, ReduceOp, ScalarOp, Window};
+
+/// The closed set of ops that everything else expands to. Each has one result.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs, reason = "each variant describes its fields")]
+pub enum CoreOp {
+    /// One scalar op, on operands that broadcast by NumPy's rule.
+    Elementwise(ScalarOp),
+    /// Several, fused.
+    Map(Arc<MapProgram>),
+    /// Reduces these axes to size 1.
+    Reduce { op: ReduceOp, axes: Vec<usize> },
+    /// `[g,m,k]` times `[g,k,n]`, giving `[g,m,n]` in the accumulator type.
+    Dot,
+    /// `[n,c,field...]` with filters `[o,c/groups,window...]`, giving `[n,o,field...]` in the
+    /// accumulator type.
+    Convolve { strides: Vec<usize>, dilations: Vec<usize>, pads: Pads, groups: usize },
+    /// Reduces a sliding window over the last axes. Padding holds the reduction's identity.
+    ReduceWindow { op: ReduceOp, window: Window, pads: Pads },
+    /// Rows of a table `[b,r,c]` at indices `[b,n]`, giving `[b,n,c]`. An index outside `0..r` is
+    /// an error at run time.
+    Lookup,
+    /// `0, 1, ..., size - 1` in `i64`.
+    Iota { size: usize },
+    /// The same elements, read another way.
+    View(ViewOp),
+    /// Joins the operands along `axis`.
+    Concat { axis: usize },
+    /// Surrounds the operand with `value`.
+    Pad { pads: Pads, value: Scalar },
+    /// The first operand, with the second written over `ranges` of it.
+    UpdateSlice { ranges: Vec<Range> },
+}
+
+/// Elements added before and after each of the last few axes.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Pads(pub Vec<[usize; 2]>);
+
+impl Pads {
+    /// The same amount on both sides of each axis.
+    pub fn symmetric(amounts: &[usize]) -> Pads {
+        Pads(amounts.iter().map(|&amount| [amount; 2]).collect())
+    }
+
+    /// Whether nothing is added.
+    pub fn is_zero(&self) -> bool {
+        self.0.iter().all(|&sides| sides == [0, 0])
+    }
+
+    /// The padded shape, and where the original elements lie in it.
+    pub fn around(&self, shape: &[usize]) -> (Vec<usize>, Vec<Range>) {
+        let unpadded = std::iter::repeat_n([0, 0], shape.len() - self.0.len());
+        let axis = |(&size, [before, after]): (&usize, [usize; 2])| {
+            (size.saturating_add(before).saturating_add(after), Range::dense(before, size))
+        };
+        shape.iter().zip(unpadded.chain(self.0.iter().copied())).map(axis).unzip()
+    }
+}
+
+impl CoreOp {
+    /// The name in stage text.
+    pub fn name(&self) -> &'static str {
+        match self {
+            CoreOp::Elementwise(op) => op.name(),
+            CoreOp::Map(_) => "Map",
+            CoreOp::Reduce { .. } => "Reduce",
+            CoreOp::Dot => "Dot",
+            CoreOp::Convolve { .. } => "Convolve",
+            CoreOp::ReduceWindow { .. } => "ReduceWindow",
+            CoreOp::Lookup => "Lookup",
+            CoreOp::Iota { .. } => "Iota",
+            CoreOp::View(ViewOp::Reshape(_)) => "Reshape",
+            CoreOp::View(ViewOp::Transpose(_)) => "Transpose",
+            CoreOp::View(ViewOp::Slice(_)) => "Slice",
+            CoreOp::View(ViewOp::Broadcast(_)) => "Broadcast",
+            CoreOp::View(ViewOp::Reverse(_)) => "Reverse",
+            CoreOp::Concat { .. } => "Concat",
+            CoreOp::Pad { .. } => "Pad",
+            CoreOp::UpdateSlice { .. } => "UpdateSlice",
+        }
+    }
+
+    /// The type of the result, or why these operands are wrong.
+    pub fn infer(&self, operands: &[&TensorType]) -> Result<TensorType> {
+        let dtypes = || operands.iter().map(|ty| ty.dtype).collect::<Vec<_>>();
+        let broadcast =
+            || operands.iter().try_fold(Vec::new(), |s, ty| broadcast_shapes(&s, &ty.shape));
+        let (dtype, shape) = match (self, operands) {
+            (CoreOp::Elementwise(op), _) => (op.infer(&dtypes())?, broadcast()?),
+            (CoreOp::Map(program), _) => (program.infer(&dtypes())?, broadcast()?),
+            (CoreOp::Reduce { axes, .. }, [x]) => (x.dtype, reduced_shape(&x.shape, axes)?),
+            (CoreOp::Dot, [a, b]) => match (&a.shape[..], &b.shape[..]) {
+                (&[g, m, k], &[h, l, n]) if (g, k) == (h, l) => {
+                    (product_dtype(a, b)?, vec![g, m, n])
+                }
+                _ => return Err(invalid!("cannot multiply {a} by {b}")),
+            },
+            (CoreOp::Convolve { strides, dilations, pads, groups }, [x, w]) => {
+                let suits = x.rank() >= 2
+                    && x.rank() == w.rank()
+                    && *groups > 0
+                    && w.shape[1].checked_mul(*groups) == Some(x.shape[1])
+                    && w.shape[0].is_multiple_of(*groups);
+                ensure!(suits, "cannot convolve {x} with filters {w} in {groups} groups");
+                let mut shape = slide(&x.shape, &filter_window(w, strides, dilations), pads)?;
+                shape[1] = w.shape[0];
+                (product_dtype(x, w)?, shape)
+            }
+            (CoreOp::ReduceWindow { window, pads, .. }, [x]) => {
+                (x.dtype, slide(&x.shape, window, pads)?)
+            }
+            (CoreOp::Lookup, [table, indices]) => (table.dtype, lookup_shape(table, indices)?),
+            (CoreOp::Iota { size }, []) => (DType::I64, vec![*size]),
+            (CoreOp::View(op), [x]) => (x.dtype, op.infer(&x.shape)?),
+            (CoreOp::Concat { axis }, [first, ..]) => (first.dtype, joined_shape(operands, *axis)?),
+            (CoreOp::Pad { pads, .. }, [x]) => {
+                ensure!(pads.0.len() <= x.rank(), "cannot pad {} axes of {x}", pads.0.len());
+                (x.dtype, pads.around(&x.shape).0)
+            }
+            (CoreOp::UpdateSlice { ranges }, [base, update]) => {
+                let slice =
+                    TensorType::new(base.dtype, ViewOp::Slice(ranges.clone()).infer(&base.shape)?);
+                ensure!(slice == **update, "cannot write a {update} over a {slice}");
+                (base.dtype, base.shape.clone())
+            }
+            _ => return Err(invalid!("cannot take {} operands", operands.len())),
+        };
+        Ok(TensorType::new(dtype, shape))
+    }
+}
+
+/// The window of a convolution with filters of type `w`.
+pub(crate) fn filter_window(w: &TensorType, strides: &[usize], dilations: &[usize]) -> Window {
+    Window {
+        sizes: w.shape[2..].to_vec(),
+        strides: strides.to_vec(),
+        dilations: dilations.to_vec(),
+    }
+}
+
+fn product_dtype(a: &TensorType, b: &TensorType) -> Result<DType> {
+    ensure!(a.dtype == b.dtype && a.dtype != DType::Bool, "cannot multiply {a} by {b}");
+    Ok(a.dtype.accumulator())
+}
+
+fn reduced_shape(shape: &[usize], axes: &[usize]) -> Result<Vec<usize>> {
+    let mut reduced = ViewOp::Reverse(axes.to_vec()).infer(shape)?;
+    axes.iter().for_each(|&axis| reduced[axis] = 1);
+    Ok(reduced)
+}
+
+/// `shape` with each of its last axes replaced by the number of windows that fit on it.
+pub(crate) fn slide(shape: &[usize], window: &Window, pads: &Pads) -> Result<Vec<usize>> {
+    window.check()?;
+    let suits = window.rank() <= shape.len() && pads.0.len() == window.rank();
+    ensure!(suits, "a {window} window with {} pads does not suit {}", pads.0.len(), Dims(shape));
+    let mut result = pads.around(shape).0;
+    TensorType::new(DType::F64, result.clone()).check_limits()?;
+    let first = shape.len() - window.rank();
+    for (axis, size) in result[first..].iter_mut().enumerate() {
+        ensure!(*size >= window.span(axis), "a {window} window is larger than {}", Dims(shape));
+        *size = (*size - window.span(axis)) / window.strides[axis] + 1;
+    }
+    Ok(result)
+}
+
+fn lookup_shape(table: &TensorType, indices: &TensorType) -> Result<Vec<usize>> {
+    match (&table.shape[..], &indices.shape[..]) {
+        (&[b, rows, c], &[other, n]) if b == other && indices.dtype.is_integer() => {
+            ensure!(rows > 0 || b * n * c == 0, "cannot index an axis of size 0");
+            Ok(vec![b, n, c])
+        }
+        _ => Err(invalid!("cannot index {table} with {indices}")),
+    }
+}
+
+fn joined_shape(operands: &[&TensorType], axis: usize) -> Result<Vec<usize>> {
+    let without_axis = |ty: &TensorType| {
+        let mut ty = ty.clone();
+        *ty.shape.get_mut(axis)? = 0;
+        Some(ty)
+    };
+    let common = without_axis(operands[0])
+        .filter(|common| operands.iter().all(|ty| without_axis(ty).as_ref() == Some(common)));
+    let mut shape = common
+        .ok_or_else(|| invalid!("cannot join {} on axis {axis}", join(operands, ", ")))?
+        .shape;
+    shape[axis] = operands.iter().fold(0, |sum, ty| ty.shape[axis].saturating_add(sum));
+    Ok(shape)
+}

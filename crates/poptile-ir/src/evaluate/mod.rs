@@ -1,0 +1,122 @@
+//! The whole-tensor evaluator.
+//!
+//! It runs the simulator's kernels with no tiles. It serves constant folding, the prepare graph,
+//! checks of passes and of the lowering, and users who only want numbers.
+
+mod compute;
+mod value;
+
+use poptile_graph::{InputKind, Monitor, Operation, Result, Tensor, Weights, ensure, invalid};
+
+use self::value::Value;
+use crate::{Action, CoreOp, Graph, Node, Op, passes};
+
+/// What one call of a graph gives.
+#[derive(Clone, Debug)]
+pub struct Evaluation {
+    /// In order.
+    pub outputs: Vec<Tensor>,
+    /// The new values of the inputs and weights that the graph updates, by name.
+    pub updates: Vec<(String, Tensor)>,
+}
+
+/// Calls `graph` on `inputs`, one for each data input in order, with its weights from `weights`.
+pub fn evaluate(
+    graph: &Graph,
+    inputs: &[Tensor],
+    weights: &Weights,
+    monitor: &Monitor,
+) -> Result<Evaluation> {
+    let count = graph.data_inputs().count();
+    ensure!(inputs.len() == count, "the graph takes {count} inputs, but got {}", inputs.len());
+    let mut data = inputs.iter();
+    let mut arguments = Vec::new();
+    for input in graph.inputs() {
+        let (name, ty) = (&input.name, graph.ty(input.value));
+        let given = if input.kind == InputKind::Data { data.next() } else { weights.get(name) };
+        let given = given.ok_or_else(|| invalid!("the weight `{name}` is missing"))?;
+        ensure!(given.ty() == ty, "`{name}` must be {ty}, but is {}", given.ty());
+        arguments.push(Value::from(given));
+    }
+    let mut evaluator = Evaluator { monitor, updates: Vec::new() };
+    let outputs = evaluator.call(&passes::expand(graph)?, arguments)?;
+    let outputs = outputs.iter().map(Value::to_tensor).collect::<Result<_>>()?;
+    Ok(Evaluation { outputs, updates: evaluator.updates })
+}
+
+/// The result of one core op of `graph` on `operands`.
+pub(crate) fn evaluate_core(
+    graph: &Graph,
+    node: &Node,
+    op: &CoreOp,
+    operands: &[&Tensor],
+) -> Result<Tensor> {
+    core(graph, node, op, operands.iter().map(|&tensor| tensor.into()).collect())?.to_tensor()
+}
+
+struct Evaluator<'a> {
+    monitor: &'a Monitor,
+    updates: Vec<(String, Tensor)>,
+}
+
+impl Evaluator<'_> {
+    fn call(&mut self, graph: &Graph, arguments: Vec<Value>) -> Result<Vec<Value>> {
+        let mut uses = graph.use_counts();
+        let mut values = vec![None; graph.value_count()];
+        for (input, argument) in graph.inputs().iter().zip(arguments) {
+            values[input.value.index()] = Some(argument);
+        }
+        // The last use takes the value, so that its memory is freed.
+        let mut read = |values: &mut [Option<Value>], index: usize| {
+            uses[index] -= 1;
+            let value = if uses[index] == 0 { values[index].take() } else { values[index].clone() };
+            value.expect("a value is defined before its uses, which were counted")
+        };
+        for (done, node) in graph.nodes().iter().enumerate() {
+            self.monitor.report("evaluate", done, graph.nodes().len())?;
+            let operands = node.operands.iter().map(|v| read(&mut values, v.index())).collect();
+            for (result, value) in node.results.iter().zip(self.node(graph, node, operands)?) {
+                values[result.index()] = Some(value);
+            }
+        }
+        Ok(graph.outputs().iter().map(|output| read(&mut values, output.value.index())).collect())
+    }
+
+    fn node(&mut self, graph: &Graph, node: &Node, mut operands: Vec<Value>) -> Result<Vec<Value>> {
+        match &node.op {
+            Op::Constant(tensor) => Ok(vec![tensor.into()]),
+            Op::Core(op) => Ok(vec![core(graph, node, op, operands)?]),
+            Op::Composite(_) => unreachable!("{} has been expanded", node.op.name()),
+            Op::Repeat { count } => {
+                for _ in 0..*count {
+                    let carried = self.call(&node.regions[0], operands.clone())?;
+                    operands.splice(..carried.len(), carried);
+                }
+                operands.truncate(node.results.len());
+                Ok(operands)
+            }
+            Op::If => {
+                let is_true = operands.remove(0).to_tensor()?.as_bytes() != [0];
+                self.call(&node.regions[usize::from(!is_true)], operands)
+            }
+            Op::VarUpdate => {
+                let target = graph.as_input(node.operands[0]);
+                let target = target.ok_or_else(|| invalid!("VarUpdate's target is no input"))?;
+                self.updates.push((target.name.clone(), operands[1].to_tensor()?));
+                Ok(Vec::new())
+            }
+        }
+    }
+}
+
+fn core(graph: &Graph, node: &Node, op: &CoreOp, operands: Vec<Value>) -> Result<Value> {
+    let (ty, location) = (graph.ty(node.results[0]), node.origin());
+    match op.action(&graph.types(&node.operands), ty, &location)? {
+        Action::Fill(value) => Value::splat(ty, value),
+        Action::View(op) => operands[0].viewed(&[op]),
+        Action::Assemble { fill, pieces } => {
+            Value::assemble(ty, fill, pieces.iter().map(|(i, ranges)| (&operands[*i], &ranges[..])))
+        }
+        Action::Compute(task) => compute::run(&task, &operands, &location),
+    }
+}

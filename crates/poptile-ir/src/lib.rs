@@ -1,0 +1,29 @@
+//! The PopART-like IR: its ops, its passes and a whole-tensor evaluator.
+//!
+//! Ops come in two kinds. A [`Composite`] reads like the model (`Conv`, `Softmax`) and is defined
+//! by its expansion. A [`CoreOp`] is defined by its [`Action`], which the evaluator and the
+//! lowering both carry out. This crate knows nothing of PyTorch or of tiles.
+
+mod action;
+mod builder;
+mod composite;
+mod core_op;
+mod evaluate;
+mod op;
+pub mod passes;
+mod syntax;
+
+pub use action::{Action, Feed, Task};
+pub use builder::Builder;
+pub use composite::Composite;
+pub use core_op::{CoreOp, Pads};
+pub use evaluate::{Evaluation, evaluate};
+pub use op::Op;
+pub use passes::{Optimized, optimize};
+pub use poptile_kernels::{BinaryOp, ReduceOp, ScalarOp, UnaryOp, Window};
+
+/// A graph of the `ir` or `optimized` stage.
+pub type Graph = poptile_graph::Graph<Op>;
+
+/// A node of such a graph.
+pub type Node = poptile_graph::Node<Op>;

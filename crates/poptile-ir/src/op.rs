@@ -1,0 +1,136 @@
+//! The IR's op type, and the type rules of control flow and effects.
+
+use std::borrow::Cow;
+
+use poptile_graph::text::join;
+use poptile_graph::{
+    Argument, DType, InputKind, Operation, Result, Scalar, Tensor, TensorType, ValueId, ViewOp,
+    ensure, invalid,
+};
+
+use crate::{Composite, CoreOp, Graph};
+
+/// An op of the `ir` and `optimized` stages.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Op {
+    /// A small tensor known at compile time. Weights are inputs, never constants.
+    Constant(Tensor),
+    /// An op with a kernel, or a view.
+    Core(CoreOp),
+    /// An op that expands to core ops.
+    Composite(Composite),
+    /// Runs its region `count` times. The region takes all operands, and returns the next values
+    /// of the first few, which are also the results.
+    #[allow(missing_docs)]
+    Repeat { count: usize },
+    /// Runs its first region if the first operand, one `bool`, is true, or else its second. Each
+    /// takes the other operands.
+    If,
+    /// An effect: when the call ends, the graph input that is its first operand takes the value of
+    /// its second. Within the call, the input keeps the value that it had.
+    VarUpdate,
+}
+
+impl Operation for Op {
+    fn name(&self) -> Cow<'_, str> {
+        match self {
+            Op::Constant(_) => "Constant",
+            Op::Core(op) => op.name(),
+            Op::Composite(op) => op.name(),
+            Op::Repeat { .. } => "Repeat",
+            Op::If => "If",
+            Op::VarUpdate => "VarUpdate",
+        }
+        .into()
+    }
+
+    fn arguments(&self, operands: usize) -> Vec<Argument> {
+        crate::syntax::arguments(self, operands)
+    }
+
+    fn infer(&self, operands: &[&TensorType], regions: &[Graph]) -> Result<Vec<TensorType>> {
+        match (self, operands, regions) {
+            (Op::Constant(value), [], []) => Ok(vec![value.ty().clone()]),
+            (Op::Core(op), _, []) => Ok(vec![op.infer(operands)?]),
+            (Op::Composite(op), _, []) => Ok(vec![op.infer(operands)?]),
+            (Op::Repeat { .. }, _, [body]) => {
+                let results = call(body, operands)?;
+                let is_carried = results.iter().eq(operands.iter().copied().take(results.len()));
+                ensure!(is_carried, "the body must return the types of its first inputs");
+                Ok(results)
+            }
+            (Op::If, [condition, rest @ ..], [then, otherwise]) => {
+                let is_flag = condition.dtype == DType::Bool && condition.elements() == 1;
+                ensure!(is_flag, "the condition is {condition}, but must be one bool");
+                let results = call(then, rest)?;
+                ensure!(results == call(otherwise, rest)?, "the branches return different types");
+                Ok(results)
+            }
+            (Op::VarUpdate, [target, value], []) => {
+                ensure!(target == value, "cannot update a {target} with a {value}");
+                Ok(Vec::new())
+            }
+            _ => Err(invalid!(
+                "cannot take {} operands and {} regions",
+                operands.len(),
+                regions.len()
+            )),
+        }
+    }
+
+    fn is_effect(&self) -> bool {
+        matches!(self, Op::VarUpdate)
+    }
+}
+
+/// The types that `region` returns, if it takes `arguments`.
+fn call(region: &Graph, arguments: &[&TensorType]) -> Result<Vec<TensorType>> {
+    let parameters: Vec<_> = region.inputs().iter().map(|input| region.ty(input.value)).collect();
+    let (taken, given) = (join(&parameters, ", "), join(arguments, ", "));
+    ensure!(parameters == arguments, "a region takes ({taken}), but is given ({given})");
+    let updates = region.nodes().iter().any(|node| node.op == Op::VarUpdate);
+    ensure!(!updates, "a region cannot hold a VarUpdate; return the value and update outside");
+    Ok(region.outputs().iter().map(|output| region.ty(output.value).clone()).collect())
+}
+
+impl From<CoreOp> for Op {
+    fn from(op: CoreOp) -> Op {
+        Op::Core(op)
+    }
+}
+
+impl From<Composite> for Op {
+    fn from(op: Composite) -> Op {
+        Op::Composite(op)
+    }
+}
+
+/// Checks the container's invariants, and that each `VarUpdate` has an input of its own.
+pub(crate) fn verify(graph: &Graph) -> Result<()> {
+    graph.verify()?;
+    let mut updated = vec![false; graph.value_count()];
+    for node in graph.nodes().iter().filter(|node| node.op == Op::VarUpdate) {
+        let target = node.operands[0];
+        let is_input =
+            graph.as_input(target).is_some_and(|input| input.kind != InputKind::Prepared);
+        if !is_input || std::mem::replace(&mut updated[target.index()], true) {
+            let error = invalid!("the target must be an input or weight, and be updated only once");
+            return Err(error.at(&node.origin()));
+        }
+    }
+    Ok(())
+}
+
+/// The number that every element of `value` is, if it is a constant of one element or a view of one.
+pub(crate) fn splat(graph: &Graph, mut value: ValueId) -> Option<Scalar> {
+    loop {
+        let node = graph.producer(value)?;
+        match &node.op {
+            Op::Constant(tensor) if tensor.ty().elements() == 1 => return tensor.scalars().next(),
+            Op::Core(CoreOp::View(ViewOp::Broadcast(_) | ViewOp::Reshape(_))) => {
+                value = node.operands[0];
+            }
+            _ => return None,
+        }
+    }
+}

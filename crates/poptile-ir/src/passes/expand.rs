@@ -1,0 +1,23 @@
+//! Expansion of composite ops.
+
+use poptile_graph::{Result, Rewriter};
+
+use crate::{Builder, Graph, Node, Op};
+
+/// Replaces every composite by core ops, which remember the op that they are part of.
+pub fn expand(graph: &Graph) -> Result<Graph> {
+    let mut rewriter = Rewriter::new(graph)?;
+    for node in graph.nodes() {
+        let Op::Composite(op) = &node.op else {
+            rewriter.copy(node, expand)?;
+            continue;
+        };
+        let operands = rewriter.operands(node)?;
+        let result = op.expand(&mut Builder::new(&mut rewriter.new, node.origin()), &operands)?;
+        rewriter.replace(&node.results, &[result])?;
+    }
+    let expanded = rewriter.finish()?;
+    // An expansion may use simpler composites, but never itself, so this ends.
+    let is_composite = |node: &Node| matches!(node.op, Op::Composite(_));
+    if expanded.nodes().iter().any(is_composite) { expand(&expanded) } else { Ok(expanded) }
+}

@@ -1,0 +1,106 @@
+//! Elementwise fusion.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use poptile_graph::{Result, Rewriter, ValueId};
+use poptile_kernels::{MapProgram, Register, ScalarOp};
+
+use crate::op::splat;
+use crate::{Builder, CoreOp, Graph, Node, Op};
+
+/// The most ops in one map, which bounds its registers and operands.
+const MAX_OPS: usize = 24;
+
+/// Turns each elementwise op into a map, together with those before it that nothing else reads.
+///
+/// An op joins only a map with its own shape, so that nothing is computed once per broadcast copy.
+/// Constants of one value become part of the code.
+pub fn fuse_elementwise(graph: &Graph) -> Result<Graph> {
+    let groups = groups(graph);
+    let mut rewriter = Rewriter::new(graph)?;
+    for (node, members) in graph.nodes().iter().zip(&groups) {
+        if scalar_op(node).is_none() {
+            rewriter.copy(node, fuse_elementwise)?;
+        } else if !members.is_empty() {
+            let (program, operands) =
+                compile(graph, members.iter().rev().map(|&i| &graph.nodes()[i]))?;
+            let operands: Vec<_> =
+                operands.iter().map(|&v| rewriter.get(v)).collect::<Result<_>>()?;
+            let mut b = Builder::new(&mut rewriter.new, node.origin());
+            let result = b.op(CoreOp::Map(Arc::new(program)), &operands)?;
+            // The shape may have come from a constant that is now part of the code.
+            let result = b.broadcast(result, &graph.ty(node.results[0]).shape)?;
+            rewriter.replace(&node.results, &[result])?;
+        }
+    }
+    rewriter.finish()
+}
+
+fn scalar_op(node: &Node) -> Option<ScalarOp> {
+    if let Op::Core(CoreOp::Elementwise(op)) = node.op { Some(op) } else { None }
+}
+
+/// Who reads a value, among the nodes visited so far.
+#[derive(Clone, Copy, PartialEq)]
+enum Readers {
+    None,
+    /// Only the group that ends in the node at this position.
+    Group(usize),
+    Several,
+}
+
+/// For each node that ends a group, the positions of the group's nodes, last first.
+fn groups(graph: &Graph) -> Vec<Vec<usize>> {
+    let nodes = graph.nodes();
+    let shape = |index: usize| &graph.ty(nodes[index].results[0]).shape;
+    let mut groups = vec![Vec::new(); nodes.len()];
+    let mut readers = vec![Readers::None; graph.value_count()];
+    graph.outputs().iter().for_each(|output| readers[output.value.index()] = Readers::Several);
+    for (index, node) in nodes.iter().enumerate().rev() {
+        let mut reader = Readers::Several;
+        if scalar_op(node).is_some() {
+            let last = match readers[node.results[0].index()] {
+                Readers::Group(last)
+                    if shape(last) == shape(index) && groups[last].len() < MAX_OPS =>
+                {
+                    last
+                }
+                _ => index,
+            };
+            groups[last].push(index);
+            reader = Readers::Group(last);
+        }
+        for operand in &node.operands {
+            let so_far = &mut readers[operand.index()];
+            *so_far =
+                if [Readers::None, reader].contains(so_far) { reader } else { Readers::Several };
+        }
+    }
+    groups
+}
+
+/// The program for a group's nodes, and the values that it reads.
+fn compile<'a>(
+    graph: &Graph,
+    nodes: impl Iterator<Item = &'a Node>,
+) -> Result<(MapProgram, Vec<ValueId>)> {
+    let mut program = MapProgram::default();
+    let mut operands = Vec::new();
+    let mut registers: HashMap<ValueId, Register> = HashMap::new();
+    for (node, op) in nodes.filter_map(|node| Some((node, scalar_op(node)?))) {
+        let register = |&value: &ValueId| {
+            let dtype = graph.ty(value).dtype;
+            *registers.entry(value).or_insert_with(|| match splat(graph, value) {
+                Some(number) => program.constant(number, dtype),
+                None => {
+                    operands.push(value);
+                    program.load(dtype)
+                }
+            })
+        };
+        let arguments: Vec<_> = node.operands.iter().map(register).collect();
+        registers.insert(node.results[0], program.apply(op, &arguments, node.origin())?);
+    }
+    Ok((program, operands))
+}

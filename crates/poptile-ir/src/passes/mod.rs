@@ -1,0 +1,81 @@
+//! The passes from `ir` to `optimized`. Each is a function from graph to graph.
+//!
+//! No pass reads a weight's value. Work on weights alone moves to the prepare graph instead.
+
+mod batch_norm;
+mod constants;
+mod cse;
+mod dead_code;
+mod expand;
+mod frozen;
+mod fuse;
+mod prepare;
+
+use poptile_graph::text::{Style, print};
+use poptile_graph::{Monitor, Result};
+
+pub use self::batch_norm::fold_batch_norm;
+pub use self::constants::fold_constants;
+pub use self::cse::merge_common;
+pub use self::dead_code::remove_dead_code;
+pub use self::expand::expand;
+pub use self::fuse::fuse_elementwise;
+pub use self::prepare::split_prepare;
+use crate::Graph;
+use crate::op::verify;
+
+type Pass = (&'static str, fn(&Graph) -> Result<Graph>);
+
+/// The passes on the whole graph, in order. Those that need composites come before `expand`.
+const WHOLE: &[Pass] = &[
+    ("remove_dead_code", remove_dead_code),
+    ("fold_batch_norm", fold_batch_norm),
+    ("expand", expand),
+    ("fold_constants", fold_constants),
+    ("merge_common", merge_common),
+    ("remove_dead_code", remove_dead_code),
+];
+
+/// The passes on each of the two graphs after `split_prepare`, in order.
+const SPLIT: &[Pass] =
+    &[("fuse_elementwise", fuse_elementwise), ("remove_dead_code", remove_dead_code)];
+
+/// The `optimized` stage. Neither graph holds a composite.
+#[derive(Clone, Debug)]
+pub struct Optimized {
+    /// Run at each upload of weights. Its named outputs are the `prepared` inputs of `main`.
+    pub prepare: Graph,
+    /// Run at each call.
+    pub main: Graph,
+}
+
+impl Optimized {
+    /// The stage's text.
+    pub fn text(&self, style: Style) -> String {
+        let has_work = !self.prepare.outputs().is_empty();
+        let prepare = has_work.then(|| print("prepare", &self.prepare, style) + "\n");
+        prepare.unwrap_or_default() + &print("optimized", &self.main, style)
+    }
+}
+
+/// Runs every pass, with the verifier after each.
+pub fn optimize(graph: &Graph, monitor: &Monitor) -> Result<Optimized> {
+    verify(graph)?;
+    let mut done = 0;
+    let mut run = |passes: &[Pass], graph: &Graph| {
+        let mut current = None;
+        for (name, pass) in passes {
+            let _span = tracing::debug_span!("pass", name).entered();
+            monitor.report("optimize", done, WHOLE.len() + 2 * SPLIT.len())?;
+            let result =
+                pass(current.as_ref().unwrap_or(graph)).and_then(|g| verify(&g).map(|()| g));
+            current = Some(result.map_err(|error| error.context(name).into_internal())?);
+            done += 1;
+        }
+        Result::Ok(current.unwrap_or_default())
+    };
+    let whole = run(WHOLE, graph)?;
+    let split =
+        tracing::debug_span!("pass", name = "split_prepare").in_scope(|| split_prepare(&whole))?;
+    Ok(Optimized { prepare: run(SPLIT, &split.prepare)?, main: run(SPLIT, &split.main)? })
+}

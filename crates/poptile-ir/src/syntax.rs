@@ -1,0 +1,153 @@
+//! How each op's attributes are printed and read back.
+
+use poptile_graph::text::{ParseOperation, join};
+use poptile_graph::{
+    Argument, Arguments, Attribute, FromAttribute, Range, Result, ViewOp, ensure, invalid,
+};
+use poptile_kernels::{BinaryOp, ReduceOp, ScalarOp, UnaryOp, Window};
+
+use crate::{Composite, CoreOp, Op, Pads};
+
+pub(crate) fn arguments(op: &Op, operands: usize) -> Vec<Argument> {
+    let attributes = match op {
+        Op::Constant(value) => vec![Argument::named("value", value.clone())],
+        Op::Core(op) => core_attributes(op),
+        Op::Composite(op) => op.attributes(),
+        Op::Repeat { count } => vec![Argument::named("count", *count)],
+        Op::If | Op::VarUpdate => Vec::new(),
+    };
+    (0..operands).map(|i| Argument::positional(Attribute::Operand(i))).chain(attributes).collect()
+}
+
+fn core_attributes(op: &CoreOp) -> Vec<Argument> {
+    let list = |name, values: &Vec<usize>| Argument::named(name, values.clone());
+    let reduction = |op: &ReduceOp| Argument::named("op", op.name().to_owned());
+    let padding = |pads: &Pads| Argument::named("pads", pads.clone());
+    match op {
+        CoreOp::Elementwise(ScalarOp::Cast(to)) => vec![Argument::named("to", *to)],
+        CoreOp::Elementwise(_) | CoreOp::Dot | CoreOp::Lookup => Vec::new(),
+        CoreOp::Map(program) => vec![Argument::named("body", program.to_string())],
+        CoreOp::Reduce { op, axes } => vec![reduction(op), list("axes", axes)],
+        CoreOp::Convolve { strides, dilations, pads, groups } => {
+            let groups = Argument::named("groups", *groups);
+            vec![list("strides", strides), list("dilations", dilations), padding(pads), groups]
+        }
+        CoreOp::ReduceWindow { op, window: Window { sizes, strides, dilations }, pads } => vec![
+            reduction(op),
+            list("window", sizes),
+            list("strides", strides),
+            list("dilations", dilations),
+            padding(pads),
+        ],
+        CoreOp::Iota { size } => vec![Argument::named("size", *size)],
+        CoreOp::View(ViewOp::Reshape(shape) | ViewOp::Broadcast(shape)) => {
+            vec![list("shape", shape)]
+        }
+        CoreOp::View(ViewOp::Transpose(order)) => vec![list("perm", order)],
+        CoreOp::View(ViewOp::Reverse(axes)) => vec![list("axes", axes)],
+        CoreOp::View(ViewOp::Slice(ranges)) | CoreOp::UpdateSlice { ranges } => {
+            let field =
+                |name, get: fn(&Range) -> usize| list(name, &ranges.iter().map(get).collect());
+            let mut fields = vec![field("starts", |r| r.start), field("sizes", |r| r.size)];
+            fields.extend(ranges.iter().any(|r| r.step != 1).then(|| field("steps", |r| r.step)));
+            fields
+        }
+        CoreOp::Concat { axis } => vec![Argument::named("axis", *axis)],
+        CoreOp::Pad { pads, value } => vec![padding(pads), Argument::named("value", *value)],
+    }
+}
+
+impl ParseOperation for Op {
+    fn parse(name: &str, mut arguments: Arguments) -> Result<Op> {
+        let op = match name {
+            "Constant" => Op::Constant(arguments.take("value")?),
+            "Repeat" => Op::Repeat { count: arguments.take("count")? },
+            "If" => Op::If,
+            "VarUpdate" => Op::VarUpdate,
+            _ => match Composite::parse(name, &mut arguments)? {
+                Some(op) => Op::Composite(op),
+                None => Op::Core(parse_core(name, &mut arguments)?),
+            },
+        };
+        arguments.finish()?;
+        Ok(op)
+    }
+}
+
+fn parse_core(name: &str, a: &mut Arguments) -> Result<CoreOp> {
+    let unary = UnaryOp::ALL.iter().map(|&op| ScalarOp::Unary(op));
+    let binary = BinaryOp::ALL.iter().map(|&op| ScalarOp::Binary(op));
+    if let Some(op) = unary.chain(binary).chain([ScalarOp::Where]).find(|op| op.name() == name) {
+        return Ok(CoreOp::Elementwise(op));
+    }
+    Ok(match name {
+        "Cast" => CoreOp::Elementwise(ScalarOp::Cast(a.take("to")?)),
+        "Reduce" => CoreOp::Reduce { op: take_reduction(a)?, axes: a.take("axes")? },
+        "Dot" => CoreOp::Dot,
+        "Convolve" => CoreOp::Convolve {
+            strides: a.take("strides")?,
+            dilations: a.take("dilations")?,
+            pads: a.take("pads")?,
+            groups: a.take("groups")?,
+        },
+        "ReduceWindow" => CoreOp::ReduceWindow {
+            op: take_reduction(a)?,
+            window: Window {
+                sizes: a.take("window")?,
+                strides: a.take("strides")?,
+                dilations: a.take("dilations")?,
+            },
+            pads: a.take("pads")?,
+        },
+        "Lookup" => CoreOp::Lookup,
+        "Iota" => CoreOp::Iota { size: a.take("size")? },
+        "Reshape" => CoreOp::View(ViewOp::Reshape(a.take("shape")?)),
+        "Transpose" => CoreOp::View(ViewOp::Transpose(a.take("perm")?)),
+        "Slice" => CoreOp::View(ViewOp::Slice(take_ranges(a)?)),
+        "Broadcast" => CoreOp::View(ViewOp::Broadcast(a.take("shape")?)),
+        "Reverse" => CoreOp::View(ViewOp::Reverse(a.take("axes")?)),
+        "Concat" => CoreOp::Concat { axis: a.take("axis")? },
+        "Pad" => CoreOp::Pad { pads: a.take("pads")?, value: a.take("value")? },
+        "UpdateSlice" => CoreOp::UpdateSlice { ranges: take_ranges(a)? },
+        _ => return Err(invalid!("the `ir` stage has no such op")),
+    })
+}
+
+fn take_reduction(arguments: &mut Arguments) -> Result<ReduceOp> {
+    let name: String = arguments.take("op")?;
+    ReduceOp::ALL.iter().copied().find(|op| op.name() == name).ok_or_else(|| {
+        invalid!("`op` must be one of {}", join(ReduceOp::ALL.iter().map(|op| op.name()), ", "))
+    })
+}
+
+fn take_ranges(arguments: &mut Arguments) -> Result<Vec<Range>> {
+    let starts: Vec<usize> = arguments.take("starts")?;
+    let sizes: Vec<usize> = arguments.take("sizes")?;
+    let steps = arguments.take_optional("steps")?.unwrap_or_else(|| vec![1; starts.len()]);
+    let agree = sizes.len() == starts.len() && steps.len() == starts.len();
+    ensure!(agree, "`starts`, `sizes` and `steps` must have one length");
+    Ok((0..starts.len())
+        .map(|i| Range { start: starts[i], size: sizes[i], step: steps[i] })
+        .collect())
+}
+
+/// As in ONNX: what comes before each axis, then what comes after each.
+impl From<Pads> for Attribute {
+    fn from(pads: Pads) -> Attribute {
+        let side = |side: usize| pads.0.iter().map(move |sides| sides[side]);
+        side(0).chain(side(1)).collect::<Vec<_>>().into()
+    }
+}
+
+impl FromAttribute for Pads {
+    fn expected() -> String {
+        "a list of the padding before each axis and then after each".to_owned()
+    }
+
+    fn from_attribute(attribute: &Attribute) -> Option<Pads> {
+        let all =
+            Vec::<usize>::from_attribute(attribute).filter(|all| all.len().is_multiple_of(2))?;
+        let (before, after) = all.split_at(all.len() / 2);
+        Some(Pads(before.iter().zip(after).map(|(&before, &after)| [before, after]).collect()))
+    }
+}
