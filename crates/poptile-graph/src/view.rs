@@ -249,7 +249,50 @@ pub struct MappingAxis {
 impl Mapping {
     /// How many elements are copied.
     pub fn elements(&self) -> usize {
-        self.axes.iter().map(|axis| axis.size).product()
+        self.axes.iter().fold(1, |product, axis| axis.size.saturating_mul(product))
+    }
+
+    /// The axes, with neighbours that form one run on both sides merged.
+    pub fn merged_axes(&self) -> Vec<MappingAxis> {
+        let mut axes: Vec<MappingAxis> = Vec::new();
+        for &inner in &self.axes {
+            let continues = |outer: &mut MappingAxis| {
+                outer.from == inner.from * inner.size as isize && outer.to == inner.to * inner.size
+            };
+            let outer_size = axes.pop_if(continues).map_or(1, |outer| outer.size);
+            axes.push(MappingAxis { size: outer_size * inner.size, ..inner });
+        }
+        axes
+    }
+
+    /// The copy back, if this one reads each of the first [`Mapping::elements`] positions once
+    /// and forwards. Its axes are in the row-major order of what it writes.
+    pub fn inverse(&self) -> Option<Mapping> {
+        let mut axes = self.axes.clone();
+        axes.sort_by_key(|axis| std::cmp::Reverse(axis.from));
+        let mut stride = 1;
+        for axis in axes.iter_mut().rev() {
+            if axis.from != stride as isize {
+                return None;
+            }
+            *axis = MappingAxis { size: axis.size, from: axis.to as isize, to: stride };
+            stride *= axis.size;
+        }
+        (self.from == 0).then_some(Mapping { from: self.to, to: 0, axes })
+    }
+
+    /// Whether every position lies in a source and a destination of these many elements.
+    pub fn fits(&self, source: usize, destination: usize) -> bool {
+        let (mut lowest, mut highest, mut last) =
+            (self.from as i128, self.from as i128, self.to as i128);
+        for axis in &self.axes {
+            let steps = axis.size as i128 - 1;
+            lowest = lowest.saturating_add(steps * axis.from.min(0) as i128);
+            highest = highest.saturating_add(steps * axis.from.max(0) as i128);
+            last = last.saturating_add(steps.saturating_mul(axis.to as i128));
+        }
+        let moves = self.axes.iter().all(|axis| axis.size > 1 && axis.to > 0);
+        moves && lowest >= 0 && highest < source as i128 && last < destination as i128
     }
 }
 

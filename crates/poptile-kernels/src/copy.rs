@@ -5,14 +5,7 @@ use poptile_graph::{DType, Mapping, MappingAxis, Scalar};
 
 /// Carries out `mapping` between two tensors of `dtype`.
 pub fn copy(dtype: DType, mapping: &Mapping, from: &[u8], to: &mut [u8]) {
-    let mut axes: Vec<MappingAxis> = Vec::new();
-    for &inner in &mapping.axes {
-        let continues = |outer: &mut MappingAxis| {
-            outer.from == inner.from * inner.size as isize && outer.to == inner.to * inner.size
-        };
-        let outer_size = axes.pop_if(continues).map_or(1, |outer| outer.size);
-        axes.push(MappingAxis { size: outer_size * inner.size, ..inner });
-    }
+    let axes = mapping.merged_axes();
     let start = (mapping.from as isize, mapping.to);
     use bytemuck::{cast_slice as read, cast_slice_mut as write};
     match dtype.size() {

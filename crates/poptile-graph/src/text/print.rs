@@ -4,13 +4,23 @@ use std::fmt::Write;
 
 use super::join;
 use super::names::{Name, Namer, Quoted};
-use crate::{Attribute, Graph, InputKind, Node, Operation};
+use crate::{Attribute, Graph, InputKind, Location, Node, Operation};
 
 /// What to print beyond the default.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Style {
     /// Source lines. They change whenever the model's file does, so snapshots leave them out.
     pub sources: bool,
+}
+
+impl Style {
+    /// How a line ends that is about `location`: ` @scope at "file:line"`, or less.
+    pub fn place(self, location: &Location) -> String {
+        let scope = Some(location.scope()).filter(|scope| !scope.is_empty());
+        let scope = scope.map(|scope| format!(" @{}", Name(scope)));
+        let source = location.source().filter(|_| self.sources);
+        join(scope.into_iter().chain(source.map(|source| format!(" at {}", Quoted(source)))), "")
+    }
 }
 
 /// The text of `graph` under `header`. It depends on nothing but the graph.
@@ -71,12 +81,7 @@ fn print_node<O: Operation>(
     if !node.results.is_empty() {
         let _ = write!(text, " : {}", join(graph.types(&node.results), ", "));
     }
-    if !node.location.scope().is_empty() {
-        let _ = write!(text, " @{}", Name(node.location.scope()));
-    }
-    if let Some(source) = node.location.source().filter(|_| style.sources) {
-        let _ = write!(text, " at {}", Quoted(source));
-    }
+    text.push_str(&style.place(&node.location));
 }
 
 fn attribute(value: &Attribute, operands: &[&str]) -> String {

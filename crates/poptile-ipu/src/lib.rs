@@ -1,0 +1,22 @@
+//! The machine model: targets, the tile program with its verifier and text, and what it costs.
+//!
+//! This is all that the lowering and the simulator know of each other. The program is held in
+//! closed form: nothing in it lists tiles or elements, so its size does not depend on the chip's.
+
+pub mod cost;
+mod layout;
+mod lifetime;
+mod print;
+mod profile;
+mod program;
+mod target;
+mod verify;
+
+pub use layout::{Cut, Layout, Split};
+pub use lifetime::{Lifetime, lifetimes};
+pub use profile::{Cycles, Memory, OpProfile, Profile};
+pub use program::{
+    Action, Compute, Contents, Delivery, Port, Program, Step, Transfer, Variable, VariableId,
+};
+pub use target::Target;
+pub use verify::{Verified, verify};

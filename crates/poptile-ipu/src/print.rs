@@ -1,0 +1,148 @@
+//! The text of the `tiles` stage. `docs/stages.md` explains how to read it.
+
+use std::fmt::Write;
+
+use poptile_graph::text::{Name, Style, join};
+use poptile_graph::{Dims, Mapping, MappingAxis};
+
+use crate::{
+    Action, Compute, Contents, Cut, Delivery, Port, Program, Transfer, Variable, VariableId,
+};
+
+impl Program {
+    /// The stage's text. A temporary variable is declared before the step that first writes it.
+    pub fn text(&self, style: Style) -> String {
+        let mut text = format!("tiles on {} {{\n", Name(&self.target.name));
+        let mut line = |depth: usize, line: &str| {
+            let _ = writeln!(text, "{}{line}", "  ".repeat(depth));
+        };
+        let mut declared: Vec<_> = self.variables.iter().map(Variable::is_resident).collect();
+        for variable in self.variables.iter().filter(|variable| variable.is_resident()) {
+            line(1, &declaration(variable));
+        }
+        let mut depth = 1;
+        for step in &self.steps {
+            for id in step.action.writes() {
+                if !std::mem::replace(&mut declared[id.0], true) {
+                    line(depth, &declaration(&self[id]));
+                }
+            }
+            let place = style.place(&step.location);
+            depth -= usize::from(matches!(step.action, Action::Else | Action::End));
+            line(depth, &self.head(&step.action, &place));
+            match &step.action {
+                Action::Exchange(deliveries) => {
+                    deliveries
+                        .iter()
+                        .flat_map(|d| self.delivery(d))
+                        .for_each(|l| line(depth + 1, &l));
+                }
+                Action::Repeat { .. } | Action::If { .. } | Action::Else => depth += 1,
+                _ => {}
+            }
+        }
+        text + "}\n"
+    }
+
+    fn head(&self, action: &Action, place: &str) -> String {
+        match action {
+            Action::Exchange(_) => format!("exchange{place}"),
+            Action::Compute(Compute { kernel, split, inputs, output }) => format!(
+                "compute {} = {kernel}({}) over {} in {}{place}",
+                self.name(*output),
+                join(inputs.iter().map(|&id| self.name(id)), ", "),
+                Dims(&split.extents),
+                Dims(&split.block),
+            ),
+            Action::StreamIn { input, to, mapping } => {
+                format!("stream {}", copy(self.side(*to), host(&self.inputs[*input]), mapping))
+            }
+            Action::StreamOut { output, transfer: Transfer { from, mapping } } => {
+                format!("stream {}", copy(host(&self.outputs[*output]), self.side(*from), mapping))
+            }
+            Action::Repeat { count } => format!("repeat {count}{place} {{"),
+            Action::If { condition } => format!("if {}{place} {{", self.name(*condition)),
+            Action::Else => "} else {".to_owned(),
+            Action::End => "}".to_owned(),
+        }
+    }
+
+    fn name(&self, id: VariableId) -> String {
+        format!("%{}", Name(&self[id].name))
+    }
+
+    fn side(&self, id: VariableId) -> Side {
+        (self.name(id), self[id].ty.elements())
+    }
+
+    fn delivery(&self, Delivery { to, fill, transfers }: &Delivery) -> Vec<String> {
+        let fill = fill
+            .map(|value| format!("{} = {}", self.name(*to), value.shortest(self[*to].ty.dtype)));
+        let copies = transfers.iter().map(|t| copy(self.side(*to), self.side(t.from), &t.mapping));
+        fill.into_iter().chain(copies).collect()
+    }
+}
+
+/// One end of a copy: its name, and how many elements it has.
+type Side = (String, usize);
+
+fn host(port: &Port) -> Side {
+    (format!("host.{}", Name(&port.name)), port.ty.elements())
+}
+
+/// `%a = %b` for a whole copy, or else `%a[8i+j] = %b[3+i+4j] for i<4, j<8`.
+fn copy((to, written): Side, (from, available): Side, mapping: &Mapping) -> String {
+    let axes = mapping.merged_axes();
+    let is_run = matches!(axes[..], [] | [MappingAxis { from: 1, to: 1, .. }]);
+    if is_run && [written, available] == [mapping.elements(); 2] {
+        return format!("{to} = {from}");
+    }
+    let letter =
+        |axis: usize| ('i'..='z').nth(axis).map_or_else(|| format!("i{axis}"), String::from);
+    let formula = |start: usize, stride: fn(&MappingAxis) -> isize| {
+        let terms = axes.iter().enumerate().map(|(axis, steps)| match stride(steps) {
+            0 => String::new(),
+            1 => format!("+{}", letter(axis)),
+            -1 => format!("-{}", letter(axis)),
+            by => format!("{by:+}{}", letter(axis)),
+        });
+        let formula = format!("{start}{}", join(terms, ""));
+        formula.strip_prefix("0+").unwrap_or(&formula).to_owned()
+    };
+    let bounds =
+        axes.iter().enumerate().map(|(axis, steps)| format!("{}<{}", letter(axis), steps.size));
+    format!(
+        "{to}[{}] = {from}[{}]{}{}",
+        formula(mapping.to, |axis| axis.to as isize),
+        formula(mapping.from, |axis| axis.from),
+        if axes.is_empty() { "" } else { " for " },
+        join(bounds, ", "),
+    )
+}
+
+fn declaration(variable: &Variable) -> String {
+    let Variable { name, ty, layout, address, .. } = variable;
+    let keyword = match variable.contents {
+        Contents::Temporary => "var",
+        Contents::Weight(..) => "weight",
+        Contents::Constant(..) => "constant",
+    };
+    let list = |field: fn(&Cut) -> usize| {
+        Dims(&layout.cuts.iter().map(field).collect::<Vec<_>>()).to_string()
+    };
+    let mut text = format!("{keyword} %{}: {ty}", Name(name));
+    if layout.block() != ty.shape {
+        text += &format!(" in {}", list(|cut| cut.extent));
+    }
+    if layout.cuts.iter().any(|cut| cut.step != cut.extent) {
+        text += &format!(" every {}", list(|cut| cut.step));
+    }
+    if !layout.order.iter().filter(|&&axis| layout.cuts[axis].extent > 1).is_sorted() {
+        text += &format!(" order {}", Dims(&layout.order));
+    }
+    text += &format!(" on {:?}", layout.tile_range());
+    if layout.cuts.iter().any(|cut| cut.parts > 1) {
+        text += &format!(" by {}", list(|cut| cut.tile_stride));
+    }
+    text + &format!(" at {address}")
+}

@@ -1,0 +1,239 @@
+//! The tile program.
+//!
+//! Every value lives in a variable, in the private memory of tiles. A vertex reads and writes its
+//! own tile alone. Data crosses tiles only in an exchange, which never depends on the data.
+
+use std::ops::{Index, IndexMut, Range};
+
+use poptile_graph::{Location, Mapping, Scalar, Tensor, TensorType};
+use poptile_kernels::Kernel;
+
+use crate::{Layout, Split, Target};
+
+/// What one chip holds and does.
+#[derive(Clone, Debug)]
+pub struct Program {
+    /// The chip.
+    pub target: Target,
+    /// What the host streams in at each call.
+    pub inputs: Vec<Port>,
+    /// What it streams out.
+    pub outputs: Vec<Port>,
+    /// The inputs that the model changes in place. Their new values are the last outputs.
+    pub updated_inputs: Vec<usize>,
+    /// By [`VariableId`].
+    pub variables: Vec<Variable>,
+    /// In order. Loops and branches are brackets in this one list.
+    pub steps: Vec<Step>,
+}
+
+/// The name and type of an input, an output or a weight.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Port {
+    /// Its name. An output that the model did not name is called by its position.
+    pub name: String,
+    /// Its dtype and shape.
+    pub ty: TensorType,
+}
+
+impl Port {
+    #[doc(hidden)]
+    pub fn new(name: impl Into<String>, ty: TensorType) -> Port {
+        Port { name: name.into(), ty }
+    }
+}
+
+/// A position in [`Program::variables`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct VariableId(pub usize);
+
+/// A tensor on the tiles. It is never empty.
+#[derive(Clone, Debug)]
+pub struct Variable {
+    /// Unique in the program.
+    pub name: String,
+    /// Its shape is the factoring of the row-major index that the layout cuts.
+    pub ty: TensorType,
+    /// Which tiles hold what.
+    pub layout: Layout,
+    /// Where its block starts, in bytes. It is the same on each of its tiles.
+    pub address: usize,
+    /// Whether it is there before a call.
+    pub contents: Contents,
+    /// The layer that it belongs to.
+    pub location: Location,
+}
+
+/// What a variable holds when a call starts.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Contents {
+    /// Nothing. Its memory is its own only from its first write to its last use.
+    Temporary,
+    /// A weight, as uploaded or as the last call left it. The mapping rearranges the host's
+    /// tensor into the variable, so that a transposed weight is never transposed on the tiles.
+    Weight(Port, Mapping),
+    /// A tensor, rearranged likewise.
+    Constant(Tensor, Mapping),
+}
+
+impl Variable {
+    /// What it takes on each of its tiles.
+    pub fn bytes_per_tile(&self) -> usize {
+        self.layout.block_elements().saturating_mul(self.ty.dtype.size())
+    }
+
+    /// The bytes that it takes on each of its tiles.
+    pub fn addresses(&self) -> Range<usize> {
+        self.address..self.address.saturating_add(self.bytes_per_tile())
+    }
+
+    /// Whether it keeps its memory between calls.
+    pub fn is_resident(&self) -> bool {
+        self.contents != Contents::Temporary
+    }
+
+    /// Whether the two take any of the same bytes of the same tile.
+    pub fn overlaps(&self, other: &Variable) -> bool {
+        let meet = |a: Range<usize>, b: Range<usize>| a.start < b.end && b.start < a.end;
+        meet(self.layout.tile_range(), other.layout.tile_range())
+            && meet(self.addresses(), other.addresses())
+    }
+}
+
+/// One step of all tiles.
+#[derive(Clone, Debug)]
+pub struct Step {
+    /// What happens.
+    pub action: Action,
+    /// The op that it is a part of.
+    pub location: Location,
+}
+
+/// What a step does. Exchanges, streams and branches begin with a sync of all tiles.
+#[derive(Clone, Debug)]
+#[allow(missing_docs, reason = "each variant describes its fields")]
+pub enum Action {
+    /// Moves data between tiles. No variable is both read and written.
+    Exchange(Vec<Delivery>),
+    /// Runs one vertex on each tile of a split.
+    Compute(Compute),
+    /// Fills a variable with the input at this position, rearranged by the mapping.
+    StreamIn { input: usize, to: VariableId, mapping: Mapping },
+    /// Fills the output at this position.
+    StreamOut { output: usize, transfer: Transfer },
+    /// Runs the steps up to the matching `End` this many times, at least once.
+    Repeat { count: usize },
+    /// Runs the steps up to the matching `Else` if the one `bool` in `condition` is true, or else
+    /// those from there to the matching `End`.
+    If { condition: VariableId },
+    /// Ends the first branch of an `If`.
+    Else,
+    /// Ends a `Repeat`, or the second branch of an `If`.
+    End,
+}
+
+/// Writes a whole variable, on every tile that holds a part or a copy of it.
+#[derive(Clone, Debug)]
+pub struct Delivery {
+    /// The variable written.
+    pub to: VariableId,
+    /// The value of the elements that no transfer writes.
+    pub fill: Option<Scalar>,
+    /// In order: a later one overwrites an earlier one.
+    pub transfers: Vec<Transfer>,
+}
+
+/// Elements of a variable whose layout is a partition.
+#[derive(Clone, Debug)]
+pub struct Transfer {
+    /// The variable read.
+    pub from: VariableId,
+    /// Which elements go where.
+    pub mapping: Mapping,
+}
+
+/// One kernel over a split. Each operand's layout is the one that the split gives it.
+#[derive(Clone, Debug)]
+pub struct Compute {
+    /// What each vertex runs.
+    pub kernel: Kernel,
+    /// Which tile has which box.
+    pub split: Split,
+    /// The variables read.
+    pub inputs: Vec<VariableId>,
+    /// The variable written, which is none of those.
+    pub output: VariableId,
+}
+
+impl Action {
+    /// The variables that it reads.
+    pub fn reads(&self) -> Vec<VariableId> {
+        match self {
+            Action::Exchange(all) => {
+                all.iter().flat_map(|d| &d.transfers).map(|t| t.from).collect()
+            }
+            Action::Compute(compute) => compute.inputs.clone(),
+            Action::StreamOut { transfer, .. } => vec![transfer.from],
+            Action::If { condition } => vec![*condition],
+            Action::StreamIn { .. } | Action::Repeat { .. } | Action::Else | Action::End => {
+                Vec::new()
+            }
+        }
+    }
+
+    /// The variables that it writes.
+    pub fn writes(&self) -> Vec<VariableId> {
+        match self {
+            Action::Exchange(all) => all.iter().map(|delivery| delivery.to).collect(),
+            Action::Compute(compute) => vec![compute.output],
+            Action::StreamIn { to, .. } => vec![*to],
+            Action::StreamOut { .. } | Action::Repeat { .. } | Action::If { .. } => Vec::new(),
+            Action::Else | Action::End => Vec::new(),
+        }
+    }
+}
+
+impl Program {
+    /// For each `Repeat`, `If` and `Else`, the position of the `Else` or `End` that closes it; for
+    /// an `End`, that of the `Repeat` or `Else` that it closes. The brackets must match.
+    pub fn partners(&self) -> Vec<usize> {
+        let mut partners: Vec<_> = (0..self.steps.len()).collect();
+        let mut open = Vec::new();
+        for (position, step) in self.steps.iter().enumerate() {
+            if matches!(step.action, Action::Else | Action::End)
+                && let Some(start) = open.pop()
+            {
+                (partners[start], partners[position]) = (position, start);
+            }
+            if matches!(step.action, Action::Repeat { .. } | Action::If { .. } | Action::Else) {
+                open.push(position);
+            }
+        }
+        partners
+    }
+
+    /// For each tile, the end of the highest block among the variables that `counts` picks.
+    pub fn high_water(&self, counts: impl Fn(&Variable) -> bool) -> Vec<usize> {
+        let mut marks = vec![0; self.target.tiles];
+        for variable in self.variables.iter().filter(|variable| counts(variable)) {
+            let end = variable.addresses().end;
+            marks[variable.layout.tile_range()].iter_mut().for_each(|mark| *mark = end.max(*mark));
+        }
+        marks
+    }
+}
+
+impl Index<VariableId> for Program {
+    type Output = Variable;
+
+    fn index(&self, id: VariableId) -> &Variable {
+        &self.variables[id.0]
+    }
+}
+
+impl IndexMut<VariableId> for Program {
+    fn index_mut(&mut self, id: VariableId) -> &mut Variable {
+        &mut self.variables[id.0]
+    }
+}

@@ -1,0 +1,160 @@
+//! Chips: the four built in, and those that a TOML file describes.
+
+use std::path::Path;
+
+use poptile_graph::{Error, Result, ensure, invalid};
+use serde::{Deserialize, Serialize};
+
+/// The most tiles that a chip may have.
+pub(crate) const MAX_TILES: usize = 1 << 16;
+
+/// The physical constants of one chip. The default is `mk2`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Target {
+    /// What reports call it.
+    pub name: String,
+    /// The number of tiles, at most 65,536.
+    pub tiles: usize,
+    /// Each tile's private memory, at most 2^40.
+    pub bytes_per_tile: usize,
+    /// Tile cycles per nanosecond.
+    pub clock_ghz: f64,
+    /// Multiply-adds per tile cycle in the matrix unit, for `f32`.
+    pub f32_macs_per_cycle: usize,
+    /// The same for `f16` operands with `f32` partial sums.
+    pub f16_macs_per_cycle: usize,
+    /// Loading one block of weights into the matrix unit, and starting the workers on it.
+    pub weight_load_cycles: usize,
+    /// Starting a vertex.
+    pub vertex_start_cycles: usize,
+    /// Synchronising all tiles before an exchange.
+    pub sync_cycles: usize,
+    /// What a tile can send, and receive, in a cycle.
+    pub exchange_bytes_per_cycle: usize,
+    /// What the whole chip can stream from or to the host in a cycle.
+    pub host_bytes_per_cycle: usize,
+}
+
+impl Default for Target {
+    fn default() -> Target {
+        Target {
+            name: "mk2".to_owned(),
+            tiles: 1472,
+            bytes_per_tile: 638_976,
+            clock_ghz: 1.33,
+            f32_macs_per_cycle: 16,
+            f16_macs_per_cycle: 32,
+            weight_load_cycles: 200,
+            vertex_start_cycles: 180,
+            sync_cycles: 240,
+            exchange_bytes_per_cycle: 4,
+            host_bytes_per_cycle: 6,
+        }
+    }
+}
+
+impl Target {
+    /// A built-in chip: `mk1`, `mk2`, `bow` or `c600`.
+    pub fn named(name: &str) -> Result<Target> {
+        let mk2 = Target { name: name.to_owned(), ..Target::default() };
+        Ok(match name {
+            "mk1" => Target {
+                tiles: 1216,
+                bytes_per_tile: 262_144,
+                clock_ghz: 1.6,
+                f32_macs_per_cycle: 8,
+                ..mk2
+            },
+            "mk2" => mk2,
+            "bow" => Target { clock_ghz: 1.85, ..mk2 },
+            "c600" => Target { clock_ghz: 1.5, ..mk2 },
+            _ => {
+                return Err(invalid!(
+                    "unknown chip `{name}`; the chips are mk1, mk2, bow and c600"
+                ));
+            }
+        })
+    }
+
+    /// A chip from TOML text. Its keys are this type's fields; those left out are taken from the
+    /// built-in chip that the key `base` names, or from `mk2`.
+    pub fn from_toml(text: &str) -> Result<Target> {
+        let explain = |error: toml::de::Error| invalid!("{}", error.to_string().trim_end());
+        let mut given: toml::Table =
+            text.trim_start_matches('\u{feff}').parse().map_err(explain)?;
+        let base = match given.remove("base") {
+            None => Target::default(),
+            Some(toml::Value::String(name)) => Target::named(&name)?,
+            Some(_) => return Err(invalid!("`base` must be the name of a chip, in quotes")),
+        };
+        let base = Target { name: "custom".to_owned(), ..base };
+        let mut all =
+            toml::Table::try_from(base).map_err(|error| Error::internal(error.to_string()))?;
+        all.extend(given);
+        let target: Target = all.try_into().map_err(explain)?;
+        target.check()?;
+        Ok(target)
+    }
+
+    /// A chip from a TOML file, as [`Target::from_toml`] reads it.
+    pub fn load(path: impl AsRef<Path>) -> Result<Target> {
+        let path = path.as_ref();
+        let text = std::fs::read_to_string(path).map_err(|error| Error::io(path, error))?;
+        Target::from_toml(&text).map_err(|error| error.context(path.display()))
+    }
+
+    /// Refuses values that no chip has.
+    #[doc(hidden)]
+    pub fn check(&self) -> Result<()> {
+        const PLENTY: usize = 1 << 24;
+        let ranges = [
+            ("tiles", self.tiles, 1, MAX_TILES),
+            ("bytes_per_tile", self.bytes_per_tile, 1, 1 << 40),
+            ("f32_macs_per_cycle", self.f32_macs_per_cycle, 1, PLENTY),
+            ("f16_macs_per_cycle", self.f16_macs_per_cycle, 1, PLENTY),
+            ("weight_load_cycles", self.weight_load_cycles, 0, PLENTY),
+            ("vertex_start_cycles", self.vertex_start_cycles, 0, PLENTY),
+            ("sync_cycles", self.sync_cycles, 0, PLENTY),
+            ("exchange_bytes_per_cycle", self.exchange_bytes_per_cycle, 1, PLENTY),
+            ("host_bytes_per_cycle", self.host_bytes_per_cycle, 1, PLENTY),
+        ];
+        for (key, value, least, most) in ranges {
+            ensure!(
+                (least..=most).contains(&value),
+                "`{key}` is {value}, but must be from {least} to {most}"
+            );
+        }
+        let clock = self.clock_ghz;
+        ensure!(clock.is_finite() && clock > 0.0, "`clock_ghz` is {clock}, but must be above 0");
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_changes_only_the_keys_that_it_gives() {
+        let target =
+            Target::from_toml("\u{feff}base = \"mk1\"\r\ntiles = 7\r\nclock_ghz = 2\r\n").unwrap();
+        let name = "custom".to_owned();
+        assert_eq!(
+            target,
+            Target { name, tiles: 7, clock_ghz: 2.0, ..Target::named("mk1").unwrap() }
+        );
+    }
+
+    #[test]
+    fn a_wrong_key_or_value_is_named() {
+        let message = |text| Target::from_toml(text).unwrap_err().to_string();
+        assert!(
+            message("tile = 4").contains("unknown field `tile`, expected one of `name`, `tiles`")
+        );
+        assert!(message("tiles = \"many\"").contains("`tiles`"));
+        assert_eq!(message("tiles = 0"), "`tiles` is 0, but must be from 1 to 65536");
+        assert!(message("base = \"mk3\"").contains("unknown chip `mk3`"));
+    }
+}

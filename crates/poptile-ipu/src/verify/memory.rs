@@ -1,0 +1,101 @@
+//! Checks of where variables lie.
+
+use std::collections::BTreeMap;
+
+use poptile_graph::{Error, Mapping, Result, TensorType, ensure, invalid};
+
+use crate::{Contents, Lifetime, Program, Variable, lifetimes};
+
+pub(super) fn check_variables(program: &Program) -> Result<()> {
+    let check = |variable: &Variable| {
+        let Variable { ty, layout, address, .. } = variable;
+        ty.check_limits()?;
+        layout.check(&ty.shape)?;
+        let end = layout.first_tile.saturating_add(layout.tiles);
+        ensure!(end <= program.target.tiles, "it lies on tiles that the chip does not have");
+        ensure!(address.is_multiple_of(ty.dtype.size()), "its address {address} is not aligned");
+        ensure!(
+            variable.addresses().end <= program.target.bytes_per_tile,
+            "it ends beyond the tile"
+        );
+        ensure!(
+            !variable.is_resident() || layout.partitions(&ty.shape),
+            "it is resident, but no partition"
+        );
+        match &variable.contents {
+            Contents::Temporary => Ok(()),
+            Contents::Weight(port, mapping) => check_upload(&port.ty, mapping, ty),
+            Contents::Constant(tensor, mapping) => check_upload(tensor.ty(), mapping, ty),
+        }
+    };
+    program.variables.iter().try_for_each(|variable| {
+        check(variable)
+            .map_err(|error| error.context(format!("%{}", variable.name)).at(&variable.location))
+    })
+}
+
+/// Checks that `mapping` fills a variable of type `to` with all of a host tensor of type `from`.
+pub(super) fn check_upload(from: &TensorType, mapping: &Mapping, to: &TensorType) -> Result<()> {
+    let count = to.elements();
+    let is_whole =
+        from.dtype == to.dtype && from.elements() == count && mapping.elements() == count;
+    let is_valid = is_whole && mapping.fits(count, count) && mapping.inverse().is_some();
+    ensure!(is_valid, "a {from} on the host is not rearranged into a {to}");
+    Ok(())
+}
+
+/// On each tile, resident variables lie side by side, and temporary ones lie above them all.
+pub(super) fn check_overlaps(program: &Program) -> Result<()> {
+    check_resident(program)?;
+    let floor = program.high_water(Variable::is_resident);
+    let temporaries = program.variables.iter().zip(lifetimes(program));
+    let mut temporaries: Vec<_> = temporaries.filter_map(|(v, life)| Some((v, life?))).collect();
+    temporaries.sort_by_key(|(_, lifetime)| lifetime.first);
+
+    let mut live: Vec<(&Variable, Lifetime)> = Vec::new();
+    for (variable, lifetime) in temporaries {
+        let highest = floor[variable.layout.tile_range()].iter().copied().max().unwrap_or(0);
+        ensure!(
+            variable.address >= highest,
+            "%{} lies among the resident variables",
+            variable.name
+        );
+        live.retain(|(_, other)| other.last >= lifetime.first);
+        if let Some((other, _)) = live.iter().find(|(other, _)| other.overlaps(variable)) {
+            return Err(overlap(other, variable));
+        }
+        live.push((variable, lifetime));
+    }
+    Ok(())
+}
+
+/// Sweeps up the addresses. The variables that cover one address are on disjoint tiles, so a new
+/// one can only meet its nearest neighbour.
+fn check_resident(program: &Program) -> Result<()> {
+    let resident = program.variables.iter().filter(|variable| variable.is_resident());
+    let mut events: Vec<_> = resident
+        .flat_map(|v| [(v.addresses().start, true, v), (v.addresses().end, false, v)])
+        .collect();
+    events.sort_by_key(|&(address, starts, _)| (address, starts));
+    let mut covering: BTreeMap<usize, &Variable> = BTreeMap::new();
+    for (_, starts, variable) in events {
+        let tiles = variable.layout.tile_range();
+        if !starts {
+            covering.remove(&tiles.start);
+            continue;
+        }
+        if let Some((_, other)) =
+            covering.range(..tiles.end).next_back().filter(|(_, o)| o.overlaps(variable))
+        {
+            return Err(overlap(other, variable));
+        }
+        covering.insert(tiles.start, variable);
+    }
+    Ok(())
+}
+
+fn overlap(a: &Variable, b: &Variable) -> Error {
+    let (tile, address) = (a.layout.first_tile.max(b.layout.first_tile), a.address.max(b.address));
+    invalid!("%{} and %{} are both live, and overlap at {address} on tile {tile}", a.name, b.name)
+        .at(&b.location)
+}

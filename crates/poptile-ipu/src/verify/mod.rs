@@ -1,0 +1,34 @@
+//! The tile verifier. It works on boxes of tiles, addresses and steps, never on elements.
+//!
+//! The simulator takes only a [`Verified`] program, and its memory safety rests on these checks.
+
+mod memory;
+mod steps;
+
+use std::ops::Deref;
+
+use poptile_graph::Result;
+
+use crate::Program;
+
+/// A program that has passed [`verify`], and cannot be changed.
+#[derive(Debug)]
+pub struct Verified(Program);
+
+impl Deref for Verified {
+    type Target = Program;
+
+    fn deref(&self) -> &Program {
+        &self.0
+    }
+}
+
+/// Checks that every variable lies on the chip, that none is read before it is written, that each
+/// vertex finds its operands on its own tile, and that no two live variables overlap.
+pub fn verify(program: Program) -> Result<Verified> {
+    program.target.check()?;
+    memory::check_variables(&program)?;
+    steps::check(&program)?;
+    memory::check_overlaps(&program)?;
+    Ok(Verified(program))
+}

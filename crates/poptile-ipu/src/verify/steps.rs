@@ -1,0 +1,156 @@
+//! Checks of what steps read and write.
+
+use std::collections::HashSet;
+
+use poptile_graph::{DType, Result, TensorType, ensure, invalid};
+use poptile_kernels::Operand;
+
+use crate::{Action, Compute, Contents, Delivery, Program, Transfer, Variable, VariableId};
+
+pub(super) fn check(program: &Program) -> Result<()> {
+    let mut checker = Checker {
+        program,
+        written: program.variables.iter().map(Variable::is_resident).collect(),
+        open: Vec::new(),
+        streamed: vec![false; program.outputs.len()],
+    };
+    for (position, step) in program.steps.iter().enumerate() {
+        checker
+            .step(&step.action)
+            .map_err(|error| error.context(format!("step {position}")).at(&step.location))?;
+    }
+    ensure!(checker.open.is_empty(), "a loop or branch has no end");
+    let updated = &program.updated_inputs;
+    let are_ports =
+        updated.len() <= program.outputs.len() && updated.iter().all(|&i| i < program.inputs.len());
+    ensure!(are_ports, "an updated input has no port");
+    for (port, streamed) in program.outputs.iter().zip(checker.streamed) {
+        port.ty.check_limits()?;
+        ensure!(
+            streamed || port.ty.elements() == 0,
+            "the output `{}` is never streamed",
+            port.name
+        );
+    }
+    Ok(())
+}
+
+struct Checker<'a> {
+    program: &'a Program,
+    /// For each variable, whether every path to this step writes it.
+    written: Vec<bool>,
+    open: Vec<Bracket>,
+    streamed: Vec<bool>,
+}
+
+enum Bracket {
+    Loop,
+    /// In the first branch, with what was written before it.
+    Then(Vec<bool>),
+    /// In the second branch, with what was written after the first.
+    Else(Vec<bool>),
+}
+
+impl Checker<'_> {
+    fn step(&mut self, action: &Action) -> Result<()> {
+        let program = self.program;
+        let (reads, writes) = (action.reads(), action.writes());
+        ensure!(
+            reads.iter().chain(&writes).all(|id| id.0 < self.written.len()),
+            "there is no such variable"
+        );
+        for &id in &reads {
+            ensure!(self.written[id.0], "%{} is read before it is written", program[id].name);
+        }
+        let mut touched: HashSet<_> = reads.into_iter().collect();
+        for id in writes {
+            let Variable { name, contents, .. } = &program[id];
+            ensure!(touched.insert(id), "%{name} is written, and used again in the same step");
+            ensure!(!matches!(contents, Contents::Constant(..)), "the constant %{name} is written");
+            self.written[id.0] = true;
+        }
+
+        match action {
+            Action::Exchange(deliveries) => deliveries.iter().try_for_each(|d| self.delivery(d))?,
+            Action::Compute(compute) => self.compute(compute)?,
+            Action::StreamIn { input, to, mapping } => {
+                let port =
+                    program.inputs.get(*input).ok_or_else(|| invalid!("there is no such input"))?;
+                super::memory::check_upload(&port.ty, mapping, &program[*to].ty)?;
+            }
+            Action::StreamOut { output, transfer } => {
+                let port = program
+                    .outputs
+                    .get(*output)
+                    .ok_or_else(|| invalid!("there is no such output"))?;
+                self.transfer(transfer, &port.ty)?;
+                ensure!(
+                    transfer.mapping.elements() == port.ty.elements(),
+                    "part of an output is left out"
+                );
+                self.streamed[*output] |= self.open.is_empty();
+            }
+            Action::Repeat { count } => {
+                ensure!(*count > 0, "a loop never runs");
+                self.open.push(Bracket::Loop);
+            }
+            Action::If { condition } => {
+                let ty = &program[*condition].ty;
+                ensure!(ty.dtype == DType::Bool && ty.elements() == 1, "the condition is {ty}");
+                self.open.push(Bracket::Then(self.written.clone()));
+            }
+            Action::Else | Action::End => match (action, self.open.pop()) {
+                (Action::Else, Some(Bracket::Then(before))) => {
+                    self.open.push(Bracket::Else(std::mem::replace(&mut self.written, before)));
+                }
+                (Action::End, Some(Bracket::Else(first))) => {
+                    self.written.iter_mut().zip(first).for_each(|(both, first)| *both &= first);
+                }
+                (Action::End, Some(Bracket::Loop)) => {}
+                _ => return Err(invalid!("it closes nothing")),
+            },
+        }
+        Ok(())
+    }
+
+    fn delivery(&self, Delivery { to, fill, transfers }: &Delivery) -> Result<()> {
+        let Variable { name, ty, .. } = &self.program[*to];
+        transfers.iter().try_for_each(|transfer| self.transfer(transfer, ty))?;
+        let copied = transfers.iter().map(|t| t.mapping.elements()).fold(0, usize::saturating_add);
+        ensure!(fill.is_some() || copied >= ty.elements(), "part of %{name} is never written");
+        Ok(())
+    }
+
+    fn transfer(&self, Transfer { from, mapping }: &Transfer, to: &TensorType) -> Result<()> {
+        let Variable { name, ty, layout, .. } = &self.program[*from];
+        ensure!(ty.dtype == to.dtype, "%{name} is {}, but is copied to {}", ty.dtype, to.dtype);
+        ensure!(layout.partitions(&ty.shape), "%{name} is sent, but its layout is no partition");
+        let fits =
+            mapping.fits(ty.elements(), to.elements()) && mapping.elements() <= to.elements();
+        ensure!(fits, "a copy from %{name} is out of bounds");
+        Ok(())
+    }
+
+    fn compute(&self, Compute { kernel, split, inputs, output }: &Compute) -> Result<()> {
+        split.check()?;
+        let types: Vec<_> = inputs.iter().map(|&id| &self.program[id].ty).collect();
+        let signature = kernel.signature(&split.extents, &types)?;
+        let result = TensorType::new(signature.dtype, split.output_shape(&signature.output));
+        ensure!(self.program[*output].ty == result, "{kernel} gives a {result}");
+        let is_local = |(operand, id): (&Operand, &VariableId)| {
+            let Variable { name, ty, layout, .. } = &self.program[*id];
+            let needed = split.layout(operand, &ty.shape, layout.order.clone());
+            ensure!(
+                *layout == needed,
+                "a vertex needs a part of %{name} that is not on its own tile"
+            );
+            Ok(())
+        };
+        signature
+            .inputs
+            .iter()
+            .zip(inputs)
+            .chain([(&signature.output, output)])
+            .try_for_each(is_local)
+    }
+}

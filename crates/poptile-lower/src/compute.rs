@@ -1,0 +1,233 @@
+//! Lowering a kernel: choose a split, bring the operands to it, compute, and join partial results.
+
+use poptile_graph::{Result, Scalar, TensorType, View, ViewOp};
+use poptile_ipu::{Action, Compute, Delivery, Layout, Split, VariableId};
+use poptile_ir::{Feed, Pads, ReduceOp, Task};
+use poptile_kernels::{Index, Kernel, Signature};
+
+use crate::align::Alignment;
+use crate::emit::Emitter;
+use crate::plan::{Problem, split_of};
+use crate::value::{Held, Storage, Value};
+
+/// A kernel's input: a value, and the padding around it.
+struct Input {
+    value: Value,
+    pads: Pads,
+    fill: Option<Scalar>,
+}
+
+impl From<Value> for Input {
+    fn from(value: Value) -> Input {
+        Input { value, pads: Pads::default(), fill: None }
+    }
+}
+
+impl Input {
+    fn padded_type(&self) -> TensorType {
+        TensorType::new(self.value.ty.dtype, self.pads.around(&self.value.ty.shape).0)
+    }
+}
+
+impl Emitter<'_> {
+    /// The steps for `task` on `operands`.
+    pub fn compute(&mut self, task: &Task, operands: &[Value]) -> Result<Value> {
+        let mut inputs = Vec::new();
+        for (Feed { views, padding }, operand) in task.feeds.iter().zip(operands) {
+            let value = self.viewed(operand, views)?;
+            let (pads, fill) = padding.clone().unzip();
+            inputs.push(Input {
+                value: self.settled(value)?,
+                pads: pads.unwrap_or_default(),
+                fill,
+            });
+        }
+        let Task { kernel, extents, .. } = task;
+        let result = match kernel {
+            Kernel::Map(_) => {
+                self.map(kernel, extents, inputs.into_iter().map(|i| i.value).collect())?
+            }
+            Kernel::Reduce(op, axes) => self.reduce(*op, axes, &inputs[0].value)?,
+            Kernel::Window(_, window) => {
+                let order = self.memory_order(&inputs[0].value);
+                let split =
+                    self.planner.spread(extents, order.clone(), window.sizes.iter().product());
+                self.emit(kernel, split, &order, inputs)?
+            }
+            Kernel::Iota => {
+                self.emit(kernel, self.planner.spread(extents, vec![0], 1), &[0], inputs)?
+            }
+            Kernel::Contract(_) | Kernel::Gather(_) => {
+                let parts = self.searched(kernel, extents, inputs)?;
+                self.reduce(task.combine, &[0], &parts)?
+            }
+        };
+        self.viewed(&result, &task.result)
+    }
+
+    /// A map runs where its most widely spread operand lies, unless that is on too few tiles.
+    fn map(
+        &mut self,
+        kernel: &Kernel,
+        extents: &[usize],
+        mut operands: Vec<Value>,
+    ) -> Result<Value> {
+        let anchors = operands.iter().filter_map(|value| Alignment::of(&self.program, value));
+        let layout_of = |anchor: &Alignment| &self.program[anchor.variable].layout;
+        let anchor = anchors
+            .filter(|anchor| self.planner.is_spread_enough(layout_of(anchor), extents))
+            .min_by_key(|anchor| layout_of(anchor).block_elements());
+        let (split, order, back) = match anchor {
+            Some(anchor) => {
+                let layout = layout_of(&anchor).clone();
+                let split = split_of(&self.program[anchor.variable].ty.shape, &layout);
+                let aligned = operands.iter().map(|value| self.viewed(value, &anchor.forward()));
+                operands = aligned.collect::<Result<_>>()?;
+                (split, layout.order, anchor.backward(&[]).to_vec())
+            }
+            None => {
+                let on_tiles =
+                    operands.iter().find(|value| Alignment::of(&self.program, value).is_some());
+                let order =
+                    on_tiles.map_or_else(|| (0..extents.len()).collect(), |v| self.memory_order(v));
+                (self.planner.spread(extents, order.clone(), 1), order, Vec::new())
+            }
+        };
+        let inputs = operands.iter().map(|value| Ok(self.without_repeats(value)?.into()));
+        let inputs = inputs.collect::<Result<_>>()?;
+        let result = self.emit(kernel, split, &order, inputs)?;
+        self.viewed(&result, &back)
+    }
+
+    /// `value` with size 1 on the axes that it is broadcast along, so that it is sent only once.
+    fn without_repeats(&mut self, value: &Value) -> Result<Value> {
+        let view = match self.hosts.pending_view(value) {
+            Some(view) => view,
+            None => self.held(value)?.view,
+        };
+        let ranges = crate::emit::everywhere(&view.without_repeats().shape());
+        self.viewed(value, &[ViewOp::Slice(ranges)])
+    }
+
+    /// Reduces `axes` to size 1, in as many rounds as it takes.
+    fn reduce(&mut self, op: ReduceOp, axes: &[usize], value: &Value) -> Result<Value> {
+        if axes.iter().all(|&axis| value.ty.shape[axis] == 1) {
+            return Ok(value.clone());
+        }
+        let aligned =
+            Alignment::of(&self.program, value).and_then(|a| Some((a.variable_axes(axes)?, a)));
+        let (own_axes, input, source, back) = match aligned {
+            Some((own_axes, alignment)) => {
+                let source = self.program[alignment.variable].layout.clone();
+                (
+                    own_axes,
+                    self.whole(alignment.variable),
+                    Some(source),
+                    alignment.backward(axes).to_vec(),
+                )
+            }
+            None => (axes.to_vec(), value.clone(), None, Vec::new()),
+        };
+        let order = self.memory_order(&input);
+        let split = self.planner.reduction(&input.ty.shape, &own_axes, &order, source.as_ref());
+        let parts =
+            self.emit(&Kernel::Reduce(op, own_axes.clone()), split, &order, vec![input.into()])?;
+        let result = self.reduce(op, &own_axes, &parts)?;
+        self.viewed(&result, &back)
+    }
+
+    /// Runs a kernel on the split that costs least, and gives its partial results.
+    fn searched(
+        &mut self,
+        kernel: &Kernel,
+        extents: &[usize],
+        inputs: Vec<Input>,
+    ) -> Result<Value> {
+        let stays =
+            |input: &Input| self.hosts.unplaced(&input.value).is_some_and(|v| v.is_resident);
+        let problem = Problem {
+            kernel: kernel.clone(),
+            extents: extents.to_vec(),
+            inputs: inputs.iter().map(Input::padded_type).collect(),
+            are_new_weights: inputs.iter().map(stays).collect(),
+        };
+        let mut split = self.planner.search(&problem)?;
+        if problem.are_new_weights.contains(&true) {
+            split.first_tile = self.hosts.emptiest(split.tiles());
+        }
+        self.emit(kernel, split, &[], inputs)
+    }
+
+    /// One exchange, if any is needed, and one compute step. `order` is that of the operands with
+    /// one axis per iteration axis, unless the kernel has its own wish.
+    fn emit(
+        &mut self,
+        kernel: &Kernel,
+        split: Split,
+        order: &[usize],
+        inputs: Vec<Input>,
+    ) -> Result<Value> {
+        let types: Vec<_> = inputs.iter().map(Input::padded_type).collect();
+        let Signature { inputs: operands, output, dtype } =
+            kernel.signature(&split.extents, &types.iter().collect::<Vec<_>>())?;
+        let layout = |operand: &poptile_kernels::Operand, shape: &[usize]| {
+            let default = || {
+                if order.len() == shape.len() { order.to_vec() } else { (0..shape.len()).collect() }
+            };
+            split.layout(operand, shape, operand.order.clone().unwrap_or_else(default))
+        };
+
+        let (mut variables, mut deliveries) = (Vec::new(), Vec::new());
+        for (index, ((input, operand), ty)) in inputs.iter().zip(&operands).zip(types).enumerate() {
+            let layout = layout(operand, &ty.shape);
+            variables.push(match self.in_place(input, &layout)? {
+                Some(variable) => variable,
+                None => {
+                    let ranges = input.pads.around(&input.value.ty.shape).1;
+                    let transfers = vec![self.transfer(&input.value, &ty.shape, &ranges)?];
+                    let to = self.temporary(&format!(".in{index}"), ty, layout);
+                    deliveries.push(Delivery { to, fill: input.fill, transfers });
+                    to
+                }
+            });
+        }
+        self.exchange(deliveries);
+
+        let shape = split.output_shape(&output);
+        let is_partial =
+            |(index, &size): (&Index, &usize)| matches!(index, Index::Part(_)) && size > 1;
+        let role = if output.axes.iter().zip(&shape).any(is_partial) { ".partials" } else { "" };
+        let layout = layout(&output, &shape);
+        let output = self.temporary(role, TensorType::new(dtype, shape), layout);
+        self.step(Action::Compute(Compute {
+            kernel: kernel.clone(),
+            split,
+            inputs: variables,
+            output,
+        }));
+        Ok(self.whole(output))
+    }
+
+    /// The variable that is `input` in the `wanted` layout, if there is one. A host tensor without
+    /// a variable gets that layout, or else the one that is cheapest to reach it from.
+    fn in_place(&mut self, input: &Input, wanted: &Layout) -> Result<Option<VariableId>> {
+        let ty = &input.value.ty;
+        if let Some(unplaced) = self.hosts.unplaced(&input.value) {
+            if input.fill.is_none() && self.planner.can_keep(ty, wanted, unplaced.is_resident) {
+                return Ok(Some(self.place(unplaced, wanted.clone())));
+            }
+            let source =
+                Some(wanted).filter(|wanted| input.fill.is_none() && wanted.partitions(&ty.shape));
+            let layout = self.planner.storage(ty, source, wanted.order.clone());
+            self.place_anywhere(unplaced, layout);
+            return Ok(None);
+        }
+        let Storage::Tiles(Held { variable, view }) = &input.value.storage else { return Ok(None) };
+        let found = &self.program[*variable];
+        let is_same =
+            found.ty == *ty && *view == View::contiguous(&ty.shape) && input.fill.is_none();
+        // A kernel reads its operands in any order.
+        let lies_right = Layout { order: wanted.order.clone(), ..found.layout.clone() } == *wanted;
+        Ok((is_same && lies_right).then_some(*variable))
+    }
+}

@@ -1,0 +1,207 @@
+//! Walking a graph: its inputs and outputs, loops, branches and updates.
+//!
+//! A loop's carried values and a branch's results live in variables of their own, whose layouts
+//! are fixed at the boundary. Other operands are used inside the region where they lie.
+
+use poptile_graph::{Error, InputKind, Location, Monitor, Operation, Result, TensorType, ValueId};
+use poptile_ipu::{Action as Step, Port, Program, Transfer, VariableId};
+use poptile_ir::{Action, Graph, Node, Op};
+
+use crate::Options;
+use crate::emit::Emitter;
+use crate::host::Origin;
+use crate::schedule::schedule;
+use crate::value::{Storage, Value};
+
+pub(crate) fn lower_main(graph: &Graph, options: &Options, monitor: &Monitor) -> Result<Program> {
+    let mut walker = Walker { emitter: Emitter::new(options), monitor, updates: Vec::new() };
+    let emitter = &mut walker.emitter;
+    let mut arguments = Vec::new();
+    for input in graph.inputs() {
+        let ty = graph.ty(input.value);
+        let mut origin = Origin::Weight;
+        if input.kind == InputKind::Data {
+            origin = Origin::Input(emitter.program.inputs.len());
+            emitter.program.inputs.push(Port::new(&input.name, ty.clone()));
+        }
+        arguments.push(emitter.hosts.add(&input.name, ty, origin));
+    }
+    let results = walker.region(graph, arguments)?;
+
+    let Walker { mut emitter, updates, .. } = walker;
+    emitter.location = Location::default().within("Output");
+    for (position, (output, value)) in graph.outputs().iter().zip(&results).enumerate() {
+        stream_out(
+            &mut emitter,
+            output.name.clone().unwrap_or_else(|| position.to_string()),
+            value,
+        )?;
+    }
+    // Weights change last, so every read sees their old values, and a failed call changes none.
+    let mut assignments = Vec::new();
+    for Update { input, target, value, location } in updates {
+        emitter.location = location;
+        if let Some((position, input)) =
+            graph.data_inputs().enumerate().find(|(_, i)| i.value == input)
+        {
+            emitter.program.updated_inputs.push(position);
+            stream_out(&mut emitter, input.name.clone(), &value)?;
+        } else if let Storage::Host(host, _) = target.storage {
+            let (variable, ops) = emitter.home(host);
+            assignments.push((variable, emitter.viewed(&value, &ops)?));
+        }
+    }
+    emitter.assign(&assignments)?;
+    Ok(emitter.program)
+}
+
+fn stream_out(emitter: &mut Emitter, name: String, value: &Value) -> Result<()> {
+    let output = emitter.program.outputs.len();
+    emitter.program.outputs.push(Port::new(name, value.ty.clone()));
+    if value.ty.elements() > 0 {
+        let held = emitter.held(value)?;
+        let transfer = Transfer { from: held.variable, mapping: held.view.copy_out() };
+        emitter.step(Step::StreamOut { output, transfer });
+    }
+    Ok(())
+}
+
+struct Walker<'a> {
+    emitter: Emitter<'a>,
+    monitor: &'a Monitor,
+    updates: Vec<Update>,
+}
+
+/// A `VarUpdate`, which is carried out when the call ends.
+struct Update {
+    input: ValueId,
+    target: Value,
+    value: Value,
+    location: Location,
+}
+
+impl Walker<'_> {
+    fn region(&mut self, graph: &Graph, arguments: Vec<Value>) -> Result<Vec<Value>> {
+        let mut values: Vec<Option<Value>> = vec![None; graph.value_count()];
+        let get = |values: &[Option<Value>], id: ValueId| {
+            values[id.index()].clone().expect("the schedule puts definitions before uses")
+        };
+        for (input, argument) in graph.inputs().iter().zip(arguments) {
+            values[input.value.index()] = Some(argument);
+        }
+        let outer = self.emitter.location.clone();
+        for (done, position) in schedule(graph).into_iter().enumerate() {
+            self.monitor.report("lower", done, graph.nodes().len())?;
+            let node = &graph.nodes()[position];
+            let operands = node.operands.iter().map(|&id| get(&values, id)).collect();
+            self.emitter.location = node.origin();
+            let results = self
+                .node(graph, node, operands)
+                .map_err(|e| e.into_internal().or_at(&node.origin()))?;
+            for (id, value) in node.results.iter().zip(results) {
+                values[id.index()] = Some(value);
+            }
+        }
+        self.emitter.location = outer;
+        Ok(graph.outputs().iter().map(|output| get(&values, output.value)).collect())
+    }
+
+    fn node(&mut self, graph: &Graph, node: &Node, mut operands: Vec<Value>) -> Result<Vec<Value>> {
+        let emitter = &mut self.emitter;
+        let results = graph.types(&node.results);
+        match &node.op {
+            Op::Constant(tensor) => Ok(vec![emitter.hosts.add(
+                "constant",
+                tensor.ty(),
+                Origin::Constant(tensor.clone()),
+            )]),
+            Op::Core(op) => {
+                let action =
+                    op.action(&graph.types(&node.operands), results[0], &emitter.location)?;
+                Ok(vec![match action {
+                    Action::Fill(number) => emitter.hosts.splat(results[0], number)?,
+                    Action::View(op) => emitter.viewed(&operands[0], &[op])?,
+                    Action::Assemble { fill, pieces } => {
+                        let pieces: Vec<_> =
+                            pieces.into_iter().map(|(i, ranges)| (&operands[i], ranges)).collect();
+                        emitter.assemble(results[0], fill, &pieces)?
+                    }
+                    Action::Compute(task) => emitter.compute(&task, &operands)?,
+                }])
+            }
+            Op::Composite(_) => {
+                Err(Error::internal(format!("{} was not expanded", node.op.name())))
+            }
+            Op::Repeat { count: 0 } => Ok(operands[..results.len()].to_vec()),
+            Op::Repeat { count } => {
+                operands.iter().for_each(|operand| emitter.stream_now(operand));
+                let carried = Boundary::new(emitter, &results);
+                carried.assign(emitter, &operands)?;
+                operands.splice(..results.len(), carried.values.clone());
+                emitter.step(Step::Repeat { count: *count });
+                self.close(&node.regions[0], operands, &carried, Step::End)?;
+                Ok(carried.values)
+            }
+            Op::If => {
+                operands.iter().for_each(|operand| emitter.stream_now(operand));
+                let flag = emitter.copy(&operands.remove(0))?;
+                let condition = emitter.held(&flag)?.variable;
+                let chosen = Boundary::new(emitter, &results);
+                emitter.step(Step::If { condition });
+                self.close(&node.regions[0], operands.clone(), &chosen, Step::Else)?;
+                self.close(&node.regions[1], operands, &chosen, Step::End)?;
+                Ok(chosen.values)
+            }
+            Op::VarUpdate => {
+                let (target, value) = (operands[0].clone(), operands[1].clone());
+                self.updates.push(Update {
+                    input: node.operands[0],
+                    target,
+                    value,
+                    location: node.origin(),
+                });
+                Ok(Vec::new())
+            }
+        }
+    }
+
+    /// Lowers a region, hands its results to the boundary, and ends it with `closing`.
+    fn close(
+        &mut self,
+        region: &Graph,
+        arguments: Vec<Value>,
+        boundary: &Boundary,
+        closing: Step,
+    ) -> Result<()> {
+        let results = self.region(region, arguments)?;
+        boundary.assign(&mut self.emitter, &results)?;
+        self.emitter.step(closing);
+        Ok(())
+    }
+}
+
+/// The variables that a region's results go to. An empty result has none.
+struct Boundary {
+    variables: Vec<Option<VariableId>>,
+    values: Vec<Value>,
+}
+
+impl Boundary {
+    fn new(emitter: &mut Emitter, types: &[&TensorType]) -> Boundary {
+        let slot = |&ty: &&TensorType| {
+            let variable =
+                (ty.elements() > 0).then(|| emitter.spread(ty, (0..ty.rank()).collect()));
+            let empty = || Value { ty: ty.clone(), storage: Storage::Nowhere };
+            (variable, variable.map_or_else(empty, |variable| emitter.whole(variable)))
+        };
+        let (variables, values) = types.iter().map(slot).unzip();
+        Boundary { variables, values }
+    }
+
+    fn assign(&self, emitter: &mut Emitter, values: &[Value]) -> Result<()> {
+        let pairs = self.variables.iter().zip(values);
+        emitter.assign(
+            &pairs.filter_map(|(to, value)| Some(((*to)?, value.clone()))).collect::<Vec<_>>(),
+        )
+    }
+}

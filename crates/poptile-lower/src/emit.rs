@@ -1,0 +1,193 @@
+//! The program under construction, and the steps that only move data.
+
+use std::cmp::Reverse;
+
+use poptile_graph::text::Namer;
+use poptile_graph::{
+    Error, Location, Range, Result, Scalar, TensorType, View, ViewOp, row_major_strides,
+};
+use poptile_ipu::{
+    Action, Contents, Delivery, Layout, Program, Step, Transfer, Variable, VariableId,
+};
+
+use crate::Options;
+use crate::host::Hosts;
+use crate::plan::Planner;
+use crate::value::{Held, Storage, Value};
+
+pub(crate) struct Emitter<'a> {
+    pub program: Program,
+    pub planner: Planner<'a>,
+    pub hosts: Hosts,
+    /// The op being lowered.
+    pub location: Location,
+    namer: Namer,
+}
+
+impl<'a> Emitter<'a> {
+    pub fn new(options: &'a Options) -> Self {
+        let program = Program {
+            target: options.target.clone(),
+            inputs: Vec::new(),
+            outputs: Vec::new(),
+            updated_inputs: Vec::new(),
+            variables: Vec::new(),
+            steps: Vec::new(),
+        };
+        let (planner, hosts) = (Planner::new(options), Hosts::new(options.target.tiles));
+        Emitter { program, planner, hosts, location: Location::default(), namer: Namer::default() }
+    }
+
+    pub fn step(&mut self, action: Action) {
+        self.program.steps.push(Step { action, location: self.location.clone() });
+    }
+
+    pub fn exchange(&mut self, deliveries: Vec<Delivery>) {
+        if !deliveries.is_empty() {
+            self.step(Action::Exchange(deliveries));
+        }
+    }
+
+    pub fn declare(
+        &mut self,
+        name: &str,
+        ty: TensorType,
+        layout: Layout,
+        contents: Contents,
+    ) -> VariableId {
+        let (name, location) = (self.namer.fresh(name), self.location.clone());
+        self.program.variables.push(Variable { name, ty, layout, address: 0, contents, location });
+        VariableId(self.program.variables.len() - 1)
+    }
+
+    /// A temporary variable, named after the current layer or op and then `role`.
+    pub fn temporary(&mut self, role: &str, ty: TensorType, layout: Layout) -> VariableId {
+        let stem = match self.location.scope() {
+            "" => self.location.op().unwrap_or_default().to_lowercase(),
+            scope => scope.to_owned(),
+        };
+        self.declare(&(stem + role), ty, layout, Contents::Temporary)
+    }
+
+    /// A temporary variable that no kernel has a wish for, with its axes in `order`.
+    pub fn spread(&mut self, ty: &TensorType, order: Vec<usize>) -> VariableId {
+        let layout = self.planner.spread(&ty.shape, order.clone(), 1).own_layout(order);
+        self.temporary("", ty.clone(), layout)
+    }
+
+    /// A variable as it stands.
+    pub fn whole(&self, variable: VariableId) -> Value {
+        let ty = self.program[variable].ty.clone();
+        Value { storage: Storage::Tiles(Held { variable, view: View::contiguous(&ty.shape) }), ty }
+    }
+
+    /// `value` after `ops`. It is copied first wherever an op makes no view of its variable.
+    pub fn viewed(&mut self, value: &Value, ops: &[ViewOp]) -> Result<Value> {
+        ops.iter().try_fold(value.clone(), |value, op| {
+            let ty = TensorType::new(value.ty.dtype, op.infer(&value.ty.shape)?);
+            let storage = match &value.storage {
+                Storage::Nowhere => Storage::Nowhere,
+                Storage::Host(host, earlier) => {
+                    Storage::Host(*host, [earlier, std::slice::from_ref(op)].concat())
+                }
+                Storage::Tiles(Held { variable, view }) => match view.apply(op) {
+                    Some(view) => Storage::Tiles(Held { variable: *variable, view }),
+                    None => {
+                        let copy = self.copy(&value)?;
+                        return self.viewed(&copy, std::slice::from_ref(op));
+                    }
+                },
+            };
+            Ok(Value { ty, storage })
+        })
+    }
+
+    /// Where `value` is on the tiles. A tensor from the host is placed if it has not been.
+    pub fn held(&mut self, value: &Value) -> Result<Held> {
+        match &value.storage {
+            Storage::Tiles(held) => Ok(held.clone()),
+            Storage::Host(host, ops) => {
+                let placed = self.placed(*host)?;
+                let viewed = self.viewed(&placed, ops)?;
+                self.held(&viewed)
+            }
+            Storage::Nowhere => Err(Error::internal("an empty tensor is read")),
+        }
+    }
+
+    /// A copy of `value` in a variable of its own shape.
+    pub fn copy(&mut self, value: &Value) -> Result<Value> {
+        self.assemble(&value.ty, None, &[(value, everywhere(&value.ty.shape))])
+    }
+
+    /// A new variable that starts as `fill`, with each piece copied over its ranges.
+    pub fn assemble(
+        &mut self,
+        ty: &TensorType,
+        fill: Option<Scalar>,
+        pieces: &[(&Value, Vec<Range>)],
+    ) -> Result<Value> {
+        let largest = pieces.iter().map(|(piece, _)| piece).max_by_key(|piece| piece.ty.elements());
+        let order =
+            largest.map_or_else(|| (0..ty.rank()).collect(), |piece| self.memory_order(piece));
+        let to = self.spread(ty, order);
+        let transfers =
+            pieces.iter().map(|(piece, ranges)| self.transfer(piece, &ty.shape, ranges));
+        let transfers = transfers.collect::<Result<_>>()?;
+        self.exchange(vec![Delivery { to, fill, transfers }]);
+        Ok(self.whole(to))
+    }
+
+    /// The copy of `value` to `ranges` of a tensor of `shape`.
+    pub fn transfer(
+        &mut self,
+        value: &Value,
+        shape: &[usize],
+        ranges: &[Range],
+    ) -> Result<Transfer> {
+        let Held { variable, view } = self.held(value)?;
+        Ok(Transfer { from: variable, mapping: view.copy_into(shape, ranges) })
+    }
+
+    /// Gives each variable its value, all at once: a value may be a view of any of the variables.
+    pub fn assign(&mut self, assignments: &[(VariableId, Value)]) -> Result<()> {
+        let mut deliveries = Vec::new();
+        for (to, value) in assignments {
+            let mut held = self.held(value)?;
+            if held.variable == *to && held.view == View::contiguous(&value.ty.shape) {
+                continue;
+            }
+            if assignments.iter().any(|(other, _)| *other == held.variable) {
+                let copy = self.copy(value)?;
+                held = self.held(&copy)?;
+            }
+            let transfers = vec![Transfer { from: held.variable, mapping: held.view.copy_out() }];
+            deliveries.push(Delivery { to: *to, fill: None, transfers });
+        }
+        self.exchange(deliveries);
+        Ok(())
+    }
+
+    /// The axes of `value` as they lie in memory, outermost first. Keeping that order makes an
+    /// exchange move long runs.
+    pub fn memory_order(&self, value: &Value) -> Vec<usize> {
+        let mut order: Vec<_> = (0..value.ty.rank()).collect();
+        if let Storage::Tiles(Held { variable, view }) = &value.storage {
+            let Variable { ty, layout, .. } = &self.program[*variable];
+            let strides = row_major_strides(&ty.shape);
+            let depth = |axis: usize| {
+                let by = view.factors(axis).last()?.stride.unsigned_abs();
+                let runs_along =
+                    |&axis: &usize| (strides[axis]..strides[axis] * ty.shape[axis]).contains(&by);
+                layout.order.iter().rev().position(runs_along)
+            };
+            order.sort_by_key(|&axis| Reverse(depth(axis).unwrap_or(usize::MAX)));
+        }
+        order
+    }
+}
+
+/// The ranges that cover a tensor of `shape`.
+pub(crate) fn everywhere(shape: &[usize]) -> Vec<Range> {
+    shape.iter().map(|&size| Range::dense(0, size)).collect()
+}

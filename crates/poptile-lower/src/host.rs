@@ -1,0 +1,198 @@
+//! Placing inputs, weights and constants on the tiles, each once and where its first user wants it.
+
+use std::collections::VecDeque;
+
+use poptile_graph::{Mapping, Result, Scalar, Tensor, TensorType, View, ViewOp};
+use poptile_ipu::{Action, Contents, Layout, Port, VariableId};
+
+use crate::emit::Emitter;
+use crate::value::{Held, HostId, Storage, Value};
+
+pub(crate) struct Hosts {
+    tensors: Vec<HostTensor>,
+    /// The resident bytes of each tile so far.
+    load: Vec<usize>,
+}
+
+struct HostTensor {
+    port: Port,
+    origin: Origin,
+    placement: Option<Placement>,
+}
+
+pub(crate) enum Origin {
+    /// The input at this position.
+    Input(usize),
+    Weight,
+    Constant(Tensor),
+}
+
+struct Placement {
+    variable: VariableId,
+    /// The views that make the variable of the host's tensor, and the copy that they amount to.
+    ops: Vec<ViewOp>,
+    mapping: Mapping,
+}
+
+/// A value that is a rearrangement of a whole host tensor, which has no variable yet.
+pub(crate) struct Unplaced {
+    host: HostId,
+    ops: Vec<ViewOp>,
+    view: View,
+    /// Whether it will keep its memory between calls.
+    pub is_resident: bool,
+}
+
+impl Hosts {
+    pub fn new(tiles: usize) -> Hosts {
+        Hosts { tensors: Vec::new(), load: vec![0; tiles] }
+    }
+
+    /// The value of a tensor from the host.
+    pub fn add(&mut self, name: &str, ty: &TensorType, origin: Origin) -> Value {
+        if ty.elements() == 0 {
+            return Value { ty: ty.clone(), storage: Storage::Nowhere };
+        }
+        self.tensors.push(HostTensor {
+            port: Port::new(name, ty.clone()),
+            origin,
+            placement: None,
+        });
+        Value { ty: ty.clone(), storage: Storage::Host(HostId(self.tensors.len() - 1), Vec::new()) }
+    }
+
+    /// A value whose elements are all `number`.
+    pub fn splat(&mut self, ty: &TensorType, number: Scalar) -> Result<Value> {
+        let one = Tensor::from_scalars(TensorType::new(ty.dtype, []), &[number])?;
+        let storage = match self.add("constant", &one.ty().clone(), Origin::Constant(one)).storage {
+            Storage::Host(host, _) if ty.elements() > 0 => {
+                Storage::Host(host, vec![ViewOp::Broadcast(ty.shape.clone())])
+            }
+            _ => Storage::Nowhere,
+        };
+        Ok(Value { ty: ty.clone(), storage })
+    }
+
+    /// The view that `value` is of a host tensor without a variable, if it is one.
+    pub fn pending_view(&self, value: &Value) -> Option<View> {
+        let Storage::Host(host, ops) = &value.storage else { return None };
+        let tensor = Some(&self.tensors[host.0]).filter(|tensor| tensor.placement.is_none())?;
+        ops.iter().try_fold(View::contiguous(&tensor.port.ty.shape), |view, op| view.apply(op))
+    }
+
+    /// `value`, if it can still be given any layout.
+    pub fn unplaced(&self, value: &Value) -> Option<Unplaced> {
+        let (view, Storage::Host(host, ops)) = (self.pending_view(value)?, &value.storage) else {
+            return None;
+        };
+        let HostTensor { port, origin, .. } = &self.tensors[host.0];
+        let is_whole =
+            value.ty.elements() == port.ty.elements() && view.copy_out().inverse().is_some();
+        let is_resident = !matches!(origin, Origin::Input(_));
+        is_whole.then(|| Unplaced { host: *host, ops: ops.clone(), view, is_resident })
+    }
+
+    /// The first of `count` tiles in a row whose fullest one holds the least.
+    pub fn emptiest(&self, count: usize) -> usize {
+        // The tiles of the window that no later one is as full as, fullest first.
+        let mut fullest: VecDeque<usize> = VecDeque::new();
+        let mut best = (usize::MAX, 0);
+        for (tile, &load) in self.load.iter().enumerate() {
+            while fullest.back().is_some_and(|&earlier| self.load[earlier] <= load) {
+                fullest.pop_back();
+            }
+            fullest.push_back(tile);
+            if let Some(first) = (tile + 1).checked_sub(count) {
+                if fullest[0] < first {
+                    fullest.pop_front();
+                }
+                best = best.min((self.load[fullest[0]], first));
+            }
+        }
+        best.1
+    }
+}
+
+impl Emitter<'_> {
+    /// Gives a host tensor a variable that is `value`, in `layout`.
+    pub fn place(&mut self, value: Unplaced, layout: Layout) -> VariableId {
+        let Unplaced { host, ops, view, is_resident } = value;
+        let HostTensor { port, origin, .. } = &self.hosts.tensors[host.0];
+        let (name, mapping) = (port.name.clone(), view.copy_out());
+        let ty = TensorType::new(port.ty.dtype, view.shape());
+        let (contents, input) = match origin {
+            Origin::Input(input) => (Contents::Temporary, Some(*input)),
+            Origin::Weight => (Contents::Weight(port.clone(), mapping.clone()), None),
+            Origin::Constant(tensor) => (Contents::Constant(tensor.clone(), mapping.clone()), None),
+        };
+        let tiles = layout.tile_range();
+        let variable = self.declare(&name, ty, layout, contents);
+        if let Some(input) = input {
+            self.step(Action::StreamIn { input, to: variable, mapping: mapping.clone() });
+        }
+        if is_resident {
+            let bytes = self.program[variable].bytes_per_tile();
+            self.hosts.load[tiles].iter_mut().for_each(|load| *load += bytes);
+        }
+        self.hosts.tensors[host.0].placement = Some(Placement { variable, ops, mapping });
+        variable
+    }
+
+    /// Places `value` in `layout`, moved to the emptiest tiles if it is to stay there.
+    pub fn place_anywhere(&mut self, value: Unplaced, layout: Layout) -> VariableId {
+        let first_tile = if value.is_resident { self.hosts.emptiest(layout.tiles) } else { 0 };
+        self.place(value, Layout { first_tile, ..layout })
+    }
+
+    /// A host tensor's variable, and the views that make it of the tensor.
+    pub fn home(&mut self, host: HostId) -> (VariableId, Vec<ViewOp>) {
+        let placement = self.placement(host);
+        (placement.variable, placement.ops.clone())
+    }
+
+    /// A host tensor in its own shape, as a view of its variable.
+    pub fn placed(&mut self, host: HostId) -> Result<Value> {
+        let Placement { variable, mapping, .. } = self.placement(host);
+        let back = mapping.inverse().expect("only a rearrangement is placed");
+        let (sizes, strides): (Vec<_>, Vec<_>) =
+            back.axes.iter().map(|a| (a.size, a.from as usize)).unzip();
+        let held = Held { variable: *variable, view: View::strided(0, &sizes, &strides) };
+        let ty = self.hosts.tensors[host.0].port.ty.clone();
+        let factored =
+            Value { ty: TensorType::new(ty.dtype, sizes), storage: Storage::Tiles(held) };
+        self.viewed(&factored, &[ViewOp::Reshape(ty.shape)])
+    }
+
+    /// `value` on the tiles, if its host tensor has been placed; otherwise as it is.
+    pub fn settled(&mut self, value: Value) -> Result<Value> {
+        match value.storage {
+            Storage::Host(host, _) if self.hosts.tensors[host.0].placement.is_some() => {
+                Ok(Value { storage: Storage::Tiles(self.held(&value)?), ty: value.ty })
+            }
+            _ => Ok(value),
+        }
+    }
+
+    /// Streams in the input behind `value`, if there is one, so that no loop or branch has to.
+    pub fn stream_now(&mut self, value: &Value) {
+        if let Storage::Host(host, _) = value.storage
+            && let Origin::Input(_) = self.hosts.tensors[host.0].origin
+        {
+            self.placement(host);
+        }
+    }
+
+    /// Where a host tensor lies. If no kernel has asked for it yet, it is spread evenly.
+    fn placement(&mut self, host: HostId) -> &Placement {
+        let ty = self.hosts.tensors[host.0].port.ty.clone();
+        let order: Vec<_> = (0..ty.rank()).collect();
+        if let Some(value) =
+            self.hosts.unplaced(&Value { ty, storage: Storage::Host(host, Vec::new()) })
+        {
+            let layout =
+                self.planner.spread(&value.view.shape(), order.clone(), 1).own_layout(order);
+            self.place_anywhere(value, layout);
+        }
+        self.hosts.tensors[host.0].placement.as_ref().expect("it has just been placed")
+    }
+}

@@ -1,0 +1,176 @@
+//! The planner: how each kernel and tensor is cut over the tiles.
+//!
+//! Products and lookups get a search by cost. Other kernels do too little work per byte to repay
+//! one: they stay where their data is, or are spread evenly, with few tiles for small tensors.
+
+mod search;
+
+use std::cmp::Reverse;
+use std::collections::HashMap;
+
+use poptile_graph::{Result, TensorType};
+use poptile_ipu::{Layout, Split, Target};
+
+pub(crate) use self::search::Problem;
+use crate::Options;
+
+pub(crate) struct Planner<'a> {
+    target: &'a Target,
+    finest: bool,
+    /// The fewest elements worth a vertex, which takes about as long to start as they take to add.
+    grain: usize,
+    searched: HashMap<Problem, Split>,
+}
+
+impl<'a> Planner<'a> {
+    pub fn new(options: &'a Options) -> Self {
+        let Options { target, finest_split } = options;
+        let grain = (target.bytes_per_tile / 512).clamp(2, 256);
+        Planner { target, finest: *finest_split, grain, searched: HashMap::new() }
+    }
+
+    /// The split that costs least. Each distinct problem is solved once.
+    pub fn search(&mut self, problem: &Problem) -> Result<Split> {
+        if !self.searched.contains_key(problem) {
+            let split = match self.finest {
+                true => self.finest(&problem.extents, problem.tile_order(), None),
+                false => search::cheapest(self, problem)?,
+            };
+            self.searched.insert(problem.clone(), split);
+        }
+        Ok(self.searched[problem].clone())
+    }
+
+    /// An even split for a kernel that reads `work` elements at each point. Axes are cut from the
+    /// outermost in `order`, so that blocks are long runs.
+    pub fn spread(&self, extents: &[usize], order: Vec<usize>, work: usize) -> Split {
+        if self.finest {
+            return self.finest(extents, order, None);
+        }
+        let mut split = uncut(extents, order.clone());
+        refine(
+            &mut split,
+            &order,
+            self.tiles_for(extents.iter().product::<usize>().saturating_mul(work)),
+        );
+        split
+    }
+
+    /// Whether a kernel over `extents` should run on the tiles of `layout`, rather than on more.
+    pub fn is_spread_enough(&self, layout: &Layout, extents: &[usize]) -> bool {
+        let elements: usize = extents.iter().product();
+        layout.block_elements() <= 4 * elements.div_ceil(self.tiles_for(elements))
+    }
+
+    /// One round of reducing `axes` of a tensor that lies in `source`, if that is known. It leaves
+    /// fewer elements than it found.
+    pub fn reduction(
+        &self,
+        shape: &[usize],
+        axes: &[usize],
+        order: &[usize],
+        source: Option<&Layout>,
+    ) -> Split {
+        let (reduced, kept): (Vec<_>, Vec<_>) = order.iter().partition(|axis| axes.contains(axis));
+        if self.finest {
+            return self.finest(
+                shape,
+                order.to_vec(),
+                reduced.iter().rfind(|&&axis| shape[axis] > 1).copied(),
+            );
+        }
+        let length = |block: &[usize]| reduced.iter().map(|&axis| block[axis]).product::<usize>();
+        let tiles = self.tiles_for(shape.iter().product());
+        let mut split = uncut(shape, order.to_vec());
+        if let Some(source) = source {
+            // Reducing in place pays if it finishes the job, or shrinks what must then be sent.
+            let in_place = split_of(shape, source);
+            if length(&in_place.block) >= length(shape).min(32)
+                && self.is_spread_enough(source, shape)
+            {
+                return in_place;
+            }
+            let mut seeded = split.clone();
+            kept.iter().for_each(|&axis| seeded.block[axis] = in_place.block[axis]);
+            if seeded.tiles() <= tiles {
+                split = seeded;
+            }
+        }
+        refine(&mut split, &kept, tiles);
+        // Cutting a reduced axis costs another round, so only long ones are cut.
+        let pieces = (length(shape) / (4 * self.grain)).max(1);
+        let tiles = tiles.min(split.tiles().saturating_mul(pieces));
+        refine(&mut split, &reduced, tiles);
+        split
+    }
+
+    /// Whether a host tensor can lie in `layout`: once, and if it stays, without crowding any tile.
+    pub fn can_keep(&self, ty: &TensorType, layout: &Layout, is_resident: bool) -> bool {
+        let is_fair =
+            !is_resident || layout.block_elements() * ty.dtype.size() <= self.fair_share(ty);
+        layout.copies() == 1 && layout.partitions(&ty.shape) && is_fair
+    }
+
+    /// Where to keep a host tensor that is sent to `wanted`: in the same blocks, so that each is
+    /// one broadcast, but with a single copy of each and cut further if it is large.
+    pub fn storage(&self, ty: &TensorType, wanted: Option<&Layout>, order: Vec<usize>) -> Layout {
+        let Some(wanted) = wanted else {
+            return self.spread(&ty.shape, order.clone(), 1).own_layout(order);
+        };
+        let mut split = Split { first_tile: 0, ..split_of(&ty.shape, wanted) };
+        let pieces = (wanted.block_elements() * ty.dtype.size()).div_ceil(self.fair_share(ty));
+        let tiles = split.tiles().saturating_mul(2 * pieces - 1).min(self.target.tiles);
+        if pieces > 1 {
+            refine(&mut split, &order, tiles);
+        }
+        split.own_layout(order)
+    }
+
+    /// The most bytes of a weight that one tile should keep: a little over an even share, or a
+    /// small part of the tile.
+    fn fair_share(&self, ty: &TensorType) -> usize {
+        let even = ty.bytes().div_ceil(self.target.tiles);
+        (even + even / 4).max(self.target.bytes_per_tile / 64)
+    }
+
+    fn tiles_for(&self, elements: usize) -> usize {
+        (elements / self.grain).clamp(1, self.target.tiles)
+    }
+
+    /// Halves the axes in turn for as long as there are tiles. `paired` keeps blocks of 2 or more.
+    fn finest(&self, extents: &[usize], order: Vec<usize>, paired: Option<usize>) -> Split {
+        let mut split = uncut(extents, order);
+        loop {
+            let before = split.tiles();
+            for axis in 0..extents.len() {
+                let block = split.block[axis];
+                split.block[axis] = block.div_ceil(2);
+                if split.tiles() > self.target.tiles || (paired == Some(axis) && block <= 2) {
+                    split.block[axis] = block;
+                }
+            }
+            if split.tiles() == before {
+                return split;
+            }
+        }
+    }
+}
+
+/// The split whose boxes are the blocks of `layout`, a partition of a tensor of `shape`.
+pub(crate) fn split_of(shape: &[usize], layout: &Layout) -> Split {
+    let mut order: Vec<_> = (0..shape.len()).collect();
+    order.sort_by_key(|&axis| Reverse(layout.cuts[axis].tile_stride));
+    Split { first_tile: layout.first_tile, extents: shape.to_vec(), block: layout.block(), order }
+}
+
+fn uncut(extents: &[usize], order: Vec<usize>) -> Split {
+    Split { first_tile: 0, extents: extents.to_vec(), block: extents.to_vec(), order }
+}
+
+/// Cuts `axes` further, each as far as it goes before the next, to use up to `tiles`.
+fn refine(split: &mut Split, axes: &[usize], tiles: usize) {
+    for &axis in axes {
+        let parts = (tiles / (split.tiles() / split.parts()[axis])).max(1);
+        split.block[axis] = split.block[axis].min(split.extents[axis].div_ceil(parts));
+    }
+}

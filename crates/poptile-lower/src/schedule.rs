@@ -1,0 +1,26 @@
+//! The order in which nodes are lowered.
+
+use petgraph::Direction;
+use petgraph::graph::NodeIndex;
+use poptile_ir::Graph;
+
+/// The positions of the nodes, in an order that respects data flow and effects.
+///
+/// It is program order, except that a node which reads no other node's result waits until it is
+/// first needed. So a mask or table made at the top of a model takes no memory until then.
+pub(crate) fn schedule(graph: &Graph) -> Vec<usize> {
+    let dependencies = graph.dependencies();
+    let before =
+        |node: usize| dependencies.neighbors_directed(NodeIndex::new(node), Direction::Incoming);
+    let end = graph.nodes().len();
+    let mut waiting: Vec<_> = (0..=end).map(|node| before(node).next().is_none()).collect();
+    let mut order = Vec::with_capacity(end + 1);
+    for node in (0..=end).filter(|&node| before(node).next().is_some()) {
+        let mut needed: Vec<_> = before(node).map(NodeIndex::index).collect();
+        needed.sort_unstable();
+        order.extend(needed.into_iter().filter(|&earlier| std::mem::take(&mut waiting[earlier])));
+        order.push(node);
+    }
+    order.retain(|&node| node != end);
+    order
+}

@@ -1,0 +1,31 @@
+//! What an IR value is while it is being lowered.
+
+use poptile_graph::{TensorType, View, ViewOp};
+use poptile_ipu::VariableId;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Value {
+    pub ty: TensorType,
+    pub storage: Storage,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Storage {
+    /// It has no elements.
+    Nowhere,
+    Tiles(Held),
+    /// Views, applied in order, of a tensor from the host. Such a tensor gets its variable only
+    /// when a step first needs it, so that it can lie as that step wants.
+    Host(HostId, Vec<ViewOp>),
+}
+
+/// A view of a variable.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Held {
+    pub variable: VariableId,
+    pub view: View,
+}
+
+/// A position in the list of inputs, weights and constants.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct HostId(pub usize);

@@ -1,0 +1,102 @@
+//! A copy between two layouts, resolved once into runs of bytes.
+//!
+//! An element's place on the host is a sum of one term per axis of its variable: the tile and the
+//! offset in the block both are. So a copy falls into independent *strands*, one for each group of
+//! axes that it mixes, and a tile's share is the product of its runs in each strand. The tables
+//! grow with the lengths of the axes, not with their product or with the tiles.
+
+mod copy;
+mod resolve;
+
+use poptile_graph::{DType, Mapping, Scalar};
+use poptile_ipu::{Delivery, Program, Variable};
+use pulp::Arch;
+
+use crate::digit::Digit;
+
+/// One end of a copy.
+#[derive(Clone, Copy)]
+pub(crate) enum End<'a> {
+    /// A contiguous tensor on the host.
+    Host,
+    Tiles(&'a Variable),
+}
+
+/// Source offsets count from the start of the host tensor or of all tile memory. Destination
+/// offsets count from the start of one block, or of the host tensor. All are in bytes.
+struct Route {
+    element: usize,
+    /// What is added to every offset, on each side.
+    start: [usize; 2],
+    /// Those with the smallest stride in the destination first.
+    strands: Vec<Strand>,
+}
+
+struct Strand {
+    /// The cut axes of the destination in this strand. A tile's pieces of them pick its bucket.
+    digits: Vec<Digit>,
+    buckets: Vec<Bucket>,
+    runs: Vec<Run>,
+    from_stride: isize,
+    to_stride: usize,
+}
+
+#[derive(Clone, Default)]
+struct Bucket {
+    runs: std::ops::Range<usize>,
+    /// The lengths of those runs together.
+    elements: usize,
+}
+
+/// Offsets wrap: one strand's may be negative, though their sum over all strands never is.
+#[derive(Clone, Copy)]
+struct Run {
+    from: usize,
+    to: usize,
+    length: usize,
+}
+
+/// Everything that is copied into one variable or host tensor.
+pub(crate) struct Receiver {
+    dtype: DType,
+    fill: Option<Scalar>,
+    routes: Vec<Route>,
+    /// The size of each destination block.
+    pub bytes: usize,
+    arch: Arch,
+}
+
+impl Receiver {
+    /// For a delivery of a verified program, whose tiles are `pitch` bytes apart.
+    pub fn delivery(program: &Program, delivery: &Delivery, pitch: usize) -> Receiver {
+        let to = &program[delivery.to];
+        let route = |t: &poptile_ipu::Transfer| {
+            resolve::route(
+                &t.mapping,
+                End::Tiles(&program[t.from]),
+                End::Tiles(to),
+                to.ty.dtype,
+                pitch,
+            )
+        };
+        let routes = delivery.transfers.iter().map(route).collect();
+        Receiver {
+            dtype: to.ty.dtype,
+            fill: delivery.fill,
+            routes,
+            bytes: to.bytes_per_tile(),
+            arch: Arch::new(),
+        }
+    }
+
+    /// For a verified mapping between the host and `variable`, or the other way if `outward`.
+    pub fn stream(variable: &Variable, mapping: &Mapping, outward: bool, pitch: usize) -> Receiver {
+        let (dtype, tiles) = (variable.ty.dtype, End::Tiles(variable));
+        let (from, to, bytes) = match outward {
+            true => (tiles, End::Host, mapping.elements() * dtype.size()),
+            false => (End::Host, tiles, variable.bytes_per_tile()),
+        };
+        let routes = vec![resolve::route(mapping, from, to, dtype, pitch)];
+        Receiver { dtype, fill: None, routes, bytes, arch: Arch::new() }
+    }
+}

@@ -1,0 +1,96 @@
+//! A program with each step prepared for the host.
+
+use std::sync::Arc;
+
+use poptile_ipu::{Action, Lifetime, Program, VariableId, Verified, lifetimes};
+use rayon::prelude::*;
+
+use crate::memory::Geometry;
+use crate::route::Receiver;
+use crate::vertex::Vertices;
+use crate::workers::PARALLEL_WORK;
+
+/// A program that is ready to run. It holds no tile memory, so any number of machines can share it.
+pub struct Simulator {
+    pub(crate) program: Arc<Verified>,
+    pub(crate) geometry: Geometry,
+    /// One for each of the program's steps.
+    pub(crate) steps: Vec<Prepared>,
+    pub(crate) partners: Vec<usize>,
+    /// For each step, the variables that it is the first and the last to need.
+    pub(crate) births: Vec<Vec<VariableId>>,
+    pub(crate) deaths: Vec<Vec<VariableId>>,
+}
+
+pub(crate) enum Prepared {
+    /// One for each delivery of an exchange, or one for a stream.
+    Copies(Vec<Receiver>),
+    Compute(Vertices),
+    Control,
+}
+
+impl Simulator {
+    /// Resolves every exchange and plans every vertex, so that a call has no such work left.
+    pub fn new(program: Arc<Verified>) -> Simulator {
+        let geometry = Geometry::new(&program.high_water(|_| true));
+        let lifetimes = lifetimes(&program);
+        let positions = (0..program.steps.len()).into_par_iter().with_min_len(16);
+        let steps = positions.map(|at| prepare(&program, at, &lifetimes, geometry.pitch)).collect();
+
+        let mut births = vec![Vec::new(); program.steps.len()];
+        let mut deaths = births.clone();
+        for (id, lifetime) in
+            lifetimes.iter().enumerate().filter_map(|(id, life)| Some((id, (*life)?)))
+        {
+            births[lifetime.first].push(VariableId(id));
+            deaths[lifetime.last].push(VariableId(id));
+        }
+        Simulator { geometry, steps, partners: program.partners(), births, deaths, program }
+    }
+
+    /// The program.
+    pub fn program(&self) -> &Verified {
+        &self.program
+    }
+
+    /// Whether any step is worth several threads.
+    pub(crate) fn is_parallel(&self) -> bool {
+        self.steps
+            .iter()
+            .any(|step| matches!(step, Prepared::Compute(v) if v.work >= PARALLEL_WORK))
+    }
+}
+
+fn prepare(program: &Program, at: usize, lifetimes: &[Option<Lifetime>], pitch: usize) -> Prepared {
+    match &program.steps[at].action {
+        Action::Exchange(deliveries) => Prepared::Copies(
+            deliveries.iter().map(|d| Receiver::delivery(program, d, pitch)).collect(),
+        ),
+        Action::StreamIn { to, mapping, .. } => {
+            Prepared::Copies(vec![Receiver::stream(&program[*to], mapping, false, pitch)])
+        }
+        Action::StreamOut { transfer, .. } => Prepared::Copies(vec![Receiver::stream(
+            &program[transfer.from],
+            &transfer.mapping,
+            true,
+            pitch,
+        )]),
+        Action::Compute(compute) => {
+            // A variable can be received tile by tile if it lives for these two steps alone, and no
+            // tile's output overwrites what another tile has yet to receive.
+            let late = |id: VariableId| {
+                let before = at.checked_sub(1)?;
+                let Action::Exchange(deliveries) = &program.steps[before].action else {
+                    return None;
+                };
+                let position = deliveries.iter().position(|delivery| delivery.to == id)?;
+                let mut sources = deliveries[position].transfers.iter().map(|t| &program[t.from]);
+                let is_safe = !sources.any(|source| source.overlaps(&program[compute.output]));
+                (is_safe && lifetimes[id.0] == Some(Lifetime { first: before, last: at }))
+                    .then_some(position)
+            };
+            Prepared::Compute(Vertices::new(program, compute, late))
+        }
+        Action::Repeat { .. } | Action::If { .. } | Action::Else | Action::End => Prepared::Control,
+    }
+}

@@ -1,0 +1,69 @@
+//! Spreading the tiles of one step over host threads.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use bytemuck::{Pod, Zeroable};
+use poptile_graph::Result;
+use poptile_kernels::Scratch;
+use rayon::prelude::*;
+
+/// The least work, in rough nanoseconds, that repays waking other threads.
+pub(crate) const PARALLEL_WORK: usize = 40_000;
+
+/// What one thread needs to act as any tile.
+#[derive(Default)]
+pub(crate) struct Worker {
+    pub kernels: Scratch,
+    /// Stands in for the variables that a tile receives and uses up within one step.
+    inbox: Vec<Line>,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(64))]
+struct Line([u8; 64]);
+
+impl Worker {
+    /// An inbox of at least `bytes`, and the kernels' working memory.
+    pub fn parts(&mut self, bytes: usize) -> (&mut [u8], &mut Scratch) {
+        let lines = bytes.div_ceil(size_of::<Line>()).max(self.inbox.len());
+        self.inbox.resize(lines, Line::zeroed());
+        (bytemuck::cast_slice_mut(&mut self.inbox), &mut self.kernels)
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Workers(Vec<Worker>);
+
+impl Workers {
+    /// Calls `job` on ranges that together are `0..tiles`, on the current rayon pool if `work` is
+    /// enough. If some fail, the lowest one's error is given, however the threads interleave.
+    pub fn for_tiles(
+        &mut self,
+        tiles: usize,
+        work: usize,
+        job: impl Fn(&mut Worker, Range<usize>) -> Result<()> + Sync,
+    ) -> Result<()> {
+        let threads =
+            if work < PARALLEL_WORK { 1 } else { rayon::current_num_threads().min(tiles) };
+        if self.0.len() < threads {
+            self.0.resize_with(threads, Worker::default);
+        }
+        if threads == 1 {
+            return job(&mut self.0[0], 0..tiles);
+        }
+        let batch = tiles.div_ceil(8 * threads);
+        let next = AtomicUsize::new(0);
+        let first_failure = |worker: &mut Worker| loop {
+            let start = next.fetch_add(batch, Ordering::Relaxed);
+            if start >= tiles {
+                return None;
+            }
+            if let Err(error) = job(worker, start..tiles.min(start + batch)) {
+                return Some((start, error));
+            }
+        };
+        let failures = self.0[..threads].par_iter_mut().filter_map(first_failure);
+        failures.min_by_key(|(start, _)| *start).map_or(Ok(()), |(_, error)| Err(error))
+    }
+}
