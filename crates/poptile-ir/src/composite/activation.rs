@@ -2,11 +2,11 @@
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 
-use poptile_graph::{Result, ValueId};
+use poptile_graph::{Result, Scalar, ValueId};
 
-use crate::BinaryOp::{Add, Max, Mul};
+use crate::BinaryOp::{Add, Div, Greater, Max, Min, Mul};
 use crate::Builder;
-use crate::UnaryOp::{Erfc, Exp, Neg, Sqrt};
+use crate::UnaryOp::{Erfc, Exp, Expm1, Log1p, Neg, Sqrt, Tanh};
 
 pub(super) fn identity(_: &mut Builder, x: &[ValueId]) -> Result<ValueId> {
     Ok(x[0])
@@ -49,6 +49,61 @@ pub(super) fn gelu(b: &mut Builder, x: &[ValueId], approximate: bool) -> Result<
     let twice_phi = b.unary(Erfc, scaled)?;
     let half = b.with(Mul, x, 0.5)?;
     b.mul(half, twice_phi)
+}
+
+pub(super) fn leaky_relu(b: &mut Builder, x: &[ValueId], slope: Scalar) -> Result<ValueId> {
+    let (is_positive, leak) = (b.with(Greater, x[0], 0)?, b.with(Mul, x[0], slope)?);
+    b.select(is_positive, x[0], leak)
+}
+
+pub(super) fn elu(
+    b: &mut Builder,
+    x: &[ValueId],
+    alpha: Scalar,
+    scale: Scalar,
+    input_scale: Scalar,
+) -> Result<ValueId> {
+    let exponent = b.with(Mul, x[0], input_scale)?;
+    let curve = b.unary(Expm1, exponent)?;
+    let curve = b.with(Mul, curve, alpha.to_f64() * scale.to_f64())?;
+    let (is_positive, line) = (b.with(Greater, x[0], 0)?, b.with(Mul, x[0], scale)?);
+    b.select(is_positive, line, curve)
+}
+
+/// `log(1 + e^x)`
+fn log1p_exp(b: &mut Builder, x: ValueId) -> Result<ValueId> {
+    let growth = b.unary(Exp, x)?;
+    b.unary(Log1p, growth)
+}
+
+pub(super) fn softplus(
+    b: &mut Builder,
+    x: &[ValueId],
+    beta: Scalar,
+    threshold: Scalar,
+) -> Result<ValueId> {
+    let scaled = b.with(Mul, x[0], beta)?;
+    let curve = log1p_exp(b, scaled)?;
+    let (is_linear, curve) = (b.with(Greater, scaled, threshold)?, b.with(Div, curve, beta)?);
+    b.select(is_linear, x[0], curve)
+}
+
+pub(super) fn mish(b: &mut Builder, x: &[ValueId]) -> Result<ValueId> {
+    let soft = log1p_exp(b, x[0])?;
+    let gate = b.unary(Tanh, soft)?;
+    b.mul(x[0], gate)
+}
+
+pub(super) fn hard_sigmoid(b: &mut Builder, x: &[ValueId]) -> Result<ValueId> {
+    let shifted = b.with(Add, x[0], 3)?;
+    let floored = b.with(Max, shifted, 0)?;
+    let clamped = b.with(Min, floored, 6)?;
+    b.with(Div, clamped, 6)
+}
+
+pub(super) fn hard_swish(b: &mut Builder, x: &[ValueId]) -> Result<ValueId> {
+    let gate = hard_sigmoid(b, x)?;
+    b.mul(x[0], gate)
 }
 
 pub(super) fn rsqrt(b: &mut Builder, x: &[ValueId]) -> Result<ValueId> {

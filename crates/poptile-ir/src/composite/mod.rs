@@ -87,6 +87,18 @@ composites! {
     Swish, 1..=1, Float => activation::swish;
     /// `x · Φ(x)`, or its tanh approximation.
     Gelu { approximate: bool }, 1..=1, Float => activation::gelu;
+    /// `x` where it is positive, or else `slope · x`.
+    LeakyRelu { slope: Scalar }, 1..=1, Float => activation::leaky_relu;
+    /// `scale · x` where `x` is positive, or else `scale · alpha · (e^(input_scale · x) - 1)`.
+    Elu { alpha: Scalar, scale: Scalar, input_scale: Scalar }, 1..=1, Float => activation::elu;
+    /// `log(1 + e^(beta · x)) / beta`, or `x` where `beta · x` is over the threshold.
+    Softplus { beta: Scalar, threshold: Scalar }, 1..=1, Float => activation::softplus;
+    /// `x · tanh(log(1 + e^x))`
+    Mish, 1..=1, Float => activation::mish;
+    /// `clamp(x + 3, 0, 6) / 6`
+    HardSigmoid, 1..=1, Float => activation::hard_sigmoid;
+    /// `x · clamp(x + 3, 0, 6) / 6`
+    HardSwish, 1..=1, Float => activation::hard_swish;
     /// `1 / √x`
     Rsqrt, 1..=1, Float => activation::rsqrt;
     /// The operand, through which no gradient flows.
