@@ -1,0 +1,97 @@
+//! The containers that PyTorch's files are made of: a zip of pickles and raw storages.
+
+mod pickle;
+mod storage;
+
+use std::io::{Cursor, Read};
+
+use poptile_graph::{Buffer, Error, Result, SharedBytes, ensure, invalid};
+use zip::{CompressionMethod, ZipArchive};
+
+pub(crate) use pickle::{Object, Pickle, Pickled};
+pub(crate) use storage::{Storages, StoredTensor};
+
+/// No deflate stream grows by more than this factor.
+const MAX_INFLATION: u64 = 1032;
+
+/// A zip file as PyTorch writes it. Entries are named without the one folder that holds them all.
+pub(crate) struct Archive {
+    bytes: SharedBytes,
+    zip: ZipArchive<Cursor<SharedBytes>>,
+    root: String,
+    names: Vec<String>,
+}
+
+impl Archive {
+    pub fn open(bytes: SharedBytes) -> Result<Archive> {
+        let zip = ZipArchive::new(Cursor::new(bytes.clone()))
+            .map_err(|error| invalid!("the zip archive is truncated or corrupt: {error}"))?;
+        let names: Vec<String> = zip.file_names().flatten().map(String::from).collect();
+        let folder = names.first().and_then(|name| Some(&name[..=name.find('/')?]));
+        let root = folder.filter(|folder| names.iter().all(|name| name.starts_with(folder)));
+        let root = root.unwrap_or_default().to_owned();
+        let names = names.iter().map(|name| name[root.len()..].to_owned()).collect();
+        let archive = Archive { bytes, zip, root, names };
+        if archive.contains("byteorder") && archive.text("byteorder")? != "little" {
+            return Err(Error::unsupported("the file was written on a big-endian machine"));
+        }
+        Ok(archive)
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.names.iter().map(String::as_str)
+    }
+
+    pub fn contains(&self, name: &str) -> bool {
+        self.index(name).is_ok()
+    }
+
+    /// An entry that describes the model. Its checksum is verified.
+    pub fn read(&self, name: &str) -> Result<SharedBytes> {
+        self.entry(name, true)
+    }
+
+    /// An entry of tensor data. A stored one is neither copied nor read, so it is not verified.
+    pub fn share(&self, name: &str) -> Result<SharedBytes> {
+        self.entry(name, false)
+    }
+
+    pub fn text(&self, name: &str) -> Result<String> {
+        String::from_utf8(self.read(name)?.to_vec()).map_err(|_| invalid!("{name} is not UTF-8"))
+    }
+
+    pub fn pickle(&self, name: &str) -> Result<Pickle> {
+        Pickle::parse(&self.read(name)?).map_err(|error| error.context(name))
+    }
+
+    fn index(&self, name: &str) -> Result<usize> {
+        let index = self.zip.index_for_name(&format!("{}{name}", self.root));
+        index.ok_or_else(|| invalid!("the archive has no entry {name}"))
+    }
+
+    fn entry(&self, name: &str, verify: bool) -> Result<SharedBytes> {
+        let corrupt = |why: &dyn std::fmt::Display| invalid!("the entry {name} is corrupt: {why}");
+        let index = self.index(name)?;
+        let mut zip = self.zip.clone();
+        let mut file = zip.by_index(index).map_err(|error| corrupt(&error))?;
+        let size = usize::try_from(file.size()).map_err(|error| corrupt(&error))?;
+        // PyTorch writes a checksum of zero when told not to compute one.
+        if file.compression() == CompressionMethod::Stored && (!verify || file.crc32() == 0) {
+            let start = file.data_start().and_then(|start| usize::try_from(start).ok());
+            let bytes = start.and_then(|start| self.bytes.slice(start, size));
+            return bytes.ok_or_else(|| corrupt(&"it runs past the end of the file"));
+        }
+        let available = file.compressed_size().min(self.bytes.len() as u64);
+        ensure!(
+            file.size() <= available.saturating_mul(MAX_INFLATION),
+            "the entry {name} declares {size} bytes, more than the file can hold"
+        );
+        let mut buffer = Buffer::zeroed(size)?;
+        file.read_exact(&mut buffer).map_err(|error| corrupt(&error))?;
+        // The checksum is compared on reaching the end.
+        match file.read(&mut [0]).map_err(|error| corrupt(&error))? {
+            0 => Ok(SharedBytes::new(buffer)),
+            _ => Err(corrupt(&"it is longer than it declares")),
+        }
+    }
+}

@@ -1,0 +1,138 @@
+//! Tensors as PyTorch stores them: strided windows on flat storages.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use poptile_graph::{
+    Buffer, Error, Result, SharedBytes, Tensor, TensorType, ensure, invalid, unsupported,
+};
+
+use super::{Archive, Pickled};
+use crate::dtypes;
+use crate::strides::{is_contiguous, is_ordered};
+
+/// How many bytes a tensor that repeats elements may take beyond its storage.
+const MAX_EXPANSION: usize = 1 << 30;
+
+/// Where a tensor's elements are. Tied weights are equal.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct StoredTensor {
+    pub ty: TensorType,
+    /// The archive's entry that holds the storage.
+    pub entry: String,
+    /// In elements, as the strides are.
+    pub offset: usize,
+    pub strides: Vec<usize>,
+}
+
+impl StoredTensor {
+    /// The tensor that `object` is, if it is one. Its storage is an entry of `folder`.
+    pub fn from_pickle(mut object: Pickled, folder: &str) -> Result<Option<StoredTensor>> {
+        if let Some(("torch._utils._rebuild_parameter", arguments)) = object.call() {
+            object = arguments.item(0).unwrap_or(object);
+        }
+        let Some((callee, arguments)) = object.call() else { return Ok(None) };
+        let Some(kind) = callee.strip_prefix("torch._utils._rebuild_") else { return Ok(None) };
+        let malformed = || invalid!("a tensor's record is malformed");
+        let storage = arguments.item(0).and_then(Pickled::persistent);
+        let dtype = match kind {
+            "tensor_v2" => storage.and_then(|storage| storage.item(1)),
+            "tensor_v3" => arguments.item(6),
+            _ => return Err(unsupported!("the file holds a {kind}; only dense tensors are read")),
+        };
+        let dtype = dtypes::from_pickle(dtype.and_then(Pickled::global).ok_or_else(malformed)?)?;
+        // The last argument marks a tensor whose elements are to be negated or conjugated.
+        let flags = arguments.item(if kind == "tensor_v2" { 6 } else { 7 });
+        if flags.and_then(Pickled::entries).is_some_and(|flags| !flags.is_empty()) {
+            return Err(unsupported!("the file holds a lazily negated or conjugated tensor"));
+        }
+        let sizes =
+            |index| arguments.item(index)?.items()?.into_iter().map(Pickled::size).collect();
+        let read = || {
+            let shape: Option<Vec<usize>> = sizes(2);
+            Some(StoredTensor {
+                ty: TensorType::new(dtype, shape?),
+                entry: format!("{folder}/{}", storage?.item(2)?.string()?),
+                offset: arguments.item(1)?.size()?,
+                strides: sizes(3)?,
+            })
+        };
+        read().ok_or_else(malformed).map(Some)
+    }
+
+    pub fn is_contiguous(&self) -> bool {
+        is_contiguous(&self.ty.shape, &self.strides)
+    }
+
+    /// Whether it behaves as a fresh tensor does, down to the strides of axes of size 1.
+    pub fn is_row_major(&self) -> bool {
+        self.is_contiguous() && is_ordered(&self.ty.shape, &self.strides)
+    }
+
+    /// The storage's bytes from the first element to the last.
+    pub fn span(&self) -> Range<usize> {
+        if self.ty.elements() == 0 {
+            return 0..0;
+        }
+        let axes = self.ty.shape.iter().zip(&self.strides);
+        let end = axes.fold(self.offset.saturating_add(1), |end, (size, &stride)| {
+            end.saturating_add((size - 1).saturating_mul(stride))
+        });
+        let width = self.ty.dtype.size();
+        self.offset.saturating_mul(width)..end.saturating_mul(width)
+    }
+}
+
+/// The storages of an archive, each inflated at most once.
+pub(crate) struct Storages<'a> {
+    archive: &'a Archive,
+    loaded: HashMap<String, SharedBytes>,
+}
+
+impl<'a> Storages<'a> {
+    pub fn new(archive: &'a Archive) -> Self {
+        Storages { archive, loaded: HashMap::new() }
+    }
+
+    /// The tensor, which shares the file's bytes if it is contiguous.
+    pub fn load(&mut self, stored: &StoredTensor) -> Result<Tensor> {
+        let StoredTensor { ty, entry, strides, .. } = stored;
+        ty.check_limits()?;
+        ensure!(strides.len() == ty.rank(), "a tensor of type {ty} has {} strides", strides.len());
+        if !self.loaded.contains_key(entry) {
+            self.loaded.insert(entry.clone(), self.archive.share(entry)?);
+        }
+        let (storage, span) = (&self.loaded[entry], stored.span());
+        let bytes = storage.slice(span.start, span.len()).ok_or_else(|| {
+            invalid!("a tensor of type {ty} lies outside the {} bytes of {entry}", storage.len())
+        })?;
+        if stored.is_contiguous() {
+            return Tensor::from_shared(ty.clone(), bytes);
+        }
+        if ty.bytes() > bytes.len() + MAX_EXPANSION {
+            let stored = bytes.len();
+            return Err(Error::limit(format!("{stored} bytes are expanded to a {ty}")));
+        }
+        Tensor::from_shared(ty.clone(), SharedBytes::new(gather(ty, strides, &bytes)?))
+    }
+}
+
+/// The elements in row-major order. `source` spans them all.
+fn gather(ty: &TensorType, strides: &[usize], source: &[u8]) -> Result<Buffer> {
+    let width = ty.dtype.size();
+    let mut buffer = Buffer::zeroed(ty.bytes())?;
+    let (mut index, mut position) = (vec![0; ty.rank()], 0);
+    for element in buffer.chunks_exact_mut(width) {
+        element.copy_from_slice(&source[position * width..][..width]);
+        for axis in (0..ty.rank()).rev() {
+            if index[axis] + 1 < ty.shape[axis] {
+                index[axis] += 1;
+                position += strides[axis];
+                break;
+            }
+            position -= index[axis] * strides[axis];
+            index[axis] = 0;
+        }
+    }
+    Ok(buffer)
+}

@@ -1,0 +1,192 @@
+//! A model as its file holds it.
+
+use std::fmt;
+
+use poptile_graph::text::join;
+use poptile_graph::{
+    Error, Result, SharedBytes, Tensor, TensorType, Weights, ensure, invalid, unsupported,
+};
+
+use crate::AtenGraph;
+use crate::archive::{Archive, Object};
+use crate::export::Export;
+use crate::functionalize::written_inputs;
+use crate::record::Recorder;
+use crate::script::Script;
+use crate::weights::WeightTable;
+
+pub(crate) const HOW_TO_EXPORT: &str = "save the model with \
+    torch.export.save(torch.export.export(model.eval(), inputs), \"model.pt2\") or \
+    torch.jit.trace(model.eval(), inputs).save(\"model.pt\")";
+
+/// A model's code and weights, before the types of its inputs are fixed.
+pub struct Captured {
+    pub(crate) code: Code,
+    pub(crate) weights: WeightTable,
+    pub(crate) inputs: Vec<DataInput>,
+}
+
+pub(crate) enum Code {
+    Script(Script),
+    /// Traced from Rust, so without modules or source lines.
+    Closure(Script),
+    Export(Box<Export>),
+}
+
+/// What the file says about an input.
+pub(crate) struct DataInput {
+    pub name: String,
+    /// The type of the example that the model was captured with.
+    pub ty: Option<TensorType>,
+    /// Whether that example had other strides than row-major ones.
+    pub is_strided: bool,
+    pub sample: Option<Tensor>,
+}
+
+impl Captured {
+    /// Reads a `.pt` file from `torch.jit.trace` or a `.pt2` file from `torch.export`, told apart
+    /// by content. Weights that are stored contiguous and uncompressed share `bytes`.
+    pub fn from_archive(bytes: SharedBytes) -> Result<Captured> {
+        let _span = tracing::info_span!("read").entered();
+        // Before its zip format, `torch.save` began with a pickle of this magic number.
+        ensure!(
+            !bytes.starts_with(b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46"),
+            "the file was written by torch.save, so it holds weights but no graph; {HOW_TO_EXPORT}"
+        );
+        ensure!(
+            bytes.starts_with(b"PK"),
+            "the file is not a zip archive, as .pt and .pt2 files are"
+        );
+        let archive = Archive::open(bytes)?;
+        let mut weights = WeightTable::default();
+        let (code, inputs) = if archive.contains("archive_format") {
+            let (export, inputs) = Export::read(&archive, &mut weights)?;
+            (Code::Export(Box::new(export)), inputs)
+        } else if archive.contains("constants.pkl") {
+            let mut script = Script::read(&archive, &mut weights)?;
+            let inputs = script.read_inputs(&archive, &mut weights)?;
+            (Code::Script(script), inputs)
+        } else {
+            return Err(not_a_model(&archive));
+        };
+        Ok(Captured { code, weights, inputs })
+    }
+
+    /// The parameters and buffers by name. Tied weights are there once, under their first name.
+    pub fn weights(&self) -> &Weights {
+        &self.weights.tensors
+    }
+
+    /// The names of the inputs in order. Tensors within containers are inputs of their own.
+    pub fn input_names(&self) -> Vec<&str> {
+        self.inputs.iter().map(|input| input.name.as_str()).collect()
+    }
+
+    /// The types of the inputs that the model was captured with, if the file records them.
+    pub fn input_types(&self) -> Option<Vec<TensorType>> {
+        self.inputs.iter().map(|input| input.ty.clone()).collect()
+    }
+
+    /// The inputs that the model was captured with, if the file holds their values.
+    pub fn samples(&self) -> Option<Vec<Tensor>> {
+        self.inputs.iter().map(|input| input.sample.clone()).collect()
+    }
+
+    /// The `aten` stage for inputs of these types.
+    ///
+    /// Capturing freezes whatever Python decided from shapes, so the types must be those that the
+    /// model was captured with, but for the sizes that a `.pt2` file declares dynamic. Ops that
+    /// cannot be compiled are all listed in one [`Error::Unsupported`].
+    pub fn bind(&self, inputs: &[TensorType]) -> Result<AtenGraph> {
+        let _span = tracing::info_span!("bind").entered();
+        self.check_inputs(inputs)?;
+        let mut recorder = Recorder::new(&self.weights);
+        let pairs = self.inputs.iter().zip(inputs);
+        let values = pairs.map(|(input, ty)| recorder.input(&input.name, ty.clone()));
+        let values = values.collect::<Result<Vec<_>>>()?;
+        let returned = match &self.code {
+            Code::Script(script) | Code::Closure(script) => script.record(&mut recorder, &values),
+            Code::Export(export) => export.record(&mut recorder, &values),
+        };
+        let mut graph = recorder.finish(returned)?;
+        if let Code::Closure(_) = self.code {
+            graph = crate::traced::with_scopes_of_weights(&graph)?;
+        }
+        self.check_writes(&graph)?;
+        Ok(graph)
+    }
+
+    fn check_inputs(&self, types: &[TensorType]) -> Result<()> {
+        let (wanted, given) = (self.inputs.len(), types.len());
+        let names = join(self.input_names(), ", ");
+        ensure!(wanted == given, "the model takes {wanted} inputs ({names}), but got {given}");
+        let verb = match &self.code {
+            Code::Export(export) if export.is_dynamic() => return export.check_dynamic(types),
+            Code::Export(_) => "exported",
+            Code::Script(_) | Code::Closure(_) => "traced",
+        };
+        for (DataInput { name, ty: captured, .. }, ty) in self.inputs.iter().zip(types) {
+            if let Some(captured) = captured {
+                ensure!(
+                    captured == ty,
+                    "the input `{name}` is {ty}, but the model was {verb} for {captured} and may \
+                     be wrong for anything else; it must be {verb} again for that"
+                );
+            }
+        }
+        Ok(())
+    }
+
+    /// A graph takes its inputs to be contiguous and apart from each other. Where the file says
+    /// otherwise, no write may show the difference.
+    fn check_writes(&self, graph: &AtenGraph) -> Result<()> {
+        if !graph.nodes().iter().any(|node| node.op.is_in_place) {
+            return Ok(());
+        }
+        let is_strided = |name: &str| {
+            self.weights.is_strided(name)
+                || self.inputs.iter().any(|i| i.is_strided && i.name == name)
+        };
+        let is_special = |name| is_strided(name) || self.weights.why_read_only(name).is_some();
+        if graph.inputs().iter().any(|input| is_special(&input.name)) {
+            for (name, location) in written_inputs(graph, &is_strided)? {
+                if let Some(why) = self.weights.why_read_only(name) {
+                    return Err(unsupported!("writes to `{name}`, but {why}").at(&location));
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Captured {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = f.debug_struct("Captured");
+        fields.field("inputs", &self.input_names()).field("weights", &self.weights().len());
+        fields.finish_non_exhaustive()
+    }
+}
+
+/// Says what a zip archive is instead.
+fn not_a_model(archive: &Archive) -> Error {
+    if archive.contains("serialized_exported_program.json") {
+        return unsupported!(
+            "the file was exported by PyTorch 2.7 or earlier; export it with 2.9 or later"
+        );
+    }
+    if !archive.contains("data.pkl") {
+        return invalid!("the zip archive is not a PyTorch model; {HOW_TO_EXPORT}");
+    }
+    let pickle = match archive.pickle("data.pkl") {
+        Ok(pickle) => pickle,
+        Err(error) => return error,
+    };
+    let what = match (pickle.root().object(), pickle.root().call()) {
+        (Object::Dict(_), _) => "a state dict or a checkpoint, with weights but no graph".into(),
+        (_, Some((class, _))) if !class.starts_with("torch._") => {
+            format!("a pickled {class}, which only its Python code can run")
+        }
+        _ => "data with no graph".to_owned(),
+    };
+    invalid!("the file was written by torch.save and is {what}; {HOW_TO_EXPORT}")
+}

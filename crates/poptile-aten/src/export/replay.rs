@@ -1,0 +1,233 @@
+//! Records an exported graph node by node, and holds each result to the type that PyTorch gave it.
+
+use std::collections::HashMap;
+
+use poptile_graph::{Error, Location, Result, Scalar, ensure, invalid, unsupported};
+
+use super::Export;
+use super::schema::{Argument, Float, Graph, Metadata, Node, OutputSpec, STRIDED, TreeSpec};
+use crate::dtypes;
+use crate::record::{Recorder, Value};
+use crate::source::user_line;
+
+/// Wraps the body of a `with torch.no_grad()` or `torch.enable_grad()`.
+const GRAD_MODE: &str = "torch.ops.higher_order.wrap_with_set_grad_enabled";
+
+impl Export {
+    /// Records the program, and gives what it returns.
+    pub fn record(&self, recorder: &mut Recorder, inputs: &[Value]) -> Result<Value> {
+        let module = &self.program.graph_module;
+        let values = self.inputs.iter().map(String::as_str).zip(inputs.iter().cloned()).collect();
+        let mut replay = Replay { graph: &module.graph, values };
+        for (name, held) in &self.held {
+            replay.values.insert(name, recorder.held(held)?);
+        }
+        replay.run(recorder)?;
+
+        // After decompositions, mutations are outputs. They all take effect at once, so every
+        // output is copied before the first is written.
+        let (mut outputs, mut writes) = (Vec::new(), Vec::new());
+        for spec in &module.signature.output_specs {
+            match spec {
+                OutputSpec::UserOutput { arg } => outputs.push(replay.value(arg)?),
+                OutputSpec::BufferMutation { arg, buffer_name } => {
+                    let target = self.placeholders.get(buffer_name).unwrap_or(buffer_name);
+                    writes.push((replay.named(target)?, replay.named(&arg.name)?));
+                }
+                OutputSpec::UserInputMutation { arg, user_input_name } => {
+                    writes.push((replay.named(user_input_name)?, replay.named(&arg.name)?));
+                }
+                OutputSpec::LossOutput(_) => {
+                    return Err(unsupported!("the program returns gradients or effect tokens"));
+                }
+            }
+        }
+        let nowhere = Location::default();
+        if !writes.is_empty() {
+            let values = outputs.iter_mut().chain(writes.iter_mut().map(|(_, new)| new));
+            for value in values.filter(|value| matches!(value, Value::Tensor(_))) {
+                *value = recorder.call("aten.clone", vec![(None, value.clone())], &nowhere)?;
+            }
+        }
+        for (target, new) in writes {
+            recorder.call("aten.copy_", vec![(None, target), (None, new)], &nowhere)?;
+        }
+        Ok(self.nest(&outputs).unwrap_or(Value::List(outputs)))
+    }
+
+    /// The outputs in the containers that `forward` returned them in, for the sake of their keys.
+    fn nest(&self, outputs: &[Value]) -> Option<Value> {
+        let signature = self.program.graph_module.module_call_graph.first()?.signature.as_ref()?;
+        let (_version, spec): (u32, TreeSpec) = serde_json::from_str(&signature.out_spec).ok()?;
+        let mut leaves = outputs.iter();
+        spec.fill(&mut leaves).filter(|_| leaves.next().is_none())
+    }
+}
+
+impl TreeSpec {
+    fn fill(&self, leaves: &mut std::slice::Iter<Value>) -> Option<Value> {
+        if self.container.is_none() {
+            return leaves.next().cloned();
+        }
+        let items = self.children_spec.iter().map(|child| child.fill(leaves));
+        let items: Vec<Value> = items.collect::<Option<_>>()?;
+        let keys = self.context.as_str().and_then(|k| serde_json::from_str::<Vec<String>>(k).ok());
+        Some(match keys.filter(|keys| keys.len() == items.len()) {
+            Some(keys) => Value::Dict(keys.into_iter().zip(items).collect()),
+            None => Value::List(items),
+        })
+    }
+}
+
+struct Replay<'a> {
+    graph: &'a Graph,
+    values: HashMap<&'a str, Value>,
+}
+
+impl<'a> Replay<'a> {
+    fn run(&mut self, recorder: &mut Recorder) -> Result<()> {
+        for node in &self.graph.nodes {
+            let (name, location) = (op_name(&node.target), location(&node.metadata));
+            let result = if node.target == GRAD_MODE {
+                self.inline(node, recorder, &location)?
+            } else {
+                // Python's operators have no schema, so their arguments' names mean nothing.
+                let has_names = node.target.starts_with("torch.ops.");
+                let arguments = node.inputs.iter().map(|input| {
+                    let name = Some(input.name.as_str()).filter(|n| has_names && !n.is_empty());
+                    Ok((name, self.value(&input.arg)?))
+                });
+                match arguments.collect::<Result<_>>() {
+                    Ok(arguments) => recorder.call(&name, arguments, &location)?,
+                    Err(error) => recorder.refuse(error.at(&location.within(&name)))?,
+                }
+            };
+            let defined = match &node.outputs[..] {
+                [] => Ok(()),
+                [output] if node.target != GRAD_MODE => self.define(output, result, recorder),
+                outputs => result.unpack(outputs.len()).and_then(|results| {
+                    outputs.iter().zip(results).try_for_each(|(o, r)| self.define(o, r, recorder))
+                }),
+            };
+            defined.map_err(|error| error.at(&location.within(&name)))?;
+        }
+        Ok(())
+    }
+
+    /// Records the body of a [`GRAD_MODE`] node. Its results carry no gradient if the mode is off.
+    fn inline(&self, node: &'a Node, recorder: &mut Recorder, at: &Location) -> Result<Value> {
+        let arguments: Vec<_> = node.inputs.iter().map(|input| &input.arg).collect();
+        let [Argument::Bool(enabled), Argument::Graph { graph }, operands @ ..] = &arguments[..]
+        else {
+            return Err(invalid!("a change of grad mode has no body"));
+        };
+        let mut body = Replay { graph, values: HashMap::new() };
+        for (parameter, operand) in graph.inputs.iter().zip(operands) {
+            body.define(parameter, self.value(operand)?, recorder)?;
+        }
+        body.run(recorder)?;
+        let results = graph.outputs.iter().map(|output| match body.value(output)? {
+            tensor @ Value::Tensor(_) if !enabled => {
+                recorder.call("aten.detach", vec![(None, tensor)], at)
+            }
+            other => Ok(other),
+        });
+        results.collect::<Result<_>>().map(Value::List)
+    }
+
+    fn define(&mut self, output: &'a Argument, value: Value, recorder: &Recorder) -> Result<()> {
+        match output {
+            Argument::Tensor(tensor) => self.define_name(&tensor.name, value, recorder),
+            Argument::Name(name) => self.define_name(name, value, recorder),
+            Argument::Union(inner) => self.define(inner, value, recorder),
+            Argument::Tensors(tensors) => {
+                let mut pairs = tensors.iter().zip(value.unpack(tensors.len())?);
+                pairs
+                    .try_for_each(|(tensor, value)| self.define_name(&tensor.name, value, recorder))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn define_name(&mut self, name: &'a str, value: Value, recorder: &Recorder) -> Result<()> {
+        // The types of results that nothing reads, such as a norm's statistics, vary by device.
+        let meta = self.graph.tensor_values.get(name).filter(|_| !name.contains("_unused_"));
+        if let (Value::Tensor(tensor), Some(meta)) = (&value, meta) {
+            let ty = recorder.ty(*tensor);
+            ensure!(
+                meta.admits(ty),
+                "Poptile makes `{name}` a {ty}, but the file says {}",
+                meta.example("")?.ty
+            );
+        }
+        self.values.insert(name, value);
+        Ok(())
+    }
+
+    fn named(&self, name: &str) -> Result<Value> {
+        self.values.get(name).cloned().ok_or_else(|| invalid!("`{name}` is not defined"))
+    }
+
+    fn value(&self, argument: &Argument) -> Result<Value> {
+        fn list<T>(items: &[T], value: impl Fn(&T) -> Result<Value>) -> Result<Value> {
+            items.iter().map(value).collect::<Result<_>>().map(Value::List)
+        }
+        let number = |number: Scalar| Ok(Value::Number(number));
+        match argument {
+            Argument::None(_) | Argument::Layout(STRIDED) => Ok(Value::None),
+            Argument::Tensor(tensor) => self.named(&tensor.name),
+            Argument::Tensors(tensors) => list(tensors, |tensor| self.named(&tensor.name)),
+            Argument::Int(value) => number((*value).into()),
+            Argument::Ints(values) => list(values, |&value| number(value.into())),
+            Argument::Float(value) => float(value),
+            Argument::Floats(values) => list(values, float),
+            Argument::Bool(value) => number((*value).into()),
+            Argument::Bools(values) => list(values, |&value| number(value.into())),
+            Argument::String(text) | Argument::Device { kind: text } => {
+                Ok(Value::String(text.clone()))
+            }
+            Argument::Name(name) => self.named(name),
+            Argument::Union(inner) => self.value(inner),
+            Argument::Unions(items) => list(items, |item| self.value(item)),
+            Argument::ScalarType(code) => dtypes::from_export(*code).map(Value::DType),
+            Argument::MemoryFormat(code) => Ok(Value::String(String::from(match code {
+                1 => "contiguous_format",
+                2 => "channels_last",
+                3 => "channels_last_3d",
+                4 => "preserve_format",
+                _ => return Err(invalid!("there is no memory format {code}")),
+            }))),
+            Argument::Layout(_) => Err(unsupported!("sparse tensors are not supported")),
+            Argument::Graph { .. } => Err(Error::unsupported("nested graphs are not supported")),
+            Argument::Other(_) => Err(unsupported!("an argument's type is not supported")),
+        }
+    }
+}
+
+fn float(value: &Float) -> Result<Value> {
+    let value = match value {
+        Float::Finite(value) => *value,
+        Float::Spelt(text) => text.parse().map_err(|_| invalid!("`{text}` is not a number"))?,
+    };
+    Ok(Value::Number(value.into()))
+}
+
+/// `aten.add` for `torch.ops.aten.add.Tensor`: the arguments tell the overload.
+fn op_name(target: &str) -> String {
+    match target.strip_prefix("torch.ops.") {
+        Some(name) => name.splitn(3, '.').take(2).collect::<Vec<_>>().join("."),
+        None => target.to_owned(),
+    }
+}
+
+/// The module stack is `key,path,class` for each module, joined by `;`. The stack trace is as
+/// Python prints it. Both have the innermost last.
+fn location(metadata: &Metadata) -> Location {
+    let innermost = metadata.nn_module_stack.rsplit(';').next().unwrap_or_default();
+    let scope = innermost.rsplit(',').nth(1).unwrap_or_default();
+    let frames = metadata.stack_trace.lines().rev().filter_map(|line| {
+        let (path, rest) = line.trim_start().strip_prefix("File \"")?.rsplit_once("\", line ")?;
+        Some((path, rest.split(',').next()?))
+    });
+    Location::new(scope, &user_line(frames).unwrap_or_default())
+}

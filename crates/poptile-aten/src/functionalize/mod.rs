@@ -1,0 +1,280 @@
+//! Turns in-place ops and writes through views into pure data flow.
+//!
+//! Every tensor is an *alias* of one *storage*: the whole of it, or a view of another alias. A write
+//! works out the alias's new value with the pure op, and carries it up the chain of views to the
+//! whole. An alias that is read after a write to its storage is viewed afresh from there.
+//!
+//! Whether `reshape`, `contiguous` and `to` alias depends on strides, which are followed as far as
+//! they are certain. Where they are not, the result gets a storage of its own in the same *family*
+//! as its operand's. A write to one storage of a family puts the others in doubt, and a graph that
+//! depends on a storage in doubt is refused.
+
+mod layout;
+mod write_back;
+
+use poptile_graph::{
+    Argument, Attribute, Error, Location, Node, Operation, Result, ValueId, unsupported,
+};
+
+use self::layout::{Relation, Strides};
+use crate::ops::Aliasing;
+use crate::prune::prune;
+use crate::{AtenGraph, AtenOp};
+
+/// The `functional` stage of `graph`.
+///
+/// No in-place op is left but one `aten.copy_` at the end for each input or weight that the graph
+/// changes, in the order of the inputs. Inputs are taken to be contiguous and apart from each other.
+pub fn functionalize(graph: &AtenGraph) -> Result<AtenGraph> {
+    if !graph.nodes().iter().any(|node| node.op.is_in_place) {
+        return Ok(graph.clone());
+    }
+    let _span = tracing::info_span!("functionalize").entered();
+    prune(&Pass::run(graph, &|_| false)?.new)
+}
+
+/// The inputs that `graph` changes, each with its last write. Those that are strided may have any
+/// strides.
+pub(crate) fn written_inputs<'a>(
+    graph: &'a AtenGraph,
+    is_strided: &dyn Fn(&str) -> bool,
+) -> Result<Vec<(&'a str, Location)>> {
+    let pass = Pass::run(graph, is_strided)?;
+    let inputs = graph.inputs().iter().zip(&pass.storages);
+    Ok(inputs.filter_map(|(input, s)| Some((&*input.name, s.last_write?.origin()))).collect())
+}
+
+pub(crate) fn write_to_constant() -> Error {
+    unsupported!(
+        "writes to a tensor that was captured as a constant; make it a buffer with \
+         register_buffer, or clone it first"
+    )
+}
+
+struct Pass<'a> {
+    old: &'a AtenGraph,
+    new: AtenGraph,
+    /// For each value of the old graph, by index, its alias.
+    alias_of: Vec<usize>,
+    aliases: Vec<Alias<'a>>,
+    /// Those of the inputs come first, in order.
+    storages: Vec<Storage<'a>>,
+    /// The storages of each family.
+    families: Vec<Vec<usize>>,
+}
+
+struct Alias<'a> {
+    storage: usize,
+    /// Nothing for the whole of the storage, whose value is always current.
+    view: Option<View<'a>>,
+    strides: Strides,
+    /// Its value in the new graph, as of this many writes to the storage.
+    value: ValueId,
+    version: usize,
+}
+
+/// An alias as one result of a node that views another.
+#[derive(Clone, Copy)]
+struct View<'a> {
+    parent: usize,
+    node: &'a Node<AtenOp>,
+    result: usize,
+}
+
+#[derive(Default)]
+struct Storage<'a> {
+    /// How many writes there have been.
+    version: usize,
+    last_write: Option<&'a Node<AtenOp>>,
+    is_constant: bool,
+    family: usize,
+    /// The op that may have aliased this storage's data rather than copied it.
+    maybe_copied_by: Option<&'a Node<AtenOp>>,
+    /// A write to another storage that may have changed this one, and the op that links the two.
+    doubt: Option<(&'a Node<AtenOp>, &'a Node<AtenOp>)>,
+}
+
+impl<'a> Pass<'a> {
+    fn run(old: &'a AtenGraph, is_strided: &dyn Fn(&str) -> bool) -> Result<Self> {
+        let mut pass = Pass {
+            old,
+            new: AtenGraph::default(),
+            alias_of: vec![0; old.value_count()],
+            aliases: Vec::new(),
+            storages: Vec::new(),
+            families: Vec::new(),
+        };
+        let mut originals = Vec::new();
+        for input in old.inputs() {
+            let ty = old.ty(input.value);
+            let value = pass.new.add_input(&input.name, input.kind, ty.clone())?;
+            let strides = if is_strided(&input.name) { None } else { layout::row_major(ty) };
+            pass.add_whole(input.value, value, strides, None, Storage::default());
+            originals.push(value);
+        }
+        for node in old.nodes() {
+            if node.op.is_in_place { pass.write(node)? } else { pass.compute(node)? }
+        }
+        for output in old.outputs() {
+            let value = pass.read(pass.alias(output.value))?;
+            pass.new.add_output(output.name.clone(), value);
+        }
+        // The whole of input `i` is alias `i`, of storage `i`.
+        for (index, original) in originals.into_iter().enumerate() {
+            let value = pass.read(index)?;
+            if let Some(write) = pass.storages[index].last_write {
+                pass.emit("aten.copy_", &[original, value], Vec::new(), &write.location)?;
+            }
+        }
+        Ok(pass)
+    }
+
+    /// Carries over a node that writes nothing.
+    fn compute(&mut self, node: &'a Node<AtenOp>) -> Result<()> {
+        let operands = self.read_operands(node)?;
+        let results = self.add(node.op.clone(), &operands, &node.location)?;
+        let strides: Vec<_> =
+            node.operands.iter().map(|&v| self.aliases[self.alias(v)].strides.as_deref()).collect();
+        let relations = layout::relations(self.old, node, &strides)?;
+        let parent = node.op.subject().map(|subject| self.alias(node.operands[subject]));
+        for (result, (relation, strides)) in relations.into_iter().enumerate() {
+            let (old, value) = (node.results[result], results[result]);
+            match (relation, parent) {
+                (Relation::Alias, Some(parent)) => {
+                    let storage = self.aliases[parent].storage;
+                    let view = Some(View { parent, node, result });
+                    let version = self.storages[storage].version;
+                    self.add_alias(old, Alias { storage, view, strides, value, version });
+                }
+                (Relation::Either, Some(parent)) => {
+                    let family = self.storages[self.aliases[parent].storage].family;
+                    let storage = Storage { maybe_copied_by: Some(node), ..Storage::default() };
+                    self.add_whole(old, value, strides, Some(family), storage);
+                }
+                _ => {
+                    let is_constant = node.op.aliasing() == Aliasing::Constant;
+                    let storage = Storage { is_constant, ..Storage::default() };
+                    self.add_whole(old, value, strides, None, storage);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn write(&mut self, node: &'a Node<AtenOp>) -> Result<()> {
+        let subject = node.op.subject().ok_or_else(|| Error::internal("a write has no target"))?;
+        if node.op.aliasing().may_alias() {
+            return Err(unsupported!("changes a tensor's shape in place").at(&node.origin()));
+        }
+        let target = self.alias(node.operands[subject]);
+        let storage = self.aliases[target].storage;
+        let family = self.storages[storage].family;
+        if self.families[family].iter().any(|&member| self.storages[member].is_constant) {
+            return Err(write_to_constant().at(&node.origin()));
+        }
+
+        let operands = self.read_operands(node)?;
+        let mut value = self.add(node.op.pure(), &operands, &node.location)?[0];
+        let dtype = self.old.ty(node.results[0]).dtype;
+        if self.new.ty(value).dtype != dtype {
+            let arguments = vec![Argument::named("dtype", dtype)];
+            value = self.emit("aten.to", &[value], arguments, &node.location)?;
+        }
+
+        // Reading the target has brought all that it is a view of up to date.
+        self.storages[storage].version += 1;
+        self.storages[storage].last_write = Some(node);
+        let mut alias = target;
+        loop {
+            self.aliases[alias].value = value;
+            self.aliases[alias].version = self.storages[storage].version;
+            let Some(view) = self.aliases[alias].view else { break };
+            value =
+                self.write_back(view, value, &node.location).map_err(|e| e.at(&node.origin()))?;
+            alias = view.parent;
+        }
+        for &other in self.families[family].iter().filter(|&&other| other != storage) {
+            let link = self.storages[other.max(storage)].maybe_copied_by;
+            self.storages[other].doubt = link.map(|link| (node, link));
+        }
+        self.alias_of[node.results[0].index()] = target;
+        Ok(())
+    }
+
+    fn read_operands(&mut self, node: &Node<AtenOp>) -> Result<Vec<ValueId>> {
+        node.operands.iter().map(|&operand| self.read(self.alias(operand))).collect()
+    }
+
+    /// The current value of an alias.
+    fn read(&mut self, alias: usize) -> Result<ValueId> {
+        let storage = &self.storages[self.aliases[alias].storage];
+        if let Some((write, link)) = storage.doubt {
+            return Err(unsupported!(
+                "the result depends on whether {} copies its operand or aliases it, which depends \
+                 on strides that cannot be known; use view() to alias or clone() to copy",
+                link.origin()
+            )
+            .at(&write.origin()));
+        }
+        let (version, mut stale, mut at) = (storage.version, Vec::new(), alias);
+        while let Some(view) = self.aliases[at].view.filter(|_| self.aliases[at].version != version)
+        {
+            stale.push((at, view));
+            at = view.parent;
+        }
+        for (at, View { node, result, .. }) in stale.into_iter().rev() {
+            // Any operand but the viewed one only lends its type, so its age does not matter.
+            let operands: Vec<_> =
+                node.operands.iter().map(|&v| self.aliases[self.alias(v)].value).collect();
+            self.aliases[at].value = self.add(node.op.clone(), &operands, &node.location)?[result];
+            self.aliases[at].version = version;
+        }
+        Ok(self.aliases[alias].value)
+    }
+
+    fn alias(&self, old: ValueId) -> usize {
+        self.alias_of[old.index()]
+    }
+
+    fn add_alias(&mut self, old: ValueId, alias: Alias<'a>) {
+        self.alias_of[old.index()] = self.aliases.len();
+        self.aliases.push(alias);
+    }
+
+    /// Adds `storage` to a family, or to a new one, with `old` as the whole of it.
+    fn add_whole(
+        &mut self,
+        old: ValueId,
+        value: ValueId,
+        strides: Strides,
+        family: Option<usize>,
+        storage: Storage<'a>,
+    ) {
+        let family = family.unwrap_or_else(|| {
+            self.families.push(Vec::new());
+            self.families.len() - 1
+        });
+        let index = self.storages.len();
+        self.families[family].push(index);
+        self.storages.push(Storage { family, ..storage });
+        self.add_alias(old, Alias { storage: index, view: None, strides, value, version: 0 });
+    }
+
+    fn add(&mut self, op: AtenOp, operands: &[ValueId], at: &Location) -> Result<Vec<ValueId>> {
+        Ok(self.new.add_node(op, operands, Vec::new(), at.clone())?.to_vec())
+    }
+
+    /// Adds an op of one result, whose first arguments are the operands.
+    fn emit(
+        &mut self,
+        name: &str,
+        operands: &[ValueId],
+        rest: Vec<Argument>,
+        at: &Location,
+    ) -> Result<ValueId> {
+        let tensors = (0..operands.len()).map(|i| Argument::positional(Attribute::Operand(i)));
+        let op = AtenOp::resolve(name, &tensors.chain(rest).collect::<Vec<_>>())?;
+        debug_assert!(!op.overload.returns_many(), "{} has several results", op.name());
+        Ok(self.add(op, operands, at)?[0])
+    }
+}

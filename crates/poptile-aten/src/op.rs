@@ -1,0 +1,147 @@
+//! The op type of the `aten` and `functional` stages.
+
+use std::borrow::Cow;
+use std::fmt;
+
+use poptile_graph::text::{ParseOperation, join};
+use poptile_graph::{
+    Argument, Arguments, Attribute, Graph, Operation, Result, Scalar, TensorType, ensure,
+    unsupported,
+};
+
+use crate::ops::{self, Aliasing, Overload};
+use crate::schema::Kind;
+
+/// A graph of aten ops with static types.
+pub type AtenGraph = Graph<AtenOp>;
+
+/// An overload of an aten op, with its arguments bound to the schema.
+///
+/// Text shows the op without the overload's name, since the arguments tell it. Arguments that have
+/// their default value are left out.
+#[derive(Clone)]
+pub struct AtenOp {
+    pub(crate) overload: &'static Overload,
+    /// Whether this is the variant that writes its result to its first argument, as `add_` does.
+    pub(crate) is_in_place: bool,
+    /// One for each parameter of the schema. Tensors refer to the node's operands.
+    pub(crate) values: Vec<Attribute>,
+}
+
+impl AtenOp {
+    /// The first overload of `name` that the arguments fit.
+    pub(crate) fn resolve(name: &str, arguments: &[Argument]) -> Result<AtenOp> {
+        let (overloads, is_in_place) = ops::find(name)?;
+        let bound = overloads.iter().find_map(|o| Some((o, o.schema.bind(arguments)?)));
+        let (overload, values) = bound.ok_or_else(|| {
+            let arguments = join(arguments.iter().map(describe), ", ");
+            unsupported!("no overload that takes ({arguments}) is supported")
+        })?;
+        Ok(AtenOp { overload, is_in_place, values })
+    }
+
+    /// The schema of the overload, as [`supported_ops`](crate::supported_ops) lists it. An
+    /// in-place op has that of the pure one.
+    pub fn schema(&self) -> &'static str {
+        self.overload.text
+    }
+
+    /// The op that gives the same result without writing it anywhere.
+    pub(crate) fn pure(&self) -> AtenOp {
+        AtenOp { is_in_place: false, ..self.clone() }
+    }
+
+    pub(crate) fn aliasing(&self) -> Aliasing {
+        self.overload.aliasing
+    }
+
+    /// The argument `name`, if the schema has it and it is not `None`.
+    pub(crate) fn value(&self, name: &str) -> Option<&Attribute> {
+        let value = &self.values[self.overload.schema.position(name)?];
+        (*value != Attribute::None).then_some(value)
+    }
+
+    /// The operand that is the first argument: what a view views, or an in-place op writes.
+    pub(crate) fn subject(&self) -> Option<usize> {
+        if let Some(Attribute::Operand(index)) = self.values.first() { Some(*index) } else { None }
+    }
+}
+
+impl Operation for AtenOp {
+    fn name(&self) -> Cow<'_, str> {
+        let name = self.overload.schema.name;
+        match (self.is_in_place, name.strip_prefix("__")) {
+            (false, _) => format!("aten.{name}").into(),
+            (true, Some(operator)) => format!("aten.__i{operator}").into(),
+            (true, None) => format!("aten.{name}_").into(),
+        }
+    }
+
+    fn arguments(&self, _operands: usize) -> Vec<Argument> {
+        let (mut arguments, mut is_leading) = (Vec::new(), true);
+        for (parameter, value) in self.overload.schema.parameters.iter().zip(&self.values) {
+            let is_default = parameter.default.as_ref() == Some(value);
+            is_leading &= parameter.is_data() && !is_default;
+            if !is_default {
+                let name = (!is_leading).then(|| parameter.name.to_owned());
+                arguments.push(Argument { name, value: value.clone() });
+            }
+        }
+        arguments
+    }
+
+    fn infer(&self, operands: &[&TensorType], regions: &[AtenGraph]) -> Result<Vec<TensorType>> {
+        ensure!(regions.is_empty(), "takes no region");
+        let results = ops::Sketch::of(self, operands)?.types();
+        if !self.is_in_place {
+            return Ok(results);
+        }
+        let (Some(subject), [result]) = (self.subject(), &results[..]) else {
+            return Err(unsupported!("has no in-place form with these arguments"));
+        };
+        let target = operands[subject];
+        ensure!(
+            result.shape == target.shape && ops::can_cast(result.dtype, target.dtype),
+            "gives {result}, which cannot be written to {target}"
+        );
+        Ok(vec![target.clone()])
+    }
+
+    fn is_effect(&self) -> bool {
+        self.is_in_place
+    }
+}
+
+impl ParseOperation for AtenOp {
+    fn parse(name: &str, arguments: Arguments) -> Result<Self> {
+        let op = AtenOp::resolve(name, &arguments.0)?;
+        let takes_literal = op.overload.schema.parameters.iter().any(|p| p.kind == Kind::Literal);
+        ensure!(
+            takes_literal || !arguments.0.iter().any(|a| matches!(a.value, Attribute::Tensor(_))),
+            "a tensor literal must be given to aten.constant"
+        );
+        Ok(op)
+    }
+}
+
+impl fmt::Debug for AtenOp {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}({})", self.name(), join(self.arguments(0).iter().map(describe), ", "))
+    }
+}
+
+fn describe(argument: &Argument) -> String {
+    fn value(attribute: &Attribute) -> String {
+        match attribute {
+            Attribute::None => "None".to_owned(),
+            Attribute::Scalar(Scalar::Bool(value)) => if *value { "True" } else { "False" }.into(),
+            Attribute::Scalar(number) => number.to_string(),
+            Attribute::String(text) => format!("{text:?}"),
+            Attribute::DType(dtype) => dtype.to_string(),
+            Attribute::List(items) => format!("[{}]", join(items.iter().map(value), ", ")),
+            Attribute::Tensor(_) | Attribute::Operand(_) => "Tensor".to_owned(),
+        }
+    }
+    let label = argument.name.as_ref().map(|name| format!("{name}="));
+    label.unwrap_or_default() + &value(&argument.value)
+}

@@ -1,0 +1,101 @@
+//! Activation functions, and dropout as it is in eval mode.
+
+use poptile_graph::{Range, Result, Scalar, ValueId, ensure, invalid};
+use poptile_ir::{BinaryOp, Builder, Composite};
+
+use super::Aliasing::View;
+use super::arithmetic::clamp;
+use super::promotion::{Operand, widened};
+use super::{Args, Entry, in_training_mode, op};
+
+/// From Klambauer et al., "Self-Normalizing Neural Networks".
+const SELU_ALPHA: f64 = 1.673_263_242_354_377_2;
+const SELU_SCALE: f64 = 1.050_700_987_355_480_5;
+
+pub(super) const OPS: &[Entry] = &[
+    op("relu(Tensor self)", |b, a| b.op(Composite::Relu, &[a.this()?])),
+    op("relu6(Tensor self)", |b, a| hardtanh(b, a.this()?, [0.into(), 6.into()])),
+    op("hardtanh(Tensor self, Scalar min_val=-1, Scalar max_val=1)", |b, a| {
+        hardtanh(b, a.this()?, [a.get("min_val")?, a.get("max_val")?])
+    }),
+    op("leaky_relu(Tensor self, Scalar negative_slope=0.01)", |b, a| {
+        b.op(Composite::LeakyRelu { slope: a.real("negative_slope")? }, &[a.this()?])
+    }),
+    op("prelu(Tensor self, Tensor weight)", prelu),
+    op("sigmoid(Tensor self)", |b, a| {
+        let x = super::math::as_float(b, a)?;
+        b.op(Composite::Sigmoid, &[x])
+    }),
+    op("silu(Tensor self)", |b, a| b.op(Composite::Swish, &[a.this()?])),
+    op("mish(Tensor self)", |b, a| b.op(Composite::Mish, &[a.this()?])),
+    op("hardsigmoid(Tensor self)", |b, a| b.op(Composite::HardSigmoid, &[a.this()?])),
+    op("hardswish(Tensor self)", |b, a| b.op(Composite::HardSwish, &[a.this()?])),
+    op("gelu(Tensor self, *, str approximate='none')", |b, a| {
+        let approximate = match a.get::<String>("approximate")?.as_str() {
+            "none" => false,
+            "tanh" => true,
+            other => return Err(invalid!("there is no approximation `{other}`")),
+        };
+        b.op(Composite::Gelu { approximate }, &[a.this()?])
+    }),
+    op("elu(Tensor self, Scalar alpha=1, Scalar scale=1, Scalar input_scale=1)", |b, a| {
+        elu(b, a, [a.get("alpha")?, a.get("scale")?, a.get("input_scale")?])
+    }),
+    op("selu(Tensor self)", |b, a| elu(b, a, [SELU_ALPHA, SELU_SCALE, 1.0])),
+    op("celu(Tensor self, Scalar alpha=1.0)", |b, a| {
+        let alpha: f64 = a.get("alpha")?;
+        ensure!(alpha != 0.0, "alpha must not be 0");
+        elu(b, a, [alpha, 1.0, 1.0 / alpha])
+    }),
+    op("softplus(Tensor self, Scalar beta=1, Scalar threshold=20)", |b, a| {
+        let (beta, threshold) = (a.real("beta")?, a.real("threshold")?);
+        b.op(Composite::Softplus { beta, threshold }, &[a.this()?])
+    }),
+    op("glu(Tensor self, int dim=-1)", glu),
+    op("dropout(Tensor input, float p, bool train)", dropout).with(View),
+    op("feature_dropout(Tensor input, float p, bool train)", dropout).with(View),
+    op("alpha_dropout(Tensor input, float p, bool train)", dropout).with(View),
+];
+
+/// Unlike `clamp`, it keeps the dtype.
+fn hardtanh(b: &mut Builder, x: ValueId, bounds: [Scalar; 2]) -> Result<ValueId> {
+    let is_float = b.dtype(x).is_float();
+    let bound = |bound: Scalar| if is_float { bound } else { bound.to_i64().into() };
+    clamp(b, x, bounds.map(|number| Some(Operand::Number(bound(number)))))
+}
+
+fn elu(b: &mut Builder, a: &Args, numbers: [f64; 3]) -> Result<ValueId> {
+    let [alpha, scale, input_scale] = numbers.map(Scalar::Float);
+    b.op(Composite::Elu { alpha, scale, input_scale }, &[a.this()?])
+}
+
+fn prelu(b: &mut Builder, a: &Args) -> Result<ValueId> {
+    let (x, weight) = (a.this()?, a.tensor("weight")?);
+    let mut shape = vec![1; b.ty(x).rank()];
+    if b.ty(weight).elements() != 1 {
+        let channels = b.size(x, 1)?;
+        shape[1] = channels;
+    }
+    let slopes = b.reshape(weight, &shape)?;
+    let (is_positive, scaled) = (b.with(BinaryOp::Greater, x, 0)?, b.mul(x, slopes)?);
+    b.select(is_positive, x, scaled)
+}
+
+fn glu(b: &mut Builder, a: &Args) -> Result<ValueId> {
+    let x = a.this()?;
+    let axis = a.axis("dim", b.ty(x).rank())?;
+    let size = b.size(x, axis)?;
+    ensure!(size.is_multiple_of(2), "axis {axis} of {} cannot be halved", b.ty(x));
+    let value = b.slice(x, axis, Range::dense(0, size / 2))?;
+    let gate = b.slice(x, axis, Range::dense(size / 2, size / 2))?;
+    widened(b, [value, gate].map(Operand::Tensor), b.dtype(x), |b, [value, gate]| {
+        let gate = b.op(Composite::Sigmoid, &[gate])?;
+        b.mul(value, gate)
+    })
+}
+
+/// When it drops nothing, PyTorch returns the operand itself.
+fn dropout(_: &mut Builder, a: &Args) -> Result<ValueId> {
+    let (probability, is_training): (f64, bool) = (a.get("p")?, a.get("train")?);
+    if is_training && probability != 0.0 { Err(in_training_mode()) } else { a.this() }
+}

@@ -1,0 +1,163 @@
+//! A rule's access to its arguments, by name.
+
+use std::cell::Cell;
+
+use poptile_graph::{
+    Attribute, Error, FromAttribute, Result, Scalar, TensorType, ValueId, ensure, invalid,
+    unsupported,
+};
+use poptile_ir::Builder;
+
+use super::promotion::Operand;
+use crate::AtenOp;
+use crate::schema::Kind;
+
+/// The arguments of one node. One that the rule does not read must have its default value, so that
+/// no flag is ever ignored.
+pub(super) struct Args<'a> {
+    op: &'a AtenOp,
+    operands: &'a [ValueId],
+    used: &'a [bool],
+    /// One bit for each parameter.
+    read: Cell<u32>,
+}
+
+impl<'a> Args<'a> {
+    pub fn new(op: &'a AtenOp, operands: &'a [ValueId], used: &'a [bool]) -> Self {
+        Args { op, operands, used, read: Cell::new(0) }
+    }
+
+    /// The first argument, which is a tensor.
+    pub fn this(&self) -> Result<ValueId> {
+        self.tensor(self.op.overload.schema.parameters[0].name)
+    }
+
+    pub fn tensor(&self, name: &str) -> Result<ValueId> {
+        self.optional(name)?.ok_or_else(|| invalid!("`{name}` must be given"))
+    }
+
+    pub fn optional(&self, name: &str) -> Result<Option<ValueId>> {
+        self.as_tensor(self.value(name)?)
+    }
+
+    pub fn tensors(&self, name: &str) -> Result<Vec<ValueId>> {
+        Ok(self.optional_tensors(name)?.into_iter().flatten().collect())
+    }
+
+    pub fn optional_tensors(&self, name: &str) -> Result<Vec<Option<ValueId>>> {
+        let Attribute::List(items) = self.value(name)? else { return Err(misread(name)) };
+        items.iter().map(|item| self.as_tensor(item)).collect()
+    }
+
+    pub fn operand(&self, name: &str) -> Result<Operand> {
+        self.optional_operand(name)?.ok_or_else(|| misread(name))
+    }
+
+    pub fn optional_operand(&self, name: &str) -> Result<Option<Operand>> {
+        match self.value(name)? {
+            Attribute::Scalar(number) => Ok(Some(Operand::Number(*number))),
+            other => Ok(self.as_tensor(other)?.map(Operand::Tensor)),
+        }
+    }
+
+    /// `self` and `other`.
+    pub fn pair(&self) -> Result<[Operand; 2]> {
+        Ok([self.operand("self")?, self.operand("other")?])
+    }
+
+    /// An argument that is not a tensor.
+    pub fn get<T: FromAttribute>(&self, name: &str) -> Result<T> {
+        T::from_attribute(self.value(name)?)
+            .ok_or_else(|| invalid!("`{name}` must be {}", T::expected()))
+    }
+
+    /// A number as a float, which is how the IR's attributes hold it.
+    pub fn real(&self, name: &str) -> Result<Scalar> {
+        self.get(name).map(Scalar::Float)
+    }
+
+    /// An axis of a tensor of this rank.
+    pub fn axis(&self, name: &str, rank: usize) -> Result<usize> {
+        wrap_axis(self.get(name)?, rank)
+    }
+
+    /// Distinct axes of a tensor of this rank, in the order given.
+    pub fn axes(&self, name: &str, rank: usize) -> Result<Option<Vec<usize>>> {
+        let Some(dims) = self.get::<Option<Vec<i64>>>(name)? else { return Ok(None) };
+        let mut axes = Vec::new();
+        for dim in dims {
+            // PyTorch lets a scalar have the axis 0.
+            let axis = wrap_axis(dim, rank.max(1))?;
+            ensure!(!axes.contains(&axis), "`{name}` has the axis {axis} twice");
+            axes.push(axis);
+        }
+        axes.retain(|&axis| axis < rank);
+        Ok(Some(axes))
+    }
+
+    /// One size for each of `count` axes, for which one size may stand.
+    pub fn sizes(&self, name: &str, count: usize) -> Result<Vec<usize>> {
+        let sizes: Vec<usize> = self.get(name)?;
+        let given = sizes.len();
+        ensure!(given == 1 || given == count, "`{name}` has {given} sizes for {count} axes");
+        Ok(if given == 1 { vec![sizes[0]; count] } else { sizes })
+    }
+
+    /// Stands in for a result that Poptile cannot compute, provided that nothing uses it.
+    pub fn unused(
+        &self,
+        b: &mut Builder,
+        index: usize,
+        what: &str,
+        ty: TensorType,
+    ) -> Result<ValueId> {
+        if self.used.get(index) == Some(&true) {
+            return Err(unsupported!("using the op's {what} is not supported"));
+        }
+        b.full(0, &ty)
+    }
+
+    pub fn finish(self) -> Result<()> {
+        let pairs = self.op.overload.schema.parameters.iter().zip(&self.op.values);
+        for (index, (parameter, value)) in pairs.enumerate() {
+            // These two bear on aliasing alone.
+            let is_placement = matches!(parameter.kind, Kind::Device | Kind::MemoryFormat);
+            let is_read = self.read.get() & 1 << index != 0;
+            if !is_read && !is_placement && parameter.default.as_ref() != Some(value) {
+                return Err(unsupported!("the argument `{}` is not supported", parameter.name));
+            }
+        }
+        Ok(())
+    }
+
+    fn value(&self, name: &str) -> Result<&'a Attribute> {
+        let index = self.op.overload.schema.position(name).ok_or_else(|| misread(name))?;
+        self.read.set(self.read.get() | 1 << index);
+        Ok(&self.op.values[index])
+    }
+
+    fn as_tensor(&self, value: &Attribute) -> Result<Option<ValueId>> {
+        match value {
+            Attribute::None => Ok(None),
+            Attribute::Operand(index) if *index < self.operands.len() => {
+                Ok(Some(self.operands[*index]))
+            }
+            _ => Err(invalid!("an operand is missing")),
+        }
+    }
+}
+
+/// The axis that `dim` names, counting from the end if it is negative.
+pub(super) fn wrap_axis(dim: i64, rank: usize) -> Result<usize> {
+    wrap_index(dim, rank).ok_or_else(|| invalid!("a tensor of {rank} axes has no axis {dim}"))
+}
+
+/// The position that `index` names among `length`, counting from the end if it is negative.
+pub(super) fn wrap_index(index: i64, length: usize) -> Option<usize> {
+    let index = if index < 0 { index + length as i64 } else { index };
+    usize::try_from(index).ok().filter(|&index| index < length)
+}
+
+fn misread(name: &str) -> Error {
+    Error::internal(format!("the rule reads `{name}` as its schema does not have it"))
+}

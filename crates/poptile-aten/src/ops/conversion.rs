@@ -1,0 +1,60 @@
+//! Copies, and changes of dtype.
+
+use poptile_graph::{DType, Result, ValueId, ensure};
+use poptile_ir::Builder;
+
+use super::Aliasing::Convert;
+use super::{Args, Entry, op};
+
+pub(super) const OPS: &[Entry] = &[
+    op(
+        "to(Tensor self, ScalarType dtype, bool ~non_blocking, bool copy=False, \
+         MemoryFormat? memory_format=None)",
+        to,
+    )
+    .with(Convert),
+    op(
+        "to(Tensor self, Device? device=None, ScalarType dtype, bool ~non_blocking, \
+         bool copy=False, MemoryFormat? memory_format=None)",
+        to,
+    )
+    .with(Convert),
+    op(
+        "to(Tensor self, *, ScalarType? dtype=None, Layout? ~layout, Device? device=None, \
+         bool? ~pin_memory, bool ~non_blocking, bool copy=False, MemoryFormat? memory_format=None)",
+        to,
+    )
+    .with(Convert),
+    op("type_as(Tensor self, Tensor other)", |b, a| b.cast(a.this()?, b.dtype(a.tensor("other")?)))
+        .with(Convert),
+    op(
+        "_to_copy(Tensor self, *, TensorOptions, bool ~non_blocking, \
+         MemoryFormat? memory_format=None)",
+        cast,
+    ),
+    op("clone(Tensor self, *, MemoryFormat? memory_format=None)", |_, a| a.this()),
+    op("lift_fresh_copy(Tensor self)", |_, a| a.this()),
+    op("copy(Tensor self, Operand src, bool ~non_blocking)", |b, a| {
+        let ty = b.ty(a.this()?).clone();
+        let source = a.operand("src")?.to(b, ty.dtype)?;
+        b.broadcast(source, &ty.shape)
+    }),
+    op("fill(Tensor self, Operand value)", |b, a| {
+        let ty = b.ty(a.this()?).clone();
+        let value = a.operand("value")?.to_exactly(b, ty.dtype)?;
+        ensure!(b.ty(value).rank() == 0, "the value is {}, but must be a scalar", b.ty(value));
+        b.broadcast(value, &ty.shape)
+    }),
+    op("zero(Tensor self)", |b, a| b.full(0, &b.ty(a.this()?).clone())),
+];
+
+fn to(b: &mut Builder, a: &Args) -> Result<ValueId> {
+    // Whether to copy bears on aliasing alone.
+    a.get::<bool>("copy")?;
+    cast(b, a)
+}
+
+fn cast(b: &mut Builder, a: &Args) -> Result<ValueId> {
+    let x = a.this()?;
+    b.cast(x, a.get::<Option<DType>>("dtype")?.unwrap_or(b.dtype(x)))
+}

@@ -1,0 +1,44 @@
+//! An op's rule, run on types alone.
+
+use poptile_graph::{Error, InputKind, Location, Result, TensorType, ValueId, ViewOp};
+use poptile_ir::{Builder, Composite, CoreOp, Graph, Op};
+
+use crate::AtenOp;
+
+/// The IR of one op, in a graph of its own.
+pub(crate) struct Sketch {
+    graph: Graph,
+    results: Vec<ValueId>,
+}
+
+impl Sketch {
+    pub fn of(op: &AtenOp, operands: &[&TensorType]) -> Result<Sketch> {
+        let mut graph = Graph::default();
+        let input = |ty: &&TensorType| graph.add_input("", InputKind::Data, (*ty).clone());
+        let inputs: Vec<_> = operands.iter().map(input).collect::<Result<_>>()?;
+        let mut builder = Builder::new(&mut graph, Location::default());
+        let results = super::expand(op, &mut builder, &inputs, &[])?;
+        Ok(Sketch { graph, results })
+    }
+
+    pub fn types(&self) -> Vec<TensorType> {
+        self.graph.types(&self.results).into_iter().cloned().collect()
+    }
+
+    /// The steps by which a result views the op's operand, each with the shape that it starts from.
+    pub fn view_steps(&self, result: usize) -> Result<Vec<(ViewOp, Vec<usize>)>> {
+        let (mut steps, mut value) = (Vec::new(), self.results[result]);
+        while let Some(node) = self.graph.producer(value) {
+            match &node.op {
+                Op::Core(CoreOp::View(step)) => {
+                    steps.push((step.clone(), self.graph.ty(node.operands[0]).shape.clone()));
+                }
+                Op::Composite(Composite::StopGradient) => {}
+                _ => return Err(Error::internal("the rule of a view op computes something")),
+            }
+            value = node.operands[0];
+        }
+        steps.reverse();
+        Ok(steps)
+    }
+}

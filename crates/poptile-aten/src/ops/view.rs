@@ -1,0 +1,253 @@
+//! Ops that alias their operand, always or where its strides allow.
+//!
+//! A rule here may cut one axis and then rearrange. Functionalization reads those steps off the IR
+//! to write through the view.
+
+use poptile_graph::text::join;
+use poptile_graph::{Range, Result, TensorType, ValueId, ensure, invalid};
+use poptile_ir::{Builder, Composite};
+
+use super::Aliasing::{Contiguous, Reshape, View};
+use super::arguments::wrap_index;
+use super::{Args, Entry, many, op};
+
+/// How many tensors one op may return.
+const MAX_PIECES: usize = 1 << 16;
+
+pub(super) const OPS: &[Entry] = &[
+    op("alias(Tensor self)", |_, a| a.this()).with(View),
+    op("detach(Tensor self)", |b, a| match a.this()? {
+        x if b.dtype(x).is_float() => b.op(Composite::StopGradient, &[x]),
+        x => Ok(x),
+    })
+    .with(View),
+    op("contiguous(Tensor self, *, MemoryFormat? memory_format=None)", |_, a| a.this())
+        .with(Contiguous),
+    op("view(Tensor self, int[] size)", |b, a| reshape(b, a, "size")).with(View),
+    op("view_as(Tensor self, Tensor other)", reshape_as).with(View),
+    op("reshape(Tensor self, int[] shape)", |b, a| reshape(b, a, "shape")).with(Reshape),
+    op("reshape_as(Tensor self, Tensor other)", reshape_as).with(Reshape),
+    op("flatten(Tensor self, int start_dim=0, int end_dim=-1)", flatten).with(Reshape),
+    op("unflatten(Tensor self, int dim, int[] sizes)", unflatten).with(View),
+    op("squeeze(Tensor self, int[1]? dim=None)", squeeze).with(View),
+    op("unsqueeze(Tensor self, int dim)", |b, a| {
+        let x = a.this()?;
+        unsqueeze(b, x, a.axis("dim", b.ty(x).rank() + 1)?)
+    })
+    .with(View),
+    op("expand(Tensor self, int[] size, *, bool ~implicit)", expand).with(View),
+    op("broadcast_to(Tensor self, int[] size)", expand).with(View),
+    op("expand_as(Tensor self, Tensor other)", |b, a| {
+        b.broadcast(a.this()?, &b.shape(a.tensor("other")?))
+    })
+    .with(View),
+    op("permute(Tensor self, int[] dims)", |b, a| {
+        let x = a.this()?;
+        b.transpose(x, &a.axes("dims", b.ty(x).rank())?.unwrap_or_default())
+    })
+    .with(View),
+    op("transpose(Tensor self, int dim0, int dim1)", |b, a| {
+        let (x, rank) = (a.this()?, b.ty(a.this()?).rank());
+        let (first, second) = (a.axis("dim0", rank.max(1))?, a.axis("dim1", rank.max(1))?);
+        if rank == 0 { Ok(x) } else { b.swap_axes(x, first, second) }
+    })
+    .with(View),
+    op("t(Tensor self)", |b, a| {
+        ensure!(b.ty(a.this()?).rank() <= 2, "{} has more than two axes", b.ty(a.this()?));
+        reverse_axes(b, a)
+    })
+    .with(View),
+    op("numpy_T(Tensor self)", reverse_axes).with(View),
+    op("mT(Tensor self)", |b, a| {
+        let (x, rank) = (a.this()?, b.ty(a.this()?).rank());
+        ensure!(rank >= 2, "{} is not a matrix", b.ty(x));
+        b.swap_axes(x, rank - 2, rank - 1)
+    })
+    .with(View),
+    op("movedim(Tensor self, int[1] source, int[1] destination)", move_axes).with(View),
+    op("slice(Tensor self, int dim=0, int? start=None, int? end=None, int step=1)", |b, a| {
+        let (axis, range) = sliced(b, a)?;
+        b.slice(a.this()?, axis, range)
+    })
+    .with(View),
+    op("narrow(Tensor self, int dim, int start, int length)", |b, a| {
+        let (x, (axis, size), start) = (a.this()?, along(b, a)?, a.get::<i64>("start")?);
+        let first = usize::try_from(if start < 0 { start + size as i64 } else { start });
+        let first = first.map_err(|_| invalid!("{start} is outside an axis of size {size}"))?;
+        b.slice(x, axis, Range::dense(first, a.get("length")?))
+    })
+    .with(View),
+    op("select(Tensor self, int dim, int index)", |b, a| {
+        let (axis, index) = selected(b, a)?;
+        select(b, a.this()?, axis, index)
+    })
+    .with(View),
+    many("split(Tensor self, int split_size, int dim=0)", |b, a| {
+        split_evenly(b, a, a.get("split_size")?)
+    })
+    .with(View),
+    many("split_with_sizes(Tensor self, int[] split_sizes, int dim=0)", |b, a| {
+        split(b, a, a.get("split_sizes")?)
+    })
+    .with(View),
+    many("chunk(Tensor self, int chunks, int dim=0)", |b, a| {
+        let ((_, size), chunks) = (along(b, a)?, a.get::<usize>("chunks")?);
+        ensure!((1..=MAX_PIECES).contains(&chunks), "cannot make {chunks} chunks");
+        if size == 0 {
+            split(b, a, vec![0; chunks])
+        } else {
+            split_evenly(b, a, size.div_ceil(chunks))
+        }
+    })
+    .with(View),
+    many("unbind(Tensor self, int dim=0)", |b, a| {
+        let (axis, size) = along(b, a)?;
+        ensure!(size <= MAX_PIECES, "cannot make {size} tensors at once");
+        (0..size).map(|index| select(b, a.this()?, axis, index)).collect()
+    })
+    .with(View),
+];
+
+/// The axis `dim` of the first argument, and its size.
+pub(super) fn along(b: &Builder, a: &Args) -> Result<(usize, usize)> {
+    let ty = b.ty(a.this()?);
+    let axis = a.axis("dim", ty.rank())?;
+    Ok((axis, ty.shape[axis]))
+}
+
+/// The axis `dim`, and the range on it of the Python slice `start:end:step`.
+pub(super) fn sliced(b: &Builder, a: &Args) -> Result<(usize, Range)> {
+    let ((axis, size), step) = (along(b, a)?, a.get::<usize>("step")?);
+    ensure!(step > 0, "the step must be positive");
+    let bound = |name, default| {
+        let clamped = |at: i64| (if at < 0 { at + size as i64 } else { at }).clamp(0, size as i64);
+        Result::Ok(a.get::<Option<i64>>(name)?.map_or(default, |at| clamped(at) as usize))
+    };
+    let (start, end) = (bound("start", 0)?, bound("end", size)?);
+    let size = end.saturating_sub(start).div_ceil(step);
+    Ok((
+        axis,
+        if size > 1 { Range { start, size, step } } else { Range::dense(start * size, size) },
+    ))
+}
+
+/// The axis `dim`, and the position `index` on it.
+pub(super) fn selected(b: &Builder, a: &Args) -> Result<(usize, usize)> {
+    let ((axis, size), index) = (along(b, a)?, a.get("index")?);
+    let out_of_range = || invalid!("index {index} is out of range for an axis of size {size}");
+    Ok((axis, wrap_index(index, size).ok_or_else(out_of_range)?))
+}
+
+pub(super) fn unsqueeze(b: &mut Builder, x: ValueId, axis: usize) -> Result<ValueId> {
+    let mut shape = b.shape(x);
+    ensure!(axis <= shape.len(), "{} cannot get an axis {axis}", b.ty(x));
+    shape.insert(axis, 1);
+    b.reshape(x, &shape)
+}
+
+fn select(b: &mut Builder, x: ValueId, axis: usize, index: usize) -> Result<ValueId> {
+    let row = b.slice(x, axis, Range::dense(index, 1))?;
+    let mut shape = b.shape(x);
+    shape.remove(axis);
+    b.reshape(row, &shape)
+}
+
+fn reshape(b: &mut Builder, a: &Args, name: &str) -> Result<ValueId> {
+    let x = a.this()?;
+    b.reshape(x, &complete(&a.get::<Vec<i64>>(name)?, b.ty(x).elements(), b.ty(x))?)
+}
+
+fn reshape_as(b: &mut Builder, a: &Args) -> Result<ValueId> {
+    b.reshape(a.this()?, &b.shape(a.tensor("other")?))
+}
+
+/// `sizes` with its one -1 replaced by what makes them hold `elements`.
+fn complete(sizes: &[i64], elements: usize, ty: &TensorType) -> Result<Vec<usize>> {
+    let known = sizes.iter().filter_map(|&size| usize::try_from(size).ok());
+    let product = known.fold(1, usize::saturating_mul);
+    let fits = match sizes.iter().filter(|&&size| size < 0).collect::<Vec<_>>()[..] {
+        [] => product == elements,
+        [-1] => product > 0 && elements.is_multiple_of(product),
+        _ => false,
+    };
+    ensure!(fits, "the sizes [{}] do not suit {ty}", join(sizes, ","));
+    Ok(sizes
+        .iter()
+        .map(|&size| usize::try_from(size).unwrap_or_else(|_| elements / product))
+        .collect())
+}
+
+fn flatten(b: &mut Builder, a: &Args) -> Result<ValueId> {
+    let mut shape = b.shape(a.this()?);
+    shape.resize(shape.len().max(1), 1);
+    let (first, last) = (a.axis("start_dim", shape.len())?, a.axis("end_dim", shape.len())?);
+    ensure!(first <= last, "axis {first} comes after axis {last}");
+    let joined = shape[first..=last].iter().product();
+    shape.splice(first..=last, [joined]);
+    b.reshape(a.this()?, &shape)
+}
+
+fn unflatten(b: &mut Builder, a: &Args) -> Result<ValueId> {
+    let (x, (axis, size)) = (a.this()?, along(b, a)?);
+    let mut shape = b.shape(x);
+    shape.splice(axis..=axis, complete(&a.get::<Vec<i64>>("sizes")?, size, b.ty(x))?);
+    b.reshape(x, &shape)
+}
+
+fn squeeze(b: &mut Builder, a: &Args) -> Result<ValueId> {
+    let shape = b.shape(a.this()?);
+    let named = a.axes("dim", shape.len())?;
+    let goes = |axis| shape[axis] == 1 && named.as_ref().is_none_or(|axes| axes.contains(&axis));
+    let kept: Vec<_> =
+        (0..shape.len()).filter(|&axis| !goes(axis)).map(|axis| shape[axis]).collect();
+    b.reshape(a.this()?, &kept)
+}
+
+fn expand(b: &mut Builder, a: &Args) -> Result<ValueId> {
+    let (x, sizes) = (a.this()?, a.get::<Vec<i64>>("size")?);
+    let old = b.shape(x);
+    let shape = sizes.iter().enumerate().map(|(axis, &size)| match size {
+        -1 => (axis + old.len()).checked_sub(sizes.len()).map(|axis| old[axis]),
+        _ => usize::try_from(size).ok(),
+    });
+    let shape: Option<Vec<_>> = shape.collect();
+    let unsuited = || invalid!("cannot expand {} to [{}]", b.ty(x), join(&sizes, ","));
+    b.broadcast(x, &shape.ok_or_else(unsuited)?)
+}
+
+fn reverse_axes(b: &mut Builder, a: &Args) -> Result<ValueId> {
+    let x = a.this()?;
+    b.transpose(x, &(0..b.ty(x).rank()).rev().collect::<Vec<_>>())
+}
+
+fn move_axes(b: &mut Builder, a: &Args) -> Result<ValueId> {
+    let rank = b.ty(a.this()?).rank();
+    let from = a.axes("source", rank)?.unwrap_or_default();
+    let to = a.axes("destination", rank)?.unwrap_or_default();
+    ensure!(from.len() == to.len(), "{} axes cannot go to {} places", from.len(), to.len());
+    let mut staying = (0..rank).filter(|axis| !from.contains(axis));
+    let moved = |place| to.iter().position(|&at| at == place).map(|index| from[index]);
+    let order: Vec<_> =
+        (0..rank).filter_map(|place| moved(place).or_else(|| staying.next())).collect();
+    b.transpose(a.this()?, &order)
+}
+
+/// Pieces of size `piece`, of which the last may be shorter.
+fn split_evenly(b: &mut Builder, a: &Args, piece: usize) -> Result<Vec<ValueId>> {
+    let (_, size) = along(b, a)?;
+    let count = size.div_ceil(piece.max(1)).max(1);
+    ensure!(count <= MAX_PIECES, "cannot make {count} tensors at once");
+    split(b, a, (0..count).map(|index| piece.min(size - index * piece)).collect())
+}
+
+fn split(b: &mut Builder, a: &Args, sizes: Vec<usize>) -> Result<Vec<ValueId>> {
+    let (x, (axis, size)) = (a.this()?, along(b, a)?);
+    let total = sizes.iter().copied().fold(0, usize::saturating_add);
+    ensure!(total == size, "pieces of {total} in all do not make an axis of size {size}");
+    let mut end = 0;
+    let piece = |size| {
+        end += size;
+        b.slice(x, axis, Range::dense(end - size, size))
+    };
+    sizes.into_iter().map(piece).collect()
+}

@@ -1,0 +1,230 @@
+//! Builds an aten graph call by call, for every front.
+//!
+//! An op that cannot be compiled does not stop the recording. Its result is [`Value::Unknown`],
+//! which spreads to whatever depends on it, so that one error can list every such op.
+
+mod numbers;
+mod value;
+
+use std::collections::{HashMap, HashSet};
+
+use poptile_graph::{
+    Argument, Attribute, Diagnostic, Error, InputKind, Location, Result, Tensor, TensorType,
+    ValueId, invalid, unsupported,
+};
+
+use crate::ops::{self, Aliasing, Sketch};
+use crate::prune::prune;
+use crate::schema::Kind;
+use crate::weights::{Held, WeightTable};
+use crate::{AtenGraph, AtenOp};
+
+pub(crate) use value::Value;
+
+pub(crate) struct Recorder<'a> {
+    graph: AtenGraph,
+    weights: &'a WeightTable,
+    weight_values: HashMap<String, ValueId>,
+    /// What stands for a tensor since an op such as `unsqueeze_` changed its shape.
+    reshaped: HashMap<ValueId, ValueId>,
+    refusals: Vec<Diagnostic>,
+}
+
+impl<'a> Recorder<'a> {
+    pub fn new(weights: &'a WeightTable) -> Self {
+        Recorder {
+            graph: AtenGraph::default(),
+            weights,
+            weight_values: HashMap::new(),
+            reshaped: HashMap::new(),
+            refusals: Vec::new(),
+        }
+    }
+
+    pub fn input(&mut self, name: &str, ty: TensorType) -> Result<Value> {
+        self.graph.add_input(name, InputKind::Data, ty).map(Value::Tensor)
+    }
+
+    pub fn held(&mut self, held: &Held) -> Result<Value> {
+        let name = match held {
+            Held::Constant(tensor) => return self.constant(tensor.clone()).map(Value::Tensor),
+            Held::Weight(name) => name,
+        };
+        if !self.weight_values.contains_key(name) {
+            let ty = self.weights.tensors[name].ty().clone();
+            let value = self.graph.add_input(name, self.weights.kind(name), ty)?;
+            self.weight_values.insert(name.clone(), value);
+        }
+        Ok(Value::Tensor(self.weight_values[name]))
+    }
+
+    pub fn ty(&self, tensor: ValueId) -> &TensorType {
+        self.graph.ty(self.current(tensor))
+    }
+
+    /// Records a call of the op `name`, such as `aten.add`, or works it out if it is static.
+    pub fn call(
+        &mut self,
+        name: &str,
+        arguments: Vec<(Option<&str>, Value)>,
+        location: &Location,
+    ) -> Result<Value> {
+        let result = if arguments.iter().any(|(_, value)| value.is_unknown()) {
+            let is_static = numbers::is_static_op(name);
+            if is_static { Ok(Value::Unknown) } else { ops::find(name).map(|_| Value::Unknown) }
+        } else {
+            numbers::fold(name, &arguments, self)
+                .unwrap_or_else(|| self.add_op(name, &arguments, location))
+        };
+        result.or_else(|error| self.refuse(error.at(&location.within(name))))
+    }
+
+    /// Notes `error` for the end if it is about something unsupported, and else returns it.
+    pub fn refuse(&mut self, error: Error) -> Result<Value> {
+        let Error::Unsupported(refusals) = error else { return Err(error) };
+        self.refusals.extend(refusals);
+        Ok(Value::Unknown)
+    }
+
+    /// The graph that gives `returned`, flattened. An output is named by the keys that lead to it.
+    pub fn finish(mut self, returned: Result<Value>) -> Result<AtenGraph> {
+        if !self.refusals.is_empty() {
+            let mut seen = HashSet::new();
+            self.refusals.retain(|refusal| seen.insert(refusal.to_string()));
+            return Err(Error::Unsupported(self.refusals));
+        }
+        self.add_outputs(&returned?, "", false)?;
+        let graph = prune(&self.graph)?;
+        graph.verify()?;
+        Ok(graph)
+    }
+
+    fn add_outputs(&mut self, value: &Value, path: &str, has_key: bool) -> Result<()> {
+        let child = |key: &str| if path.is_empty() { key.into() } else { format!("{path}.{key}") };
+        let output = match value {
+            Value::None => return Ok(()),
+            Value::List(items) => {
+                let mut items = items.iter().enumerate();
+                return items.try_for_each(|(index, item)| {
+                    self.add_outputs(item, &child(&index.to_string()), has_key)
+                });
+            }
+            Value::Dict(items) => {
+                let mut items = items.iter();
+                return items.try_for_each(|(key, item)| self.add_outputs(item, &child(key), true));
+            }
+            Value::Tensor(tensor) => self.current(*tensor),
+            Value::Number(number) | Value::Boxed { number, .. } => {
+                self.constant(numbers::boxed(*number)?)?
+            }
+            _ => return Err(unsupported!("the model returns something other than tensors")),
+        };
+        self.graph.add_output(has_key.then(|| path.to_owned()), output);
+        Ok(())
+    }
+
+    fn add_op(
+        &mut self,
+        name: &str,
+        arguments: &[(Option<&str>, Value)],
+        location: &Location,
+    ) -> Result<Value> {
+        ops::find(name)?;
+        let mut given = Vec::new();
+        let attributes = arguments.iter().map(|(name, value)| {
+            Ok(Argument {
+                name: name.map(str::to_owned),
+                value: self.attribute(value, &mut given)?,
+            })
+        });
+        let mut op = AtenOp::resolve(name, &attributes.collect::<Result<Vec<_>>>()?)?;
+        if let Some((_, Value::Boxed { is_stored, .. })) = arguments.first() {
+            if op.is_in_place && *is_stored {
+                return Err(crate::functionalize::write_to_constant());
+            }
+            // A size is a Python number, which `+=` replaces rather than changes.
+            op.is_in_place = false;
+        }
+        let mut operands = Vec::new();
+        for (parameter, value) in op.overload.schema.parameters.iter().zip(&mut op.values) {
+            if parameter.kind != Kind::Literal {
+                self.collect_operands(value, &given, &mut operands)?;
+            }
+        }
+
+        // The in-place form of a view writes no element. It makes the tensor that view of itself.
+        let is_rebinding = op.is_in_place && op.aliasing() == Aliasing::View;
+        op.is_in_place &= !is_rebinding;
+        let returns_many = op.overload.returns_many();
+        let results = self.graph.add_node(op.clone(), &operands, Vec::new(), location.clone())?;
+        let results = results.to_vec();
+        if is_rebinding && let (&[subject, ..], &[result]) = (&operands[..], &results[..]) {
+            let steps = Sketch::of(&op, &self.graph.types(&operands))?.view_steps(0)?;
+            if self.graph.as_input(subject).is_some() && !steps.is_empty() {
+                return Err(unsupported!("changes the shape of an input or a weight in place"));
+            }
+            self.reshaped.insert(subject, result);
+        }
+        Ok(match results[..] {
+            [result] if !returns_many => Value::Tensor(result),
+            _ => Value::List(results.into_iter().map(Value::Tensor).collect()),
+        })
+    }
+
+    /// `value` as an argument, in which tensors are positions in `given`.
+    fn attribute(&self, value: &Value, given: &mut Vec<ValueId>) -> Result<Attribute> {
+        Ok(match value {
+            Value::None => Attribute::None,
+            Value::Number(number) => Attribute::Scalar(*number),
+            Value::Boxed { number, .. } => Attribute::Tensor(numbers::boxed(*number)?),
+            Value::String(text) => Attribute::String(text.clone()),
+            Value::DType(dtype) => Attribute::DType(*dtype),
+            Value::Tensor(tensor) => {
+                given.push(self.current(*tensor));
+                Attribute::Operand(given.len() - 1)
+            }
+            Value::List(items) => {
+                let items = items.iter().map(|item| self.attribute(item, given));
+                Attribute::List(items.collect::<Result<_>>()?)
+            }
+            Value::Global(name) => return Err(invalid!("`{name}` is not defined")),
+            Value::Dict(_) | Value::Module(_) | Value::Unknown => {
+                return Err(unsupported!("an argument's type is not supported"));
+            }
+        })
+    }
+
+    /// Numbers the tensors of a bound argument in schema order, making constants of boxed numbers.
+    fn collect_operands(
+        &mut self,
+        value: &mut Attribute,
+        given: &[ValueId],
+        operands: &mut Vec<ValueId>,
+    ) -> Result<()> {
+        let operand = match value {
+            Attribute::Operand(index) => given[*index],
+            Attribute::Tensor(boxed) => self.constant(boxed.clone())?,
+            Attribute::List(items) => {
+                return items
+                    .iter_mut()
+                    .try_for_each(|i| self.collect_operands(i, given, operands));
+            }
+            _ => return Ok(()),
+        };
+        *value = Attribute::Operand(operands.len());
+        operands.push(operand);
+        Ok(())
+    }
+
+    fn constant(&mut self, tensor: Tensor) -> Result<ValueId> {
+        let op = AtenOp::resolve("aten.constant", &[Argument::positional(tensor)])?;
+        Ok(self.graph.add_node(op, &[], Vec::new(), Location::default())?[0])
+    }
+
+    fn current(&self, mut tensor: ValueId) -> ValueId {
+        while let Some(&newer) = self.reshaped.get(&tensor) {
+            tensor = newer;
+        }
+        tensor
+    }
+}

@@ -1,0 +1,112 @@
+//! The arguments of a traced `forward`, flattened into tensors.
+
+use poptile_graph::{Error, Result, ensure, invalid};
+
+use super::Script;
+use crate::archive::{Archive, Object, Pickled, Storages, StoredTensor};
+use crate::captured::{DataInput, HOW_TO_EXPORT};
+use crate::weights::{Held, WeightTable};
+
+/// How deep an argument's containers may nest, and how many items they may hold together.
+const MAX_DEPTH: usize = 32;
+const MAX_ITEMS: usize = 100_000;
+
+/// An argument of `forward`.
+pub(crate) enum Structure {
+    /// The data input at this position.
+    Input(usize),
+    Held(Held),
+    Sequence(Vec<Structure>),
+    Dict(Vec<(String, Structure)>),
+}
+
+impl Script {
+    /// Sets the arguments from the examples that the module was traced with or, where the file has
+    /// none, to one tensor for each parameter.
+    pub fn read_inputs(
+        &mut self,
+        archive: &Archive,
+        weights: &mut WeightTable,
+    ) -> Result<Vec<DataInput>> {
+        let entry = "traced_inputs.pkl";
+        let pickle = archive.contains(entry).then(|| archive.pickle(entry)).transpose()?;
+        let methods =
+            pickle.as_ref().and_then(|pickle| pickle.root().entries()).unwrap_or_default();
+        let examples = methods.iter().find(|(method, _)| method.string() == Some("forward"));
+        let examples = examples.and_then(|(_, examples)| examples.items());
+
+        let parameters = self.forward()?.parameters.get(1..).unwrap_or_default();
+        let storages = Storages::new(archive);
+        let mut reader = Reader { storages, weights, inputs: Vec::new(), items: 0 };
+        let mut arguments = Vec::new();
+        for (index, parameter) in parameters.iter().enumerate() {
+            let name = &parameter.name;
+            arguments.push(match &examples {
+                Some(examples) => {
+                    let example =
+                        examples.get(index).filter(|_| examples.len() == parameters.len());
+                    let example =
+                        example.ok_or_else(|| invalid!("{entry} does not fit `forward`"))?;
+                    reader.structure(*example, name, 0)?
+                }
+                None => {
+                    ensure!(
+                        parameter.is_tensor,
+                        "the argument `{name}` is not a tensor, and the file has no example of it; \
+                         {HOW_TO_EXPORT}"
+                    );
+                    reader.input(name, None)
+                }
+            });
+        }
+        self.arguments = arguments;
+        Ok(reader.inputs)
+    }
+}
+
+struct Reader<'a> {
+    storages: Storages<'a>,
+    weights: &'a mut WeightTable,
+    inputs: Vec<DataInput>,
+    items: usize,
+}
+
+impl Reader<'_> {
+    fn structure(&mut self, example: Pickled, name: &str, depth: usize) -> Result<Structure> {
+        self.items += 1;
+        if depth > MAX_DEPTH || self.items > MAX_ITEMS {
+            return Err(Error::limit("the example inputs nest too deep or are too many"));
+        }
+        if let Some(stored) = StoredTensor::from_pickle(example, "traced_inputs")? {
+            return Ok(self.input(name, Some(stored)));
+        }
+        let mut child = |key: &str, item| self.structure(item, &format!("{name}.{key}"), depth + 1);
+        if let Some(items) = example.items() {
+            let items =
+                items.into_iter().enumerate().map(|(at, item)| child(&at.to_string(), item));
+            return items.collect::<Result<_>>().map(Structure::Sequence);
+        }
+        let refusal = || invalid!("the input `{name}` is not a tensor, or a container of tensors");
+        let entries = example.entries().ok_or_else(refusal)?.into_iter().map(|(key, item)| {
+            let key = match key.object() {
+                Object::String(text) => text.clone(),
+                Object::Number(number) => number.to_string(),
+                _ => return Err(refusal()),
+            };
+            let structure = child(&key, item)?;
+            Ok((key, structure))
+        });
+        entries.collect::<Result<_>>().map(Structure::Dict)
+    }
+
+    fn input(&mut self, name: &str, example: Option<StoredTensor>) -> Structure {
+        self.inputs.push(DataInput {
+            name: self.weights.input_name(name),
+            // PyTorch may keep an example's type and leave out its data.
+            sample: example.as_ref().and_then(|stored| self.storages.load(stored).ok()),
+            is_strided: example.as_ref().is_some_and(|stored| !stored.is_row_major()),
+            ty: example.map(|stored| stored.ty),
+        });
+        Structure::Input(self.inputs.len() - 1)
+    }
+}

@@ -1,0 +1,71 @@
+//! Closures traced from Rust, whose weights are extra inputs of the trace.
+
+use poptile_graph::{InputKind, Location, Result, Rewriter, SharedBytes, Tensor, ensure};
+
+use crate::archive::Archive;
+use crate::captured::{Code, DataInput};
+use crate::script::{Script, Structure};
+use crate::weights::WeightTable;
+use crate::{AtenGraph, Captured};
+
+/// A weight of a traced closure.
+#[derive(Clone, Debug)]
+pub struct Variable {
+    /// Its path, such as `layer1.0.conv1.weight`.
+    pub name: String,
+    /// Whether it is a parameter or a buffer.
+    pub kind: InputKind,
+    /// Its value.
+    pub value: Tensor,
+    /// Whether libtorch holds it in row-major order.
+    pub is_contiguous: bool,
+}
+
+impl Captured {
+    /// Reads a TorchScript archive whose `forward` takes the `samples` and then the `variables`.
+    #[doc(hidden)]
+    pub fn from_trace(
+        archive: SharedBytes,
+        samples: &[Tensor],
+        variables: &[Variable],
+    ) -> Result<Captured> {
+        let mut weights = WeightTable::default();
+        let held: Vec<_> =
+            variables.iter().map(|variable| weights.add_variable(variable)).collect();
+        let mut script = Script::read(&Archive::open(archive)?, &mut weights)?;
+        let arguments = (0..samples.len()).map(Structure::Input);
+        script.arguments = arguments.chain(held.into_iter().map(Structure::Held)).collect();
+        ensure!(script.arguments.len() == script.arity()?, "the trace takes other inputs");
+
+        let inputs = samples.iter().enumerate().map(|(index, sample)| DataInput {
+            name: weights.input_name(&format!("input{index}")),
+            ty: Some(sample.ty().clone()),
+            is_strided: false,
+            sample: Some(sample.clone()),
+        });
+        let inputs = inputs.collect();
+        Ok(Captured { code: Code::Closure(script), weights, inputs })
+    }
+}
+
+/// `graph` with each node that reads a weight, or a value made of weights alone, put in the scope
+/// that holds the weight.
+pub(crate) fn with_scopes_of_weights(graph: &AtenGraph) -> Result<AtenGraph> {
+    let mut scopes: Vec<Option<&str>> = vec![None; graph.value_count()];
+    for weight in graph.inputs().iter().filter(|input| input.kind != InputKind::Data) {
+        scopes[weight.value.index()] = Some(weight.name.rsplit_once('.').unwrap_or_default().0);
+    }
+    let mut rewriter = Rewriter::<_>::new(graph)?;
+    for node in graph.nodes() {
+        let scope = node.operands.iter().find_map(|operand| scopes[operand.index()]);
+        if node.operands.iter().all(|operand| scopes[operand.index()].is_some()) {
+            node.results.iter().for_each(|result| scopes[result.index()] = scope);
+        }
+        let (operands, location) =
+            (rewriter.operands(node)?, Location::new(scope.unwrap_or(""), ""));
+        let results = rewriter.new.add_node(node.op.clone(), &operands, Vec::new(), location)?;
+        let results = results.to_vec();
+        rewriter.replace(&node.results, &results)?;
+    }
+    rewriter.finish()
+}
