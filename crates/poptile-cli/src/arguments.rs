@@ -1,0 +1,99 @@
+//! The command line's grammar.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand};
+use poptile::{Mode, Stage};
+
+const EXAMPLES: &str = "\
+Examples:
+  poptile run model.pt2
+  poptile run model.pt --input x.npy --out results --json
+  poptile show model.pt2 --stage tiles --target mk1";
+
+/// Compiles a PyTorch model for an IPU's tiles, and runs it on a simulated IPU.
+#[derive(Parser)]
+#[command(name = "poptile", version, after_help = EXAMPLES)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Compile a model, run it, and report cycles and memory
+    Run(Run),
+    /// Print one stage of the compilation
+    Show(Show),
+}
+
+#[derive(Args)]
+pub struct Common {
+    /// A .pt file from torch.jit.trace, a .pt2 file from torch.export, or stage text
+    pub model: PathBuf,
+
+    /// An input's value. Unnamed ones are taken in order; with none, the file's samples are used
+    #[arg(long, value_name = "[NAME=]FILE.npy")]
+    pub input: Vec<String>,
+
+    /// An input's type, where its value is not needed
+    #[arg(long, value_name = "[NAME=]1x3x224x224[:DTYPE]")]
+    pub shape: Vec<String>,
+
+    /// Weights for stage text, or in place of some of the model's own
+    #[arg(long, value_name = "FILE.safetensors")]
+    pub weights: Option<PathBuf>,
+
+    /// The chip
+    #[arg(long, value_name = "mk1|mk2|bow|c600|FILE.toml", default_value = "mk2")]
+    pub target: PathBuf,
+
+    /// The number of chips; only 1 is supported yet
+    #[arg(long, value_name = "N", default_value = "1")]
+    pub ipus: NonZeroUsize,
+
+    /// Run an f32 model in f16; not supported yet
+    #[arg(long, value_parser = ["f16"], hide = true)]
+    pub precision: Option<String>,
+
+    /// Cut every op over as many tiles as it can use, to test a small model's exchanges
+    #[arg(long)]
+    pub finest_split: bool,
+}
+
+#[derive(Args)]
+pub struct Run {
+    #[command(flatten)]
+    pub common: Common,
+
+    /// tiles simulates; strict also poisons dead memory; evaluate uses no tiles
+    #[arg(long, value_name = "tiles|strict|evaluate", default_value = "tiles")]
+    pub mode: Mode,
+
+    /// Write the outputs of the last call there, as 0.npy, 1.npy, ...
+    #[arg(long, value_name = "DIR")]
+    pub out: Option<PathBuf>,
+
+    /// Call the model this many times, and report the median time
+    #[arg(long, value_name = "N", default_value = "1")]
+    pub repeat: NonZeroUsize,
+
+    /// Print the report alone, as JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct Show {
+    #[command(flatten)]
+    pub common: Common,
+
+    /// The stage to print
+    #[arg(long, value_name = "aten|functional|ir|optimized|tiles|profile")]
+    pub stage: Stage,
+
+    /// Add each op's file and line
+    #[arg(long)]
+    pub source_lines: bool,
+}

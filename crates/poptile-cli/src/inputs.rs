@@ -1,0 +1,106 @@
+//! Matching `--input` and `--shape` to a model's inputs.
+
+use std::path::Path;
+
+use poptile::{DType, Model, Tensor, TensorType};
+
+use crate::Failure;
+use crate::arguments::Common;
+
+#[derive(Clone, Copy)]
+enum Given<'a> {
+    File(&'a str),
+    Shape(&'a str),
+}
+
+/// The type of each input, and their values if all are known.
+pub fn resolve(
+    model: &Model,
+    common: &Common,
+) -> Result<(Vec<TensorType>, Option<Vec<Tensor>>), Failure> {
+    let (names, recorded) = (model.input_names(), model.input_types());
+    let slots = assign(&names, common)?;
+    if slots.iter().all(Option::is_none)
+        && let Some(samples) = model.sample_inputs()
+    {
+        return Ok((samples.iter().map(|sample| sample.ty().clone()).collect(), Some(samples)));
+    }
+    let mut inputs = Vec::new();
+    for (position, (name, slot)) in names.iter().zip(slots).enumerate() {
+        let recorded = recorded.as_ref().map(|types| &types[position]);
+        inputs.push(match (slot, recorded) {
+            (Some(Given::File(path)), _) => {
+                let tensor = narrowed(poptile::npy::read(path)?, recorded)?;
+                (tensor.ty().clone(), Some(tensor))
+            }
+            (Some(Given::Shape(text)), _) => (parse_type(text, recorded.map(|ty| ty.dtype))?, None),
+            (None, Some(ty)) => (ty.clone(), None),
+            (None, None) => {
+                return Err(Failure::Usage(format!(
+                    "the file does not record the type of `{name}`; give --input or --shape"
+                )));
+            }
+        });
+    }
+    let (types, values): (Vec<_>, Vec<_>) = inputs.into_iter().unzip();
+    Ok((types, values.into_iter().collect()))
+}
+
+/// Named arguments go to their inputs. The others fill the rest in order, files before shapes.
+fn assign<'a>(names: &[String], common: &'a Common) -> Result<Vec<Option<Given<'a>>>, Failure> {
+    let all = || {
+        format!(
+            "the model's inputs are: {}",
+            if names.is_empty() { "none".into() } else { names.join(", ") }
+        )
+    };
+    let mut slots = vec![None; names.len()];
+    let mut unnamed = Vec::new();
+    let files = common.input.iter().map(|text| (text, Given::File as fn(&'a str) -> Given<'a>));
+    for (text, given) in files.chain(common.shape.iter().map(|text| (text, Given::Shape as _))) {
+        // A file's own name may hold `=`.
+        let Some((name, rest)) = text.split_once('=').filter(|_| !Path::new(text).exists()) else {
+            unnamed.push(given(text));
+            continue;
+        };
+        let position = names.iter().position(|known| known == name);
+        let position = position
+            .ok_or_else(|| Failure::Usage(format!("there is no input `{name}`; {}", all())))?;
+        if slots[position].replace(given(rest)).is_some() {
+            return Err(Failure::Usage(format!("the input `{name}` is given twice")));
+        }
+    }
+    let mut free = slots.iter_mut().filter(|slot| slot.is_none());
+    for given in unnamed {
+        *free
+            .next()
+            .ok_or_else(|| Failure::Usage(format!("too many inputs are given; {}", all())))? =
+            Some(given);
+    }
+    Ok(slots)
+}
+
+/// `1x3x224x224[:DTYPE]`, with no sizes for a scalar. The dtype defaults to the recorded one.
+fn parse_type(text: &str, recorded: Option<DType>) -> Result<TensorType, Failure> {
+    let (sizes, dtype) = match text.split_once(':') {
+        Some((sizes, dtype)) => (
+            sizes,
+            dtype.parse().map_err(|error| Failure::Usage(format!("--shape {text}: {error}")))?,
+        ),
+        None => (text, recorded.unwrap_or(DType::F32)),
+    };
+    let shape: Result<Vec<usize>, _> =
+        sizes.split('x').filter(|_| !sizes.is_empty()).map(str::parse).collect();
+    let shape = shape
+        .map_err(|_| Failure::Usage(format!("--shape {text}: write sizes as in 1x3x224x224")))?;
+    Ok(TensorType::new(dtype, shape))
+}
+
+/// NumPy has no `bf16`, so such an input comes as `f32`, as such an output is written.
+fn narrowed(tensor: Tensor, wanted: Option<&TensorType>) -> poptile::Result<Tensor> {
+    if tensor.dtype() != DType::F32 || wanted.is_none_or(|ty| ty.dtype != DType::BF16) {
+        return Ok(tensor);
+    }
+    let values: Vec<_> = tensor.as_slice()?.iter().copied().map(poptile::bf16::from_f32).collect();
+    Tensor::new(tensor.shape(), &values)
+}

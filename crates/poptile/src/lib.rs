@@ -1,0 +1,47 @@
+//! Poptile compiles a PyTorch model for an IPU's tiles, and runs it on a simulated IPU.
+//!
+//! A [`Model`] is loaded from a file or traced. [`Model::compile`] gives an [`Executable`], which
+//! shows each [`Stage`] and a [`Report`] of cycles and memory. A [`Session`] is a simulated chip
+//! with that executable and its weights loaded.
+//!
+//! ```
+//! use poptile::{Model, Options, Stage, TensorView};
+//!
+//! # let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../examples/models/mlp.pt2");
+//! let model = Model::load(path)?;
+//! let executable = model.compile(&Options::new())?;
+//! assert!(executable.stage(Stage::Ir).contains("Linear"));
+//! assert!(executable.report().memory.max_tile_bytes < 638_976);
+//!
+//! let input = &executable.inputs()[0].ty;
+//! let values = vec![0.5f32; input.elements()];
+//! let mut session = executable.session()?;
+//! let outputs = session.run(&[TensorView::new(&input.shape, &values)?])?;
+//! println!("{:?}", outputs[0].as_slice::<f32>()?);
+//! # Ok::<(), poptile::Error>(())
+//! ```
+//!
+//! The feature `tch` adds tracing of Rust models, in the module `trace`. Nothing else needs
+//! libtorch.
+
+mod executable;
+mod model;
+pub mod npy;
+mod options;
+mod pipeline;
+mod report;
+pub mod safetensors;
+mod session;
+
+pub use executable::Executable;
+pub use model::Model;
+pub use options::Options;
+pub use pipeline::Stage;
+pub use poptile_graph::{
+    DType, Diagnostic, Element, Error, LiveVariable, Location, OutOfMemory, Progress, Result,
+    Tensor, TensorType, TensorView, bf16, f16,
+};
+pub use poptile_ipu::{Cycles, Memory, OpProfile, Port, Target};
+pub use rayon::{ThreadPool, ThreadPoolBuilder};
+pub use report::Report;
+pub use session::{Mode, Outputs, Session};

@@ -1,0 +1,209 @@
+//! A model before it is compiled.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use poptile_aten::{AtenGraph, Captured};
+use poptile_graph::text::{self, join};
+use poptile_graph::{
+    Error, Graph, InputKind, Operation, Result, SharedBytes, Tensor, TensorType, Weights, ensure,
+    invalid,
+};
+use poptile_ipu::Port;
+
+use crate::pipeline::{self, Stage};
+use crate::{Executable, Options};
+
+/// A model's graph and weights. Cloning shares them.
+#[derive(Clone, Debug)]
+pub struct Model {
+    pub(crate) source: Arc<Source>,
+    pub(crate) weights: WeightSet,
+    pub(crate) load_time: Duration,
+}
+
+#[derive(Debug)]
+pub(crate) enum Source {
+    Captured(Captured),
+    Aten(AtenGraph),
+    Ir(poptile_ir::Graph),
+}
+
+impl Model {
+    /// Reads a `.pt` file from `torch.jit.trace`, a `.pt2` file from `torch.export`, or the text
+    /// of the `aten`, `functional` or `ir` stage. They are told apart by content.
+    ///
+    /// The file is mapped rather than copied, so it must not be overwritten while the model, or
+    /// anything made from it, is in use. Where it may be, use [`Model::from_bytes`].
+    pub fn load(path: impl AsRef<Path>) -> Result<Model> {
+        let (path, start) = (path.as_ref(), Instant::now());
+        let source =
+            Source::read(map_file(path)?).map_err(|error| error.context(path.display()))?;
+        Ok(Model::new(source, start))
+    }
+
+    /// Reads what [`Model::load`] does, from memory.
+    pub fn from_bytes(bytes: impl Into<Vec<u8>>) -> Result<Model> {
+        let start = Instant::now();
+        Ok(Model::new(Source::read(SharedBytes::new(bytes.into()))?, start))
+    }
+
+    pub(crate) fn new(source: Source, start: Instant) -> Model {
+        let weights = match &source {
+            Source::Captured(captured) => WeightSet::of_values(captured.weights()),
+            Source::Aten(graph) => WeightSet::of_graph(graph),
+            Source::Ir(graph) => WeightSet::of_graph(graph),
+        };
+        Model { source: Arc::new(source), weights, load_time: start.elapsed() }
+    }
+
+    /// The names of the inputs, in order.
+    pub fn input_names(&self) -> Vec<String> {
+        match &*self.source {
+            Source::Captured(captured) => {
+                captured.input_names().into_iter().map(str::to_owned).collect()
+            }
+            Source::Aten(graph) => data_ports(graph).map(|port| port.name).collect(),
+            Source::Ir(graph) => data_ports(graph).map(|port| port.name).collect(),
+        }
+    }
+
+    /// The types of the inputs that the model was captured with, if they are known.
+    pub fn input_types(&self) -> Option<Vec<TensorType>> {
+        match &*self.source {
+            Source::Captured(captured) => captured.input_types(),
+            Source::Aten(graph) => Some(data_ports(graph).map(|port| port.ty).collect()),
+            Source::Ir(graph) => Some(data_ports(graph).map(|port| port.ty).collect()),
+        }
+    }
+
+    /// The inputs that the model was captured with, if their values are known.
+    pub fn sample_inputs(&self) -> Option<Vec<Tensor>> {
+        if let Source::Captured(captured) = &*self.source { captured.samples() } else { None }
+    }
+
+    /// The names and types of the parameters and buffers, in order of name.
+    pub fn weights(&self) -> &[Port] {
+        &self.weights.ports
+    }
+
+    /// Replaces some weights, or gives them to a model that was read from stage text. If a name or
+    /// a type is wrong, nothing changes.
+    pub fn set_weights(
+        &mut self,
+        weights: impl IntoIterator<Item = (impl Into<String>, Tensor)>,
+    ) -> Result<()> {
+        let weights = self.weights.checked(weights)?;
+        self.weights.values.extend(weights);
+        Ok(())
+    }
+
+    /// Compiles the model for one chip.
+    pub fn compile(&self, options: &Options) -> Result<Executable> {
+        options.in_pool(|| Executable::compile(self, options))
+    }
+
+    /// The text of one stage. This compiles no further than that stage, so it also shows the
+    /// graphs of a model that does not fit.
+    pub fn stage(&self, stage: Stage, options: &Options) -> Result<String> {
+        options
+            .in_pool(|| pipeline::Stages::up_to(stage, self, options))
+            .map(|stages| stages.text(stage, options))
+    }
+}
+
+impl Source {
+    fn read(bytes: SharedBytes) -> Result<Source> {
+        ensure!(!bytes.is_empty(), "the file is empty");
+        // A zip archive, or a pickle; the reader explains those that are no models.
+        if bytes.starts_with(b"PK") || bytes.starts_with(b"\x80\x02\x8a") {
+            return Captured::from_archive(bytes).map(Source::Captured);
+        }
+        let text = std::str::from_utf8(&bytes).unwrap_or_default();
+        match text::header(text).as_deref() {
+            Some("aten" | "functional") => text::parse(text).map(Source::Aten),
+            Some("ir") => text::parse(text).map(Source::Ir),
+            _ => Err(invalid!(
+                "this is not a .pt file from torch.jit.trace, a .pt2 file from torch.export, or the \
+                 text of the aten, functional or ir stage"
+            )),
+        }
+    }
+}
+
+/// The bytes of a file: mapped if it is a regular one, or else read.
+#[allow(unsafe_code, reason = "mapping keeps large weights from being copied")]
+pub(crate) fn map_file(path: &Path) -> Result<SharedBytes> {
+    let read = || {
+        let mut file = File::open(path)?;
+        if file.metadata()?.is_file() {
+            // SAFETY: the file must not change while it is mapped, which the callers document.
+            return unsafe { memmap2::Mmap::map(&file) }.map(SharedBytes::new);
+        }
+        let mut bytes = Vec::new();
+        file.read_to_end(&mut bytes).map(|_| SharedBytes::new(bytes))
+    };
+    read().map_err(|error| Error::io(path, error))
+}
+
+fn data_ports<O: Operation>(graph: &Graph<O>) -> impl Iterator<Item = Port> {
+    graph.data_inputs().map(|input| Port::new(&input.name, graph.ty(input.value).clone()))
+}
+
+/// The weights that a model declares, and the values that it has for them.
+#[derive(Clone, Debug)]
+pub(crate) struct WeightSet {
+    /// In order of name.
+    pub ports: Vec<Port>,
+    pub values: Weights,
+}
+
+impl WeightSet {
+    fn of_values(values: &Weights) -> WeightSet {
+        let ports = values.iter().map(|(name, tensor)| Port::new(name, tensor.ty().clone()));
+        WeightSet { ports: ports.collect(), values: values.clone() }
+    }
+
+    fn of_graph<O: Operation>(graph: &Graph<O>) -> WeightSet {
+        let inputs = graph.inputs().iter().filter(|input| input.kind != InputKind::Data);
+        let mut ports: Vec<_> =
+            inputs.map(|input| Port::new(&input.name, graph.ty(input.value).clone())).collect();
+        ports.sort_by(|a, b| a.name.cmp(&b.name));
+        WeightSet { ports, values: Weights::new() }
+    }
+
+    pub fn port(&self, name: &str) -> Result<&Port> {
+        const LISTED: usize = 5;
+        let position =
+            self.ports.binary_search_by(|port| port.name.as_str().cmp(name)).map_err(|near| {
+                let start =
+                    near.saturating_sub(LISTED / 2).min(self.ports.len().saturating_sub(LISTED));
+                let names =
+                    join(self.ports[start..].iter().take(LISTED).map(|port| &port.name), ", ");
+                let hint = if names.is_empty() {
+                    "it has none".to_owned()
+                } else {
+                    format!("it has {names}")
+                };
+                let more = if self.ports.len() > LISTED { " and more" } else { "" };
+                invalid!("the model has no weight `{name}`; {hint}{more}")
+            })?;
+        Ok(&self.ports[position])
+    }
+
+    /// `weights`, if each has the name and type of one of these.
+    pub fn checked(
+        &self,
+        weights: impl IntoIterator<Item = (impl Into<String>, Tensor)>,
+    ) -> Result<Weights> {
+        let check = |(name, tensor): (String, Tensor)| {
+            let ty = &self.port(&name)?.ty;
+            ensure!(tensor.ty() == ty, "the weight `{name}` must be {ty}, but is {}", tensor.ty());
+            Ok((name, tensor))
+        };
+        weights.into_iter().map(|(name, tensor)| check((name.into(), tensor))).collect()
+    }
+}

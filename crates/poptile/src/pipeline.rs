@@ -1,0 +1,148 @@
+//! The stages, and the order in which they are made.
+
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use poptile_aten::{AtenGraph, canonicalize, functionalize};
+use poptile_graph::text::{join, print};
+use poptile_graph::{Error, Result, ensure, invalid};
+use poptile_ipu::{Profile, Verified};
+use poptile_ir::Optimized;
+
+use crate::model::Source;
+use crate::{Model, Options};
+
+/// A form that a model passes through. Each has a text that depends only on the graph and the
+/// options: never on weights, paths, time or the host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Stage {
+    /// The captured graph of aten ops.
+    Aten,
+    /// The same, with in-place ops and writes through views resolved into pure data flow.
+    Functional,
+    /// The PopART-like IR.
+    Ir,
+    /// The IR after folding, expansion and fusion, with the graph that prepares its weights.
+    Optimized,
+    /// The tile program: variables with layouts and addresses, and steps.
+    Tiles,
+    /// Cycles and bytes.
+    Profile,
+}
+
+impl Stage {
+    /// The stages in order.
+    pub const ALL: &[Stage] = &[
+        Stage::Aten,
+        Stage::Functional,
+        Stage::Ir,
+        Stage::Optimized,
+        Stage::Tiles,
+        Stage::Profile,
+    ];
+
+    /// Its name on the command line.
+    pub fn name(self) -> &'static str {
+        match self {
+            Stage::Aten => "aten",
+            Stage::Functional => "functional",
+            Stage::Ir => "ir",
+            Stage::Optimized => "optimized",
+            Stage::Tiles => "tiles",
+            Stage::Profile => "profile",
+        }
+    }
+}
+
+impl fmt::Display for Stage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl FromStr for Stage {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Stage> {
+        let found = Stage::ALL.iter().copied().find(|stage| stage.name() == name);
+        found.ok_or_else(|| {
+            invalid!("unknown stage `{name}`; the stages are {}", join(Stage::ALL, ", "))
+        })
+    }
+}
+
+/// The stages made so far. A model that starts at `ir` has none before it.
+#[derive(Debug, Default)]
+pub(crate) struct Stages {
+    aten: Option<AtenGraph>,
+    functional: Option<AtenGraph>,
+    ir: Option<poptile_ir::Graph>,
+    pub optimized: Option<Optimized>,
+    pub tiles: Option<(Arc<Verified>, Profile)>,
+}
+
+impl Stages {
+    /// Compiles until `last` has been made.
+    pub fn up_to(last: Stage, model: &Model, options: &Options) -> Result<Stages> {
+        let mut stages = Stages::default();
+        let wants = |stage: Stage| stage as u8 <= last as u8;
+        let span = |name| tracing::debug_span!("pass", name);
+        options.monitor.report("capture", 0, 1)?;
+        let types = options.input_types.clone().or_else(|| model.input_types());
+        let types = types.ok_or_else(|| {
+            invalid!(
+                "the file does not record the types of its inputs ({}); give them",
+                model.input_names().join(", ")
+            )
+        })?;
+        match &*model.source {
+            Source::Captured(captured) => stages.aten = Some(captured.bind(&types)?),
+            Source::Aten(graph) => stages.aten = Some(graph.clone()),
+            Source::Ir(graph) => stages.ir = Some(graph.clone()),
+        }
+        if let (Source::Aten(_) | Source::Ir(_), Some(declared)) =
+            (&*model.source, model.input_types())
+        {
+            ensure!(
+                types == declared,
+                "the graph takes ({}), but got ({})",
+                join(declared, ", "),
+                join(types, ", ")
+            );
+        }
+
+        if let Some(aten) = stages.aten.as_ref().filter(|_| wants(Stage::Functional)) {
+            stages.functional = Some(functionalize(aten)?);
+        }
+        if let Some(functional) = stages.functional.as_ref().filter(|_| wants(Stage::Ir)) {
+            stages.ir = Some(canonicalize(functional)?);
+        }
+        if let Some(ir) = stages.ir.as_ref().filter(|_| wants(Stage::Optimized)) {
+            stages.optimized = Some(poptile_ir::optimize(ir, &options.monitor)?);
+        }
+        if let Some(optimized) = stages.optimized.as_ref().filter(|_| wants(Stage::Tiles)) {
+            let program =
+                poptile_lower::lower(&optimized.main, &options.lowering, &options.monitor)?;
+            let profile = span("profile").in_scope(|| Profile::of(&program));
+            stages.tiles = Some((Arc::new(program), profile));
+        }
+        Ok(stages)
+    }
+
+    pub fn text(&self, stage: Stage, options: &Options) -> String {
+        let (name, style) = (stage.name(), options.style);
+        let text = match stage {
+            Stage::Aten => self.aten.as_ref().map(|graph| print(name, graph, style)),
+            Stage::Functional => self.functional.as_ref().map(|graph| print(name, graph, style)),
+            Stage::Ir => self.ir.as_ref().map(|graph| print(name, graph, style)),
+            Stage::Optimized => self.optimized.as_ref().map(|optimized| optimized.text(style)),
+            Stage::Tiles => self.tiles.as_ref().map(|(program, _)| program.text(style)),
+            Stage::Profile => {
+                self.tiles.as_ref().map(|(program, profile)| profile.text(program, style))
+            }
+        };
+        text.unwrap_or_else(|| format!("// This model starts at a later stage than `{name}`.\n"))
+    }
+}

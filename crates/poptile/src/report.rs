@@ -1,0 +1,76 @@
+//! Whether a model fits, and how fast it would run.
+
+use std::fmt;
+use std::time::Duration;
+
+use poptile_ipu::{Cycles, Memory, OpProfile, Profile, Program};
+use serde::Serialize;
+
+/// The cycles and memory of one call. It serializes to what `poptile run --json` prints, and
+/// displays as a short summary.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Report {
+    /// The name of the chip.
+    pub target: String,
+    /// How many chips the program uses.
+    pub ipus: usize,
+    /// How many tiles hold anything.
+    pub tiles_used: usize,
+    /// The cycles of one call on the chip.
+    pub cycles: Cycles,
+    /// Those cycles at the chip's clock.
+    pub device_seconds: f64,
+    /// Tile memory.
+    pub memory: Memory,
+    /// Wall time on the host from the file or graph to the executable; in a session's report,
+    /// until the weights were on the tiles.
+    pub compile_seconds: f64,
+    /// The median wall time on the host of the session's latest calls, once there is one.
+    pub run_seconds: Option<f64>,
+    /// The cycles of each op, in the order that they run.
+    pub ops: Vec<OpProfile>,
+}
+
+impl Report {
+    pub(crate) fn new(program: &Program, profile: &Profile, compile_time: Duration) -> Report {
+        Report {
+            target: program.target.name.clone(),
+            ipus: 1,
+            tiles_used: profile.tiles_used(),
+            cycles: profile.cycles,
+            device_seconds: profile.cycles.total as f64 / (program.target.clock_ghz * 1e9),
+            memory: profile.memory,
+            compile_seconds: compile_time.as_secs_f64(),
+            run_seconds: None,
+            ops: profile.ops.clone(),
+        }
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Cycles { total, compute, exchange, sync, host_io, .. } = self.cycles;
+        let Memory { max_tile_bytes, total_bytes, available_tile_bytes, .. } = self.memory;
+        let share = |cycles: u64| 100.0 * cycles as f64 / total.max(1) as f64;
+        let time = |seconds: f64| {
+            format!("{:.1?}", Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))
+        };
+        writeln!(f, "chip     {}, {} tiles used", self.target, self.tiles_used)?;
+        writeln!(
+            f,
+            "memory   {max_tile_bytes} of {available_tile_bytes} bytes on the fullest tile, {total_bytes} in all"
+        )?;
+        writeln!(
+            f,
+            "cycles   {total} ({}): {:.0}% compute, {:.0}% exchange, {:.0}% sync, {:.0}% host I/O",
+            time(self.device_seconds),
+            share(compute),
+            share(exchange),
+            share(sync),
+            share(host_io),
+        )?;
+        write!(f, "host     compiled in {}", time(self.compile_seconds))?;
+        self.run_seconds.map_or(Ok(()), |seconds| write!(f, ", ran in {}", time(seconds)))
+    }
+}

@@ -1,0 +1,50 @@
+//! `.safetensors` files of weights.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use poptile_graph::{DType, Result, Tensor, TensorType, invalid};
+use safetensors::{Dtype, SafeTensors};
+
+/// Reads every tensor, by name, for [`Model::set_weights`](crate::Model::set_weights).
+///
+/// The file is mapped, and must not be overwritten while the tensors are in use.
+pub fn read(path: impl AsRef<Path>) -> Result<BTreeMap<String, Tensor>> {
+    let path = path.as_ref();
+    let bytes = crate::model::map_file(path)?;
+    let decode = || {
+        let (header_length, metadata) = SafeTensors::read_metadata(&bytes)
+            .map_err(|error| invalid!("this is not a safetensors file: {error}"))?;
+        let entries: BTreeMap<_, _> = metadata.tensors().into_iter().collect();
+        let tensor = |(name, info): (String, &safetensors::tensor::TensorInfo)| {
+            let dtype = dtype(info.dtype).ok_or_else(|| {
+                invalid!("`{name}` has the dtype {}, which is not supported", info.dtype)
+            })?;
+            let (start, end) = info.data_offsets;
+            let data = bytes.slice(size_of::<u64>() + header_length + start, end - start);
+            let data = data.ok_or_else(|| invalid!("`{name}` lies beyond the end of the file"))?;
+            Ok((name, Tensor::from_shared(TensorType::new(dtype, &info.shape[..]), data)?))
+        };
+        entries.into_iter().map(tensor).collect::<Result<_>>()
+    };
+    decode().map_err(|error| error.context(path.display()))
+}
+
+fn dtype(dtype: Dtype) -> Option<DType> {
+    Some(match dtype {
+        Dtype::BOOL => DType::Bool,
+        Dtype::U8 => DType::U8,
+        Dtype::U16 => DType::U16,
+        Dtype::U32 => DType::U32,
+        Dtype::U64 => DType::U64,
+        Dtype::I8 => DType::I8,
+        Dtype::I16 => DType::I16,
+        Dtype::I32 => DType::I32,
+        Dtype::I64 => DType::I64,
+        Dtype::F16 => DType::F16,
+        Dtype::BF16 => DType::BF16,
+        Dtype::F32 => DType::F32,
+        Dtype::F64 => DType::F64,
+        _ => return None,
+    })
+}

@@ -1,0 +1,216 @@
+//! Running an executable.
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::ops::Deref;
+use std::str::FromStr;
+use std::time::{Duration, Instant};
+
+use poptile_graph::{Error, Result, Tensor, TensorView, Weights, invalid};
+use poptile_ir::evaluate;
+use poptile_sim::Machine;
+
+use crate::executable::Compiled;
+use crate::{Executable, Report};
+
+/// How many calls the median run time is taken over.
+const TIMED_CALLS: usize = 1024;
+
+/// How a session computes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Mode {
+    /// The tile program, in the memories of simulated tiles.
+    #[default]
+    Tiles,
+    /// The same bits, more slowly: every exchange ends before any tile computes, and dead memory
+    /// is poisoned.
+    Strict,
+    /// The optimized graph on whole tensors, with no tiles. Sums are taken in another order, so
+    /// the last bits may differ.
+    Evaluate,
+}
+
+impl FromStr for Mode {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Mode> {
+        match name {
+            "tiles" => Ok(Mode::Tiles),
+            "strict" => Ok(Mode::Strict),
+            "evaluate" => Ok(Mode::Evaluate),
+            _ => Err(invalid!("unknown mode `{name}`; the modes are tiles, strict and evaluate")),
+        }
+    }
+}
+
+/// An executable with its weights loaded. Buffers that the model changes keep their values from
+/// one call to the next. Sessions are independent of each other.
+pub struct Session {
+    executable: Executable,
+    /// As they were last set. The engine has the current values of those that calls change.
+    weights: Weights,
+    engine: Engine,
+    load_time: Duration,
+    run_times: VecDeque<Duration>,
+}
+
+enum Engine {
+    Chip(Machine, poptile_sim::Mode),
+    /// The weights that the optimized graph reads.
+    Evaluator(Weights),
+}
+
+/// What one call gives. It dereferences to the outputs, in order.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Outputs {
+    tensors: Vec<Tensor>,
+    updated_inputs: Vec<(String, Tensor)>,
+}
+
+impl Outputs {
+    /// The new value of an input that the model changes in place. The caller's data is only
+    /// borrowed, and stays as it was.
+    pub fn updated_input(&self, name: &str) -> Option<&Tensor> {
+        self.updated_inputs.iter().find(|(input, _)| input == name).map(|(_, tensor)| tensor)
+    }
+}
+
+impl Deref for Outputs {
+    type Target = [Tensor];
+
+    fn deref(&self) -> &[Tensor] {
+        &self.tensors
+    }
+}
+
+impl Session {
+    pub(crate) fn new(executable: Executable, mode: Mode) -> Result<Session> {
+        let (compiled, start) = (&*executable.0, Instant::now());
+        let _span = tracing::debug_span!("upload").entered();
+        let weights = compiled.weights.values.clone();
+        let mut loaded = prepared(compiled, &weights)?;
+        loaded.extend(weights.clone());
+        let machine =
+            || Machine::new(compiled.simulator.clone(), &loaded, &compiled.options.monitor);
+        let engine = match mode {
+            Mode::Tiles => Engine::Chip(machine()?, poptile_sim::Mode::Tiles),
+            Mode::Strict => Engine::Chip(machine()?, poptile_sim::Mode::Strict),
+            Mode::Evaluate => Engine::Evaluator(loaded),
+        };
+        Ok(Session {
+            executable,
+            weights,
+            engine,
+            load_time: start.elapsed(),
+            run_times: VecDeque::new(),
+        })
+    }
+
+    /// The executable that this runs.
+    pub fn executable(&self) -> &Executable {
+        &self.executable
+    }
+
+    /// Calls the model on one tensor for each of [`Executable::inputs`]. A call that fails or is
+    /// cancelled changes no weight.
+    pub fn run(&mut self, inputs: &[TensorView]) -> Result<Outputs> {
+        let (compiled, start) = (&*self.executable.0, Instant::now());
+        let outputs = compiled.options.in_pool(|| self.engine.run(compiled, inputs))?;
+        if self.run_times.len() == TIMED_CALLS {
+            self.run_times.pop_front();
+        }
+        self.run_times.push_back(start.elapsed());
+        Ok(outputs)
+    }
+
+    /// The current value of a parameter or buffer.
+    pub fn weight(&mut self, name: &str) -> Result<Tensor> {
+        self.executable.0.weights.port(name)?;
+        let current = match &mut self.engine {
+            Engine::Chip(machine, _) => machine.download(name)?,
+            Engine::Evaluator(loaded) => loaded.get(name).cloned(),
+        };
+        let value = current.or_else(|| self.weights.get(name).cloned());
+        value.ok_or_else(|| invalid!("the weight `{name}` has no value"))
+    }
+
+    /// Replaces some weights, without recompiling. What was computed from weights, such as a folded
+    /// batch norm, is computed again. If this fails, nothing changes.
+    pub fn set_weights(
+        &mut self,
+        weights: impl IntoIterator<Item = (impl Into<String>, Tensor)>,
+    ) -> Result<()> {
+        let compiled = &*self.executable.0;
+        let mut changed = compiled.weights.checked(weights)?;
+        let mut all = self.weights.clone();
+        all.extend(changed.clone());
+        compiled.options.in_pool(|| {
+            if compiled
+                .optimized()
+                .prepare
+                .inputs()
+                .iter()
+                .any(|input| changed.contains_key(&input.name))
+            {
+                changed.extend(prepared(compiled, &all)?);
+            }
+            match &mut self.engine {
+                Engine::Chip(machine, _) => machine.upload(&changed)?,
+                Engine::Evaluator(loaded) => loaded.extend(changed),
+            }
+            self.weights = all;
+            Ok(())
+        })
+    }
+
+    /// The executable's report, with this session's times.
+    pub fn report(&self) -> Report {
+        let mut times = Vec::from(self.run_times.clone());
+        times.sort_unstable();
+        let mut report = self.executable.report();
+        report.compile_seconds += self.load_time.as_secs_f64();
+        report.run_seconds = times.get(times.len() / 2).map(Duration::as_secs_f64);
+        report
+    }
+}
+
+impl fmt::Debug for Session {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Session").field("executable", &self.executable).finish_non_exhaustive()
+    }
+}
+
+/// The outputs of the prepare graph, by name.
+fn prepared(compiled: &Compiled, weights: &Weights) -> Result<Weights> {
+    let graph = &compiled.optimized().prepare;
+    let values = evaluate(graph, &[], weights, &compiled.options.monitor)?.outputs;
+    Ok(graph.outputs().iter().filter_map(|output| output.name.clone()).zip(values).collect())
+}
+
+impl Engine {
+    fn run(&mut self, compiled: &Compiled, inputs: &[TensorView]) -> Result<Outputs> {
+        let (program, monitor) = (compiled.simulator.program(), &compiled.options.monitor);
+        match self {
+            Engine::Chip(machine, mode) => {
+                let mut tensors = machine.run(inputs, *mode, monitor)?;
+                let updated = tensors.split_off(tensors.len() - program.updated_inputs.len());
+                let names =
+                    program.updated_inputs.iter().map(|&input| program.inputs[input].name.clone());
+                Ok(Outputs { tensors, updated_inputs: names.zip(updated).collect() })
+            }
+            Engine::Evaluator(loaded) => {
+                let inputs: Vec<_> =
+                    inputs.iter().map(TensorView::to_tensor).collect::<Result<_>>()?;
+                let result = evaluate(&compiled.optimized().main, &inputs, loaded, monitor)?;
+                let is_input = |(name, _): &(String, Tensor)| {
+                    program.inputs.iter().any(|port| port.name == *name)
+                };
+                let (updated_inputs, weights): (Vec<_>, Vec<_>) =
+                    result.updates.into_iter().partition(is_input);
+                loaded.extend(weights);
+                Ok(Outputs { tensors: result.outputs, updated_inputs })
+            }
+        }
+    }
+}
