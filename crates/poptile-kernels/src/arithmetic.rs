@@ -6,7 +6,7 @@
 use pulp::Arch;
 
 use crate::lane::{GROUP, Lane};
-use crate::{BinaryOp, UnaryOp, math};
+use crate::{BinaryOp, UnaryOp, math, vectorized};
 
 const TYPE_CHECKED: &str = "`ScalarOp::infer` refuses this op for this dtype";
 
@@ -37,7 +37,8 @@ pub(crate) trait Arithmetic: Lane {
 /// `out[i] = formula(a[i], ...)`, compiled for each instruction set.
 macro_rules! each {
     ($arch:expr, $out:expr, |$($input:ident),+| $formula:expr) => {
-        $arch.dispatch(
+        vectorized(
+            $arch,
             #[inline(always)]
             || {
                 let out = $out.as_chunks_mut::<GROUP>().0;

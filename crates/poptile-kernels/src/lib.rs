@@ -21,9 +21,11 @@ mod plan;
 mod program;
 mod reduce;
 mod scalar_op;
+mod simd;
 
 pub use copy::{copy, fill};
 pub use kernel::{Index, Kernel, Operand, ReduceOp, Signature, Window};
 pub use plan::{Block, Plan, Scratch};
 pub use program::{Instruction, MapProgram, Register};
 pub use scalar_op::{BinaryOp, ScalarOp, UnaryOp};
+pub use simd::vectorized;

@@ -9,7 +9,7 @@ use poptile_graph::{DType, Scalar};
 use crate::access::Access;
 use crate::arithmetic::Arithmetic;
 use crate::lane::{CHUNK, Chunk, GROUP, with_lane};
-use crate::{Block, ReduceOp, Scratch, Window};
+use crate::{Block, ReduceOp, Scratch, Window, vectorized};
 
 pub(crate) struct ReducePlan {
     op: ReduceOp,
@@ -101,7 +101,8 @@ impl ReducePlan {
         let mut firsts = self.kept.positions();
         for start in (0..self.kept.len()).step_by(CHUNK) {
             let results = &mut results.lanes_mut::<L>()[..CHUNK.min(self.kept.len() - start)];
-            arch.dispatch(
+            vectorized(
+                arch,
                 #[inline(always)]
                 || {
                     if self.along {

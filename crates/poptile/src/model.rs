@@ -27,7 +27,7 @@ pub struct Model {
 
 #[derive(Debug)]
 pub(crate) enum Source {
-    Captured(Captured),
+    Captured(Box<Captured>),
     Aten(AtenGraph),
     Ir(poptile_ir::Graph),
 }
@@ -120,7 +120,8 @@ impl Source {
         ensure!(!bytes.is_empty(), "the file is empty");
         // A zip archive, or a pickle; the reader explains those that are no models.
         if bytes.starts_with(b"PK") || bytes.starts_with(b"\x80\x02\x8a") {
-            return Captured::from_archive(bytes).map(Source::Captured);
+            return Captured::from_archive(bytes)
+                .map(|captured| Source::Captured(Box::new(captured)));
         }
         let text = std::str::from_utf8(&bytes).unwrap_or_default();
         match text::header(text).as_deref() {

@@ -170,7 +170,7 @@ fn uncut(extents: &[usize], order: Vec<usize>) -> Split {
 /// Cuts `axes` further, each as far as it goes before the next, to use up to `tiles`.
 fn refine(split: &mut Split, axes: &[usize], tiles: usize) {
     for &axis in axes {
-        let parts = (tiles / (split.tiles() / split.parts()[axis])).max(1);
-        split.block[axis] = split.block[axis].min(split.extents[axis].div_ceil(parts));
+        let pieces = (tiles / split.tiles()).max(1);
+        split.block[axis] = split.block[axis].div_ceil(pieces);
     }
 }

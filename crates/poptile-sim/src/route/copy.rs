@@ -111,7 +111,8 @@ unsafe fn nest(arch: Arch, levels: &[Level], cursor: Cursor, width: usize) {
         return;
     }
     let [inner, outer] = [0, 1].map(|depth| levels.get(depth).unwrap_or(&ONCE));
-    arch.dispatch(
+    poptile_kernels::vectorized(
+        arch,
         #[inline(always)]
         || {
             for run in inner.runs {
