@@ -6,6 +6,7 @@ mod storage;
 use std::io::{Cursor, Read};
 
 use poptile_graph::{Buffer, Error, Result, SharedBytes, ensure, invalid};
+use zip::read::{ArchiveOffset, Config};
 use zip::{CompressionMethod, ZipArchive};
 
 pub(crate) use pickle::{Object, Pickle, Pickled};
@@ -24,7 +25,10 @@ pub(crate) struct Archive {
 
 impl Archive {
     pub fn open(bytes: SharedBytes) -> Result<Archive> {
-        let zip = ZipArchive::new(Cursor::new(bytes.clone()))
+        // PyTorch writes zip64 records even where none is needed, which can mislead the search for
+        // the archive's start.
+        let config = Config { archive_offset: ArchiveOffset::Known(0) };
+        let zip = ZipArchive::with_config(config, Cursor::new(bytes.clone()))
             .map_err(|error| invalid!("the zip archive is truncated or corrupt: {error}"))?;
         let names: Vec<String> = zip.file_names().flatten().map(String::from).collect();
         let folder = names.first().and_then(|name| Some(&name[..=name.find('/')?]));
