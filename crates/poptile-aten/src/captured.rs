@@ -28,8 +28,6 @@ pub struct Captured {
 
 pub(crate) enum Code {
     Script(Script),
-    /// Traced from Rust, so without modules or source lines.
-    Closure(Script),
     Export(Box<Export>),
 }
 
@@ -105,11 +103,11 @@ impl Captured {
         let values = pairs.map(|(input, ty)| recorder.input(&input.name, ty.clone()));
         let values = values.collect::<Result<Vec<_>>>()?;
         let returned = match &self.code {
-            Code::Script(script) | Code::Closure(script) => script.record(&mut recorder, &values),
+            Code::Script(script) => script.record(&mut recorder, &values),
             Code::Export(export) => export.record(&mut recorder, &values),
         };
         let mut graph = recorder.finish(returned)?;
-        if let Code::Closure(_) = self.code {
+        if matches!(&self.code, Code::Script(script) if script.is_from_rust) {
             graph = crate::traced::with_scopes_of_weights(&graph)?;
         }
         self.check_writes(&graph)?;
@@ -123,7 +121,7 @@ impl Captured {
         let verb = match &self.code {
             Code::Export(export) if export.is_dynamic() => return export.check_dynamic(types),
             Code::Export(_) => "exported",
-            Code::Script(_) | Code::Closure(_) => "traced",
+            Code::Script(_) => "traced",
         };
         for (DataInput { name, ty: captured, .. }, ty) in self.inputs.iter().zip(types) {
             if let Some(captured) = captured {
@@ -171,7 +169,7 @@ impl fmt::Debug for Captured {
 fn not_a_model(archive: &Archive) -> Error {
     if archive.contains("serialized_exported_program.json") {
         return unsupported!(
-            "the file was exported by PyTorch 2.7 or earlier; export it with 2.9 or later"
+            "the file was exported in an old format; export the model again with PyTorch 2.15"
         );
     }
     if !archive.contains("data.pkl") {

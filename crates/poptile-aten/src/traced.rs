@@ -22,7 +22,8 @@ pub struct Variable {
 }
 
 impl Captured {
-    /// Reads a TorchScript archive whose `forward` takes the `samples` and then the `variables`.
+    /// Reads a TorchScript archive whose `forward` takes the `samples` and then the `variables`,
+    /// and ends by passing the list of its outputs to `atleast_1d`.
     #[doc(hidden)]
     pub fn from_trace(
         archive: SharedBytes,
@@ -33,6 +34,7 @@ impl Captured {
         let held: Vec<_> =
             variables.iter().map(|variable| weights.add_variable(variable)).collect();
         let mut script = Script::read(&Archive::open(archive)?, &mut weights)?;
+        script.adapt_to_rust()?;
         let arguments = (0..samples.len()).map(Structure::Input);
         script.arguments = arguments.chain(held.into_iter().map(Structure::Held)).collect();
         ensure!(script.arguments.len() == script.arity()?, "the trace takes other inputs");
@@ -44,7 +46,7 @@ impl Captured {
             sample: Some(sample.clone()),
         });
         let inputs = inputs.collect();
-        Ok(Captured { code: Code::Closure(script), weights, inputs })
+        Ok(Captured { code: Code::Script(script), weights, inputs })
     }
 }
 

@@ -135,8 +135,8 @@ fn read_program(archive: &Archive, model: &str) -> Result<Program> {
             Err(match outcome {
                 Err(error) => error.context(writer),
                 Ok(_) => unsupported!(
-                    "{writer}; Poptile reads schema {SCHEMA_VERSION} with raw weights, which \
-                     PyTorch writes from 2.9 on"
+                    "{writer}; Poptile reads schema {SCHEMA_VERSION} with raw weights, so export \
+                     the model again with PyTorch 2.15"
                 ),
             })
         }

@@ -33,7 +33,6 @@ impl Pass<'_> {
                     inverse.sort_by_key(|&axis| permutation[axis]);
                     self.emit("aten.permute", &[value], vec![Argument::named("dims", inverse)], at)?
                 }
-                ViewOp::Slice(_) if keeps_elements => value,
                 ViewOp::Slice(ranges) if index == 0 => {
                     let parent = self.aliases[view.parent].value;
                     self.emit("aten.slice_scatter", &[parent, value], window(&ranges, &shape)?, at)?

@@ -4,7 +4,7 @@ use poptile_graph::{DType, Result, Scalar, TensorType, ValueId, ensure};
 use poptile_ir::BinaryOp::{Add, Equal, Mul};
 use poptile_ir::Builder;
 
-use super::Aliasing::{Constant, RowMajor};
+use super::Aliasing::{AnyLayout, Constant, RowMajor};
 use super::assembly::diagonal_mask;
 use super::promotion::{DEFAULT_FLOAT, check_range, dtype_of};
 use super::{Args, Entry, op};
@@ -18,6 +18,10 @@ pub(super) const OPS: &[Entry] = &[
     op("empty(int[] size, *, TensorOptions, MemoryFormat? memory_format=None)", |b, a| {
         sized(b, a, 0)
     }),
+    op("empty_permuted(int[] size, int[] ~physical_layout, *, TensorOptions)", |b, a| {
+        sized(b, a, 0)
+    })
+    .with(AnyLayout),
     op("zeros(int[] size, *, TensorOptions)", |b, a| sized(b, a, 0)),
     op("ones(int[] size, *, TensorOptions)", |b, a| sized(b, a, 1)),
     op("full(int[] size, Scalar fill_value, *, TensorOptions)", |b, a| {

@@ -152,14 +152,20 @@ impl<'a> Interpreter<'a, '_> {
             Value::Global(path) if path == "CONSTANTS" => self.constant(name),
             Value::Global(path) => Ok(Value::Global(format!("{path}.{name}"))),
             Value::Module(index) => match self.script.modules[index].members.get(name) {
-                Some(Member::None) => Ok(Value::None),
-                Some(Member::Number(number)) => Ok(Value::Number(*number)),
-                Some(Member::String(text)) => Ok(Value::String(text.clone())),
-                Some(Member::Tensor(held)) => self.recorder.held(held),
-                Some(Member::Module(index)) => Ok(Value::Module(*index)),
+                Some(member) => self.member(member),
                 None => Err(invalid!("the module's attribute `{name}` cannot be read")),
             },
             tuple => tuple.item(&Value::String(name.to_owned())),
+        }
+    }
+
+    fn member(&mut self, member: &Member) -> Result<Value> {
+        match member {
+            Member::None => Ok(Value::None),
+            Member::Number(number) => Ok(Value::Number(*number)),
+            Member::String(text) => Ok(Value::String(text.clone())),
+            Member::Tensor(held) => self.recorder.held(held),
+            Member::Module(index) => Ok(Value::Module(*index)),
         }
     }
 
@@ -167,14 +173,14 @@ impl<'a> Interpreter<'a, '_> {
         let index = name.strip_prefix('c').and_then(|index| index.parse::<usize>().ok());
         match index.and_then(|index| self.script.constants.get(index)) {
             // This is how the tracer saves a Python number.
-            Some(Held::Constant(tensor))
+            Some(Member::Tensor(Held::Constant(tensor)))
                 if tensor.shape().is_empty()
                     && matches!(tensor.dtype(), DType::F64 | DType::I64 | DType::Bool) =>
             {
                 let number = Scalar::from_bytes(tensor.dtype(), tensor.as_bytes());
                 Ok(Value::Boxed { number, is_stored: true })
             }
-            Some(held) => self.recorder.held(held),
+            Some(member) => self.member(member),
             None => Err(invalid!("the archive has no constant {name}")),
         }
     }
@@ -232,6 +238,14 @@ impl<'a> Interpreter<'a, '_> {
                 return self.attribute(owner.clone(), name);
             }
             ("torch.device", [(_, device)]) => return Ok(device.clone()),
+            // `tch` makes a tensor of Rust data from zeros, which it overwrites unseen. Unlike
+            // `Tensor::zeros`, it names no device.
+            ("torch.zeros", _) if self.script.is_from_rust && !arguments.iter().any(is_device) => {
+                return self.recorder.refuse(unsupported!(
+                    "the closure makes a tensor from Rust data, as Tensor::from_slice does, and \
+                     the tracer cannot see that data; make the tensor outside the closure"
+                ));
+            }
             ("int", _) => "aten.Int".to_owned(),
             ("float", _) => "aten.Float".to_owned(),
             ("bool", _) => "aten.Bool".to_owned(),
@@ -242,6 +256,10 @@ impl<'a> Interpreter<'a, '_> {
         };
         self.recorder.call(&name, arguments, location)
     }
+}
+
+fn is_device(argument: &(Option<&str>, Value)) -> bool {
+    matches!(argument, (Some("device"), Value::String(_)))
 }
 
 fn positional(arguments: Vec<(Option<&str>, Value)>) -> Result<Vec<Value>> {

@@ -14,7 +14,7 @@ use std::collections::HashMap;
 use poptile_graph::{Error, InputKind, Result, Scalar, ensure, invalid};
 
 use self::debug::SourceMap;
-use self::parser::{Class, Definition, Function};
+use self::parser::{Class, Definition, Expression, Function, Statement};
 use crate::archive::{Archive, Object, Pickled, Storages, StoredTensor};
 use crate::weights::{Held, WeightTable};
 
@@ -30,9 +30,11 @@ pub(crate) struct Script {
     source_maps: Vec<SourceMap>,
     /// The top module comes first.
     modules: Vec<Module>,
-    constants: Vec<Held>,
+    constants: Vec<Member>,
     /// What to pass for each parameter of `forward`.
     pub arguments: Vec<Structure>,
+    /// Whether `tch` traced it. Such code has no modules or source lines.
+    pub is_from_rust: bool,
 }
 
 struct Module {
@@ -59,6 +61,7 @@ impl Script {
             modules: Vec::new(),
             constants: Vec::new(),
             arguments: Vec::new(),
+            is_from_rust: false,
         };
         script.read_code(archive)?;
         let mut tree = Tree { storages: Storages::new(archive), weights, seen: HashMap::new() };
@@ -67,17 +70,44 @@ impl Script {
         let constants = archive.pickle("constants.pkl")?;
         let constants = constants.root().items().unwrap_or_default();
         for (index, constant) in constants.into_iter().enumerate() {
+            // The code holds only strings of ASCII itself.
+            if let Some(text) = constant.string() {
+                script.constants.push(Member::String(text.to_owned()));
+                continue;
+            }
             let stored = StoredTensor::from_pickle(constant, "constants")?
                 .ok_or_else(|| Error::unsupported("the code has a constant that is no tensor"))?;
             let name = format!("constants.c{index}");
-            script.constants.push(tree.weights.add_closed_over(
-                &name,
-                stored,
-                &mut tree.storages,
-            )?);
+            let held = tree.weights.add_closed_over(&name, stored, &mut tree.storages)?;
+            script.constants.push(Member::Tensor(held));
         }
         script.forward()?;
         Ok(script)
+    }
+
+    /// Marks the code as traced by `tch`. That cannot return a tuple, so the outputs are the list
+    /// that its last op, an `atleast_1d`, takes.
+    pub fn adapt_to_rust(&mut self) -> Result<()> {
+        self.is_from_rust = true;
+        let forward = match self.definitions.get_mut(&self.modules[0].class) {
+            Some((Definition::Class(class), _)) => class.methods.get_mut("forward"),
+            _ => None,
+        };
+        let Some(Function { body, .. }) = forward else {
+            return Err(invalid!("there is no trace"));
+        };
+        // The statements after that op only unpack its result.
+        while let Some(statement) = body.pop() {
+            if let Statement::Assign(_, value) | Statement::Unpack(_, value) = statement
+                && let Expression::Call { callee, mut arguments, .. } = value
+                && matches!(&*callee, Expression::Attribute(_, name) if name == "atleast_1d")
+                && let Some((None, outputs)) = arguments.pop()
+            {
+                body.push(Statement::Return(outputs));
+                return Ok(());
+            }
+        }
+        Err(Error::internal("the trace does not end in its list of outputs"))
     }
 
     /// How many arguments `forward` takes beside `self`.

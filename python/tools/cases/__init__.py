@@ -1,0 +1,1 @@
+"""The cases that `op_cases.py` writes, by family."""

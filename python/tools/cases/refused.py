@@ -1,0 +1,118 @@
+"""Files that must be refused, each with what its error must say."""
+
+import shutil
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from cases.harness import EXPORTED, FORMS, UNDECOMPOSED, Forward, Function, normal, trace
+
+
+class Branching(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        if bool(x.sum() > 0):
+            return x + 1
+        return x - 1
+
+
+class Counting(nn.Module):
+    """Keeps its state in a plain attribute, which capturing freezes."""
+
+    def __init__(self, *shape: int) -> None:
+        super().__init__()
+        self.count = torch.zeros(shape, dtype=torch.int64)
+
+    def forward(self, x: Tensor) -> Tensor:
+        self.count += 1
+        return x * self.count.sum()
+
+
+class Overlapping(nn.Module):
+    whole: Tensor
+    part: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("whole", normal(6))
+        self.register_buffer("part", self.whole[2:4])
+
+    def forward(self, x: Tensor) -> Tensor:
+        self.part.add_(1)
+        return x * self.whole.sum()
+
+
+class Transposed(nn.Module):
+    """`reshape` copies this buffer, but would alias a contiguous one."""
+
+    state: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("state", normal(2, 3).t())
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * self.state.reshape(-1).add_(1).sum()
+
+
+def several_unsupported(x: Tensor) -> object:
+    return torch.lgamma(torch.digamma(x).relu() + 1), x.cumsum(0)
+
+
+def unknown_strides(x: Tensor) -> object:
+    y = x.transpose(0, 1) * 2
+    y.reshape(-1).add_(1)
+    return y
+
+
+def write_through_expand(x: Tensor) -> object:
+    y = x[0].clone()
+    y.expand(2, *y.shape)[0].add_(1)
+    return y
+
+
+def save_all(folder: Path) -> None:
+    torch.manual_seed(0)
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+
+    def path(name: str, *phrases: str) -> Path:
+        (folder / f"{name}.txt").write_text("\n".join(phrases) + "\n")
+        return folder / name
+
+    def save(name: str, model: Forward, forms: tuple[str, ...], *phrases: str) -> None:
+        module = model if isinstance(model, nn.Module) else Function(model)
+        inputs = (normal(2, 2, 4, 4),)
+        for form in forms:
+            target = path(f"{name}.{form}", *phrases)
+            if form == "model.pt":
+                trace(module, inputs).save(target)
+            else:
+                program = torch.export.export(module, inputs)
+                program = program.run_decompositions() if form == "core.pt2" else program
+                torch.export.save(program, target)
+
+    how, linear, traced = "torch.export.save", nn.Linear(2, 2), ("model.pt",)
+    torch.jit.script(Branching()).save(path("scripted.pt", "scripted", "control flow", how))
+    torch.save(linear.state_dict(), path("state_dict.pt", "state dict", how))
+    torch.save(linear, path("module.pt", "pickled torch.nn.modules.linear.Linear", how))
+    torch.save(linear, path("legacy.pt", "torch.save", how), _use_new_zipfile_serialization=False)
+
+    with torch.no_grad():
+        names = ("3 ops", "aten.digamma", "aten.lgamma", "aten.cumsum", ".py:")
+        save("several_unsupported", several_unsupported, FORMS, *names)
+        save("training_dropout", nn.Sequential(nn.Dropout()), FORMS, "eval()", "in 0")
+        save("training_batch_norm", nn.Sequential(nn.BatchNorm2d(2)), FORMS, "eval()", "in 0")
+        save("flag", lambda x: F.avg_pool2d(x, 2, divisor_override=3), FORMS, "divisor_override")
+        save("overload", lambda x: x.round(decimals=1), UNDECOMPOSED, "aten.round", "decimals=1")
+        save("indices", lambda x: F.max_pool2d(x, 2, return_indices=True), FORMS, "indices")
+        save("mask", lambda x: x[x > 0], UNDECOMPOSED, "depends on data")
+        save("value", lambda x: x[(x.sum() > 0).long()], traced, "read into a Python number")
+        save("complex", lambda x: x.to(torch.complex64), EXPORTED, "complex")
+        save("unknown_strides", unknown_strides, UNDECOMPOSED, "aten.add_", "aten.reshape")
+        save("expanded", write_through_expand, UNDECOMPOSED, "aten.expand", "share memory")
+        for shape in ((), (2,), (40,)):
+            save(f"attribute_of_{sum(shape)}", Counting(*shape), traced, "register_buffer")
+        save("overlapping", Overlapping(), UNDECOMPOSED, "`part`", "shares memory")
+        save("transposed", Transposed(), UNDECOMPOSED, "aten.reshape", "strides")
