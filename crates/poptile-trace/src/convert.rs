@@ -1,0 +1,53 @@
+//! Copies between `tch`'s tensors and Poptile's.
+
+use poptile_graph::{
+    Buffer, DType, Error, Result, SharedBytes, Tensor, TensorType, ensure, invalid, unsupported,
+};
+use tch::{Kind, TchError};
+
+const KINDS: &[(Kind, DType)] = &[
+    (Kind::Bool, DType::Bool),
+    (Kind::Uint8, DType::U8),
+    (Kind::Int8, DType::I8),
+    (Kind::Int16, DType::I16),
+    (Kind::Int, DType::I32),
+    (Kind::Int64, DType::I64),
+    (Kind::Half, DType::F16),
+    (Kind::BFloat16, DType::BF16),
+    (Kind::Float, DType::F32),
+    (Kind::Double, DType::F64),
+];
+
+/// A copy of `tensor`, which may be on any device and have any strides.
+pub fn from_tch(tensor: &tch::Tensor) -> Result<Tensor> {
+    ensure!(tensor.defined(), "the tensor is undefined");
+    let kind = tensor.f_kind().map_err(libtorch)?;
+    let found = KINDS.iter().find(|(known, _)| *known == kind);
+    let &(_, dtype) = found.ok_or_else(|| unsupported!("the kind {kind:?} is not supported"))?;
+    let shape: Vec<_> = tensor.size().into_iter().map(|size| size as usize).collect();
+    let ty = TensorType::new(dtype, shape);
+    let mut bytes = Buffer::zeroed(ty.bytes())?;
+    if ty.elements() > 0 {
+        tensor.f_copy_data_u8(&mut bytes, ty.elements()).map_err(libtorch)?;
+    }
+    Tensor::from_shared(ty, SharedBytes::new(bytes))
+}
+
+/// A copy of `tensor` on the CPU.
+pub fn to_tch(tensor: &Tensor) -> Result<tch::Tensor> {
+    let found = KINDS.iter().find(|(_, dtype)| *dtype == tensor.dtype());
+    let &(kind, _) = found.ok_or_else(|| unsupported!("tch has no kind for {}", tensor.dtype()))?;
+    let shape: Vec<_> = tensor.shape().iter().map(|&size| size as i64).collect();
+    tch::Tensor::f_from_data_size(tensor.as_bytes(), &shape, kind).map_err(libtorch)
+}
+
+pub(crate) fn libtorch(error: TchError) -> Error {
+    invalid!("libtorch failed: {}", without_backtrace(&error.to_string()))
+}
+
+/// libtorch appends the C++ stack to its messages.
+pub(crate) fn without_backtrace(message: &str) -> &str {
+    let starts = ["Exception raised from", "frame #0"].map(|marker| message.find(marker));
+    let end = starts.into_iter().flatten().min().unwrap_or(message.len());
+    message[..end].trim_end_matches("\\n").trim_end()
+}
