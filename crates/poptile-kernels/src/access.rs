@@ -58,6 +58,13 @@ impl Access {
         }
     }
 
+    /// `bytes` as lanes, if the elements are lanes as they stand and lie in one run.
+    #[inline(always)]
+    pub fn dense<'a, L: Lane>(&self, bytes: &'a [u8]) -> Option<&'a [L]> {
+        let is_dense = L::NATIVE == Some(self.dtype) && self.stride == 1 && self.rows.len() == 1;
+        is_dense.then(|| bytemuck::cast_slice(bytes))
+    }
+
     /// As [`Access::load`], but borrows the elements where they lie if it can.
     #[inline(always)]
     pub fn read<'a, L: Lane>(
@@ -67,8 +74,8 @@ impl Access {
         start: usize,
         lanes: &'a mut [L],
     ) -> &'a [L] {
-        if L::NATIVE == Some(self.dtype) && self.stride == 1 && self.rows.len() == 1 {
-            return &bytemuck::cast_slice(bytes)[base + start..][..lanes.len()];
+        if let Some(elements) = self.dense(bytes) {
+            return &elements[base + start..][..lanes.len()];
         }
         self.load(bytes, base, start, lanes);
         lanes

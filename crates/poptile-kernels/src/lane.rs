@@ -77,6 +77,21 @@ pub(crate) trait Lane: Pod + PartialOrd {
     }
 }
 
+/// Rows are short, so this goes in whole groups, the last of which overlaps the one before.
+#[inline(always)]
+fn convert<From: Copy, To: Copy>(from: &[From], to: &mut [To], each: impl Fn(From) -> To) {
+    let (Some(&last), Some(end)) = (from.last_chunk::<GROUP>(), to.last_chunk_mut::<GROUP>())
+    else {
+        return from.iter().zip(to).for_each(|(&from, to)| *to = each(from));
+    };
+    end.iter_mut().zip(last).for_each(|(to, from)| *to = each(from));
+    if from.len() > GROUP {
+        for (&from, to) in from.as_chunks::<GROUP>().0.iter().zip(to.as_chunks_mut::<GROUP>().0) {
+            to.iter_mut().zip(from).for_each(|(to, from)| *to = each(from));
+        }
+    }
+}
+
 #[inline(always)]
 fn load_as<S: Pod, L: Copy>(
     bytes: &[u8],
@@ -88,7 +103,7 @@ fn load_as<S: Pod, L: Copy>(
     let stored = &cast_slice::<u8, S>(bytes)[at..];
     match stride {
         0 => lanes.fill(widen(stored[0])),
-        1 => stored[..lanes.len()].iter().zip(lanes).for_each(|(&from, to)| *to = widen(from)),
+        1 => convert(&stored[..lanes.len()], lanes, widen),
         _ => lanes.iter_mut().enumerate().for_each(|(i, to)| *to = widen(stored[i * stride])),
     }
 }
@@ -103,7 +118,7 @@ fn store_as<S: Pod, L: Copy>(
 ) {
     let stored = &mut cast_slice_mut::<u8, S>(bytes)[at..];
     match stride {
-        1 => stored[..lanes.len()].iter_mut().zip(lanes).for_each(|(to, &from)| *to = narrow(from)),
+        1 => convert(lanes, &mut stored[..lanes.len()], narrow),
         _ => lanes.iter().enumerate().for_each(|(i, &from)| stored[i * stride] = narrow(from)),
     }
 }

@@ -9,7 +9,7 @@ use pulp::Arch;
 use crate::access::Access;
 use crate::arithmetic::{Arithmetic, cast, compare, select};
 use crate::lane::{CHUNK, Chunk, GROUP, Lane, with_lane};
-use crate::{BinaryOp, Block, Instruction, MapProgram, Register, ScalarOp, Scratch};
+use crate::{BinaryOp, Block, Instruction, MapProgram, Register, ScalarOp, Scratch, vectorized};
 
 pub(crate) struct MapPlan {
     program: Arc<MapProgram>,
@@ -34,6 +34,15 @@ impl MapPlan {
     }
 
     pub fn run(&self, inputs: &[&[u8]], output: &mut [u8], scratch: &mut Scratch) -> Result<()> {
+        vectorized(
+            scratch.arch,
+            #[inline(always)]
+            || self.interpret(inputs, output, scratch),
+        )
+    }
+
+    #[inline(always)]
+    fn interpret(&self, inputs: &[&[u8]], output: &mut [u8], scratch: &mut Scratch) -> Result<()> {
         let arch = scratch.arch;
         let instructions = self.program.instructions();
         let registers = scratch.chunks(instructions.len());

@@ -1,6 +1,6 @@
 //! Reductions over axes and over sliding windows. A window is more axes with overlapping strides.
 //!
-//! Long sums are taken in two levels, so their error grows with the root of their length.
+//! Long sums are taken in levels, so their error grows with the logarithm of their length.
 
 use std::cmp::Reverse;
 
@@ -11,6 +11,10 @@ use crate::arithmetic::Arithmetic;
 use crate::lane::{CHUNK, Chunk, GROUP, with_lane};
 use crate::{Block, ReduceOp, Scratch, Window, vectorized};
 
+/// How many terms a level of a sum takes before it is added to the next, and how many levels.
+const RADIX: usize = 64;
+const LEVELS: usize = 4;
+
 pub(crate) struct ReducePlan {
     op: ReduceOp,
     identity: Scalar,
@@ -18,6 +22,8 @@ pub(crate) struct ReducePlan {
     kept: Access,
     /// The elements that go into one result, from its first.
     reduced: Access,
+    /// The positions in `reduced`, if they are few enough to sum in one level.
+    offsets: Vec<usize>,
     output: Access,
     /// Whether lanes run along the reduced elements, rather than across results.
     along: bool,
@@ -76,7 +82,9 @@ impl ReducePlan {
         let kept = Access::new(dtype, kept.iter().map(|&(size, stride, _)| (size, stride)));
         let reduced = Access::new(dtype, reduced);
         let along = reduced.len() >= GROUP && reduced.run() > kept.run();
-        ReducePlan { op, identity: op.identity(dtype), kept, reduced, output, along }
+        let offsets =
+            if reduced.len() <= CHUNK { reduced.positions().collect() } else { Vec::new() };
+        ReducePlan { op, identity: op.identity(dtype), kept, reduced, offsets, output, along }
     }
 
     pub fn run(&self, input: &[u8], output: &mut [u8], scratch: &mut Scratch) {
@@ -97,7 +105,7 @@ impl ReducePlan {
         scratch: &mut Scratch,
     ) {
         let arch = scratch.arch;
-        let [results, partial, loaded] = scratch.chunks(3) else { unreachable!() };
+        let [results, loaded, levels @ ..] = scratch.chunks(2 + LEVELS) else { unreachable!() };
         let mut firsts = self.kept.positions();
         for start in (0..self.kept.len()).step_by(CHUNK) {
             let results = &mut results.lanes_mut::<L>()[..CHUNK.min(self.kept.len() - start)];
@@ -110,11 +118,11 @@ impl ReducePlan {
                             *result = self.one_result(op, input, first, loaded);
                         }
                     } else {
-                        self.many_results(op, input, start, results, [partial, loaded]);
+                        self.many_results(op, input, start, results, loaded, levels);
                     }
+                    self.output.store(output, start, results);
                 },
             );
-            self.output.store(output, start, results);
         }
     }
 
@@ -127,18 +135,21 @@ impl ReducePlan {
         first: usize,
         loaded: &mut Chunk,
     ) -> L {
-        let identity = [L::from_scalar(self.identity); GROUP];
-        let mut total = identity;
+        let identity = L::from_scalar(self.identity);
+        let mut levels = [[identity; GROUP]; LEVELS];
+        let mut sum =
+            Cascade { op, identity, levels: levels.each_mut().map(|l| &mut l[..]), terms: 0 };
         for start in (0..self.reduced.len()).step_by(CHUNK) {
             let lanes = &mut loaded.lanes_mut()[..CHUNK.min(self.reduced.len() - start)];
             let (groups, tail) = self.reduced.read(input, first, start, lanes).as_chunks::<GROUP>();
-            let mut partial = identity;
+            let mut partial = [identity; GROUP];
             for group in groups {
                 combine(op, &mut partial, group);
             }
-            combine(op, &mut total, &partial);
-            combine(op, &mut total[..tail.len()], tail);
+            combine(op, &mut partial[..tail.len()], tail);
+            sum.add(&partial);
         }
+        let total = sum.finish();
         for width in [8, 4, 2, 1] {
             let (low, high) = total.split_at_mut(width);
             combine(op, low, &high[..width]);
@@ -154,21 +165,70 @@ impl ReducePlan {
         input: &[u8],
         start: usize,
         results: &mut [L],
-        [partial, loaded]: [&mut Chunk; 2],
+        loaded: &mut Chunk,
+        levels: &mut [Chunk],
     ) {
         let identity = L::from_scalar(self.identity);
-        let partial = &mut partial.lanes_mut()[..results.len()];
-        let loaded = &mut loaded.lanes_mut()[..results.len()];
-        results.fill(identity);
-        partial.fill(identity);
-        for (index, offset) in self.reduced.positions().enumerate() {
-            combine(op, partial, self.kept.read(input, offset, start, loaded));
-            if index % CHUNK == CHUNK - 1 {
-                combine(op, results, partial);
-                partial.fill(identity);
+        if let Some(elements) = self.kept.dense(input)
+            && results.len() >= GROUP
+            && !self.offsets.is_empty()
+        {
+            // Joining partial results is this case. Each group of sums stays in a register, and
+            // the last group overlaps the one before rather than being short.
+            let last = results.len() - GROUP;
+            for first in (0..last).step_by(GROUP).chain([last]) {
+                let mut sums = [identity; GROUP];
+                for offset in &self.offsets {
+                    combine(op, &mut sums, &elements[offset + start + first..][..GROUP]);
+                }
+                results[first..][..GROUP].copy_from_slice(&sums);
             }
+            return;
         }
-        combine(op, results, partial);
+        let (length, mut levels) = (results.len(), levels.iter_mut());
+        let levels = std::array::from_fn(|_| {
+            let level =
+                &mut levels.next().expect("there is a chunk per level").lanes_mut()[..length];
+            level.fill(identity);
+            level
+        });
+        let mut sum = Cascade { op, identity, levels, terms: 0 };
+        for offset in self.reduced.positions() {
+            sum.add(self.kept.read(input, offset, start, &mut loaded.lanes_mut()[..length]));
+        }
+        results.copy_from_slice(sum.finish());
+    }
+}
+
+/// A running total in each lane. It works as a counter does: a full level carries into the next.
+struct Cascade<'a, L, Op> {
+    op: Op,
+    identity: L,
+    levels: [&'a mut [L]; LEVELS],
+    terms: usize,
+}
+
+impl<'a, L: Copy, Op: Fn(L, L) -> L + Copy> Cascade<'a, L, Op> {
+    #[inline(always)]
+    fn add(&mut self, values: &[L]) {
+        combine(self.op, self.levels[0], values);
+        self.terms += 1;
+        for level in
+            (1..LEVELS).take_while(|&level| self.terms.is_multiple_of(RADIX.pow(level as u32)))
+        {
+            let (lower, upper) = self.levels.split_at_mut(level);
+            combine(self.op, upper[0], lower[level - 1]);
+            lower[level - 1].fill(self.identity);
+        }
+    }
+
+    #[inline(always)]
+    fn finish(self) -> &'a mut [L] {
+        let [total, upper @ ..] = self.levels;
+        for level in upper.into_iter().take(self.terms.ilog(RADIX) as usize) {
+            combine(self.op, total, level);
+        }
+        total
     }
 }
 

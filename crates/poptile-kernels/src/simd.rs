@@ -8,17 +8,17 @@ use pulp::{Arch, Simd, WithSimd};
 /// `Arch::dispatch` takes closures too, but calls one that could be `Fn` through a shim that is not
 /// inlined, and so silently runs it on the baseline instruction set. The bound here rules that out.
 #[inline(always)]
-pub fn vectorized(arch: Arch, body: impl FnOnce()) {
+pub fn vectorized<R>(arch: Arch, body: impl FnOnce() -> R) -> R {
     struct Body<F>(F);
 
-    impl<F: FnOnce()> WithSimd for Body<F> {
-        type Output = ();
+    impl<R, F: FnOnce() -> R> WithSimd for Body<F> {
+        type Output = R;
 
         #[inline(always)]
-        fn with_simd<S: Simd>(self, _: S) {
-            (self.0)();
+        fn with_simd<S: Simd>(self, _: S) -> R {
+            (self.0)()
         }
     }
 
-    arch.dispatch(Body(body));
+    arch.dispatch(Body(body))
 }

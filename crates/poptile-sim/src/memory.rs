@@ -86,9 +86,30 @@ impl TileMemory {
         unsafe { std::slice::from_raw_parts_mut(self.pointer(tile, addresses), addresses.len()) }
     }
 
+    /// Asks the host to bring the start of a block into its cache. The blocks of neighbouring
+    /// tiles are far apart, so its own prefetcher never sees one coming.
+    #[inline(always)]
+    pub fn prefetch(&self, tile: usize, addresses: &Range<usize>) {
+        let start = self.pointer(tile, addresses);
+        for offset in (0..addresses.len().min(4096) + start.addr() % LINE).step_by(LINE) {
+            prefetch_line(start.wrapping_add(offset));
+        }
+    }
+
     /// Some bytes of one tile, while nothing runs.
     pub fn bytes(&mut self, tile: usize, addresses: &Range<usize>) -> &mut [u8] {
         // SAFETY: the slice borrows the whole memory exclusively.
         unsafe { self.block_mut(tile, addresses) }
     }
 }
+
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+fn prefetch_line(address: *const u8) {
+    use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+    // SAFETY: SSE is part of x86-64, and a prefetch never faults.
+    unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+fn prefetch_line(_: *const u8) {}

@@ -142,6 +142,12 @@ impl Vertices {
                     };
                 }
             }
+            if tile + 1 < tiles.end {
+                let in_place = self.inputs.iter().filter(|input| input.late.is_none());
+                for addresses in in_place.map(|input| &input.addresses).chain([&self.output]) {
+                    memory.prefetch(self.first_tile + tile + 1, addresses);
+                }
+            }
             let mut inputs = SmallVec::<[&[u8]; 6]>::new();
             for input in &self.inputs {
                 inputs.push(match (&input.late, exchange) {
