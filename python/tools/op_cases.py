@@ -17,7 +17,7 @@ import warnings
 from pathlib import Path
 
 import torch
-from cases import elementwise, layers, mutation, programs, refused, shapes
+from cases import elementwise, layers, mutation, programs, refused, shapes, stages
 from cases.harness import save_case
 
 
@@ -31,7 +31,7 @@ def main() -> None:
     logging.disable(logging.WARNING)
     torch.set_num_threads(1)
 
-    for family in (elementwise, shapes, layers, mutation, programs):
+    for family in (elementwise, shapes, layers, mutation, programs, stages):
         for case in family.CASES:
             if arguments.only is None or case.name in arguments.only:
                 save_case(case, arguments.out / case.name)

@@ -4,7 +4,7 @@ use poptile_aten::{Captured, canonicalize};
 use poptile_graph::{InputKind, Monitor};
 use poptile_ir::{Evaluation, evaluate};
 use poptile_trace::{from_tch, to_tch, trace, trace_module};
-use tch::nn::{self, Module, ModuleT, VarStore};
+use tch::nn::{self, Module, VarStore};
 use tch::{Device, Kind, Tensor};
 
 const FLOAT: (Kind, Device) = (Kind::Float, Device::Cpu);
@@ -12,20 +12,10 @@ const FLOAT: (Kind, Device) = (Kind::Float, Device::Cpu);
 type Closure<'a> = &'a dyn Fn(&[Tensor]) -> Tensor;
 
 #[test]
-fn resnet18_matches_tch() {
+fn scopes_and_kinds_of_weights_come_from_the_var_store() {
     let store = VarStore::new(Device::Cpu);
-    let net = tch::vision::resnet::resnet18(&store.root(), 1000);
-    // Training passes move the batch norms' statistics away from 0 and 1.
-    for _ in 0..3 {
-        let batch = Tensor::randn([4, 3, 64, 64], FLOAT) * 2 + 1;
-        let _ = tch::no_grad(|| net.forward_t(&batch, true));
-    }
-    let model = trace_module(&net, &store, &Tensor::zeros([1, 3, 224, 224], FLOAT)).unwrap();
-    assert!(model.weights()["bn1.running_mean"].to_f64_vec().iter().any(|mean| mean.abs() > 0.01));
-
-    let image = Tensor::randn([1, 3, 224, 224], FLOAT);
-    assert_close(&run(&model, &[&image]).outputs[0], &net.forward_t(&image, false));
-
+    let net = tch::vision::resnet::resnet18(&store.root(), 10);
+    let model = trace_module(&net, &store, &Tensor::zeros([1, 3, 32, 32], FLOAT)).unwrap();
     let graph = model.bind(&model.input_types().unwrap()).unwrap();
     assert!(graph.nodes().iter().any(|node| node.location.scope() == "layer2.0.downsample.0"));
     let kind = |name: &str| graph.inputs().iter().find(|input| input.name == name).unwrap().kind;

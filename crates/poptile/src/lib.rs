@@ -32,6 +32,8 @@ mod pipeline;
 mod report;
 pub mod safetensors;
 mod session;
+#[cfg(feature = "tch")]
+pub mod trace;
 
 pub use executable::Executable;
 pub use model::Model;

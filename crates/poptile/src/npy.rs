@@ -1,9 +1,11 @@
 //! NumPy's `.npy` files.
+//!
+//! The header is read here rather than by a library, so that no declared size is trusted before it
+//! has been checked.
 
 use std::io::Write;
 use std::path::Path;
 
-use npyz::{Endianness, NpyHeader, Order, TypeChar};
 use poptile_graph::text::join;
 use poptile_graph::{
     Buffer, DType, Error, Result, SharedBytes, Tensor, TensorType, TensorView, View, ensure,
@@ -32,44 +34,58 @@ pub fn write(path: impl AsRef<Path>, tensor: &Tensor) -> Result<()> {
     save().map_err(|error| Error::io(path, error))
 }
 
-fn kind(dtype: DType) -> TypeChar {
-    match dtype {
-        DType::Bool => TypeChar::Bool,
-        _ if dtype.is_float() => TypeChar::Float,
-        _ if dtype.is_signed() => TypeChar::Int,
-        _ => TypeChar::Uint,
-    }
+/// NumPy's name for a dtype, without the byte order.
+fn code(dtype: DType) -> String {
+    let kind = match dtype {
+        DType::Bool => 'b',
+        _ if dtype.is_float() => 'f',
+        _ if dtype.is_signed() => 'i',
+        _ => 'u',
+    };
+    format!("{kind}{}", dtype.size())
 }
 
 /// A header of version 1.0, padded so that the data starts at a multiple of 64 bytes.
 fn header(ty: &TensorType) -> Vec<u8> {
     const START: &[u8] = b"\x93NUMPY\x01\x00";
     let sizes = join(ty.shape.iter().map(|size| format!("{size},")), " ");
-    let descr = format!("<{}{}", kind(ty.dtype).to_str(), ty.dtype.size());
+    let descr = format!("<{}", code(ty.dtype));
     let fields = format!("{{'descr': '{descr}', 'fortran_order': False, 'shape': ({sizes}), }}");
     let length = (START.len() + 2 + fields.len() + 1).next_multiple_of(64) - START.len() - 2;
     let padded = format!("{fields:width$}\n", width = length - 1);
     [START, &(length as u16).to_le_bytes(), padded.as_bytes()].concat()
 }
 
-fn decode(mut bytes: &[u8]) -> Result<Tensor> {
-    ensure!(bytes.starts_with(b"\x93NUMPY"), "this is not a .npy file, as numpy.save writes");
-    let header = NpyHeader::from_reader(&mut bytes)
-        .map_err(|error| invalid!("the header is damaged: {error}"))?;
-    let unknown = || invalid!("the array holds {}, not plain numbers", header.dtype().descr());
-    let npyz::DType::Plain(descr) = header.dtype() else { return Err(unknown()) };
-    let matches = |dtype: &DType| {
-        *dtype != DType::BF16
-            && kind(*dtype) == descr.type_char()
-            && dtype.size() as u64 == descr.size_field()
+/// The header's `descr`, `fortran_order` and `shape`, and the data after it.
+fn split(file: &[u8]) -> Option<(&str, bool, Vec<usize>, &[u8])> {
+    let (length, rest) = match file.get(6..)? {
+        [1, _, a, b, rest @ ..] => (u32::from_le_bytes([*a, *b, 0, 0]), rest),
+        [2 | 3, _, a, b, c, d, rest @ ..] => (u32::from_le_bytes([*a, *b, *c, *d]), rest),
+        _ => return None,
     };
-    let dtype = DType::ALL.iter().copied().find(matches).ok_or_else(unknown)?;
-    let shape: Vec<_> =
-        header.shape().iter().map(|&size| usize::try_from(size).unwrap_or(usize::MAX)).collect();
+    let (header, data) = rest.split_at_checked(length as usize)?;
+    let header = std::str::from_utf8(header).ok()?;
+    let value = |key: &str| Some(header.split_once(key)?.1.split_once(':')?.1.trim_start());
+    let descr = value("descr")?.split(',').next()?.trim_matches(['\'', '"', ' ', '}', '\n']);
+    let order = value("fortran_order")?;
+    let is_fortran = ["False", "True"].iter().position(|word| order.starts_with(word))? == 1;
+    let sizes = value("shape")?.strip_prefix('(')?.split_once(')')?.0;
+    let sizes = sizes.split(',').map(str::trim).filter(|size| !size.is_empty());
+    Some((descr, is_fortran, sizes.map(|size| size.parse().ok()).collect::<Option<_>>()?, data))
+}
+
+fn decode(file: &[u8]) -> Result<Tensor> {
+    ensure!(file.starts_with(b"\x93NUMPY"), "this is not a .npy file, as numpy.save writes");
+    let (descr, is_fortran, shape, bytes) =
+        split(file).ok_or_else(|| invalid!("the header is damaged"))?;
+    let named = descr.trim_start_matches(['<', '>', '|', '=']);
+    let dtype =
+        DType::ALL.iter().copied().find(|&dtype| dtype != DType::BF16 && code(dtype) == named);
+    let dtype = dtype.ok_or_else(|| invalid!("the array holds `{descr}`, not plain numbers"))?;
     let stored = TensorView::from_bytes(dtype, &shape, bytes)?;
 
     let mut buffer = Buffer::zeroed(bytes.len())?;
-    if header.order() == Order::Fortran && !bytes.is_empty() {
+    if is_fortran && !bytes.is_empty() {
         let strides = ordered_strides(&shape, &(0..shape.len()).rev().collect::<Vec<_>>());
         poptile_kernels::copy(
             dtype,
@@ -80,7 +96,7 @@ fn decode(mut bytes: &[u8]) -> Result<Tensor> {
     } else {
         buffer.copy_from_slice(bytes);
     }
-    if descr.endianness() == Endianness::Big {
+    if descr.starts_with('>') {
         buffer.chunks_mut(dtype.size()).for_each(<[u8]>::reverse);
     }
     Tensor::from_shared(stored.ty().clone(), SharedBytes::new(buffer))

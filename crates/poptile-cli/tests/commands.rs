@@ -1,0 +1,140 @@
+//! The command line: its output, its files and its exit status.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use poptile::{Tensor, npy};
+
+/// Runs `poptile` in `folder`, with `@` standing for the folder of the example models.
+fn poptile(folder: &Path, line: &str) -> (i32, String, String) {
+    let models = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../examples/models/");
+    let arguments = line.split(' ').map(|word| word.replace('@', models.to_str().unwrap()));
+    let output = Command::new(env!("CARGO_BIN_EXE_poptile"))
+        .current_dir(folder)
+        .args(arguments)
+        .output()
+        .unwrap();
+    let text = |bytes| String::from_utf8(bytes).unwrap();
+    (output.status.code().unwrap(), text(output.stdout), text(output.stderr))
+}
+
+#[test]
+fn run_writes_pytorchs_outputs_and_a_report() {
+    let folder = tempfile::tempdir().unwrap();
+    let line =
+        "run @conv_block.pt --input @conv_block.input.npy --out a/b --repeat 3 --json --target mk1";
+    let (status, json, errors) = poptile(folder.path(), line);
+    assert_eq!((status, &*errors), (0, ""));
+
+    let expected =
+        Path::new(env!("CARGO_MANIFEST_DIR")).join("../../examples/models/conv_block.expected.npy");
+    let [ours, theirs] =
+        [folder.path().join("a/b/0.npy"), expected].map(|path| npy::read(path).unwrap());
+    assert_eq!(ours.ty(), theirs.ty());
+    assert!(ours.to_f64_vec().iter().zip(theirs.to_f64_vec()).all(|(a, b)| (a - b).abs() < 1e-5));
+
+    let report: serde_json::Value = serde_json::from_str(&json).unwrap();
+    let parts = ["compute", "exchange", "sync", "host_io"]
+        .map(|part| report["cycles"][part].as_u64().unwrap());
+    assert_eq!(report["cycles"]["total"], parts.iter().sum::<u64>());
+    for key in [
+        "/memory/max_tile_bytes",
+        "/memory/total_bytes",
+        "/tiles_used",
+        "/ipus",
+        "/compile_seconds",
+        "/run_seconds",
+        "/ops/0/cycles",
+    ] {
+        assert!(
+            report.pointer(key).and_then(|value| value.as_f64()).is_some_and(|value| value > 0.0),
+            "{key}"
+        );
+    }
+    let first = &report["ops"][0];
+    assert_eq!(
+        (&report["target"], &first["op"], &first["scope"]),
+        (&"mk1".into(), &"Conv".into(), &"conv".into())
+    );
+    assert!(first["source"].as_str().unwrap().contains(".py:"));
+}
+
+#[test]
+fn a_pt2_file_runs_on_its_samples_in_every_mode() {
+    for mode in ["tiles", "strict", "evaluate"] {
+        let (status, summary, _) = poptile(Path::new("."), &format!("run @mlp.pt2 --mode {mode}"));
+        assert!(
+            status == 0
+                && summary.starts_with("output   0: f32[")
+                && summary.contains("chip     mk2"),
+            "{summary}"
+        );
+    }
+}
+
+#[test]
+fn stage_text_runs_with_named_inputs_a_weights_file_and_a_target_file() {
+    let folder = tempfile::tempdir().unwrap();
+    let write = |name: &str, bytes: &[u8]| fs::write(folder.path().join(name), bytes).unwrap();
+    write("net.txt", b"ir { input %a: f32[2] input %b: f32[2] parameter %w: f32[] %d = Sub(%a, %b) %y = Mul(%d, %w) return %y }");
+    write("chip.toml", b"name = 'pair'\ntiles = 2");
+    let header = br#"{"w":{"dtype":"F32","shape":[],"data_offsets":[0,4]}}"#;
+    write(
+        "w.safetensors",
+        &[&(header.len() as u64).to_le_bytes()[..], header, &3f32.to_le_bytes()].concat(),
+    );
+    npy::write(folder.path().join("ones.npy"), &Tensor::new(&[2], &[1f32, 1.0]).unwrap()).unwrap();
+    npy::write(folder.path().join("n=2.npy"), &Tensor::new(&[2], &[5f32, 7.0]).unwrap()).unwrap();
+
+    let line = "run net.txt --input b=ones.npy --input n=2.npy --weights w.safetensors --target chip.toml --finest-split";
+    let (status, summary, errors) = poptile(folder.path(), line);
+    assert_eq!((status, &*errors), (0, ""));
+    assert!(
+        summary.starts_with("output   0: f32[2] = 12.0000 18.0000\nchip     pair, 2 tiles used"),
+        "{summary}"
+    );
+}
+
+#[test]
+fn show_prints_each_stage_without_input_values() {
+    for stage in ["aten", "functional", "ir", "optimized", "tiles", "profile"] {
+        let (status, text, _) =
+            poptile(Path::new("."), &format!("show @conv_block.pt --stage {stage}"));
+        assert!(status == 0 && text.lines().any(|line| line.starts_with(stage)), "{text}");
+    }
+}
+
+#[test]
+fn a_wrong_call_exits_with_2_and_a_failure_with_1() {
+    let cases = [
+        ("show @mlp.pt2 --stage tile", 2, "the stages are aten, functional"),
+        ("run @mlp.pt2 --target mk3", 2, "the chips are mk1, mk2, bow and c600"),
+        ("run @mlp.pt2 --repeat 0", 2, "--repeat"),
+        (
+            "run @mlp.pt2 --input y=@mlp.input.npy",
+            2,
+            "there is no input `y`; the model's inputs are: x",
+        ),
+        ("run @mlp.pt2 --input @mlp.input.npy --input @mlp.input.npy", 2, "too many inputs"),
+        ("run @conv_block.pt", 2, "give them with --input"),
+        ("show @mlp.pt2 --stage ir --shape 2,3", 2, "as in 1x3x224x224"),
+        (
+            "show @mlp.pt2 --stage ir --shape x=7x7:f16",
+            1,
+            "is f16[7,7], but the model was exported for",
+        ),
+        ("run @mlp.pt2 --input @conv_block.input.npy", 1, "but the model was exported for"),
+        ("run absent.pt2", 1, "absent.pt2: "),
+        ("run @mlp.pt2 --target absent.toml", 1, "absent.toml: "),
+        ("run @mlp.pt2 --weights @mlp.input.npy", 1, "not a safetensors file"),
+        ("run @mlp.pt2 --ipus 2", 1, "not supported yet"),
+    ];
+    for (line, expected, message) in cases {
+        let (status, output, errors) = poptile(Path::new("."), line);
+        assert!(
+            status == expected && output.is_empty() && errors.contains(message),
+            "{line}: {status} {errors}"
+        );
+    }
+}

@@ -1,0 +1,191 @@
+//! The tile program is what runs: damage to it, or to tile memory, is refused or shows.
+
+use std::sync::Arc;
+
+use poptile::{Target, Tensor};
+use poptile_graph::{Monitor, Weights};
+use poptile_ipu::{Action, Contents, Program, VariableId, verify};
+use poptile_sim::{Machine, Mode, Simulator};
+
+use crate::tensor;
+
+const LAYER: &str = "ir {
+    input %x: f32[4,6]
+    parameter %w: f32[8,6]
+    parameter %b: f32[8]
+    %y = Linear(%x, %w, %b) @fc
+    %z = Relu(%y) @act
+    return %z
+}";
+
+/// The layer, cut finely over eight of the chip's sixteen tiles or more.
+fn program() -> Program {
+    let optimized =
+        poptile_ir::optimize(&poptile_graph::text::parse(LAYER).unwrap(), &Monitor::default())
+            .unwrap();
+    let options = poptile_lower::Options {
+        target: Target::from_toml("tiles = 16").unwrap(),
+        finest_split: true,
+    };
+    let mut program = Program::clone(
+        &poptile_lower::lower(&optimized.main, &options, &Monitor::default()).unwrap(),
+    );
+    // Room to move a variable to, without leaving the chip.
+    program.target.tiles += 1;
+    program
+}
+
+fn machine(program: Program) -> Machine {
+    let weights = Weights::from([
+        ("w".into(), tensor(&[8, 6], |i| i as f32)),
+        ("b".into(), tensor(&[8], |_| 1.0)),
+    ]);
+    Machine::new(
+        Arc::new(Simulator::new(Arc::new(verify(program).unwrap()))),
+        &weights,
+        &Monitor::default(),
+    )
+    .unwrap()
+}
+
+fn run(machine: &mut Machine, mode: Mode) -> Tensor {
+    let x = tensor(&[4, 6], |i| 1.0 + i as f32);
+    machine.run(&[x.view()], mode, &Monitor::default()).unwrap().remove(0)
+}
+
+fn right_answer() -> Tensor {
+    tensor(&[4, 8], |i| {
+        (0..6).map(|k| ((i / 8 * 6 + k + 1) * (i % 8 * 6 + k)) as f32).sum::<f32>() + 1.0
+    })
+}
+
+fn refusal(program: Program) -> String {
+    verify(program).unwrap_err().to_string()
+}
+
+/// The inputs and output of each compute step.
+fn operands(program: &Program) -> Vec<(Vec<VariableId>, VariableId)> {
+    let computes = program.steps.iter().filter(|step| matches!(step.action, Action::Compute(_)));
+    computes.map(|step| (step.action.reads(), step.action.writes()[0])).collect()
+}
+
+#[test]
+fn the_undamaged_program_is_right() {
+    for mode in [Mode::Tiles, Mode::Strict] {
+        assert_eq!(run(&mut machine(program()), mode), right_answer());
+    }
+}
+
+#[test]
+fn dropping_any_exchange_is_refused() {
+    let steps = program().steps;
+    let exchanges: Vec<_> =
+        (0..steps.len()).filter(|&at| matches!(steps[at].action, Action::Exchange(_))).collect();
+    assert!(exchanges.len() >= 3);
+    for at in exchanges {
+        let mut damaged = program();
+        damaged.steps.remove(at);
+        assert!(refusal(damaged).contains("is read before it is written"));
+    }
+}
+
+#[test]
+fn overlapping_a_result_with_any_live_operand_is_refused() {
+    for (inputs, output) in operands(&program()) {
+        for input in inputs {
+            let mut damaged = program();
+            damaged[output].address = damaged[input].address;
+            let message = refusal(damaged);
+            assert!(
+                message.contains("overlap") || message.contains("among the resident"),
+                "{message}"
+            );
+        }
+    }
+}
+
+#[test]
+fn overlapping_two_weights_is_refused() {
+    let mut damaged = program();
+    for variable in damaged.variables.iter_mut().filter(|variable| variable.name == "b") {
+        variable.address = 0;
+    }
+    let tiles =
+        damaged.variables.iter().find(|variable| variable.name == "w").unwrap().layout.first_tile;
+    damaged.variables.iter_mut().find(|variable| variable.name == "b").unwrap().layout.first_tile =
+        tiles;
+    assert!(refusal(damaged).contains("are both live, and overlap"));
+}
+
+#[test]
+fn pointing_any_vertex_at_another_tile_is_refused() {
+    for (inputs, output) in operands(&program()) {
+        for operand in inputs.into_iter().chain([output]) {
+            let mut damaged = program();
+            damaged[operand].layout.first_tile += 1;
+            assert!(refusal(damaged).contains("is not on its own tile"));
+        }
+    }
+}
+
+#[test]
+fn a_variable_beyond_the_tile_or_a_copy_beyond_a_variable_is_refused() {
+    let mut damaged = program();
+    damaged.variables[0].address = damaged.target.bytes_per_tile;
+    assert!(refusal(damaged).contains("ends beyond the tile"));
+
+    let mut damaged = program();
+    let Some(Action::StreamOut { transfer, .. }) =
+        damaged.steps.last_mut().map(|step| &mut step.action)
+    else {
+        panic!()
+    };
+    transfer.mapping.from += 1;
+    assert!(refusal(damaged).contains("out of bounds"));
+}
+
+#[test]
+fn an_exchange_that_sends_the_wrong_elements_gives_wrong_numbers() {
+    let mut damaged = program();
+    let mut exchanges = damaged.steps.iter_mut().filter_map(|step| match &mut step.action {
+        Action::Exchange(deliveries) => Some(deliveries),
+        _ => None,
+    });
+    exchanges.next().unwrap()[0].transfers[0].mapping.axes[0].from = 0;
+    assert_ne!(run(&mut machine(damaged), Mode::Tiles), right_answer());
+}
+
+#[test]
+fn strict_mode_shows_elements_that_no_exchange_wrote() {
+    let mut damaged = program();
+    let mut exchanges = damaged.steps.iter_mut().filter_map(|step| match &mut step.action {
+        Action::Exchange(deliveries) => Some(deliveries),
+        _ => None,
+    });
+    // The first half twice: as many elements as before, which is all that the verifier counts.
+    let transfers = &mut exchanges.next().unwrap()[0].transfers;
+    transfers[0].mapping.axes[0].size /= 2;
+    transfers.push(transfers[0].clone());
+    assert!(
+        run(&mut machine(damaged), Mode::Strict).to_f64_vec().iter().any(|value| value.is_nan())
+    );
+}
+
+#[test]
+fn changing_a_byte_of_a_weight_in_tile_memory_changes_the_output() {
+    let program = program();
+    let is_weight =
+        |contents: &Contents| matches!(contents, Contents::Weight(port, _) if port.name == "w");
+    let weight =
+        program.variables.iter().find(|variable| is_weight(&variable.contents)).unwrap().clone();
+    let mut machine = machine(program);
+    // The first element is w[0,0] = 0. With this top byte it is 2.
+    machine.tile_memory(weight.layout.first_tile, weight.addresses()).unwrap()[3] = 0x40;
+
+    let before = right_answer().to_f64_vec();
+    let expected = tensor(&[4, 8], |i| {
+        before[i] as f32 + if i % 8 == 0 { 2.0 * (1 + i / 8 * 6) as f32 } else { 0.0 }
+    });
+    assert_eq!(run(&mut machine, Mode::Tiles), expected);
+    assert_eq!(machine.download("w").unwrap().unwrap().to_f64_vec()[0], 2.0);
+}

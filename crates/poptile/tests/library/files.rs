@@ -1,0 +1,77 @@
+//! Reading and writing files.
+
+use std::fs;
+
+use poptile::{DType, Model, Options, Stage, Tensor, npy};
+
+use crate::{example, tensor};
+
+/// A version 1 file, laid out as NumPy's format specification says.
+fn npy_file(descr: &str, fortran: &str, shape: &str, data: &[u8]) -> tempfile::NamedTempFile {
+    let header =
+        format!("{{'descr': '{descr}', 'fortran_order': {fortran}, 'shape': {shape}, }}\n");
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(
+        &file,
+        [b"\x93NUMPY\x01\x00", &(header.len() as u16).to_le_bytes()[..], header.as_bytes(), data]
+            .concat(),
+    )
+    .unwrap();
+    file
+}
+
+#[test]
+fn an_array_may_be_big_endian_and_in_fortran_order() {
+    let file = npy_file(">i2", "True", "(2, 3)", &[0, 1, 0, 4, 0, 2, 0, 5, 0, 3, 1, 0]);
+    assert_eq!(npy::read(&file).unwrap(), Tensor::new(&[2, 3], &[1i16, 2, 3, 4, 5, 256]).unwrap());
+}
+
+#[test]
+fn a_written_array_reads_back_in_every_dtype() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    for &dtype in DType::ALL.iter().filter(|&&dtype| dtype != DType::BF16) {
+        for shape in [&[][..], &[0, 2], &[3], &[2, 1, 2]] {
+            let bytes: Vec<_> =
+                (0..shape.iter().product::<usize>() * dtype.size()).map(|i| i as u8 % 2).collect();
+            let array = Tensor::from_bytes(dtype, shape, &bytes).unwrap();
+            npy::write(&file, &array).unwrap();
+            assert_eq!(npy::read(&file).unwrap(), array);
+        }
+    }
+    npy::write(&file, &Tensor::new(&[], &[poptile::bf16::from_f32(1.5)]).unwrap()).unwrap();
+    assert_eq!(npy::read(&file).unwrap(), tensor(&[], |_| 1.5));
+}
+
+#[test]
+fn a_bad_array_is_refused_with_its_cause() {
+    let message = |descr, shape, data: &[u8]| {
+        npy::read(npy_file(descr, "False", shape, data)).unwrap_err().to_string()
+    };
+    assert!(message("<f4", "(3,)", &[0; 8]).contains("takes 12 bytes, but got 8"));
+    assert!(message("<c8", "(1,)", &[0; 8]).contains("not plain numbers"));
+    assert!(message("|O", "(1,)", &[0; 8]).contains("not plain numbers"));
+    assert!(message("<f4", "(4294967296, 4294967296, 2)", &[]).contains("2^48"));
+    assert!(npy::read(example("mlp.pt2")).unwrap_err().to_string().contains("not a .npy file"));
+}
+
+#[test]
+fn a_file_that_is_no_model_is_refused_with_its_path() {
+    let error = Model::load(example("mlp.input.npy")).unwrap_err().to_string();
+    assert!(error.contains("mlp.input.npy: this is not a .pt file"), "{error}");
+    assert!(matches!(Model::load(example("absent.pt2")), Err(poptile::Error::Io { .. })));
+    assert_eq!(Model::from_bytes("").unwrap_err().to_string(), "the file is empty");
+}
+
+#[test]
+fn the_text_of_a_graph_stage_compiles_to_the_same_tiles() {
+    for file in ["mlp.pt2", "conv_block.pt", "attention.pt2"] {
+        let original = Model::load(example(file)).unwrap().compile(&Options::new()).unwrap();
+        for stage in [Stage::Aten, Stage::Functional, Stage::Ir] {
+            let again = Model::from_bytes(original.stage(stage)).unwrap();
+            assert_eq!(
+                again.stage(Stage::Tiles, &Options::new()).unwrap(),
+                original.stage(Stage::Tiles)
+            );
+        }
+    }
+}

@@ -1,0 +1,35 @@
+//! The library as its users see it, and the simulator's honesty. None of this needs Python.
+
+mod compiling;
+mod damage;
+mod files;
+mod sessions;
+
+use std::path::{Path, PathBuf};
+
+use poptile::{Model, Options, Target, Tensor};
+
+fn example(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../examples/models").join(name)
+}
+
+fn model(text: &str) -> Model {
+    Model::from_bytes(text).unwrap()
+}
+
+fn chip(toml: &str) -> Options {
+    Options::new().target(Target::from_toml(toml).unwrap())
+}
+
+/// An `f32` tensor whose element at each row-major position is given by `value`.
+fn tensor(shape: &[usize], value: impl Fn(usize) -> f32) -> Tensor {
+    Tensor::new(shape, &(0..shape.iter().product()).map(value).collect::<Vec<_>>()).unwrap()
+}
+
+#[track_caller]
+fn assert_close(actual: &Tensor, expected: &Tensor) {
+    let mut pairs = actual.to_f64_vec().into_iter().zip(expected.to_f64_vec());
+    let is_close =
+        actual.ty() == expected.ty() && pairs.all(|(a, e)| (a - e).abs() <= 1e-5 * (1.0 + e.abs()));
+    assert!(is_close, "{actual:?} is not {expected:?}");
+}
