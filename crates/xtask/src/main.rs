@@ -1,0 +1,164 @@
+//! `cargo xtask`: the tests, lints and benchmarks, each with the set-up that it needs.
+
+mod python;
+mod snapshots;
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use clap::Parser;
+
+use crate::python::Python;
+
+/// The features that need PyTorch: the tracer, and the tests on files that PyTorch writes.
+const FEATURES: &str = "--features=poptile/tch,poptile/pytorch-tests";
+
+const SMALL_MODELS: [&str; 2] = ["resnet18", "minilm"];
+const ALL_MODELS: [&str; 4] = ["resnet18", "resnet50", "minilm", "bert"];
+
+/// Poptile's tests, lints and benchmarks. Each sets up the Python environment that it needs.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Run every test, and fail on a changed or orphaned snapshot
+    Test {
+        /// Write changed snapshots and delete orphaned ones. Read the diff before committing it
+        #[arg(long)]
+        accept: bool,
+    },
+    /// Run rustfmt, clippy, rustdoc, ruff and mypy
+    Lint,
+    /// Compare all the pretrained models with PyTorch, the large ones too
+    Models,
+    /// Measure compile time, run time and memory against PyTorch
+    Bench {
+        /// The models to measure; all by default
+        #[arg(value_parser = ALL_MODELS)]
+        models: Vec<String>,
+    },
+    /// Run cargo with libtorch and the tests' files, as in `torch run --features tch --example trace`
+    Torch {
+        #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<OsString>,
+    },
+}
+
+fn main() -> Result<()> {
+    let task = Task::parse();
+    let python = Python::set_up()?;
+    match task {
+        Task::Test { accept } => test(&python, accept),
+        Task::Lint => lint(&python),
+        Task::Models => {
+            let mut cargo = python.cargo();
+            cargo.env(
+                "POPTILE_PRETRAINED",
+                std::env::join_paths(pretrained(&python, &ALL_MODELS)?)?,
+            );
+            cargo.args([
+                "test",
+                "--release",
+                "--package=poptile",
+                "--features=pytorch-tests",
+                "--test=pytorch",
+            ]);
+            run(cargo.args(["--", "--nocapture", "pretrained"]))
+        }
+        Task::Bench { models } => bench(&python, &models),
+        Task::Torch { arguments } => {
+            let mut cargo =
+                if arguments[0] == "test" { cargo_for_tests(&python)? } else { python.cargo() };
+            run(cargo.args(arguments))
+        }
+    }
+}
+
+fn test(python: &Python, accept: bool) -> Result<()> {
+    let references = tempfile::NamedTempFile::new()?;
+    run(cargo_for_tests(python)?
+        .args(["test", "--workspace", "--locked", "--no-fail-fast", FEATURES])
+        .env("INSTA_UPDATE", if accept { "always" } else { "no" })
+        .env("INSTA_SNAPSHOT_REFERENCES_FILE", references.path()))?;
+    snapshots::check_orphans(references.path(), accept)?;
+    for example in ["embed", "stages", "trace"] {
+        let mut cargo = python.cargo();
+        cargo.args(["run", "--quiet", FEATURES, "--example", example]);
+        run(cargo.stdout(std::process::Stdio::null()))?;
+    }
+    Ok(())
+}
+
+/// Cargo, with the files that PyTorch writes for the tests.
+fn cargo_for_tests(python: &Python) -> Result<Command> {
+    let mut cargo = python.cargo();
+    cargo.env("POPTILE_OP_CASES", python.generate("cases", &["op_cases.py", "cases"], &[])?);
+    cargo.env("POPTILE_PRETRAINED", std::env::join_paths(pretrained(python, &SMALL_MODELS)?)?);
+    Ok(cargo)
+}
+
+/// The folder of each model's files.
+fn pretrained(python: &Python, names: &[&str]) -> Result<Vec<PathBuf>> {
+    names
+        .iter()
+        .map(|name| Ok(python.generate(name, &["pretrained.py"], &[name])?.join(name)))
+        .collect()
+}
+
+fn lint(python: &Python) -> Result<()> {
+    run(python.cargo().args(["fmt", "--all", "--check"]))?;
+    run(python.cargo().args([
+        "clippy",
+        "--workspace",
+        "--locked",
+        "--all-targets",
+        FEATURES,
+        "--",
+        "--deny=warnings",
+    ]))?;
+    run(python
+        .cargo()
+        .args(["doc", "--no-deps", FEATURES])
+        .env("RUSTDOCFLAGS", "--deny=warnings"))?;
+    run(python.command().args(["-m", "ruff", "check"]))?;
+    run(python.command().args(["-m", "ruff", "format", "--check"]))?;
+    run(python.command().args(["-m", "mypy"]))
+}
+
+fn bench(python: &Python, models: &[String]) -> Result<()> {
+    let names: Vec<_> = ALL_MODELS
+        .into_iter()
+        .filter(|name| models.is_empty() || models.iter().any(|m| m == name))
+        .collect();
+    let folders = pretrained(python, &names)?;
+    run(python.cargo().args(["build", "--release", "--package=poptile-cli"]))?;
+    let target =
+        std::env::var_os("CARGO_TARGET_DIR").map_or_else(|| "target".into(), PathBuf::from);
+    let poptile = root().join(target).join("release/poptile");
+    run(python
+        .command()
+        .arg("python/benchmarks/compare.py")
+        .arg("--poptile")
+        .arg(poptile)
+        .args(folders))
+}
+
+/// The top of the repository.
+fn root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .ancestors()
+        .nth(2)
+        .expect("this crate is two folders down")
+}
+
+/// Runs a command from the top of the repository, and fails if it does.
+fn run(command: &mut Command) -> Result<()> {
+    let words = [command.get_program()].into_iter().chain(command.get_args());
+    let line = words.map(|word| word.to_string_lossy()).collect::<Vec<_>>().join(" ");
+    eprintln!("$ {line}");
+    let status =
+        command.current_dir(root()).status().with_context(|| format!("cannot start `{line}`"))?;
+    ensure!(status.success(), "`{line}` failed ({status})");
+    Ok(())
+}
