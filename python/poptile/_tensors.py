@@ -1,0 +1,74 @@
+"""Tensors on their way to and from the native module. Contiguous ones are never copied."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from poptile._errors import Error
+
+if TYPE_CHECKING:
+    from poptile import _native
+
+DTYPE_NAMES: dict[torch.dtype, str] = {
+    torch.bool: "bool",
+    torch.uint8: "u8",
+    torch.uint16: "u16",
+    torch.uint32: "u32",
+    torch.uint64: "u64",
+    torch.int8: "i8",
+    torch.int16: "i16",
+    torch.int32: "i32",
+    torch.int64: "i64",
+    torch.float16: "f16",
+    torch.bfloat16: "bf16",
+    torch.float32: "f32",
+    torch.float64: "f64",
+}
+DTYPES: dict[str, torch.dtype] = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    """The name that stage text gives to `dtype`."""
+    try:
+        return DTYPE_NAMES[dtype]
+    except KeyError:
+        raise Error(
+            f"the dtype {dtype} is not supported; no complex, quantized or 8-bit float is"
+        ) from None
+
+
+def to_native(tensor: Tensor) -> tuple[str, Sequence[int], memoryview]:
+    """The dtype, shape and row-major bytes of `tensor`. The bytes keep their tensor alive."""
+    name = dtype_name(tensor.dtype)
+    if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_nested:
+        kind = "nested" if tensor.is_nested else tensor.layout
+        raise Error(f"a tensor must be dense and on the CPU, but is {kind} on {tensor.device}")
+    if tensor.is_neg() or not tensor.is_contiguous():
+        tensor = tensor.detach().resolve_neg().contiguous()
+    size = tensor.nbytes
+    if size == 0:
+        return name, tensor.shape, memoryview(b"")
+    # A subclass that wraps other tensors, and a tensor whose storage was freed, have no bytes.
+    end = size + int(tensor.storage_offset()) * tensor.itemsize
+    storage = tensor.untyped_storage()
+    if storage.device.type != "cpu" or storage.nbytes() < end or not tensor.data_ptr():
+        raise Error(f"a {type(tensor).__name__} of shape {list(tensor.shape)} holds no data")
+    # Unlike `Tensor.numpy`, this needs no NumPy, takes every dtype and leaves the storage resizable.
+    elements = (ctypes.c_ubyte * size).from_address(tensor.data_ptr())
+    elements.storage = storage  # type: ignore[attr-defined]
+    return name, tensor.shape, memoryview(elements).cast("B")
+
+
+def from_native(array: _native.Array) -> Tensor:
+    """A tensor that owns the memory of `array`."""
+    dtype, shape = DTYPES[array.dtype], array.shape
+    if 0 in shape:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    flat = torch.frombuffer(array, dtype=dtype)
+    # Reshaped in place rather than viewed, so that the result is no view of a hidden tensor.
+    return flat if len(shape) == 1 else flat.resize_(shape)
