@@ -58,7 +58,7 @@ def to_native(tensor: Tensor) -> tuple[str, Sequence[int], memoryview]:
     storage = tensor.untyped_storage()
     if storage.device.type != "cpu" or storage.nbytes() < end or not tensor.data_ptr():
         raise Error(f"a {type(tensor).__name__} of shape {list(tensor.shape)} holds no data")
-    # Unlike `Tensor.numpy`, this needs no NumPy, takes every dtype and leaves the storage resizable.
+    # Unlike `Tensor.numpy`, this needs no NumPy, takes any dtype and leaves the storage resizable.
     elements = (ctypes.c_ubyte * size).from_address(tensor.data_ptr())
     elements.storage = storage  # type: ignore[attr-defined]
     return name, tensor.shape, memoryview(elements).cast("B")

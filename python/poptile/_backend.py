@@ -1,0 +1,201 @@
+"""The back end for `torch.compile(model, backend="poptile")`.
+
+Dynamo hands over a graph whose arguments are the model's inputs, its weights, and sizes and numbers
+that may vary. The graph is compiled once for each set of types and numbers. Weights stay on the
+device, and are uploaded again when their bytes change.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, fx, nn
+
+import poptile
+from poptile._backend_views import Views
+from poptile._capture.nests import join, split
+from poptile._capture.places import is_library, source_line
+from poptile._capture.tracer import Tracer, active
+from poptile._errors import Error
+from poptile._tensors import to_native
+
+# Bytes compared at a time: few enough for their copy to stay in the cache.
+_CHUNK = 1 << 16
+
+
+def backend(
+    graph_module: fx.GraphModule, example_inputs: Sequence[object], **settings: Any
+) -> Callable[..., Any]:
+    """`torch.compile(..., options={"options": poptile.Options()})` sets the executors' options."""
+    given = dict(settings.pop("options", None) or {})
+    options = given.pop("options", None)
+    if unknown := sorted([*settings, *given]):
+        raise Error(
+            f"the poptile back end does not take {', '.join(unknown)}; its one setting is "
+            'options={"options": poptile.Options()}'
+        )
+    if options is not None and not isinstance(options, poptile.Options):
+        raise Error(f"the option `options` must be a poptile.Options, not {options!r}")
+    if options is not None and options.device_iterations != 1:
+        raise Error(
+            "torch.compile fixes the batch that a graph sees, so deviceIterations must be 1"
+        )
+    return _Compiled(graph_module, options)
+
+
+class _Compiled:
+    def __init__(self, graph: fx.GraphModule, options: poptile.Options | None) -> None:
+        self._graph = graph
+        self._options = options
+        self._nodes = [node for node in graph.graph.nodes if node.op == "placeholder"]
+        self._numbers = {at for at, node in enumerate(self._nodes) if _is_number(node)}
+        self._programs: dict[Hashable, _Program] = {}
+
+    def __call__(self, *arguments: Any) -> Any:
+        # `repr` tells 1 from 1.0 and 0.0 from -0.0, and makes NaN equal to itself.
+        key = tuple(
+            (x.dtype, x.shape, x.stride(), at in self._numbers and repr(x.item()))
+            if isinstance(x, Tensor)
+            else repr(x)
+            for at, x in enumerate(arguments)
+        )
+        if key not in self._programs:
+            model = _Model(self._graph, self._nodes, arguments, self._numbers)
+            views = Views(self._graph, arguments, self._numbers)
+            self._programs[key] = _Program(model, views, self._options)
+        with torch.no_grad():
+            returned = self._programs[key](arguments)
+        sources = [x for x in arguments if isinstance(x, Tensor) and x.requires_grad]
+        if not sources or not torch.is_grad_enabled():
+            return returned
+        outputs, structure = split(returned)
+        return join([_without_gradient(output, sources) for output in outputs], structure)
+
+
+class _Model(nn.Module):
+    """Dynamo's graph as a module that owns copies of the weights, and takes the other tensors."""
+
+    def __init__(
+        self,
+        graph: fx.GraphModule,
+        nodes: Sequence[fx.Node],
+        arguments: Sequence[Any],
+        numbers: set[int],
+    ) -> None:
+        super().__init__()
+        self._graph = graph
+        self._count = len(arguments)
+        self._fixed: dict[int, object] = {}
+        # Each of these holds positions among the graph's arguments.
+        self.data: list[int] = []
+        self.weight_names: dict[int, str] = {}
+        self.written: list[int] = []
+        for at, (node, argument) in enumerate(zip(nodes, arguments, strict=True)):
+            if not isinstance(argument, Tensor):
+                self._fixed[at] = argument
+            elif at in numbers:
+                self._fixed[at] = argument.detach().clone()
+            elif isinstance(argument, nn.Parameter) or "_buffers_" in node.name:
+                self.weight_names[at] = node.name
+                self.register_buffer(node.name, argument.detach().clone())
+            else:
+                self.data.append(at)
+
+    def forward(self, *data: Tensor) -> Any:
+        tracer = active()
+        assert tracer is not None, "only an executor calls this"
+        weights = {at: self.get_buffer(name) for at, name in self.weight_names.items()}
+        arguments = self._fixed | weights | dict(zip(self.data, data, strict=True))
+        returned = _Replay(self._graph, tracer).run(*(arguments[at] for at in range(self._count)))
+        self.written.extend(at for at, weight in weights.items() if tracer.is_written(weight))
+        return returned
+
+
+class _Program:
+    """An executor, whose weights follow those that it is called with."""
+
+    def __init__(self, model: _Model, views: Views, options: poptile.Options | None) -> None:
+        self._model = model
+        self._views = views
+        self._executor = poptile.inferenceModel(model, options)
+
+    def __call__(self, arguments: Sequence[Any]) -> Any:
+        model, executor = self._model, self._executor
+        data = [arguments[at] for at in model.data]
+        is_stale = False
+        for at, name in model.weight_names.items():
+            # Version counters miss writes through `.data`, so the bytes are compared.
+            if not _same_bytes(copy := model.get_buffer(name), arguments[at]):
+                copy.copy_(arguments[at])
+                is_stale = True
+        if is_stale and executor.isCompiled():
+            executor.copyWeightsToDevice()
+        returned = executor(*data)
+        if model.written:
+            executor.copyWeightsToHost()
+            for at in model.written:
+                arguments[at].copy_(model.get_buffer(model.weight_names[at]))
+        return self._views.restore(returned, arguments)
+
+
+class _Replay(fx.Interpreter):
+    """Runs the graph, with each op at the place where Dynamo found it."""
+
+    def __init__(self, graph: fx.GraphModule, tracer: Tracer) -> None:
+        super().__init__(graph)
+        self.extra_traceback = False
+        self._tracer = tracer
+
+    def run_node(self, n: fx.Node) -> Any:
+        with self._tracer.places.fixed(_module_path(n.meta), _line(n.meta)):
+            return super().run_node(n)
+
+
+class _NoGradient(torch.autograd.Function):
+    """Links an output to the tensors that need gradients, so that asking for them is an error."""
+
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, *sources: Tensor) -> Tensor:
+        return output.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> NoReturn:
+        raise Error(
+            'torch.compile(backend="poptile") runs inference only, so its results have no '
+            "gradients; detach them, or train the model without it"
+        )
+
+
+def _without_gradient(output: Tensor, sources: Sequence[Tensor]) -> Tensor:
+    return _NoGradient.apply(output, *sources) if output.is_floating_point() else output
+
+
+def _is_number(node: fx.Node) -> bool:
+    """Whether the graph reads the argument with `item`, as it does a float that has varied."""
+    return any(user.op == "call_method" and user.target == "item" for user in node.users)
+
+
+def _same_bytes(a: Tensor, b: Tensor) -> bool:
+    left, right = to_native(a)[2], to_native(b)[2]
+    # A bytearray compares with `memcmp`, and a memoryview element by element.
+    chunks = (slice(at, at + _CHUNK) for at in range(0, len(left), _CHUNK))
+    return all(bytearray(left[chunk]) == right[chunk] for chunk in chunks)
+
+
+def _module_path(meta: Mapping[str, Any]) -> str:
+    """`layers.0` for Dynamo's `L['self'].layers[0]` or `L['self']._modules['layers'].0`."""
+    stack = meta.get("nn_module_stack")
+    if not stack:
+        return ""
+    source, _ = list(stack.values())[-1]
+    words = re.findall(r"\w+", source.partition("]")[2])
+    return ".".join(word for word in words if word != "_modules")
+
+
+def _line(meta: Mapping[str, Any]) -> str:
+    frames = re.findall(r'File "(.*)", line (\d+)', meta.get("stack_trace") or "")
+    frames = [frame for frame in frames if not is_library(frame[0])] or frames
+    return source_line(frames[-1][0], int(frames[-1][1])) if frames else ""

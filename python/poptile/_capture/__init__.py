@@ -1,0 +1,10 @@
+"""Turns a module into the `aten` graph, by running its `forward` on stand-ins.
+
+A stand-in is a fake tensor: it has a dtype, a shape and the CPU's strides, but no elements. So no
+arithmetic runs here, and no value can reach Python unnoticed. Ops are recorded as they are called;
+every rewrite is left to the compiler.
+"""
+
+from poptile._capture.run import Capture, InputSpec, capture
+
+__all__ = ["Capture", "InputSpec", "capture"]

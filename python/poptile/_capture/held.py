@@ -1,0 +1,205 @@
+"""The real tensors that a model holds: its weights, and those that `forward` closes over."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from poptile._capture.stand_ins import StandIns, is_stand_in, on_host
+from poptile._errors import Error
+from poptile._logging import logger
+from poptile._tensors import to_native
+
+
+@dataclass(eq=False)
+class Held:
+    """A real tensor and its stand-in."""
+
+    name: str
+    kind: Literal["parameter", "buffer", "closed over", "made in forward"]
+    tensor: Tensor
+    stand_in: Tensor
+    is_used: bool = False
+
+    @property
+    def is_weight(self) -> bool:
+        return self.kind in ("parameter", "buffer")
+
+
+@dataclass(frozen=True)
+class Slot:
+    """An entry of a module's table of parameters or buffers. Tied weights have several."""
+
+    path: str
+    table: dict[str, Any]
+    key: str
+    held: Held | None
+
+
+class HeldTensors:
+    """Gives each real tensor one stand-in and one name, however it is reached."""
+
+    def __init__(self, root: nn.Module, stand_ins: StandIns) -> None:
+        self.root = root
+        self.slots: list[Slot] = []
+        self.weights: dict[str, Callable[[], Tensor]] = {}
+        self._stand_ins = stand_ins
+        self._all: list[Held] = []
+        self._by_id: dict[int, Held] = {}
+        self._names: set[str] = set()
+        # Tensors that are plain attributes of modules, by path.
+        self._attributes: dict[str, tuple[nn.Module, str, Tensor]] = {}
+        self._find_weights()
+
+    def get(self, tensor: Tensor) -> Held | None:
+        """The entry of a real tensor or of its stand-in, if there is one."""
+        return self._by_id.get(id(tensor))
+
+    def stand_in(self, tensor: Tensor) -> Tensor:
+        """`tensor` if it is a stand-in, and else the one that stands for it."""
+        if is_stand_in(tensor):
+            return tensor
+        held = self.get(tensor)
+        if held is None:
+            paths = (path for path, (_, _, found) in self._attributes.items() if found is tensor)
+            held = self._add(self.unique(next(paths, "constant")), "closed over", tensor)
+        return held.stand_in
+
+    def lift(self, tensor: Tensor) -> Tensor:
+        """The stand-in for a tensor that `forward` has just made from Python's or NumPy's data."""
+        return self._add(self.unique("constant"), "made in forward", tensor).stand_in
+
+    def install(self, replace: Callable[[Tensor], Tensor]) -> None:
+        """Puts the replacement of each weight into the module."""
+        for slot in self.slots:
+            # TorchScript keeps its tables in C++. Its weights are replaced as ops read them.
+            if slot.held is not None and isinstance(slot.table, dict):
+                slot.table[slot.key] = replace(slot.held.tensor)
+
+    def use(self, held: Held) -> None:
+        """Makes `held` one of the graph's weights."""
+        if held.is_weight:
+            self.weights[held.name] = partial(_look_up, self.root, held.name)
+        else:
+            to_native(held.tensor)
+            copy = held.tensor.detach().clone(memory_format=torch.contiguous_format)
+            self.weights[held.name] = lambda: copy
+
+    def unique(self, name: str) -> str:
+        """Takes `name`, with a number after it if it is taken."""
+        numbered = (f"{name}_{number}" for number in itertools.count(1))
+        name = next(n for n in itertools.chain([name], numbered) if n not in self._names)
+        self._names.add(name)
+        return name
+
+    def check_writes(self, is_written: Callable[[Tensor], bool]) -> None:
+        """The graph keeps tensors apart, so no write may show that two of them share memory."""
+        used = [held for held in self._all if held.is_used]
+        for held in filter(lambda held: is_written(held.stand_in), used):
+            start, end = _extent(held.tensor)
+            for other in used:
+                other_start, other_end = _extent(other.tensor)
+                if other is not held and max(start, other_start) < min(end, other_end):
+                    raise Error(
+                        f"forward writes to `{held.name}`, which shares memory with "
+                        f"`{other.name}`; clone one of them, or take the view within forward"
+                    )
+        for path, (module, key, tensor) in self._attributes.items():
+            attribute = self.get(tensor)
+            if attribute is None or attribute.is_weight or not attribute.is_used:
+                continue
+            if is_written(attribute.stand_in) or vars(module).get(key) is not tensor:
+                logger.warning(
+                    "forward changes `%s`, a plain attribute, which starts each call from its "
+                    "value at compile time; use register_buffer to keep the change",
+                    path,
+                )
+
+    def _find_weights(self) -> None:
+        by_elements: dict[Hashable, Held] = {}
+        # A tied weight takes its first name, as in `named_parameters`.
+        for path, kind, table, key in tables(self.root):
+            tensor, held = table[key], None
+            if tensor is not None:
+                _check_weight(path, tensor)
+                identity = _elements(tensor)
+                if identity not in by_elements:
+                    by_elements[identity] = self._add(self.unique(path), kind, tensor)
+                held = self._by_id[id(tensor)] = by_elements[identity]
+            self.slots.append(Slot(path, table, key, held))
+        for prefix, module in self.root.named_modules():
+            for key, value in vars(module).items():
+                if isinstance(value, Tensor):
+                    self._attributes[_join(prefix, key)] = module, key, value
+
+    def _add(
+        self,
+        name: str,
+        kind: Literal["parameter", "buffer", "closed over", "made in forward"],
+        tensor: Tensor,
+    ) -> Held:
+        stand_in = self._stand_ins.like(tensor)
+        if kind == "parameter":
+            # This is how a tensor of another class comes to be an instance of `nn.Parameter`.
+            stand_in._is_param = True
+            with on_host():
+                stand_in.requires_grad = tensor.requires_grad
+        # Libraries tag their weights with attributes.
+        for key, value in vars(tensor).items():
+            vars(stand_in).setdefault(key, value)
+        held = Held(name, kind, tensor, stand_in)
+        self._all.append(held)
+        self._by_id[id(tensor)] = self._by_id[id(stand_in)] = held
+        return held
+
+
+def tables(
+    root: nn.Module,
+) -> Iterator[tuple[str, Literal["parameter", "buffer"], dict[str, Any], str]]:
+    """The path, kind, table and key of each parameter and buffer, `None` ones included."""
+    for prefix, module in root.named_modules():
+        for key, _ in module._parameters.items():
+            yield _join(prefix, key), "parameter", module._parameters, key
+        for key, _ in module._buffers.items():
+            yield _join(prefix, key), "buffer", module._buffers, key
+
+
+def _join(prefix: str, key: str) -> str:
+    return f"{prefix}.{key}" if prefix else key
+
+
+def _check_weight(path: str, tensor: Tensor) -> None:
+    if nn.parameter.is_lazy(tensor):
+        raise Error(f"`{path}` belongs to a lazy module; call the model once on the CPU first")
+    if tensor.is_quantized or tensor.is_nested:
+        raise Error(f"`{path}` is a quantized or nested tensor, which is not supported")
+
+
+def _elements(tensor: Tensor) -> Hashable:
+    """Equal for tensors that are the same elements, as weights tied through `.data` are."""
+    start, end = _extent(tensor)
+    return (start, tensor.dtype, tensor.shape, tensor.stride()) if start < end else id(tensor)
+
+
+def _extent(tensor: Tensor) -> tuple[int, int]:
+    """The addresses that the elements lie between."""
+    has_data = tensor.layout is torch.strided and tensor.is_cpu and not is_stand_in(tensor)
+    if not has_data or tensor.numel() == 0 or not (start := tensor.data_ptr()):
+        return 0, 0
+    last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return start, start + (last + 1) * tensor.itemsize
+
+
+def _look_up(root: nn.Module, path: str) -> Tensor:
+    found: object = root
+    for key in path.split("."):
+        found = getattr(found, key, None)
+    if not isinstance(found, Tensor):
+        raise Error(f"the model was compiled with the weight `{path}`, which it no longer has")
+    return found

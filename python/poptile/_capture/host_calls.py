@@ -1,0 +1,116 @@
+"""Python functions that the tile program calls on the host."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+from poptile._capture.nests import Structure, join, split
+from poptile._capture.snapshot import Snapshot
+from poptile._capture.stand_ins import describe, is_stand_in, on_host, type_of
+from poptile._capture.tracer import Tracer, activated
+from poptile._errors import Error
+from poptile._tensors import from_native, to_native
+
+if TYPE_CHECKING:
+    from poptile import _native
+
+_Function = Callable[[list[Tensor]], tuple[list[Tensor], Structure]]
+
+
+def effect(tracer: Tracer, name: str, function: Callable[[Tensor], None], tensor: Tensor) -> None:
+    """Has each call show `tensor` to `function`."""
+
+    def run(arrays: list[_native.Array]) -> list[_native._Data]:
+        function(from_native(arrays[0]))
+        return []
+
+    _record(tracer, name, run, [tensor], [])
+
+
+def block(tracer: Tracer, name: str, function: Callable[..., object], arguments: object) -> object:
+    """Records `function(*args, **kwargs)`, where `arguments` is that pair."""
+    inputs, signature = split(arguments)
+
+    def flat(tensors: list[Tensor]) -> tuple[list[Tensor], Structure]:
+        args, kwargs = join(tensors, signature)
+        return split(function(*args, **kwargs))
+
+    like, structure = _probe(tracer, name, flat, inputs)
+    for leaf in structure.leaves:
+        if isinstance(leaf, int | float | complex) or hasattr(leaf, "__array__"):
+            raise tracer.refuse(
+                f"the CPU block `{name}` returns a {type(leaf).__name__}, which would be fixed at "
+                "compile time; return a tensor"
+            )
+    types, line = [describe(tensor) for tensor in like], tracer.places.here().line
+
+    def failure(what: str) -> Error:
+        return Error(f"{line}: the CPU block `{name}` {what}", location=line)
+
+    def run(arrays: list[_native.Array]) -> list[_native._Data]:
+        # Outside inference mode, tensors count the writes to them.
+        with torch.inference_mode(False), torch.no_grad():
+            tensors = [from_native(array) for array in arrays]
+            versions = [tensor._version for tensor in tensors]
+            results, found = flat(tensors)
+        if versions != [tensor._version for tensor in tensors]:
+            raise failure("writes to its argument, which is a copy; return the new value instead")
+        if any(map(is_stand_in, results)):
+            raise failure("closes over a tensor of forward; pass it as an argument")
+        if (given := [describe(result) for result in results]) != types:
+            raise failure(
+                f"returned ({', '.join(given)}), but was compiled for ({', '.join(types)}); the "
+                "types of its results must not depend on values"
+            )
+        if found != structure:
+            raise failure("returned another structure than it did at compile time")
+        return [to_native(result) for result in results]
+
+    return join(_record(tracer, name, run, inputs, like), structure)
+
+
+def _record(
+    tracer: Tracer,
+    name: str,
+    run: _native._HostFunction,
+    inputs: Sequence[Tensor],
+    like: Sequence[Tensor],
+) -> list[Tensor]:
+    names = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(1)))
+    name = next(each for each in names if each not in tracer.host_functions)
+    tracer.host_functions[name] = run
+    values = [tracer.value(tensor) for tensor in inputs]
+    types = [type_of(tensor) for tensor in like]
+    return tracer.define(tracer.recorder.host_call(name, values, types, tracer.places.here()), like)
+
+
+def _probe(
+    tracer: Tracer, name: str, function: _Function, inputs: list[Tensor]
+) -> tuple[list[Tensor], Structure]:
+    """Tensors of the types that `function` returns. Every real call is held to them.
+
+    It is tried on stand-ins. If it needs values, as NumPy does, it is run on zeros.
+    """
+    root = tracer.held.root
+    with activated(None):
+        try:
+            with Snapshot(root):
+                return function([tracer.stand_ins.new(x.dtype, x.shape) for x in inputs])
+        except Exception:
+            pass  # If the fault is the function's own, it comes again below.
+        try:
+            with Snapshot(root), on_host():
+                # Buffers are copied, so that statistics learn nothing from the zeros.
+                tracer.held.install(lambda w: w if isinstance(w, nn.Parameter) else w.clone())
+                return function([torch.zeros(x.shape, dtype=x.dtype) for x in inputs])
+        except Exception as error:
+            cause = error
+    raise tracer.refuse(
+        f"the CPU block `{name}` was run on zeros to find the types of its results, and raised "
+        f"{type(cause).__name__}: {cause}"
+    ) from cause

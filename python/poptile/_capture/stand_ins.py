@@ -1,0 +1,64 @@
+"""Tensors without elements."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+
+from poptile._tensors import dtype_name
+
+_CPU = torch.device("cpu")
+
+
+class StandIns:
+    """Makes stand-ins. While `mode` is on, PyTorch infers the types of ops on them."""
+
+    def __init__(self) -> None:
+        # A fallback kernel would find an op's types by running it on zeros.
+        self.mode = FakeTensorMode(allow_fallback_kernels=False)
+
+    def new(
+        self, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int] | None = None
+    ) -> Tensor:
+        """It is contiguous unless it is given strides."""
+        with on_host():
+            if strides is None:
+                meta = torch.empty(shape, dtype=dtype, device="meta")
+            else:
+                meta = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+            return FakeTensor(self.mode, meta, _CPU)
+
+    def like(self, tensor: Tensor) -> Tensor:
+        """One with the type and strides of `tensor`, in memory of its own."""
+        is_dense = tensor.layout is torch.strided
+        return self.new(tensor.dtype, tensor.shape, tensor.stride() if is_dense else None)
+
+
+def is_stand_in(value: object) -> bool:
+    return isinstance(value, FakeTensor)
+
+
+def type_of(tensor: Tensor) -> tuple[str, Sequence[int]]:
+    """As the native module takes it."""
+    return dtype_name(tensor.dtype), tensor.shape
+
+
+def describe(tensor: Tensor) -> str:
+    """As stage text has it: `f32[2, 3]`."""
+    return f"{dtype_name(tensor.dtype)}{list(tensor.shape)}"
+
+
+def memory_of(tensor: Tensor) -> int:
+    """A key that is the same for tensors that may alias, for as long as one of them lives."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+@contextmanager
+def on_host() -> Iterator[None]:
+    """Within it, real tensors behave as if no capture were running."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        yield

@@ -1,0 +1,220 @@
+"""The state of a capture: which value of the graph each stand-in is."""
+
+from __future__ import annotations
+
+import threading
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from poptile import _native
+from poptile._capture.held import Held, HeldTensors
+from poptile._capture.places import Places
+from poptile._capture.stand_ins import StandIns, memory_of, on_host, type_of
+from poptile._errors import Error
+from poptile._tensors import dtype_name, to_native
+
+_T = TypeVar("_T")
+
+# A closed-over tensor of more elements is a weight, which is not copied into the graph.
+_LARGEST_CONSTANT = 16
+
+
+class _Current(threading.local):
+    tracer: Tracer | None = None
+
+
+_current = _Current()
+
+
+def active() -> Tracer | None:
+    """The tracer that is recording this thread's ops."""
+    return _current.tracer
+
+
+@contextmanager
+def activated(tracer: Tracer | None) -> Iterator[None]:
+    """With `None`, ops on stand-ins have their types inferred but are not recorded."""
+    outer, _current.tracer = _current.tracer, tracer
+    try:
+        yield
+    finally:
+        _current.tracer = outer
+
+
+class Tracer:
+    """Records calls on stand-ins.
+
+    A stand-in keeps its first value for good: the compiler follows writes and aliases itself.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self.recorder = _native.Recorder()
+        self.stand_ins = StandIns()
+        self.held = HeldTensors(module, self.stand_ins)
+        self.places = Places(module)
+        self.host_functions: dict[str, _native._HostFunction] = {}
+        self.has_strided_input = False
+        # Kept so that it is raised even if the model, or PyTorch, catches it.
+        self.failure: Exception | None = None
+        # By `id`, with one map for each open region.
+        self._values: ChainMap[int, _native.Value] = ChainMap()
+        self._weights: dict[str, _native.Value] = {}
+        # Every stand-in with a value, so that none gives up its `id` or its memory's.
+        self._seen: dict[int, Tensor] = {}
+        self._written: set[int] = set()
+
+    def input(self, name: str, dtype: torch.dtype, shape: Sequence[int], strided: bool) -> Tensor:
+        """Adds a data input."""
+        self.has_strided_input |= strided
+        ty = dtype_name(dtype), shape
+        stand_in = self.stand_ins.new(dtype, shape)
+        self.bind(stand_in, self.recorder.input(self.held.unique(name), "data", ty, strided))
+        return stand_in
+
+    def call(
+        self,
+        name: str,
+        arguments: Sequence[object],
+        keywords: Mapping[str, object],
+        results: Sequence[Tensor],
+    ) -> None:
+        """Records the op `name`, whose results have these stand-ins."""
+        try:
+            types = [type_of(result) for result in results]
+        except Error as error:
+            raise self.refuse(f"{name}: {error.message}") from None
+        pairs = [*((None, argument) for argument in arguments), *keywords.items()]
+        encoded = [(key, self._encode(name, argument)) for key, argument in pairs]
+        values = self.recorder.call(name, encoded, types, self.places.here())
+        for result, value in zip(results, values, strict=True):
+            if id(result) not in self._seen:
+                self.bind(result, value)
+
+    def define(self, values: Sequence[_native.Value], like: Sequence[Tensor]) -> list[Tensor]:
+        """New stand-ins for `values`, which have the types of `like`."""
+        stand_ins = [self.stand_ins.new(tensor.dtype, tensor.shape) for tensor in like]
+        for stand_in, value in zip(stand_ins, values, strict=True):
+            self.bind(stand_in, value)
+        return stand_ins
+
+    def region(
+        self, inputs: Sequence[Tensor], body: Callable[[list[Tensor]], tuple[list[Tensor], _T]]
+    ) -> tuple[_native.Region, list[Tensor], _T]:
+        """Records `body`, which gives the region's outputs and anything else, on new stand-ins."""
+        parameters = self.recorder.begin_region([type_of(tensor) for tensor in inputs])
+        self._values = self._values.new_child()
+        try:
+            outputs, extra = body(self.define(parameters, inputs))
+            values = [self.value(output) for output in outputs]
+        except Exception as error:
+            # The recorder is left within the region, so the capture cannot go on.
+            self.failure = self.failure or error
+            raise
+        finally:
+            self._values = self._values.parents
+        return self.recorder.end_region(values), outputs, extra
+
+    def value(self, tensor: Tensor) -> _native.Value:
+        """The value of a stand-in or of a real tensor."""
+        stand_in = self.held.stand_in(tensor)
+        if (value := self._values.get(id(stand_in))) is not None:
+            return value
+        if (held := self.held.get(stand_in)) is not None:
+            value = self._hold(held)
+            self.bind(stand_in, value)
+            return value
+        if id(stand_in) in self._seen:
+            raise self.refuse(
+                "a tensor that was made in the body of a for_loop or a cond is used outside it; "
+                "return it from the body instead"
+            )
+        raise self.refuse(
+            "a tensor has no value in this capture. If a cache outside the module kept it from an "
+            "earlier one, clear that cache, or make the tensor a buffer"
+        )
+
+    def note_write(self, tensor: Tensor) -> None:
+        self._written.add(memory_of(self.held.stand_in(tensor)))
+
+    def is_written(self, tensor: Tensor) -> bool:
+        """Whether an op so far may have changed its elements."""
+        return memory_of(self.held.stand_in(tensor)) in self._written
+
+    def constant(self, tensor: Tensor) -> Tensor | None:
+        """The real tensor, if `tensor` has the same elements in every call."""
+        held = self.held.get(self.held.stand_in(tensor))
+        if held is None or held.is_weight or self.is_written(tensor):
+            return None
+        return held.tensor
+
+    def refuse(self, message: str) -> Error:
+        """An error at the user's line, which will end the capture."""
+        scope, line, _ = self.places.here()
+        location = "\n".join(filter(None, [scope, line]))
+        error = Error(f"{line}: {message}" if line else message, location=location)
+        if active() is self:
+            self.failure = self.failure or error
+        return error
+
+    def bind(self, stand_in: Tensor, value: _native.Value) -> None:
+        """The binding lasts until the current region ends."""
+        self._values[id(stand_in)] = value
+        self._seen[id(stand_in)] = stand_in
+
+    def _hold(self, held: Held) -> _native.Value:
+        """The value of a real tensor, from its first use in the current region."""
+        held.is_used = True
+        try:
+            with on_host():
+                value = self._constant_or_weight(held)
+        except Error as error:
+            raise self.refuse(f"`{held.name}`: {error.message}") from None
+        # Writes go to a copy, so that each call starts afresh. A copy made within a region would
+        # start afresh in each round; without one, the compiler refuses the write.
+        is_in_region = len(self._values.maps) > 1
+        if held.is_weight or (is_in_region and held.kind == "closed over"):
+            return value
+        types = [type_of(held.stand_in)]
+        copy = self.recorder.call("aten.clone", [(None, value)], types, self.places.here())
+        return copy[0]
+
+    def _constant_or_weight(self, held: Held) -> _native.Value:
+        tensor = held.tensor
+        if tensor.layout is not torch.strided:
+            raise Error("sparse tensors are not supported")
+        is_strided = not tensor.is_contiguous()
+        if not held.is_weight and tensor.numel() <= _LARGEST_CONSTANT and not is_strided:
+            return self.recorder.constant(to_native(tensor))
+        if held.name not in self._weights:
+            self.held.use(held)
+            self._weights[held.name] = self.recorder.input(
+                held.name,
+                "parameter" if held.kind == "parameter" else "buffer",
+                type_of(tensor),
+                is_strided,
+            )
+        return self._weights[held.name]
+
+    def _encode(self, op: str, argument: object) -> _native._Argument:
+        if isinstance(argument, Tensor):
+            return self.value(argument)
+        if isinstance(argument, int) and not -(2**63) <= argument < 2**63:
+            raise self.refuse(f"{op}: the number {argument} does not fit in 64 signed bits")
+        if argument is None or isinstance(argument, int | float | str):
+            return argument
+        if isinstance(argument, list | tuple):
+            return [self._encode(op, item) for item in argument]
+        if isinstance(argument, torch.dtype):
+            return _native.DType(dtype_name(argument))
+        if isinstance(argument, torch.device):
+            return argument.type
+        if isinstance(argument, torch.memory_format):
+            return str(argument).removeprefix("torch.")
+        if argument is torch.strided:
+            return None
+        raise self.refuse(f"{op}: the argument {argument!r} is not supported")
