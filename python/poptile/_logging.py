@@ -84,11 +84,8 @@ class _FallbackHandler(logging.Handler):
             self.handleError(record)
 
 
-def _set_up() -> None:
-    logger.addHandler(_FallbackHandler())
-    setPopartLogLevel("WARN")
-    if logger.level == logging.NOTSET:
-        setLogLevel("WARN")
+def read_level_from_environment() -> None:
+    """A wrong value gives a warning, since a log level is no reason for an import to fail."""
     if level := os.environ.get("POPTORCH_LOG_LEVEL"):
         try:
             setLogLevel(int(level) if level.isdecimal() else level)
@@ -96,4 +93,8 @@ def _set_up() -> None:
             logger.warning("POPTORCH_LOG_LEVEL is ignored. %s", error)
 
 
-_set_up()
+logger.addHandler(_FallbackHandler())
+setPopartLogLevel("WARN")
+if logger.level == logging.NOTSET:
+    setLogLevel("WARN")
+read_level_from_environment()

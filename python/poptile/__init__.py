@@ -1,0 +1,130 @@
+"""Compiles PyTorch modules for an IPU-style chip, and runs them on a simulator of it.
+
+The names are PopTorch's, so `import poptile as poptorch` ports a program.
+"""
+
+from poptile import enums, optim, testing
+from poptile._arguments import ICustomArgParser, registerCustomArgParser
+from poptile._data_loader import DataLoader
+from poptile._errors import Error, RecoverableError, UnrecoverableError
+from poptile._executor import PoplarExecutor, inferenceModel
+from poptile._hooks import registerPostCompileHook, registerPreCompileHook
+from poptile._inert import (
+    BeginBlock,
+    Block,
+    BlockFunction,
+    ParallelPhasedExecution,
+    Phase,
+    PipelinedExecution,
+    SerialPhasedExecution,
+    ShardedExecution,
+    Stage,
+    TensorLocationSettings,
+    load,
+    removeBlocks,
+    trainingModel,
+)
+from poptile._logging import logger, setLogLevel, setPopartLogLevel
+from poptile._native import __version__
+from poptile._options import Options
+from poptile._prefetch import AsynchronousDataAccessor
+from poptile._target import ipuHardwareIsAvailable, ipuHardwareVersion
+from poptile.enums import (
+    AutoStage,
+    ConnectionType,
+    DataLoaderMode,
+    Liveness,
+    MatMulSerializationMode,
+    MeanReductionStrategy,
+    OutputMode,
+    OverlapMode,
+    ReductionType,
+    SharingStrategy,
+    SyncPattern,
+)
+from poptile.ops import (
+    CPU,
+    Attribute,
+    MultiConv,
+    NameScope,
+    cond,
+    custom_op,
+    dynamic_slice,
+    dynamic_update,
+    for_loop,
+    identity_loss,
+    ipu_print_tensor,
+    isRunningOnIpu,
+    nop,
+    recomputationCheckpoint,
+    serializedMatMul,
+    set_available_memory,
+    set_overlap_for_input,
+    set_overlap_for_output,
+)
+
+__all__ = [
+    "CPU",
+    "AsynchronousDataAccessor",
+    "Attribute",
+    "AutoStage",
+    "BeginBlock",
+    "Block",
+    "BlockFunction",
+    "ConnectionType",
+    "DataLoader",
+    "DataLoaderMode",
+    "Error",
+    "ICustomArgParser",
+    "Liveness",
+    "MatMulSerializationMode",
+    "MeanReductionStrategy",
+    "MultiConv",
+    "NameScope",
+    "Options",
+    "OutputMode",
+    "OverlapMode",
+    "ParallelPhasedExecution",
+    "Phase",
+    "PipelinedExecution",
+    "PoplarExecutor",
+    "RecoverableError",
+    "ReductionType",
+    "SerialPhasedExecution",
+    "ShardedExecution",
+    "SharingStrategy",
+    "Stage",
+    "SyncPattern",
+    "TensorLocationSettings",
+    "UnrecoverableError",
+    "__version__",
+    "cond",
+    "custom_op",
+    "dynamic_slice",
+    "dynamic_update",
+    "enums",
+    "for_loop",
+    "identity_loss",
+    "inferenceModel",
+    "ipuHardwareIsAvailable",
+    "ipuHardwareVersion",
+    "ipu_print_tensor",
+    "isRunningOnIpu",
+    "load",
+    "logger",
+    "nop",
+    "optim",
+    "recomputationCheckpoint",
+    "registerCustomArgParser",
+    "registerPostCompileHook",
+    "registerPreCompileHook",
+    "removeBlocks",
+    "serializedMatMul",
+    "setLogLevel",
+    "setPopartLogLevel",
+    "set_available_memory",
+    "set_overlap_for_input",
+    "set_overlap_for_output",
+    "testing",
+    "trainingModel",
+]

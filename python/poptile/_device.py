@@ -1,0 +1,157 @@
+"""The simulated chip of one executor, and the weights on it."""
+
+from collections.abc import Callable, Collection
+from typing import Literal
+
+from torch import Tensor, nn
+
+from poptile import _native
+from poptile._arguments import Arguments
+from poptile._errors import Error, RecoverableError, UnrecoverableError
+from poptile._logging import logger
+from poptile._options import Options
+from poptile._program import Program, write
+from poptile._progress import Progress
+from poptile._tensors import from_native, to_native
+
+FaultKind = Literal["parity", "link", "dead_tile"]
+
+
+class Device:
+    """Holds one program at a time, as a chip does.
+
+    Edits on the host reach the chip at `attach` and at an upload, and at no other time. That takes
+    care in two cases. Loading another program uploads all weights again; and after an upload of
+    some weights, the native module reads the others again to redo its folding. If the options allow
+    either, the module's weights are uploaded from private copies. Otherwise nothing is copied.
+    """
+
+    def __init__(self, module: nn.Module, options: Options) -> None:
+        self._module = module
+        self._is_strict = options.strict_mode
+        self._needs_copies = options.recompile_per_shape or bool(options.updatable_named_buffers)
+        self._loaded: tuple[Program, _native.Session] | None = None
+        self._has_failed = False
+        self._copies: dict[str, Tensor] = {}
+        # The buffers that the device has changed, as last read, and how to find the host's.
+        self._changed: dict[str, tuple[Tensor, Callable[[], Tensor]]] = {}
+
+    @property
+    def is_attached(self) -> bool:
+        return self._loaded is not None
+
+    def attach(self, program: Program, progress: Progress | None = None) -> None:
+        """Loads `program`, in place of any other."""
+        if self._loaded is None:
+            self._copy_host_weights()
+        else:
+            self._ensure_healthy()
+            self._read_changed()
+            # The old program's memory is freed before the new one's is taken.
+            self._loaded = None
+        session = program.executable.session(
+            {name: to_native(self._value(program, name)) for name in program.weights},
+            program.host_functions,
+            strict=self._is_strict,
+            progress=progress,
+        )
+        self._loaded = program, session
+
+    def detach(self) -> None:
+        """Frees the chip. Buffers that it changed keep their values, unless a fault lost them."""
+        if self._loaded is not None and self._has_failed:
+            if lost := self._loaded[0].executable.updated_weights:
+                logger.warning(
+                    "The device fault lost the values of %s. They start again from the host's",
+                    ", ".join(lost),
+                )
+            self._changed = {k: v for k, v in self._changed.items() if k not in lost}
+        else:
+            self._read_changed()
+        self._loaded, self._has_failed, self._copies = None, False, {}
+
+    def run(self, program: Program, arguments: Arguments) -> object:
+        """Computes a call that fits `program`, which is loaded if it is not."""
+        if self._loaded is None or self._loaded[0] is not program:
+            self.attach(program)
+        assert self._loaded is not None
+        try:
+            return program.run(self._loaded[1], arguments)
+        except (RecoverableError, UnrecoverableError):
+            self._has_failed = True
+            raise
+
+    def upload(self, keep: Collection[str] = ()) -> None:
+        """Gives the device the host's weights, apart from the changed buffers that `keep` names."""
+        self._ensure_healthy()
+        if keep:
+            self._read_changed()
+        self._changed = {name: entry for name, entry in self._changed.items() if name in keep}
+        if self._loaded is not None:
+            self._copy_host_weights()
+            self._send(self._loaded[0].weights)
+
+    def upload_buffers(self, names: Collection[str]) -> None:
+        """Gives the device the host's values of these buffers alone."""
+        self._ensure_healthy()
+        # A buffer that modules share has several names, and the graph has one of them.
+        wanted = {id(self._module.get_buffer(name)) for name in names}
+        buffers = self._module.named_buffers(remove_duplicate=False)
+        chosen = {name: buffer for name, buffer in buffers if id(buffer) in wanted}
+        self._changed = {k: v for k, v in self._changed.items() if k not in chosen}
+        if self._loaded is not None:
+            self._copies |= {name: buffer.detach().clone() for name, buffer in chosen.items()}
+            self._send([name for name in self._loaded[0].weights if name in chosen])
+
+    def download(self) -> None:
+        """Writes the buffers that the device has changed into the host's tensors."""
+        self._ensure_healthy()
+        self._read_changed()
+        for name, (value, find_host) in self._changed.items():
+            host = find_host()
+            if (host.dtype, host.shape) != (value.dtype, value.shape):
+                raise Error(
+                    f"`{name}` is {value.dtype} {list(value.shape)} on the device, "
+                    f"but has become {host.dtype} {list(host.shape)} on the host"
+                )
+            write(host, value)
+
+    def report(self, program: Program) -> str:
+        """The report of `program`, with the time of its calls if it is loaded."""
+        if self._loaded is not None and self._loaded[0] is program:
+            return self._loaded[1].report()
+        return program.executable.report()
+
+    def inject_fault(self, kind: FaultKind, step: int, tile: int) -> None:
+        if self._loaded is None:
+            raise Error("a fault needs a model that is attached to a device")
+        self._loaded[1].inject_fault(kind, step, tile)
+
+    def _value(self, program: Program, name: str) -> Tensor:
+        if name in self._changed:
+            return self._changed[name][0]
+        return self._copies[name] if name in self._copies else program.weights[name]()
+
+    def _send(self, names: Collection[str]) -> None:
+        assert self._loaded is not None
+        program, session = self._loaded
+        session.set_weights({name: to_native(self._value(program, name)) for name in names})
+
+    def _copy_host_weights(self) -> None:
+        if self._needs_copies:
+            weights = dict(self._module.named_parameters(remove_duplicate=False))
+            buffers = dict(self._module.named_buffers(remove_duplicate=False))
+            named = {**weights, **buffers}
+            distinct = {id(tensor): tensor for tensor in named.values()}
+            clones = {key: tensor.detach().clone() for key, tensor in distinct.items()}
+            self._copies = {name: clones[id(tensor)] for name, tensor in named.items()}
+
+    def _read_changed(self) -> None:
+        if self._loaded is not None:
+            program, session = self._loaded
+            for name in program.executable.updated_weights:
+                self._changed[name] = from_native(session.weight(name)), program.weights[name]
+
+    def _ensure_healthy(self) -> None:
+        if self._has_failed:
+            raise Error("the device has had a fault; detachFromDevice() resets it")

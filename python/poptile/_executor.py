@@ -1,0 +1,264 @@
+"""The wrapper that stands in for a module, and runs it on the device."""
+
+import json
+import threading
+import time
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Any, Self
+
+from torch import nn
+
+from poptile import _hooks
+from poptile._arguments import Arguments, Parameters
+from poptile._device import Device
+from poptile._errors import Error, error_context, not_built
+from poptile._forwarding import forwarded
+from poptile._inert import InertExecutor
+from poptile._logging import logger
+from poptile._options import Options, frozen
+from poptile._program import Program
+from poptile._progress import progress_bar
+from poptile.enums import ConnectionType
+from poptile.ops import isRunningOnIpu
+
+
+def inferenceModel(
+    model: "nn.Module | PoplarExecutor", options: Options | None = None
+) -> "PoplarExecutor":
+    """Wraps `model` so that calling it runs on the device. Call `model.eval()` first."""
+    return PoplarExecutor(model, options)
+
+
+class PoplarExecutor(InertExecutor):
+    """A model on the device. The first call compiles it for that call's signature.
+
+    Attributes that it lacks are looked up on the user's module. Threads take turns.
+    """
+
+    def __init__(
+        self,
+        model: "nn.Module | PoplarExecutor",
+        options: Options | None = None,
+        training: bool = False,
+    ) -> None:
+        if training:
+            raise not_built("training")
+        if isinstance(model, PoplarExecutor):
+            model = model.model
+        if not isinstance(model, nn.Module):
+            raise Error(f"the model must be a torch.nn.Module, but is a {type(model).__name__}")
+        if isinstance(options, Options):
+            _ensure_options_suit(model, options)
+        self._options = frozen(Options() if options is None else options)
+        self._user_module = model
+        self._module = _shallow_copy(model)
+        self._name = self._options.model_name or type(model).__name__
+        self._parameters_of_forward = Parameters(model.forward)
+        self._lock = threading.RLock()
+        self._device = Device(self._module, self._options)
+        # The one that was used last comes first.
+        self._programs: list[Program] = []
+        self._compilation_time = timedelta()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Runs the model, after compiling it and attaching to a device if need be."""
+        if isRunningOnIpu():
+            raise Error("an executor cannot be called within another's model; call its `model`")
+        self._ensure_may_attach()
+        arguments = Arguments(self._parameters_of_forward, args, kwargs)
+        with self._lock:
+            outputs = self._device.run(self._program_for(arguments), arguments)
+            if self._options.log_cycle_count:
+                logger.info("Total number of IPU cycles: %d", self.cycleCount())
+        return outputs
+
+    def __getattr__(self, name: str) -> Any:
+        # `copy` and `pickle` probe for special names, also on an object that is still empty.
+        if name == "_user_module" or name.startswith("__"):
+            raise AttributeError(name)
+        return forwarded(self, self._user_module, name)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._user_module!r})"
+
+    @property
+    def model(self) -> nn.Module:
+        """The user's module."""
+        return self._user_module
+
+    @property
+    def options(self) -> Options:
+        """The options, which are frozen."""
+        return self._options
+
+    def train(self, mode: bool = True) -> Self:
+        """Sets the mode of the user's module and of this wrapper's copy, for the next compile."""
+        if self._programs and mode != self._module.training:
+            raise Error("the mode is compiled in; call destroy() before changing it")
+        self._user_module.train(mode)
+        self._module.training = mode
+        return self
+
+    def eval(self) -> Self:
+        """The same as `train(False)`."""
+        return self.train(False)
+
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        """Compiles the model for these arguments, without running it."""
+        with self._lock:
+            self._program_for(Arguments(self._parameters_of_forward, args, kwargs))
+
+    def isCompiled(self) -> bool:
+        """Whether there is a compiled program."""
+        return bool(self._programs)
+
+    def destroy(self) -> None:
+        """Frees the device, its state and the compiled programs. A later call compiles again."""
+        with self._lock:
+            self._device = Device(self._module, self._options)
+            self._programs = []
+
+    def isAttachedToDevice(self) -> bool:
+        """Whether the model holds a chip."""
+        return self._device.is_attached
+
+    def attachToDevice(self) -> None:
+        """Takes a chip. It gets the host's weights, and the buffers as the last one left them."""
+        with self._lock:
+            program = self._compiled("attachToDevice")
+            self._ensure_may_attach()
+            if self._device.is_attached:
+                raise Error("the model is already attached to a device")
+            self._device.attach(program)
+
+    def detachFromDevice(self) -> None:
+        """Frees the chip's memory. After a device fault, this is the reset."""
+        with self._lock:
+            if not self._device.is_attached:
+                raise Error("the model is not attached to a device")
+            self._device.detach()
+
+    def copyWeightsToDevice(self) -> None:
+        """Uploads the module's parameters and buffers."""
+        with self._lock:
+            self._compiled("copyWeightsToDevice")
+            self._device.upload()
+
+    def copyNamedBuffersToDevice(self) -> None:
+        """Uploads the buffers that `Options.updatableNamedBuffers` names, and nothing else."""
+        with self._lock:
+            self._compiled("copyNamedBuffersToDevice")
+            if not self._options.updatable_named_buffers:
+                raise Error("no buffer is named by Options.updatableNamedBuffers")
+            self._device.upload_buffers(self._options.updatable_named_buffers)
+
+    def copyWeightsToHost(self) -> None:
+        """Writes the buffers that the device has changed into the module."""
+        with self._lock:
+            self._compiled("copyWeightsToHost")
+            self._device.download()
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        """Loads the module's state, and uploads it."""
+        with self._lock:
+            keys = self._user_module.load_state_dict(state_dict, strict, assign)
+            buffers = self._module.named_buffers(remove_duplicate=False)
+            self._device.upload(keep={name for name, _ in buffers if name not in state_dict})
+            return keys
+
+    def stage(self, name: str) -> str:
+        """The text of "aten", "functional", "ir", "optimized", "tiles" or "profile"."""
+        with self._lock:
+            return self._compiled("stage").executable.stage(name)
+
+    def report(self) -> dict[str, Any]:
+        """The cycles, memory and ops of a call, as `poptile run --json` prints them."""
+        with self._lock:
+            report: dict[str, Any] = json.loads(self._device.report(self._compiled("report")))
+        return report
+
+    def cycleCount(self) -> int:
+        """The chip's cycles for one call."""
+        return int(self.report()["cycles"]["total"])
+
+    def getLatency(self) -> tuple[float, float, float]:
+        """An iteration's least, greatest and mean seconds on the chip, which are equal."""
+        seconds = self.report()["device_seconds"] / self._options.device_iterations
+        return seconds, seconds, seconds
+
+    def compilationTime(self) -> timedelta:
+        """How long the last compile took, with its capture and upload."""
+        self._compiled("compilationTime")
+        return self._compilation_time
+
+    def _program_for(self, arguments: Arguments) -> Program:
+        for index, program in enumerate(self._programs):
+            if program.fits(arguments):
+                if index:
+                    self._programs.insert(0, self._programs.pop(index))
+                return program
+        if self._programs and not self._options.recompile_per_shape:
+            lines = "".join(f"\n  {line}" for line in self._programs[0].differences(arguments))
+            raise Error(
+                f"{self._name} was compiled for other arguments:{lines}\n"
+                "Pass arguments like those of the first call (pad a short batch, or give the "
+                "DataLoader drop_last=True), or set Options.recompilePerShape(True)"
+            )
+        return self._compile(arguments)
+
+    def _compile(self, arguments: Arguments) -> Program:
+        options = self._options
+        _hooks.pre_compile.call()
+        if self._module.training != self._user_module.training:
+            logger.warning(
+                "%s changed between training and evaluation after it was wrapped. Its layers "
+                "follow, but its own `training` does not: call eval() before inferenceModel()",
+                self._name,
+            )
+        start = time.perf_counter()
+        with (
+            error_context(f"the compile of {self._name}"),
+            progress_bar(f"Compiling {self._name}", options.show_compilation_progress_bar) as bar,
+        ):
+            program = Program(self._module, arguments, options, bar)
+            if options.connection_type is ConnectionType.Always:
+                self._device.attach(program, bar)
+        self._programs.insert(0, program)
+        self._compilation_time = timedelta(seconds=time.perf_counter() - start)
+        logger.info("Compiled %s in %.3f s", self._name, self._compilation_time.total_seconds())
+        _hooks.post_compile.call()
+        return program
+
+    def _compiled(self, action: str) -> Program:
+        if not self._programs:
+            raise Error(f"{action} needs a compiled model: call the model, or its compile(), first")
+        return self._programs[0]
+
+    def _ensure_may_attach(self) -> None:
+        if self._options.connection_type is ConnectionType.Never:
+            raise Error(
+                "the model has no device, because of ConnectionType.Never or useOfflineIpuTarget. "
+                "It offers compile(), stage() and report()"
+            )
+
+
+def _ensure_options_suit(model: nn.Module, options: Options) -> None:
+    if (steps := options.Training.gradient_accumulation) != 1:
+        raise Error(f"an inference model has no gradients, but gradientAccumulation is {steps}")
+    buffers = [name for name, _ in model.named_buffers(remove_duplicate=False)]
+    for name in options.updatable_named_buffers:
+        if name not in buffers:
+            raise Error(f"updatableNamedBuffers names `{name}`, which is no buffer of the model")
+
+
+def _shallow_copy(module: nn.Module) -> nn.Module:
+    """A module with the same layers, weights and hooks, and attributes of its own."""
+    # `copy.copy` goes through `__getstate__`, which a module with a parametrization refuses.
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module))
+    # `Module.compile` leaves this, bound to the original.
+    vars(twin).pop("_compiled_call_impl", None)
+    return twin

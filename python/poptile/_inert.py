@@ -1,0 +1,263 @@
+"""Every name of PopTorch that Poptile has but does not act on.
+
+A name that could not change a simulated inference is `Ignored`: accepted, and logged once. One that
+could is `Refused`, except for the values that ask for nothing. To build a name, take it out of this
+file and move it in docs/poptorch-names.md, to which a test holds it.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn, Self, TypeVar
+
+import torch
+
+from poptile._errors import not_built
+from poptile._logging import log_no_effect
+from poptile._option_group import OptionGroup, checked_flag, checked_integer
+from poptile.enums import MeanReductionStrategy, ReductionType, SyncPattern
+
+_Group = TypeVar("_Group", bound=OptionGroup)
+
+SIMULATED = "the chip is simulated"
+_ONE_CHIP = "a model runs on one chip"
+_TRAINING = "it concerns training"
+_NO_POPART = "Poptile does not use PopART"
+NO_CACHE = "executables are not cached, so each process compiles"
+
+
+class _Setter:
+    """A setter of one value, which reads back under the name `field`."""
+
+    def __init__(self, field: str, default: object) -> None:
+        self._field = field
+        self._default = default
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+        setattr(owner, self._field, self._default)
+
+    def __get__(self, group: _Group, owner: type) -> Callable[..., _Group]:
+        def set_value(*args: object, **kwargs: object) -> _Group:
+            values = [*args, *kwargs.values()]
+            if not values and isinstance(self._default, bool):
+                values = [True]
+            if len(values) != 1:
+                raise TypeError(f"{self._name} takes one argument, but got {len(values)}")
+            group._ensure_not_frozen()
+            self._admit(values[0])
+            return group._set(**{self._field: values[0]})
+
+        return set_value
+
+    def _admit(self, value: object) -> None:
+        raise NotImplementedError
+
+
+class Ignored(_Setter):
+    """A setter whose value reads back and does nothing else."""
+
+    def __init__(self, field: str, default: object, reason: str) -> None:
+        super().__init__(field, default)
+        self._reason = reason
+
+    def _admit(self, value: object) -> None:
+        log_no_effect(self._name, self._reason)
+
+
+class Refused(_Setter):
+    """A setter that takes its default alone."""
+
+    def _admit(self, value: object) -> None:
+        if value != self._default:
+            raise not_built(f"{self._name}({value!r})")
+
+
+def refused(name: str) -> Callable[..., NoReturn]:
+    """A function or a method that says that it is not built."""
+
+    def refuse(*args: object, **kwargs: object) -> NoReturn:
+        raise not_built(name)
+
+    refuse.__name__ = refuse.__qualname__ = name
+    refuse.__doc__ = "Not built yet."
+    return refuse
+
+
+class RefusedClass:
+    """A class that can be named in annotations and `isinstance`, but has no instances."""
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        raise not_built(type(self).__name__)
+
+
+class TensorLocationSettings(OptionGroup):
+    """Where a kind of tensor lives. It matters only once given to `Options.TensorLocations`."""
+
+    on_chip = True
+    use_replicated_tensor_sharding = False
+
+    def useOnChipStorage(self, use: bool = True) -> Self:
+        """On the tiles, or in streaming memory."""
+        return self._set(on_chip=checked_flag("useOnChipStorage", use))
+
+    def useReplicatedTensorSharding(self, use: bool = True) -> Self:
+        """Whether each replica holds only a share."""
+        use = checked_flag("useReplicatedTensorSharding", use)
+        return self._set(use_replicated_tensor_sharding=use)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, TensorLocationSettings) and self.toDict() == other.toDict()
+
+
+class InertOptions(OptionGroup):
+    """The part of `Options` that is not acted on."""
+
+    autoRoundNumIPUs = Ignored("auto_round_num_ipus", False, _ONE_CHIP)
+    broadcastBuffers = Ignored("broadcast_buffers", True, _ONE_CHIP)
+    enableExecutableCaching = Ignored("cache_path", None, NO_CACHE)
+    enableStableNorm = Ignored("enable_stable_norm", False, "norms always use the stable formula")
+    relaxOptimizerAttributesChecks = Ignored("relax_optimizer_attributes_checks", False, _TRAINING)
+    syncPattern = Ignored("sync_pattern", SyncPattern.Full, SIMULATED)
+    useIpuId = Ignored("ipu_id", None, SIMULATED)
+    useIpuModel = Ignored("use_model", False, SIMULATED)
+
+    replication_factor: int
+    replicationFactor = Refused("replication_factor", 1)
+    enableSyntheticData = Refused("synthetic_data", False)
+    setAvailableMemoryProportion = Refused("available_memory_proportion", {})
+    anchorTensor = refused("anchorTensor")
+    enableProfiling = refused("enableProfiling")
+    inputReplicaGrouping = refused("inputReplicaGrouping")
+    setExecutionStrategy = refused("setExecutionStrategy")
+
+
+class InertTrainingOptions(OptionGroup):
+    """The part of `Options.Training` that is not acted on."""
+
+    accumulationAndReplicationReductionType = Ignored(
+        "accumulation_and_replication_reduction_type", ReductionType.Mean, _TRAINING
+    )
+    setAutomaticLossScaling = Ignored("automatic_loss_scaling", False, _TRAINING)
+    setMeanAccumulationAndReplicationReductionStrategy = Ignored(
+        "mean_accumulation_and_replication_reduction_strategy",
+        MeanReductionStrategy.Post,
+        _TRAINING,
+    )
+
+
+class PrecisionOptions(OptionGroup):
+    """`Options.Precision`."""
+
+    enableFloatingPointExceptions = Refused("enable_floating_point_exceptions", False)
+    enableStochasticRounding = Refused("enable_stochastic_rounding", False)
+    setPartialsType = Refused("partials_type", torch.float32)
+
+
+class TensorLocationOptions(OptionGroup):
+    """`Options.TensorLocations`."""
+
+    setAccumulatorLocation = Ignored("location_accumulator", TensorLocationSettings(), _TRAINING)
+    setOptimizerLocation = Ignored("location_optimizer", TensorLocationSettings(), _TRAINING)
+    setActivationLocation = Refused("location_activation", TensorLocationSettings())
+    setWeightLocation = Refused("location_weight", TensorLocationSettings())
+    numIOTiles = Refused("num_io_tiles", 0)
+
+
+class DistributedOptions(OptionGroup):
+    """`Options.Distributed`."""
+
+    process_id = 0
+    num_processes = 1
+
+    @property
+    def processId(self) -> int:
+        """This process's rank."""
+        return self.process_id
+
+    @property
+    def numProcesses(self) -> int:
+        """How many processes share the work."""
+        return self.num_processes
+
+    def configureProcessId(self, process_id: int, num_processes: int) -> Self:
+        """Takes one process alone."""
+        if checked_integer("num_processes", num_processes) > 1:
+            raise not_built(f"configureProcessId({process_id!r}, {num_processes!r})")
+        return self._set(process_id=checked_integer("process_id", process_id, 0, 0))
+
+    def disable(self) -> Self:
+        """Makes this the only process."""
+        return self.configureProcessId(0, 1)
+
+
+class PopartOptions(OptionGroup):
+    """`Options._Popart`."""
+
+    # The keys that stand for a refused setter, each with the value that asks for nothing.
+    _REFUSED_KEYS: Mapping[str, object] = {
+        "enableFloatingPointChecks": False,
+        "enableReplicatedGraphs": False,
+        "enableStochasticRounding": False,
+        "partialsTypeMatMuls": "float",
+        "replicatedGraphCount": 1,
+        "syntheticDataMode": 0,
+    }
+
+    popart_options: Mapping[str, Any] = {}
+    setEngineOptions = Ignored("engine_options", {}, _NO_POPART)
+
+    def set(self, key: str, value: object) -> Self:
+        """Sets a session option of PopART."""
+        if key not in self._REFUSED_KEYS:
+            log_no_effect(f"_Popart.set({key!r})", _NO_POPART)
+        elif value != self._REFUSED_KEYS[key]:
+            raise not_built(f"_Popart.set({key!r}, {value!r})")
+        return self._set(popart_options={**self.popart_options, key: value})
+
+    def setPatterns(self, patterns: Mapping[str, bool], level: int = 2) -> Self:
+        """Chooses the rewrites of PopART."""
+        log_no_effect("setPatterns", _NO_POPART)
+        return self._set(
+            popart_options={**self.popart_options, "patterns": patterns, "patterns_level": level}
+        )
+
+
+class InertExecutor:
+    """The part of `PoplarExecutor` that is not built."""
+
+    compileAndExport = refused("compileAndExport")
+    getAnchoredTensor = refused("getAnchoredTensor")
+    getPerfCounters = refused("getPerfCounters")
+    getTensorNames = refused("getTensorNames")
+    loadExecutable = refused("loadExecutable")
+    save = refused("save")
+    setOptimizer = refused("setOptimizer")
+    rng_state = property(refused("rng_state"), refused("rng_state"))
+
+
+trainingModel = refused("trainingModel")
+load = refused("load")
+BeginBlock = refused("BeginBlock")
+BlockFunction = refused("BlockFunction")
+removeBlocks = refused("removeBlocks")
+
+
+class Block(RefusedClass):
+    useAutoId = staticmethod(refused("Block.useAutoId"))
+
+
+class Stage(RefusedClass): ...
+
+
+class Phase(RefusedClass): ...
+
+
+class PipelinedExecution(RefusedClass): ...
+
+
+class ShardedExecution(RefusedClass): ...
+
+
+class SerialPhasedExecution(RefusedClass): ...
+
+
+class ParallelPhasedExecution(RefusedClass): ...

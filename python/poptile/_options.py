@@ -1,0 +1,152 @@
+"""The settings that Poptile acts on. The others are in `_inert`."""
+
+import os
+from collections.abc import Iterable
+from typing import Self
+
+import torch
+
+from poptile._errors import Error
+from poptile._inert import (
+    DistributedOptions,
+    InertOptions,
+    InertTrainingOptions,
+    PopartOptions,
+    PrecisionOptions,
+    TensorLocationOptions,
+)
+from poptile._option_group import checked_flag, checked_integer, checked_member
+from poptile._options_file import apply_file
+from poptile._target import CHIP_OF_VERSION, target_text
+from poptile.enums import ConnectionType, OutputMode
+
+
+class TrainingOptions(InertTrainingOptions):
+    """`Options.Training`."""
+
+    gradient_accumulation = 1
+
+    def gradientAccumulation(self, gradient_accumulation: int) -> Self:
+        """Multiplies a `DataLoader`'s batch. An inference model refuses more than 1."""
+        count = checked_integer("gradientAccumulation", gradient_accumulation)
+        return self._set(gradient_accumulation=count)
+
+
+class Options(InertOptions):
+    """How a model is compiled and run.
+
+    Setters chain, and values read back in snake case. Options freeze once a model or a
+    `DataLoader` has them; `clone()` gives a free copy.
+    """
+
+    Distributed: DistributedOptions
+    Precision: PrecisionOptions
+    TensorLocations: TensorLocationOptions
+    Training: TrainingOptions
+    _Popart: PopartOptions
+
+    device_iterations = 1
+    output_mode = OutputMode.Default
+    output_return_period = 1
+    connection_type = ConnectionType.Always
+    ipu_version: int | None = None
+    random_seed: int | None = None
+    updatable_named_buffers: tuple[str, ...] = ()
+    log_cycle_count = False
+    show_compilation_progress_bar = True
+    model_name: str | None = None
+    target_name: str | None = None
+    finest_split = False
+    strict_mode = False
+    recompile_per_shape = False
+    _target_text: str | None = None
+
+    def __init__(self) -> None:
+        self._set(
+            Distributed=DistributedOptions(),
+            Precision=PrecisionOptions(),
+            TensorLocations=TensorLocationOptions(),
+            Training=TrainingOptions(),
+            _Popart=PopartOptions(),
+        )
+
+    def deviceIterations(self, device_iterations: int) -> Self:
+        """Runs the model this many times per call, on equal parts of axis 0 of each input."""
+        return self._set(device_iterations=checked_integer("deviceIterations", device_iterations))
+
+    def outputMode(self, output_mode: OutputMode, output_return_period: int | None = None) -> Self:
+        """Chooses the iterations whose outputs are returned. `EveryN` alone reads the period."""
+        period = 1
+        if checked_member("outputMode", output_mode, OutputMode) is OutputMode.EveryN:
+            period = checked_integer("output_return_period", output_return_period)
+        return self._set(output_mode=output_mode, output_return_period=period)
+
+    def connectionType(self, connection_type: ConnectionType) -> Self:
+        """When to attach to a chip. With `Never`, a model compiles but cannot run."""
+        checked_member("connectionType", connection_type, ConnectionType)
+        return self._set(connection_type=connection_type)
+
+    def useOfflineIpuTarget(self, ipu_version: int = 2) -> Self:
+        """Compiles for version 1 (`mk1`), 2 (`mk2`) or 21 (`c600`), and never attaches."""
+        if ipu_version not in CHIP_OF_VERSION:
+            raise Error(f"ipu_version must be 1, 2 or 21, but is {ipu_version!r}")
+        return self._set(ipu_version=ipu_version, connection_type=ConnectionType.Never)
+
+    def randomSeed(self, random_seed: int) -> Self:
+        """Seeds PyTorch."""
+        seed = checked_integer("randomSeed", random_seed, -(2**63), 2**64 - 1)
+        self._set(random_seed=seed)
+        torch.manual_seed(seed)
+        return self
+
+    def updatableNamedBuffers(self, buffers: Iterable[str]) -> Self:
+        """Names the buffers that `copyNamedBuffersToDevice` uploads."""
+        names = tuple(buffers) if isinstance(buffers, Iterable) else (None,)
+        if isinstance(buffers, str) or not all(isinstance(name, str) for name in names):
+            raise Error(f"updatableNamedBuffers takes a list of names, but got {buffers!r}")
+        return self._set(updatable_named_buffers=names)
+
+    def logCycleCount(self, log_cycle_count: bool = True) -> Self:
+        """Logs the cycles of each call, at the level INFO."""
+        return self._set(log_cycle_count=checked_flag("logCycleCount", log_cycle_count))
+
+    def showCompilationProgressBar(self, show: bool = True) -> Self:
+        """Whether a long compile draws a bar, if standard error is a terminal."""
+        show = checked_flag("showCompilationProgressBar", show)
+        return self._set(show_compilation_progress_bar=show)
+
+    def modelName(self, name: str) -> Self:
+        """What logs, errors and the progress bar call the model, in place of its class's name."""
+        if not isinstance(name, str):
+            raise Error(f"modelName must be a string, but is {name!r}")
+        return self._set(model_name=name)
+
+    def loadFromFile(self, filepath: str | os.PathLike[str]) -> Self:
+        """Calls the setters that a file lists, such as `deviceIterations(4)`. No code is run."""
+        self._ensure_not_frozen()
+        apply_file(self, filepath)
+        return self
+
+    def target(self, target: str | os.PathLike[str]) -> Self:
+        """The chip: "mk1", "mk2", "bow", "c600", or a TOML file, which is read now."""
+        return self._set(_target_text=target_text(target), target_name=os.fspath(target))
+
+    def finestSplit(self, finest_split: bool = True) -> Self:
+        """Cuts every op over as many tiles as it can use."""
+        return self._set(finest_split=checked_flag("finestSplit", finest_split))
+
+    def strictMode(self, strict_mode: bool = True) -> Self:
+        """Simulates phase by phase, at true addresses, with dead memory poisoned."""
+        return self._set(strict_mode=checked_flag("strictMode", strict_mode))
+
+    def recompilePerShape(self, recompile: bool = True) -> Self:
+        """Compiles another program for a call that fits none so far, rather than refusing it."""
+        return self._set(recompile_per_shape=checked_flag("recompilePerShape", recompile))
+
+
+def frozen(options: object) -> Options:
+    """`options`, checked to be `Options` and frozen."""
+    if not isinstance(options, Options):
+        raise Error(f"options must be poptile.Options, but is a {type(options).__name__}")
+    options._freeze()
+    return options

@@ -1,0 +1,155 @@
+"""A model compiled for one signature."""
+
+import itertools
+import logging
+import os
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from poptile import _native
+from poptile._arguments import Arguments
+from poptile._capture import InputSpec, capture
+from poptile._errors import Error, error_context
+from poptile._inert import NO_CACHE
+from poptile._logging import backend_logger, log_no_effect, logger
+from poptile._options import Options
+from poptile._progress import Progress
+from poptile._target import default_target_text
+from poptile._tensors import from_native, to_native
+from poptile.enums import OutputMode
+
+_STAGES = ("aten", "functional", "ir", "optimized", "tiles", "profile")
+_OUTPUT_MODES: dict[OutputMode, Literal["all", "final", "sum", "every"]] = {
+    OutputMode.Default: "all",
+    OutputMode.All: "all",
+    OutputMode.Final: "final",
+    OutputMode.Sum: "sum",
+    OutputMode.EveryN: "every",
+}
+
+
+class Program:
+    """An executable, and what it takes to call it. It holds none of the call's tensors."""
+
+    def __init__(
+        self, module: nn.Module, arguments: Arguments, options: Options, progress: Progress | None
+    ) -> None:
+        if os.environ.get("POPTORCH_CACHE_DIR"):
+            log_no_effect("POPTORCH_CACHE_DIR", NO_CACHE)
+        target = options._target_text
+        if target is None:
+            target = default_target_text(options.ipu_version)
+
+        self.signature = arguments.signature
+        self._inputs = [
+            _input_spec(name, tensor, options.device_iterations)
+            for name, tensor in zip(arguments.names, arguments.tensors, strict=True)
+        ]
+        captured = capture(module, lambda tensors: arguments.call(module, tensors), self._inputs)
+        self.executable = captured.graph.compile(
+            target,
+            iterations=options.device_iterations,
+            output_mode=_OUTPUT_MODES[options.output_mode],
+            period=options.output_return_period,
+            finest_split=options.finest_split,
+            progress=progress,
+        )
+        self.weights = {name: captured.weights[name] for name in self.executable.weights}
+        self.host_functions = captured.host_functions
+        self._rebuild = captured.rebuild
+        self._changed_inputs = self.executable.updated_inputs
+
+        # At DEBUG, the back end has logged the stages as it made them.
+        if logger.isEnabledFor(logging.DEBUG) and not backend_logger.isEnabledFor(logging.DEBUG):
+            for name in _STAGES:
+                logger.debug("stage %s:\n%s", name, self.executable.stage(name))
+
+    def fits(self, arguments: Arguments) -> bool:
+        """Whether this program computes the call."""
+        return arguments.fits(self.signature) and not self._newly_strided(arguments)
+
+    def differences(self, arguments: Arguments) -> list[str]:
+        """A line for each way in which the call does not fit."""
+        if not arguments.fits(self.signature):
+            return arguments.differences(self.signature)
+        return [
+            f"{name}: the model changes it in place, and was compiled for a contiguous tensor, "
+            "but got one that is not"
+            for name in self._newly_strided(arguments)
+        ]
+
+    def run(self, session: _native.Session, arguments: Arguments) -> object:
+        """Computes a call that fits, and writes the inputs that it changes back."""
+        tensors = arguments.tensors
+        for position in self._changed_inputs:
+            _ensure_writable(position, arguments.names, tensors)
+        outputs, changes = session.run([to_native(tensor) for tensor in tensors])
+        for position, array in changes:
+            write(tensors[position], from_native(array))
+        return self._rebuild([from_native(array) for array in outputs])
+
+    def _newly_strided(self, arguments: Arguments) -> list[str]:
+        # Whether a write through `reshape` or `contiguous` reaches an input depends on its strides.
+        return [
+            arguments.names[i]
+            for i in self._changed_inputs
+            if not self._inputs[i].is_strided and not arguments.tensors[i].is_contiguous()
+        ]
+
+
+def write(tensor: Tensor, value: Tensor) -> None:
+    """Overwrites a user's tensor, whether it needs gradients or was made in inference mode."""
+    with torch.inference_mode() if tensor.is_inference() else torch.no_grad():
+        tensor.copy_(value)
+
+
+def _input_spec(name: str, tensor: Tensor, iterations: int) -> InputSpec:
+    # A tensor that cannot be sent is refused before any work is done.
+    with error_context(f"the argument `{name}`"):
+        to_native(tensor)
+    shape = tuple(tensor.shape)
+    if iterations > 1:
+        if not shape or shape[0] % iterations:
+            raise Error(
+                f"`{name}` has the shape {list(shape)}, but each input is split on axis 0 over "
+                f"the {iterations} device iterations, so that axis must be a multiple of "
+                f"{iterations}. poptile.DataLoader makes such batches"
+            )
+        shape = (shape[0] // iterations, *shape[1:])
+    return InputSpec(name, tensor.dtype, shape, is_strided=not tensor.is_contiguous())
+
+
+def _ensure_writable(position: int, names: Sequence[str], tensors: Sequence[Tensor]) -> None:
+    """On the device each input has memory of its own, so a write cannot show through another."""
+    name, tensor = names[position], tensors[position]
+    if _may_repeat_elements(tensor):
+        raise Error(
+            f"the model changes `{name}` in place, but its elements may share memory with each "
+            "other, as after `expand`. Pass a clone"
+        )
+    own = _addresses(tensor)
+    for index, other in enumerate(map(_addresses, tensors)):
+        if index != position and max(own.start, other.start) < min(own.stop, other.stop):
+            raise Error(
+                f"the model changes `{name}` in place, but it shares memory with "
+                f"`{names[index]}`. Pass a clone of one of them"
+            )
+
+
+def _addresses(tensor: Tensor) -> range:
+    if tensor.numel() == 0:
+        return range(0)
+    axes = zip(tensor.shape, tensor.stride(), strict=True)
+    span = 1 + sum((size - 1) * stride for size, stride in axes)
+    return range(tensor.data_ptr(), tensor.data_ptr() + span * tensor.element_size())
+
+
+def _may_repeat_elements(tensor: Tensor) -> bool:
+    if tensor.is_contiguous():
+        return False
+    axes = sorted((s, n) for s, n in zip(tensor.stride(), tensor.shape, strict=True) if n > 1)
+    spans = itertools.accumulate(((size - 1) * stride for stride, size in axes), initial=1)
+    return any(stride < span for (stride, _), span in zip(axes, spans, strict=False))
