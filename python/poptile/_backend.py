@@ -50,8 +50,7 @@ class _Compiled:
     def __init__(self, graph: fx.GraphModule, options: poptile.Options | None) -> None:
         self._graph = graph
         self._options = options
-        self._nodes = [node for node in graph.graph.nodes if node.op == "placeholder"]
-        self._numbers = {at for at, node in enumerate(self._nodes) if _is_number(node)}
+        self._numbers = {at for at, node in enumerate(_placeholders(graph)) if _is_number(node)}
         self._programs: dict[Hashable, _Program] = {}
 
     def __call__(self, *arguments: Any) -> Any:
@@ -63,9 +62,7 @@ class _Compiled:
             for at, x in enumerate(arguments)
         )
         if key not in self._programs:
-            model = _Model(self._graph, self._nodes, arguments, self._numbers)
-            views = Views(self._graph, arguments, self._numbers)
-            self._programs[key] = _Program(model, views, self._options)
+            self._programs[key] = _Program(self._graph, arguments, self._numbers, self._options)
         with torch.no_grad():
             returned = self._programs[key](arguments)
         sources = [x for x in arguments if isinstance(x, Tensor) and x.requires_grad]
@@ -81,19 +78,20 @@ class _Model(nn.Module):
     def __init__(
         self,
         graph: fx.GraphModule,
-        nodes: Sequence[fx.Node],
         arguments: Sequence[Any],
         numbers: set[int],
+        on_written: Callable[[list[int]], None],
     ) -> None:
+        """`on_written` is told which weights the graph changes: a capture undoes attributes."""
         super().__init__()
+        self._on_written = on_written
         self._graph = graph
         self._count = len(arguments)
         self._fixed: dict[int, object] = {}
         # Each of these holds positions among the graph's arguments.
         self.data: list[int] = []
         self.weight_names: dict[int, str] = {}
-        self.written: list[int] = []
-        for at, (node, argument) in enumerate(zip(nodes, arguments, strict=True)):
+        for at, (node, argument) in enumerate(zip(_placeholders(graph), arguments, strict=True)):
             if not isinstance(argument, Tensor):
                 self._fixed[at] = argument
             elif at in numbers:
@@ -110,17 +108,24 @@ class _Model(nn.Module):
         weights = {at: self.get_buffer(name) for at, name in self.weight_names.items()}
         arguments = self._fixed | weights | dict(zip(self.data, data, strict=True))
         returned = _Replay(self._graph, tracer).run(*(arguments[at] for at in range(self._count)))
-        self.written.extend(at for at, weight in weights.items() if tracer.is_written(weight))
+        self._on_written([at for at, weight in weights.items() if tracer.is_written(weight)])
         return returned
 
 
 class _Program:
     """An executor, whose weights follow those that it is called with."""
 
-    def __init__(self, model: _Model, views: Views, options: poptile.Options | None) -> None:
-        self._model = model
-        self._views = views
-        self._executor = poptile.inferenceModel(model, options)
+    def __init__(
+        self,
+        graph: fx.GraphModule,
+        arguments: Sequence[Any],
+        numbers: set[int],
+        options: poptile.Options | None,
+    ) -> None:
+        self._written: set[int] = set()
+        self._model = _Model(graph, arguments, numbers, self._written.update)
+        self._views = Views(graph, arguments, numbers)
+        self._executor = poptile.inferenceModel(self._model, options)
 
     def __call__(self, arguments: Sequence[Any]) -> Any:
         model, executor = self._model, self._executor
@@ -134,9 +139,9 @@ class _Program:
         if is_stale and executor.isCompiled():
             executor.copyWeightsToDevice()
         returned = executor(*data)
-        if model.written:
+        if self._written:
             executor.copyWeightsToHost()
-            for at in model.written:
+            for at in self._written:
                 arguments[at].copy_(model.get_buffer(model.weight_names[at]))
         return self._views.restore(returned, arguments)
 
@@ -171,6 +176,10 @@ class _NoGradient(torch.autograd.Function):
 
 def _without_gradient(output: Tensor, sources: Sequence[Tensor]) -> Tensor:
     return _NoGradient.apply(output, *sources) if output.is_floating_point() else output
+
+
+def _placeholders(graph: fx.GraphModule) -> list[fx.Node]:
+    return [node for node in graph.graph.nodes if node.op == "placeholder"]
 
 
 def _is_number(node: fx.Node) -> bool:

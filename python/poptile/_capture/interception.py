@@ -7,10 +7,12 @@ Ops are taken at the dispatcher with autograd switched off. Autograd is where `l
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
+from types import FrameType
 from typing import Any
 
 import torch
@@ -20,7 +22,7 @@ from torch._subclasses import fake_tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from poptile._capture import control_flow
+from poptile._capture import control_flow, torch_settings
 from poptile._capture.stand_ins import is_stand_in, memory_of, on_host
 from poptile._capture.tracer import Tracer, activated, active
 
@@ -39,8 +41,11 @@ _SHAPE_FROM_DATA = (
 _DEVICE = torch.ops.prim.device.default
 _SCALAR_READS = {aten.item.default, aten._local_scalar_dense.default, aten.is_nonzero.default}
 _ELEMENT_READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__}
+# `torch.Tensor([x])` calls these with the dispatcher's hook switched off.
+_CONVERSIONS = {Tensor.__float__, Tensor.__int__, Tensor.__index__, Tensor.__bool__}
 _MEMORY_ACCESSES = {Tensor.data_ptr, Tensor.__dlpack__, Tensor.apply_, Tensor.map_, Tensor.map2_}
 _CONSTRUCTORS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new}
+_INDEXINGS = {Tensor.__getitem__, Tensor.__setitem__}
 _DIFFERENTIATIONS = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
@@ -50,14 +55,12 @@ def intercepting(tracer: Tracer) -> Iterator[None]:
     """Within it, this thread's calls of PyTorch go to `tracer`."""
     try:
         with (
-            # `torch.cond`, and any compiled part of the model, then run as plain Python.
-            torch.compiler.set_stance("force_eager"),
+            torch_settings.for_capture(),
             torch.no_grad(),
             torch._C._AutoDispatchBelowADInplaceOrView(),
             activated(tracer),
             tracer.stand_ins.mode,
             _Ops(tracer),
-            # With a function mode on, PyTorch's Transformer layers do not take their fused path.
             _Functions(tracer),
         ):
             yield
@@ -204,7 +207,9 @@ class _Functions(TorchFunctionMode):
             # A mode is off while it handles a call, and the branches need it.
             with self:
                 return control_flow.torch_cond(tracer, *args, **kwargs)
-        if func in _ELEMENT_READS:
+        if func is Tensor.__bool__ and _asks_for_a_hint(sys._getframe(1)):
+            return False
+        if func in _ELEMENT_READS or (func in _CONVERSIONS and _is_hidden()):
             return self._read(func, args, kwargs)
         if func in _MEMORY_ACCESSES:
             raise tracer.refuse(f"{func.__name__} {_READS_VALUE}")
@@ -213,6 +218,9 @@ class _Functions(TorchFunctionMode):
         if func in _CONSTRUCTORS:
             args = [self._numbers(func, argument) for argument in args]
             kwargs = {key: self._numbers(func, value) for key, value in kwargs.items()}
+        elif func in _INDEXINGS and isinstance(args[1], list | tuple):
+            index = [self._numbers(func, item) for item in args[1]]
+            args = [args[0], index if isinstance(args[1], list) else tuple(index), *args[2:]]
         elif func == _SET_DATA:
             self._set_data(*args)
             return None
@@ -257,6 +265,20 @@ class _Functions(TorchFunctionMode):
         )
         if old != new:
             raise self._tracer.refuse("assigning to `.data` is not supported; use `.data.copy_`")
+
+
+def _asks_for_a_hint(frame: FrameType) -> bool:
+    """Whether `nn.Transformer` is asking if its mask is causal.
+
+    On a no it applies the mask as given, which is right for every mask.
+    """
+    name = frame.f_globals.get("__name__"), frame.f_code.co_name
+    return name == ("torch.nn.modules.transformer", "_detect_is_causal_mask")
+
+
+def _is_hidden() -> bool:
+    """Whether ops would get past the dispatcher's hook."""
+    return torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Python)
 
 
 def _tensors(value: object) -> Iterator[Tensor]:

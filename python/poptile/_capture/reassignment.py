@@ -63,6 +63,6 @@ def _check_apart(tracer: Tracer, after: dict[Held, Tensor]) -> None:
         other = owners.setdefault(memory_of(tensor), held)
         if other is not held and any(tracer.is_written(h.stand_in) for h in (held, other)):
             raise Error(
-                f"forward makes `{held.name}` and `{other.name}` share memory, and writes to one "
+                f"forward makes `{other.name}` and `{held.name}` share memory, and writes to one "
                 "of them in place; assign a clone"
             )

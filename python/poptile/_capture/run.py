@@ -55,6 +55,14 @@ def capture(
 
     The module is left as it was, whether or not this succeeds.
     """
+    # If the caller is itself under `torch.compile`, Dynamo must not trace the tracer.
+    captured: Capture = torch.compiler.disable(_capture)(module, call, inputs)
+    return captured
+
+
+def _capture(
+    module: nn.Module, call: Callable[[Sequence[Tensor]], object], inputs: Sequence[InputSpec]
+) -> Capture:
     with _LOCK, Snapshot(module):
         tracer = Tracer(module)
         arguments = [tracer.input(s.name, s.dtype, s.shape, s.is_strided) for s in inputs]

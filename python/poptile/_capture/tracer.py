@@ -134,8 +134,8 @@ class Tracer:
                 "return it from the body instead"
             )
         raise self.refuse(
-            "a tensor has no value in this capture. If a cache outside the module kept it from an "
-            "earlier one, clear that cache, or make the tensor a buffer"
+            "a tensor was computed outside this capture: on another thread, or in an earlier "
+            "capture and kept in a cache outside the module. Clear that cache, or use a buffer"
         )
 
     def note_write(self, tensor: Tensor) -> None:
