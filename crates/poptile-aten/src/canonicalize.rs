@@ -20,20 +20,21 @@ pub fn canonicalize(graph: &AtenGraph) -> Result<Graph> {
     let mut refusals = Vec::new();
     for node in graph.nodes() {
         let operands = rewriter.operands(node)?;
+        let regions: Vec<_> = node.regions.iter().map(canonicalize).collect::<Result<_>>()?;
         let mut b = Builder::new(&mut rewriter.new, node.location.clone());
         if node.op.is_in_place {
             b.node(Op::VarUpdate, &operands, Vec::new())?;
             continue;
         }
         let used: Vec<_> = node.results.iter().map(|result| uses[result.index()] > 0).collect();
-        let results = match ops::expand(&node.op, &mut b, &operands, &used) {
+        let results = match ops::expand(&node.op, &mut b, &operands, &regions, &used) {
             // The node was accepted with no result in use, which lets the search go on.
             Err(Error::Unsupported(found)) => {
                 refusals.extend(found.into_iter().map(|mut refusal| {
                     refusal.location = node.origin();
                     refusal
                 }));
-                ops::expand(&node.op, &mut b, &operands, &[])
+                ops::expand(&node.op, &mut b, &operands, &regions, &[])
             }
             other => other,
         };

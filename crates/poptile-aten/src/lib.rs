@@ -47,5 +47,6 @@ pub use captured::Captured;
 pub use functionalize::functionalize;
 pub use op::{AtenGraph, AtenOp};
 pub use ops::{SupportedOp, supported_ops};
+pub use record::{Operand, Recorded, Recording, Region};
 #[doc(hidden)]
 pub use traced::Variable;

@@ -71,6 +71,7 @@ impl Operation for AtenOp {
     fn name(&self) -> Cow<'_, str> {
         let name = self.overload.schema.name;
         match (self.is_in_place, name.strip_prefix("__")) {
+            _ if name.contains('.') => name.into(),
             (false, _) => format!("aten.{name}").into(),
             (true, Some(operator)) => format!("aten.__i{operator}").into(),
             (true, None) => format!("aten.{name}_").into(),
@@ -91,8 +92,7 @@ impl Operation for AtenOp {
     }
 
     fn infer(&self, operands: &[&TensorType], regions: &[AtenGraph]) -> Result<Vec<TensorType>> {
-        ensure!(regions.is_empty(), "takes no region");
-        let results = ops::Sketch::of(self, operands)?.types();
+        let results = ops::Sketch::with_regions(self, operands, regions)?.types();
         if !self.is_in_place {
             return Ok(results);
         }
@@ -108,7 +108,7 @@ impl Operation for AtenOp {
     }
 
     fn is_effect(&self) -> bool {
-        self.is_in_place
+        self.is_in_place || self.overload.schema.name == ops::HOST_CALL
     }
 }
 
@@ -138,6 +138,7 @@ fn describe(argument: &Argument) -> String {
             Attribute::Scalar(number) => number.to_string(),
             Attribute::String(text) => format!("{text:?}"),
             Attribute::DType(dtype) => dtype.to_string(),
+            Attribute::Type(ty) => ty.to_string(),
             Attribute::List(items) => format!("[{}]", join(items.iter().map(value), ", ")),
             Attribute::Tensor(_) | Attribute::Operand(_) => "Tensor".to_owned(),
         }

@@ -41,6 +41,8 @@ pub(crate) enum Kind {
     OptionalTensors,
     /// A tensor's value, written out.
     Literal,
+    /// A list of tensor types.
+    Types,
     Scalar,
     Int,
     /// A list for which, if there is a length, one number may stand.
@@ -111,6 +113,7 @@ impl Parameter {
             "Tensor[]" => Kind::Tensors,
             "Tensor?[]" => Kind::OptionalTensors,
             "Literal" => Kind::Literal,
+            "Type[]" => Kind::Types,
             "Scalar" => Kind::Scalar,
             "int" => Kind::Int,
             "int[]" => Kind::Ints(None),
@@ -176,6 +179,7 @@ impl Parameter {
             (Kind::OptionalTensors, A::List(items)) => {
                 items.iter().all(|item| is_tensor(item) || *item == A::None)
             }
+            (Kind::Types, A::List(items)) => items.iter().all(|item| matches!(item, A::Type(_))),
             (Kind::Ints(_), A::List(items)) => items.iter().all(is_int),
             (Kind::Operand, A::Operand(_) | A::Scalar(_))
             | (Kind::Literal, A::Tensor(_))

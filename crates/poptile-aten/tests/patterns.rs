@@ -208,3 +208,39 @@ fn wrong_calls_are_errors() {
         assert!(error.to_string().contains(why), "{call}: {error}");
     }
 }
+
+#[test]
+fn regions_are_made_pure_and_each_branch_gets_its_own_operands() {
+    let text = "aten {
+        input %x: f32[2]
+        input %flag: i64[]
+        %looped = poptile.for_loop([%x, %x], count=3) {
+            input %h: f32[2]
+            input %step: f32[2]
+            %next = aten.mul(%h, 2)
+            %same = aten.add_(%next, %step)
+            return %next
+        }
+        %y = poptile.cond(%flag, [%looped], [%x, %x]) {
+            input %a: f32[2]
+            %negated = aten.neg(%a)
+            return %negated
+        } {
+            input %a: f32[2]
+            input %b: f32[2]
+            return %b
+        }
+        return %y
+    }";
+    check("regions", text, &[&[-15.0, -30.0]]);
+}
+
+#[test]
+fn a_region_may_not_write_to_what_it_is_given() {
+    let text = "aten {
+        input %x: f32[2]
+        %y = poptile.for_loop([%x], count=2) { input %h: f32[2] %r = aten.relu_(%h) return %r }
+        return %y
+    }";
+    assert!(refusal(text).to_string().contains("writes in place to a tensor from outside it"));
+}

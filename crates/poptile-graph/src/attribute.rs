@@ -1,6 +1,6 @@
 //! An op's arguments in the form that every stage's text shares.
 
-use crate::{DType, Result, Scalar, Tensor, invalid};
+use crate::{DType, Result, Scalar, Tensor, TensorType, invalid};
 
 /// The value of an argument.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -13,6 +13,8 @@ pub enum Attribute {
     String(String),
     /// `f32`
     DType(DType),
+    /// `f32[2,3]`
+    Type(TensorType),
     /// `[1, 2]`
     List(Vec<Attribute>),
     /// `f32[2]{1.0, 2.0}`
@@ -111,6 +113,7 @@ conversions! {
     Scalar, "a number", Attribute::Scalar(v) => Some(*v), |v| Attribute::Scalar(v);
     String, "a string", Attribute::String(v) => Some(v.clone()), |v| Attribute::String(v);
     DType, "a dtype", Attribute::DType(v) => Some(*v), |v| Attribute::DType(v);
+    TensorType, "a type", Attribute::Type(v) => Some(v.clone()), |v| Attribute::Type(v);
     Tensor, "a tensor literal", Attribute::Tensor(v) => Some(v.clone()), |v| Attribute::Tensor(v);
 }
 

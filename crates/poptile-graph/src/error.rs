@@ -3,7 +3,7 @@
 use std::fmt;
 use std::path::PathBuf;
 
-use crate::Location;
+use crate::{DeviceFault, Location};
 
 /// A result with Poptile's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -27,6 +27,12 @@ pub enum Error {
     /// The data made an op fail while running, as an index out of range does.
     #[error("{0}")]
     Runtime(Diagnostic),
+    /// A fault that was injected into the simulated chip has struck.
+    #[error("{0}")]
+    Device(DeviceFault),
+    /// A host function failed, with this error.
+    #[error("a host function failed: {0}")]
+    Host(Box<dyn std::error::Error + Send + Sync>),
     /// A file could not be read or written.
     #[error("{}: {error}", path.display())]
     #[non_exhaustive]
@@ -107,7 +113,8 @@ impl Error {
             | Error::Runtime(one)
             | Error::Internal(one) => std::slice::from_mut(one),
             Error::Unsupported(all) => all,
-            Error::DoesNotFit(_) | Error::Io { .. } | Error::Cancelled => &mut [],
+            Error::DoesNotFit(_) | Error::Device(_) | Error::Host(_) => &mut [],
+            Error::Io { .. } | Error::Cancelled => &mut [],
         }
     }
 }

@@ -7,12 +7,13 @@
 //! - A region is a closed graph: it sees only what its node passes in.
 
 use std::borrow::Cow;
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use petgraph::graph::{DiGraph, NodeIndex};
 use petgraph::visit::{Dfs, Reversed};
 use smallvec::SmallVec;
 
+use crate::text::join;
 use crate::{Argument, Error, Location, Result, TensorType, ensure};
 
 /// A stage's op type.
@@ -153,6 +154,28 @@ impl<O: Operation> Graph<O> {
         let results = types.into_iter().map(|t| self.define(t, Definition::Node(index))).collect();
         self.nodes.push(Node { op, operands: operands.into(), results, regions, location });
         Ok(&self.nodes[index].results)
+    }
+
+    /// Appends the nodes of `other`, with `arguments` for its inputs, and gives its outputs.
+    pub fn inline(&mut self, other: &Graph<O>, arguments: &[ValueId]) -> Result<Vec<ValueId>> {
+        let inputs: Vec<_> = other.inputs.iter().map(|input| input.value).collect();
+        let (taken, given) = (other.types(&inputs), self.types(arguments));
+        ensure!(
+            taken == given,
+            "a region takes ({}), but is given ({})",
+            join(&taken, ", "),
+            join(&given, ", ")
+        );
+        let mut mapped: HashMap<_, _> = inputs.into_iter().zip(arguments.iter().copied()).collect();
+        for Node { op, operands, results, regions, location } in other.nodes.iter().cloned() {
+            let operands: Vec<_> = operands.iter().map(|value| mapped[value]).collect();
+            mapped.extend(
+                results
+                    .into_iter()
+                    .zip(self.add_node(op, &operands, regions, location)?.iter().copied()),
+            );
+        }
+        Ok(other.outputs.iter().map(|output| mapped[&output.value]).collect())
     }
 
     /// Appends an output.

@@ -1,5 +1,6 @@
 //! Where a node came from.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
@@ -9,6 +10,7 @@ pub struct Location {
     scope: Option<Arc<str>>,
     source: Option<Arc<str>>,
     op: Option<Arc<str>>,
+    attributes: Option<Arc<[(String, String)]>>,
 }
 
 impl Location {
@@ -16,7 +18,7 @@ impl Location {
     #[doc(hidden)]
     pub fn new(scope: &str, source: &str) -> Self {
         let text = |text: &str| (!text.is_empty()).then(|| text.into());
-        Location { scope: text(scope), source: text(source), op: None }
+        Location { scope: text(scope), source: text(source), ..Location::default() }
     }
 
     /// The module path, such as `layer1.0.conv1`. It is empty for the top module.
@@ -32,6 +34,18 @@ impl Location {
     /// The op of the user's graph that this is, or is a part of, once that is known.
     pub fn op(&self) -> Option<&str> {
         self.op.as_deref()
+    }
+
+    /// The keys and values that the user attached to the ops here, in order of key.
+    pub fn attributes(&self) -> &[(String, String)] {
+        self.attributes.as_deref().unwrap_or_default()
+    }
+
+    /// This location with these attributes. Of two with one key, the later counts.
+    #[doc(hidden)]
+    pub fn with_attributes(self, attributes: impl IntoIterator<Item = (String, String)>) -> Self {
+        let sorted: BTreeMap<_, _> = attributes.into_iter().collect();
+        Location { attributes: (!sorted.is_empty()).then(|| sorted.into_iter().collect()), ..self }
     }
 
     /// This location, marked as part of `op` unless it is part of another op already.

@@ -16,7 +16,8 @@ pub use layout::{Cut, Layout, Split};
 pub use lifetime::{Lifetime, lifetimes};
 pub use profile::{Cycles, Memory, OpProfile, Profile};
 pub use program::{
-    Action, Compute, Contents, Delivery, Port, Program, Step, Transfer, Variable, VariableId,
+    Action, Compute, Contents, Delivery, HostCall, Port, Program, Step, Transfer, Variable,
+    VariableId,
 };
 pub use target::Target;
 pub use verify::{Verified, verify};

@@ -6,7 +6,8 @@ use poptile_graph::text::{Name, Style, join};
 use poptile_graph::{Dims, Mapping, MappingAxis};
 
 use crate::{
-    Action, Compute, Contents, Cut, Delivery, Port, Program, Transfer, Variable, VariableId,
+    Action, Compute, Contents, Cut, Delivery, HostCall, Port, Program, Transfer, Variable,
+    VariableId,
 };
 
 impl Program {
@@ -37,6 +38,7 @@ impl Program {
                         .flat_map(|d| self.delivery(d))
                         .for_each(|l| line(depth + 1, &l));
                 }
+                Action::HostCall(call) => self.host_call(call).for_each(|l| line(depth + 1, &l)),
                 Action::Repeat { .. } | Action::If { .. } | Action::Else => depth += 1,
                 _ => {}
             }
@@ -55,11 +57,18 @@ impl Program {
                 Dims(&split.block),
             ),
             Action::StreamIn { input, to, mapping } => {
-                format!("stream {}", copy(self.side(*to), host(&self.inputs[*input]), mapping))
+                format!(
+                    "stream {}",
+                    copy(self.side(*to), host(&self.inputs[*input], mapping), mapping)
+                )
             }
             Action::StreamOut { output, transfer: Transfer { from, mapping } } => {
-                format!("stream {}", copy(host(&self.outputs[*output]), self.side(*from), mapping))
+                format!(
+                    "stream {}",
+                    copy(host(&self.outputs[*output], mapping), self.side(*from), mapping)
+                )
             }
+            Action::HostCall(call) => format!("call host.{}{place}", Name(&call.function)),
             Action::Repeat { count } => format!("repeat {count}{place} {{"),
             Action::If { condition } => format!("if {}{place} {{", self.name(*condition)),
             Action::Else => "} else {".to_owned(),
@@ -69,6 +78,20 @@ impl Program {
 
     fn name(&self, id: VariableId) -> String {
         format!("%{}", Name(&self[id].name))
+    }
+
+    fn host_call(
+        &self,
+        HostCall { arguments, results, .. }: &HostCall,
+    ) -> impl Iterator<Item = String> {
+        let sent = arguments.iter().enumerate().filter_map(|(i, (ty, transfer))| {
+            let Transfer { from, mapping } = transfer.as_ref()?;
+            Some(copy((format!("argument{i}"), ty.elements()), self.side(*from), mapping))
+        });
+        let received = results.iter().enumerate();
+        sent.chain(
+            received.filter_map(|(i, (_, to))| Some(format!("{} = result{i}", self.name((*to)?)))),
+        )
     }
 
     fn side(&self, id: VariableId) -> Side {
@@ -86,8 +109,9 @@ impl Program {
 /// One end of a copy: its name, and how many elements it has.
 type Side = (String, usize);
 
-fn host(port: &Port) -> Side {
-    (format!("host.{}", Name(&port.name)), port.ty.elements())
+fn host(port: &Port, part: &Mapping) -> Side {
+    let next = if part.elements() < port.ty.elements() { ".next" } else { "" };
+    (format!("host.{}{next}", Name(&port.name)), part.elements())
 }
 
 /// `%a = %b` for a whole copy, or else `%a[8i+j] = %b[3+i+4j] for i<4, j<8`.

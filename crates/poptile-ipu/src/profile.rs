@@ -9,7 +9,7 @@ use poptile_graph::text::{Name, Style};
 use poptile_kernels::Kernel;
 use serde::Serialize;
 
-use crate::{Action, Delivery, Program, Variable, Verified, cost};
+use crate::{Action, Delivery, HostCall, Program, Transfer, Variable, Verified, cost};
 
 /// What one call of a program costs.
 #[derive(Clone, Debug)]
@@ -168,11 +168,14 @@ fn step_cycles(program: &Program, action: &Action) -> Cycles {
         Action::Exchange(deliveries) => {
             [0, cost::exchange(target, busiest_tile(program, deliveries)), sync, 0]
         }
-        Action::StreamIn { input, .. } => {
-            [0, 0, sync, cost::stream(target, program.inputs[*input].ty.bytes())]
+        Action::StreamIn { to, .. } => [0, 0, sync, cost::stream(target, program[*to].ty.bytes())],
+        Action::StreamOut { transfer: Transfer { from, mapping }, .. } => {
+            [0, 0, sync, cost::stream(target, mapping.elements() * program[*from].ty.dtype.size())]
         }
-        Action::StreamOut { output, .. } => {
-            [0, 0, sync, cost::stream(target, program.outputs[*output].ty.bytes())]
+        // The host's own time is not the chip's to know.
+        Action::HostCall(HostCall { arguments, results, .. }) => {
+            let types = arguments.iter().map(|(ty, _)| ty).chain(results.iter().map(|(ty, _)| ty));
+            [0, 0, 2 * sync, cost::stream(target, types.map(|ty| ty.bytes()).sum())]
         }
         Action::If { .. } => [0, 0, sync, 0],
         Action::Repeat { .. } | Action::Else | Action::End => [0; 4],

@@ -118,10 +118,13 @@ pub enum Action {
     Exchange(Vec<Delivery>),
     /// Runs one vertex on each tile of a split.
     Compute(Compute),
-    /// Fills a variable with the input at this position, rearranged by the mapping.
+    /// Fills a variable with the next part of the input at this position, rearranged by the
+    /// mapping. A port has one part for each time that its stream runs.
     StreamIn { input: usize, to: VariableId, mapping: Mapping },
-    /// Fills the output at this position.
+    /// Fills the next part of the output at this position.
     StreamOut { output: usize, transfer: Transfer },
+    /// Waits while the host runs a function.
+    HostCall(HostCall),
     /// Runs the steps up to the matching `End` this many times, at least once.
     Repeat { count: usize },
     /// Runs the steps up to the matching `Else` if the one `bool` in `condition` is true, or else
@@ -166,6 +169,17 @@ pub struct Compute {
     pub output: VariableId,
 }
 
+/// A call of the host's function of this name. An empty tensor has a type and nothing else.
+#[derive(Clone, Debug)]
+pub struct HostCall {
+    /// Its name.
+    pub function: String,
+    /// What is streamed to the host.
+    pub arguments: Vec<(TensorType, Option<Transfer>)>,
+    /// What is streamed back, each into a variable of its type.
+    pub results: Vec<(TensorType, Option<VariableId>)>,
+}
+
 impl Action {
     /// The variables that it reads.
     pub fn reads(&self) -> Vec<VariableId> {
@@ -175,6 +189,9 @@ impl Action {
             }
             Action::Compute(compute) => compute.inputs.clone(),
             Action::StreamOut { transfer, .. } => vec![transfer.from],
+            Action::HostCall(call) => {
+                call.arguments.iter().filter_map(|(_, t)| Some(t.as_ref()?.from)).collect()
+            }
             Action::If { condition } => vec![*condition],
             Action::StreamIn { .. } | Action::Repeat { .. } | Action::Else | Action::End => {
                 Vec::new()
@@ -188,6 +205,7 @@ impl Action {
             Action::Exchange(all) => all.iter().map(|delivery| delivery.to).collect(),
             Action::Compute(compute) => vec![compute.output],
             Action::StreamIn { to, .. } => vec![*to],
+            Action::HostCall(call) => call.results.iter().filter_map(|(_, to)| *to).collect(),
             Action::StreamOut { .. } | Action::Repeat { .. } | Action::If { .. } => Vec::new(),
             Action::Else | Action::End => Vec::new(),
         }

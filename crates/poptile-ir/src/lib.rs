@@ -17,7 +17,7 @@ pub use action::{Action, Feed, Task};
 pub use builder::Builder;
 pub use composite::Composite;
 pub use core_op::{CoreOp, Pads};
-pub use evaluate::{Evaluation, evaluate};
+pub use evaluate::{Evaluation, evaluate, evaluate_with_host};
 pub use op::Op;
 pub use passes::{Optimized, optimize};
 pub use poptile_kernels::{BinaryOp, ReduceOp, ScalarOp, UnaryOp, Window};

@@ -29,6 +29,9 @@ pub enum Op {
     /// An effect: when the call ends, the graph input that is its first operand takes the value of
     /// its second. Within the call, the input keeps the value that it had.
     VarUpdate,
+    /// An effect: the operands go to the host, whose function of this name gives the results.
+    #[allow(missing_docs)]
+    HostCall { function: String, results: Vec<TensorType> },
 }
 
 impl Operation for Op {
@@ -40,6 +43,7 @@ impl Operation for Op {
             Op::Repeat { .. } => "Repeat",
             Op::If => "If",
             Op::VarUpdate => "VarUpdate",
+            Op::HostCall { .. } => "HostCall",
         }
         .into()
     }
@@ -66,6 +70,7 @@ impl Operation for Op {
                 ensure!(results == call(otherwise, rest)?, "the branches return different types");
                 Ok(results)
             }
+            (Op::HostCall { results, .. }, _, []) => Ok(results.clone()),
             (Op::VarUpdate, [target, value], []) => {
                 ensure!(target == value, "cannot update a {target} with a {value}");
                 Ok(Vec::new())
@@ -79,7 +84,7 @@ impl Operation for Op {
     }
 
     fn is_effect(&self) -> bool {
-        matches!(self, Op::VarUpdate)
+        matches!(self, Op::VarUpdate | Op::HostCall { .. })
     }
 }
 

@@ -14,6 +14,12 @@ pub(crate) fn arguments(op: &Op, operands: usize) -> Vec<Argument> {
         Op::Core(op) => core_attributes(op),
         Op::Composite(op) => op.attributes(),
         Op::Repeat { count } => vec![Argument::named("count", *count)],
+        Op::HostCall { function, results } => {
+            vec![
+                Argument::named("function", function.clone()),
+                Argument::named("results", results.clone()),
+            ]
+        }
         Op::If | Op::VarUpdate => Vec::new(),
     };
     (0..operands).map(|i| Argument::positional(Attribute::Operand(i))).chain(attributes).collect()
@@ -63,6 +69,10 @@ impl ParseOperation for Op {
             "Constant" => Op::Constant(arguments.take("value")?),
             "Repeat" => Op::Repeat { count: arguments.take("count")? },
             "If" => Op::If,
+            "HostCall" => Op::HostCall {
+                function: arguments.take("function")?,
+                results: arguments.take("results")?,
+            },
             "VarUpdate" => Op::VarUpdate,
             _ => match Composite::parse(name, &mut arguments)? {
                 Some(op) => Op::Composite(op),

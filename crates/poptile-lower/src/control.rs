@@ -1,87 +1,33 @@
-//! Walking a graph: its inputs and outputs, loops, branches and updates.
+//! Walking a graph: its nodes, loops and branches.
 //!
 //! A loop's carried values and a branch's results live in variables of their own, whose layouts
 //! are fixed at the boundary. Other operands are used inside the region where they lie.
 
-use poptile_graph::{Error, InputKind, Location, Monitor, Operation, Result, TensorType, ValueId};
-use poptile_ipu::{Action as Step, Port, Program, Transfer, VariableId};
+use poptile_graph::{Error, Location, Monitor, Operation, Result, TensorType, ValueId};
+use poptile_ipu::{Action as Step, HostCall, VariableId};
 use poptile_ir::{Action, Graph, Node, Op};
 
-use crate::Options;
 use crate::emit::Emitter;
 use crate::host::Origin;
 use crate::schedule::schedule;
 use crate::value::{Storage, Value};
 
-pub(crate) fn lower_main(graph: &Graph, options: &Options, monitor: &Monitor) -> Result<Program> {
-    let mut walker = Walker { emitter: Emitter::new(options), monitor, updates: Vec::new() };
-    let emitter = &mut walker.emitter;
-    let mut arguments = Vec::new();
-    for input in graph.inputs() {
-        let ty = graph.ty(input.value);
-        let mut origin = Origin::Weight;
-        if input.kind == InputKind::Data {
-            origin = Origin::Input(emitter.program.inputs.len());
-            emitter.program.inputs.push(Port::new(&input.name, ty.clone()));
-        }
-        arguments.push(emitter.hosts.add(&input.name, ty, origin));
-    }
-    let results = walker.region(graph, arguments)?;
-
-    let Walker { mut emitter, updates, .. } = walker;
-    emitter.location = Location::default().within("Output");
-    for (position, (output, value)) in graph.outputs().iter().zip(&results).enumerate() {
-        stream_out(
-            &mut emitter,
-            output.name.clone().unwrap_or_else(|| position.to_string()),
-            value,
-        )?;
-    }
-    // Weights change last, so every read sees their old values, and a failed call changes none.
-    let mut assignments = Vec::new();
-    for Update { input, target, value, location } in updates {
-        emitter.location = location;
-        if let Some((position, input)) =
-            graph.data_inputs().enumerate().find(|(_, i)| i.value == input)
-        {
-            emitter.program.updated_inputs.push(position);
-            stream_out(&mut emitter, input.name.clone(), &value)?;
-        } else if let Storage::Host(host, _) = target.storage {
-            let (variable, ops) = emitter.home(host);
-            assignments.push((variable, emitter.viewed(&value, &ops)?));
-        }
-    }
-    emitter.assign(&assignments)?;
-    Ok(emitter.program)
-}
-
-fn stream_out(emitter: &mut Emitter, name: String, value: &Value) -> Result<()> {
-    let output = emitter.program.outputs.len();
-    emitter.program.outputs.push(Port::new(name, value.ty.clone()));
-    if value.ty.elements() > 0 {
-        let held = emitter.held(value)?;
-        let transfer = Transfer { from: held.variable, mapping: held.view.copy_out() };
-        emitter.step(Step::StreamOut { output, transfer });
-    }
-    Ok(())
-}
-
-struct Walker<'a> {
-    emitter: Emitter<'a>,
-    monitor: &'a Monitor,
-    updates: Vec<Update>,
+pub(crate) struct Walker<'a> {
+    pub emitter: Emitter<'a>,
+    pub monitor: &'a Monitor,
+    pub updates: Vec<Update>,
 }
 
 /// A `VarUpdate`, which is carried out when the call ends.
-struct Update {
-    input: ValueId,
-    target: Value,
-    value: Value,
-    location: Location,
+pub(crate) struct Update {
+    pub input: ValueId,
+    pub target: Value,
+    pub value: Value,
+    pub location: Location,
 }
 
 impl Walker<'_> {
-    fn region(&mut self, graph: &Graph, arguments: Vec<Value>) -> Result<Vec<Value>> {
+    pub fn region(&mut self, graph: &Graph, arguments: Vec<Value>) -> Result<Vec<Value>> {
         let mut values: Vec<Option<Value>> = vec![None; graph.value_count()];
         let get = |values: &[Option<Value>], id: ValueId| {
             values[id.index()].clone().expect("the schedule puts definitions before uses")
@@ -152,6 +98,18 @@ impl Walker<'_> {
                 self.close(&node.regions[1], operands, &chosen, Step::End)?;
                 Ok(chosen.values)
             }
+            Op::HostCall { function, .. } => {
+                let argument = |value: &Value| Ok((value.ty.clone(), emitter.for_host(value)?));
+                let arguments = operands.iter().map(argument).collect::<Result<_>>()?;
+                let received = Boundary::new(emitter, &results);
+                let results = results.into_iter().cloned().zip(received.variables).collect();
+                emitter.step(Step::HostCall(HostCall {
+                    function: function.clone(),
+                    arguments,
+                    results,
+                }));
+                Ok(received.values)
+            }
             Op::VarUpdate => {
                 let (target, value) = (operands[0].clone(), operands[1].clone());
                 self.updates.push(Update {
@@ -181,13 +139,13 @@ impl Walker<'_> {
 }
 
 /// The variables that a region's results go to. An empty result has none.
-struct Boundary {
+pub(crate) struct Boundary {
     variables: Vec<Option<VariableId>>,
-    values: Vec<Value>,
+    pub values: Vec<Value>,
 }
 
 impl Boundary {
-    fn new(emitter: &mut Emitter, types: &[&TensorType]) -> Boundary {
+    pub fn new(emitter: &mut Emitter, types: &[&TensorType]) -> Boundary {
         let slot = |&ty: &&TensorType| {
             let variable =
                 (ty.elements() > 0).then(|| emitter.spread(ty, (0..ty.rank()).collect()));
@@ -198,7 +156,7 @@ impl Boundary {
         Boundary { variables, values }
     }
 
-    fn assign(&self, emitter: &mut Emitter, values: &[Value]) -> Result<()> {
+    pub fn assign(&self, emitter: &mut Emitter, values: &[Value]) -> Result<()> {
         let pairs = self.variables.iter().zip(values);
         emitter.assign(
             &pairs.filter_map(|(to, value)| Some(((*to)?, value.clone()))).collect::<Vec<_>>(),

@@ -149,6 +149,14 @@ impl<'a> Emitter<'a> {
         Ok(Transfer { from: variable, mapping: view.copy_into(shape, ranges) })
     }
 
+    /// The copy of `value` to a tensor on the host, unless it is empty.
+    pub fn for_host(&mut self, value: &Value) -> Result<Option<Transfer>> {
+        let shape = &value.ty.shape;
+        (value.ty.elements() > 0)
+            .then(|| self.transfer(value, shape, &everywhere(shape)))
+            .transpose()
+    }
+
     /// Gives each variable its value, all at once: a value may be a view of any of the variables.
     pub fn assign(&mut self, assignments: &[(VariableId, Value)]) -> Result<()> {
         let mut deliveries = Vec::new();

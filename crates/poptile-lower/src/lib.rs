@@ -7,6 +7,7 @@
 
 mod align;
 mod allocate;
+mod call;
 mod compute;
 mod control;
 mod emit;
@@ -15,25 +16,53 @@ mod plan;
 mod schedule;
 mod value;
 
+use std::num::NonZeroUsize;
+
 use poptile_graph::{Error, Monitor, Result};
 use poptile_ipu::{Target, Verified};
 use poptile_ir::Graph;
 
 /// What to lower for.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub struct Options {
     /// The chip.
     pub target: Target,
     /// Cuts every op as finely as the tiles allow, whatever that costs. Small tensors otherwise
     /// stay on one tile, and would not test exchanges.
     pub finest_split: bool,
+    /// How often one call runs the graph, each time on the next part of axis 0 of every input.
+    pub iterations: NonZeroUsize,
+    /// Which iterations' outputs go to the host.
+    pub output_mode: OutputMode,
+}
+
+impl Default for Options {
+    fn default() -> Options {
+        let (target, output_mode) = Default::default();
+        Options { target, finest_split: false, iterations: NonZeroUsize::MIN, output_mode }
+    }
+}
+
+/// Which device iterations give outputs. Those of several are joined on axis 0.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum OutputMode {
+    /// Every one.
+    #[default]
+    All,
+    /// The last.
+    Final,
+    /// Their sum, in the output's dtype.
+    Sum,
+    /// The last of each period of this many, which must divide the iterations.
+    Every(usize),
 }
 
 /// The tile program for `graph`, which holds no composite ops.
 pub fn lower(graph: &Graph, options: &Options, monitor: &Monitor) -> Result<Verified> {
     options.target.check()?;
     let span = |name| tracing::debug_span!("pass", name);
-    let mut program = span("lower").in_scope(|| control::lower_main(graph, options, monitor))?;
+    let mut program = span("lower").in_scope(|| call::lower_call(graph, options, monitor))?;
     span("allocate").in_scope(|| allocate::assign_addresses(&mut program))?;
     span("verify_tiles").in_scope(|| poptile_ipu::verify(program)).map_err(Error::into_internal)
 }

@@ -4,6 +4,8 @@
 //! immutable and shared. A [`Machine`] adds tile memory, and runs calls. This crate knows neither
 //! the IR nor the lowering.
 
+mod call;
+mod chip;
 mod digit;
 mod machine;
 mod memory;

@@ -48,6 +48,7 @@ impl TileMemory {
         if geometry.used_bytes >= (bytes / 2).max(8 << 20) {
             let _ = map.advise(memmap2::Advice::HugePage);
         }
+        tracing::info!(target: "device", "mapped {bytes} bytes for {} tiles", geometry.tiles);
         Ok(TileMemory { map: map.into(), geometry })
     }
 

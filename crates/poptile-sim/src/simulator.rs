@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use poptile_graph::View;
 use poptile_ipu::{Action, Lifetime, Program, VariableId, Verified, lifetimes};
 use rayon::prelude::*;
 
@@ -23,7 +24,8 @@ pub struct Simulator {
 }
 
 pub(crate) enum Prepared {
-    /// One for each delivery of an exchange, or one for a stream.
+    /// One for each delivery of an exchange, one for a stream, or one for each argument and then
+    /// each result of a host call that is not empty.
     Copies(Vec<Receiver>),
     Compute(Vertices),
     Control,
@@ -75,6 +77,19 @@ fn prepare(program: &Program, at: usize, lifetimes: &[Option<Lifetime>], pitch: 
             true,
             pitch,
         )]),
+        Action::HostCall(call) => {
+            let sent = call.arguments.iter().filter_map(|(_, transfer)| transfer.as_ref());
+            let sent = sent.map(|t| Receiver::stream(&program[t.from], &t.mapping, true, pitch));
+            let received = call.results.iter().filter_map(|(ty, to)| {
+                Some(Receiver::stream(
+                    &program[(*to)?],
+                    &View::contiguous(&ty.shape).copy_out(),
+                    false,
+                    pitch,
+                ))
+            });
+            Prepared::Copies(sent.chain(received).collect())
+        }
         Action::Compute(compute) => {
             // A variable can be received tile by tile if it lives for these two steps alone, and no
             // tile's output overwrites what another tile has yet to receive.

@@ -4,14 +4,14 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Instant;
 
-use poptile_graph::Result;
+use poptile_graph::{InputKind, Result};
 use poptile_ipu::Port;
-use poptile_ir::Optimized;
+use poptile_ir::{Op, Optimized};
 use poptile_sim::Simulator;
 
 use crate::model::WeightSet;
 use crate::pipeline::Stages;
-use crate::{Mode, Model, Options, Report, Session, Stage};
+use crate::{Mode, Model, Options, Report, Session, SessionOptions, Stage};
 
 /// A model compiled for a chip. It holds no tile memory, is `Send + Sync`, and is cheap to clone.
 #[derive(Clone)]
@@ -39,6 +39,11 @@ impl Executable {
         let simulator = tracing::debug_span!("pass", name = "resolve")
             .in_scope(|| Simulator::new(program.clone()));
         let report = Report::new(program, profile, model.load_time + start.elapsed());
+        tracing::info!(
+            target: "ir",
+            "compiled {} steps for {} in {:.3} s: {} cycles, {} bytes on the fullest tile",
+            program.steps.len(), report.target, report.compile_seconds, report.cycles.total, report.memory.max_tile_bytes
+        );
         let (weights, options) = (model.weights.clone(), options.clone());
         Ok(Executable(Arc::new(Compiled {
             stages,
@@ -49,7 +54,7 @@ impl Executable {
         })))
     }
 
-    /// The inputs, in order.
+    /// The inputs, in order, with the device iterations joined on axis 0.
     pub fn inputs(&self) -> &[Port] {
         &self.0.simulator.program().inputs
     }
@@ -65,6 +70,24 @@ impl Executable {
         &self.0.weights.ports
     }
 
+    /// The names of the weights that a call changes.
+    pub fn updated_weights(&self) -> Vec<&str> {
+        let graph = &self.0.optimized().main;
+        let updates = graph.nodes().iter().filter(|node| node.op == Op::VarUpdate);
+        let targets = updates.filter_map(|node| graph.as_input(node.operands[0]));
+        targets.filter(|input| input.kind != InputKind::Data).map(|input| &*input.name).collect()
+    }
+
+    /// The positions of the inputs that a call changes in place.
+    pub fn updated_inputs(&self) -> &[usize] {
+        &self.0.simulator.program().updated_inputs
+    }
+
+    /// How many steps the tile program has.
+    pub fn steps(&self) -> usize {
+        self.0.simulator.program().steps.len()
+    }
+
     /// The text of a stage.
     pub fn stage(&self, stage: Stage) -> String {
         self.0.stages.text(stage, &self.0.options)
@@ -77,12 +100,13 @@ impl Executable {
 
     /// A simulated chip with the model's weights loaded, in [`Mode::Tiles`].
     pub fn session(&self) -> Result<Session> {
-        self.session_in(Mode::Tiles)
+        self.session_with(Mode::Tiles)
     }
 
-    /// A session that runs in `mode`.
-    pub fn session_in(&self, mode: Mode) -> Result<Session> {
-        self.0.options.in_pool(|| Session::new(self.clone(), mode))
+    /// A session with other [`SessionOptions`], or just another [`Mode`].
+    pub fn session_with(&self, options: impl Into<SessionOptions>) -> Result<Session> {
+        let options = options.into();
+        self.0.options.in_pool(|| Session::new(self.clone(), options))
     }
 }
 

@@ -37,13 +37,14 @@ pub mod trace;
 
 pub use executable::Executable;
 pub use model::Model;
-pub use options::Options;
+pub use options::{Options, SessionOptions};
 pub use pipeline::Stage;
 pub use poptile_graph::{
-    DType, Diagnostic, Element, Error, LiveVariable, Location, OutOfMemory, Progress, Result,
-    Tensor, TensorType, TensorView, bf16, f16,
+    DType, DeviceFault, Diagnostic, Element, Error, FaultKind, LiveVariable, Location, OutOfMemory,
+    Progress, Result, Tensor, TensorType, TensorView, bf16, f16,
 };
 pub use poptile_ipu::{Cycles, Memory, OpProfile, Port, Target};
+pub use poptile_lower::OutputMode;
 pub use rayon::{ThreadPool, ThreadPoolBuilder};
 pub use report::Report;
 pub use session::{Mode, Outputs, Session};

@@ -51,6 +51,12 @@ impl Model {
         Ok(Model::new(Source::read(SharedBytes::new(bytes.into()))?, start))
     }
 
+    /// A model from a front end outside this crate. It has no values for its weights.
+    #[doc(hidden)]
+    pub fn from_aten(graph: AtenGraph) -> Model {
+        Model::new(Source::Aten(graph), Instant::now())
+    }
+
     pub(crate) fn new(source: Source, start: Instant) -> Model {
         let weights = match &source {
             Source::Captured(captured) => WeightSet::of_values(captured.weights()),

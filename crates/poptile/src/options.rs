@@ -1,12 +1,16 @@
-//! How to compile.
+//! How to compile, and how to run.
 
+use std::num::NonZeroUsize;
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use poptile_graph::text::Style;
-use poptile_graph::{Monitor, Progress, TensorType};
+use poptile_graph::{Error, HostFunctions, Monitor, Progress, Tensor, TensorType};
 use poptile_ipu::Target;
+use poptile_lower::OutputMode;
 use rayon::ThreadPool;
+
+use crate::Mode;
 
 /// How to compile a model, and where its sessions run. Setters chain.
 ///
@@ -45,6 +49,19 @@ impl Options {
         self
     }
 
+    /// Runs the model this many times in each call, as a loop on the chip. Each input is then that
+    /// many of the model's, joined on axis 0.
+    pub fn device_iterations(mut self, iterations: NonZeroUsize) -> Options {
+        self.lowering.iterations = iterations;
+        self
+    }
+
+    /// Which device iterations give outputs; all of them by default.
+    pub fn output_mode(mut self, mode: OutputMode) -> Options {
+        self.lowering.output_mode = mode;
+        self
+    }
+
     /// Cuts every op over as many tiles as it can use, whatever that costs. This is for tests:
     /// small tensors otherwise stay on one tile.
     pub fn finest_split(mut self, enabled: bool) -> Options {
@@ -66,7 +83,7 @@ impl Options {
     }
 
     /// Calls `watcher` between passes, ops and steps, while compiling and in every session. If it
-    /// breaks, the work ends with [`Error::Cancelled`](crate::Error::Cancelled).
+    /// breaks, the work ends with [`Error::Cancelled`].
     pub fn on_progress(
         mut self,
         watcher: impl Fn(Progress) -> ControlFlow<()> + Send + Sync + 'static,
@@ -81,5 +98,66 @@ impl Options {
             Some(pool) => pool.install(work),
             None => work(),
         }
+    }
+}
+
+/// How a session runs. Setters chain, and a [`Mode`] alone converts to this.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct SessionOptions {
+    pub(crate) mode: Mode,
+    pub(crate) weights: Vec<(String, Tensor)>,
+    pub(crate) host: HostFunctions,
+    pub(crate) monitor: Option<Monitor>,
+}
+
+impl SessionOptions {
+    /// [`Mode::Tiles`], with the model's weights.
+    pub fn new() -> SessionOptions {
+        SessionOptions::default()
+    }
+
+    /// How to compute.
+    pub fn mode(mut self, mode: Mode) -> SessionOptions {
+        self.mode = mode;
+        self
+    }
+
+    /// Weights to load in place of the model's.
+    pub fn weights(
+        mut self,
+        weights: impl IntoIterator<Item = (impl Into<String>, Tensor)>,
+    ) -> SessionOptions {
+        self.weights.extend(weights.into_iter().map(|(name, tensor)| (name.into(), tensor)));
+        self
+    }
+
+    /// The function that the graph's `HostCall`s of this name run. It may be called on any thread,
+    /// and its error ends the call as an [`Error::Host`].
+    pub fn host_function(
+        mut self,
+        name: impl Into<String>,
+        function: impl Fn(&[Tensor]) -> Result<Vec<Tensor>, Box<dyn std::error::Error + Send + Sync>>
+        + Send
+        + Sync
+        + 'static,
+    ) -> SessionOptions {
+        self.host.insert(name.into(), move |arguments| function(arguments).map_err(Error::Host));
+        self
+    }
+
+    /// As [`Options::on_progress`], and in its place, for this session alone.
+    pub fn on_progress(
+        mut self,
+        watcher: impl Fn(Progress) -> ControlFlow<()> + Send + Sync + 'static,
+    ) -> SessionOptions {
+        self.monitor = Some(Monitor::new(watcher));
+        self
+    }
+}
+
+impl From<Mode> for SessionOptions {
+    fn from(mode: Mode) -> SessionOptions {
+        SessionOptions::new().mode(mode)
     }
 }

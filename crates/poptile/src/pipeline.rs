@@ -113,22 +113,31 @@ impl Stages {
             );
         }
 
+        stages.log(Stage::Aten, options);
         if let Some(aten) = stages.aten.as_ref().filter(|_| wants(Stage::Functional)) {
             stages.functional = Some(functionalize(aten)?);
+            stages.log(Stage::Functional, options);
         }
         if let Some(functional) = stages.functional.as_ref().filter(|_| wants(Stage::Ir)) {
             stages.ir = Some(canonicalize(functional)?);
+            stages.log(Stage::Ir, options);
         }
         if let Some(ir) = stages.ir.as_ref().filter(|_| wants(Stage::Optimized)) {
             stages.optimized = Some(poptile_ir::optimize(ir, &options.monitor)?);
+            stages.log(Stage::Optimized, options);
         }
         if let Some(optimized) = stages.optimized.as_ref().filter(|_| wants(Stage::Tiles)) {
             let program =
                 poptile_lower::lower(&optimized.main, &options.lowering, &options.monitor)?;
             let profile = span("profile").in_scope(|| Profile::of(&program));
             stages.tiles = Some((Arc::new(program), profile));
+            [Stage::Tiles, Stage::Profile].into_iter().for_each(|stage| stages.log(stage, options));
         }
         Ok(stages)
+    }
+
+    fn log(&self, stage: Stage, options: &Options) {
+        tracing::debug!(target: "ir", "stage {stage}:\n{}", self.text(stage, options));
     }
 
     pub fn text(&self, stage: Stage, options: &Options) -> String {

@@ -6,12 +6,15 @@ use std::ops::Deref;
 use std::str::FromStr;
 use std::time::{Duration, Instant};
 
-use poptile_graph::{Error, Result, Tensor, TensorView, Weights, invalid};
-use poptile_ir::evaluate;
+use poptile_graph::{
+    DeviceFault, Error, HostFunctions, Monitor, Result, Tensor, TensorView, Weights, invalid,
+    unsupported,
+};
+use poptile_ir::{evaluate, evaluate_with_host};
 use poptile_sim::Machine;
 
 use crate::executable::Compiled;
-use crate::{Executable, Report};
+use crate::{Executable, Report, SessionOptions};
 
 /// How many calls the median run time is taken over.
 const TIMED_CALLS: usize = 1024;
@@ -51,6 +54,8 @@ pub struct Session {
     /// As they were last set. The engine has the current values of those that calls change.
     weights: Weights,
     engine: Engine,
+    host: HostFunctions,
+    monitor: Monitor,
     load_time: Duration,
     run_times: VecDeque<Duration>,
 }
@@ -85,24 +90,35 @@ impl Deref for Outputs {
 }
 
 impl Session {
-    pub(crate) fn new(executable: Executable, mode: Mode) -> Result<Session> {
+    pub(crate) fn new(executable: Executable, options: SessionOptions) -> Result<Session> {
         let (compiled, start) = (&*executable.0, Instant::now());
         let _span = tracing::debug_span!("upload").entered();
-        let weights = compiled.weights.values.clone();
-        let mut loaded = prepared(compiled, &weights)?;
-        loaded.extend(weights.clone());
-        let machine =
-            || Machine::new(compiled.simulator.clone(), &loaded, &compiled.options.monitor);
+        let SessionOptions { mode, weights: given, host, monitor } = options;
+        let monitor = monitor.unwrap_or_else(|| compiled.options.monitor.clone());
+        let mut weights = compiled.weights.values.clone();
+        weights.extend(compiled.weights.checked(given)?);
+        let mut loaded = weights.clone();
+        loaded.extend(prepared(compiled, &weights, &monitor)?);
+        let machine = || Machine::new(compiled.simulator.clone(), &loaded, &monitor);
         let engine = match mode {
             Mode::Tiles => Engine::Chip(machine()?, poptile_sim::Mode::Tiles),
             Mode::Strict => Engine::Chip(machine()?, poptile_sim::Mode::Strict),
+            Mode::Evaluate if compiled.options.lowering.iterations.get() > 1 => {
+                return Err(unsupported!(
+                    "device iterations run on the tiles, not in `evaluate` mode"
+                ));
+            }
             Mode::Evaluate => Engine::Evaluator(loaded),
         };
+        let load_time = start.elapsed();
+        tracing::info!(target: "session", "loaded {} weights in {load_time:.1?}", weights.len());
         Ok(Session {
             executable,
             weights,
             engine,
-            load_time: start.elapsed(),
+            host,
+            monitor,
+            load_time,
             run_times: VecDeque::new(),
         })
     }
@@ -112,11 +128,14 @@ impl Session {
         &self.executable
     }
 
-    /// Calls the model on one tensor for each of [`Executable::inputs`]. A call that fails or is
-    /// cancelled changes no weight.
+    /// Calls the model on one tensor for each of [`Executable::inputs`]. If that fails or is
+    /// cancelled, the weights are as the last whole device iteration left them.
     pub fn run(&mut self, inputs: &[TensorView]) -> Result<Outputs> {
         let (compiled, start) = (&*self.executable.0, Instant::now());
-        let outputs = compiled.options.in_pool(|| self.engine.run(compiled, inputs))?;
+        let outputs = compiled
+            .options
+            .in_pool(|| self.engine.run(compiled, inputs, &self.host, &self.monitor))?;
+        tracing::debug!(target: "session", "ran in {:.1?}", start.elapsed());
         if self.run_times.len() == TIMED_CALLS {
             self.run_times.pop_front();
         }
@@ -153,7 +172,7 @@ impl Session {
                 .iter()
                 .any(|input| changed.contains_key(&input.name))
             {
-                changed.extend(prepared(compiled, &all)?);
+                changed.extend(prepared(compiled, &all, &self.monitor)?);
             }
             match &mut self.engine {
                 Engine::Chip(machine, _) => machine.upload(&changed)?,
@@ -162,6 +181,15 @@ impl Session {
             self.weights = all;
             Ok(())
         })
+    }
+
+    /// Makes the first call that reaches the fault's step fail there with [`Error::Device`], and all
+    /// use of this session after. A new session is a chip that has been reset.
+    pub fn inject_fault(&mut self, fault: DeviceFault) -> Result<()> {
+        match &mut self.engine {
+            Engine::Chip(machine, _) => machine.inject_fault(fault),
+            Engine::Evaluator(_) => Err(invalid!("there is no chip to fail in `evaluate` mode")),
+        }
     }
 
     /// The executable's report, with this session's times.
@@ -182,18 +210,24 @@ impl fmt::Debug for Session {
 }
 
 /// The outputs of the prepare graph, by name.
-fn prepared(compiled: &Compiled, weights: &Weights) -> Result<Weights> {
+fn prepared(compiled: &Compiled, weights: &Weights, monitor: &Monitor) -> Result<Weights> {
     let graph = &compiled.optimized().prepare;
-    let values = evaluate(graph, &[], weights, &compiled.options.monitor)?.outputs;
+    let values = evaluate(graph, &[], weights, monitor)?.outputs;
     Ok(graph.outputs().iter().filter_map(|output| output.name.clone()).zip(values).collect())
 }
 
 impl Engine {
-    fn run(&mut self, compiled: &Compiled, inputs: &[TensorView]) -> Result<Outputs> {
-        let (program, monitor) = (compiled.simulator.program(), &compiled.options.monitor);
+    fn run(
+        &mut self,
+        compiled: &Compiled,
+        inputs: &[TensorView],
+        host: &HostFunctions,
+        monitor: &Monitor,
+    ) -> Result<Outputs> {
+        let program = compiled.simulator.program();
         match self {
             Engine::Chip(machine, mode) => {
-                let mut tensors = machine.run(inputs, *mode, monitor)?;
+                let mut tensors = machine.run(inputs, *mode, host, monitor)?;
                 let updated = tensors.split_off(tensors.len() - program.updated_inputs.len());
                 let names =
                     program.updated_inputs.iter().map(|&input| program.inputs[input].name.clone());
@@ -202,7 +236,8 @@ impl Engine {
             Engine::Evaluator(loaded) => {
                 let inputs: Vec<_> =
                     inputs.iter().map(TensorView::to_tensor).collect::<Result<_>>()?;
-                let result = evaluate(&compiled.optimized().main, &inputs, loaded, monitor)?;
+                let result =
+                    evaluate_with_host(&compiled.optimized().main, &inputs, loaded, host, monitor)?;
                 let is_input = |(name, _): &(String, Tensor)| {
                     program.inputs.iter().any(|port| port.name == *name)
                 };

@@ -166,3 +166,29 @@ def empty_tensors(e: Tensor, x: Tensor, legacy: Tensor, no_indices: Tensor) -> o
         ],
         [torch.arange(0), x.new_zeros(0, 2), F.layer_norm(e, (3,)), x.repeat(0, 2)],
     )
+
+
+@CASES.add(lambda: (extremes(), extremes().half(), integers(-5, 5, 3)))
+def made_finite(x: Tensor, half: Tensor, n: Tensor) -> object:
+    return x.nan_to_num(), x.nan_to_num(1.5, 7.0, -9.0), half.nan_to_num(), n.nan_to_num()
+
+
+@CASES.add(lambda: (normal(3, 13), flags(2, 9), integers(-9, 9, 70, dtype=torch.int8), normal()))
+def running_sums(x: Tensor, p: Tensor, n: Tensor, number: Tensor) -> object:
+    return (
+        [x.cumsum(0), x.cumsum(-1), x.half().cumsum(1), x[:0].cumsum(0), number.cumsum(0)],
+        [p.cumsum(1), n.cumsum(0), n.cumsum(0, dtype=torch.float64)],
+        [
+            x.diff(),
+            x.diff(2, 0),
+            x.diff(5, 0),
+            x.diff(prepend=x[:, :1], append=x),
+            p.diff(),
+            n.diff(),
+        ],
+    )
+
+
+@CASES.add(lambda: (normal(4, 3, 2), normal(4, 1, 1), normal(1, 3, 1), normal()), UNDECOMPOSED)
+def weight_norms(v: Tensor, per_row: Tensor, per_column: Tensor, gain: Tensor) -> object:
+    return [torch._weight_norm(v, g, dim) for g, dim in [(per_row, 0), (per_column, 1), (gain, -1)]]

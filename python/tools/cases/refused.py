@@ -57,7 +57,7 @@ class Transposed(nn.Module):
 
 
 def several_unsupported(x: Tensor) -> object:
-    return torch.lgamma(torch.digamma(x).relu() + 1), x.cumsum(0)
+    return torch.lgamma(torch.digamma(x).relu() + 1), x.i0()
 
 
 def unknown_strides(x: Tensor) -> object:
@@ -100,7 +100,7 @@ def save_all(folder: Path) -> None:
     torch.save(linear, path("legacy.pt", "torch.save", how), _use_new_zipfile_serialization=False)
 
     with torch.no_grad():
-        names = ("3 ops", "aten.digamma", "aten.lgamma", "aten.cumsum", ".py:")
+        names = ("3 ops", "aten.digamma", "aten.lgamma", "aten.i0", ".py:")
         save("several_unsupported", several_unsupported, FORMS, *names)
         save("training_dropout", nn.Sequential(nn.Dropout()), FORMS, "eval()", "in 0")
         save("training_batch_norm", nn.Sequential(nn.BatchNorm2d(2)), FORMS, "eval()", "in 0")

@@ -26,11 +26,24 @@ use crate::{AtenGraph, AtenOp};
 /// No in-place op is left but one `aten.copy_` at the end for each input or weight that the graph
 /// changes, in the order of the inputs. Inputs are taken to be contiguous and apart from each other.
 pub fn functionalize(graph: &AtenGraph) -> Result<AtenGraph> {
-    if !graph.nodes().iter().any(|node| node.op.is_in_place) {
+    if !graph.nodes().iter().any(|node| node.op.is_in_place || !node.regions.is_empty()) {
         return Ok(graph.clone());
     }
     let _span = tracing::info_span!("functionalize").entered();
     prune(&Pass::run(graph, &|_| false)?.new)
+}
+
+/// A loop's body or a branch, which may write only to what it has made itself.
+fn pure_region(region: &AtenGraph) -> Result<AtenGraph> {
+    let pass = Pass::run(region, &|_| true)?;
+    if let Some(write) = pass.storages[..region.inputs().len()].iter().find_map(|s| s.last_write) {
+        return Err(unsupported!(
+            "a loop's body or a branch writes in place to a tensor from outside it; return the new \
+             value instead"
+        )
+        .at(&write.origin()));
+    }
+    prune(&pass.new)
 }
 
 /// The inputs that `graph` changes, each with its last write. Those that are strided may have any
@@ -132,7 +145,9 @@ impl<'a> Pass<'a> {
     /// Carries over a node that writes nothing.
     fn compute(&mut self, node: &'a Node<AtenOp>) -> Result<()> {
         let operands = self.read_operands(node)?;
-        let results = self.add(node.op.clone(), &operands, &node.location)?;
+        let regions = node.regions.iter().map(pure_region).collect::<Result<_>>()?;
+        let results =
+            self.new.add_node(node.op.clone(), &operands, regions, node.location.clone())?.to_vec();
         let strides: Vec<_> =
             node.operands.iter().map(|&v| self.aliases[self.alias(v)].strides.as_deref()).collect();
         let relations = layout::relations(self.old, node, &strides)?;

@@ -6,7 +6,7 @@ use poptile_graph::{
     Attribute, Error, FromAttribute, Result, Scalar, TensorType, ValueId, ensure, invalid,
     unsupported,
 };
-use poptile_ir::Builder;
+use poptile_ir::{Builder, Graph};
 
 use super::promotion::Operand;
 use crate::AtenOp;
@@ -17,14 +17,27 @@ use crate::schema::Kind;
 pub(super) struct Args<'a> {
     op: &'a AtenOp,
     operands: &'a [ValueId],
+    regions: &'a [Graph],
     used: &'a [bool],
     /// One bit for each parameter.
     read: Cell<u32>,
+    took_regions: Cell<bool>,
 }
 
 impl<'a> Args<'a> {
-    pub fn new(op: &'a AtenOp, operands: &'a [ValueId], used: &'a [bool]) -> Self {
-        Args { op, operands, used, read: Cell::new(0) }
+    pub fn new(
+        op: &'a AtenOp,
+        operands: &'a [ValueId],
+        regions: &'a [Graph],
+        used: &'a [bool],
+    ) -> Self {
+        Args { op, operands, regions, used, read: Cell::new(0), took_regions: Cell::new(false) }
+    }
+
+    /// The node's regions, in the IR.
+    pub fn regions<const N: usize>(&self) -> Result<&'a [Graph; N]> {
+        self.took_regions.set(true);
+        self.regions.try_into().map_err(|_| invalid!("takes {N} regions"))
     }
 
     /// The first argument, which is a tensor.
@@ -118,6 +131,7 @@ impl<'a> Args<'a> {
     }
 
     pub fn finish(self) -> Result<()> {
+        ensure!(self.regions.is_empty() || self.took_regions.get(), "takes no region");
         let pairs = self.op.overload.schema.parameters.iter().zip(&self.op.values);
         for (index, (parameter, value)) in pairs.enumerate() {
             // These two bear on aliasing alone.

@@ -2,7 +2,7 @@
 
 use std::f64::consts::{LOG2_E, LOG10_E};
 
-use poptile_graph::{DType, Result, ValueId};
+use poptile_graph::{DType, Result, ValueId, bf16, f16};
 use poptile_ir::UnaryOp::{
     self, Abs, Ceil, Cos, Erf, Erfc, Exp, Expm1, Floor, Log, Log1p, Neg, Round, Sign, Sin, Sqrt,
     Tanh, Trunc,
@@ -19,6 +19,7 @@ pub(super) const OPS: &[Entry] = &[
         x if b.dtype(x) == DType::Bool => Ok(x),
         x => b.unary(Sign, x),
     }),
+    op("nan_to_num(Tensor self, float? nan=None, float? posinf=None, float? neginf=None)", finite),
     op("floor(Tensor self)", |b, a| rounding(b, a, Floor)),
     op("ceil(Tensor self)", |b, a| rounding(b, a, Ceil)),
     op("round(Tensor self)", |b, a| rounding(b, a, Round)),
@@ -74,4 +75,28 @@ fn logarithm(b: &mut Builder, a: &Args, factor: f64) -> Result<ValueId> {
         let natural = b.unary(Log, x)?;
         b.with(BinaryOp::Mul, natural, factor)
     })
+}
+
+/// NaN and the infinities become numbers: by default 0, and the greatest and least of the dtype.
+fn finite(b: &mut Builder, a: &Args) -> Result<ValueId> {
+    let (x, given): (_, [Option<f64>; 3]) =
+        (a.this()?, [a.get("nan")?, a.get("posinf")?, a.get("neginf")?]);
+    let greatest = match b.dtype(x) {
+        DType::F16 => f16::MAX.into(),
+        DType::BF16 => bf16::MAX.into(),
+        DType::F32 => f32::MAX.into(),
+        DType::F64 => f64::MAX,
+        _ => return Ok(x),
+    };
+    let is_nan = b.binary(BinaryOp::NotEqual, x, x)?;
+    let is_above = b.with(BinaryOp::Equal, x, f64::INFINITY)?;
+    let is_below = b.with(BinaryOp::Equal, x, f64::NEG_INFINITY)?;
+    let mut result = x;
+    for ((is_replaced, default), given) in
+        [(is_nan, 0.0), (is_above, greatest), (is_below, -greatest)].into_iter().zip(given)
+    {
+        let number = b.scalar(given.unwrap_or(default), b.dtype(x))?;
+        result = b.select(is_replaced, number, result)?;
+    }
+    Ok(result)
 }

@@ -11,6 +11,7 @@ mod assembly;
 mod comparison;
 mod conversion;
 mod convolution;
+mod device;
 mod factory;
 mod indexing;
 mod linear;
@@ -26,12 +27,13 @@ use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
 use poptile_graph::{Error, Result, ValueId, unsupported};
-use poptile_ir::Builder;
+use poptile_ir::{Builder, Graph};
 
 use self::arguments::Args;
 use crate::AtenOp;
 use crate::schema::Schema;
 
+pub(crate) use self::device::HOST_CALL;
 pub(crate) use self::promotion::can_cast;
 pub(crate) use self::sketch::Sketch;
 
@@ -151,14 +153,19 @@ impl Overload {
 pub(crate) fn find(name: &str) -> Result<(&'static [Overload], bool)> {
     static TABLE: LazyLock<BTreeMap<&str, Vec<Overload>>> = LazyLock::new(|| {
         let mut table: BTreeMap<_, Vec<_>> = BTreeMap::new();
-        for &Entry { text, rule, aliasing } in FAMILIES.iter().flat_map(|(_, entries)| *entries) {
+        let entries = FAMILIES.iter().flat_map(|(_, entries)| *entries).chain(device::OPS);
+        for &Entry { text, rule, aliasing } in entries {
             let schema = Schema::parse(text);
             table.entry(schema.name).or_default().push(Overload { text, schema, aliasing, rule });
         }
         table
     });
     let missing = || unsupported!("the op is not supported");
-    let name = name.strip_prefix("aten.").ok_or_else(missing)?;
+    // Our own ops keep their namespace in the table.
+    if name.starts_with("poptile.") {
+        return TABLE.get(name).map(|overloads| (&overloads[..], false)).ok_or_else(missing);
+    }
+    let name = name.strip_prefix("aten.").filter(|name| !name.contains('.')).ok_or_else(missing)?;
     if let Some(overloads) = TABLE.get(name) {
         return Ok((overloads, false));
     }
@@ -178,9 +185,10 @@ pub(crate) fn expand(
     op: &AtenOp,
     b: &mut Builder,
     operands: &[ValueId],
+    regions: &[Graph],
     used: &[bool],
 ) -> Result<Vec<ValueId>> {
-    let args = Args::new(op, operands, used);
+    let args = Args::new(op, operands, regions, used);
     let results = match op.overload.rule {
         Rule::One(rule) => vec![rule(b, &args)?],
         Rule::Many(rule) => rule(b, &args)?,

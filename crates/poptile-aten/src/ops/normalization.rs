@@ -1,9 +1,9 @@
 //! Softmax and the normalization layers.
 
 use poptile_graph::{DType, Dims, Result, TensorType, ValueId, ensure};
-use poptile_ir::{BinaryOp, Builder, Composite};
+use poptile_ir::{BinaryOp, Builder, Composite, ReduceOp, UnaryOp};
 
-use super::Aliasing::RowMajor;
+use super::Aliasing::{AnyLayout, RowMajor};
 use super::promotion::Operand;
 use super::view::unsqueeze;
 use super::{Args, Entry, in_training_mode, many, op};
@@ -13,6 +13,7 @@ pub(super) const OPS: &[Entry] = &[
         softmax(b, a, a.get("dtype")?, |axis| Composite::Softmax { axis })
     })
     .with(RowMajor),
+    op("_weight_norm(Tensor v, Tensor g, int dim=0)", weight_norm).with(AnyLayout),
     op("log_softmax(Tensor self, int dim, ScalarType? dtype=None)", |b, a| {
         softmax(b, a, a.get("dtype")?, |axis| Composite::LogSoftmax { axis })
     })
@@ -189,4 +190,25 @@ fn with_statistics(
 ) -> Result<Vec<ValueId>> {
     let ty = TensorType::new(b.dtype(result), shape);
     Ok(vec![result, a.unused(b, 1, "mean", ty.clone())?, a.unused(b, 2, "deviation", ty)?])
+}
+
+/// `v · g / ‖v‖`, with the norm over every axis but `dim`; or over all of them for a `dim` of -1.
+fn weight_norm(b: &mut Builder, a: &Args) -> Result<ValueId> {
+    let (given, gain) = (a.this()?, a.tensor("g")?);
+    let (dtype, rank) = (b.dtype(given), b.ty(given).rank());
+    ensure!(
+        dtype.is_float() && b.dtype(gain) == dtype,
+        "cannot scale {} by {}",
+        b.ty(given),
+        b.ty(gain)
+    );
+    let kept = if a.get::<i64>("dim")? == -1 { None } else { Some(a.axis("dim", rank)?) };
+    let axes: Vec<_> = (0..rank).filter(|&axis| Some(axis) != kept).collect();
+    let (v, gain) = (b.widen(given)?, b.widen(gain)?);
+    let squares = b.mul(v, v)?;
+    let total = b.reduce(ReduceOp::Sum, squares, &axes)?;
+    let norm = b.unary(UnaryOp::Sqrt, total)?;
+    let factor = b.div(gain, norm)?;
+    let result = b.mul(v, factor)?;
+    b.cast(result, dtype)
 }

@@ -1,9 +1,10 @@
 //! Reductions over axes.
 
-use poptile_graph::{DType, Result, Scalar, ValueId, ensure};
-use poptile_ir::BinaryOp::{Div, Equal, NotEqual, Or};
-use poptile_ir::{Builder, Composite, UnaryOp};
+use poptile_graph::{DType, Range, Result, Scalar, ValueId, ensure, unsupported};
+use poptile_ir::BinaryOp::{Div, Equal, NotEqual, Or, Sub};
+use poptile_ir::{Builder, Composite, CoreOp, UnaryOp};
 
+use super::Aliasing::{AnyLayout, RowMajor};
 use super::arithmetic::power;
 use super::promotion::Operand;
 use super::{Args, Entry, many, op};
@@ -30,6 +31,17 @@ pub(super) const OPS: &[Entry] = &[
             Over::read(b, a)?.apply(b, MEAN, x)
         },
     ),
+    op("cumsum(Tensor self, int dim, *, ScalarType? dtype=None)", |b, a| {
+        let x = accumulated(b, a)?;
+        let axis = a.axis("dim", b.ty(x).rank().max(1))?;
+        if b.ty(x).rank() == 0 { Ok(x) } else { b.op(Composite::CumSum { axis }, &[x]) }
+    })
+    .with(RowMajor),
+    op(
+        "diff(Tensor self, int n=1, int dim=-1, Tensor? prepend=None, Tensor? append=None)",
+        differences,
+    )
+    .with(AnyLayout),
     op("amax(Tensor self, int[1] dim=[], bool keepdim=False)", |b, a| {
         Over::read(b, a)?.extreme(b, MAX, a.this()?)
     }),
@@ -74,6 +86,29 @@ pub(super) const OPS: &[Entry] = &[
         norm,
     ),
 ];
+
+/// Each element less the one before it, `n` times over. For truth values that is "not equal".
+fn differences(b: &mut Builder, a: &Args) -> Result<ValueId> {
+    let (mut x, rounds) = (a.this()?, a.get::<usize>("n")?);
+    let axis = a.axis("dim", b.ty(x).rank())?;
+    let pieces: Vec<_> =
+        [a.optional("prepend")?, Some(x), a.optional("append")?].into_iter().flatten().collect();
+    if pieces.len() > 1 && rounds > 0 {
+        if pieces.iter().any(|&piece| b.dtype(piece) != b.dtype(x)) {
+            return Err(unsupported!("`prepend` and `append` must have the dtype of the tensor"));
+        }
+        x = b.op(CoreOp::Concat { axis }, &pieces)?;
+    }
+    let op = if b.dtype(x) == DType::Bool { NotEqual } else { Sub };
+    for length in (0..b.size(x, axis)?).rev().take(rounds) {
+        let (later, earlier) = (
+            b.slice(x, axis, Range::dense(1, length))?,
+            b.slice(x, axis, Range::dense(0, length))?,
+        );
+        x = b.binary(op, later, earlier)?;
+    }
+    Ok(x)
+}
 
 type Reduction = fn(Vec<usize>, bool) -> Composite;
 

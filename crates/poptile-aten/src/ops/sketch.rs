@@ -3,7 +3,7 @@
 use poptile_graph::{Error, InputKind, Location, Result, TensorType, ValueId, ViewOp};
 use poptile_ir::{Builder, Composite, CoreOp, Graph, Op};
 
-use crate::AtenOp;
+use crate::{AtenGraph, AtenOp};
 
 /// The IR of one op, in a graph of its own.
 pub(crate) struct Sketch {
@@ -13,11 +13,20 @@ pub(crate) struct Sketch {
 
 impl Sketch {
     pub fn of(op: &AtenOp, operands: &[&TensorType]) -> Result<Sketch> {
+        Sketch::with_regions(op, operands, &[])
+    }
+
+    pub fn with_regions(
+        op: &AtenOp,
+        operands: &[&TensorType],
+        regions: &[AtenGraph],
+    ) -> Result<Sketch> {
+        let regions: Vec<_> = regions.iter().map(outline).collect::<Result<_>>()?;
         let mut graph = Graph::default();
         let input = |ty: &&TensorType| graph.add_input("", InputKind::Data, (*ty).clone());
         let inputs: Vec<_> = operands.iter().map(input).collect::<Result<_>>()?;
         let mut builder = Builder::new(&mut graph, Location::default());
-        let results = super::expand(op, &mut builder, &inputs, &[])?;
+        let results = super::expand(op, &mut builder, &inputs, &regions, &[])?;
         Ok(Sketch { graph, results })
     }
 
@@ -41,4 +50,18 @@ impl Sketch {
         steps.reverse();
         Ok(steps)
     }
+}
+
+/// A graph with the inputs and outputs of `region` and none of its work, which types do not need.
+fn outline(region: &AtenGraph) -> Result<Graph> {
+    let mut graph = Graph::default();
+    for input in region.inputs() {
+        graph.add_input(&input.name, input.kind, region.ty(input.value).clone())?;
+    }
+    for output in region.outputs() {
+        let zeros =
+            Builder::new(&mut graph, Location::default()).full(0, region.ty(output.value))?;
+        graph.add_output(None, zeros);
+    }
+    Ok(graph)
 }

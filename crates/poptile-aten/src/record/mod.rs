@@ -4,6 +4,7 @@
 //! which spreads to whatever depends on it, so that one error can list every such op.
 
 mod numbers;
+mod recording;
 mod value;
 
 use std::collections::{HashMap, HashSet};
@@ -19,6 +20,7 @@ use crate::schema::Kind;
 use crate::weights::{Held, WeightTable};
 use crate::{AtenGraph, AtenOp};
 
+pub use recording::{Operand, Recorded, Recording, Region};
 pub(crate) use value::Value;
 
 pub(crate) struct Recorder<'a> {
@@ -69,12 +71,22 @@ impl<'a> Recorder<'a> {
         arguments: Vec<(Option<&str>, Value)>,
         location: &Location,
     ) -> Result<Value> {
+        self.call_with_regions(name, arguments, Vec::new(), location)
+    }
+
+    fn call_with_regions(
+        &mut self,
+        name: &str,
+        arguments: Vec<(Option<&str>, Value)>,
+        regions: Vec<AtenGraph>,
+        location: &Location,
+    ) -> Result<Value> {
         let result = if arguments.iter().any(|(_, value)| value.is_unknown()) {
             let is_static = numbers::is_static_op(name);
             if is_static { Ok(Value::Unknown) } else { ops::find(name).map(|_| Value::Unknown) }
         } else {
             numbers::fold(name, &arguments, self)
-                .unwrap_or_else(|| self.add_op(name, &arguments, location))
+                .unwrap_or_else(|| self.add_op(name, &arguments, regions, location))
         };
         result.or_else(|error| self.refuse(error.at(&location.within(name))))
     }
@@ -127,6 +139,7 @@ impl<'a> Recorder<'a> {
         &mut self,
         name: &str,
         arguments: &[(Option<&str>, Value)],
+        regions: Vec<AtenGraph>,
         location: &Location,
     ) -> Result<Value> {
         ops::find(name)?;
@@ -156,7 +169,7 @@ impl<'a> Recorder<'a> {
         let is_rebinding = op.is_in_place && op.aliasing() == Aliasing::View;
         op.is_in_place &= !is_rebinding;
         let returns_many = op.overload.returns_many();
-        let results = self.graph.add_node(op.clone(), &operands, Vec::new(), location.clone())?;
+        let results = self.graph.add_node(op.clone(), &operands, regions, location.clone())?;
         let results = results.to_vec();
         if is_rebinding && let (&[subject, ..], &[result]) = (&operands[..], &results[..]) {
             let steps = Sketch::of(&op, &self.graph.types(&operands))?.view_steps(0)?;
@@ -179,6 +192,7 @@ impl<'a> Recorder<'a> {
             Value::Boxed { number, .. } => Attribute::Tensor(numbers::boxed(*number)?),
             Value::String(text) => Attribute::String(text.clone()),
             Value::DType(dtype) => Attribute::DType(*dtype),
+            Value::Type(ty) => Attribute::Type(ty.clone()),
             Value::Tensor(tensor) => {
                 given.push(self.current(*tensor));
                 Attribute::Operand(given.len() - 1)

@@ -1,6 +1,6 @@
 //! What a variable of a model's code can hold while the model is recorded.
 
-use poptile_graph::{DType, Error, Result, Scalar, ValueId, ensure, invalid};
+use poptile_graph::{DType, Error, Result, Scalar, TensorType, ValueId, ensure, invalid};
 
 /// How deep containers may nest, and how many values one may hold in all.
 const MAX_DEPTH: usize = 32;
@@ -18,6 +18,7 @@ pub(crate) enum Value {
     },
     String(String),
     DType(DType),
+    Type(TensorType),
     Tensor(ValueId),
     /// A list or a tuple.
     List(Vec<Value>),

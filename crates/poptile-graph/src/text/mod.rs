@@ -14,7 +14,8 @@
 //! }
 //! ```
 //!
-//! A node may end in `@scope` and in `at "file:line"`. Result types are optional when parsing, and
+//! A node may end in `@scope`, `with [key="value"]` and `at "file:line"`.
+//! Result types are optional when parsing, and
 //! checked if given. `//` starts a comment. A name with other characters than letters, digits, `_`
 //! and `.` is quoted.
 

@@ -131,8 +131,16 @@ impl Parser<'_> {
             self.lexer.next()?;
             scope = name;
         }
+        let mut attributes = Vec::new();
+        if self.eat_word("with") {
+            self.expect('[')?;
+            attributes = self.list(']', |this| {
+                let key = this.label().ok_or_else(|| invalid!("an attribute needs `key=`"))?;
+                Ok((key, this.word("an attribute's value")?))
+            })?;
+        }
         let source = if self.eat_word("at") { self.word("a source line")? } else { String::new() };
-        Ok(Location::new(&scope, &source))
+        Ok(Location::new(&scope, &source).with_attributes(attributes))
     }
 
     fn attribute(&mut self, operands: &mut Vec<String>) -> Result<Attribute> {
@@ -156,9 +164,12 @@ impl Parser<'_> {
         }
     }
 
+    /// A tensor literal, or its type alone.
     fn tensor(&mut self, dtype: DType) -> Result<Attribute> {
         let ty = TensorType::new(dtype, self.shape()?);
-        self.expect('{')?;
+        if !self.eat('{') {
+            return Ok(Attribute::Type(ty));
+        }
         let values = self.list('}', |this| scalar(&this.word("a number")?))?;
         ensure!(values.len() == ty.elements(), "{} values do not make a {ty}", values.len());
         Tensor::from_scalars(ty, &values).map(Attribute::Tensor)

@@ -14,12 +14,21 @@ pub struct Style {
 }
 
 impl Style {
-    /// How a line ends that is about `location`: ` @scope at "file:line"`, or less.
+    /// How a line ends that is about `location`: ` @scope with [key="value"] at "file:line"`, or less.
     pub fn place(self, location: &Location) -> String {
-        let scope = Some(location.scope()).filter(|scope| !scope.is_empty());
-        let scope = scope.map(|scope| format!(" @{}", Name(scope)));
-        let source = location.source().filter(|_| self.sources);
-        join(scope.into_iter().chain(source.map(|source| format!(" at {}", Quoted(source)))), "")
+        let mut text = String::new();
+        if !location.scope().is_empty() {
+            let _ = write!(text, " @{}", Name(location.scope()));
+        }
+        if !location.attributes().is_empty() {
+            let pairs =
+                location.attributes().iter().map(|(k, v)| format!("{}={}", Name(k), Quoted(v)));
+            let _ = write!(text, " with [{}]", join(pairs, ", "));
+        }
+        if let Some(source) = location.source().filter(|_| self.sources) {
+            let _ = write!(text, " at {}", Quoted(source));
+        }
+        text
     }
 }
 
@@ -90,6 +99,7 @@ fn attribute(value: &Attribute, operands: &[&str]) -> String {
         Attribute::Scalar(scalar) => scalar.to_string(),
         Attribute::String(text) => Quoted(text).to_string(),
         Attribute::DType(dtype) => dtype.to_string(),
+        Attribute::Type(ty) => ty.to_string(),
         Attribute::List(items) => {
             format!("[{}]", join(items.iter().map(|item| attribute(item, operands)), ","))
         }
@@ -110,7 +120,7 @@ fn value_names<O: Operation>(graph: &Graph<O>) -> Vec<String> {
     }
     for node in graph.nodes() {
         let stem = match node.location.scope() {
-            "" => node.op.name().trim_start_matches("aten.").to_lowercase(),
+            "" => node.op.name().rsplit('.').next().unwrap_or_default().to_lowercase(),
             scope => scope.to_owned(),
         };
         for result in &node.results {

@@ -5,14 +5,16 @@ use std::collections::HashSet;
 use poptile_graph::{DType, Result, TensorType, ensure, invalid};
 use poptile_kernels::Operand;
 
-use crate::{Action, Compute, Contents, Delivery, Program, Transfer, Variable, VariableId};
+use crate::{
+    Action, Compute, Contents, Delivery, HostCall, Port, Program, Transfer, Variable, VariableId,
+};
 
 pub(super) fn check(program: &Program) -> Result<()> {
     let mut checker = Checker {
         program,
         written: program.variables.iter().map(Variable::is_resident).collect(),
         open: Vec::new(),
-        streamed: vec![false; program.outputs.len()],
+        streamed: vec![false; program.inputs.len() + program.outputs.len()],
     };
     for (position, step) in program.steps.iter().enumerate() {
         checker
@@ -24,10 +26,10 @@ pub(super) fn check(program: &Program) -> Result<()> {
     let are_ports =
         updated.len() <= program.outputs.len() && updated.iter().all(|&i| i < program.inputs.len());
     ensure!(are_ports, "an updated input has no port");
-    for (port, streamed) in program.outputs.iter().zip(checker.streamed) {
+    for (port, streamed) in program.outputs.iter().zip(&checker.streamed[program.inputs.len()..]) {
         port.ty.check_limits()?;
         ensure!(
-            streamed || port.ty.elements() == 0,
+            *streamed || port.ty.elements() == 0,
             "the output `{}` is never streamed",
             port.name
         );
@@ -40,11 +42,12 @@ struct Checker<'a> {
     /// For each variable, whether every path to this step writes it.
     written: Vec<bool>,
     open: Vec<Bracket>,
+    /// For each input and then each output, whether it has a stream.
     streamed: Vec<bool>,
 }
 
 enum Bracket {
-    Loop,
+    Loop(usize),
     /// In the first branch, with what was written before it.
     Then(Vec<bool>),
     /// In the second branch, with what was written after the first.
@@ -74,25 +77,27 @@ impl Checker<'_> {
             Action::Exchange(deliveries) => deliveries.iter().try_for_each(|d| self.delivery(d))?,
             Action::Compute(compute) => self.compute(compute)?,
             Action::StreamIn { input, to, mapping } => {
-                let port =
-                    program.inputs.get(*input).ok_or_else(|| invalid!("there is no such input"))?;
-                super::memory::check_upload(&port.ty, mapping, &program[*to].ty)?;
+                let part = self.part(program.inputs.get(*input), *input)?;
+                super::memory::check_upload(&part, mapping, &program[*to].ty)?;
             }
             Action::StreamOut { output, transfer } => {
-                let port = program
-                    .outputs
-                    .get(*output)
-                    .ok_or_else(|| invalid!("there is no such output"))?;
-                self.transfer(transfer, &port.ty)?;
-                ensure!(
-                    transfer.mapping.elements() == port.ty.elements(),
-                    "part of an output is left out"
-                );
-                self.streamed[*output] |= self.open.is_empty();
+                let part =
+                    self.part(program.outputs.get(*output), program.inputs.len() + output)?;
+                self.download(transfer, &part)?;
+            }
+            Action::HostCall(HostCall { arguments, results, .. }) => {
+                for (ty, transfer) in arguments {
+                    ty.check_limits()?;
+                    ensure!(transfer.is_some() || ty.elements() == 0, "an argument is never sent");
+                    transfer.iter().try_for_each(|transfer| self.download(transfer, ty))?;
+                }
+                let suits =
+                    |(ty, to): &(_, Option<VariableId>)| to.is_none_or(|to| program[to].ty == *ty);
+                ensure!(results.iter().all(suits), "a result's variable has another type");
             }
             Action::Repeat { count } => {
                 ensure!(*count > 0, "a loop never runs");
-                self.open.push(Bracket::Loop);
+                self.open.push(Bracket::Loop(*count));
             }
             Action::If { condition } => {
                 let ty = &program[*condition].ty;
@@ -106,10 +111,28 @@ impl Checker<'_> {
                 (Action::End, Some(Bracket::Else(first))) => {
                     self.written.iter_mut().zip(first).for_each(|(both, first)| *both &= first);
                 }
-                (Action::End, Some(Bracket::Loop)) => {}
+                (Action::End, Some(Bracket::Loop(_))) => {}
                 _ => return Err(invalid!("it closes nothing")),
             },
         }
+        Ok(())
+    }
+
+    /// The flat type of what the current step streams of a port each time that it runs.
+    fn part(&mut self, port: Option<&Port>, position: usize) -> Result<TensorType> {
+        let Port { name, ty } = port.ok_or_else(|| invalid!("there is no such port"))?;
+        ensure!(!std::mem::replace(&mut self.streamed[position], true), "`{name}` has two streams");
+        let runs = self.open.iter().try_fold(1, |runs, bracket| match bracket {
+            Bracket::Loop(count) => Ok(count.saturating_mul(runs)),
+            _ => Err(invalid!("`{name}` is streamed within a branch")),
+        })?;
+        ensure!(ty.elements().is_multiple_of(runs), "`{name}` does not have {runs} equal parts");
+        Ok(TensorType::new(ty.dtype, [ty.elements() / runs]))
+    }
+
+    fn download(&self, transfer: &Transfer, to: &TensorType) -> Result<()> {
+        self.transfer(transfer, to)?;
+        ensure!(transfer.mapping.elements() == to.elements(), "part of a host tensor is left out");
         Ok(())
     }
 

@@ -1,6 +1,6 @@
 //! Matrix products, convolutions and attention. A bias is added before the result is rounded.
 
-use poptile_graph::{Result, Scalar, ValueId, broadcast_shapes, ensure};
+use poptile_graph::{Result, Scalar, TensorType, ValueId, broadcast_shapes, ensure};
 
 use super::per_channel;
 use crate::BinaryOp::{Equal, Max, Mul};
@@ -17,6 +17,8 @@ fn product(b: &mut Builder, left: ValueId, right: ValueId) -> Result<ValueId> {
     ensure!(suits, "cannot multiply {} by {}", b.ty(left), b.ty(right));
     let (k, columns) = (matrix[0], &matrix[1..]);
     let batch = broadcast_shapes(left_batch, right_batch)?;
+    let shape = [&batch, rows, columns].concat();
+    TensorType::new(b.dtype(left), shape.clone()).check_limits()?;
     let [g, m, n] = [&batch, rows, columns].map(|axes| axes.iter().product::<usize>());
 
     let operands = if right_batch.iter().all(|&size| size == 1) {
@@ -27,7 +29,7 @@ fn product(b: &mut Builder, left: ValueId, right: ValueId) -> Result<ValueId> {
         [b.reshape(left, &[g, m, k])?, b.reshape(right, &[g, k, n])?]
     };
     let result = b.op(CoreOp::Dot, &operands)?;
-    b.reshape(result, &[&batch, rows, columns].concat())
+    b.reshape(result, &shape)
 }
 
 /// Adds a bias to sums in the accumulator type, and rounds to the dtype of `like`.

@@ -101,6 +101,8 @@ composites! {
     HardSwish, 1..=1, Float => activation::hard_swish;
     /// `1 / √x`
     Rsqrt, 1..=1, Float => activation::rsqrt;
+    /// The operand.
+    Identity, 1..=1, Own => activation::identity;
     /// The operand, through which no gradient flows.
     StopGradient, 1..=1, Own => activation::identity;
 
@@ -125,6 +127,9 @@ composites! {
     ReduceMax { axes: Vec<usize>, keep: bool }, 1..=1, Own => reduction::max;
     /// The least element, likewise.
     ReduceMin { axes: Vec<usize>, keep: bool }, 1..=1, Own => reduction::min;
+
+    /// The running sum along `axis`.
+    CumSum { axis: usize }, 1..=1, Widened => reduction::running_sum;
 
     /// NumPy's `matmul`: batch axes broadcast, and a vector counts as one row or column.
     MatMul, 2..=2, Own => linear::matmul;

@@ -1,8 +1,8 @@
 //! Reductions over axes.
 
-use poptile_graph::{Result, ValueId};
+use poptile_graph::{Range, Result, Scalar, ValueId};
 
-use crate::{BinaryOp, Builder, ReduceOp};
+use crate::{BinaryOp, Builder, CoreOp, Pads, ReduceOp};
 
 fn reduce(
     b: &mut Builder,
@@ -47,4 +47,19 @@ pub(super) fn mean(
     let total = reduce(b, ReduceOp::Sum, x[0], &axes, keep)?;
     let count: usize = axes.iter().map(|&axis| b.ty(x[0]).shape[axis]).product();
     b.with(BinaryOp::Div, total, count as f64)
+}
+
+/// In rounds that double the distance: after each, an element holds the sum of twice as many.
+pub(super) fn running_sum(b: &mut Builder, x: &[ValueId], axis: usize) -> Result<ValueId> {
+    let (mut sums, length) = (x[0], b.size(x[0], axis)?);
+    for distance in
+        (0..usize::BITS).map(|round| 1 << round).take_while(|&distance| distance < length)
+    {
+        let mut pads = Pads(vec![[0, 0]; b.ty(sums).rank() - axis]);
+        pads.0[0] = [distance, 0];
+        let earlier = b.slice(sums, axis, Range::dense(0, length - distance))?;
+        let shifted = b.op(CoreOp::Pad { pads, value: Scalar::Int(0) }, &[earlier])?;
+        sums = b.add(sums, shifted)?;
+    }
+    Ok(sums)
 }

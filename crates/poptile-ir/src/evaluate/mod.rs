@@ -6,7 +6,9 @@
 mod compute;
 mod value;
 
-use poptile_graph::{InputKind, Monitor, Operation, Result, Tensor, Weights, ensure, invalid};
+use poptile_graph::{
+    HostFunctions, InputKind, Monitor, Operation, Result, Tensor, Weights, ensure, invalid,
+};
 
 use self::value::Value;
 use crate::{Action, CoreOp, Graph, Node, Op, passes};
@@ -27,6 +29,17 @@ pub fn evaluate(
     weights: &Weights,
     monitor: &Monitor,
 ) -> Result<Evaluation> {
+    evaluate_with_host(graph, inputs, weights, &HostFunctions::default(), monitor)
+}
+
+/// [`evaluate`], for a graph that calls host functions.
+pub fn evaluate_with_host(
+    graph: &Graph,
+    inputs: &[Tensor],
+    weights: &Weights,
+    host: &HostFunctions,
+    monitor: &Monitor,
+) -> Result<Evaluation> {
     let count = graph.data_inputs().count();
     ensure!(inputs.len() == count, "the graph takes {count} inputs, but got {}", inputs.len());
     let mut data = inputs.iter();
@@ -38,7 +51,7 @@ pub fn evaluate(
         ensure!(given.ty() == ty, "`{name}` must be {ty}, but is {}", given.ty());
         arguments.push(Value::from(given));
     }
-    let mut evaluator = Evaluator { monitor, updates: Vec::new() };
+    let mut evaluator = Evaluator { host, monitor, updates: Vec::new() };
     let outputs = evaluator.call(&passes::expand(graph)?, arguments)?;
     let outputs = outputs.iter().map(Value::to_tensor).collect::<Result<_>>()?;
     Ok(Evaluation { outputs, updates: evaluator.updates })
@@ -55,6 +68,7 @@ pub(crate) fn evaluate_core(
 }
 
 struct Evaluator<'a> {
+    host: &'a HostFunctions,
     monitor: &'a Monitor,
     updates: Vec<(String, Tensor)>,
 }
@@ -98,6 +112,16 @@ impl Evaluator<'_> {
             Op::If => {
                 let is_true = operands.remove(0).to_tensor()?.as_bytes() != [0];
                 self.call(&node.regions[usize::from(!is_true)], operands)
+            }
+            Op::HostCall { function, .. } => {
+                let arguments: Vec<_> =
+                    operands.iter().map(Value::to_tensor).collect::<Result<_>>()?;
+                let results = self.host.call(function, &arguments, &graph.types(&node.results));
+                Ok(results
+                    .map_err(|error| error.or_at(&node.origin()))?
+                    .iter()
+                    .map(Value::from)
+                    .collect())
             }
             Op::VarUpdate => {
                 let target = graph.as_input(node.operands[0]);

@@ -22,7 +22,7 @@ pub(super) fn dependences(graph: &Graph) -> Vec<Dependence> {
     for node in graph.nodes().iter().filter(|node| node.op == Op::VarUpdate) {
         table[node.operands[0].index()] = Dependence::Call;
     }
-    for node in graph.nodes().iter().filter(|node| node.regions.is_empty()) {
+    for node in graph.nodes().iter().filter(|node| node.regions.is_empty() && !node.has_effect()) {
         let most = node.operands.iter().map(|value| table[value.index()]).max();
         for result in &node.results {
             table[result.index()] = most.unwrap_or(Dependence::Nothing);

@@ -14,8 +14,8 @@ const MAX_OPS: usize = 24;
 
 /// Turns each elementwise op into a map, together with those before it that nothing else reads.
 ///
-/// An op joins only a map with its own shape, so that nothing is computed once per broadcast copy.
-/// Constants of one value become part of the code.
+/// An op joins only a map with its own shape, so that nothing is computed once per broadcast copy,
+/// and with its own attributes. Constants of one value become part of the code.
 pub fn fuse_elementwise(graph: &Graph) -> Result<Graph> {
     let groups = groups(graph);
     let mut rewriter = Rewriter::new(graph)?;
@@ -54,6 +54,7 @@ enum Readers {
 fn groups(graph: &Graph) -> Vec<Vec<usize>> {
     let nodes = graph.nodes();
     let shape = |index: usize| &graph.ty(nodes[index].results[0]).shape;
+    let kind = |index: usize| (shape(index), nodes[index].location.attributes());
     let mut groups = vec![Vec::new(); nodes.len()];
     let mut readers = vec![Readers::None; graph.value_count()];
     graph.outputs().iter().for_each(|output| readers[output.value.index()] = Readers::Several);
@@ -62,7 +63,7 @@ fn groups(graph: &Graph) -> Vec<Vec<usize>> {
         if scalar_op(node).is_some() {
             let last = match readers[node.results[0].index()] {
                 Readers::Group(last)
-                    if shape(last) == shape(index) && groups[last].len() < MAX_OPS =>
+                    if kind(last) == kind(index) && groups[last].len() < MAX_OPS =>
                 {
                     last
                 }

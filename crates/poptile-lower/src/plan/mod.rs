@@ -24,7 +24,7 @@ pub(crate) struct Planner<'a> {
 
 impl<'a> Planner<'a> {
     pub fn new(options: &'a Options) -> Self {
-        let Options { target, finest_split } = options;
+        let Options { target, finest_split, .. } = options;
         let grain = (target.bytes_per_tile / 512).clamp(2, 256);
         Planner { target, finest: *finest_split, grain, searched: HashMap::new() }
     }

@@ -30,7 +30,7 @@ fn the_example_models_match_pytorch_on_every_chip_and_in_every_mode() {
             let executable = model.compile(&options).unwrap();
             for mode in [Mode::Tiles, Mode::Strict, Mode::Evaluate] {
                 assert_close(
-                    &executable.session_in(mode).unwrap().run(&[input.view()]).unwrap()[0],
+                    &executable.session_with(mode).unwrap().run(&[input.view()]).unwrap()[0],
                     &expected,
                 );
             }

@@ -26,6 +26,7 @@ fn program() -> Program {
     let options = poptile_lower::Options {
         target: Target::from_toml("tiles = 16").unwrap(),
         finest_split: true,
+        ..Default::default()
     };
     let mut program = Program::clone(
         &poptile_lower::lower(&optimized.main, &options, &Monitor::default()).unwrap(),
@@ -50,7 +51,7 @@ fn machine(program: Program) -> Machine {
 
 fn run(machine: &mut Machine, mode: Mode) -> Tensor {
     let x = tensor(&[4, 6], |i| 1.0 + i as f32);
-    machine.run(&[x.view()], mode, &Monitor::default()).unwrap().remove(0)
+    machine.run(&[x.view()], mode, &Default::default(), &Monitor::default()).unwrap().remove(0)
 }
 
 fn right_answer() -> Tensor {

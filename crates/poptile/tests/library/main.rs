@@ -3,6 +3,8 @@
 mod compiling;
 mod damage;
 mod files;
+mod host;
+mod iterations;
 mod sessions;
 
 use std::path::{Path, PathBuf};

@@ -11,7 +11,7 @@ const MODES: [Mode; 3] = [Mode::Tiles, Mode::Strict, Mode::Evaluate];
 fn session(text: &str, weights: &[(&str, Tensor)], mode: Mode) -> Session {
     let mut model = model(text);
     model.set_weights(weights.to_vec()).unwrap();
-    model.compile(&chip("tiles = 6").finest_split(true)).unwrap().session_in(mode).unwrap()
+    model.compile(&chip("tiles = 6").finest_split(true)).unwrap().session_with(mode).unwrap()
 }
 
 #[test]
@@ -53,7 +53,7 @@ fn a_folded_batch_norm_is_folded_again_for_new_weights() {
         // A set with one bad weight changes none, and other sessions never saw any of this.
         assert!(session.set_weights([("variance", one(1.0)), ("w", one(1.0))]).is_err());
         assert_close(&session.run(&[x.view()]).unwrap()[0], &formula(-1.0, 9.0));
-        let mut other = session.executable().session_in(mode).unwrap();
+        let mut other = session.executable().session_with(mode).unwrap();
         assert_close(&other.run(&[x.view()]).unwrap()[0], &formula(2.0, 4.0));
     }
 }
@@ -152,7 +152,7 @@ fn strict_and_tiles_give_the_same_bits_on_one_thread_and_on_two() {
     let run = |threads, mode| {
         let pool = Arc::new(ThreadPoolBuilder::new().num_threads(threads).build().unwrap());
         let executable = model(text).compile(&Options::new().thread_pool(pool)).unwrap();
-        executable.session_in(mode).unwrap().run(&[x.view(), w.view()]).unwrap()
+        executable.session_with(mode).unwrap().run(&[x.view(), w.view()]).unwrap()
     };
     let first = run(1, Mode::Tiles);
     assert!(
@@ -169,7 +169,7 @@ fn a_long_sum_stays_accurate() {
     let text = "ir { input %x: f32[4000000] %y = ReduceMean(%x, axes=[0], keep=false) return %y }";
     let x = tensor(&[4_000_000], |_| 0.1);
     for mode in [Mode::Tiles, Mode::Evaluate] {
-        let mut session = model(text).compile(&Options::new()).unwrap().session_in(mode).unwrap();
+        let mut session = model(text).compile(&Options::new()).unwrap().session_with(mode).unwrap();
         assert_close(&session.run(&[x.view()]).unwrap()[0], &tensor(&[], |_| 0.1));
     }
 }

@@ -52,7 +52,7 @@ impl Case {
             expected.push((format!("input {position}"), value));
         }
         let mut fresh = Case { model, inputs, expected };
-        let mut session = fresh.compile(Options::new())?.session_in(Mode::Evaluate)?;
+        let mut session = fresh.compile(Options::new())?.session_with(Mode::Evaluate)?;
         for port in fresh.model.weights() {
             let value = after.remove(&port.name).map_or_else(|| session.weight(&port.name), Ok)?;
             fresh.expected.push((port.name.clone(), value));
@@ -67,7 +67,7 @@ impl Case {
 
     /// One call in a new session: the outputs, and then each input and weight as it leaves it.
     pub fn run(&self, executable: &Executable, mode: Mode) -> Result<Vec<Tensor>> {
-        let mut session = executable.session_in(mode)?;
+        let mut session = executable.session_with(mode)?;
         let outputs = session.run(&self.inputs.iter().map(Tensor::view).collect::<Vec<_>>())?;
         let mut results = outputs.to_vec();
         for (port, input) in executable.inputs().iter().zip(&self.inputs) {

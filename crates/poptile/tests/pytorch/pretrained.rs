@@ -31,7 +31,7 @@ fn check(folder: &Path, file: &str) {
     };
     let executables = [compile(1), compile(2)];
     let run = |threads: usize, mode| {
-        executables[threads - 1].session_in(mode).unwrap().run(&views).unwrap()
+        executables[threads - 1].session_with(mode).unwrap().run(&views).unwrap()
     };
 
     let outputs = run(2, Mode::Tiles);

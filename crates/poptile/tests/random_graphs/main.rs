@@ -42,7 +42,7 @@ fn simulated(
     options: &Options,
     mode: Mode,
 ) -> poptile::Result<Vec<Tensor>> {
-    let mut session = model.compile(options)?.session_in(mode)?;
+    let mut session = model.compile(options)?.session_with(mode)?;
     let mut results = Vec::new();
     for _ in 0..2 {
         results.extend(

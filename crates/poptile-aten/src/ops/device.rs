@@ -1,0 +1,146 @@
+//! Poptile's own ops, which the functions that PopTorch offers inside `forward` record.
+
+use poptile_graph::{DType, InputKind, Range, Result, ValueId, ensure, invalid};
+use poptile_ir::BinaryOp::{Equal, Max, Min, Mul, NotEqual};
+use poptile_ir::{Builder, Composite, CoreOp, Graph, Op};
+
+use super::Aliasing::{AnyLayout, RowMajor};
+use super::{Args, Entry, many, op};
+
+/// The one op that is an effect without writing to a tensor.
+pub(crate) const HOST_CALL: &str = "poptile.host_call";
+
+pub(super) const OPS: &[Entry] = &[
+    // The body takes all the operands, and returns the next values of the first few.
+    many("poptile.for_loop(Tensor[] operands, int count)", |b, a| {
+        let (op, [body]) = (Op::Repeat { count: a.get("count")? }, a.regions()?);
+        Ok(b.node(op, &a.tensors("operands")?, vec![body.clone()])?.to_vec())
+    })
+    .with(AnyLayout),
+    many("poptile.cond(Tensor condition, Tensor[] then, Tensor[] otherwise)", branch).with(AnyLayout),
+    many("poptile.host_call(Tensor[] operands, str function, Type[] results)", |b, a| {
+        let op = Op::HostCall { function: a.get("function")?, results: a.get("results")? };
+        Ok(b.node(op, &a.tensors("operands")?, Vec::new())?.to_vec())
+    })
+    .with(AnyLayout),
+    op("poptile.nop(Tensor self)", |b, a| b.op(Composite::Identity, &[a.this()?])),
+    op("poptile.dynamic_slice(Tensor self, int dim, Tensor start, int size, int step)", slice).with(AnyLayout),
+    op("poptile.dynamic_update(Tensor self, Tensor src, int dim, Tensor start, int size)", update),
+    op(
+        "poptile.serialized_matmul(Tensor self, Tensor other, str mode, int factor, bool keep_precision)",
+        serialized_product,
+    )
+    .with(RowMajor),
+];
+
+/// Each side has operands of its own, where `If` gives all of them to both.
+fn branch(b: &mut Builder, a: &Args) -> Result<Vec<ValueId>> {
+    let (then, otherwise, [first, second]) =
+        (a.tensors("then")?, a.tensors("otherwise")?, a.regions()?);
+    let all = [&then[..], &otherwise].concat();
+    let widened = |side: &Graph, own: std::ops::Range<usize>| {
+        let mut graph = Graph::default();
+        let input = |(position, &value): (usize, &ValueId)| {
+            graph.add_input(&format!("operand{position}"), InputKind::Data, b.ty(value).clone())
+        };
+        let inputs: Vec<_> = all.iter().enumerate().map(input).collect::<Result<_>>()?;
+        graph
+            .inline(side, &inputs[own])?
+            .into_iter()
+            .for_each(|result| graph.add_output(None, result));
+        Result::Ok(graph)
+    };
+    let regions = vec![widened(first, 0..then.len())?, widened(second, then.len()..all.len())?];
+    let condition = a.this()?;
+    let condition =
+        if b.dtype(condition) == DType::Bool { condition } else { b.with(NotEqual, condition, 0)? };
+    Ok(b.node(Op::If, &[&[condition], &all[..]].concat(), regions)?.to_vec())
+}
+
+/// The axis, and `start` as a scalar. A window that does not lie on the axis stops the call.
+fn window(b: &mut Builder, a: &Args) -> Result<(usize, ValueId, usize)> {
+    let (x, start, size) = (a.this()?, a.tensor("start")?, a.get("size")?);
+    let axis = a.axis("dim", b.ty(x).rank())?;
+    let is_index = b.dtype(start).is_integer() && b.ty(start).elements() == 1;
+    ensure!(is_index, "`start` is {}, but must be one integer", b.ty(start));
+    let last = b.size(x, axis)?.checked_sub(size);
+    let last = last
+        .ok_or_else(|| invalid!("{size} elements are more than axis {axis} of {} has", b.ty(x)))?;
+    let (starts, start) = (b.iota(last + 1)?, b.reshape(start, &[])?);
+    Ok((axis, b.op(Composite::Gather { axis: 0 }, &[starts, start])?, size))
+}
+
+fn slice(b: &mut Builder, a: &Args) -> Result<ValueId> {
+    let ((axis, start, size), step) = (window(b, a)?, a.get::<usize>("step")?);
+    ensure!(step > 0, "`step` must be positive");
+    let counts = b.iota(size.div_ceil(step))?;
+    let offsets = b.with(Mul, counts, step as i64)?;
+    let positions = b.add(offsets, start)?;
+    b.op(Composite::Gather { axis }, &[a.this()?, positions])
+}
+
+fn update(b: &mut Builder, a: &Args) -> Result<ValueId> {
+    let (x, source, (axis, start, size)) = (a.this()?, a.tensor("src")?, window(b, a)?);
+    let mut wanted = b.ty(x).clone();
+    let length = std::mem::replace(&mut wanted.shape[axis], size);
+    ensure!(*b.ty(source) == wanted, "`src` is {}, but must be {wanted}", b.ty(source));
+    if size == 0 {
+        return Ok(x);
+    }
+    // Each position takes the nearest element of `src`, and keeps it if it is within the window.
+    let positions = b.iota(length)?;
+    let offsets = b.sub(positions, start)?;
+    let nearest = b.with(Max, offsets, 0)?;
+    let nearest = b.with(Min, nearest, size as i64 - 1)?;
+    let spread = b.op(Composite::Gather { axis }, &[source, nearest])?;
+    let is_inside = b.binary(Equal, nearest, offsets)?;
+    let mut shape = vec![1; wanted.rank() - axis];
+    shape[0] = length;
+    let is_inside = b.reshape(is_inside, &shape)?;
+    b.select(is_inside, spread, x)
+}
+
+/// A product in `factor` pieces, one after another, so that each needs less temporary memory.
+fn serialized_product(b: &mut Builder, a: &Args) -> Result<ValueId> {
+    let (mut x, mut y, mode) = (a.this()?, a.tensor("other")?, a.get::<String>("mode")?);
+    let (factor, keep_precision) = (a.get::<usize>("factor")?, a.get::<bool>("keep_precision")?);
+    if mode == "none" || factor <= 1 {
+        return b.op(Composite::MatMul, &[x, y]);
+    }
+    let (dtype, [x_rank, y_rank]) = (b.dtype(x), [x, y].map(|v| b.ty(v).rank()));
+    ensure!(
+        x_rank >= 2 && y_rank >= 2 && dtype == b.dtype(y),
+        "cannot serialize {} times {}",
+        b.ty(x),
+        b.ty(y)
+    );
+    let (k, other_k) = (b.size(x, x_rank - 1)?, b.size(y, y_rank - 2)?);
+    ensure!(k == other_k, "cannot multiply {} by {}", b.ty(x), b.ty(y));
+    // The axis that is cut in each factor, and in the result, counted from the end.
+    let (cuts, joined) = match mode.as_str() {
+        "input_channels" => ([Some(x_rank - 2), None], Some(2)),
+        "output_channels" => ([None, Some(y_rank - 1)], Some(1)),
+        "reducing_dim" => ([Some(x_rank - 1), Some(y_rank - 2)], None),
+        _ => return Err(invalid!("there is no mode `{mode}`")),
+    };
+    if joined.is_none() && keep_precision {
+        (x, y) = (b.widen(x)?, b.widen(y)?);
+    }
+    let length = cuts[0].map_or_else(|| b.size(y, y_rank - 1), |axis| b.size(x, axis))?;
+    ensure!(
+        length > 0 && length.is_multiple_of(factor),
+        "the factor {factor} does not divide an axis of {length}"
+    );
+    let mut pieces = Vec::new();
+    for range in (0..factor).map(|piece| Range::dense(piece * (length / factor), length / factor)) {
+        let left = cuts[0].map_or(Ok(x), |axis| b.slice(x, axis, range))?;
+        let right = cuts[1].map_or(Ok(y), |axis| b.slice(y, axis, range))?;
+        let piece = b.op(Composite::MatMul, &[left, right])?;
+        let so_far = pieces.pop_if(|_| joined.is_none());
+        pieces.push(so_far.map_or(Ok(piece), |sum| b.add(sum, piece))?);
+    }
+    match joined {
+        Some(back) => b.op(CoreOp::Concat { axis: x_rank.max(y_rank) - back }, &pieces),
+        None => b.cast(pieces[0], dtype),
+    }
+}

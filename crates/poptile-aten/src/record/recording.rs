@@ -1,0 +1,313 @@
+//! Recording a model while it runs, as the Python front does.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::LazyLock;
+
+use poptile_graph::{
+    DType, Error, InputKind, Location, Result, Scalar, Tensor, TensorType, ValueId, ensure, invalid,
+};
+
+use super::{Recorder, Value};
+use crate::AtenGraph;
+use crate::functionalize::written_inputs;
+use crate::weights::WeightTable;
+
+/// How deep loops and branches may nest.
+const MAX_DEPTH: usize = 32;
+
+/// A recording declares its weights as inputs, and never sees their values.
+static NO_WEIGHTS: LazyLock<WeightTable> = LazyLock::new(WeightTable::default);
+
+/// An aten graph under construction. Ops that cannot be compiled are all listed when it finishes.
+pub struct Recording {
+    /// The top graph, and then each region that has begun and not ended.
+    frames: Vec<Frame>,
+    frames_begun: usize,
+    strided: HashSet<String>,
+    /// Results to which the caller gave another type than the op's rule. That matters only if they
+    /// are used: a norm's statistics, for one, vary by device.
+    disputed: HashMap<Recorded, (String, Location)>,
+}
+
+struct Frame {
+    id: usize,
+    recorder: Recorder<'static>,
+    /// What the region reads from outside, with the input that stands for each.
+    captured: Vec<(Recorded, Value)>,
+}
+
+/// A tensor of a [`Recording`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Recorded {
+    frame: usize,
+    /// Nothing if it depends on an op that was refused.
+    value: Option<ValueId>,
+}
+
+/// An argument of a recorded call.
+#[derive(Clone, Debug)]
+#[allow(missing_docs, reason = "each variant is the Python value of that name")]
+pub enum Operand {
+    None,
+    Number(Scalar),
+    String(String),
+    DType(DType),
+    Tensor(Recorded),
+    List(Vec<Operand>),
+}
+
+/// A loop's body or one side of a branch.
+#[derive(Clone, Debug)]
+pub struct Region {
+    /// Nothing if an op in it was refused.
+    graph: Option<AtenGraph>,
+    /// What it reads from outside. Those are its last inputs.
+    captured: Vec<Recorded>,
+    results: usize,
+}
+
+impl Default for Recording {
+    fn default() -> Recording {
+        let frames = vec![Frame::new(0)];
+        Recording { frames, frames_begun: 1, strided: HashSet::new(), disputed: HashMap::new() }
+    }
+}
+
+impl Frame {
+    fn new(id: usize) -> Frame {
+        Frame { id, recorder: Recorder::new(&NO_WEIGHTS), captured: Vec::new() }
+    }
+
+    fn handle(&self, value: &Value) -> Recorded {
+        Recorded {
+            frame: self.id,
+            value: if let Value::Tensor(value) = value { Some(*value) } else { None },
+        }
+    }
+}
+
+impl Recording {
+    /// Adds an input or a weight to the top graph. `is_strided` says that PyTorch holds it with
+    /// other strides than row-major ones.
+    pub fn input(
+        &mut self,
+        name: &str,
+        kind: InputKind,
+        ty: TensorType,
+        is_strided: bool,
+    ) -> Result<Recorded> {
+        self.strided.extend(is_strided.then(|| name.to_owned()));
+        Ok(Recorded {
+            frame: 0,
+            value: Some(self.frames[0].recorder.graph.add_input(name, kind, ty)?),
+        })
+    }
+
+    /// Adds a constant. It belongs to the top graph, so that any later region can read it.
+    pub fn constant(&mut self, tensor: Tensor) -> Result<Recorded> {
+        Ok(Recorded { frame: 0, value: Some(self.frames[0].recorder.constant(tensor)?) })
+    }
+
+    /// Records a call of an op, such as `aten.add`. `results` are the types that PyTorch gives it.
+    pub fn call(
+        &mut self,
+        name: &str,
+        arguments: &[(Option<String>, Operand)],
+        results: &[TensorType],
+        location: &Location,
+    ) -> Result<Vec<Recorded>> {
+        let arguments =
+            arguments.iter().map(|(name, operand)| Ok((name.as_deref(), self.value(operand)?)));
+        let arguments = arguments.collect::<Result<_>>()?;
+        let recorded = self.add(name, arguments, &[], results.len(), location)?;
+        let recorder = &self.frames[self.frames.len() - 1].recorder;
+        for (handle, theirs) in recorded.iter().zip(results) {
+            if let Some(ours) =
+                handle.value.map(|value| recorder.ty(value)).filter(|ours| *ours != theirs)
+            {
+                let why = format!("Poptile makes a result {ours}, but PyTorch makes it {theirs}");
+                self.disputed.insert(*handle, (why, location.within(name)));
+            }
+        }
+        Ok(recorded)
+    }
+
+    /// Sends calls to a new region with inputs of these types, until it ends.
+    pub fn begin_region(&mut self, inputs: &[TensorType]) -> Result<Vec<Recorded>> {
+        if self.frames.len() > MAX_DEPTH {
+            return Err(Error::limit(format!(
+                "loops and branches nest more than {MAX_DEPTH} deep"
+            )));
+        }
+        let mut frame = Frame::new(self.frames_begun);
+        let input = |(position, ty): (usize, &TensorType)| {
+            frame
+                .recorder
+                .input(&format!("operand{position}"), ty.clone())
+                .map(|value| frame.handle(&value))
+        };
+        let handles = inputs.iter().enumerate().map(input).collect::<Result<_>>()?;
+        self.frames.push(frame);
+        self.frames_begun += 1;
+        Ok(handles)
+    }
+
+    /// Ends the innermost region.
+    pub fn end_region(&mut self, outputs: &[Recorded]) -> Result<Region> {
+        ensure!(self.frames.len() > 1, "no region has begun");
+        let returned = self.list(outputs)?;
+        let Frame { recorder, captured, .. } = self.frames.remove(self.frames.len() - 1);
+        let is_known = !returned.is_unknown() || !recorder.refusals.is_empty();
+        let graph = match is_known.then(|| recorder.finish(Ok(returned))).transpose() {
+            Ok(graph) => graph,
+            Err(error) => self.current().recorder.refuse(error).map(|_| None)?,
+        };
+        Ok(Region {
+            graph,
+            captured: captured.into_iter().map(|(outer, _)| outer).collect(),
+            results: outputs.len(),
+        })
+    }
+
+    /// Runs `body` `count` times, each time on the outputs of the time before.
+    pub fn for_loop(
+        &mut self,
+        count: usize,
+        body: &Region,
+        inputs: &[Recorded],
+        location: &Location,
+    ) -> Result<Vec<Recorded>> {
+        let (given, returned) = (inputs.len(), body.results);
+        ensure!(
+            given == returned,
+            "the body of a loop takes {given} tensors, but returns {returned}"
+        );
+        let operands = self.list(&[inputs, &body.captured].concat())?;
+        let count = Value::Number(Scalar::Int(count.try_into().unwrap_or(i64::MAX)));
+        self.add(
+            "poptile.for_loop",
+            vec![(None, operands), (None, count)],
+            &[body],
+            returned,
+            location,
+        )
+    }
+
+    /// Runs the first side on its inputs if `condition` is true, or else the second on its own.
+    pub fn cond(
+        &mut self,
+        condition: Recorded,
+        sides: [(&Region, &[Recorded]); 2],
+        location: &Location,
+    ) -> Result<Vec<Recorded>> {
+        let mut arguments = vec![(None, self.tensor(condition)?)];
+        for (region, inputs) in sides {
+            arguments.push((None, self.list(&[inputs, &region.captured].concat())?));
+        }
+        self.add(
+            "poptile.cond",
+            arguments,
+            &sides.map(|(region, _)| region),
+            sides[0].0.results,
+            location,
+        )
+    }
+
+    /// Calls the host's function of this name.
+    pub fn host_call(
+        &mut self,
+        function: &str,
+        inputs: &[Recorded],
+        results: &[TensorType],
+        location: &Location,
+    ) -> Result<Vec<Recorded>> {
+        let types = Value::List(results.iter().cloned().map(Value::Type).collect());
+        let arguments = [self.list(inputs)?, Value::String(function.to_owned()), types];
+        self.add(
+            crate::ops::HOST_CALL,
+            arguments.map(|value| (None, value)).into(),
+            &[],
+            results.len(),
+            location,
+        )
+    }
+
+    /// The `aten` stage.
+    pub fn finish(mut self, outputs: &[Recorded]) -> Result<AtenGraph> {
+        ensure!(self.frames.len() == 1, "a region has not ended");
+        let returned = self.list(outputs);
+        let graph = self.frames.remove(0).recorder.finish(returned)?;
+        if !self.strided.is_empty() {
+            // A graph takes its inputs to be contiguous. This refuses a write that would show otherwise.
+            written_inputs(&graph, &|name| self.strided.contains(name))?;
+        }
+        Ok(graph)
+    }
+
+    fn add(
+        &mut self,
+        name: &str,
+        arguments: Vec<(Option<&str>, Value)>,
+        regions: &[&Region],
+        results: usize,
+        location: &Location,
+    ) -> Result<Vec<Recorded>> {
+        let frame = self.current();
+        let result = match regions.iter().map(|region| region.graph.clone()).collect() {
+            Some(regions) => {
+                frame.recorder.call_with_regions(name, arguments, regions, location)?
+            }
+            None => Value::Unknown,
+        };
+        let values = match result {
+            Value::Tensor(_) if results <= 1 => vec![result; results],
+            other => other.unpack(results).map_err(|error| error.at(&location.within(name)))?,
+        };
+        let is_tensor = |value: &Value| matches!(value, Value::Tensor(_) | Value::Unknown);
+        ensure!(values.iter().all(is_tensor), "{name} does not give a tensor");
+        Ok(values.iter().map(|value| frame.handle(value)).collect())
+    }
+
+    fn current(&mut self) -> &mut Frame {
+        self.frames.last_mut().expect("the top graph's frame stays")
+    }
+
+    fn value(&mut self, operand: &Operand) -> Result<Value> {
+        Ok(match operand {
+            Operand::None => Value::None,
+            Operand::Number(number) => Value::Number(*number),
+            Operand::String(text) => Value::String(text.clone()),
+            Operand::DType(dtype) => Value::DType(*dtype),
+            Operand::Tensor(tensor) => self.tensor(*tensor)?,
+            Operand::List(items) => {
+                Value::List(items.iter().map(|item| self.value(item)).collect::<Result<_>>()?)
+            }
+        })
+    }
+
+    fn list(&mut self, tensors: &[Recorded]) -> Result<Value> {
+        tensors.iter().map(|&tensor| self.tensor(tensor)).collect::<Result<_>>().map(Value::List)
+    }
+
+    /// `tensor` in the innermost graph. One from further out becomes an input of the region.
+    fn tensor(&mut self, tensor: Recorded) -> Result<Value> {
+        if let Some((why, location)) = self.disputed.get(&tensor) {
+            let error = Error::unsupported(why).at(location);
+            return self.current().recorder.refuse(error);
+        }
+        let home = self.frames.iter().position(|frame| frame.id == tensor.frame).ok_or_else(|| {
+            invalid!("a tensor that was made in a loop's body or a branch is used outside it; return it instead")
+        })?;
+        let Some(value) = tensor.value else { return Ok(Value::Unknown) };
+        let (ty, frame) = (self.frames[home].recorder.ty(value).clone(), self.current());
+        if frame.id == tensor.frame {
+            return Ok(Value::Tensor(value));
+        }
+        if let Some((_, input)) = frame.captured.iter().find(|(outer, _)| *outer == tensor) {
+            return Ok(input.clone());
+        }
+        let input = frame.recorder.input(&format!("outer{}", frame.captured.len()), ty)?;
+        frame.captured.push((tensor, input.clone()));
+        Ok(input)
+    }
+}

@@ -1,0 +1,136 @@
+//! The `poptile` command. It does nothing that the library cannot.
+
+mod arguments;
+mod inputs;
+
+use std::ffi::OsString;
+use std::io::{ErrorKind, Write};
+
+use clap::Parser;
+use poptile::{Model, Options, Outputs, Session, Target, Tensor, TensorType};
+
+use crate::arguments::{Cli, Command, Common, Run};
+
+/// Why a command ended early.
+#[derive(Debug, thiserror::Error)]
+enum Failure {
+    /// The call is wrong, whatever the files hold.
+    #[error("{0}")]
+    Usage(String),
+    #[error("{0}")]
+    Refused(String),
+    #[error(transparent)]
+    Poptile(#[from] poptile::Error),
+}
+
+/// Runs the command and gives its exit status. The first argument is the program's name.
+pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
+    let command = match Cli::try_parse_from(arguments) {
+        Ok(cli) => cli.command,
+        Err(help_or_mistake) => {
+            let _ = help_or_mistake.print();
+            return if help_or_mistake.use_stderr() { 2 } else { 0 };
+        }
+    };
+    let result = match command {
+        Command::Run(arguments) => run(&arguments),
+        Command::Show(show) => load(&show.common).and_then(|Job { model, options, .. }| {
+            print(&model.stage(show.stage, &options.source_lines(show.source_lines))?)
+        }),
+    };
+    let Err(failure) = result else { return 0 };
+    let _ = writeln!(std::io::stderr(), "error: {failure}");
+    if let Failure::Usage(_) = failure { 2 } else { 1 }
+}
+
+/// What every command starts from.
+struct Job {
+    model: Model,
+    options: Options,
+    /// The value of each input, if they are all known.
+    inputs: Option<Vec<Tensor>>,
+}
+
+fn load(common: &Common) -> Result<Job, Failure> {
+    if common.ipus.get() > 1 {
+        return Err(Failure::Refused("programs across several chips are not supported yet".into()));
+    }
+    if common.precision.is_some() {
+        let advice = "--precision is not supported yet; export the model after .half() instead";
+        return Err(Failure::Refused(advice.into()));
+    }
+    let target = match Target::named(&common.target.to_string_lossy()) {
+        Ok(target) => target,
+        Err(_) if common.target.extension().is_some() || common.target.exists() => {
+            Target::load(&common.target)?
+        }
+        Err(error) => return Err(Failure::Usage(format!("{error}; or give a .toml file"))),
+    };
+    let mut model = Model::load(&common.model)?;
+    if let Some(path) = &common.weights {
+        model.set_weights(poptile::safetensors::read(path)?)?;
+    }
+    let (types, inputs) = inputs::resolve(&model, common)?;
+    let options =
+        Options::new().target(target).finest_split(common.finest_split).input_types(types);
+    Ok(Job { model, options, inputs })
+}
+
+fn run(arguments: &Run) -> Result<(), Failure> {
+    let Job { model, options, inputs } = load(&arguments.common)?;
+    let inputs = inputs.ok_or_else(|| {
+        let names = model.input_names().join(", ");
+        Failure::Usage(format!(
+            "running needs a value for each input ({names}); give them with --input FILE.npy"
+        ))
+    })?;
+    let mut session = model.compile(&options)?.session_with(arguments.mode)?;
+    let views: Vec<_> = inputs.iter().map(Tensor::view).collect();
+    let mut outputs = session.run(&views)?;
+    for _ in 1..arguments.repeat.get() {
+        outputs = session.run(&views)?;
+    }
+
+    if let Some(folder) = &arguments.out {
+        std::fs::create_dir_all(folder)
+            .map_err(|error| Failure::Refused(format!("{}: {error}", folder.display())))?;
+        for (position, tensor) in outputs.iter().enumerate() {
+            poptile::npy::write(folder.join(format!("{position}.npy")), tensor)?;
+        }
+    }
+    if arguments.json {
+        let json = serde_json::to_string_pretty(&session.report());
+        print(&(json.map_err(|error| Failure::Refused(error.to_string()))? + "\n"))
+    } else {
+        print(&summary(&session, &outputs))
+    }
+}
+
+fn summary(session: &Session, outputs: &Outputs) -> String {
+    const SHOWN: usize = 6;
+    let line = |(port, tensor): (&poptile::Port, &Tensor)| {
+        let TensorType { dtype, .. } = port.ty;
+        let first = &tensor.as_bytes()[..port.ty.elements().min(SHOWN) * dtype.size()];
+        let number = |value: &f64| {
+            if dtype.is_float() { format!(" {value:.4}") } else { format!(" {value}") }
+        };
+        let first = Tensor::from_bytes(dtype, &[first.len() / dtype.size()], first);
+        let values: String =
+            first.iter().flat_map(Tensor::to_f64_vec).map(|value| number(&value)).collect();
+        let more = if port.ty.elements() > SHOWN { " ..." } else { "" };
+        format!("output   {}: {} ={values}{more}\n", port.name.escape_debug(), port.ty)
+    };
+    let lines: String =
+        session.executable().outputs().iter().zip(outputs.iter()).map(line).collect();
+    format!("{lines}{}\n", session.report())
+}
+
+/// Writes to standard output. A reader that has seen enough, as `head` has, is no error.
+fn print(text: &str) -> Result<(), Failure> {
+    match std::io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
+            Err(Failure::Refused(format!("cannot write the output: {error}")))
+        }
+        _ => Ok(()),
+    }
+}
