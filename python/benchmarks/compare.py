@@ -1,7 +1,7 @@
 """Measures Poptile against PyTorch, side by side on the same threads. `cargo xtask bench` runs it.
 
 The two take turns, so that a slow spell of the machine falls on both, and each figure is the median
-of the rounds. This process imports no PyTorch, since a child's peak memory starts from its parent's.
+of the rounds. This process imports no PyTorch: a child's peak memory starts from its parent's.
 """
 
 import argparse
@@ -12,6 +12,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,6 +26,8 @@ MIN_COMPILE_RATIO = 20.0
 MAX_RUN_RATIO = 4.0
 MAX_EXTRA_MEMORY = 1.5 * GIGABYTE
 MAX_ONE_OP_SECONDS = 0.005
+MAX_FIRST_CALL_RATIO = 0.2
+MAX_LATER_CALL_SECONDS = 200e-6
 
 ONE_OP = """aten {
   input %x: f32[32,32]
@@ -68,16 +71,22 @@ class Poptile:
 class Peer:
     """PyTorch, in a process of its own whose compiler has empty caches."""
 
-    def __init__(self, name: str, threads: int, cache: str) -> None:
+    def __init__(self, name: str, threads: int, calls: int = CALLS) -> None:
+        self.cache = tempfile.TemporaryDirectory()
+        folders = dict.fromkeys(["TORCHINDUCTOR_CACHE_DIR", "TMPDIR"], self.cache.name)
         script = Path(__file__).with_name("peer.py")
         self.process = subprocess.Popen(
-            [sys.executable, script, name, f"--threads={threads}", f"--calls={CALLS}"],
-            env=os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache, "TMPDIR": cache},
+            [sys.executable, script, name, f"--threads={threads}", f"--calls={calls}"],
+            env=os.environ | folders | {"RAYON_NUM_THREADS": str(threads)},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
         )
         self.weight_bytes = self.answer()
+
+    def close(self) -> None:
+        self.process.communicate()
+        self.cache.cleanup()
 
     def answer(self) -> float:
         assert self.process.stdout is not None
@@ -92,19 +101,25 @@ def verdict(is_met: bool) -> str:
     return "" if is_met else " MISSED"
 
 
-def compare(poptile: Poptile, folder: Path) -> list[str]:
-    """The table's rows for one model."""
+def first_calls(name: str, peer: Peer) -> tuple[float, str]:
+    """The seconds of a cold `torch.compile`, and the row that holds Python's first call to it."""
+    ours, theirs = peer.ask("poptile"), peer.ask("compile")
+    ratio = f"{ours / theirs:.2f}x" + verdict(ours / theirs <= MAX_FIRST_CALL_RATIO)
+    return theirs, f"| {name} | {ours:.2f} s | {theirs:.1f} s | {ratio} |"
+
+
+def compare(poptile: Poptile, folder: Path) -> tuple[list[str], str]:
+    """One model's rows in the table of files, and its row in the table of first calls."""
     inputs = sorted(folder.glob("input*.npy"))
     runs: dict[str, list[Run]] = {"model.pt": [], "model.pt2": []}
-    with tempfile.TemporaryDirectory() as cache:
-        peer = Peer(folder.name, poptile.threads, cache)
+    with closing(Peer(folder.name, poptile.threads)) as peer:
         eager_rounds = []
         for _ in range(ROUNDS):
             eager_rounds.append(peer.ask("eager"))
             for file, results in runs.items():
                 results.append(poptile.run(folder / file, inputs, CALLS))
-        eager, their_compile = statistics.median(eager_rounds), peer.ask("compile")
-        peer.process.communicate()
+        eager = statistics.median(eager_rounds)
+        their_compile, python_row = first_calls(folder.name, peer)
 
     rows = []
     for file, results in runs.items():
@@ -124,7 +139,7 @@ def compare(poptile: Poptile, folder: Path) -> list[str]:
             f"{extra / GIGABYTE:.2f} GB" + verdict(extra < MAX_EXTRA_MEMORY),
         ]
         rows.append(f"| {' | '.join(cells)} |")
-    return rows
+    return rows, python_row
 
 
 def one_op(poptile: Poptile) -> str:
@@ -136,6 +151,13 @@ def one_op(poptile: Poptile) -> str:
     total = statistics.median(run.compile_seconds + run.run_seconds for run in runs)
     line = f"One op, compiled and run once in a new process: {total * 1e3:.2f} ms"
     return line + verdict(total < MAX_ONE_OP_SECONDS)
+
+
+def later_call(threads: int) -> str:
+    with closing(Peer("one_op", threads, calls=5000)) as peer:
+        seconds = peer.ask("poptile_again")
+    line = f"One op, called again from Python: {seconds * 1e6:.0f} µs"
+    return line + verdict(seconds < MAX_LATER_CALL_SECONDS)
 
 
 def processor() -> str:
@@ -153,14 +175,21 @@ def main() -> None:
     arguments = parser.parse_args()
     poptile = Poptile(arguments.poptile, arguments.threads)
 
-    rows = [row for folder in arguments.folders for row in compare(poptile, folder)]
+    measured = [compare(poptile, folder) for folder in arguments.folders]
+    rows = [row for file_rows, _ in measured for row in file_rows]
+    python_rows = [row for _, row in measured]
+    with closing(Peer("distilgpt2", poptile.threads)) as peer:
+        python_rows.append(first_calls("distilgpt2", peer)[1])
+
     print(f"\n{processor()}, {poptile.threads} threads\n")
     print(
         "| Model | Compile | `torch.compile` | Faster by | Run | Eager | Slower by "
         "| Peak memory | Over the weights |"
     )
     print("|---" * 9 + "|", *rows, sep="\n")
-    print(f"\n{one_op(poptile)}")
+    print("\n| Model | First call from Python | `torch.compile` | Ratio |")
+    print("|---" * 4 + "|", *python_rows, sep="\n")
+    print(f"\n{one_op(poptile)}\n{later_call(poptile.threads)}")
 
 
 if __name__ == "__main__":

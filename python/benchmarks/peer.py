@@ -1,8 +1,9 @@
-"""Times PyTorch on one pretrained model, on request.
+"""Times one pretrained model in Python, on request.
 
 It prints the bytes of the model's weights once it is ready. It then answers each line of its input
-with one number: `eager` with the median seconds of a call, and `compile` with the seconds of the
-first call through `torch.compile`.
+with a number of seconds: `eager` with the median of some calls, `compile` with the first call
+through `torch.compile`, `poptile` with the first call through `poptile.inferenceModel`, and
+`poptile_again` with the median of its calls.
 """
 
 import argparse
@@ -13,36 +14,58 @@ from collections.abc import Callable
 
 import pretrained
 import torch
+from torch import Tensor, nn
+
+import poptile
 
 
-def seconds(call: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
+def load(name: str) -> tuple[nn.Module, tuple[Tensor, ...]]:
+    if name == "one_op":
+        return nn.ReLU(), (torch.randn(32, 32),)
+    if name == "distilgpt2":
+        from transformers import AutoModelForCausalLM
+
+        model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", dtype=torch.float32)
+        return model.eval(), (torch.randint(model.config.vocab_size, (1, pretrained.TOKENS)),)
+    return pretrained.load(name)
+
+
+def seconds(call: Callable[[], object], times: int = 1) -> float:
+    """The median."""
+    samples = []
+    for _ in range(times):
+        start = time.perf_counter()
+        call()
+        samples.append(time.perf_counter() - start)
+    return statistics.median(samples)
+
+
+def answer(request: str, model: nn.Module, inputs: tuple[Tensor, ...], calls: int) -> float:
+    if request == "poptile":
+        return seconds(lambda: poptile.inferenceModel(model)(*inputs))
+    if request == "poptile_again":
+        executor = poptile.inferenceModel(model)
+        return seconds(lambda: executor(*inputs), calls)
+    with torch.inference_mode():
+        if request == "compile":
+            # Importing the compiler is no part of compiling.
+            __import__("torch._inductor.compile_fx")
+            return seconds(lambda: torch.compile(model)(*inputs))
+        return seconds(lambda: model(*inputs), calls)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Times PyTorch on one pretrained model.")
-    parser.add_argument("name", choices=pretrained.NAMES)
+    parser = argparse.ArgumentParser(description="Times one pretrained model in Python.")
+    parser.add_argument("name", choices=[*pretrained.NAMES, "distilgpt2", "one_op"])
     parser.add_argument("--threads", type=int, required=True)
     parser.add_argument("--calls", type=int, required=True)
     arguments = parser.parse_args()
     torch.set_num_threads(arguments.threads)
-    model, inputs = pretrained.load(arguments.name)
-    # Importing the compiler is no part of compiling.
-    __import__("torch._inductor.compile_fx")
-
-    with torch.inference_mode():
-        for _ in range(3):
-            model(*inputs)
-        print(sum(tensor.nbytes for tensor in model.state_dict().values()), flush=True)
-        for request in sys.stdin:
-            if request.strip() == "compile":
-                answer = seconds(lambda: torch.compile(model)(*inputs))
-            else:
-                calls = (seconds(lambda: model(*inputs)) for _ in range(arguments.calls))
-                answer = statistics.median(calls)
-            print(answer, flush=True)
+    model, inputs = load(arguments.name)
+    answer("eager", model, inputs, calls=3)
+    print(sum(tensor.nbytes for tensor in model.state_dict().values()), flush=True)
+    for request in sys.stdin:
+        print(answer(request.strip(), model, inputs, arguments.calls), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,15 +1,17 @@
 //! `cargo xtask`: the tests, lints and benchmarks, each with the set-up that it needs.
 
+mod package;
 mod python;
 mod snapshots;
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
 
+use crate::package::Profile;
 use crate::python::Python;
 
 /// The features that need PyTorch: the tracer, and the tests on files that PyTorch writes.
@@ -27,6 +29,17 @@ enum Task {
         /// Write changed snapshots and delete orphaned ones. Read the diff before committing it
         #[arg(long)]
         accept: bool,
+    },
+    /// Build the Python package's native module in the checkout, and run pytest
+    Pytest {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<OsString>,
+    },
+    /// Install the package outside the checkout, from a wheel and from git, and test it there
+    Wheel {
+        /// What pip should install as PyTorch, for each environment to test in
+        #[arg(default_values = ["torch==2.10.*", "torch"])]
+        torches: Vec<String>,
     },
     /// Run rustfmt, clippy, rustdoc, ruff and mypy
     Lint,
@@ -50,6 +63,11 @@ fn main() -> Result<()> {
     let python = Python::set_up()?;
     match task {
         Task::Test { accept } => test(&python, accept),
+        Task::Pytest { arguments } => {
+            package::build_in_place(&python, Profile::Dev)?;
+            run(python.command().args(["-m", "pytest"]).args(arguments))
+        }
+        Task::Wheel { torches } => package::test_installed(&python, &torches),
         Task::Lint => lint(&python),
         Task::Models => {
             let mut cargo = python.cargo();
@@ -64,7 +82,10 @@ fn main() -> Result<()> {
                 "--features=pytorch-tests",
                 "--test=pytorch",
             ]);
-            run(cargo.args(["--", "--nocapture", "pretrained"]))
+            run(cargo.args(["--", "--nocapture", "pretrained"]))?;
+            package::build_in_place(&python, Profile::Release)?;
+            let tests = ["-m", "pytest", "--capture=no", "python/tests/test_pretrained.py"];
+            run(python.command().args(tests).env("POPTILE_ALL_MODELS", "1"))
         }
         Task::Bench { models } => bench(&python, &models),
         Task::Torch { arguments } => {
@@ -76,6 +97,7 @@ fn main() -> Result<()> {
 }
 
 fn test(python: &Python, accept: bool) -> Result<()> {
+    package::build_in_place(python, Profile::Dev)?;
     let references = tempfile::NamedTempFile::new()?;
     run(cargo_for_tests(python)?
         .args(["test", "--workspace", "--locked", "--no-fail-fast", FEATURES])
@@ -83,11 +105,12 @@ fn test(python: &Python, accept: bool) -> Result<()> {
         .env("INSTA_SNAPSHOT_REFERENCES_FILE", references.path()))?;
     snapshots::check_orphans(references.path(), accept)?;
     for example in ["embed", "stages", "trace"] {
-        let mut cargo = python.cargo();
-        cargo.args(["run", "--quiet", FEATURES, "--example", example]);
-        run(cargo.stdout(std::process::Stdio::null()))?;
+        run(python
+            .with_libtorch(target().join("debug/examples").join(example))
+            .stdout(Stdio::null()))?;
     }
-    Ok(())
+    run(python.command().arg("examples/inference.py").stdout(Stdio::null()))?;
+    run(python.command().args(["-m", "pytest", "--quiet"]))
 }
 
 /// Cargo, with the files that PyTorch writes for the tests.
@@ -132,16 +155,19 @@ fn bench(python: &Python, models: &[String]) -> Result<()> {
         .filter(|name| models.is_empty() || models.iter().any(|m| m == name))
         .collect();
     let folders = pretrained(python, &names)?;
-    run(python.cargo().args(["build", "--release", "--package=poptile-cli"]))?;
-    let target =
-        std::env::var_os("CARGO_TARGET_DIR").map_or_else(|| "target".into(), PathBuf::from);
-    let poptile = root().join(target).join("release/poptile");
+    package::build_in_place(python, Profile::Release)?;
+    let poptile = target().join("release/poptile");
     run(python
         .command()
         .arg("python/benchmarks/compare.py")
         .arg("--poptile")
         .arg(poptile)
         .args(folders))
+}
+
+/// Where cargo builds.
+fn target() -> PathBuf {
+    root().join(std::env::var_os("CARGO_TARGET_DIR").unwrap_or_else(|| "target".into()))
 }
 
 /// The top of the repository.
@@ -152,13 +178,15 @@ fn root() -> &'static Path {
         .expect("this crate is two folders down")
 }
 
-/// Runs a command from the top of the repository, and fails if it does.
+/// Runs a command from the top of the repository unless it has a folder, and fails if it does.
 fn run(command: &mut Command) -> Result<()> {
     let words = [command.get_program()].into_iter().chain(command.get_args());
     let line = words.map(|word| word.to_string_lossy()).collect::<Vec<_>>().join(" ");
     eprintln!("$ {line}");
-    let status =
-        command.current_dir(root()).status().with_context(|| format!("cannot start `{line}`"))?;
+    if command.get_current_dir().is_none() {
+        command.current_dir(root());
+    }
+    let status = command.status().with_context(|| format!("cannot start `{line}`"))?;
     ensure!(status.success(), "`{line}` failed ({status})");
     Ok(())
 }

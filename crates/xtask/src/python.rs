@@ -3,7 +3,7 @@
 //! Both live in a cache folder outside the checkout. Each is made again when what it was made from
 //! changes, and counts as made only once that has succeeded.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -62,25 +62,43 @@ impl Python {
         })
     }
 
-    /// The environment's interpreter.
+    /// The environment's interpreter, which imports the package from the checkout.
     pub fn command(&self) -> Command {
         let mut python = Command::new(self.venv.join("bin/python"));
-        python.env("PATH", &self.path).env("PYTHONPATH", root().join("python/tools"));
+        let folders = env::join_paths(["python", "python/tools"].map(|folder| root().join(folder)));
+        python.env("PATH", &self.path).env("PYTHONPATH", folders.unwrap_or_default());
         python
     }
 
-    /// Cargo, set up to build and run `tch` against this PyTorch.
+    /// A program that finds this PyTorch's libtorch.
+    pub fn with_libtorch(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new(program);
+        command.env(LIBRARY_PATH, &self.library_path);
+        command
+    }
+
+    /// Cargo, set up to build `tch` and the native module against this environment.
     pub fn cargo(&self) -> Command {
-        let mut cargo = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
-        cargo.env("PATH", &self.path).env("VIRTUAL_ENV", &self.venv);
-        cargo.env("LIBTORCH_USE_PYTORCH", "1").env(LIBRARY_PATH, &self.library_path);
+        let mut cargo = self.with_libtorch(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
         cargo
+            .env("PATH", &self.path)
+            .env("VIRTUAL_ENV", &self.venv)
+            .env("LIBTORCH_USE_PYTORCH", "1");
+        cargo
+            .env("PYO3_PYTHON", self.venv.join("bin/python"))
+            .env("PYO3_BUILD_EXTENSION_MODULE", "1");
+        cargo
+    }
+
+    /// A folder of the cache.
+    pub fn cached(&self, name: &str) -> PathBuf {
+        self.cache.join(name)
     }
 
     /// The folder that a script under `python/tools` writes. `sources` are that script, and then
     /// the files and folders beside it that it imports.
     pub fn generate(&self, name: &str, sources: &[&str], arguments: &[&str]) -> Result<PathBuf> {
-        let folder = self.cache.join("generated").join(name);
+        let folder = self.cached("generated").join(name);
         let mut sources: Vec<_> =
             sources.iter().map(|source| root().join("python/tools").join(source)).collect();
         sources.push(root().join(REQUIREMENTS));

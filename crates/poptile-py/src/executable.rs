@@ -1,0 +1,220 @@
+//! Compiling and running from Python.
+
+use std::collections::BTreeMap;
+use std::num::NonZeroUsize;
+use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
+use std::time::{Duration, Instant};
+
+use poptile::{
+    DeviceFault, Error, FaultKind, Mode, Model, Options, OutputMode, Report, SessionOptions,
+    Target, Tensor,
+};
+use poptile_graph::invalid;
+use pyo3::prelude::*;
+
+use crate::errors::{exception, guarded, unwound};
+use crate::supervise::Watch;
+use crate::tensors::{Array, Data, borrow};
+
+/// A call this short is over before Ctrl-C could matter, and a thread for it would be felt.
+const BRIEF: Duration = Duration::from_millis(5);
+
+#[pyclass(frozen, module = "poptile._native")]
+pub struct Graph(pub Model);
+
+#[pymethods]
+impl Graph {
+    #[pyo3(signature = (target, *, iterations=1, output_mode="all", period=1, finest_split=false, progress=None))]
+    #[allow(clippy::too_many_arguments, reason = "they are keywords in Python")]
+    fn compile(
+        &self,
+        py: Python,
+        target: &str,
+        iterations: usize,
+        output_mode: &str,
+        period: usize,
+        finest_split: bool,
+        progress: Option<Py<PyAny>>,
+    ) -> PyResult<Executable> {
+        let watch = Arc::<Watch>::default();
+        watch.supervise(py, progress.as_ref(), || {
+            let iterations = NonZeroUsize::new(iterations)
+                .ok_or_else(|| invalid!("there must be a device iteration"))?;
+            let output_mode = match output_mode {
+                "all" => OutputMode::All,
+                "final" => OutputMode::Final,
+                "sum" => OutputMode::Sum,
+                "every" => OutputMode::Every(period),
+                _ => return Err(invalid!("there is no output mode `{output_mode}`")),
+            };
+            let options =
+                Options::new().target(Target::from_toml(target)?).finest_split(finest_split);
+            let options = options.device_iterations(iterations).output_mode(output_mode);
+            self.0.compile(&options.on_progress(watch.watcher())).map(Executable)
+        })
+    }
+}
+
+#[pyclass(frozen, module = "poptile._native")]
+pub struct Executable(poptile::Executable);
+
+#[pymethods]
+impl Executable {
+    #[getter]
+    fn weights(&self) -> Vec<&str> {
+        self.0.weights().iter().map(|port| &*port.name).collect()
+    }
+
+    #[getter]
+    fn updated_weights(&self) -> Vec<&str> {
+        self.0.updated_weights()
+    }
+
+    #[getter]
+    fn updated_inputs(&self) -> Vec<usize> {
+        self.0.updated_inputs().to_vec()
+    }
+
+    #[getter]
+    fn steps(&self) -> usize {
+        self.0.steps()
+    }
+
+    fn stage(&self, name: &str) -> PyResult<String> {
+        guarded(|| Ok(self.0.stage(name.parse()?)))
+    }
+
+    fn report(&self) -> PyResult<String> {
+        guarded(|| json(&self.0.report()))
+    }
+
+    #[pyo3(signature = (weights, host_functions, *, strict=false, progress=None))]
+    fn session(
+        &self,
+        py: Python,
+        weights: BTreeMap<String, Data>,
+        host_functions: BTreeMap<String, Py<PyAny>>,
+        strict: bool,
+        progress: Option<Py<PyAny>>,
+    ) -> PyResult<Session> {
+        let watch = Arc::<Watch>::default();
+        let mode = if strict { Mode::Strict } else { Mode::Tiles };
+        let mut options =
+            SessionOptions::from(mode).weights(borrow_all(weights)?).on_progress(watch.watcher());
+        let calls_host = !host_functions.is_empty();
+        for (name, function) in host_functions {
+            options =
+                options.host_function(name, move |arguments| Ok(call_host(&function, arguments)?));
+        }
+        let session = watch.supervise(py, progress.as_ref(), || self.0.session_with(options))?;
+        Ok(Session {
+            state: Mutex::new(State { session, last_call: Duration::MAX }),
+            watch,
+            calls_host,
+        })
+    }
+}
+
+fn json(report: &Report) -> poptile::Result<String> {
+    serde_json::to_string(report).map_err(|error| Error::internal(error.to_string()))
+}
+
+fn borrow_all(weights: BTreeMap<String, Data>) -> PyResult<Vec<(String, Tensor)>> {
+    weights.into_iter().map(|(name, data)| Ok((name, borrow(data)?))).collect()
+}
+
+fn call_host(function: &Py<PyAny>, arguments: &[Tensor]) -> PyResult<Vec<Tensor>> {
+    Python::attach(|py| {
+        let results = function
+            .bind(py)
+            .call1((arguments.iter().map(Array::of_fresh).collect::<Vec<_>>(),))?;
+        results.extract::<Vec<Data>>()?.into_iter().map(borrow).collect()
+    })
+}
+
+#[pyclass(frozen, module = "poptile._native")]
+pub struct Session {
+    state: Mutex<State>,
+    watch: Arc<Watch>,
+    calls_host: bool,
+}
+
+struct State {
+    session: poptile::Session,
+    last_call: Duration,
+}
+
+impl Session {
+    /// Waits for this thread's turn, without the GIL and open to Ctrl-C.
+    fn turn(&self, py: Python) -> PyResult<MutexGuard<'_, State>> {
+        loop {
+            match self.state.try_lock() {
+                Ok(state) => return Ok(state),
+                Err(TryLockError::Poisoned(_)) => {
+                    return Err(exception(Error::internal("an earlier call broke this session")));
+                }
+                Err(TryLockError::WouldBlock) => {
+                    py.detach(|| std::thread::sleep(Duration::from_micros(200)))
+                }
+            }
+            py.check_signals()?;
+        }
+    }
+}
+
+/// The outputs, and the position and new value of each input that is changed in place.
+type Results = (Vec<Array>, Vec<(usize, Array)>);
+
+#[pymethods]
+impl Session {
+    fn run(&self, py: Python, inputs: Vec<Data>) -> PyResult<Results> {
+        let inputs: Vec<_> = inputs.into_iter().map(borrow).collect::<PyResult<_>>()?;
+        let State { session, last_call } = &mut *self.turn(py)?;
+        let mut work = || session.run(&inputs.iter().map(Tensor::view).collect::<Vec<_>>());
+        let start = Instant::now();
+        let outputs = match *last_call < BRIEF && !self.calls_host {
+            true => py.detach(|| unwound(&mut work)).map_err(exception),
+            false => self.watch.supervise(py, None, work),
+        }?;
+        *last_call = start.elapsed();
+        let ports = session.executable().inputs().iter().enumerate();
+        let updated = ports.filter_map(|(at, port)| {
+            Some((at, Array::of_fresh(outputs.updated_input(&port.name)?)))
+        });
+        Ok((outputs.iter().map(Array::of_fresh).collect(), updated.collect()))
+    }
+
+    fn weight(&self, py: Python, name: &str) -> PyResult<Array> {
+        let session = &mut self.turn(py)?.session;
+        // A weight that is not on the tiles is still the caller's own memory.
+        let copy = py.detach(|| unwound(|| session.weight(name)?.view().to_tensor()));
+        copy.map(|tensor| Array::of_fresh(&tensor)).map_err(exception)
+    }
+
+    fn set_weights(&self, py: Python, weights: BTreeMap<String, Data>) -> PyResult<()> {
+        let (weights, session) = (borrow_all(weights)?, &mut self.turn(py)?.session);
+        self.watch.supervise(py, None, || session.set_weights(weights))
+    }
+
+    fn report(&self, py: Python) -> PyResult<String> {
+        let state = self.turn(py)?;
+        guarded(|| json(&state.session.report()))
+    }
+
+    fn inject_fault(&self, py: Python, kind: &str, step: usize, tile: usize) -> PyResult<()> {
+        let mut state = self.turn(py)?;
+        guarded(|| {
+            let kind = match kind {
+                "parity" => FaultKind::MemoryParity,
+                "link" => FaultKind::Link,
+                "dead_tile" => FaultKind::DeadTile,
+                _ => {
+                    return Err(invalid!(
+                        "unknown fault `{kind}`; the faults are parity, link and dead_tile"
+                    ));
+                }
+            };
+            state.session.inject_fault(DeviceFault::new(kind, step, tile))
+        })
+    }
+}

@@ -1,0 +1,37 @@
+//! `poptile._native`: the compiler and the simulator for Python.
+//!
+//! It knows nothing of PyTorch, so one wheel works with any version of that. Its interface is
+//! private to the package, and is described in `python/poptile/_native.pyi`.
+
+mod errors;
+mod executable;
+mod logging;
+mod recorder;
+mod supervise;
+mod tensors;
+
+use std::ffi::OsString;
+
+use pyo3::prelude::*;
+
+/// The `poptile` command.
+#[pyfunction]
+#[pyo3(name = "main")]
+fn command(py: Python, arguments: Vec<OsString>) -> PyResult<u8> {
+    errors::guarded(|| Ok(py.detach(|| poptile_cli::main(arguments))))
+}
+
+#[pymodule]
+fn _native(module: &Bound<PyModule>) -> PyResult<()> {
+    module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add_class::<tensors::Array>()?;
+    module.add_class::<recorder::DType>()?;
+    module.add_class::<recorder::Value>()?;
+    module.add_class::<recorder::Region>()?;
+    module.add_class::<recorder::Recorder>()?;
+    module.add_class::<executable::Graph>()?;
+    module.add_class::<executable::Executable>()?;
+    module.add_class::<executable::Session>()?;
+    module.add_function(wrap_pyfunction!(logging::set_log_sink, module)?)?;
+    module.add_function(wrap_pyfunction!(command, module)?)
+}

@@ -1,0 +1,169 @@
+"""The compiler and the simulator. This module is private, and knows nothing of PyTorch.
+
+Every failure is raised as `poptile._errors.from_native(kind, message, contexts, recovery_action)`.
+`kind` is "invalid", "unsupported", "limit", "does_not_fit", "runtime", "io", "device" or "internal"
+(a panic too). `contexts` has the op, the layer and the line, innermost first. `recovery_action` is
+set for a device fault that has one. An exception from a callback or a signal handler is raised as
+it is. Compiling, uploading and running release the GIL.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal, TypeAlias, final
+
+from typing_extensions import Buffer
+
+__version__: str
+
+# A dtype's name in stage text, such as "f32", and a shape.
+_Type: TypeAlias = tuple[str, Sequence[int]]
+# A dtype, a shape, and the elements as contiguous unsigned bytes. They are borrowed, not copied.
+_Data: TypeAlias = tuple[str, Sequence[int], Buffer]
+# A module path, a "file:line", and attributes. Each may be empty.
+_Place: TypeAlias = tuple[str, str, Sequence[tuple[str, str]]]
+_Argument: TypeAlias = None | bool | int | float | str | DType | Value | Sequence[_Argument]
+# Called with a phase, the units done and the units in all, a few times a second during long work.
+_Progress: TypeAlias = Callable[[str, int, int], None]
+_HostFunction: TypeAlias = Callable[[list[Array]], Sequence[_Data]]
+
+@final
+class Array:
+    """A new tensor. It has the buffer protocol, as writable unsigned bytes."""
+
+    @property
+    def dtype(self) -> str: ...
+    @property
+    def shape(self) -> list[int]: ...
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+
+@final
+class DType:
+    """A dtype as an op's argument."""
+
+    def __new__(cls, name: str) -> DType: ...
+
+@final
+class Value:
+    """A tensor of the graph being recorded."""
+
+@final
+class Region:
+    """A loop's body or one side of a branch."""
+
+@final
+class Graph:
+    """The `aten` stage."""
+
+    def compile(
+        self,
+        target: str,
+        *,
+        iterations: int = 1,
+        output_mode: Literal["all", "final", "sum", "every"] = "all",
+        period: int = 1,
+        finest_split: bool = False,
+        progress: _Progress | None = None,
+    ) -> Executable:
+        """`target` is a chip in TOML. Inputs and outputs are joined on axis 0 over `iterations`."""
+
+@final
+class Recorder:
+    """Builds a graph call by call. Ops that cannot be compiled are all listed by `finish`."""
+
+    def __new__(cls) -> Recorder: ...
+    def input(
+        self, name: str, kind: Literal["data", "parameter", "buffer"], type: _Type, is_strided: bool
+    ) -> Value:
+        """May be called within a region. Data inputs keep their order; names must be distinct."""
+
+    def constant(self, data: _Data) -> Value:
+        """For small tensors: it is copied, and printed in full. It may not be written to."""
+
+    def call(
+        self,
+        name: str,
+        arguments: Sequence[tuple[str | None, _Argument]],
+        results: Sequence[_Type],
+        place: _Place,
+    ) -> list[Value]:
+        """`name` has no overload, as "aten.add_". `results` are PyTorch's, and are checked."""
+
+    def begin_region(self, inputs: Sequence[_Type]) -> list[Value]:
+        """Calls go to the region until it ends. They may read any value from outside it."""
+
+    def end_region(self, outputs: Sequence[Value]) -> Region: ...
+    def for_loop(
+        self, count: int, body: Region, inputs: Sequence[Value], place: _Place
+    ) -> list[Value]: ...
+    def cond(
+        self,
+        condition: Value,
+        then: tuple[Region, Sequence[Value]],
+        otherwise: tuple[Region, Sequence[Value]],
+        place: _Place,
+    ) -> list[Value]: ...
+    def host_call(
+        self, function: str, inputs: Sequence[Value], results: Sequence[_Type], place: _Place
+    ) -> list[Value]:
+        """An ordered effect: the tiles stop while the session's function of this name runs."""
+
+    def finish(self, outputs: Sequence[Value]) -> Graph: ...
+
+@final
+class Executable:
+    """It holds no tile memory and no weights."""
+
+    @property
+    def weights(self) -> list[str]:
+        """The weights that a session needs."""
+
+    @property
+    def updated_weights(self) -> list[str]:
+        """Those of them that a call changes."""
+
+    @property
+    def updated_inputs(self) -> list[int]:
+        """The positions of the inputs that a call changes in place."""
+
+    @property
+    def steps(self) -> int:
+        """How many steps the tile program has."""
+
+    def stage(self, name: str) -> str: ...
+    def report(self) -> str:
+        """JSON."""
+
+    def session(
+        self,
+        weights: Mapping[str, _Data],
+        host_functions: Mapping[str, _HostFunction],
+        *,
+        strict: bool = False,
+        progress: _Progress | None = None,
+    ) -> Session: ...
+
+@final
+class Session:
+    """A simulated chip. Dropping it frees its tile memory. Calls from several threads take turns."""
+
+    def run(self, inputs: Sequence[_Data]) -> tuple[list[Array], list[tuple[int, Array]]]:
+        """The outputs; and the position and new value of each input that is changed in place."""
+
+    def weight(self, name: str) -> Array: ...
+    def set_weights(self, weights: Mapping[str, _Data]) -> None: ...
+    def report(self) -> str: ...
+    def inject_fault(self, kind: Literal["parity", "link", "dead_tile"], step: int, tile: int) -> None:
+        """The next call fails at that step, and so does each later one: the chip's state is lost.
+
+        A new session is a reset chip. "parity" asks for IPU_RESET, "link" for LINK_RESET, and
+        "dead_tile" has no recovery action.
+        """
+
+def set_log_sink(sink: Callable[[str, int, str], None], level: int) -> None:
+    """`sink` gets a component ("ir", "session" or "device"), a level and a line.
+
+    Levels go from 0 (trace) to 4 (error); lines below `level` are dropped, so 6 drops all. At level 1,
+    "ir" logs the text of each stage.
+    """
+
+def main(arguments: Sequence[str]) -> int:
+    """The `poptile` command. The first argument is the program's name."""
