@@ -82,7 +82,7 @@ class TensorType(NamedTuple):
     shape: torch.Size
 
     def __str__(self) -> str:
-        return f"a {str(self.dtype).removeprefix('torch.')} tensor of shape {list(self.shape)}"
+        return f"a tensor of shape {list(self.shape)} ({self.dtype})"
 
 
 class _Container(NamedTuple):
@@ -121,9 +121,14 @@ class Arguments:
         """A line for each way in which this call does not fit."""
         lines = []
         for path in signature | self.signature:
-            compiled = signature.get(path, "no such argument")
-            given = self.signature.get(path, "no such argument")
-            if compiled != given:
+            compiled, given = signature.get(path), self.signature.get(path)
+            if compiled is None:
+                lines.append(f"{path}: compiled without it, but got {given}")
+            elif given is None:
+                lines.append(
+                    f"{path}: compiled for {compiled}, but it is missing or at its default"
+                )
+            elif compiled != given:
                 change = "a changed one" if str(compiled) == str(given) else given
                 lines.append(f"{path}: compiled for {compiled}, but got {change}")
         if len(lines) > _SHOWN_DIFFERENCES:
@@ -187,17 +192,23 @@ def _rebuild(path: str, value: object, tensors: Iterator[Tensor]) -> object:
     if isinstance(value, Tensor):
         return next(tensors)
     if parser := _parsers.get(type(value)):
-        originals = {id(tensor) for tensor in fingerprint(value)[1]}
         own = [next(tensors) for _ in parser.yieldTensors(value)]
         twin = parser.reconstruct(value, iter(own))
-        if twin is value or any(id(tensor) in originals for tensor in fingerprint(twin)[1]):
-            raise Error(
-                f"the parser for `{path}` must yield every tensor of a {type(value).__name__}, "
-                "and reconstruct a new object from the iterator's tensors alone: one that is "
-                "left in would keep its first value"
-            )
-        return twin
-    parts = parts_of(value)
-    if parts is None:
+    elif (parts := parts_of(value)) is not None:
+        twin = with_parts(value, [_rebuild(path + at, part, tensors) for at, part in parts])
+    else:
         return value
-    return with_parts(value, [_rebuild(path + at, part, tensors) for at, part in parts])
+    if type(value) not in (tuple, list, dict):
+        _ensure_all_replaced(path, value, twin)
+    return twin
+
+
+def _ensure_all_replaced(path: str, value: object, twin: object) -> None:
+    """A tensor that stayed in the rebuilt argument would be compiled in as a constant."""
+    originals = {id(tensor) for tensor in fingerprint(value)[1]}
+    if any(id(tensor) in originals for tensor in fingerprint(twin)[1]):
+        raise Error(
+            f"a tensor in `{path}` cannot be made an input, so it would keep its first value. "
+            f"A parser for {type(value).__name__} (see registerCustomArgParser) must yield every "
+            "tensor, and reconstruct a new object around the iterator's"
+        )

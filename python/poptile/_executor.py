@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Mapping
 from datetime import timedelta
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 from torch import nn
 
@@ -74,10 +74,13 @@ class PoplarExecutor(InertExecutor):
         return outputs
 
     def __getattr__(self, name: str) -> Any:
-        # `copy` and `pickle` probe for special names, also on an object that is still empty.
+        # Special names, such as the `__deepcopy__` that `copy` looks for, are not the module's.
         if name == "_user_module" or name.startswith("__"):
             raise AttributeError(name)
         return forwarded(self, self._user_module, name)
+
+    def __reduce__(self) -> NoReturn:
+        raise Error("an executor cannot be copied or pickled; do that to its `model`")
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._user_module!r})"

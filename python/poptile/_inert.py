@@ -5,6 +5,7 @@ could is `Refused`, except for the values that ask for nothing. To build a name,
 file and move it in docs/poptorch-names.md, to which a test holds it.
 """
 
+import copy
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn, Self, TypeVar
 
@@ -44,7 +45,7 @@ class _Setter:
                 raise TypeError(f"{self._name} takes one argument, but got {len(values)}")
             group._ensure_not_frozen()
             self._admit(values[0])
-            return group._set(**{self._field: values[0]})
+            return group._set(**{self._field: copy.deepcopy(values[0])})
 
         return set_value
 
@@ -108,6 +109,10 @@ class TensorLocationSettings(OptionGroup):
         return isinstance(other, TensorLocationSettings) and self.toDict() == other.toDict()
 
 
+_ON_CHIP = TensorLocationSettings()
+_ON_CHIP._freeze()
+
+
 class InertOptions(OptionGroup):
     """The part of `Options` that is not acted on."""
 
@@ -155,10 +160,10 @@ class PrecisionOptions(OptionGroup):
 class TensorLocationOptions(OptionGroup):
     """`Options.TensorLocations`."""
 
-    setAccumulatorLocation = Ignored("location_accumulator", TensorLocationSettings(), _TRAINING)
-    setOptimizerLocation = Ignored("location_optimizer", TensorLocationSettings(), _TRAINING)
-    setActivationLocation = Refused("location_activation", TensorLocationSettings())
-    setWeightLocation = Refused("location_weight", TensorLocationSettings())
+    setAccumulatorLocation = Ignored("location_accumulator", _ON_CHIP, _TRAINING)
+    setOptimizerLocation = Ignored("location_optimizer", _ON_CHIP, _TRAINING)
+    setActivationLocation = Refused("location_activation", _ON_CHIP)
+    setWeightLocation = Refused("location_weight", _ON_CHIP)
     numIOTiles = Refused("num_io_tiles", 0)
 
 

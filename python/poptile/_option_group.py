@@ -73,7 +73,9 @@ class OptionGroup:
             )
 
     def _groups(self) -> list["OptionGroup"]:
-        return [value for value in vars(self).values() if isinstance(value, OptionGroup)]
+        # A value may be an `OptionGroup` too, but it has a default in the class.
+        own = (value for name, value in vars(self).items() if not hasattr(type(self), name))
+        return [value for value in own if isinstance(value, OptionGroup)]
 
 
 def checked_integer(name: str, value: object, least: int = 1, most: int = _LARGEST_COUNT) -> int:

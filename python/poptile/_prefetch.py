@@ -54,10 +54,10 @@ class AsynchronousDataAccessor:
             checked_integer("rebatched_size", rebatched_size)
         self._epoch: Prefetcher | None = None
 
-    def __iter__(self) -> Self:
+    def __iter__(self) -> Iterator[Any]:
         self.terminate()
         self._epoch = self._start()
-        return self
+        return self._epoch
 
     def __next__(self) -> Any:
         if self._epoch is None:

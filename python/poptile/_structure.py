@@ -38,6 +38,9 @@ def with_parts(value: Any, parts: Sequence[Any]) -> Any:
     elif isinstance(value, Mapping):
         for key, part in zip(value, parts, strict=True):
             twin[key] = part
+        # This is a common way to offer a dict's items as attributes, and a copy loses it.
+        if getattr(value, "__dict__", None) is value:
+            twin.__dict__ = twin
     else:
         for name, part in zip(_attributes(value) or (), parts, strict=True):
             # A dataclass may be frozen.

@@ -1,0 +1,345 @@
+"""A use of each name of docs/poptorch-names.md, with a check of its result.
+
+The parameters of a use are pytest's fixtures.
+"""
+
+import io
+import logging
+import sys
+from datetime import timedelta
+
+import poptile
+import pytest
+import torch
+from poptile import Options
+from small_models import RunningTotal, module_of, on_device
+from torch.testing import assert_close
+
+USES = {}
+X = torch.arange(12.0).reshape(4, 3)
+
+
+def uses(names, owner=""):
+    def register(function):
+        USES.update({owner + name: function for name in names.split()})
+        return function
+
+    return register
+
+
+def matches_the_cpu(forward, expected):
+    assert_close(on_device(forward)(X), expected)
+    assert_close(forward(X), expected)
+
+
+@uses("inferenceModel PoplarExecutor")
+@uses("compile isCompiled destroy model options", "PoplarExecutor.")
+@uses("attachToDevice detachFromDevice isAttachedToDevice", "PoplarExecutor.")
+def life_of_an_executor():
+    module, options = RunningTotal(), Options()
+    model = poptile.inferenceModel(module, options)
+    assert isinstance(model, poptile.PoplarExecutor)
+    assert model.model is module and model.options is options
+    model.compile(X)
+    model.detachFromDevice()
+    assert model.isCompiled() and not model.isAttachedToDevice()
+    model.attachToDevice()
+    assert model.isAttachedToDevice()
+    assert_close(model(X), RunningTotal()(X))
+    model.destroy()
+    assert not model.isCompiled()
+
+
+@uses("copyWeightsToDevice copyWeightsToHost copyNamedBuffersToDevice", "PoplarExecutor.")
+@uses("PoplarExecutor.load_state_dict PoplarExecutor.state_dict Options.updatableNamedBuffers")
+def weights():
+    module, expected = RunningTotal(), RunningTotal()
+    model = poptile.inferenceModel(module, Options().updatableNamedBuffers(["total"]))
+    model.compile(X)
+    for upload in model.copyWeightsToDevice, model.copyNamedBuffersToDevice:
+        module.total.fill_(5)
+        expected.total.fill_(5)
+        upload()
+        assert_close(model(X), expected(X))
+    expected.scale.data.fill_(3)
+    model.load_state_dict(expected.state_dict())
+    assert_close(model(X), expected(X))
+    model.copyWeightsToHost()
+    assert_close(model.state_dict(), expected.state_dict())
+
+
+@uses("cycleCount getLatency compilationTime report stage", "PoplarExecutor.")
+@uses("logCycleCount modelName target finestSplit strictMode", "Options.")
+def measurements(caplog):
+    options = Options().logCycleCount(True).modelName("net").target("bow")
+    model = on_device(lambda x: x.tanh(), options.finestSplit(True).strictMode(True))
+    assert_close(model(X), X.tanh())
+    report = model.report()
+    assert report["target"] == "bow" and report["tiles_used"] > 1
+    assert model.cycleCount() == report["cycles"]["total"] > 0
+    assert model.getLatency() == pytest.approx([model.cycleCount() / 1.85e9] * 3)
+    assert model.compilationTime() > timedelta()
+    assert "Tanh" in model.stage("ir")
+    assert "Compiled net" in caplog.text and f"cycles: {model.cycleCount()}" in caplog.text
+
+
+@uses("Options Options.clone Options.toDict Options.loadFromFile")
+def options(tmp_path):
+    (tmp_path / "options").write_text("deviceIterations(3)")
+    first = Options()
+    second = first.clone().loadFromFile(tmp_path / "options")
+    assert [each.toDict()["device_iterations"] for each in (first, second)] == [1, 3]
+
+
+@uses("Options.deviceIterations Options.outputMode Options.recompilePerShape OutputMode")
+def iterations():
+    options = Options().deviceIterations(2).outputMode(poptile.OutputMode.Sum)
+    model = on_device(lambda x: x * x, options.recompilePerShape(True))
+    for x in X, X[:2]:
+        assert_close(model(x), sum(part * part for part in x.chunk(2)))
+
+
+@uses("Options.connectionType Options.useOfflineIpuTarget ConnectionType")
+def offline():
+    never = Options().connectionType(poptile.ConnectionType.Never)
+    for options in never, Options().useOfflineIpuTarget():
+        model = on_device(lambda x: x + 1, options)
+        model.compile(X)
+        assert model.isCompiled() and not model.isAttachedToDevice()
+
+
+@uses("Options.randomSeed")
+def seed():
+    Options().randomSeed(17)
+    assert torch.initial_seed() == 17
+
+
+@uses("Options.showCompilationProgressBar")
+def progress_bar(monkeypatch):
+    terminal = type("Terminal", (io.StringIO,), {"isatty": lambda self: True})()
+    monkeypatch.setattr(sys, "stderr", terminal)
+    monkeypatch.setattr(poptile._progress, "_DELAY_SECONDS", 0)
+    for show in False, True:
+        on_device(lambda x: x + 1, Options().showCompilationProgressBar(show)).compile(X)
+        assert bool(terminal.getvalue()) == show
+
+
+@uses("processId numProcesses disable", "Options.Distributed.")
+def one_process():
+    group = Options().Distributed.disable()
+    assert (group.processId, group.numProcesses) == (0, 1)
+
+
+@uses("TensorLocationSettings")
+@uses("useOnChipStorage useReplicatedTensorSharding", "TensorLocationSettings.")
+def locations():
+    settings = poptile.TensorLocationSettings().useOnChipStorage(False)
+    settings.useReplicatedTensorSharding(True)
+    assert settings.toDict() == {"on_chip": False, "use_replicated_tensor_sharding": True}
+
+
+@uses("DataLoader DataLoaderMode AsynchronousDataAccessor Options.Training.gradientAccumulation")
+@uses("combinedBatchSize options terminate", "DataLoader.")
+def data():
+    options = Options()
+    options.Training.gradientAccumulation(2)
+    loader = poptile.DataLoader(options, X, mode=poptile.DataLoaderMode.Async)
+    assert loader.combinedBatchSize == 2 and loader.options is options
+    assert_close(list(poptile.AsynchronousDataAccessor(loader)), list(X.chunk(2)))
+    epoch = iter(loader)
+    loader.terminate()
+    assert not list(epoch)
+
+
+@uses("registerPreCompileHook registerPostCompileHook")
+def hooks():
+    seen = []
+    with (
+        poptile.registerPostCompileHook(lambda: seen.append("post")),
+        poptile.registerPreCompileHook(lambda: seen.append("pre")),
+    ):
+        on_device(lambda x: x + 1).compile(X)
+    assert seen == ["pre", "post"]
+
+
+@uses("ICustomArgParser registerCustomArgParser")
+def parser():
+    class Box:
+        def __init__(self, tensor):
+            self.tensor = tensor
+
+    class Parser(poptile.ICustomArgParser):
+        def yieldTensors(self, struct):
+            yield struct.tensor
+
+        def reconstruct(self, original, tensors):
+            return Box(next(tensors))
+
+    poptile.registerCustomArgParser(Box, Parser())
+    assert_close(on_device(lambda box: box.tensor + 1)(Box(X)), X + 1)
+
+
+@uses("ipuHardwareIsAvailable ipuHardwareVersion")
+@uses("IPU_MODEL SMALL_IPU_MODEL IPU_MODEL_VERSION", "POPTORCH_")
+def chips(monkeypatch):
+    assert poptile.ipuHardwareIsAvailable() and poptile.ipuHardwareVersion() == 2
+    for name, value, chip in [
+        ("IPU_MODEL_VERSION", "ipu21", "c600"),
+        ("SMALL_IPU_MODEL", "1", "small c600"),
+        ("IPU_MODEL", "1", "c600"),
+    ]:
+        monkeypatch.setenv(f"POPTORCH_{name}", value)
+        model = on_device(lambda x: x + 1)
+        model.compile(X)
+        assert (model.report()["target"], poptile.ipuHardwareVersion()) == (chip, 21)
+
+
+@uses("setLogLevel logger setPopartLogLevel _logging.setPopartLogLevel POPTORCH_LOG_LEVEL")
+def logs(monkeypatch):
+    backend = logging.getLogger("poptile.backend")
+    poptile.setLogLevel("ERR")
+    poptile.setPopartLogLevel("INFO")
+    assert (poptile.logger.level, backend.level) == (logging.ERROR, logging.INFO)
+    poptile._logging.setPopartLogLevel("ERR")
+    monkeypatch.setenv("POPTORCH_LOG_LEVEL", "1")
+    poptile._logging.read_level_from_environment()
+    assert (poptile.logger.level, backend.level) == (logging.DEBUG, logging.ERROR)
+
+
+@uses("Error RecoverableError UnrecoverableError testing.injectFault")
+def faults():
+    model = on_device(lambda x: x + 1)
+    for fault, kind in (
+        ("link", poptile.RecoverableError),
+        ("dead_tile", poptile.UnrecoverableError),
+    ):
+        assert_close(model(X), X + 1)
+        poptile.testing.injectFault(model, fault)
+        with pytest.raises(poptile.Error) as caught:
+            model(X)
+        assert type(caught.value) is kind
+        model.detachFromDevice()
+
+
+@uses("testing.allclose")
+def allclose():
+    assert poptile.testing.allclose((X, {"a": X}), [X + 1e-9, {"a": X}])
+    for other in (X, {"a": X + 1}), (X, {"b": X}), (X,), (X, X), (X[None], {"a": X}):
+        assert not poptile.testing.allclose((X, {"a": X}), other)
+
+
+@uses("enums AutoStage Liveness MeanReductionStrategy OverlapMode ReductionType")
+@uses("SharingStrategy SyncPattern")
+def enums():
+    for name, members in {
+        "AutoStage": "SameAsIpu AutoIncrement",
+        "Liveness": "AlwaysLive OffChipAfterFwd OffChipAfterFwdNoOverlap OffChipAfterEachPhase",
+        "MeanReductionStrategy": "Running Post",
+        "OverlapMode": "NoOverlap OverlapAccumulationLoop OverlapDeviceIterationLoop",
+        "ReductionType": "Sum Mean NoReduction",
+        "SharingStrategy": "SharedMemory FileSystem Fork ForkServer",
+        "SyncPattern": "Full SinglePipeline ReplicaAndLadder",
+    }.items():
+        assert getattr(poptile, name) is getattr(poptile.enums, name)
+        assert list(getattr(poptile, name).__members__) == members.split()
+
+
+@uses("isRunningOnIpu")
+def is_running_on_ipu():
+    module = module_of(lambda x: x + poptile.isRunningOnIpu())
+    assert_close((poptile.inferenceModel(module)(X), module(X)), (X + 1, X))
+
+
+@uses("for_loop cond")
+def control_flow():
+    def forward(x):
+        (x,) = poptile.for_loop(3, lambda y: [y * 2], [x])
+        return poptile.cond(x.sum() > 0, lambda y: y + 1, [x], lambda y: -y, [x])[0]
+
+    matches_the_cpu(forward, X * 8 + 1)
+
+
+@uses("dynamic_slice dynamic_update")
+def dynamic_slices():
+    def forward(x):
+        start = x[0, 1].long()
+        return poptile.dynamic_update(x, poptile.dynamic_slice(x, 0, start, 2, 1), 0, start + 1, 2)
+
+    matches_the_cpu(forward, X[[0, 1, 1, 2]])
+
+
+@uses("serializedMatMul MatMulSerializationMode nop identity_loss")
+def arithmetic():
+    def forward(x):
+        product = poptile.serializedMatMul(x.t(), x, poptile.MatMulSerializationMode.ReducingDim, 2)
+        return poptile.identity_loss(poptile.nop(product), "sum")
+
+    matches_the_cpu(forward, (X.t() @ X).sum())
+
+
+@uses("ipu_print_tensor")
+def printing(capfd):
+    model = on_device(lambda x: poptile.ipu_print_tensor(x + 100, "a title"))
+    model.compile(X)
+    assert "a title" not in "".join(capfd.readouterr())
+    assert_close(model(X), X + 100)
+    printed = "".join(capfd.readouterr())
+    assert "a title" in printed and "111" in printed
+
+
+@uses("CPU")
+def host_call():
+    on_host = poptile.CPU(lambda x: x * x.max().item(), "scale")
+    matches_the_cpu(lambda x: on_host(x + 1) - 1, (X + 1) * 12 - 1)
+
+
+@uses("NameScope Attribute")
+def scopes():
+    def forward(x):
+        with poptile.NameScope("my_scope"), poptile.Attribute(notes={"my_key": "my_value"}):
+            return x.tanh()
+
+    model = on_device(forward)
+    assert_close(model(X), X.tanh())
+    assert all(word in model.stage("ir") for word in ("my_scope", "my_key", "my_value"))
+
+
+@uses("recomputationCheckpoint")
+def checkpoint():
+    matches_the_cpu(lambda x: poptile.recomputationCheckpoint(x + 1), X + 1)
+
+
+@uses("MultiConv")
+def multi_conv():
+    def forward(x):
+        with poptile.MultiConv():
+            return torch.conv1d(x, x[None])
+
+    matches_the_cpu(forward, torch.conv1d(X, X[None]))
+
+
+@uses("set_overlap_for_input")
+def overlap_input():
+    mode = poptile.OverlapMode.OverlapDeviceIterationLoop
+    matches_the_cpu(lambda x: poptile.set_overlap_for_input(x, mode) + 1, X + 1)
+
+
+@uses("set_overlap_for_output")
+def overlap_output():
+    mode = poptile.OverlapMode.OverlapDeviceIterationLoop
+    matches_the_cpu(lambda x: poptile.set_overlap_for_output(x + 1, mode), X + 1)
+
+
+@uses("POPTORCH_CACHE_DIR")
+def cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("POPTORCH_CACHE_DIR", str(tmp_path))
+    matches_the_cpu(lambda x: x + 1, X + 1)
+    assert not list(tmp_path.iterdir())
+
+
+USES["Options._Popart.set"] = lambda: Options()._Popart.set("autoRecomputation", 3)
+USES["Options.Distributed.configureProcessId"] = lambda: Options().Distributed.configureProcessId(
+    0, 2
+)
+USES["set_available_memory"] = lambda: on_device(lambda x: poptile.set_available_memory(x, 0.3))(X)
+USES["custom_op"] = lambda: on_device(lambda x: poptile.custom_op([x], "Op", "domain", 1, [x]))(X)
