@@ -18,12 +18,15 @@ import poptile
 from poptile._backend_views import Views
 from poptile._capture.nests import join, split
 from poptile._capture.places import is_library, source_line
+from poptile._capture.stand_ins import memory_of
 from poptile._capture.tracer import Tracer, active
 from poptile._errors import Error
 from poptile._tensors import to_native
 
 # Bytes compared at a time: few enough for their copy to stay in the cache.
 _CHUNK = 1 << 16
+# Each program of a graph holds the weights, on the host and on its device.
+_MOST_PROGRAMS = 8
 
 
 def backend(
@@ -51,6 +54,7 @@ class _Compiled:
         self._graph = graph
         self._options = options
         self._numbers = {at for at, node in enumerate(_placeholders(graph)) if _is_number(node)}
+        # The most recently used is last.
         self._programs: dict[Hashable, _Program] = {}
 
     def __call__(self, *arguments: Any) -> Any:
@@ -61,10 +65,16 @@ class _Compiled:
             else repr(x)
             for at, x in enumerate(arguments)
         )
-        if key not in self._programs:
-            self._programs[key] = _Program(self._graph, arguments, self._numbers, self._options)
+        program = self._programs.pop(key, None)
+        if program is None:
+            # Its copies of the weights must be writable in any later mode.
+            with torch.inference_mode(False):
+                program = _Program(self._graph, arguments, self._numbers, self._options)
+        self._programs[key] = program
+        if len(self._programs) > _MOST_PROGRAMS:
+            del self._programs[next(iter(self._programs))]
         with torch.no_grad():
-            returned = self._programs[key](arguments)
+            returned = program(arguments)
         sources = [x for x in arguments if isinstance(x, Tensor) and x.requires_grad]
         if not sources or not torch.is_grad_enabled():
             return returned
@@ -82,7 +92,7 @@ class _Model(nn.Module):
         numbers: set[int],
         on_written: Callable[[list[int]], None],
     ) -> None:
-        """`on_written` is told which weights the graph changes: a capture undoes attributes."""
+        """`on_written` is told which arguments the graph changes: a capture undoes attributes."""
         super().__init__()
         self._on_written = on_written
         self._graph = graph
@@ -108,7 +118,13 @@ class _Model(nn.Module):
         weights = {at: self.get_buffer(name) for at, name in self.weight_names.items()}
         arguments = self._fixed | weights | dict(zip(self.data, data, strict=True))
         returned = _Replay(self._graph, tracer).run(*(arguments[at] for at in range(self._count)))
-        self._on_written([at for at, weight in weights.items() if tracer.is_written(weight)])
+        written = [at for at, x in arguments.items() if torch.is_tensor(x) and tracer.is_written(x)]
+        if any(at in self._fixed for at in written):
+            raise Error(
+                "the graph both reads a tensor's value with `item` and writes to that tensor; "
+                "put torch._dynamo.graph_break() between the two"
+            )
+        self._on_written(written)
         return returned
 
 
@@ -136,14 +152,29 @@ class _Program:
             if not _same_bytes(copy := model.get_buffer(name), arguments[at]):
                 copy.copy_(arguments[at])
                 is_stale = True
-        if is_stale and executor.isCompiled():
+        if not executor.isCompiled():
+            executor.compile(*data)
+        elif is_stale:
             executor.copyWeightsToDevice()
+        self._check_apart(arguments)
         returned = executor(*data)
-        if self._written:
+        if changed := self._written & model.weight_names.keys():
             executor.copyWeightsToHost()
-            for at in self._written:
+            for at in changed:
                 arguments[at].copy_(model.get_buffer(model.weight_names[at]))
         return self._views.restore(returned, arguments)
+
+    def _check_apart(self, arguments: Sequence[Any]) -> None:
+        """The executor checks its inputs against each other, but has only copies of the weights."""
+        names = self._model.weight_names
+        for at in self._written:
+            memory = memory_of(arguments[at])
+            for other in [*names, *self._model.data] if at in names else names:
+                if other != at and memory_of(arguments[other]) == memory:
+                    raise Error(
+                        f"`{names.get(at) or names[other]}` shares memory with another tensor, "
+                        "and the graph writes to one of them; clone one"
+                    )
 
 
 class _Replay(fx.Interpreter):

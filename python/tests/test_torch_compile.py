@@ -93,6 +93,24 @@ def test_writes_reach_buffers_and_inputs():
         assert_close((compiled(x), x, model.total), (reference(y), y, reference.total))
 
 
+def test_a_write_that_would_show_through_a_weight_is_refused():
+    model = Call(lambda self, x: self.total.add_(1) + x, {"total": torch.zeros(2)})
+    with pytest.raises(poptile.Error, match="shares memory"):
+        torch.compile(model, backend=backend)(model.total[:1])
+
+
+def test_a_number_that_is_read_and_then_written_is_refused():
+    def function(x, step):
+        y = x * step.item()
+        step.add_(1)
+        return y
+
+    compiled = torch.compile(function, backend=backend, fullgraph=True)
+    refused = pytest.raises(poptile.Error, match="writes to that tensor")
+    with torch._dynamo.config.patch(capture_scalar_outputs=True), refused:
+        compiled(torch.ones(2), torch.tensor(2))
+
+
 def test_a_value_read_into_python_breaks_the_graph_and_stays_right():
     def function(x, y):
         return (x + 1) * y.item()

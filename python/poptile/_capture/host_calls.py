@@ -50,7 +50,7 @@ def block(tracer: Tracer, name: str, function: Callable[..., object], arguments:
     types, line = [describe(tensor) for tensor in like], tracer.places.here().line
 
     def failure(what: str) -> Error:
-        return Error(f"{line}: the CPU block `{name}` {what}", location=line)
+        return Error(f"the CPU block `{name}` {what}", location=line)
 
     def run(arrays: list[_native.Array]) -> list[_native._Data]:
         # Outside inference mode, tensors count the writes to them.

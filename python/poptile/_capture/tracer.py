@@ -155,8 +155,7 @@ class Tracer:
     def refuse(self, message: str) -> Error:
         """An error at the user's line, which will end the capture."""
         scope, line, _ = self.places.here()
-        location = "\n".join(filter(None, [scope, line]))
-        error = Error(f"{line}: {message}" if line else message, location=location)
+        error = Error(message, location="\n".join(filter(None, [scope, line])))
         if active() is self:
             self.failure = self.failure or error
         return error
