@@ -64,12 +64,21 @@ def test_a_transformer_with_masks():
     assert torch.backends.mha.get_fastpath_enabled()
 
 
-def test_a_torchscript_module():
+GRAPH_MAKERS = {"export": lambda model, x: torch.export.export(model, (x,)).module()}
+# PyTorch 2.16 has no `torch.jit.trace`.
+if hasattr(torch.jit, "trace"):
+    GRAPH_MAKERS["torchscript"] = torch.jit.trace
+
+
+@pytest.mark.parametrize("kind", GRAPH_MAKERS)
+def test_a_module_that_is_already_a_graph(kind):
     x = torch.randn(2, 3)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        model = torch.jit.trace(nn.Sequential(nn.Linear(3, 3), nn.ReLU()), x)
-    assert "0.weight" in check(model, x).stage("aten")
+        model = GRAPH_MAKERS[kind](nn.Sequential(nn.Linear(3, 3), nn.ReLU()), x)
+    executor = poptile.inferenceModel(model)
+    torch.testing.assert_close(executor(x), model(x))
+    assert "0.weight" in executor.stage("aten")
 
 
 def test_weight_norm_as_a_hook():
