@@ -3,6 +3,7 @@
 //! Every value lives in a variable, in the private memory of tiles. A vertex reads and writes its
 //! own tile alone. Data crosses tiles only in an exchange, which never depends on the data.
 
+use std::collections::BTreeMap;
 use std::ops::{Index, IndexMut, Range};
 
 use poptile_graph::{Location, Mapping, Scalar, Tensor, TensorType};
@@ -233,10 +234,15 @@ impl Program {
 
     /// For each tile, the end of the highest block among the variables that `counts` picks.
     pub fn high_water(&self, counts: impl Fn(&Variable) -> bool) -> Vec<usize> {
-        let mut marks = vec![0; self.target.tiles];
+        // Most variables share their range of tiles with many others.
+        let mut ends = BTreeMap::new();
         for variable in self.variables.iter().filter(|variable| counts(variable)) {
-            let end = variable.addresses().end;
-            marks[variable.layout.tile_range()].iter_mut().for_each(|mark| *mark = end.max(*mark));
+            let end = ends.entry((variable.layout.first_tile, variable.layout.tiles)).or_default();
+            *end = variable.addresses().end.max(*end);
+        }
+        let mut marks = vec![0; self.target.tiles];
+        for ((first, tiles), end) in ends {
+            marks[first..][..tiles].iter_mut().for_each(|mark| *mark = end.max(*mark));
         }
         marks
     }

@@ -5,13 +5,13 @@
 
 use std::cmp::Reverse;
 
-use poptile_graph::{Error, LiveVariable, OutOfMemory, Result};
+use poptile_graph::{Error, LiveVariable, Monitor, OutOfMemory, Result};
 use poptile_ipu::{Action, Lifetime, Program, Variable, lifetimes};
 
 /// How many variables an out-of-memory error lists.
 const LISTED: usize = 8;
 
-pub(crate) fn assign_addresses(program: &mut Program) -> Result<()> {
+pub(crate) fn assign_addresses(program: &mut Program, monitor: &Monitor) -> Result<()> {
     let floor = stack_resident(program);
     let exact = lifetimes(program);
     // Where memory allows, what an exchange reads is kept until the compute step after it ends.
@@ -27,7 +27,7 @@ pub(crate) fn assign_addresses(program: &mut Program) -> Result<()> {
     };
     let relaxed: Vec<_> = exact.iter().map(|lifetime| lifetime.map(relax)).collect();
     for lifetimes in [&relaxed, &exact] {
-        place_temporaries(&mut program.variables, lifetimes, &floor);
+        place_temporaries(&mut program.variables, lifetimes, &floor, monitor)?;
         if program.variables.iter().all(|v| v.addresses().end <= program.target.bytes_per_tile) {
             return Ok(());
         }
@@ -57,13 +57,19 @@ fn stack_resident(program: &mut Program) -> Vec<usize> {
     floor
 }
 
-fn place_temporaries(variables: &mut [Variable], lifetimes: &[Option<Lifetime>], floor: &[usize]) {
+fn place_temporaries(
+    variables: &mut [Variable],
+    lifetimes: &[Option<Lifetime>],
+    floor: &[usize],
+    monitor: &Monitor,
+) -> Result<()> {
     let mut born: Vec<_> =
         lifetimes.iter().enumerate().filter_map(|(id, life)| Some((id, (*life)?))).collect();
     born.sort_by_key(|&(id, lifetime)| (lifetime.first, Reverse(variables[id].bytes_per_tile())));
     // The live variables with their last steps, by address.
     let mut live: Vec<(usize, usize)> = Vec::new();
-    for (id, lifetime) in born {
+    for (done, &(id, lifetime)) in born.iter().enumerate() {
+        monitor.report("allocate", done, born.len())?;
         live.retain(|&(_, last)| last >= lifetime.first);
         variables[id].address = aligned(&variables[id], highest(floor, &variables[id]));
         for &(other, _) in &live {
@@ -75,6 +81,7 @@ fn place_temporaries(variables: &mut [Variable], lifetimes: &[Option<Lifetime>],
             live.partition_point(|&(other, _)| variables[other].address <= variables[id].address);
         live.insert(position, (id, lifetime.last));
     }
+    Ok(())
 }
 
 /// Describes the step at which the highest variable is born, on the fullest of its tiles.

@@ -63,6 +63,8 @@ pub fn lower(graph: &Graph, options: &Options, monitor: &Monitor) -> Result<Veri
     options.target.check()?;
     let span = |name| tracing::debug_span!("pass", name);
     let mut program = span("lower").in_scope(|| call::lower_call(graph, options, monitor))?;
-    span("allocate").in_scope(|| allocate::assign_addresses(&mut program))?;
-    span("verify_tiles").in_scope(|| poptile_ipu::verify(program)).map_err(Error::into_internal)
+    span("allocate").in_scope(|| allocate::assign_addresses(&mut program, monitor))?;
+    span("verify_tiles")
+        .in_scope(|| poptile_ipu::verify(program, monitor))
+        .map_err(Error::into_internal)
 }

@@ -1,8 +1,9 @@
 //! A program with each step prepared for the host.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
-use poptile_graph::View;
+use poptile_graph::{Monitor, Result, View};
 use poptile_ipu::{Action, Lifetime, Program, VariableId, Verified, lifetimes};
 use rayon::prelude::*;
 
@@ -33,11 +34,15 @@ pub(crate) enum Prepared {
 
 impl Simulator {
     /// Resolves every exchange and plans every vertex, so that a call has no such work left.
-    pub fn new(program: Arc<Verified>) -> Simulator {
+    pub fn new(program: Arc<Verified>, monitor: &Monitor) -> Result<Simulator> {
         let geometry = Geometry::new(&program.high_water(|_| true));
         let lifetimes = lifetimes(&program);
-        let positions = (0..program.steps.len()).into_par_iter().with_min_len(16);
-        let steps = positions.map(|at| prepare(&program, at, &lifetimes, geometry.pitch)).collect();
+        let (total, done) = (program.steps.len(), AtomicUsize::new(0));
+        let step = |at| {
+            monitor.report("resolve", done.fetch_add(1, Ordering::Relaxed), total)?;
+            Ok(prepare(&program, at, &lifetimes, geometry.pitch))
+        };
+        let steps = (0..total).into_par_iter().with_min_len(16).map(step).collect::<Result<_>>()?;
 
         let mut births = vec![Vec::new(); program.steps.len()];
         let mut deaths = births.clone();
@@ -47,7 +52,7 @@ impl Simulator {
             births[lifetime.first].push(VariableId(id));
             deaths[lifetime.last].push(VariableId(id));
         }
-        Simulator { geometry, steps, partners: program.partners(), births, deaths, program }
+        Ok(Simulator { geometry, steps, partners: program.partners(), births, deaths, program })
     }
 
     /// The program.

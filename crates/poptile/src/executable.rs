@@ -37,7 +37,7 @@ impl Executable {
         let stages = Stages::up_to(Stage::Profile, model, options)?;
         let (program, profile) = stages.tiles.as_ref().expect("the last stage has been made");
         let simulator = tracing::debug_span!("pass", name = "resolve")
-            .in_scope(|| Simulator::new(program.clone()));
+            .in_scope(|| Simulator::new(program.clone(), &options.monitor))?;
         let report = Report::new(program, profile, model.load_time + start.elapsed());
         tracing::info!(
             target: "ir",

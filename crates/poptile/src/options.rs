@@ -82,7 +82,8 @@ impl Options {
         self
     }
 
-    /// Calls `watcher` between passes, ops and steps, while compiling and in every session. If it
+    /// Calls `watcher` between passes, ops and steps, on any thread, while compiling and in every
+    /// session. If it
     /// breaks, the work ends with [`Error::Cancelled`].
     pub fn on_progress(
         mut self,

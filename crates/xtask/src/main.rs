@@ -97,7 +97,6 @@ fn main() -> Result<()> {
 }
 
 fn test(python: &Python, accept: bool) -> Result<()> {
-    package::build_in_place(python, Profile::Dev)?;
     let references = tempfile::NamedTempFile::new()?;
     run(cargo_for_tests(python)?
         .args(["test", "--workspace", "--locked", "--no-fail-fast", FEATURES])
@@ -109,6 +108,7 @@ fn test(python: &Python, accept: bool) -> Result<()> {
             .with_libtorch(target().join("debug/examples").join(example))
             .stdout(Stdio::null()))?;
     }
+    package::build_in_place(python, Profile::Dev)?;
     run(python.command().arg("examples/inference.py").stdout(Stdio::null()))?;
     run(python.command().args(["-m", "pytest", "--quiet"]))
 }

@@ -8,7 +8,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 
 use crate::python::Python;
-use crate::{FEATURES, root, run, target};
+use crate::{root, run, target};
 
 pub enum Profile {
     Dev,
@@ -17,16 +17,13 @@ pub enum Profile {
 
 /// Builds the native module and the command, and puts the module beside the package's sources.
 pub fn build_in_place(python: &Python, profile: Profile) -> Result<()> {
-    let (folder, arguments): (_, &[&str]) = match profile {
-        // With the tests' targets, every dependency has the features that it has in `cargo test`.
-        Profile::Dev => {
-            ("debug", &["--workspace", "--lib", "--bins", "--tests", "--examples", FEATURES])
-        }
-        Profile::Release => {
-            ("release", &["--release", "--package=poptile-py", "--package=poptile-cli"])
-        }
+    let (name, folder) = match profile {
+        Profile::Dev => ("dev", "debug"),
+        Profile::Release => ("release", "release"),
     };
-    run(python.cargo().args(["build", "--locked"]).args(arguments))?;
+    // On their own, so that no feature of the tests links them to libtorch.
+    let packages = ["--package=poptile-py", "--package=poptile-cli"];
+    run(python.cargo().args(["build", "--locked", "--profile", name]).args(packages))?;
     // A rename leaves the old file to any process that has it loaded.
     let (fresh, module) =
         (root().join("python/poptile/new.abi3.so"), root().join("python/poptile/_native.abi3.so"));

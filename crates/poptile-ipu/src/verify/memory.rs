@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use poptile_graph::{Error, Mapping, Result, TensorType, ensure, invalid};
+use poptile_graph::{Error, Mapping, Monitor, Result, TensorType, ensure, invalid};
 
 use crate::{Contents, Lifetime, Program, Variable, lifetimes};
 
@@ -45,7 +45,7 @@ pub(super) fn check_upload(from: &TensorType, mapping: &Mapping, to: &TensorType
 }
 
 /// On each tile, resident variables lie side by side, and temporary ones lie above them all.
-pub(super) fn check_overlaps(program: &Program) -> Result<()> {
+pub(super) fn check_overlaps(program: &Program, monitor: &Monitor) -> Result<()> {
     check_resident(program)?;
     let floor = program.high_water(Variable::is_resident);
     let temporaries = program.variables.iter().zip(lifetimes(program));
@@ -54,6 +54,7 @@ pub(super) fn check_overlaps(program: &Program) -> Result<()> {
 
     let mut live: Vec<(&Variable, Lifetime)> = Vec::new();
     for (variable, lifetime) in temporaries {
+        monitor.report("verify", lifetime.first, program.steps.len())?;
         let highest = floor[variable.layout.tile_range()].iter().copied().max().unwrap_or(0);
         ensure!(
             variable.address >= highest,

@@ -7,7 +7,7 @@ mod steps;
 
 use std::ops::Deref;
 
-use poptile_graph::Result;
+use poptile_graph::{Monitor, Result};
 
 use crate::Program;
 
@@ -25,10 +25,10 @@ impl Deref for Verified {
 
 /// Checks that every variable lies on the chip, that none is read before it is written, that each
 /// vertex finds its operands on its own tile, and that no two live variables overlap.
-pub fn verify(program: Program) -> Result<Verified> {
+pub fn verify(program: Program, monitor: &Monitor) -> Result<Verified> {
     program.target.check()?;
     memory::check_variables(&program)?;
     steps::check(&program)?;
-    memory::check_overlaps(&program)?;
+    memory::check_overlaps(&program, monitor)?;
     Ok(Verified(program))
 }

@@ -135,7 +135,10 @@ fn the_caller_can_watch_and_cancel_each_phase() {
     attempt(Options::new().on_progress(watch)).unwrap();
     let mut phases = seen.lock().unwrap().clone();
     phases.dedup();
-    assert_eq!(phases, ["capture", "optimize", "lower", "upload", "run"]);
+    assert_eq!(
+        phases,
+        ["capture", "optimize", "lower", "allocate", "verify", "resolve", "upload", "run"]
+    );
     for phase in phases {
         let stop = move |now: poptile::Progress| {
             if now.phase == phase { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }

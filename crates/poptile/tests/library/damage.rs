@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use poptile::{Target, Tensor};
 use poptile_graph::{Monitor, Weights};
-use poptile_ipu::{Action, Contents, Program, VariableId, verify};
+use poptile_ipu::{Action, Contents, Delivery, Program, VariableId, verify};
 use poptile_sim::{Machine, Mode, Simulator};
 
 use crate::tensor;
@@ -41,12 +41,9 @@ fn machine(program: Program) -> Machine {
         ("w".into(), tensor(&[8, 6], |i| i as f32)),
         ("b".into(), tensor(&[8], |_| 1.0)),
     ]);
-    Machine::new(
-        Arc::new(Simulator::new(Arc::new(verify(program).unwrap()))),
-        &weights,
-        &Monitor::default(),
-    )
-    .unwrap()
+    let monitor = &Monitor::default();
+    let simulator = Simulator::new(Arc::new(verify(program, monitor).unwrap()), monitor).unwrap();
+    Machine::new(Arc::new(simulator), &weights, monitor).unwrap()
 }
 
 fn run(machine: &mut Machine, mode: Mode) -> Tensor {
@@ -61,7 +58,15 @@ fn right_answer() -> Tensor {
 }
 
 fn refusal(program: Program) -> String {
-    verify(program).unwrap_err().to_string()
+    verify(program, &Monitor::default()).unwrap_err().to_string()
+}
+
+fn first_delivery(program: &mut Program) -> &mut Delivery {
+    let deliveries = program.steps.iter_mut().find_map(|step| match &mut step.action {
+        Action::Exchange(deliveries) => Some(deliveries),
+        _ => None,
+    });
+    &mut deliveries.unwrap()[0]
 }
 
 /// The inputs and output of each compute step.
@@ -148,23 +153,15 @@ fn a_variable_beyond_the_tile_or_a_copy_beyond_a_variable_is_refused() {
 #[test]
 fn an_exchange_that_sends_the_wrong_elements_gives_wrong_numbers() {
     let mut damaged = program();
-    let mut exchanges = damaged.steps.iter_mut().filter_map(|step| match &mut step.action {
-        Action::Exchange(deliveries) => Some(deliveries),
-        _ => None,
-    });
-    exchanges.next().unwrap()[0].transfers[0].mapping.axes[0].from = 0;
+    first_delivery(&mut damaged).transfers[0].mapping.axes[0].from = 0;
     assert_ne!(run(&mut machine(damaged), Mode::Tiles), right_answer());
 }
 
 #[test]
 fn strict_mode_shows_elements_that_no_exchange_wrote() {
     let mut damaged = program();
-    let mut exchanges = damaged.steps.iter_mut().filter_map(|step| match &mut step.action {
-        Action::Exchange(deliveries) => Some(deliveries),
-        _ => None,
-    });
     // The first half twice: as many elements as before, which is all that the verifier counts.
-    let transfers = &mut exchanges.next().unwrap()[0].transfers;
+    let transfers = &mut first_delivery(&mut damaged).transfers;
     transfers[0].mapping.axes[0].size /= 2;
     transfers.push(transfers[0].clone());
     assert!(
