@@ -9,7 +9,13 @@ const INTRODUCTION: &str = "\
 # Ops
 
 These aten ops compile, from every front end. Each also works in place, as `relu_` does. An argument
-that Poptile cannot honour is refused, never ignored.
+that Poptile cannot honour is refused, never ignored. The forms that are refused most often:
+
+- `pad` in any mode but `constant`, and so convolutions with such a `padding_mode`
+- transposed convolutions
+- adaptive pools whose output size does not divide the input's, and `divisor_override`
+- any use of a max pool's indices
+- dropout and batch norm in training mode
 
 This page is generated from the table in `crates/poptile-aten/src/ops/`.
 

@@ -67,7 +67,7 @@ pub struct Run {
     #[command(flatten)]
     pub common: Common,
 
-    /// tiles simulates; strict also poisons dead memory; evaluate uses no tiles
+    /// tiles simulates; strict also poisons dead memory; evaluate computes on whole tensors
     #[arg(long, value_name = "tiles|strict|evaluate", default_value = "tiles")]
     pub mode: Mode,
 

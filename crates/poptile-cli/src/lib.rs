@@ -92,8 +92,9 @@ fn run(arguments: &Run) -> Result<(), Failure> {
     }
 
     if let Some(folder) = &arguments.out {
-        std::fs::create_dir_all(folder)
-            .map_err(|error| Failure::Refused(format!("{}: {error}", folder.display())))?;
+        std::fs::create_dir_all(folder).map_err(|error| {
+            Failure::Refused(format!("cannot make the folder {}: {error}", folder.display()))
+        })?;
         for (position, tensor) in outputs.iter().enumerate() {
             poptile::npy::write(folder.join(format!("{position}.npy")), tensor)?;
         }

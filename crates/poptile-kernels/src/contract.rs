@@ -2,7 +2,7 @@
 //!
 //! A row is a batch item at one output position, a column is an output channel, and the depth runs
 //! over window taps and then input channels. `x[row + depth]` then needs no unfolded copy. Each
-//! result is one chain of multiply-adds in depth order, whatever the strides.
+//! result is summed in depth order, whatever the strides.
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use poptile_graph::DType;

@@ -93,7 +93,7 @@ impl Window {
         };
         ensure!(
             [sizes, strides, dilations].iter().all(is_valid),
-            "window {}, strides {} and dilations {} must be positive and of one length",
+            "window {}, strides {} and dilations {} must be of one length, and from 1 to 2^31",
             Dims(sizes),
             Dims(strides),
             Dims(dilations)

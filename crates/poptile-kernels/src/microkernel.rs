@@ -12,6 +12,9 @@ use crate::lane::GROUP;
 /// The most columns in one [`Product`].
 pub(crate) const PANEL: usize = 64;
 
+/// The most multiply-adds in one chain. A longer one would lose its later terms to rounding.
+const CHAIN: usize = 1024;
+
 /// Positions in two blocks, with the greatest in each.
 pub(crate) struct Offsets {
     pairs: Vec<[usize; 2]>,
@@ -89,21 +92,23 @@ impl Product<'_> {
         }
     }
 
+    /// The sums over `depth`, which is a part of this product's.
     #[inline(always)]
     #[allow(clippy::needless_range_loop, reason = "fixed index loops unroll into registers")]
-    fn patch<S: Simd, const ROWS: usize, const VECTORS: usize>(
-        &mut self,
+    fn sums<S: Simd, const ROWS: usize, const VECTORS: usize>(
+        &self,
         simd: S,
         rows: &[[usize; 2]; ROWS],
         first: usize,
-    ) {
+        depth: &[[usize; 2]],
+    ) -> [[S::f32s; VECTORS]; ROWS] {
         let mut sums = [[simd.splat_f32s(0.0); VECTORS]; ROWS];
         let mut x = [self.x.as_ptr(); ROWS];
         for row in 0..ROWS {
             x[row] = x[row].wrapping_add(rows[row][0]);
         }
         let w = self.w.as_ptr().wrapping_add(first);
-        for &[x_at, w_at] in &self.depth.pairs {
+        for &[x_at, w_at] in depth {
             // SAFETY: the vectors end at or before `columns` rounded up to a whole vector, which
             // `with_simd` has found inside `w` for the greatest depth offset.
             let weights = unsafe { w.add(w_at).cast::<[S::f32s; VECTORS]>().read_unaligned() };
@@ -113,6 +118,27 @@ impl Product<'_> {
                 for vector in 0..VECTORS {
                     sums[row][vector] =
                         simd.mul_add_f32s(factor, weights[vector], sums[row][vector]);
+                }
+            }
+        }
+        sums
+    }
+
+    #[inline(always)]
+    #[allow(clippy::needless_range_loop, reason = "fixed index loops unroll into registers")]
+    fn patch<S: Simd, const ROWS: usize, const VECTORS: usize>(
+        &mut self,
+        simd: S,
+        rows: &[[usize; 2]; ROWS],
+        first: usize,
+    ) {
+        let (head, rest) = self.depth.pairs.split_at(CHAIN.min(self.depth.pairs.len()));
+        let mut sums = self.sums::<S, ROWS, VECTORS>(simd, rows, first, head);
+        for chain in rest.chunks(CHAIN) {
+            let more = self.sums::<S, ROWS, VECTORS>(simd, rows, first, chain);
+            for row in 0..ROWS {
+                for vector in 0..VECTORS {
+                    sums[row][vector] = simd.add_f32s(sums[row][vector], more[row][vector]);
                 }
             }
         }

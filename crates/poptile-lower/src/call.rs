@@ -4,7 +4,7 @@
 
 use poptile_graph::{InputKind, Location, Monitor, Result, Scalar, TensorType, ensure};
 use poptile_ipu::{Action as Step, Port, Program};
-use poptile_ir::{Action, BinaryOp, CoreOp, Graph};
+use poptile_ir::{BinaryOp, Graph};
 
 use crate::control::{Boundary, Update, Walker};
 use crate::emit::Emitter;
@@ -116,13 +116,12 @@ fn keep(emitter: &mut Emitter, mut values: Vec<Value>) -> Result<Vec<Value>> {
 }
 
 fn add_to(emitter: &mut Emitter, totals: Boundary, values: &[Value]) -> Result<Vec<Value>> {
-    let mut sums = totals.values.clone();
-    for (sum, value) in sums.iter_mut().zip(values) {
-        let add = CoreOp::Elementwise(BinaryOp::Add.into());
-        if let Action::Compute(task) = add.action(&[&value.ty; 2], &value.ty, &emitter.location)? {
-            *sum = emitter.compute(&task, &[sum.clone(), value.clone()])?;
-        }
-    }
+    let sums = totals
+        .values
+        .iter()
+        .zip(values)
+        .map(|(sum, value)| emitter.elementwise(BinaryOp::Add, sum, value));
+    let sums = sums.collect::<Result<Vec<_>>>()?;
     totals.assign(emitter, &sums)?;
     Ok(totals.values)
 }

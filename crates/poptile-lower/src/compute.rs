@@ -2,7 +2,7 @@
 
 use poptile_graph::{Result, Scalar, TensorType, View, ViewOp};
 use poptile_ipu::{Action, Compute, Delivery, Layout, Split, VariableId};
-use poptile_ir::{Feed, Pads, ReduceOp, Task};
+use poptile_ir::{BinaryOp, CoreOp, Feed, Pads, ReduceOp, Task};
 use poptile_kernels::{Index, Kernel, Signature};
 
 use crate::align::Alignment;
@@ -11,10 +11,10 @@ use crate::plan::{Problem, split_of};
 use crate::value::{Held, Storage, Value};
 
 /// A kernel's input: a value, and the padding around it.
-struct Input {
-    value: Value,
-    pads: Pads,
-    fill: Option<Scalar>,
+pub(crate) struct Input {
+    pub value: Value,
+    pub pads: Pads,
+    pub fill: Option<Scalar>,
 }
 
 impl From<Value> for Input {
@@ -24,7 +24,7 @@ impl From<Value> for Input {
 }
 
 impl Input {
-    fn padded_type(&self) -> TensorType {
+    pub fn padded_type(&self) -> TensorType {
         TensorType::new(self.value.ty.dtype, self.pads.around(&self.value.ty.shape).0)
     }
 }
@@ -42,8 +42,22 @@ impl Emitter<'_> {
                 fill,
             });
         }
-        let Task { kernel, extents, .. } = task;
-        let result = match kernel {
+        let result = self.kernel(&task.kernel, &task.extents, task.combine, inputs)?;
+        self.viewed(&result, &task.result)
+    }
+
+    /// The kernel's output, with any partial results joined by `combine`.
+    pub fn kernel(
+        &mut self,
+        kernel: &Kernel,
+        extents: &[usize],
+        combine: ReduceOp,
+        inputs: Vec<Input>,
+    ) -> Result<Value> {
+        if let Some(result) = self.in_halves(kernel, extents, &inputs)? {
+            return Ok(result);
+        }
+        Ok(match kernel {
             Kernel::Map(_) => {
                 self.map(kernel, extents, inputs.into_iter().map(|i| i.value).collect())?
             }
@@ -59,10 +73,18 @@ impl Emitter<'_> {
             }
             Kernel::Contract(_) | Kernel::Gather(_) => {
                 let parts = self.searched(kernel, extents, inputs)?;
-                self.reduce(task.combine, &[0], &parts)?
+                self.reduce(combine, &[0], &parts)?
             }
-        };
-        self.viewed(&result, &task.result)
+        })
+    }
+
+    /// `op` of two values of one type.
+    pub fn elementwise(&mut self, op: BinaryOp, a: &Value, b: &Value) -> Result<Value> {
+        match CoreOp::Elementwise(op.into()).action(&[&a.ty, &b.ty], &a.ty, &self.location)? {
+            poptile_ir::Action::Compute(task) => self.compute(&task, &[a.clone(), b.clone()]),
+            // They are empty.
+            _ => Ok(a.clone()),
+        }
     }
 
     /// A map runs where its most widely spread operand lies, unless that is on too few tiles.

@@ -15,6 +15,7 @@ mod host;
 mod plan;
 mod schedule;
 mod value;
+mod wide_window;
 
 use std::num::NonZeroUsize;
 

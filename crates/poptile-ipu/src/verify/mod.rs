@@ -25,6 +25,9 @@ impl Deref for Verified {
 
 /// Checks that every variable lies on the chip, that none is read before it is written, that each
 /// vertex finds its operands on its own tile, and that no two live variables overlap.
+///
+/// An exchange must bring as many elements as its variable has, but is not checked for bringing one
+/// twice in place of another. Strict mode shows that.
 pub fn verify(program: Program, monitor: &Monitor) -> Result<Verified> {
     program.target.check()?;
     memory::check_variables(&program)?;

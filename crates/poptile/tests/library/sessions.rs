@@ -165,11 +165,39 @@ fn strict_and_tiles_give_the_same_bits_on_one_thread_and_on_two() {
 }
 
 #[test]
-fn a_long_sum_stays_accurate() {
-    let text = "ir { input %x: f32[4000000] %y = ReduceMean(%x, axes=[0], keep=false) return %y }";
-    let x = tensor(&[4_000_000], |_| 0.1);
+fn a_long_sum_or_product_stays_accurate() {
+    let text = "ir {
+        input %x: f32[4000000]
+        %mean = ReduceMean(%x, axes=[0], keep=false)
+        %dot = MatMul(%x, %x)
+        return %mean, %dot
+    }";
+    let x = tensor(&[4_000_000], |i| (i as f32).sin().abs());
+    let values = x.to_f64_vec();
+    let exact = [values.iter().sum::<f64>() / 4e6, values.iter().map(|v| v * v).sum()];
+    let executable = model(text).compile(&Options::new()).unwrap();
     for mode in [Mode::Tiles, Mode::Evaluate] {
-        let mut session = model(text).compile(&Options::new()).unwrap().session_with(mode).unwrap();
-        assert_close(&session.run(&[x.view()]).unwrap()[0], &tensor(&[], |_| 0.1));
+        let outputs = executable.session_with(mode).unwrap().run(&[x.view()]).unwrap();
+        for (output, exact) in outputs.iter().zip(exact) {
+            assert_close(output, &tensor(&[], |_| exact as f32));
+        }
     }
+}
+
+#[test]
+fn a_window_may_span_more_than_a_tile() {
+    let text = "ir {
+        input %x: f32[1,1,904,904]
+        input %w: f32[1,1,4,4]
+        %max = MaxPool(%x, window=[904,904], strides=[1,1], dilations=[1,1], pads=[0,0,0,0], ceil=false)
+        %conv = Conv(%x, %w, strides=[4,4], dilations=[301,301], pads=[0,0,3,0], groups=1)
+        return %max, %conv
+    }";
+    let (x, w) =
+        (tensor(&[1, 1, 904, 904], |i| (i * 5 % 1001) as f32), tensor(&[1, 1, 4, 4], |i| i as f32));
+    let values = x.as_slice::<f32>().unwrap();
+    let sum = (0..16).map(|tap| tap as f32 * values[tap / 4 * 301 * 904 + tap % 4 * 301]).sum();
+    let mut session = model(text).compile(&Options::new()).unwrap().session().unwrap();
+    let outputs = session.run(&[x.view(), w.view()]).unwrap();
+    assert_eq!(*outputs, [tensor(&[1; 4], |_| 1000.0), tensor(&[1; 4], |_| sum)]);
 }
