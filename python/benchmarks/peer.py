@@ -12,11 +12,10 @@ import sys
 import time
 from collections.abc import Callable
 
+import poptile
 import pretrained
 import torch
 from torch import Tensor, nn
-
-import poptile
 
 
 def load(name: str) -> tuple[nn.Module, tuple[Tensor, ...]]:

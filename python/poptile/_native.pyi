@@ -151,7 +151,9 @@ class Session:
     def weight(self, name: str) -> Array: ...
     def set_weights(self, weights: Mapping[str, _Data]) -> None: ...
     def report(self) -> str: ...
-    def inject_fault(self, kind: Literal["parity", "link", "dead_tile"], step: int, tile: int) -> None:
+    def inject_fault(
+        self, kind: Literal["parity", "link", "dead_tile"], step: int, tile: int
+    ) -> None:
         """The next call fails at that step, and so does each later one: the chip's state is lost.
 
         A new session is a reset chip. "parity" asks for IPU_RESET, "link" for LINK_RESET, and
