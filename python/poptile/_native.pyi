@@ -20,7 +20,7 @@ _Type: TypeAlias = tuple[str, Sequence[int]]
 _Data: TypeAlias = tuple[str, Sequence[int], Buffer]
 # A module path, a "file:line", and attributes. Each may be empty.
 _Place: TypeAlias = tuple[str, str, Sequence[tuple[str, str]]]
-_Argument: TypeAlias = None | bool | int | float | str | DType | Value | Sequence[_Argument]
+_Argument: TypeAlias = bool | int | float | str | DType | Value | Sequence[_Argument] | None
 # Called with a phase, the units done and the units in all, a few times a second during long work.
 _Progress: TypeAlias = Callable[[str, int, int], None]
 _HostFunction: TypeAlias = Callable[[list[Array]], Sequence[_Data]]
@@ -143,7 +143,7 @@ class Executable:
 
 @final
 class Session:
-    """A simulated chip. Dropping it frees its tile memory. Calls from several threads take turns."""
+    """A simulated chip. Dropping it frees its tile memory. Threads take turns."""
 
     def run(self, inputs: Sequence[_Data]) -> tuple[list[Array], list[tuple[int, Array]]]:
         """The outputs; and the position and new value of each input that is changed in place."""
@@ -163,8 +163,8 @@ class Session:
 def set_log_sink(sink: Callable[[str, int, str], None], level: int) -> None:
     """`sink` gets a component ("ir", "session" or "device"), a level and a line.
 
-    Levels go from 0 (trace) to 4 (error); lines below `level` are dropped, so 6 drops all. At level 1,
-    "ir" logs the text of each stage.
+    Levels go from 0 (trace) to 4 (error); lines below `level` are dropped, so 6 drops all. At
+    level 1, "ir" logs the text of each stage.
     """
 
 def main(arguments: Sequence[str]) -> int:
