@@ -100,7 +100,7 @@ class RunningTotal(nn.Module):
         self.total = nn.Buffer(normal(32))
 
     def forward(self, x: Tensor) -> object:
-        self.total += x.relu_().mean(0)
+        self.total.add_(x.relu_().mean(0))
         return self.total * 0.5
 
 
