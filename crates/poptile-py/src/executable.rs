@@ -13,6 +13,7 @@ use poptile_graph::invalid;
 use pyo3::prelude::*;
 
 use crate::errors::{exception, guarded, unwound};
+use crate::fork::with_own_threads;
 use crate::supervise::Watch;
 use crate::tensors::{Array, Data, borrow};
 
@@ -170,10 +171,10 @@ impl Session {
     fn run(&self, py: Python, inputs: Vec<Data>) -> PyResult<Results> {
         let inputs: Vec<_> = inputs.into_iter().map(borrow).collect::<PyResult<_>>()?;
         let State { session, last_call } = &mut *self.turn(py)?;
-        let mut work = || session.run(&inputs.iter().map(Tensor::view).collect::<Vec<_>>());
+        let work = || session.run(&inputs.iter().map(Tensor::view).collect::<Vec<_>>());
         let start = Instant::now();
         let outputs = match *last_call < BRIEF && !self.calls_host {
-            true => py.detach(|| unwound(&mut work)).map_err(exception),
+            true => py.detach(|| unwound(|| with_own_threads(work))).map_err(exception),
             false => self.watch.supervise(py, None, work),
         }?;
         *last_call = start.elapsed();

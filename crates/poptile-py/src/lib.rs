@@ -5,6 +5,7 @@
 
 mod errors;
 mod executable;
+mod fork;
 mod logging;
 mod recorder;
 mod supervise;

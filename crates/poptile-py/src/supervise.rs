@@ -14,6 +14,7 @@ use poptile::{Error, Progress};
 use pyo3::prelude::*;
 
 use crate::errors::{exception, unwound};
+use crate::fork::with_own_threads;
 
 const PERIOD: Duration = Duration::from_millis(100);
 
@@ -55,9 +56,9 @@ impl Watch {
             thread::scope(|scope| {
                 let (sender, receiver) = channel();
                 let worker = thread::Builder::new().name("poptile".into()).stack_size(STACK_BYTES);
-                if let Err(error) =
-                    worker.spawn_scoped(scope, move || drop(sender.send(unwound(work))))
-                {
+                if let Err(error) = worker.spawn_scoped(scope, move || {
+                    drop(sender.send(unwound(|| with_own_threads(work))))
+                }) {
                     return Err(Error::limit(format!("cannot start a thread: {error}")));
                 }
                 loop {
