@@ -25,6 +25,11 @@ impl Range {
         Range { start, size, step: 1 }
     }
 
+    /// The ranges that cover a tensor of `shape`, one for each axis.
+    pub fn covering(shape: &[usize]) -> Vec<Range> {
+        shape.iter().map(|&size| Range::dense(0, size)).collect()
+    }
+
     /// Whether every position is on an axis of `length`.
     pub fn fits(&self, length: usize) -> bool {
         let span = self.size.saturating_sub(1).saturating_mul(self.step);
@@ -218,8 +223,7 @@ impl View {
     /// The copy of this view's elements to a whole tensor of its shape.
     pub fn copy_out(&self) -> Mapping {
         let shape = self.shape();
-        let whole: Vec<_> = shape.iter().map(|&size| Range::dense(0, size)).collect();
-        self.copy_into(&shape, &whole)
+        self.copy_into(&shape, &Range::covering(&shape))
     }
 }
 

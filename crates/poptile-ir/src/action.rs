@@ -86,8 +86,6 @@ impl CoreOp {
             pieces.retain(|(operand, _)| !is_empty(*operand));
             Action::Assemble { fill, pieces }
         };
-        let whole =
-            |shape: &[usize]| shape.iter().map(|&size| Range::dense(0, size)).collect::<Vec<_>>();
         Ok(match self {
             _ if result.elements() == 0 => Action::Fill(zero),
             CoreOp::Reduce { op, .. } | CoreOp::ReduceWindow { op, .. } if is_empty(0) => {
@@ -134,7 +132,7 @@ impl CoreOp {
             CoreOp::Concat { axis } => {
                 let mut end = 0;
                 let piece = |(index, ty): (usize, &&TensorType)| {
-                    let mut ranges = whole(&ty.shape);
+                    let mut ranges = Range::covering(&ty.shape);
                     ranges[*axis].start = end;
                     end += ty.shape[*axis];
                     (index, ranges)
@@ -145,7 +143,7 @@ impl CoreOp {
                 assemble(Some(*value), vec![(0, pads.around(&operands[0].shape).1)])
             }
             CoreOp::UpdateSlice { ranges } => {
-                assemble(None, vec![(0, whole(&result.shape)), (1, ranges.clone())])
+                assemble(None, vec![(0, Range::covering(&result.shape)), (1, ranges.clone())])
             }
         })
     }
@@ -167,7 +165,7 @@ fn convolve(
     let (batch, outputs, channels) = (x.shape[0], w.shape[0] / groups, w.shape[1]);
     let field = &result.shape[2..];
     // A one-tap window with a stride skips elements. Slicing them off saves exchanging them.
-    let mut used: Vec<_> = x.shape.iter().map(|&size| Range::dense(0, size)).collect();
+    let mut used = Range::covering(&x.shape);
     for axis in (0..window.rank()).filter(|&axis| window.sizes[axis] == 1 && pads.0[axis] == [0, 0])
     {
         let step = std::mem::replace(&mut window.strides[axis], 1);

@@ -178,7 +178,7 @@ impl<'a> Builder<'a> {
     /// The ranges that take all of `x` but for `range` on `axis`.
     pub fn ranges(&self, x: ValueId, axis: usize, range: Range) -> Result<Vec<Range>> {
         self.size(x, axis)?;
-        let mut ranges: Vec<_> = self.ty(x).shape.iter().map(|&n| Range::dense(0, n)).collect();
+        let mut ranges = Range::covering(&self.ty(x).shape);
         ranges[axis] = range;
         Ok(ranges)
     }

@@ -1,6 +1,6 @@
 //! Lowering a kernel: choose a split, bring the operands to it, compute, and join partial results.
 
-use poptile_graph::{Result, Scalar, TensorType, View, ViewOp};
+use poptile_graph::{Range, Result, Scalar, TensorType, View, ViewOp};
 use poptile_ipu::{Action, Compute, Delivery, Layout, Split, VariableId};
 use poptile_ir::{BinaryOp, CoreOp, Feed, Pads, ReduceOp, Task};
 use poptile_kernels::{Index, Kernel, Signature};
@@ -127,7 +127,7 @@ impl Emitter<'_> {
             Some(view) => view,
             None => self.held(value)?.view,
         };
-        let ranges = crate::emit::everywhere(&view.without_repeats().shape());
+        let ranges = Range::covering(&view.without_repeats().shape());
         self.viewed(value, &[ViewOp::Slice(ranges)])
     }
 

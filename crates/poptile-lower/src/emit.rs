@@ -117,7 +117,7 @@ impl<'a> Emitter<'a> {
 
     /// A copy of `value` in a variable of its own shape.
     pub fn copy(&mut self, value: &Value) -> Result<Value> {
-        self.assemble(&value.ty, None, &[(value, everywhere(&value.ty.shape))])
+        self.assemble(&value.ty, None, &[(value, Range::covering(&value.ty.shape))])
     }
 
     /// A new variable that starts as `fill`, with each piece copied over its ranges.
@@ -153,7 +153,7 @@ impl<'a> Emitter<'a> {
     pub fn for_host(&mut self, value: &Value) -> Result<Option<Transfer>> {
         let shape = &value.ty.shape;
         (value.ty.elements() > 0)
-            .then(|| self.transfer(value, shape, &everywhere(shape)))
+            .then(|| self.transfer(value, shape, &Range::covering(shape)))
             .transpose()
     }
 
@@ -193,9 +193,4 @@ impl<'a> Emitter<'a> {
         }
         order
     }
-}
-
-/// The ranges that cover a tensor of `shape`.
-pub(crate) fn everywhere(shape: &[usize]) -> Vec<Range> {
-    shape.iter().map(|&size| Range::dense(0, size)).collect()
 }

@@ -8,7 +8,7 @@ use poptile_ir::{BinaryOp, ReduceOp, Window};
 use poptile_kernels::Kernel;
 
 use crate::compute::Input;
-use crate::emit::{Emitter, everywhere};
+use crate::emit::Emitter;
 use crate::value::Value;
 
 /// A window may span at most one part in this many of a tile.
@@ -72,7 +72,7 @@ impl Emitter<'_> {
     }
 
     fn sliced(&mut self, value: &Value, from_end: usize, range: Range) -> Result<Value> {
-        let mut ranges = everywhere(&value.ty.shape);
+        let mut ranges = Range::covering(&value.ty.shape);
         ranges[value.ty.rank() - from_end] = range;
         let slice = self.viewed(value, &[ViewOp::Slice(ranges)])?;
         self.settled(slice)

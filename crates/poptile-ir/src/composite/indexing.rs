@@ -25,7 +25,7 @@ pub(super) fn gather_elements(b: &mut Builder, x: &[ValueId], axis: usize) -> Re
     ensure!(rank == b.ty(indices).rank(), "cannot index {} with {}", b.ty(data), b.ty(indices));
 
     // With `axis` last, each position of the other axes is a table of one column.
-    let mut used: Vec<_> = b.shape(indices).into_iter().map(|size| Range::dense(0, size)).collect();
+    let mut used = Range::covering(&b.ty(indices).shape);
     used[axis].size = rows;
     let data = b.view(data, ViewOp::Slice(used))?;
     let data = b.swap_axes(data, axis, rank - 1)?;

@@ -53,7 +53,7 @@ impl Value {
         if self.view.is_contiguous() {
             return Ok(self.clone());
         }
-        let whole: Vec<_> = self.ty.shape.iter().map(|&size| Range::dense(0, size)).collect();
+        let whole = Range::covering(&self.ty.shape);
         Value::assemble(&self.ty, None, [(self, &whole[..])])
     }
 
