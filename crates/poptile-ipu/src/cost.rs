@@ -86,6 +86,7 @@ fn per_element(program: &MapProgram) -> f64 {
 fn scalar(op: ScalarOp, dtype: DType) -> f64 {
     use {BinaryOp::*, ScalarOp::*, UnaryOp::*};
     let (single, half) = match op {
+        Bitcast(_) => return 0.0,
         Cast(_) => (0.5, 0.5),
         Unary(Neg | Abs | Not) => (1.0, 0.5),
         Binary(Add | Sub | Mul | And | Or | Xor) => (1.5, 0.75),

@@ -1,7 +1,7 @@
 //! Making IR nodes.
 
 use poptile_graph::{
-    DType, Location, Range, Result, Scalar, Tensor, TensorType, ValueId, ViewOp, ensure,
+    DType, Location, Range, Result, Scalar, Tensor, TensorType, ValueId, ViewOp, ensure, invalid,
 };
 use poptile_kernels::{BinaryOp, ReduceOp, ScalarOp, UnaryOp};
 
@@ -53,9 +53,17 @@ impl<'a> Builder<'a> {
 
     /// Adds an op that has one result and no regions.
     pub fn op(&mut self, op: impl Into<Op>, operands: &[ValueId]) -> Result<ValueId> {
+        self.op_with_results(op, operands).map(|[result]| result)
+    }
+
+    /// Adds an op that has `N` results and no regions.
+    pub fn op_with_results<const N: usize>(
+        &mut self,
+        op: impl Into<Op>,
+        operands: &[ValueId],
+    ) -> Result<[ValueId; N]> {
         let results = self.node(op.into(), operands, Vec::new())?;
-        ensure!(results.len() == 1, "an op with {} results was used as a value", results.len());
-        Ok(results[0])
+        results.try_into().map_err(|_| invalid!("has {} results, not {N}", results.len()))
     }
 
     /// Adds any op.
@@ -119,6 +127,11 @@ impl<'a> Builder<'a> {
         } else {
             self.op(CoreOp::Elementwise(ScalarOp::Cast(to)), &[x])
         }
+    }
+
+    /// The bits of `x` as another dtype of the same size.
+    pub fn bitcast(&mut self, x: ValueId, to: DType) -> Result<ValueId> {
+        self.op(CoreOp::Elementwise(ScalarOp::Bitcast(to)), &[x])
     }
 
     /// `x` in its accumulator type.

@@ -6,7 +6,7 @@
 
 mod action;
 mod builder;
-mod composite;
+pub mod composite;
 mod core_op;
 mod evaluate;
 mod op;

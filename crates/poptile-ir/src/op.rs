@@ -56,7 +56,7 @@ impl Operation for Op {
         match (self, operands, regions) {
             (Op::Constant(value), [], []) => Ok(vec![value.ty().clone()]),
             (Op::Core(op), _, []) => Ok(vec![op.infer(operands)?]),
-            (Op::Composite(op), _, []) => Ok(vec![op.infer(operands)?]),
+            (Op::Composite(op), _, []) => op.infer(operands),
             (Op::Repeat { .. }, _, [body]) => {
                 let results = call(body, operands)?;
                 let is_carried = results.iter().eq(operands.iter().copied().take(results.len()));

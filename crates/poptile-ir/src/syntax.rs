@@ -30,7 +30,9 @@ fn core_attributes(op: &CoreOp) -> Vec<Argument> {
     let reduction = |op: &ReduceOp| Argument::named("op", op.name().to_owned());
     let padding = |pads: &Pads| Argument::named("pads", pads.clone());
     match op {
-        CoreOp::Elementwise(ScalarOp::Cast(to)) => vec![Argument::named("to", *to)],
+        CoreOp::Elementwise(ScalarOp::Cast(to) | ScalarOp::Bitcast(to)) => {
+            vec![Argument::named("to", *to)]
+        }
         CoreOp::Elementwise(_) | CoreOp::Dot | CoreOp::Lookup => Vec::new(),
         CoreOp::Map(program) => vec![Argument::named("body", program.to_string())],
         CoreOp::Reduce { op, axes } => vec![reduction(op), list("axes", axes)],
@@ -92,6 +94,7 @@ fn parse_core(name: &str, a: &mut Arguments) -> Result<CoreOp> {
     }
     Ok(match name {
         "Cast" => CoreOp::Elementwise(ScalarOp::Cast(a.take("to")?)),
+        "Bitcast" => CoreOp::Elementwise(ScalarOp::Bitcast(a.take("to")?)),
         "Reduce" => CoreOp::Reduce { op: take_reduction(a)?, axes: a.take("axes")? },
         "Dot" => CoreOp::Dot,
         "Convolve" => CoreOp::Convolve {

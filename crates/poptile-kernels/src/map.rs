@@ -115,6 +115,14 @@ impl Step<'_> {
             ScalarOp::Cast(_) => with_lane!(self.to, To => {
                 cast::<L, To>(arch, lanes(0), &mut result.lanes_mut()[..length]);
             }),
+            ScalarOp::Bitcast(_) => {
+                let mut stored = [0u64; CHUNK];
+                let bytes = bytemuck::cast_slice_mut(&mut stored);
+                L::store(self.from, bytes, 0, 1, lanes(0));
+                with_lane!(self.to, To => {
+                    To::load(self.to, bytes, 0, 1, &mut result.lanes_mut()[..length]);
+                });
+            }
         }
         if self.to != DType::F32 {
             narrow(self.to, result, length);

@@ -109,7 +109,11 @@ impl fmt::Display for MapProgram {
                 Instruction::Load(operand) => format!("${operand}"),
                 Instruction::Constant(value) => value.shortest(*dtype).to_string(),
                 Instruction::Apply { op, operands, .. } => {
-                    let name = if let ScalarOp::Cast(to) = op { to.name() } else { op.name() };
+                    let name = match op {
+                        ScalarOp::Cast(to) => to.name().to_owned(),
+                        ScalarOp::Bitcast(to) => format!("as_{to}"),
+                        _ => op.name().to_owned(),
+                    };
                     let operands = join(operands.iter().map(|&register| &formulas[register]), ", ");
                     if uses > 1 {
                         write!(f, "t{named} = {name}({operands}); ")?;

@@ -13,6 +13,8 @@ pub enum ScalarOp {
     Where,
     /// Converts as PyTorch does: floats truncate towards zero, integers wrap.
     Cast(DType),
+    /// Takes the stored bits for another dtype of the same size. Neither may be `bool`.
+    Bitcast(DType),
 }
 
 macro_rules! named_enum {
@@ -105,13 +107,14 @@ impl ScalarOp {
             ScalarOp::Binary(op) => op.name(),
             ScalarOp::Where => "Where",
             ScalarOp::Cast(_) => "Cast",
+            ScalarOp::Bitcast(_) => "Bitcast",
         }
     }
 
     /// The dtype of the result, or why these operands are wrong.
     pub fn infer(self, operands: &[DType]) -> Result<DType> {
         let arity = match self {
-            ScalarOp::Unary(_) | ScalarOp::Cast(_) => 1,
+            ScalarOp::Unary(_) | ScalarOp::Cast(_) | ScalarOp::Bitcast(_) => 1,
             ScalarOp::Binary(_) => 2,
             ScalarOp::Where => 3,
         };
@@ -120,7 +123,7 @@ impl ScalarOp {
         ensure!(dtype == other, "the operands are {other} and {dtype}, but must have one dtype");
         ensure!(self.accepts(dtype), "is not defined for {dtype}");
         Ok(match self {
-            ScalarOp::Cast(to) => to,
+            ScalarOp::Cast(to) | ScalarOp::Bitcast(to) => to,
             ScalarOp::Binary(op) if op.is_comparison() => DType::Bool,
             ScalarOp::Where => {
                 ensure!(operands[0] == DType::Bool, "the condition is {}, not bool", operands[0]);
@@ -136,6 +139,7 @@ impl ScalarOp {
             Unary(Neg | Abs | Sign) | Binary(Sub | Div | Rem | Pow) => dtype != DType::Bool,
             Unary(Not) | Binary(And | Or | Xor) => !dtype.is_float(),
             Unary(_) => dtype.is_float(),
+            Bitcast(to) => to.size() == dtype.size() && ![to, dtype].contains(&DType::Bool),
             Binary(_) | Where | Cast(_) => true,
         }
     }

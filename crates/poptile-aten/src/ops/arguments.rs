@@ -14,7 +14,7 @@ use crate::schema::Kind;
 
 /// The arguments of one node. One that the rule does not read must have its default value, so that
 /// no flag is ever ignored.
-pub(super) struct Args<'a> {
+pub(crate) struct Args<'a> {
     op: &'a AtenOp,
     operands: &'a [ValueId],
     regions: &'a [Graph],
@@ -162,12 +162,12 @@ impl<'a> Args<'a> {
 }
 
 /// The axis that `dim` names, counting from the end if it is negative.
-pub(super) fn wrap_axis(dim: i64, rank: usize) -> Result<usize> {
+pub(crate) fn wrap_axis(dim: i64, rank: usize) -> Result<usize> {
     wrap_index(dim, rank).ok_or_else(|| invalid!("a tensor of {rank} axes has no axis {dim}"))
 }
 
 /// The position that `index` names among `length`, counting from the end if it is negative.
-pub(super) fn wrap_index(index: i64, length: usize) -> Option<usize> {
+pub(crate) fn wrap_index(index: i64, length: usize) -> Option<usize> {
     let index = if index < 0 { index + length as i64 } else { index };
     usize::try_from(index).ok().filter(|&index| index < length)
 }

@@ -2,7 +2,8 @@
 
 use poptile_graph::{DType, InputKind, Range, Result, ValueId, ensure, invalid};
 use poptile_ir::BinaryOp::{Equal, Max, Min, Mul, NotEqual};
-use poptile_ir::{Builder, Composite, CoreOp, Graph, Op};
+use poptile_ir::composite::{Activation, Indexing, Product};
+use poptile_ir::{Builder, CoreOp, Graph, Op};
 
 use super::Aliasing::{AnyLayout, RowMajor};
 use super::{Args, Entry, many, op};
@@ -23,7 +24,7 @@ pub(super) const OPS: &[Entry] = &[
         Ok(b.node(op, &a.tensors("operands")?, Vec::new())?.to_vec())
     })
     .with(AnyLayout),
-    op("poptile.nop(Tensor self)", |b, a| b.op(Composite::Identity, &[a.this()?])),
+    op("poptile.nop(Tensor self)", |b, a| b.op(Activation::Identity, &[a.this()?])),
     op("poptile.dynamic_slice(Tensor self, int dim, Tensor start, int size, int step)", slice).with(AnyLayout),
     op("poptile.dynamic_update(Tensor self, Tensor src, int dim, Tensor start, int size)", update),
     op(
@@ -67,7 +68,7 @@ fn window(b: &mut Builder, a: &Args) -> Result<(usize, ValueId, usize)> {
     let last = last
         .ok_or_else(|| invalid!("{size} elements are more than axis {axis} of {} has", b.ty(x)))?;
     let (starts, start) = (b.iota(last + 1)?, b.reshape(start, &[])?);
-    Ok((axis, b.op(Composite::Gather { axis: 0 }, &[starts, start])?, size))
+    Ok((axis, b.op(Indexing::Gather { axis: 0 }, &[starts, start])?, size))
 }
 
 fn slice(b: &mut Builder, a: &Args) -> Result<ValueId> {
@@ -76,7 +77,7 @@ fn slice(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let counts = b.iota(size.div_ceil(step))?;
     let offsets = b.with(Mul, counts, step as i64)?;
     let positions = b.add(offsets, start)?;
-    b.op(Composite::Gather { axis }, &[a.this()?, positions])
+    b.op(Indexing::Gather { axis }, &[a.this()?, positions])
 }
 
 fn update(b: &mut Builder, a: &Args) -> Result<ValueId> {
@@ -92,7 +93,7 @@ fn update(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let offsets = b.sub(positions, start)?;
     let nearest = b.with(Max, offsets, 0)?;
     let nearest = b.with(Min, nearest, size as i64 - 1)?;
-    let spread = b.op(Composite::Gather { axis }, &[source, nearest])?;
+    let spread = b.op(Indexing::Gather { axis }, &[source, nearest])?;
     let is_inside = b.binary(Equal, nearest, offsets)?;
     let mut shape = vec![1; wanted.rank() - axis];
     shape[0] = length;
@@ -105,7 +106,7 @@ fn serialized_product(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let (mut x, mut y, mode) = (a.this()?, a.tensor("other")?, a.get::<String>("mode")?);
     let (factor, keep_precision) = (a.get::<usize>("factor")?, a.get::<bool>("keep_precision")?);
     if mode == "none" || factor <= 1 {
-        return b.op(Composite::MatMul, &[x, y]);
+        return b.op(Product::MatMul, &[x, y]);
     }
     let (dtype, [x_rank, y_rank]) = (b.dtype(x), [x, y].map(|v| b.ty(v).rank()));
     ensure!(
@@ -135,7 +136,7 @@ fn serialized_product(b: &mut Builder, a: &Args) -> Result<ValueId> {
     for range in (0..factor).map(|piece| Range::dense(piece * (length / factor), length / factor)) {
         let left = cuts[0].map_or(Ok(x), |axis| b.slice(x, axis, range))?;
         let right = cuts[1].map_or(Ok(y), |axis| b.slice(y, axis, range))?;
-        let piece = b.op(Composite::MatMul, &[left, right])?;
+        let piece = b.op(Product::MatMul, &[left, right])?;
         let so_far = pieces.pop_if(|_| joined.is_none());
         pieces.push(so_far.map_or(Ok(piece), |sum| b.add(sum, piece))?);
     }

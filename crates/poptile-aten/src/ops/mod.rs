@@ -4,24 +4,17 @@
 //! is also the op's type rule, by way of a [`Sketch`]. In-place forms are derived: `add_` is `add`
 //! written to its first argument. Overloads of one name are tried in the order of the table.
 
-mod activation;
 mod arguments;
-mod arithmetic;
-mod assembly;
-mod comparison;
-mod conversion;
-mod convolution;
 mod device;
-mod factory;
 mod indexing;
 mod linear;
-mod math;
-mod normalization;
-mod pooling;
+mod loss;
+mod pointwise;
 mod promotion;
 mod reduction;
+mod shape;
 mod sketch;
-mod view;
+mod spatial;
 
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
@@ -37,22 +30,21 @@ pub(crate) use self::device::HOST_CALL;
 pub(crate) use self::promotion::can_cast;
 pub(crate) use self::sketch::Sketch;
 
-const FAMILIES: &[(&str, &[Entry])] = &[
-    ("arithmetic", arithmetic::OPS),
-    ("mathematical functions", math::OPS),
-    ("comparison and logic", comparison::OPS),
-    ("activation", activation::OPS),
-    ("reduction", reduction::OPS),
-    ("view", view::OPS),
-    ("assembly", assembly::OPS),
-    ("conversion", conversion::OPS),
-    ("factory", factory::OPS),
-    ("indexing", indexing::OPS),
-    ("linear algebra and attention", linear::OPS),
-    ("convolution", convolution::OPS),
-    ("pooling", pooling::OPS),
-    ("normalization", normalization::OPS),
-];
+/// The name that some ops are listed under, and those ops.
+type Family = (&'static str, &'static [Entry]);
+
+fn families() -> impl Iterator<Item = Family> {
+    let groups = [
+        pointwise::FAMILIES,
+        shape::FAMILIES,
+        indexing::FAMILIES,
+        reduction::FAMILIES,
+        linear::FAMILIES,
+        spatial::FAMILIES,
+        loss::FAMILIES,
+    ];
+    groups.into_iter().flatten().copied()
+}
 
 /// The ops that only a module in training mode is decomposed into.
 const TRAINING_ONLY: &[&str] = &["native_dropout", "_native_batch_norm_legit_functional"];
@@ -72,7 +64,7 @@ pub struct SupportedOp {
 
 /// Every overload that can be compiled, by family. Each may also be used in place, as `relu_`.
 pub fn supported_ops() -> impl Iterator<Item = SupportedOp> {
-    FAMILIES.iter().flat_map(|&(family, entries)| {
+    families().flat_map(|(family, entries)| {
         entries.iter().map(move |&Entry { text: schema, .. }| SupportedOp {
             family,
             name: Schema::parse(schema).name,
@@ -123,7 +115,7 @@ enum Rule {
     Many(fn(&mut Builder, &Args) -> Result<Vec<ValueId>>),
 }
 
-struct Entry {
+pub(crate) struct Entry {
     text: &'static str,
     rule: Rule,
     aliasing: Aliasing,
@@ -153,7 +145,7 @@ impl Overload {
 pub(crate) fn find(name: &str) -> Result<(&'static [Overload], bool)> {
     static TABLE: LazyLock<BTreeMap<&str, Vec<Overload>>> = LazyLock::new(|| {
         let mut table: BTreeMap<_, Vec<_>> = BTreeMap::new();
-        let entries = FAMILIES.iter().flat_map(|(_, entries)| *entries).chain(device::OPS);
+        let entries = families().flat_map(|(_, entries)| entries).chain(device::OPS);
         for &Entry { text, rule, aliasing } in entries {
             let schema = Schema::parse(text);
             table.entry(schema.name).or_default().push(Overload { text, schema, aliasing, rule });

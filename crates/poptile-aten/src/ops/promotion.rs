@@ -4,11 +4,11 @@ use poptile_graph::{DType, Result, Scalar, ValueId, ensure, invalid};
 use poptile_ir::Builder;
 
 /// The dtype of a Python float, and of a division of integers.
-pub(super) const DEFAULT_FLOAT: DType = DType::F32;
+pub(crate) const DEFAULT_FLOAT: DType = DType::F32;
 
 /// A tensor or a Python number.
 #[derive(Clone, Copy)]
-pub(super) enum Operand {
+pub(crate) enum Operand {
     Tensor(ValueId),
     Number(Scalar),
 }
@@ -36,7 +36,7 @@ impl Operand {
 }
 
 /// PyTorch lets an unsigned dtype wrap a negative number, and a float overflow to infinity.
-pub(super) fn check_range(number: Scalar, dtype: DType) -> Result<()> {
+pub(crate) fn check_range(number: Scalar, dtype: DType) -> Result<()> {
     if dtype.is_integer() && (dtype.size() < 8 || matches!(number, Scalar::Float(_))) {
         let values = 256f64.powi(dtype.size() as i32);
         let limit = if dtype.is_signed() { values / 2.0 } else { values };
@@ -45,7 +45,7 @@ pub(super) fn check_range(number: Scalar, dtype: DType) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn dtype_of(number: Scalar) -> DType {
+pub(crate) fn dtype_of(number: Scalar) -> DType {
     match number {
         Scalar::Bool(_) => DType::Bool,
         Scalar::Int(_) => DType::I64,
@@ -55,7 +55,7 @@ pub(super) fn dtype_of(number: Scalar) -> DType {
 
 /// `torch.result_type`: tensors with axes outrank those without, which outrank numbers. A lower
 /// rank counts only if it is of a higher category.
-pub(super) fn result_type(b: &Builder, operands: &[Operand]) -> Result<DType> {
+pub(crate) fn result_type(b: &Builder, operands: &[Operand]) -> Result<DType> {
     let mut by_rank = [None; 3];
     for operand in operands {
         let (rank, dtype) = match *operand {
@@ -69,7 +69,7 @@ pub(super) fn result_type(b: &Builder, operands: &[Operand]) -> Result<DType> {
 }
 
 /// `torch.promote_types`
-pub(super) fn promote(a: DType, b: DType) -> Result<DType> {
+pub(crate) fn promote(a: DType, b: DType) -> Result<DType> {
     use DType::*;
     let key = |dtype: DType| (category(dtype), dtype.size());
     let (low, high) = if key(a) <= key(b) { (a, b) } else { (b, a) };
@@ -95,12 +95,12 @@ fn category(dtype: DType) -> u8 {
 }
 
 /// `dtype` if it is a float, or else the default one.
-pub(super) fn floating(dtype: DType) -> DType {
+pub(crate) fn floating(dtype: DType) -> DType {
     if dtype.is_float() { dtype } else { DEFAULT_FLOAT }
 }
 
 /// The operands in their common dtype.
-pub(super) fn unify<const N: usize>(
+pub(crate) fn unify<const N: usize>(
     b: &mut Builder,
     operands: [Operand; N],
 ) -> Result<[ValueId; N]> {
@@ -110,7 +110,7 @@ pub(super) fn unify<const N: usize>(
 
 /// A formula of several steps with a result of `dtype`. For 16-bit floats it is carried out in
 /// `f32` and rounded once, and scalars keep their precision.
-pub(super) fn widened<const N: usize>(
+pub(crate) fn widened<const N: usize>(
     b: &mut Builder,
     operands: [Operand; N],
     dtype: DType,
@@ -126,7 +126,7 @@ pub(super) fn widened<const N: usize>(
 }
 
 /// One step of arithmetic with a result of `dtype`, widened only if that keeps a scalar precise.
-pub(super) fn one_step(
+pub(crate) fn one_step(
     b: &mut Builder,
     operands: [Operand; 2],
     dtype: DType,

@@ -1,6 +1,7 @@
 //! An op's rule, run on types alone.
 
 use poptile_graph::{Error, InputKind, Location, Result, TensorType, ValueId, ViewOp};
+use poptile_ir::composite::Activation;
 use poptile_ir::{Builder, Composite, CoreOp, Graph, Op};
 
 use crate::{AtenGraph, AtenOp};
@@ -42,7 +43,7 @@ impl Sketch {
                 Op::Core(CoreOp::View(step)) => {
                     steps.push((step.clone(), self.graph.ty(node.operands[0]).shape.clone()));
                 }
-                Op::Composite(Composite::StopGradient) => {}
+                Op::Composite(Composite::Activation(Activation::StopGradient)) => {}
                 _ => return Err(Error::internal("the rule of a view op computes something")),
             }
             value = node.operands[0];

@@ -4,7 +4,17 @@ use poptile_graph::{Range, Result, ValueId, ViewOp, ensure};
 
 use crate::{Builder, CoreOp};
 
-pub(super) fn gather(b: &mut Builder, x: &[ValueId], axis: usize) -> Result<ValueId> {
+composites! {
+    /// Picking or placing elements by index.
+    Indexing:
+
+    /// `(data, indices)`: the axes of `indices` take the place of `axis`. No index may be negative.
+    Gather { axis: usize }, 2..=2, Own => gather;
+    /// `(data, indices)` of one rank: each index picks along `axis` at its own position.
+    GatherElements { axis: usize }, 2..=2, Own => gather_elements;
+}
+
+fn gather(b: &mut Builder, x: &[ValueId], axis: usize) -> Result<ValueId> {
     let (data, indices) = (x[0], x[1]);
     let rows = b.size(data, axis)?;
     let (shape, index_shape) = (b.shape(data), b.shape(indices));
@@ -18,7 +28,7 @@ pub(super) fn gather(b: &mut Builder, x: &[ValueId], axis: usize) -> Result<Valu
     b.reshape(picked, &[before, &index_shape, after].concat())
 }
 
-pub(super) fn gather_elements(b: &mut Builder, x: &[ValueId], axis: usize) -> Result<ValueId> {
+fn gather_elements(b: &mut Builder, x: &[ValueId], axis: usize) -> Result<ValueId> {
     let (data, indices) = (x[0], x[1]);
     let (rows, count) = (b.size(data, axis)?, b.size(indices, axis)?);
     let rank = b.ty(data).rank();

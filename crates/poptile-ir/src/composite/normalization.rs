@@ -8,6 +8,22 @@ use crate::BinaryOp::Add;
 use crate::UnaryOp::{Exp, Log, Sqrt};
 use crate::{Builder, ReduceOp};
 
+composites! {
+    /// Softmax, or a normalization layer.
+    Normalization:
+
+    /// `e^x / Σ e^x` along `axis`.
+    Softmax { axis: usize }, 1..=1, Float => softmax;
+    /// `x - log Σ e^x` along `axis`.
+    LogSoftmax { axis: usize }, 1..=1, Float => log_softmax;
+    /// `(x, scale, bias, mean, variance)`: with stored statistics, per channel on axis 1.
+    BatchNormalization { epsilon: Scalar }, 5..=5, Float => batch;
+    /// `(x, [scale, [bias]])`: over the axes from `axis` on.
+    LayerNormalization { axis: usize, epsilon: Scalar }, 1..=3, Float => layer;
+    /// `(x, [scale, [bias]])`: over each group of channels and the axes after them.
+    GroupNormalization { groups: usize, epsilon: Scalar }, 1..=3, Float => group;
+}
+
 /// `x` less its greatest element along `axis`, the exponential of that, and its sum.
 fn exponentials(b: &mut Builder, x: ValueId, axis: usize) -> Result<[ValueId; 3]> {
     let greatest = b.reduce(ReduceOp::Max, x, &[axis])?;
@@ -16,12 +32,12 @@ fn exponentials(b: &mut Builder, x: ValueId, axis: usize) -> Result<[ValueId; 3]
     Ok([shifted, powers, b.reduce(ReduceOp::Sum, powers, &[axis])?])
 }
 
-pub(super) fn softmax(b: &mut Builder, x: &[ValueId], axis: usize) -> Result<ValueId> {
+fn softmax(b: &mut Builder, x: &[ValueId], axis: usize) -> Result<ValueId> {
     let [_, powers, total] = exponentials(b, x[0], axis)?;
     b.div(powers, total)
 }
 
-pub(super) fn log_softmax(b: &mut Builder, x: &[ValueId], axis: usize) -> Result<ValueId> {
+fn log_softmax(b: &mut Builder, x: &[ValueId], axis: usize) -> Result<ValueId> {
     let [shifted, _, total] = exponentials(b, x[0], axis)?;
     let log_total = b.unary(Log, total)?;
     b.sub(shifted, log_total)
@@ -39,7 +55,7 @@ pub(crate) fn batch_norm_factor(
     b.div(x, deviation)
 }
 
-pub(super) fn batch(b: &mut Builder, operands: &[ValueId], epsilon: Scalar) -> Result<ValueId> {
+fn batch(b: &mut Builder, operands: &[ValueId], epsilon: Scalar) -> Result<ValueId> {
     let x = operands[0];
     let mut statistic = |index: usize| per_channel(b, operands[index], x);
     let (scale, bias, mean, variance) =
@@ -67,12 +83,7 @@ fn scale_and_shift(b: &mut Builder, x: ValueId, affine: &[ValueId]) -> Result<Va
     affine.get(1).map_or(Ok(scaled), |&bias| b.add(scaled, bias))
 }
 
-pub(super) fn layer(
-    b: &mut Builder,
-    x: &[ValueId],
-    axis: usize,
-    epsilon: Scalar,
-) -> Result<ValueId> {
+fn layer(b: &mut Builder, x: &[ValueId], axis: usize, epsilon: Scalar) -> Result<ValueId> {
     let shape = b.shape(x[0]);
     ensure!(axis <= shape.len(), "{} has no axis {axis}", Dims(&shape));
     let standard = standardize(b, x[0], axis, epsilon)?;
@@ -81,12 +92,7 @@ pub(super) fn layer(
     Ok(result)
 }
 
-pub(super) fn group(
-    b: &mut Builder,
-    x: &[ValueId],
-    groups: usize,
-    epsilon: Scalar,
-) -> Result<ValueId> {
+fn group(b: &mut Builder, x: &[ValueId], groups: usize, epsilon: Scalar) -> Result<ValueId> {
     let (shape, channels) = (b.shape(x[0]), b.size(x[0], 1)?);
     let divides = groups > 0 && channels.is_multiple_of(groups);
     ensure!(divides, "{channels} channels do not divide into {groups} groups");

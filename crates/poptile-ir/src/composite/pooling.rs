@@ -5,6 +5,19 @@ use poptile_graph::{Result, ValueId, ensure};
 use crate::BinaryOp::{Add, Div, Max, Min, Mul};
 use crate::{Builder, CoreOp, Pads, ReduceOp, Window};
 
+composites! {
+    /// Pooling over windows.
+    Pooling:
+
+    /// The greatest element of each window over the last axes. With `ceil`, a last window that
+    /// overhangs the padding counts, if it starts before the padding after.
+    MaxPool { window: Vec<usize>, strides: Vec<usize>, dilations: Vec<usize>, pads: Pads, ceil: bool },
+        1..=1, Own => max;
+    /// The mean of each window. Padding counts towards the divisor if `count_pads` is set.
+    AveragePool { window: Vec<usize>, strides: Vec<usize>, pads: Pads, ceil: bool, count_pads: bool },
+        1..=1, Float => average;
+}
+
 /// Reduces each window. With `ceil`, more padding is added after each axis for PyTorch's last one.
 fn pool(
     b: &mut Builder,
@@ -36,7 +49,7 @@ fn pool(
     b.op(CoreOp::ReduceWindow { op, window: window.clone(), pads }, &[x])
 }
 
-pub(super) fn max(
+fn max(
     b: &mut Builder,
     x: &[ValueId],
     sizes: Vec<usize>,
@@ -48,7 +61,7 @@ pub(super) fn max(
     pool(b, ReduceOp::Max, x[0], &Window { sizes, strides, dilations }, &pads, ceil)
 }
 
-pub(super) fn average(
+fn average(
     b: &mut Builder,
     x: &[ValueId],
     sizes: Vec<usize>,

@@ -4,6 +4,24 @@ use poptile_graph::{Range, Result, Scalar, ValueId};
 
 use crate::{BinaryOp, Builder, CoreOp, Pads, ReduceOp};
 
+composites! {
+    /// A reduction over axes.
+    Reduction:
+
+    /// The sum over `axes`, which stay with size 1 if `keep` is set.
+    ReduceSum { axes: Vec<usize>, keep: bool }, 1..=1, Widened => sum;
+    /// The mean, likewise.
+    ReduceMean { axes: Vec<usize>, keep: bool }, 1..=1, Float => mean;
+    /// The product, likewise.
+    ReduceProd { axes: Vec<usize>, keep: bool }, 1..=1, Widened => product;
+    /// The greatest element, likewise.
+    ReduceMax { axes: Vec<usize>, keep: bool }, 1..=1, Own => max;
+    /// The least element, likewise.
+    ReduceMin { axes: Vec<usize>, keep: bool }, 1..=1, Own => min;
+    /// The running sum along `axis`.
+    CumSum { axis: usize }, 1..=1, Widened => running_sum;
+}
+
 fn reduce(
     b: &mut Builder,
     op: ReduceOp,
@@ -17,24 +35,19 @@ fn reduce(
     b.reshape(reduced, &shape.collect::<Vec<_>>())
 }
 
-pub(super) fn sum(b: &mut Builder, x: &[ValueId], axes: Vec<usize>, keep: bool) -> Result<ValueId> {
+fn sum(b: &mut Builder, x: &[ValueId], axes: Vec<usize>, keep: bool) -> Result<ValueId> {
     reduce(b, ReduceOp::Sum, x[0], &axes, keep)
 }
 
-pub(super) fn product(
-    b: &mut Builder,
-    x: &[ValueId],
-    axes: Vec<usize>,
-    keep: bool,
-) -> Result<ValueId> {
+fn product(b: &mut Builder, x: &[ValueId], axes: Vec<usize>, keep: bool) -> Result<ValueId> {
     reduce(b, ReduceOp::Prod, x[0], &axes, keep)
 }
 
-pub(super) fn max(b: &mut Builder, x: &[ValueId], axes: Vec<usize>, keep: bool) -> Result<ValueId> {
+fn max(b: &mut Builder, x: &[ValueId], axes: Vec<usize>, keep: bool) -> Result<ValueId> {
     reduce(b, ReduceOp::Max, x[0], &axes, keep)
 }
 
-pub(super) fn min(b: &mut Builder, x: &[ValueId], axes: Vec<usize>, keep: bool) -> Result<ValueId> {
+fn min(b: &mut Builder, x: &[ValueId], axes: Vec<usize>, keep: bool) -> Result<ValueId> {
     reduce(b, ReduceOp::Min, x[0], &axes, keep)
 }
 
@@ -50,7 +63,7 @@ pub(super) fn mean(
 }
 
 /// In rounds that double the distance: after each, an element holds the sum of twice as many.
-pub(super) fn running_sum(b: &mut Builder, x: &[ValueId], axis: usize) -> Result<ValueId> {
+fn running_sum(b: &mut Builder, x: &[ValueId], axis: usize) -> Result<ValueId> {
     let (mut sums, length) = (x[0], b.size(x[0], axis)?);
     for distance in
         (0..usize::BITS).map(|round| 1 << round).take_while(|&distance| distance < length)

@@ -3,7 +3,7 @@
 use poptile_graph::{Result, Rewriter, Scalar, ValueId};
 
 use super::frozen::{Dependence, dependences};
-use crate::composite::batch_norm_factor;
+use crate::composite::{Convolution, Normalization, Product, batch_norm_factor};
 use crate::{Builder, Composite, Graph, Node, Op};
 
 /// Folds a batch norm into the convolution or linear layer before it.
@@ -19,8 +19,8 @@ pub fn fold_batch_norm(graph: &Graph) -> Result<Graph> {
         let (x, ty) = (norm.operands[0], graph.ty(norm.operands[0]));
         let layer = graph.producer(x).filter(|_| uses[x.index()] == 1)?;
         let has_channels_on_axis_1 = match layer.op {
-            Op::Composite(Composite::Conv { .. }) => true,
-            Op::Composite(Composite::Linear) => {
+            Op::Composite(Composite::Convolution(Convolution::Conv { .. })) => true,
+            Op::Composite(Composite::Product(Product::Linear)) => {
                 let bias_is_vector = layer.operands[2..].iter().all(|&v| graph.ty(v).rank() <= 1);
                 ty.rank() == 2 && graph.ty(layer.operands[1]).rank() == 2 && bias_is_vector
             }
@@ -33,7 +33,9 @@ pub fn fold_batch_norm(graph: &Graph) -> Result<Graph> {
 
     let mut rewriter = Rewriter::new(graph)?;
     for node in graph.nodes() {
-        if let Op::Composite(Composite::BatchNormalization { epsilon }) = node.op
+        if let Op::Composite(Composite::Normalization(Normalization::BatchNormalization {
+            epsilon,
+        })) = node.op
             && let Some(layer) = layer_before(node)
         {
             let (old, norm) = (rewriter.operands(layer)?, rewriter.operands(node)?);

@@ -11,17 +11,17 @@ use crate::{Graph, Op};
 /// ops with different attributes of the user's stay apart.
 pub fn merge_common(graph: &Graph) -> Result<Graph> {
     let mut rewriter = Rewriter::new(graph)?;
-    let mut seen: HashMap<_, ValueId> = HashMap::new();
+    let mut seen: HashMap<_, Vec<ValueId>> = HashMap::new();
     for node in graph.nodes() {
         if !matches!(node.op, Op::Constant(_) | Op::Core(_) | Op::Composite(_)) {
             rewriter.copy(node, merge_common)?;
             continue;
         }
         match seen.entry((&node.op, rewriter.operands(node)?, node.location.attributes())) {
-            Entry::Occupied(first) => rewriter.replace(&node.results, &[*first.get()])?,
+            Entry::Occupied(first) => rewriter.replace(&node.results, first.get())?,
             Entry::Vacant(slot) => {
                 rewriter.copy(node, merge_common)?;
-                slot.insert(rewriter.get(node.results[0])?);
+                slot.insert(node.results.iter().map(|&v| rewriter.get(v)).collect::<Result<_>>()?);
             }
         }
     }

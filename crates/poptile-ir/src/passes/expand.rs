@@ -13,8 +13,8 @@ pub fn expand(graph: &Graph) -> Result<Graph> {
             continue;
         };
         let operands = rewriter.operands(node)?;
-        let result = op.expand(&mut Builder::new(&mut rewriter.new, node.origin()), &operands)?;
-        rewriter.replace(&node.results, &[result])?;
+        let results = op.expand(&mut Builder::new(&mut rewriter.new, node.origin()), &operands)?;
+        rewriter.replace(&node.results, &results)?;
     }
     let expanded = rewriter.finish()?;
     // An expansion may use simpler composites, but never itself, so this ends.

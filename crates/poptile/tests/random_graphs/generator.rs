@@ -4,7 +4,8 @@
 use poptile_graph::{
     DType, InputKind, Location, Range, Result, Scalar, Tensor, TensorType, ValueId, ViewOp, Weights,
 };
-use poptile_ir::{BinaryOp, Builder, Composite, CoreOp, Graph, Op, Pads, ReduceOp, UnaryOp};
+use poptile_ir::composite::{Convolution, Indexing, Pooling, Product, Reduction};
+use poptile_ir::{BinaryOp, Builder, CoreOp, Graph, Op, Pads, ReduceOp, UnaryOp};
 
 const DTYPES: [DType; 8] = [
     DType::F32,
@@ -234,7 +235,7 @@ impl Generator<'_> {
             let op = self.pick(&[ReduceOp::Max, ReduceOp::Min]);
             return self.b().reduce(op, x, &axes);
         }
-        let sum = self.b().op(Composite::ReduceSum { axes, keep }, &[x])?;
+        let sum = self.b().op(Reduction::ReduceSum { axes, keep }, &[x])?;
         self.bounded(sum)
     }
 
@@ -244,8 +245,8 @@ impl Generator<'_> {
         let mut operand = |shape: &[usize]| self.operand(&TensorType::new(dtype, shape));
         shape.pop();
         let (op, operands) = match k % 2 {
-            0 => (Composite::Linear, vec![x, operand(&[n, k]), operand(&[n])]),
-            _ => (Composite::MatMul, vec![x, operand(&[&shape[..], &[k, n]].concat())]),
+            0 => (Product::Linear, vec![x, operand(&[n, k]), operand(&[n])]),
+            _ => (Product::MatMul, vec![x, operand(&[&shape[..], &[k, n]].concat())]),
         };
         let result = self.b().op(op, &operands)?;
         self.bounded(result)
@@ -259,15 +260,14 @@ impl Generator<'_> {
         if self.below(3) == 0 && ty.elements() > 0 {
             let pads = Pads::symmetric(&window.iter().map(|size| size / 2).collect::<Vec<_>>());
             let (dilations, ceil) = (vec![1; rank], self.below(2) == 1);
-            return self
-                .b()
-                .op(Composite::MaxPool { window, strides, dilations, pads, ceil }, &[x]);
+            return self.b().op(Pooling::MaxPool { window, strides, dilations, pads, ceil }, &[x]);
         }
         let groups = self.pick(&[1, 1, 2, channels.max(1)]);
         let filters =
             [&[groups * self.pick(&[1, 2, 3, 16, 19]), channels / groups], &window[..]].concat();
         let (w, pads) = (self.operand(&TensorType::new(ty.dtype, filters)), self.pads(rank, 3));
-        let result = self.b().op(Composite::Conv { strides, dilations, pads, groups }, &[x, w])?;
+        let result =
+            self.b().op(Convolution::Conv { strides, dilations, pads, groups }, &[x, w])?;
         self.bounded(result)
     }
 
@@ -277,12 +277,12 @@ impl Generator<'_> {
         let rows = self.b().size(x, axis)?;
         shape[axis] = self.pick(&SIZES);
         let (op, shape) = match self.below(3) {
-            0 => (Composite::GatherElements { axis }, shape),
-            1 => (Composite::Gather { axis }, vec![2, shape[axis]]),
+            0 => (Indexing::GatherElements { axis }, shape),
+            1 => (Indexing::Gather { axis }, vec![2, shape[axis]]),
             _ => {
                 let all = self.b().iota(rows)?;
                 let backwards = self.b().view(all, ViewOp::Reverse(vec![0]))?;
-                return self.b().op(Composite::Gather { axis }, &[x, backwards]);
+                return self.b().op(Indexing::Gather { axis }, &[x, backwards]);
             }
         };
         let indices = self.leaf(&TensorType::new(DType::I32, shape), 0, rows);

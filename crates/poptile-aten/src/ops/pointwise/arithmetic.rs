@@ -6,10 +6,10 @@ use poptile_ir::BinaryOp::{
 };
 use poptile_ir::{Builder, UnaryOp};
 
-use super::promotion::{Operand, floating, one_step, result_type, unify, widened};
-use super::{Args, Entry, op};
+use crate::ops::promotion::{Operand, floating, one_step, result_type, unify, widened};
+use crate::ops::{Args, Entry, op};
 
-pub(super) const OPS: &[Entry] = &[
+pub(crate) const OPS: &[Entry] = &[
     op("add(Operand self, Operand other, Scalar alpha=1)", |b, a| scaled(b, a, Add, a.pair()?)),
     op("sub(Operand self, Operand other, Scalar alpha=1)", |b, a| scaled(b, a, Sub, a.pair()?)),
     op("rsub(Operand self, Operand other, Scalar alpha=1)", |b, a| {
@@ -54,7 +54,7 @@ pub(super) const OPS: &[Entry] = &[
 ];
 
 /// An op on the operands as their common dtype holds them.
-pub(super) fn exact(b: &mut Builder, a: &Args, op: BinaryOp) -> Result<ValueId> {
+pub(crate) fn exact(b: &mut Builder, a: &Args, op: BinaryOp) -> Result<ValueId> {
     let [x, y] = unify(b, a.pair()?)?;
     b.binary(op, x, y)
 }
@@ -135,7 +135,7 @@ fn has_other_sign(b: &mut Builder, rest: ValueId, y: ValueId) -> Result<ValueId>
 }
 
 /// PyTorch works out the common exponents with products and roots.
-pub(super) fn power(b: &mut Builder, base: Operand, exponent: Operand) -> Result<ValueId> {
+pub(crate) fn power(b: &mut Builder, base: Operand, exponent: Operand) -> Result<ValueId> {
     let dtype = result_type(b, &[base, exponent])?;
     let Operand::Number(number) = exponent else {
         let [x, y] = unify(b, [base, exponent])?;
@@ -162,7 +162,7 @@ fn clamp_both(b: &mut Builder, a: &Args) -> Result<ValueId> {
     clamp(b, a.this()?, [a.optional_operand("min")?, a.optional_operand("max")?])
 }
 
-pub(super) fn clamp(b: &mut Builder, x: ValueId, bounds: [Option<Operand>; 2]) -> Result<ValueId> {
+pub(crate) fn clamp(b: &mut Builder, x: ValueId, bounds: [Option<Operand>; 2]) -> Result<ValueId> {
     let operands: Vec<_> = bounds.into_iter().flatten().chain([Operand::Tensor(x)]).collect();
     ensure!(operands.len() > 1, "`min` or `max` must be given");
     let dtype = result_type(b, &operands)?;

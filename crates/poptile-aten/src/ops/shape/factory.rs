@@ -4,12 +4,12 @@ use poptile_graph::{DType, Result, Scalar, TensorType, ValueId, ensure};
 use poptile_ir::BinaryOp::{Add, Equal, Mul};
 use poptile_ir::Builder;
 
-use super::Aliasing::{AnyLayout, Constant, RowMajor};
 use super::assembly::diagonal_mask;
-use super::promotion::{DEFAULT_FLOAT, check_range, dtype_of};
-use super::{Args, Entry, op};
+use crate::ops::Aliasing::{AnyLayout, Constant, RowMajor};
+use crate::ops::promotion::{DEFAULT_FLOAT, check_range, dtype_of};
+use crate::ops::{Args, Entry, op};
 
-pub(super) const OPS: &[Entry] = &[
+pub(crate) const OPS: &[Entry] = &[
     // Not an op of PyTorch: it stands for a small tensor that the model closes over.
     op("constant(Literal value)", |b, a| b.constant(a.get("value")?)).with(Constant),
     op("scalar_tensor(Scalar s, *, TensorOptions)", |b, a| {

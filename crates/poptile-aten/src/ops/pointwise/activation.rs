@@ -1,42 +1,43 @@
 //! Activation functions, and dropout as it is in eval mode.
 
 use poptile_graph::{Range, Result, Scalar, ValueId, ensure, invalid};
-use poptile_ir::{BinaryOp, Builder, Composite};
+use poptile_ir::composite::Activation;
+use poptile_ir::{BinaryOp, Builder};
 
-use super::Aliasing::View;
 use super::arithmetic::clamp;
-use super::promotion::{Operand, widened};
-use super::{Args, Entry, in_training_mode, op};
+use crate::ops::Aliasing::View;
+use crate::ops::promotion::{Operand, widened};
+use crate::ops::{Args, Entry, in_training_mode, op};
 
 /// From Klambauer et al., "Self-Normalizing Neural Networks".
 const SELU_ALPHA: f64 = 1.673_263_242_354_377_2;
 const SELU_SCALE: f64 = 1.050_700_987_355_480_5;
 
-pub(super) const OPS: &[Entry] = &[
-    op("relu(Tensor self)", |b, a| b.op(Composite::Relu, &[a.this()?])),
+pub(crate) const OPS: &[Entry] = &[
+    op("relu(Tensor self)", |b, a| b.op(Activation::Relu, &[a.this()?])),
     op("relu6(Tensor self)", |b, a| hardtanh(b, a.this()?, [0.into(), 6.into()])),
     op("hardtanh(Tensor self, Scalar min_val=-1, Scalar max_val=1)", |b, a| {
         hardtanh(b, a.this()?, [a.get("min_val")?, a.get("max_val")?])
     }),
     op("leaky_relu(Tensor self, Scalar negative_slope=0.01)", |b, a| {
-        b.op(Composite::LeakyRelu { slope: a.real("negative_slope")? }, &[a.this()?])
+        b.op(Activation::LeakyRelu { slope: a.real("negative_slope")? }, &[a.this()?])
     }),
     op("prelu(Tensor self, Tensor weight)", prelu),
     op("sigmoid(Tensor self)", |b, a| {
         let x = super::math::as_float(b, a)?;
-        b.op(Composite::Sigmoid, &[x])
+        b.op(Activation::Sigmoid, &[x])
     }),
-    op("silu(Tensor self)", |b, a| b.op(Composite::Swish, &[a.this()?])),
-    op("mish(Tensor self)", |b, a| b.op(Composite::Mish, &[a.this()?])),
-    op("hardsigmoid(Tensor self)", |b, a| b.op(Composite::HardSigmoid, &[a.this()?])),
-    op("hardswish(Tensor self)", |b, a| b.op(Composite::HardSwish, &[a.this()?])),
+    op("silu(Tensor self)", |b, a| b.op(Activation::Swish, &[a.this()?])),
+    op("mish(Tensor self)", |b, a| b.op(Activation::Mish, &[a.this()?])),
+    op("hardsigmoid(Tensor self)", |b, a| b.op(Activation::HardSigmoid, &[a.this()?])),
+    op("hardswish(Tensor self)", |b, a| b.op(Activation::HardSwish, &[a.this()?])),
     op("gelu(Tensor self, *, str approximate='none')", |b, a| {
         let approximate = match a.get::<String>("approximate")?.as_str() {
             "none" => false,
             "tanh" => true,
             other => return Err(invalid!("there is no approximation `{other}`")),
         };
-        b.op(Composite::Gelu { approximate }, &[a.this()?])
+        b.op(Activation::Gelu { approximate }, &[a.this()?])
     }),
     op("elu(Tensor self, Scalar alpha=1, Scalar scale=1, Scalar input_scale=1)", |b, a| {
         elu(b, a, [a.get("alpha")?, a.get("scale")?, a.get("input_scale")?])
@@ -49,7 +50,7 @@ pub(super) const OPS: &[Entry] = &[
     }),
     op("softplus(Tensor self, Scalar beta=1, Scalar threshold=20)", |b, a| {
         let (beta, threshold) = (a.real("beta")?, a.real("threshold")?);
-        b.op(Composite::Softplus { beta, threshold }, &[a.this()?])
+        b.op(Activation::Softplus { beta, threshold }, &[a.this()?])
     }),
     op("glu(Tensor self, int dim=-1)", glu),
     op("dropout(Tensor input, float p, bool train)", dropout).with(View),
@@ -66,7 +67,7 @@ fn hardtanh(b: &mut Builder, x: ValueId, bounds: [Scalar; 2]) -> Result<ValueId>
 
 fn elu(b: &mut Builder, a: &Args, numbers: [f64; 3]) -> Result<ValueId> {
     let [alpha, scale, input_scale] = numbers.map(Scalar::Float);
-    b.op(Composite::Elu { alpha, scale, input_scale }, &[a.this()?])
+    b.op(Activation::Elu { alpha, scale, input_scale }, &[a.this()?])
 }
 
 fn prelu(b: &mut Builder, a: &Args) -> Result<ValueId> {
@@ -89,7 +90,7 @@ fn glu(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let value = b.slice(x, axis, Range::dense(0, size / 2))?;
     let gate = b.slice(x, axis, Range::dense(size / 2, size / 2))?;
     widened(b, [value, gate].map(Operand::Tensor), b.dtype(x), |b, [value, gate]| {
-        let gate = b.op(Composite::Sigmoid, &[gate])?;
+        let gate = b.op(Activation::Sigmoid, &[gate])?;
         b.mul(value, gate)
     })
 }

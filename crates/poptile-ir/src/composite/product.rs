@@ -1,10 +1,22 @@
-//! Matrix products, convolutions and attention. A bias is added before the result is rounded.
+//! Matrix products and attention. A bias is added before the result is rounded.
 
 use poptile_graph::{Result, Scalar, TensorType, ValueId, broadcast_shapes, ensure};
 
-use super::per_channel;
 use crate::BinaryOp::{Equal, Max, Mul};
-use crate::{Builder, CoreOp, Pads, ReduceOp, UnaryOp};
+use crate::{Builder, CoreOp, ReduceOp, UnaryOp};
+
+composites! {
+    /// A matrix product, or attention.
+    Product:
+
+    /// NumPy's `matmul`: batch axes broadcast, and a vector counts as one row or column.
+    MatMul, 2..=2, Own => matmul;
+    /// `(x[..., k], weight[n, k], [bias])`: `x · weightᵀ + bias`.
+    Linear, 2..=3, Own => linear;
+    /// `(query, key, value, [mask])`: `softmax(scale · query · keyᵀ + mask) · value`. The mask is
+    /// a float. A row that it hides whole gives zeros, as in PyTorch.
+    Attention { scale: Scalar }, 3..=4, Float => attention;
+}
 
 /// NumPy's `matmul`, in the accumulator type.
 fn product(b: &mut Builder, left: ValueId, right: ValueId) -> Result<ValueId> {
@@ -33,7 +45,12 @@ fn product(b: &mut Builder, left: ValueId, right: ValueId) -> Result<ValueId> {
 }
 
 /// Adds a bias to sums in the accumulator type, and rounds to the dtype of `like`.
-fn finish(b: &mut Builder, sums: ValueId, bias: Option<ValueId>, like: ValueId) -> Result<ValueId> {
+pub(super) fn finish(
+    b: &mut Builder,
+    sums: ValueId,
+    bias: Option<ValueId>,
+    like: ValueId,
+) -> Result<ValueId> {
     let mut result = sums;
     if let Some(bias) = bias {
         ensure!(
@@ -49,12 +66,12 @@ fn finish(b: &mut Builder, sums: ValueId, bias: Option<ValueId>, like: ValueId) 
     b.cast(result, b.dtype(like))
 }
 
-pub(super) fn matmul(b: &mut Builder, x: &[ValueId]) -> Result<ValueId> {
+fn matmul(b: &mut Builder, x: &[ValueId]) -> Result<ValueId> {
     let sums = product(b, x[0], x[1])?;
     finish(b, sums, None, x[0])
 }
 
-pub(super) fn linear(b: &mut Builder, x: &[ValueId]) -> Result<ValueId> {
+fn linear(b: &mut Builder, x: &[ValueId]) -> Result<ValueId> {
     let rank = b.ty(x[1]).rank();
     ensure!(rank <= 2, "the weight is {}, but must be a matrix", b.ty(x[1]));
     let weight = if rank == 2 { b.transpose(x[1], &[1, 0])? } else { x[1] };
@@ -62,20 +79,7 @@ pub(super) fn linear(b: &mut Builder, x: &[ValueId]) -> Result<ValueId> {
     finish(b, sums, x.get(2).copied(), x[0])
 }
 
-pub(super) fn conv(
-    b: &mut Builder,
-    x: &[ValueId],
-    strides: Vec<usize>,
-    dilations: Vec<usize>,
-    pads: Pads,
-    groups: usize,
-) -> Result<ValueId> {
-    let sums = b.op(CoreOp::Convolve { strides, dilations, pads, groups }, &x[..2])?;
-    let bias = x.get(2).map(|&bias| per_channel(b, bias, sums)).transpose()?;
-    finish(b, sums, bias, x[0])
-}
-
-pub(super) fn attention(b: &mut Builder, x: &[ValueId], scale: Scalar) -> Result<ValueId> {
+fn attention(b: &mut Builder, x: &[ValueId], scale: Scalar) -> Result<ValueId> {
     let (query, key, value) = (x[0], x[1], x[2]);
     ensure!(x[..3].iter().all(|&v| b.ty(v).rank() >= 2), "query, key and value must be matrices");
     let rank = b.ty(key).rank();

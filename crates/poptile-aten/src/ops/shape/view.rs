@@ -5,19 +5,20 @@
 
 use poptile_graph::text::join;
 use poptile_graph::{Range, Result, TensorType, ValueId, ensure, invalid};
-use poptile_ir::{Builder, Composite};
+use poptile_ir::Builder;
+use poptile_ir::composite::Activation;
 
-use super::Aliasing::{Contiguous, Reshape, View};
-use super::arguments::wrap_index;
-use super::{Args, Entry, many, op};
+use crate::ops::Aliasing::{Contiguous, Reshape, View};
+use crate::ops::arguments::wrap_index;
+use crate::ops::{Args, Entry, many, op};
 
 /// How many tensors one op may return.
 const MAX_PIECES: usize = 1 << 16;
 
-pub(super) const OPS: &[Entry] = &[
+pub(crate) const OPS: &[Entry] = &[
     op("alias(Tensor self)", |_, a| a.this()).with(View),
     op("detach(Tensor self)", |b, a| match a.this()? {
-        x if b.dtype(x).is_float() => b.op(Composite::StopGradient, &[x]),
+        x if b.dtype(x).is_float() => b.op(Activation::StopGradient, &[x]),
         x => Ok(x),
     })
     .with(View),
@@ -109,14 +110,14 @@ pub(super) const OPS: &[Entry] = &[
 ];
 
 /// The axis `dim` of the first argument, and its size.
-pub(super) fn along(b: &Builder, a: &Args) -> Result<(usize, usize)> {
+pub(crate) fn along(b: &Builder, a: &Args) -> Result<(usize, usize)> {
     let ty = b.ty(a.this()?);
     let axis = a.axis("dim", ty.rank())?;
     Ok((axis, ty.shape[axis]))
 }
 
 /// The axis `dim`, and the range on it of the Python slice `start:end:step`.
-pub(super) fn sliced(b: &Builder, a: &Args) -> Result<(usize, Range)> {
+pub(crate) fn sliced(b: &Builder, a: &Args) -> Result<(usize, Range)> {
     let ((axis, size), step) = (along(b, a)?, a.get::<usize>("step")?);
     ensure!(step > 0, "the step must be positive");
     let bound = |name, default| {
@@ -132,13 +133,13 @@ pub(super) fn sliced(b: &Builder, a: &Args) -> Result<(usize, Range)> {
 }
 
 /// The axis `dim`, and the position `index` on it.
-pub(super) fn selected(b: &Builder, a: &Args) -> Result<(usize, usize)> {
+pub(crate) fn selected(b: &Builder, a: &Args) -> Result<(usize, usize)> {
     let ((axis, size), index) = (along(b, a)?, a.get("index")?);
     let out_of_range = || invalid!("index {index} is out of range for an axis of size {size}");
     Ok((axis, wrap_index(index, size).ok_or_else(out_of_range)?))
 }
 
-pub(super) fn unsqueeze(b: &mut Builder, x: ValueId, axis: usize) -> Result<ValueId> {
+pub(crate) fn unsqueeze(b: &mut Builder, x: ValueId, axis: usize) -> Result<ValueId> {
     let mut shape = b.shape(x);
     ensure!(axis <= shape.len(), "{} cannot get an axis {axis}", b.ty(x));
     shape.insert(axis, 1);

@@ -3,13 +3,13 @@
 use poptile_graph::{Range, Result, Scalar, ValueId, ViewOp, ensure, unsupported};
 use poptile_ir::{BinaryOp, Builder, CoreOp, Pads};
 
-use super::Aliasing::{AnyLayout, RowMajor};
-use super::arguments::wrap_axis;
-use super::promotion::{check_range, promote};
 use super::view::{selected, sliced, unsqueeze};
-use super::{Args, Entry, op};
+use crate::ops::Aliasing::{AnyLayout, RowMajor};
+use crate::ops::arguments::wrap_axis;
+use crate::ops::promotion::{check_range, promote};
+use crate::ops::{Args, Entry, op};
 
-pub(super) const OPS: &[Entry] = &[
+pub(crate) const OPS: &[Entry] = &[
     op("cat(Tensor[] tensors, int dim=0)", cat),
     op("concat(Tensor[] tensors, int dim=0)", cat),
     op("stack(Tensor[] tensors, int dim=0)", |b, a| {
@@ -55,7 +55,7 @@ pub(super) const OPS: &[Entry] = &[
 ];
 
 /// A matrix of truth values: `(column - row) op diagonal`.
-pub(super) fn diagonal_mask(
+pub(crate) fn diagonal_mask(
     b: &mut Builder,
     [rows, columns]: [usize; 2],
     op: BinaryOp,

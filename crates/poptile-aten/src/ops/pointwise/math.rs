@@ -7,12 +7,13 @@ use poptile_ir::UnaryOp::{
     self, Abs, Ceil, Cos, Erf, Erfc, Exp, Expm1, Floor, Log, Log1p, Neg, Round, Sign, Sin, Sqrt,
     Tanh, Trunc,
 };
-use poptile_ir::{BinaryOp, Builder, Composite};
+use poptile_ir::composite::Activation;
+use poptile_ir::{BinaryOp, Builder};
 
-use super::promotion::{floating, widened};
-use super::{Args, Entry, op};
+use crate::ops::promotion::{floating, widened};
+use crate::ops::{Args, Entry, op};
 
-pub(super) const OPS: &[Entry] = &[
+pub(crate) const OPS: &[Entry] = &[
     op("neg(Tensor self)", |b, a| b.unary(Neg, a.this()?)),
     op("abs(Tensor self)", |b, a| b.unary(Abs, a.this()?)),
     op("sign(Tensor self)", |b, a| match a.this()? {
@@ -38,7 +39,7 @@ pub(super) const OPS: &[Entry] = &[
     op("erfc(Tensor self)", |b, a| real(b, a, Erfc)),
     op("rsqrt(Tensor self)", |b, a| {
         let x = as_float(b, a)?;
-        b.op(Composite::Rsqrt, &[x])
+        b.op(Activation::Rsqrt, &[x])
     }),
     op("reciprocal(Tensor self)", |b, a| {
         let x = as_float(b, a)?;
@@ -47,12 +48,12 @@ pub(super) const OPS: &[Entry] = &[
 ];
 
 /// The first argument, in the default float dtype unless it is a float.
-pub(super) fn as_float(b: &mut Builder, a: &Args) -> Result<ValueId> {
+pub(crate) fn as_float(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let x = a.this()?;
     b.cast(x, floating(b.dtype(x)))
 }
 
-pub(super) fn reciprocal(b: &mut Builder, x: ValueId) -> Result<ValueId> {
+pub(crate) fn reciprocal(b: &mut Builder, x: ValueId) -> Result<ValueId> {
     let one = b.scalar(1, b.dtype(x))?;
     b.div(one, x)
 }

@@ -7,10 +7,10 @@ use poptile_ir::BinaryOp::{
 use poptile_ir::{Builder, UnaryOp};
 
 use super::arithmetic::exact;
-use super::promotion::result_type;
-use super::{Aliasing, Args, Entry, op};
+use crate::ops::promotion::result_type;
+use crate::ops::{Aliasing, Args, Entry, op};
 
-pub(super) const OPS: &[Entry] = &[
+pub(crate) const OPS: &[Entry] = &[
     op("eq(Operand self, Operand other)", |b, a| exact(b, a, Equal)),
     op("ne(Operand self, Operand other)", |b, a| exact(b, a, NotEqual)),
     op("lt(Operand self, Operand other)", |b, a| exact(b, a, Less)),

@@ -3,10 +3,10 @@
 use poptile_graph::{DType, Result, ValueId, ensure};
 use poptile_ir::Builder;
 
-use super::Aliasing::Convert;
-use super::{Args, Entry, op};
+use crate::ops::Aliasing::Convert;
+use crate::ops::{Args, Entry, op};
 
-pub(super) const OPS: &[Entry] = &[
+pub(crate) const OPS: &[Entry] = &[
     op(
         "to(Tensor self, ScalarType dtype, bool ~non_blocking, bool copy=False, \
          MemoryFormat? memory_format=None)",

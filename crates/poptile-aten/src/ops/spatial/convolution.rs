@@ -1,10 +1,11 @@
 //! Convolutions of one to three spatial axes.
 
 use poptile_graph::{Result, ValueId, ensure, invalid, unsupported};
-use poptile_ir::{Builder, Composite, Pads};
+use poptile_ir::composite::Convolution;
+use poptile_ir::{Builder, Pads};
 
-use super::view::unsqueeze;
-use super::{Args, Entry, op};
+use crate::ops::shape::view::unsqueeze;
+use crate::ops::{Args, Entry, op};
 
 /// An op whose `padding` is of this type and default, and whose other sizes are of this one.
 macro_rules! conv {
@@ -25,7 +26,7 @@ macro_rules! conv {
     };
 }
 
-pub(super) const OPS: &[Entry] = &[
+pub(crate) const OPS: &[Entry] = &[
     conv!("conv1d", "int[1] padding=0", "int[1]", padded_by_size),
     conv!("conv2d", "int[2] padding=0", "int[2]", padded_by_size),
     conv!("conv3d", "int[3] padding=0", "int[3]", padded_by_size),
@@ -91,6 +92,6 @@ fn convolve(b: &mut Builder, a: &Args, pads: Pads) -> Result<ValueId> {
     let operands: Vec<_> =
         [batch, a.tensor("weight")?].into_iter().chain(a.optional("bias")?).collect();
     let result =
-        b.op(Composite::Conv { strides, dilations, pads, groups: a.get("groups")? }, &operands)?;
+        b.op(Convolution::Conv { strides, dilations, pads, groups: a.get("groups")? }, &operands)?;
     if is_batched { Ok(result) } else { b.reshape(result, &b.shape(result)[1..]) }
 }

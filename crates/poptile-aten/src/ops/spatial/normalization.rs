@@ -1,29 +1,30 @@
 //! Softmax and the normalization layers.
 
 use poptile_graph::{DType, Dims, Result, TensorType, ValueId, ensure};
-use poptile_ir::{BinaryOp, Builder, Composite, ReduceOp, UnaryOp};
+use poptile_ir::composite::{Activation, Normalization, Reduction};
+use poptile_ir::{BinaryOp, Builder, ReduceOp, UnaryOp};
 
-use super::Aliasing::{AnyLayout, RowMajor};
-use super::promotion::Operand;
-use super::view::unsqueeze;
-use super::{Args, Entry, in_training_mode, many, op};
+use crate::ops::Aliasing::{AnyLayout, RowMajor};
+use crate::ops::promotion::Operand;
+use crate::ops::shape::view::unsqueeze;
+use crate::ops::{Args, Entry, in_training_mode, many, op};
 
-pub(super) const OPS: &[Entry] = &[
+pub(crate) const OPS: &[Entry] = &[
     op("softmax(Tensor self, int dim, ScalarType? dtype=None)", |b, a| {
-        softmax(b, a, a.get("dtype")?, |axis| Composite::Softmax { axis })
+        softmax(b, a, a.get("dtype")?, |axis| Normalization::Softmax { axis })
     })
     .with(RowMajor),
     op("_weight_norm(Tensor v, Tensor g, int dim=0)", weight_norm).with(AnyLayout),
     op("log_softmax(Tensor self, int dim, ScalarType? dtype=None)", |b, a| {
-        softmax(b, a, a.get("dtype")?, |axis| Composite::LogSoftmax { axis })
+        softmax(b, a, a.get("dtype")?, |axis| Normalization::LogSoftmax { axis })
     })
     .with(RowMajor),
     op("_softmax(Tensor self, int dim, bool half_to_float)", |b, a| {
-        softmax(b, a, half_to_float(a)?, |axis| Composite::Softmax { axis })
+        softmax(b, a, half_to_float(a)?, |axis| Normalization::Softmax { axis })
     })
     .with(RowMajor),
     op("_log_softmax(Tensor self, int dim, bool half_to_float)", |b, a| {
-        softmax(b, a, half_to_float(a)?, |axis| Composite::LogSoftmax { axis })
+        softmax(b, a, half_to_float(a)?, |axis| Normalization::LogSoftmax { axis })
     })
     .with(RowMajor),
     op(
@@ -105,7 +106,7 @@ fn softmax(
     b: &mut Builder,
     a: &Args,
     dtype: Option<DType>,
-    op: fn(usize) -> Composite,
+    op: fn(usize) -> Normalization,
 ) -> Result<ValueId> {
     let x = b.cast(a.this()?, dtype.unwrap_or(b.dtype(a.this()?)))?;
     let vector = if b.ty(x).rank() == 0 { unsqueeze(b, x, 0)? } else { x };
@@ -127,7 +128,7 @@ fn by_running_statistics(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let scale = a.optional("weight")?.map_or_else(|| b.full(1, &ty), Ok)?;
     let bias = a.optional("bias")?.map_or_else(|| b.full(0, &ty), Ok)?;
     let epsilon = a.real("eps")?;
-    b.op(Composite::BatchNormalization { epsilon }, &[a.this()?, scale, bias, mean, variance])
+    b.op(Normalization::BatchNormalization { epsilon }, &[a.this()?, scale, bias, mean, variance])
 }
 
 /// With the batch axis moved behind the channels, each channel is a group of one sample.
@@ -141,12 +142,12 @@ fn by_batch_statistics(b: &mut Builder, a: &Args) -> Result<ValueId> {
 
 fn group_norm(b: &mut Builder, a: &Args, x: ValueId, groups: usize) -> Result<ValueId> {
     let operands = with_affine(b, a, x)?;
-    b.op(Composite::GroupNormalization { groups, epsilon: a.real("eps")? }, &operands)
+    b.op(Normalization::GroupNormalization { groups, epsilon: a.real("eps")? }, &operands)
 }
 
 fn layer_norm(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let (axis, operands) = (first_normalized(b, a)?, with_affine(b, a, a.this()?)?);
-    b.op(Composite::LayerNormalization { axis, epsilon: a.real("eps")? }, &operands)
+    b.op(Normalization::LayerNormalization { axis, epsilon: a.real("eps")? }, &operands)
 }
 
 fn rms_norm(b: &mut Builder, a: &Args) -> Result<ValueId> {
@@ -155,9 +156,9 @@ fn rms_norm(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let machine = if dtype == DType::F64 { f64::EPSILON } else { f32::EPSILON.into() };
     let squares = b.mul(x, x)?;
     let axes = (first..b.ty(x).rank()).collect();
-    let mean = b.op(Composite::ReduceMean { axes, keep: true }, &[squares])?;
+    let mean = b.op(Reduction::ReduceMean { axes, keep: true }, &[squares])?;
     let padded = b.with(BinaryOp::Add, mean, a.get::<Option<f64>>("eps")?.unwrap_or(machine))?;
-    let factor = b.op(Composite::Rsqrt, &[padded])?;
+    let factor = b.op(Activation::Rsqrt, &[padded])?;
     let mut result = b.mul(x, factor)?;
     if let Some(weight) = a.optional("weight")? {
         let weight = Operand::Tensor(weight).to(b, b.dtype(x))?;

@@ -2,12 +2,13 @@
 
 use poptile_graph::{DType, Result, ValueId, ensure, unsupported};
 use poptile_ir::BinaryOp::{Add, Less, Mul};
-use poptile_ir::{Builder, Composite};
+use poptile_ir::Builder;
+use poptile_ir::composite::Indexing;
 
-use super::Aliasing::{AnyLayout, RowMajor};
-use super::{Args, Entry, op};
+use crate::ops::Aliasing::{AnyLayout, RowMajor};
+use crate::ops::{Args, Entry, op};
 
-pub(super) const OPS: &[Entry] = &[
+pub(crate) const OPS: &[Entry] = &[
     // The last three arguments bear on the gradient alone.
     op(
         "embedding(Tensor weight, Tensor indices, int padding_idx=-1, \
@@ -16,7 +17,7 @@ pub(super) const OPS: &[Entry] = &[
             let (table, indices) = (a.this()?, a.tensor("indices")?);
             a.get::<i64>("padding_idx").and(a.get::<bool>("scale_grad_by_freq"))?;
             ensure!(b.ty(table).rank() == 2, "the weight is {}, not a matrix", b.ty(table));
-            b.op(Composite::Gather { axis: 0 }, &[table, indices])
+            b.op(Indexing::Gather { axis: 0 }, &[table, indices])
         },
     )
     .with(RowMajor),
@@ -24,14 +25,14 @@ pub(super) const OPS: &[Entry] = &[
         let (x, index) = (at_least_vector(b, a.this()?)?, at_least_vector(b, a.tensor("index")?)?);
         ensure!(b.ty(index).rank() == 1, "the index is {}, not a vector", b.ty(index));
         let picked =
-            b.op(Composite::Gather { axis: a.axis("dim", b.ty(x).rank())? }, &[x, index])?;
+            b.op(Indexing::Gather { axis: a.axis("dim", b.ty(x).rank())? }, &[x, index])?;
         if b.ty(a.this()?).rank() == 0 { b.reshape(picked, &[]) } else { Ok(picked) }
     })
     .with(RowMajor),
     op("gather(Tensor self, int dim, Tensor index, *, bool ~sparse_grad)", |b, a| {
         let (x, index) = (at_least_vector(b, a.this()?)?, at_least_vector(b, a.tensor("index")?)?);
         let axis = a.axis("dim", b.ty(x).rank())?;
-        let picked = b.op(Composite::GatherElements { axis }, &[x, index])?;
+        let picked = b.op(Indexing::GatherElements { axis }, &[x, index])?;
         b.reshape(picked, &b.shape(a.tensor("index")?))
     })
     .with(RowMajor),
@@ -55,7 +56,7 @@ fn index(b: &mut Builder, a: &Args) -> Result<ValueId> {
         if indexed.len() > 1 {
             // Looking each index up in `0..size` checks it, which the joined one cannot do.
             let positions = b.iota(shape[axis])?;
-            position = b.op(Composite::Gather { axis: 0 }, &[positions, position])?;
+            position = b.op(Indexing::Gather { axis: 0 }, &[positions, position])?;
         }
         if let Some(outer) = joined {
             let offset = b.with(Mul, outer, shape[axis] as i64)?;
@@ -72,7 +73,7 @@ fn index(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let mut sizes: Vec<_> = others.iter().map(|&axis| shape[axis]).collect();
     sizes.insert(axis, indexed.iter().map(|&axis| shape[axis]).product());
     let table = b.reshape(table, &sizes)?;
-    b.op(Composite::Gather { axis }, &[table, joined])
+    b.op(Indexing::Gather { axis }, &[table, joined])
 }
 
 /// `indices` in `i64`, with the negative ones counted from the end of an axis of `size`.

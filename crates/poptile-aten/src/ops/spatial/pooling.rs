@@ -1,9 +1,10 @@
 //! Pooling over the last one to three axes.
 
 use poptile_graph::{DType, Dims, Result, TensorType, ValueId, ensure, unsupported};
-use poptile_ir::{Builder, Composite, Pads};
+use poptile_ir::composite::{Pooling, Reduction};
+use poptile_ir::{Builder, Pads};
 
-use super::{Args, Entry, many, op};
+use crate::ops::{Args, Entry, many, op};
 
 /// The schema of a pooling op over this many axes.
 macro_rules! pool {
@@ -15,7 +16,7 @@ macro_rules! pool {
     };
 }
 
-pub(super) const OPS: &[Entry] = &[
+pub(crate) const OPS: &[Entry] = &[
     op(pool!("max_pool1d", 1, "int[1] dilation=1, bool ceil_mode=False"), max::<1>),
     op(pool!("max_pool2d", 2, "int[2] dilation=1, bool ceil_mode=False"), max::<2>),
     op(pool!("max_pool3d", 3, "int[3] dilation=1, bool ceil_mode=False"), max::<3>),
@@ -71,7 +72,7 @@ fn geometry(a: &Args, axes: usize) -> Result<(Vec<usize>, Vec<usize>, Pads)> {
 fn max<const AXES: usize>(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let (window, strides, pads) = geometry(a, AXES)?;
     let (dilations, ceil) = (a.sizes("dilation", AXES)?, a.get("ceil_mode")?);
-    b.op(Composite::MaxPool { window, strides, dilations, pads, ceil }, &[pooled(b, a, AXES)?])
+    b.op(Pooling::MaxPool { window, strides, dilations, pads, ceil }, &[pooled(b, a, AXES)?])
 }
 
 /// Decompositions turn every max pool into this one, and leave the indices unused.
@@ -83,7 +84,7 @@ fn max_with_indices<const AXES: usize>(b: &mut Builder, a: &Args) -> Result<Vec<
 fn average<const AXES: usize>(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let (window, strides, pads) = geometry(a, AXES)?;
     let (ceil, count_pads) = (a.get("ceil_mode")?, a.get("count_include_pad")?);
-    b.op(Composite::AveragePool { window, strides, pads, ceil, count_pads }, &[pooled(b, a, AXES)?])
+    b.op(Pooling::AveragePool { window, strides, pads, ceil, count_pads }, &[pooled(b, a, AXES)?])
 }
 
 fn adaptive<const AXES: usize>(b: &mut Builder, a: &Args) -> Result<ValueId> {
@@ -95,7 +96,7 @@ fn adaptive<const AXES: usize>(b: &mut Builder, a: &Args) -> Result<ValueId> {
     }
     if output.iter().all(|&size| size == 1) {
         return b
-            .op(Composite::ReduceMean { axes: (first..shape.len()).collect(), keep: true }, &[x]);
+            .op(Reduction::ReduceMean { axes: (first..shape.len()).collect(), keep: true }, &[x]);
     }
     let pairs = shape[first..].iter().zip(&output);
     let window = pairs.map(|(&from, &to)| from.checked_div(to).filter(|size| size * to == from));
@@ -104,5 +105,5 @@ fn adaptive<const AXES: usize>(b: &mut Builder, a: &Args) -> Result<ValueId> {
         unsupported!("pooling {from} to {to} needs uneven windows, which are not supported")
     })?;
     let (strides, pads) = (window.clone(), Pads::symmetric(&[0; AXES]));
-    b.op(Composite::AveragePool { window, strides, pads, ceil: false, count_pads: true }, &[x])
+    b.op(Pooling::AveragePool { window, strides, pads, ceil: false, count_pads: true }, &[x])
 }

@@ -2,14 +2,15 @@
 
 use poptile_graph::{DType, Range, Result, Scalar, ValueId, ensure, unsupported};
 use poptile_ir::BinaryOp::{Div, Equal, NotEqual, Or, Sub};
-use poptile_ir::{Builder, Composite, CoreOp, UnaryOp};
+use poptile_ir::composite::Reduction;
+use poptile_ir::{Builder, CoreOp, UnaryOp};
 
-use super::Aliasing::{AnyLayout, RowMajor};
-use super::arithmetic::power;
-use super::promotion::Operand;
-use super::{Args, Entry, many, op};
+use crate::ops::Aliasing::{AnyLayout, RowMajor};
+use crate::ops::pointwise::arithmetic::power;
+use crate::ops::promotion::Operand;
+use crate::ops::{Args, Entry, many, op};
 
-pub(super) const OPS: &[Entry] = &[
+pub(crate) const OPS: &[Entry] = &[
     op(
         "sum(Tensor self, int[1]? dim=None, bool keepdim=False, *, ScalarType? dtype=None)",
         |b, a| {
@@ -34,7 +35,7 @@ pub(super) const OPS: &[Entry] = &[
     op("cumsum(Tensor self, int dim, *, ScalarType? dtype=None)", |b, a| {
         let x = accumulated(b, a)?;
         let axis = a.axis("dim", b.ty(x).rank().max(1))?;
-        if b.ty(x).rank() == 0 { Ok(x) } else { b.op(Composite::CumSum { axis }, &[x]) }
+        if b.ty(x).rank() == 0 { Ok(x) } else { b.op(Reduction::CumSum { axis }, &[x]) }
     })
     .with(RowMajor),
     op(
@@ -110,13 +111,13 @@ fn differences(b: &mut Builder, a: &Args) -> Result<ValueId> {
     Ok(x)
 }
 
-type Reduction = fn(Vec<usize>, bool) -> Composite;
+type Reducer = fn(Vec<usize>, bool) -> Reduction;
 
-const SUM: Reduction = |axes, keep| Composite::ReduceSum { axes, keep };
-const PRODUCT: Reduction = |axes, keep| Composite::ReduceProd { axes, keep };
-const MEAN: Reduction = |axes, keep| Composite::ReduceMean { axes, keep };
-const MAX: Reduction = |axes, keep| Composite::ReduceMax { axes, keep };
-const MIN: Reduction = |axes, keep| Composite::ReduceMin { axes, keep };
+const SUM: Reducer = |axes, keep| Reduction::ReduceSum { axes, keep };
+const PRODUCT: Reducer = |axes, keep| Reduction::ReduceProd { axes, keep };
+const MEAN: Reducer = |axes, keep| Reduction::ReduceMean { axes, keep };
+const MAX: Reducer = |axes, keep| Reduction::ReduceMax { axes, keep };
+const MIN: Reducer = |axes, keep| Reduction::ReduceMin { axes, keep };
 
 /// The axes to reduce, in order, and whether they stay with size 1.
 struct Over {
@@ -147,11 +148,11 @@ impl Over {
         self.axes.iter().map(|&axis| b.ty(x).shape[axis]).product()
     }
 
-    fn apply(&self, b: &mut Builder, reduction: Reduction, x: ValueId) -> Result<ValueId> {
+    fn apply(&self, b: &mut Builder, reduction: Reducer, x: ValueId) -> Result<ValueId> {
         b.op(reduction(self.axes.clone(), self.keep), &[x])
     }
 
-    fn extreme(&self, b: &mut Builder, reduction: Reduction, x: ValueId) -> Result<ValueId> {
+    fn extreme(&self, b: &mut Builder, reduction: Reducer, x: ValueId) -> Result<ValueId> {
         ensure!(self.count(b, x) > 0, "an empty axis of {} has no extreme", b.ty(x));
         self.apply(b, reduction, x)
     }
@@ -170,7 +171,7 @@ fn accumulated(b: &mut Builder, a: &Args) -> Result<ValueId> {
 }
 
 /// The extreme, and the first position that holds it. NaN counts as the extreme.
-fn with_position(b: &mut Builder, a: &Args, reduction: Reduction) -> Result<Vec<ValueId>> {
+fn with_position(b: &mut Builder, a: &Args, reduction: Reducer) -> Result<Vec<ValueId>> {
     let (x, over) = (a.this()?, Over::read(b, a)?);
     let count = over.count(b, x);
     let kept = over.keeping().extreme(b, reduction, x)?;
@@ -189,7 +190,7 @@ fn with_position(b: &mut Builder, a: &Args, reduction: Reduction) -> Result<Vec<
 }
 
 /// `any` and `all` take an empty list of axes literally, and keep `u8` as it is.
-fn truth(b: &mut Builder, a: &Args, reduction: Reduction) -> Result<ValueId> {
+fn truth(b: &mut Builder, a: &Args, reduction: Reducer) -> Result<ValueId> {
     let (x, mut over) = (a.this()?, Over::read(b, a)?);
     if a.get::<Option<Vec<i64>>>("dim")?.is_some_and(|dims| dims.is_empty()) {
         over.axes.clear();

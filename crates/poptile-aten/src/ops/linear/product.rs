@@ -2,22 +2,23 @@
 
 use poptile_graph::{DType, Result, Scalar, ValueId, ensure};
 use poptile_ir::BinaryOp::{LessOrEqual, Mul};
-use poptile_ir::{Builder, Composite};
+use poptile_ir::Builder;
+use poptile_ir::composite::Product;
 
-use super::Aliasing::{AnyLayout, RowMajor};
-use super::assembly::diagonal_mask;
-use super::promotion::{Operand, unify, widened};
-use super::view::unsqueeze;
-use super::{Args, Entry, in_training_mode, op};
+use crate::ops::Aliasing::{AnyLayout, RowMajor};
+use crate::ops::promotion::{Operand, unify, widened};
+use crate::ops::shape::assembly::diagonal_mask;
+use crate::ops::shape::view::unsqueeze;
+use crate::ops::{Args, Entry, in_training_mode, op};
 
-pub(super) const OPS: &[Entry] = &[
+pub(crate) const OPS: &[Entry] = &[
     op("linear(Tensor input, Tensor weight, Tensor? bias=None)", |b, a| {
         let operands = [a.this()?, a.tensor("weight")?].into_iter().chain(a.optional("bias")?);
-        b.op(Composite::Linear, &operands.collect::<Vec<_>>())
+        b.op(Product::Linear, &operands.collect::<Vec<_>>())
     })
     .with(RowMajor),
     op("matmul(Tensor self, Tensor other)", |b, a| {
-        b.op(Composite::MatMul, &[a.this()?, a.tensor("other")?])
+        b.op(Product::MatMul, &[a.this()?, a.tensor("other")?])
     })
     .with(RowMajor),
     op("mm(Tensor self, Tensor mat2)", |b, a| product(b, a, [("self", 2), ("mat2", 2)]))
@@ -63,7 +64,7 @@ fn factors(b: &Builder, a: &Args, names: Factors) -> Result<[ValueId; 2]> {
 }
 
 fn product(b: &mut Builder, a: &Args, names: Factors) -> Result<ValueId> {
-    b.op(Composite::MatMul, &factors(b, a, names)?)
+    b.op(Product::MatMul, &factors(b, a, names)?)
 }
 
 /// `beta · self + alpha · product`. With a `beta` of 0, not even a NaN in `self` counts.
@@ -74,10 +75,10 @@ fn add_product(b: &mut Builder, a: &Args, names: Factors) -> Result<ValueId> {
     if is_plain && b.ty(y).rank() == 2 && dtype != dtype.accumulator() {
         // `Linear` adds the bias before it rounds.
         let weight = b.transpose(y, &[1, 0])?;
-        return b.op(Composite::Linear, &[x, weight, bias]);
+        return b.op(Product::Linear, &[x, weight, bias]);
     }
     ensure!(b.dtype(bias) == dtype, "cannot add {} to a product of {dtype}", b.ty(bias));
-    let product = b.op(Composite::MatMul, &[x, y])?;
+    let product = b.op(Product::MatMul, &[x, y])?;
     let sum = widened(b, [bias, product].map(Operand::Tensor), dtype, |b, [bias, product]| {
         let mut scale = |x, by: Scalar| if by.to_f64() == 1.0 { Ok(x) } else { b.with(Mul, x, by) };
         let product = scale(product, alpha)?;
@@ -117,7 +118,7 @@ fn attention(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let scale = a.get::<Option<f64>>("scale")?;
     let scale = scale.unwrap_or(1.0 / (from_end(b, query, 1) as f64).sqrt()).into();
     b.op(
-        Composite::Attention { scale },
+        Product::Attention { scale },
         &[query, key, value].into_iter().chain(mask).collect::<Vec<_>>(),
     )
 }

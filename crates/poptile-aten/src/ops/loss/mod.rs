@@ -1,0 +1,5 @@
+//! Losses and distances.
+
+use super::Family;
+
+pub(super) const FAMILIES: &[Family] = &[];

@@ -1,0 +1,17 @@
+//! Ops on each element by itself.
+
+pub(super) mod activation;
+pub(super) mod arithmetic;
+pub(super) mod comparison;
+pub(super) mod conversion;
+pub(super) mod math;
+
+use super::Family;
+
+pub(super) const FAMILIES: &[Family] = &[
+    ("arithmetic", arithmetic::OPS),
+    ("mathematical functions", math::OPS),
+    ("comparison and logic", comparison::OPS),
+    ("activation", activation::OPS),
+    ("conversion", conversion::OPS),
+];

@@ -1,0 +1,6 @@
+//! The parts of complex numbers.
+
+composites! {
+    /// The parts of complex numbers.
+    Complex:
+}

@@ -1,0 +1,6 @@
+//! Norms and distances.
+
+composites! {
+    /// Norms and distances.
+    Distance:
+}

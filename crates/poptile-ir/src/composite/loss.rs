@@ -1,0 +1,6 @@
+//! Losses.
+
+composites! {
+    /// Losses.
+    Loss:
+}

@@ -1,0 +1,6 @@
+//! Sorting and selecting by rank.
+
+composites! {
+    /// Sorting and selecting by rank.
+    Ordering:
+}

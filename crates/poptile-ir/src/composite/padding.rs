@@ -1,0 +1,6 @@
+//! Padding with the operand's own elements.
+
+composites! {
+    /// Padding with the operand's own elements.
+    Padding:
+}

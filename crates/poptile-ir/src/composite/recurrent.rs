@@ -1,0 +1,6 @@
+//! Recurrent layers.
+
+composites! {
+    /// Recurrent layers.
+    Recurrent:
+}

@@ -1,0 +1,6 @@
+//! Resizing and sampling between elements.
+
+composites! {
+    /// Resizing and sampling between elements.
+    Resampling:
+}

@@ -1,0 +1,6 @@
+//! Mathematical functions beyond the scalar ops.
+
+composites! {
+    /// Mathematical functions beyond the scalar ops.
+    Special:
+}
