@@ -59,6 +59,7 @@ class Program:
         )
         self.weights = {name: captured.weights[name] for name in self.executable.weights}
         self.host_functions = captured.host_functions
+        self.decomposed = captured.decomposed
         self._rebuild = captured.rebuild
         self._changed_inputs = self.executable.updated_inputs
 

@@ -47,6 +47,9 @@ class Capture:
     rebuild: Callable[[Sequence[Tensor]], object]
     """Puts the graph's outputs into the structure that `forward` returned."""
 
+    decomposed: frozenset[str]
+    """The ops that were recorded through PyTorch's decompositions."""
+
 
 def capture(
     module: nn.Module, call: Callable[[Sequence[Tensor]], object], inputs: Sequence[InputSpec]
@@ -73,4 +76,5 @@ def _capture(
             values = [tracer.value(tensor) for tensor in returned]
         tracer.held.check_writes(tracer.is_written)
         graph = tracer.recorder.finish(values)
-    return Capture(graph, tracer.held.weights, tracer.host_functions, rebuild)
+    decomposed = frozenset(tracer.decomposed)
+    return Capture(graph, tracer.held.weights, tracer.host_functions, rebuild, decomposed)

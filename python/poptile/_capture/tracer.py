@@ -59,6 +59,7 @@ class Tracer:
         self.places = Places(module)
         self.host_functions: dict[str, _native._HostFunction] = {}
         self.has_strided_input = False
+        self.decomposed: set[str] = set()
         # Kept so that it is raised even if the model, or PyTorch, catches it.
         self.failure: Exception | None = None
         # By `id`, with one map for each open region.

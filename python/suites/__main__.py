@@ -1,0 +1,90 @@
+"""Runs PyTorch's suites on the simulator, and prints a table for each."""
+
+from __future__ import annotations
+
+import argparse
+import re
+import sys
+import warnings
+
+import torch
+
+import poptile
+from poptile._capture import decomposition
+from suites import modules, nn_tests, ops, refused, report, workers
+from suites.case import Outcome
+
+_SUITES = {"nn": nn_tests.cases, "modules": modules.cases, "ops": ops.cases}
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"`{text}` is not a positive number")
+    return int(text)
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m suites", description=__doc__)
+    add = parser.add_argument
+    add("suites", nargs="*", metavar="SUITE", help=f"{', '.join(_SUITES)}; by default all")
+    add("--only", type=re.compile, metavar="REGEX", help="the cases with a match in their name")
+    add("--variant", "--dtype", action="append", help="a row of a table, such as f32 or train")
+    add("--sample", type=_positive, metavar="N", help="at most N samples of each case")
+    add("--jobs", type=_positive, default=1, metavar="N", help="how many processes to use")
+    add("--verbose", action="store_true", help="go on after a failure, and print every case")
+    add("--no-decompose", action="store_true", help="refuse the ops that have no Rust rule")
+    listing = parser.add_mutually_exclusive_group().add_argument
+    listing("--check", action="store_true", help="fail if the list of refused cases is stale")
+    listing("--accept", action="store_true", help="rewrite that list")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.suites) - set(_SUITES):
+        parser.error(f"there is no suite `{unknown.pop()}`")
+    if arguments.no_decompose and arguments.accept:
+        parser.error("the list is of the cases that are refused with decompositions")
+    return arguments
+
+
+def main() -> int:
+    arguments = _arguments()
+    warnings.simplefilter("ignore")
+    poptile.setLogLevel("ERR")
+    torch.set_num_threads(1)
+    # Every capture needs it, and the workers would each import it.
+    __import__("torch._dynamo")
+    if arguments.no_decompose:
+        decomposition.OPS.clear()
+
+    known = {c.key: c for suite in arguments.suites or _SUITES for c in _SUITES[suite]()}
+    cases = [
+        case
+        for key, case in known.items()
+        if (arguments.only is None or arguments.only.search(key.name))
+        and (arguments.variant is None or key.variant in arguments.variant)
+    ]
+    if not cases:
+        sys.exit("no case matches")
+
+    is_listed = arguments.check or arguments.accept
+    found = {}
+    for result in workers.run_all(cases, arguments.jobs, arguments.sample, arguments.verbose):
+        found[result.key] = result
+        is_news = result.outcome is Outcome.WRONG or not (
+            is_listed or result.outcome is Outcome.PASS
+        )
+        if is_news or arguments.verbose:
+            print(report.describe(result, arguments.verbose), flush=True)
+    results = [found[case.key] for case in cases]
+    print(report.tables(results))
+
+    stale = []
+    if arguments.accept:
+        refused.accept(results, known)
+    elif arguments.check and not arguments.no_decompose:
+        stale = list(refused.differences(results, known))
+    if stale:
+        print(f"\n{refused.PATH.name} is stale; `--accept` rewrites it:", *stale, sep="\n  ")
+    return int(bool(stale) or any(result.outcome is Outcome.WRONG for result in results))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,111 @@
+"""Judges what the device did against what PyTorch does."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.testing._comparison import default_tolerances
+
+from suites.call import Observed, run_eagerly
+from suites.case import Case, Sample, Tolerance
+
+BY_F64 = "judged against f64"
+BY_DECLARED = "PyTorch's declared tolerance"
+
+
+class Mismatch(Exception):
+    """The device's result is wrong."""
+
+
+class Judge:
+    """Holds PyTorch's result for one sample. Making one raises whatever PyTorch raises."""
+
+    def __init__(self, case: Case, sample: Sample) -> None:
+        self._case, self._sample = case, sample
+        self.expected = run_eagerly(sample)
+        self.allowances: set[str] = set()
+
+    def check(self, observed: Observed) -> None:
+        """Raises `Mismatch` unless results, inputs and weights are all as PyTorch leaves them."""
+        _ensure_same_types(dict(_parts(observed, "")), dict(_parts(self.expected, "")))
+        ours, theirs = self._canonical(observed), self._canonical(self.expected)
+        for path, expected in theirs.items():
+            if isinstance(expected, Tensor):
+                self._check_elements(path, ours[path], expected)
+
+    def _canonical(self, observed: Observed) -> dict[str, Any]:
+        if self._sample.canonical is not None:
+            observed = observed._replace(result=self._sample.canonical(observed.result))
+        return dict(_parts(observed, ""))
+
+    @cached_property
+    def _in_f64(self) -> dict[str, Any]:
+        try:
+            return self._canonical(run_eagerly(self._sample, in_f64=True))
+        except Exception:
+            return {}
+
+    def _check_elements(self, path: str, ours: Tensor, theirs: Tensor) -> None:
+        case = self._case
+        tolerance = case.tolerance or Tolerance(*default_tolerances(theirs))
+        is_right = _is_close(ours, theirs, tolerance)
+        if is_right.all():
+            return
+        if case.may_use_f64 and (theirs.is_floating_point() or theirs.is_complex()):
+            exact = self._in_f64.get(path)
+            if exact is not None and exact.shape == theirs.shape:
+                is_right |= _is_close(ours, exact.to(theirs.dtype), tolerance)
+            if is_right.all():
+                self.allowances.add(BY_F64)
+                return
+        if case.declared_tolerance is not None and theirs.dtype is torch.float32:
+            is_right |= _is_close(ours, theirs, case.declared_tolerance)
+            if is_right.all():
+                self.allowances.add(BY_DECLARED)
+                return
+        wrong = (~is_right).nonzero()
+        at = tuple(wrong[0].tolist())
+        raise Mismatch(
+            f"{path}: {len(wrong)} of {theirs.numel()} elements differ; at {list(at)} it is "
+            f"{ours[at].item()!r}, but PyTorch has {theirs[at].item()!r}"
+        )
+
+
+def _is_close(ours: Tensor, theirs: Tensor, tolerance: Tolerance) -> Tensor:
+    """The test that `torch.testing.assert_close` applies with `equal_nan`."""
+    if theirs.dtype is torch.complex32:
+        ours, theirs = ours.cfloat(), theirs.cfloat()
+    if not (theirs.is_floating_point() or theirs.is_complex()):
+        return ours == theirs
+    return torch.isclose(ours, theirs, *tolerance, equal_nan=True)
+
+
+def _parts(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+    """Each tensor and each other leaf, by its path."""
+    if isinstance(value, Observed):
+        for name, part in value._asdict().items():
+            yield from _parts(part, name)
+    elif isinstance(value, tuple | list | dict):
+        yield path, f"a {type(value).__name__} of {len(value)}"
+        for key, part in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _parts(part, f"{path}[{key}]")
+    else:
+        yield path, value
+
+
+def _ensure_same_types(ours: dict[str, Any], theirs: dict[str, Any]) -> None:
+    def described(value: Any) -> str:
+        if isinstance(value, Tensor):
+            return f"{value.dtype} {list(value.shape)} {value.layout}".removesuffix(
+                " torch.strided"
+            )
+        return value if isinstance(value, str) else repr(value)
+
+    for path in theirs | ours:
+        given, wanted = described(ours.get(path, "absent")), described(theirs.get(path, "absent"))
+        if given != wanted:
+            raise Mismatch(f"{path} is {given}, but PyTorch's is {wanted}")

@@ -1,0 +1,75 @@
+"""Checks a sample through `poptile.inferenceModel`."""
+
+from __future__ import annotations
+
+import re
+import traceback
+from collections.abc import Callable
+
+import poptile
+from suites.call import Observed, instantiate
+from suites.case import Case, Outcome, Sample, Verdict
+from suites.compare import Judge, Mismatch
+
+
+class Refusal(Exception):
+    """Poptile declined the sample, and said why."""
+
+
+def check(case: Case, sample: Sample) -> Verdict:
+    decomposed: set[str] = set()
+
+    def run(judge: Judge, is_finest: bool) -> Observed:
+        call, inputs = instantiate(sample)
+        options = poptile.Options().showCompilationProgressBar(False)
+        model = poptile.inferenceModel(call, options.finestSplit(is_finest).strictMode(is_finest))
+        try:
+            result = model(*inputs)
+        except poptile.Error as error:
+            # The samples are valid, so a failure while running is a fault.
+            if not error.type.startswith("poptorch_"):
+                raise
+            op = re.match(r"aten\.\w+", error.location)
+            raise Refusal(f"{op[0]}: {error.message}" if op else error.message) from None
+        model.copyWeightsToHost()
+        decomposed.update(model._programs[0].decomposed)
+        return call.observed(result, inputs)
+
+    verdict = both_ways(case, sample, run)
+    return Verdict(verdict.outcome, verdict.reason, verdict.allowances, frozenset(decomposed))
+
+
+def both_ways(case: Case, sample: Sample, run: Callable[[Judge, bool], Observed]) -> Verdict:
+    """Judges `run` as a user would call it, and then in strict mode with the finest split."""
+    try:
+        judge = Judge(case, sample)
+    except Exception as error:
+        return Verdict(Outcome.UNRUNNABLE, f"PyTorch fails: {_first_line(error)}")
+    for is_finest in (False, True):
+        way = "with the finest split: " if is_finest else ""
+        try:
+            judge.check(run(judge, is_finest))
+        except Refusal as refusal:
+            is_fault = is_finest or "internal error" in str(refusal)
+            outcome = Outcome.WRONG if is_fault else Outcome.REFUSED
+            return Verdict(outcome, way + _without_places(str(refusal)))
+        except Mismatch as mismatch:
+            return Verdict(Outcome.WRONG, f"{way}{mismatch}")
+        except Exception as error:
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            place = f"{frame.filename.rpartition('/')[2]}:{frame.lineno}"
+            return Verdict(Outcome.WRONG, f"{way}{_first_line(error)} ({place})")
+    return Verdict(Outcome.PASS, allowances=frozenset(judge.allowances))
+
+
+def _first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
+
+
+def _without_places(message: str) -> str:
+    """One line, which stays the same when a source file changes."""
+    lines = message.splitlines()
+    if len(lines) > 1 and lines[0].endswith("ops cannot be compiled:"):
+        del lines[0]
+    lines = [re.sub(r"^(aten\.\w+)( in \S+)?( \(\S+\))?: ", r"\1: ", x.strip()) for x in lines]
+    return "; ".join(dict.fromkeys(lines))
