@@ -146,3 +146,29 @@ impl<T: FromAttribute> FromAttribute for Option<T> {
         }
     }
 }
+
+/// Lets an enum of plain variants be an attribute, which is written as a variant's name in quotes.
+#[macro_export]
+#[doc(hidden)]
+macro_rules! named_attribute {
+    ($name:ident: $($variant:ident),+) => {
+        impl From<$name> for $crate::Attribute {
+            fn from(value: $name) -> Self {
+                match value { $($name::$variant => stringify!($variant),)+ }.to_owned().into()
+            }
+        }
+
+        impl $crate::FromAttribute for $name {
+            fn expected() -> String {
+                format!("one of {}", [$(stringify!($variant)),+].join(", "))
+            }
+
+            fn from_attribute(attribute: &$crate::Attribute) -> Option<Self> {
+                match String::from_attribute(attribute)?.as_str() {
+                    $(stringify!($variant) => Some($name::$variant),)+
+                    _ => None,
+                }
+            }
+        }
+    };
+}

@@ -17,9 +17,22 @@ pub fn vertex(target: &Target, kernel: &Kernel, extents: &[usize], dtype: DType)
         Kernel::Window(_, window) => points * product(&window.sizes) * 3.0 * width,
         Kernel::Contract(window) => contraction(target, window, extents, dtype),
         Kernel::Gather(_) => product(&extents[1..3]) * (19.0 + extents[3] as f64),
+        Kernel::Scatter(..) => {
+            let cleared = product(&extents[1..]) * width;
+            cleared + product(&extents[..2]) * (19.0 + 2.0 * extents[3] as f64)
+        }
+        Kernel::Scan(op) => points * 2.0 * scalar(op.pairwise().into(), dtype),
+        Kernel::Sort => {
+            points * (extents[1] as f64).log2().max(1.0) * scalar(BinaryOp::Less.into(), dtype)
+        }
         Kernel::Iota => points,
     };
     (work.ceil() as u64).saturating_add(target.vertex_start_cycles as u64)
+}
+
+/// The cycles of a vertex that copies `bytes` within its tile.
+pub fn local_copy(target: &Target, bytes: usize) -> u64 {
+    (bytes.div_ceil(8) + target.vertex_start_cycles) as u64
 }
 
 /// The cycles of an exchange, without its sync, whose busiest tile sends or receives `bytes`.

@@ -75,6 +75,13 @@ impl Layout {
         ordered_strides(&self.block(), &self.order)
     }
 
+    /// The layout of a sequence of `count` tensors that each lie in this one.
+    pub fn repeated(&self, count: usize) -> Layout {
+        let cuts = [Cut::whole(count)].into_iter().chain(self.cuts.iter().copied()).collect();
+        let order = [0].into_iter().chain(self.order.iter().map(|axis| axis + 1)).collect();
+        Layout { cuts, order, ..*self }
+    }
+
     /// How many tiles hold each block.
     pub fn copies(&self) -> usize {
         self.tiles / self.cuts.iter().map(|cut| cut.parts).product::<usize>()

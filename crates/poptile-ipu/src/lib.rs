@@ -16,7 +16,7 @@ pub use layout::{Cut, Layout, Split};
 pub use lifetime::{Lifetime, lifetimes};
 pub use profile::{Cycles, Memory, OpProfile, Profile};
 pub use program::{
-    Action, Compute, Contents, Delivery, HostCall, Port, Program, Step, Transfer, Variable,
+    Action, Compute, Contents, Delivery, HostCall, Port, Program, Slot, Step, Transfer, Variable,
     VariableId,
 };
 pub use target::Target;

@@ -13,7 +13,8 @@ pub struct Lifetime {
 
 /// The lifetime of each variable, or `None` for one that is resident or never used.
 ///
-/// A variable from before a loop that is used inside it lives until the loop's `End`.
+/// A variable from before a loop that is used inside it lives until the loop's `End`. A sequence
+/// that a loop fills lives from the loop's start.
 pub fn lifetimes(program: &Program) -> Vec<Option<Lifetime>> {
     let partners = program.partners();
     let mut all: Vec<Option<Lifetime>> = vec![None; program.variables.len()];
@@ -23,6 +24,9 @@ pub fn lifetimes(program: &Program) -> Vec<Option<Lifetime>> {
         loops.pop_if(|(_, end)| *end == position);
         if let Action::Repeat { .. } = step.action {
             loops.push((position, partners[position]));
+        }
+        if let (Action::Put(slot), Some(&(first, last))) = (&step.action, loops.last()) {
+            all[slot.sequence.0].get_or_insert(Lifetime { first, last });
         }
         let used = step.action.reads().into_iter().chain(step.action.writes());
         for id in used.filter(|&id| !program[id].is_resident()) {

@@ -6,7 +6,7 @@ use poptile_graph::text::{Name, Style, join};
 use poptile_graph::{Dims, Mapping, MappingAxis};
 
 use crate::{
-    Action, Compute, Contents, Cut, Delivery, HostCall, Port, Program, Transfer, Variable,
+    Action, Compute, Contents, Cut, Delivery, HostCall, Port, Program, Slot, Transfer, Variable,
     VariableId,
 };
 
@@ -56,6 +56,12 @@ impl Program {
                 Dims(&split.extents),
                 Dims(&split.block),
             ),
+            Action::Take(slot) => {
+                format!("copy {} = {}{place}", self.name(slot.item), self.slot(slot))
+            }
+            Action::Put(slot) => {
+                format!("copy {} = {}{place}", self.slot(slot), self.name(slot.item))
+            }
             Action::StreamIn { input, to, mapping } => {
                 format!(
                     "stream {}",
@@ -78,6 +84,11 @@ impl Program {
 
     fn name(&self, id: VariableId) -> String {
         format!("%{}", Name(&self[id].name))
+    }
+
+    fn slot(&self, slot: &Slot) -> String {
+        let position = if slot.reverse { "last - round" } else { "round" };
+        format!("{}[{position}]", self.name(slot.sequence))
     }
 
     fn host_call(

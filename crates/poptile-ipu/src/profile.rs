@@ -165,6 +165,9 @@ fn step_cycles(program: &Program, action: &Action) -> Cycles {
             let dtype = program[*step.inputs.first().unwrap_or(&step.output)].ty.dtype;
             [cost::vertex(target, &step.kernel, &step.split.block, dtype), 0, 0, 0]
         }
+        Action::Take(slot) | Action::Put(slot) => {
+            [cost::local_copy(target, program[slot.item].bytes_per_tile()), 0, 0, 0]
+        }
         Action::Exchange(deliveries) => {
             [0, cost::exchange(target, busiest_tile(program, deliveries)), sync, 0]
         }

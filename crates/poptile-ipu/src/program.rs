@@ -119,6 +119,10 @@ pub enum Action {
     Exchange(Vec<Delivery>),
     /// Runs one vertex on each tile of a split.
     Compute(Compute),
+    /// Copies this round's item out of a sequence.
+    Take(Slot),
+    /// Copies this round's item into a sequence, which is whole when the loop ends.
+    Put(Slot),
     /// Fills a variable with the next part of the input at this position, rearranged by the
     /// mapping. A port has one part for each time that its stream runs.
     StreamIn { input: usize, to: VariableId, mapping: Mapping },
@@ -170,6 +174,20 @@ pub struct Compute {
     pub output: VariableId,
 }
 
+/// The place in a sequence that the current round of the innermost loop has.
+///
+/// The sequence is laid out as the item is, with one more axis that is outermost and whole on each
+/// tile. So no data leaves its tile, and no exchange depends on the round.
+#[derive(Clone, Copy, Debug)]
+pub struct Slot {
+    /// It has one item for each round.
+    pub sequence: VariableId,
+    /// The other end of the copy.
+    pub item: VariableId,
+    /// Whether the first round has the last place.
+    pub reverse: bool,
+}
+
 /// A call of the host's function of this name. An empty tensor has a type and nothing else.
 #[derive(Clone, Debug)]
 pub struct HostCall {
@@ -189,6 +207,8 @@ impl Action {
                 all.iter().flat_map(|d| &d.transfers).map(|t| t.from).collect()
             }
             Action::Compute(compute) => compute.inputs.clone(),
+            Action::Take(slot) => vec![slot.sequence],
+            Action::Put(slot) => vec![slot.item],
             Action::StreamOut { transfer, .. } => vec![transfer.from],
             Action::HostCall(call) => {
                 call.arguments.iter().filter_map(|(_, t)| Some(t.as_ref()?.from)).collect()
@@ -205,6 +225,8 @@ impl Action {
         match self {
             Action::Exchange(all) => all.iter().map(|delivery| delivery.to).collect(),
             Action::Compute(compute) => vec![compute.output],
+            Action::Take(slot) => vec![slot.item],
+            Action::Put(slot) => vec![slot.sequence],
             Action::StreamIn { to, .. } => vec![*to],
             Action::HostCall(call) => call.results.iter().filter_map(|(_, to)| *to).collect(),
             Action::StreamOut { .. } | Action::Repeat { .. } | Action::If { .. } => Vec::new(),

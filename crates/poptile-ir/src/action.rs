@@ -88,7 +88,11 @@ impl CoreOp {
         };
         Ok(match self {
             _ if result.elements() == 0 => Action::Fill(zero),
-            CoreOp::Reduce { op, .. } | CoreOp::ReduceWindow { op, .. } if is_empty(0) => {
+            CoreOp::Reduce { op, .. }
+            | CoreOp::ReduceWindow { op, .. }
+            | CoreOp::Scatter { op, .. }
+                if is_empty(0) =>
+            {
                 Action::Fill(op.identity(result.dtype))
             }
             CoreOp::Dot | CoreOp::Convolve { .. } if is_empty(0) => Action::Fill(zero),
@@ -127,6 +131,18 @@ impl CoreOp {
                 let result = vec![ViewOp::Reshape(shape())];
                 Action::Compute(Task { combine: ReduceOp::Merge, result, ..task })
             }
+            CoreOp::Scatter { op, rows } => {
+                let extents = [&[operands[0].shape[1]], &result.shape[..]].concat();
+                let task =
+                    Task::new(Kernel::Scatter(*op, *rows), extents, vec![Feed::default(); 2]);
+                Action::Compute(Task {
+                    combine: *op,
+                    result: vec![ViewOp::Reshape(shape())],
+                    ..task
+                })
+            }
+            CoreOp::Scan { op, axis } => along_rows(Kernel::Scan(*op), *axis, result),
+            CoreOp::Sort { axis } => along_rows(Kernel::Sort, *axis, result),
             CoreOp::Iota { .. } => Action::Compute(Task::new(Kernel::Iota, shape(), Vec::new())),
             CoreOp::View(op) => Action::View(op.clone()),
             CoreOp::Concat { axis } => {
@@ -152,6 +168,17 @@ impl CoreOp {
 fn map(program: Arc<MapProgram>, operands: &[&TensorType], result: &TensorType) -> Action {
     let feeds = operands.iter().map(|_| Feed::of([ViewOp::Broadcast(result.shape.clone())]));
     Action::Compute(Task::new(Kernel::Map(program), result.shape.clone(), feeds.collect()))
+}
+
+/// A kernel on the matrix whose rows run along `axis`.
+fn along_rows(kernel: Kernel, axis: usize, ty: &TensorType) -> Action {
+    let mut order: Vec<_> = (0..ty.rank()).collect();
+    order.swap(axis, ty.rank() - 1);
+    let swapped = ViewOp::Reshape(order.iter().map(|&axis| ty.shape[axis]).collect());
+    let matrix = vec![ty.elements() / ty.shape[axis], ty.shape[axis]];
+    let feed = Feed::of([ViewOp::Transpose(order.clone()), ViewOp::Reshape(matrix.clone())]);
+    let result = vec![swapped, ViewOp::Transpose(order)];
+    Action::Compute(Task { result, ..Task::new(kernel, matrix, vec![feed]) })
 }
 
 fn convolve(

@@ -29,6 +29,11 @@ impl<'a> Builder<'a> {
         Builder { graph, location }
     }
 
+    /// Where its nodes come from.
+    pub fn location(&self) -> &Location {
+        &self.location
+    }
+
     /// A value's type.
     pub fn ty(&self, value: ValueId) -> &TensorType {
         self.graph.ty(value)
@@ -97,6 +102,15 @@ impl<'a> Builder<'a> {
         self.op(CoreOp::Iota { size }, &[])
     }
 
+    /// Each position along `axis` in `i64`, shaped to broadcast against `x`.
+    pub fn positions(&mut self, x: ValueId, axis: usize) -> Result<ValueId> {
+        let size = self.size(x, axis)?;
+        let mut shape = vec![1; self.ty(x).rank() - axis];
+        shape[0] = size;
+        let positions = self.iota(size)?;
+        self.reshape(positions, &shape)
+    }
+
     /// A function of each element.
     pub fn unary(&mut self, op: UnaryOp, x: ValueId) -> Result<ValueId> {
         self.op(CoreOp::Elementwise(op.into()), &[x])
@@ -118,6 +132,28 @@ impl<'a> Builder<'a> {
     /// `a` where `condition` is true, or else `b`.
     pub fn select(&mut self, condition: ValueId, a: ValueId, b: ValueId) -> Result<ValueId> {
         self.op(CoreOp::Elementwise(ScalarOp::Where), &[condition, a, b])
+    }
+
+    /// `number` where `condition` is true, or else `x`.
+    pub fn masked(
+        &mut self,
+        x: ValueId,
+        condition: ValueId,
+        number: impl Into<Scalar>,
+    ) -> Result<ValueId> {
+        let number = self.scalar(number, self.dtype(x))?;
+        self.select(condition, number, x)
+    }
+
+    /// `op(number, x)`, with the number in the dtype of `x`.
+    pub fn number_with(
+        &mut self,
+        op: BinaryOp,
+        number: impl Into<Scalar>,
+        x: ValueId,
+    ) -> Result<ValueId> {
+        let number = self.scalar(number, self.dtype(x))?;
+        self.binary(op, number, x)
     }
 
     /// `x` in another dtype.

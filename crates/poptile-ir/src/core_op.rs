@@ -28,6 +28,13 @@ pub enum CoreOp {
     /// Rows of a table `[b,r,c]` at indices `[b,n]`, giving `[b,n,c]`. An index outside `0..r` is
     /// an error at run time.
     Lookup,
+    /// A table `[b,rows,c]` of the identity, with updates `[b,n,c]` combined into its rows at
+    /// indices `[b,n]`. An index outside `0..rows` is an error at run time.
+    Scatter { op: ReduceOp, rows: usize },
+    /// Each element combined with all those before it along `axis`.
+    Scan { op: ReduceOp, axis: usize },
+    /// Sorts `i64` elements along `axis`, least first.
+    Sort { axis: usize },
     /// `0, 1, ..., size - 1` in `i64`.
     Iota { size: usize },
     /// The same elements, read another way.
@@ -76,6 +83,9 @@ impl CoreOp {
             CoreOp::Convolve { .. } => "Convolve",
             CoreOp::ReduceWindow { .. } => "ReduceWindow",
             CoreOp::Lookup => "Lookup",
+            CoreOp::Scatter { .. } => "Scatter",
+            CoreOp::Scan { .. } => "Scan",
+            CoreOp::Sort { .. } => "Sort",
             CoreOp::Iota { .. } => "Iota",
             CoreOp::View(ViewOp::Reshape(_)) => "Reshape",
             CoreOp::View(ViewOp::Transpose(_)) => "Transpose",
@@ -118,6 +128,27 @@ impl CoreOp {
                 (x.dtype, slide(&x.shape, window, pads)?)
             }
             (CoreOp::Lookup, [table, indices]) => (table.dtype, lookup_shape(table, indices)?),
+            (
+                CoreOp::Scatter { op: ReduceOp::Merge, .. }
+                | CoreOp::Scan { op: ReduceOp::Merge, .. },
+                _,
+            ) => {
+                return Err(invalid!("`Merge` serves only to join the parts of a lookup"));
+            }
+            (CoreOp::Scatter { rows, .. }, [updates, indices]) => {
+                let suits = updates.rank() == 3 && updates.shape[..2] == indices.shape;
+                ensure!(suits, "cannot scatter {updates} by {indices}");
+                let table =
+                    TensorType::new(updates.dtype, [updates.shape[0], *rows, updates.shape[2]]);
+                lookup_shape(&table, indices)?;
+                (table.dtype, table.shape)
+            }
+            (CoreOp::Scan { axis, .. } | CoreOp::Sort { axis }, [x]) => {
+                ensure!(*axis < x.rank(), "{x} has no axis {axis}");
+                let suits = x.dtype == DType::I64 || matches!(self, CoreOp::Scan { .. });
+                ensure!(suits, "is not defined for {}", x.dtype);
+                (x.dtype, x.shape.clone())
+            }
             (CoreOp::Iota { size }, []) => (DType::I64, vec![*size]),
             (CoreOp::View(op), [x]) => (x.dtype, op.infer(&x.shape)?),
             (CoreOp::Concat { axis }, [first, ..]) => (first.dtype, joined_shape(operands, *axis)?),
@@ -175,7 +206,7 @@ pub(crate) fn slide(shape: &[usize], window: &Window, pads: &Pads) -> Result<Vec
 fn lookup_shape(table: &TensorType, indices: &TensorType) -> Result<Vec<usize>> {
     match (&table.shape[..], &indices.shape[..]) {
         (&[b, rows, c], &[other, n]) if b == other && indices.dtype.is_integer() => {
-            ensure!(rows > 0 || b * n * c == 0, "cannot index an axis of size 0");
+            ensure!(rows > 0 || [b, n, c].contains(&0), "cannot index an axis of size 0");
             Ok(vec![b, n, c])
         }
         _ => Err(invalid!("cannot index {table} with {indices}")),

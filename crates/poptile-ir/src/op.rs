@@ -8,7 +8,7 @@ use poptile_graph::{
     ensure, invalid,
 };
 
-use crate::{Composite, CoreOp, Graph};
+use crate::{Composite, CoreOp, Graph, Loop};
 
 /// An op of the `ir` and `optimized` stages.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -19,10 +19,8 @@ pub enum Op {
     Core(CoreOp),
     /// An op that expands to core ops.
     Composite(Composite),
-    /// Runs its region `count` times. The region takes all operands, and returns the next values
-    /// of the first few, which are also the results.
-    #[allow(missing_docs)]
-    Repeat { count: usize },
+    /// Runs its region several times.
+    Repeat(Loop),
     /// Runs its first region if the first operand, one `bool`, is true, or else its second. Each
     /// takes the other operands.
     If,
@@ -40,7 +38,7 @@ impl Operation for Op {
             Op::Constant(_) => "Constant",
             Op::Core(op) => op.name(),
             Op::Composite(op) => op.name(),
-            Op::Repeat { .. } => "Repeat",
+            Op::Repeat(_) => "Repeat",
             Op::If => "If",
             Op::VarUpdate => "VarUpdate",
             Op::HostCall { .. } => "HostCall",
@@ -57,12 +55,7 @@ impl Operation for Op {
             (Op::Constant(value), [], []) => Ok(vec![value.ty().clone()]),
             (Op::Core(op), _, []) => Ok(vec![op.infer(operands)?]),
             (Op::Composite(op), _, []) => op.infer(operands),
-            (Op::Repeat { .. }, _, [body]) => {
-                let results = call(body, operands)?;
-                let is_carried = results.iter().eq(operands.iter().copied().take(results.len()));
-                ensure!(is_carried, "the body must return the types of its first inputs");
-                Ok(results)
-            }
+            (Op::Repeat(rounds), _, [body]) => rounds.infer(operands, body),
             (Op::If, [condition, rest @ ..], [then, otherwise]) => {
                 let is_flag = condition.dtype == DType::Bool && condition.elements() == 1;
                 ensure!(is_flag, "the condition is {condition}, but must be one bool");
@@ -89,7 +82,7 @@ impl Operation for Op {
 }
 
 /// The types that `region` returns, if it takes `arguments`.
-fn call(region: &Graph, arguments: &[&TensorType]) -> Result<Vec<TensorType>> {
+pub(crate) fn call(region: &Graph, arguments: &[&TensorType]) -> Result<Vec<TensorType>> {
     let parameters: Vec<_> = region.inputs().iter().map(|input| region.ty(input.value)).collect();
     let (taken, given) = (join(&parameters, ", "), join(arguments, ", "));
     ensure!(parameters == arguments, "a region takes ({taken}), but is given ({given})");

@@ -1,19 +1,19 @@
 //! How each op's attributes are printed and read back.
 
-use poptile_graph::text::{ParseOperation, join};
+use poptile_graph::text::ParseOperation;
 use poptile_graph::{
     Argument, Arguments, Attribute, FromAttribute, Range, Result, ViewOp, ensure, invalid,
 };
 use poptile_kernels::{BinaryOp, ReduceOp, ScalarOp, UnaryOp, Window};
 
-use crate::{Composite, CoreOp, Op, Pads};
+use crate::{Composite, CoreOp, Loop, Op, Pads};
 
 pub(crate) fn arguments(op: &Op, operands: usize) -> Vec<Argument> {
     let attributes = match op {
         Op::Constant(value) => vec![Argument::named("value", value.clone())],
         Op::Core(op) => core_attributes(op),
         Op::Composite(op) => op.attributes(),
-        Op::Repeat { count } => vec![Argument::named("count", *count)],
+        Op::Repeat(rounds) => rounds.attributes(),
         Op::HostCall { function, results } => {
             vec![
                 Argument::named("function", function.clone()),
@@ -27,7 +27,7 @@ pub(crate) fn arguments(op: &Op, operands: usize) -> Vec<Argument> {
 
 fn core_attributes(op: &CoreOp) -> Vec<Argument> {
     let list = |name, values: &Vec<usize>| Argument::named(name, values.clone());
-    let reduction = |op: &ReduceOp| Argument::named("op", op.name().to_owned());
+    let reduction = |op: &ReduceOp| Argument::named("op", *op);
     let padding = |pads: &Pads| Argument::named("pads", pads.clone());
     match op {
         CoreOp::Elementwise(ScalarOp::Cast(to) | ScalarOp::Bitcast(to)) => {
@@ -47,6 +47,8 @@ fn core_attributes(op: &CoreOp) -> Vec<Argument> {
             list("dilations", dilations),
             padding(pads),
         ],
+        CoreOp::Scatter { op, rows } => vec![reduction(op), Argument::named("rows", *rows)],
+        CoreOp::Scan { op, axis } => vec![reduction(op), Argument::named("axis", *axis)],
         CoreOp::Iota { size } => vec![Argument::named("size", *size)],
         CoreOp::View(ViewOp::Reshape(shape) | ViewOp::Broadcast(shape)) => {
             vec![list("shape", shape)]
@@ -60,7 +62,7 @@ fn core_attributes(op: &CoreOp) -> Vec<Argument> {
             fields.extend(ranges.iter().any(|r| r.step != 1).then(|| field("steps", |r| r.step)));
             fields
         }
-        CoreOp::Concat { axis } => vec![Argument::named("axis", *axis)],
+        CoreOp::Concat { axis } | CoreOp::Sort { axis } => vec![Argument::named("axis", *axis)],
         CoreOp::Pad { pads, value } => vec![padding(pads), Argument::named("value", *value)],
     }
 }
@@ -69,7 +71,7 @@ impl ParseOperation for Op {
     fn parse(name: &str, mut arguments: Arguments) -> Result<Op> {
         let op = match name {
             "Constant" => Op::Constant(arguments.take("value")?),
-            "Repeat" => Op::Repeat { count: arguments.take("count")? },
+            "Repeat" => Op::Repeat(Loop::parse(&mut arguments)?),
             "If" => Op::If,
             "HostCall" => Op::HostCall {
                 function: arguments.take("function")?,
@@ -95,7 +97,7 @@ fn parse_core(name: &str, a: &mut Arguments) -> Result<CoreOp> {
     Ok(match name {
         "Cast" => CoreOp::Elementwise(ScalarOp::Cast(a.take("to")?)),
         "Bitcast" => CoreOp::Elementwise(ScalarOp::Bitcast(a.take("to")?)),
-        "Reduce" => CoreOp::Reduce { op: take_reduction(a)?, axes: a.take("axes")? },
+        "Reduce" => CoreOp::Reduce { op: a.take("op")?, axes: a.take("axes")? },
         "Dot" => CoreOp::Dot,
         "Convolve" => CoreOp::Convolve {
             strides: a.take("strides")?,
@@ -104,7 +106,7 @@ fn parse_core(name: &str, a: &mut Arguments) -> Result<CoreOp> {
             groups: a.take("groups")?,
         },
         "ReduceWindow" => CoreOp::ReduceWindow {
-            op: take_reduction(a)?,
+            op: a.take("op")?,
             window: Window {
                 sizes: a.take("window")?,
                 strides: a.take("strides")?,
@@ -113,6 +115,9 @@ fn parse_core(name: &str, a: &mut Arguments) -> Result<CoreOp> {
             pads: a.take("pads")?,
         },
         "Lookup" => CoreOp::Lookup,
+        "Scatter" => CoreOp::Scatter { op: a.take("op")?, rows: a.take("rows")? },
+        "Scan" => CoreOp::Scan { op: a.take("op")?, axis: a.take("axis")? },
+        "Sort" => CoreOp::Sort { axis: a.take("axis")? },
         "Iota" => CoreOp::Iota { size: a.take("size")? },
         "Reshape" => CoreOp::View(ViewOp::Reshape(a.take("shape")?)),
         "Transpose" => CoreOp::View(ViewOp::Transpose(a.take("perm")?)),
@@ -123,13 +128,6 @@ fn parse_core(name: &str, a: &mut Arguments) -> Result<CoreOp> {
         "Pad" => CoreOp::Pad { pads: a.take("pads")?, value: a.take("value")? },
         "UpdateSlice" => CoreOp::UpdateSlice { ranges: take_ranges(a)? },
         _ => return Err(invalid!("the `ir` stage has no such op")),
-    })
-}
-
-fn take_reduction(arguments: &mut Arguments) -> Result<ReduceOp> {
-    let name: String = arguments.take("op")?;
-    ReduceOp::ALL.iter().copied().find(|op| op.name() == name).ok_or_else(|| {
-        invalid!("`op` must be one of {}", join(ReduceOp::ALL.iter().map(|op| op.name()), ", "))
     })
 }
 

@@ -1,4 +1,4 @@
-//! The kernels that need to know where their box lies: row lookup and counting.
+//! Row lookup and counting, which need to know where their box lies.
 
 use poptile_graph::{Error, Result};
 
@@ -44,7 +44,8 @@ impl GatherPlan {
         for (b, n) in (0..batch).flat_map(|b| (0..count).map(move |n| (b, n))) {
             let mut index = [0];
             i64::load(self.indices.dtype, indices, b * by[0] + n * by[1], 1, &mut index);
-            let row = self.check(index[0])?.checked_sub(first_row).filter(|&row| row < rows);
+            let row = checked_row(index[0], self.all_rows)?;
+            let row = row.checked_sub(first_row).filter(|&row| row < rows);
             for c in 0..pieces {
                 let result = &mut out[(b * to[1] + n * to[2] + c * to[3]) * size..][..piece];
                 match row.map(|row| (b * from[0] + row * from[1] + c * from[2]) * size) {
@@ -55,13 +56,14 @@ impl GatherPlan {
         }
         Ok(())
     }
+}
 
-    fn check(&self, index: i64) -> Result<usize> {
-        let rows = self.all_rows;
-        usize::try_from(index).ok().filter(|&row| row < rows).ok_or_else(|| {
-            Error::runtime(format!("index {index} is out of range for an axis of size {rows}"))
-        })
-    }
+/// `index` as a row of a table that has `rows`.
+#[inline(always)]
+pub(crate) fn checked_row(index: i64, rows: usize) -> Result<usize> {
+    usize::try_from(index).ok().filter(|&row| row < rows).ok_or_else(|| {
+        Error::runtime(format!("index {index} is out of range for an axis of size {rows}"))
+    })
 }
 
 pub(crate) fn iota(first: usize, length: usize, output: &mut [u8]) {

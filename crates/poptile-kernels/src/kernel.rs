@@ -10,8 +10,8 @@ use std::sync::Arc;
 use poptile_graph::text::join;
 use poptile_graph::{DType, Dims, Result, Scalar, TensorType, ensure};
 
-use crate::MapProgram;
 use crate::scalar_op::named_enum;
+use crate::{BinaryOp, MapProgram};
 
 /// What a vertex computes.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -33,6 +33,15 @@ pub enum Kernel {
     /// Iterates over `[r, b, n, c]`, reads `table[b, r, c]` and `indices[b, n]`, and writes
     /// `[part of r, b, n, c]`: the row if this part has it, and zero bits otherwise.
     Gather(usize),
+    /// Combines updates into the rows of a table that has this many in all, in index order.
+    ///
+    /// Iterates over `[n, b, r, c]`, reads `updates[b, n, c]` and `indices[b, n]`, and writes
+    /// `[part of n, b, r, c]`, which starts as the identity.
+    Scatter(ReduceOp, usize),
+    /// The running reduction of each row of a matrix. A box must hold whole rows.
+    Scan(ReduceOp),
+    /// Sorts each row of a matrix of `i64`, least first. A box must hold whole rows.
+    Sort,
     /// Counts from 0 in `i64`.
     Iota,
 }
@@ -51,6 +60,8 @@ named_enum! {
     }
 }
 
+poptile_graph::named_attribute!(ReduceOp: Sum, Prod, Max, Min, Merge);
+
 impl ReduceOp {
     /// The result for no elements.
     pub fn identity(self, dtype: DType) -> Scalar {
@@ -59,6 +70,17 @@ impl ReduceOp {
             ReduceOp::Prod => Scalar::Int(1).cast(dtype),
             ReduceOp::Max => Scalar::lowest(dtype),
             ReduceOp::Min => Scalar::highest(dtype),
+        }
+    }
+
+    /// The same for two operands. `Merge` has that for integers alone.
+    pub fn pairwise(self) -> BinaryOp {
+        match self {
+            ReduceOp::Sum => BinaryOp::Add,
+            ReduceOp::Prod => BinaryOp::Mul,
+            ReduceOp::Max => BinaryOp::Max,
+            ReduceOp::Min => BinaryOp::Min,
+            ReduceOp::Merge => BinaryOp::Or,
         }
     }
 }
@@ -151,6 +173,16 @@ pub struct Signature {
 }
 
 impl Kernel {
+    /// The iteration axis on which a vertex is told where its box starts.
+    pub fn origin_axis(&self) -> usize {
+        if let Kernel::Scatter(..) = self { 2 } else { 0 }
+    }
+
+    /// The iteration axis that may not be cut, if there is one.
+    pub fn whole_axis(&self) -> Option<usize> {
+        matches!(self, Kernel::Scan(_) | Kernel::Sort).then_some(1)
+    }
+
     /// The signature over an iteration space of `extents`, or why `inputs` do not suit it.
     pub fn signature(&self, extents: &[usize], inputs: &[&TensorType]) -> Result<Signature> {
         let signature = self.unchecked_signature(extents, inputs)?;
@@ -222,6 +254,18 @@ impl Kernel {
                 let rows = [Axis(1), Axis(0), Axis(3)].into_iter().collect();
                 (vec![rows, [Axis(1), Axis(2)].into_iter().collect()], parted(), table.dtype)
             }
+            (Kernel::Scatter(..), [updates, indices])
+                if rank == 4 && indices.dtype.is_integer() =>
+            {
+                let rows = [Axis(1), Axis(0), Axis(3)].into_iter().collect();
+                (vec![rows, [Axis(1), Axis(0)].into_iter().collect()], parted(), updates.dtype)
+            }
+            (Kernel::Scan(_), [input]) if rank == 2 => {
+                (vec![all().collect()], all().collect(), input.dtype)
+            }
+            (Kernel::Sort, [input]) if rank == 2 && input.dtype == DType::I64 => {
+                (vec![all().collect()], all().collect(), input.dtype)
+            }
             (Kernel::Iota, []) if rank == 1 => (Vec::new(), all().collect(), DType::I64),
             _ => {
                 let (over, inputs) = (Dims(extents), join(inputs, ", "));
@@ -241,6 +285,9 @@ impl fmt::Display for Kernel {
             Kernel::Contract(window) if window.rank() == 0 => f.write_str("matmul"),
             Kernel::Contract(window) => write!(f, "conv<{window}>"),
             Kernel::Gather(_) => f.write_str("gather"),
+            Kernel::Scatter(op, _) => write!(f, "scatter<{}>", op.name()),
+            Kernel::Scan(op) => write!(f, "scan<{}>", op.name()),
+            Kernel::Sort => f.write_str("sort"),
             Kernel::Iota => f.write_str("iota"),
         }
     }

@@ -17,10 +17,12 @@ mod lane;
 mod map;
 mod math;
 mod microkernel;
+mod ordered;
 mod plan;
 mod program;
 mod reduce;
 mod scalar_op;
+mod scatter;
 mod simd;
 
 pub use copy::{copy, fill};

@@ -3,12 +3,14 @@
 use poptile_graph::{DType, Result};
 use pulp::Arch;
 
-use crate::Kernel;
 use crate::contract::ContractPlan;
 use crate::gather::{GatherPlan, iota};
 use crate::lane::Chunk;
 use crate::map::MapPlan;
+use crate::ordered::Rows;
 use crate::reduce::ReducePlan;
+use crate::scatter::ScatterPlan;
+use crate::{Kernel, ReduceOp};
 
 /// How an operand's elements lie in a slice of bytes that starts with the first of them.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -28,6 +30,9 @@ enum Kind {
     Reduce(ReducePlan),
     Contract(ContractPlan),
     Gather(GatherPlan),
+    Scatter(ScatterPlan),
+    Scan(ReduceOp, Rows),
+    Sort(Rows),
     Iota(usize),
 }
 
@@ -47,11 +52,16 @@ impl Plan {
                 Kind::Contract(ContractPlan::new(window, extents, inputs, output))
             }
             Kernel::Gather(rows) => Kind::Gather(GatherPlan::new(*rows, extents, inputs, output)),
+            Kernel::Scatter(op, rows) => {
+                Kind::Scatter(ScatterPlan::new(*op, *rows, extents, inputs, output))
+            }
+            Kernel::Scan(op) => Kind::Scan(*op, Rows::new(extents, &inputs[0], output)),
+            Kernel::Sort => Kind::Sort(Rows::new(extents, &inputs[0], output)),
             Kernel::Iota => Kind::Iota(extents[0]),
         })
     }
 
-    /// Computes one box, which starts at `origin` on the first iteration axis. Each slice must be
+    /// Computes one box, which starts at `origin` on [`Kernel::origin_axis`]. Each slice must be
     /// aligned for its dtype. Only the data can make this fail.
     pub fn run(
         &self,
@@ -63,6 +73,9 @@ impl Plan {
         match &self.0 {
             Kind::Map(plan) => return plan.run(inputs, output, scratch),
             Kind::Gather(plan) => return plan.run(origin, inputs[0], inputs[1], output),
+            Kind::Scatter(plan) => return plan.run(origin, inputs, output, scratch),
+            Kind::Scan(op, rows) => rows.scan(*op, inputs[0], output, scratch),
+            Kind::Sort(rows) => rows.sort(inputs[0], output, scratch),
             Kind::Reduce(plan) => plan.run(inputs[0], output, scratch),
             Kind::Contract(plan) => plan.run(inputs[0], inputs[1], output, scratch),
             Kind::Iota(length) => iota(origin, *length, output),

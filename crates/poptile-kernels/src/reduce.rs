@@ -8,12 +8,29 @@ use poptile_graph::{DType, Scalar};
 
 use crate::access::Access;
 use crate::arithmetic::Arithmetic;
-use crate::lane::{CHUNK, Chunk, GROUP, with_lane};
+use crate::lane::{CHUNK, Chunk, GROUP};
 use crate::{Block, ReduceOp, Scratch, Window, vectorized};
 
 /// How many terms a level of a sum takes before it is added to the next, and how many levels.
 const RADIX: usize = 64;
 const LEVELS: usize = 4;
+
+/// Evaluates `$body` with `$lane` as the lane type of `$dtype`, and `$f` as the reduction on two.
+macro_rules! with_combiner {
+    ($op:expr, $dtype:expr, $lane:ident, $f:ident => $body:expr) => {{
+        use $crate::ReduceOp;
+        use $crate::arithmetic::Arithmetic;
+        use $crate::lane::with_lane;
+        with_lane!($dtype, $lane => match $op {
+            ReduceOp::Sum => { let $f = <$lane as Arithmetic>::add; $body }
+            ReduceOp::Prod => { let $f = <$lane as Arithmetic>::mul; $body }
+            ReduceOp::Max => { let $f = <$lane as Arithmetic>::larger; $body }
+            ReduceOp::Min => { let $f = <$lane as Arithmetic>::smaller; $body }
+            ReduceOp::Merge => { let $f = <$lane as Arithmetic>::or; $body }
+        })
+    }};
+}
+pub(crate) use with_combiner;
 
 pub(crate) struct ReducePlan {
     op: ReduceOp,
@@ -88,13 +105,7 @@ impl ReducePlan {
     }
 
     pub fn run(&self, input: &[u8], output: &mut [u8], scratch: &mut Scratch) {
-        with_lane!(self.output.dtype, L => match self.op {
-            ReduceOp::Sum => self.run_with(L::add, input, output, scratch),
-            ReduceOp::Prod => self.run_with(L::mul, input, output, scratch),
-            ReduceOp::Max => self.run_with(L::larger, input, output, scratch),
-            ReduceOp::Min => self.run_with(L::smaller, input, output, scratch),
-            ReduceOp::Merge => self.run_with(<L as Arithmetic>::or, input, output, scratch),
-        });
+        with_combiner!(self.op, self.output.dtype, L, op => self.run_with::<L>(op, input, output, scratch));
     }
 
     fn run_with<L: Arithmetic>(

@@ -71,14 +71,19 @@ impl Emitter<'_> {
             Kernel::Iota => {
                 self.emit(kernel, self.planner.spread(extents, vec![0], 1), &[0], inputs)?
             }
-            Kernel::Contract(_) | Kernel::Gather(_) => {
-                let parts = self.searched(kernel, extents, inputs)?;
-                self.reduce(combine, &[0], &parts)?
+            Kernel::Scan(op) => self.scan(*op, &inputs[0].value)?,
+            Kernel::Sort => self.sort(&inputs[0].value)?,
+            Kernel::Contract(_) | Kernel::Gather(_) | Kernel::Scatter(..) => {
+                let problem = self.problem(kernel, extents, &inputs);
+                match self.in_slices(&problem, combine, &inputs)? {
+                    Some(result) => result,
+                    None => self.searched(&problem, combine, inputs)?,
+                }
             }
         })
     }
 
-    /// `op` of two values of one type.
+    /// `op` of `a`, and of a value that broadcasts to its type.
     pub fn elementwise(&mut self, op: BinaryOp, a: &Value, b: &Value) -> Result<Value> {
         match CoreOp::Elementwise(op.into()).action(&[&a.ty, &b.ty], &a.ty, &self.location)? {
             poptile_ir::Action::Compute(task) => self.compute(&task, &[a.clone(), b.clone()]),
@@ -158,31 +163,36 @@ impl Emitter<'_> {
         self.viewed(&result, &back)
     }
 
-    /// Runs a kernel on the split that costs least, and gives its partial results.
-    fn searched(
-        &mut self,
-        kernel: &Kernel,
-        extents: &[usize],
-        inputs: Vec<Input>,
-    ) -> Result<Value> {
+    /// What the planner needs to know of a kernel, to search for its split.
+    pub fn problem(&self, kernel: &Kernel, extents: &[usize], inputs: &[Input]) -> Problem {
         let stays =
             |input: &Input| self.hosts.unplaced(&input.value).is_some_and(|v| v.is_resident);
-        let problem = Problem {
+        Problem {
             kernel: kernel.clone(),
             extents: extents.to_vec(),
             inputs: inputs.iter().map(Input::padded_type).collect(),
             are_new_weights: inputs.iter().map(stays).collect(),
-        };
-        let mut split = self.planner.search(&problem)?;
+        }
+    }
+
+    /// Runs a kernel on the split that costs least, and joins its partial results.
+    pub fn searched(
+        &mut self,
+        problem: &Problem,
+        combine: ReduceOp,
+        inputs: Vec<Input>,
+    ) -> Result<Value> {
+        let mut split = self.planner.search(problem)?.split;
         if problem.are_new_weights.contains(&true) {
             split.first_tile = self.hosts.emptiest(split.tiles());
         }
-        self.emit(kernel, split, &[], inputs)
+        let parts = self.emit(&problem.kernel, split, &[], inputs)?;
+        self.reduce(combine, &[0], &parts)
     }
 
     /// One exchange, if any is needed, and one compute step. `order` is that of the operands with
     /// one axis per iteration axis, unless the kernel has its own wish.
-    fn emit(
+    pub fn emit(
         &mut self,
         kernel: &Kernel,
         split: Split,

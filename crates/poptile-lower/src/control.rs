@@ -10,7 +10,7 @@ use poptile_ir::{Action, Graph, Node, Op};
 use crate::emit::Emitter;
 use crate::host::Origin;
 use crate::schedule::schedule;
-use crate::value::{Storage, Value};
+use crate::value::Value;
 
 pub(crate) struct Walker<'a> {
     pub emitter: Emitter<'a>,
@@ -78,16 +78,7 @@ impl Walker<'_> {
             Op::Composite(_) => {
                 Err(Error::internal(format!("{} was not expanded", node.op.name())))
             }
-            Op::Repeat { count: 0 } => Ok(operands[..results.len()].to_vec()),
-            Op::Repeat { count } => {
-                operands.iter().for_each(|operand| emitter.stream_now(operand));
-                let carried = Boundary::new(emitter, &results);
-                carried.assign(emitter, &operands)?;
-                operands.splice(..results.len(), carried.values.clone());
-                emitter.step(Step::Repeat { count: *count });
-                self.close(&node.regions[0], operands, &carried, Step::End)?;
-                Ok(carried.values)
-            }
+            Op::Repeat(rounds) => self.repeat(rounds, &node.regions[0], operands, &results),
             Op::If => {
                 operands.iter().for_each(|operand| emitter.stream_now(operand));
                 let flag = emitter.copy(&operands.remove(0))?;
@@ -149,8 +140,10 @@ impl Boundary {
         let slot = |&ty: &&TensorType| {
             let variable =
                 (ty.elements() > 0).then(|| emitter.spread(ty, (0..ty.rank()).collect()));
-            let empty = || Value { ty: ty.clone(), storage: Storage::Nowhere };
-            (variable, variable.map_or_else(empty, |variable| emitter.whole(variable)))
+            (
+                variable,
+                variable.map_or_else(|| Value::empty(ty), |variable| emitter.whole(variable)),
+            )
         };
         let (variables, values) = types.iter().map(slot).unzip();
         Boundary { variables, values }

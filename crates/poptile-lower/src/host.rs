@@ -51,7 +51,7 @@ impl Hosts {
     /// The value of a tensor from the host.
     pub fn add(&mut self, name: &str, ty: &TensorType, origin: Origin) -> Value {
         if ty.elements() == 0 {
-            return Value { ty: ty.clone(), storage: Storage::Nowhere };
+            return Value::empty(ty);
         }
         self.tensors.push(HostTensor {
             port: Port::new(name, ty.clone()),

@@ -12,8 +12,11 @@ mod compute;
 mod control;
 mod emit;
 mod host;
+mod loops;
+mod ordered;
 mod plan;
 mod schedule;
+mod serial;
 mod value;
 mod wide_window;
 

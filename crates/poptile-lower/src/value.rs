@@ -9,6 +9,13 @@ pub(crate) struct Value {
     pub storage: Storage,
 }
 
+impl Value {
+    /// The value of a type that has no elements.
+    pub fn empty(ty: &TensorType) -> Value {
+        Value { ty: ty.clone(), storage: Storage::Nowhere }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub(crate) enum Storage {
     /// It has no elements.

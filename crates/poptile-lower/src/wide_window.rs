@@ -23,12 +23,8 @@ impl Emitter<'_> {
         inputs: &[Input],
     ) -> Result<Option<Value>> {
         let (window, combine) = match kernel {
-            Kernel::Contract(window) | Kernel::Window(ReduceOp::Sum, window) => {
-                (window, BinaryOp::Add)
-            }
-            Kernel::Window(ReduceOp::Prod, window) => (window, BinaryOp::Mul),
-            Kernel::Window(ReduceOp::Max, window) => (window, BinaryOp::Max),
-            Kernel::Window(ReduceOp::Min, window) => (window, BinaryOp::Min),
+            Kernel::Contract(window) => (window, BinaryOp::Add),
+            Kernel::Window(op, window) if *op != ReduceOp::Merge => (window, op.pairwise()),
             _ => return Ok(None),
         };
         let Input { value, pads, fill } = &inputs[0];

@@ -109,6 +109,21 @@ impl Call<'_> {
             (Action::HostCall(call), Prepared::Copies(receivers)) => {
                 self.call_host(call, receivers)?
             }
+            (action @ (Action::Take(slot) | Action::Put(slot)), _) => {
+                let (sequence, item) = (&program[slot.sequence], &program[slot.item]);
+                let left = *state.rounds.last().expect("the verifier has found it in a loop");
+                let position = if slot.reverse { left - 1 } else { sequence.ty.shape[0] - left };
+                let bytes = item.bytes_per_tile();
+                let mut ends = [sequence.address + position * bytes, item.address];
+                if let Action::Put(_) = action {
+                    ends.reverse();
+                }
+                let [from, to] = ends;
+                for tile in item.layout.tile_range() {
+                    let tile = self.chip.memory.bytes(tile, &(0..from.max(to) + bytes));
+                    tile.copy_within(from..from + bytes, to);
+                }
+            }
             (Action::Repeat { count }, _) => state.rounds.push(*count),
             (Action::If { condition }, _) => {
                 let flag = &program[*condition];

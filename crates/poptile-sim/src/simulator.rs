@@ -29,7 +29,7 @@ pub(crate) enum Prepared {
     /// each result of a host call that is not empty.
     Copies(Vec<Receiver>),
     Compute(Vertices),
-    Control,
+    Nothing,
 }
 
 impl Simulator {
@@ -111,6 +111,7 @@ fn prepare(program: &Program, at: usize, lifetimes: &[Option<Lifetime>], pitch: 
             };
             Prepared::Compute(Vertices::new(program, compute, late))
         }
-        Action::Repeat { .. } | Action::If { .. } | Action::Else | Action::End => Prepared::Control,
+        Action::Take(_) | Action::Put(_) => Prepared::Nothing,
+        Action::Repeat { .. } | Action::If { .. } | Action::Else | Action::End => Prepared::Nothing,
     }
 }

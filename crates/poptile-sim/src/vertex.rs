@@ -21,7 +21,7 @@ pub(crate) struct Vertices {
     ragged: Vec<Digit>,
     /// One for each size of box: bit `i` of the position is set for the last box of `ragged[i]`.
     plans: Vec<Plan>,
-    /// The first iteration axis, and the length of a box on it.
+    /// The kernel's origin axis, and the length of a box on it.
     origin: (Digit, usize),
     inputs: Vec<Input>,
     output: Range<usize>,
@@ -88,7 +88,7 @@ impl Vertices {
             inputs.iter().chain([output]).map(|&id| program[id].bytes_per_tile()).sum();
         let products =
             if let Kernel::Contract(_) = kernel { split.block.iter().product() } else { 0 };
-        let first = cuts.first().copied().unwrap_or(Cut::whole(1));
+        let first = cuts.get(kernel.origin_axis()).copied().unwrap_or(Cut::whole(1));
         Vertices {
             first_tile: split.first_tile,
             tiles: split.tiles(),

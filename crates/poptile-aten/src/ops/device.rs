@@ -3,7 +3,7 @@
 use poptile_graph::{DType, InputKind, Range, Result, ValueId, ensure, invalid};
 use poptile_ir::BinaryOp::{Equal, Max, Min, Mul, NotEqual};
 use poptile_ir::composite::{Activation, Indexing, Product};
-use poptile_ir::{Builder, CoreOp, Graph, Op};
+use poptile_ir::{Builder, CoreOp, Graph, Loop, Op};
 
 use super::Aliasing::{AnyLayout, RowMajor};
 use super::{Args, Entry, many, op};
@@ -14,7 +14,7 @@ pub(crate) const HOST_CALL: &str = "poptile.host_call";
 pub(super) const OPS: &[Entry] = &[
     // The body takes all the operands, and returns the next values of the first few.
     many("poptile.for_loop(Tensor[] operands, int count)", |b, a| {
-        let (op, [body]) = (Op::Repeat { count: a.get("count")? }, a.regions()?);
+        let (op, [body]) = (Op::Repeat(Loop::times(a.get("count")?)), a.regions()?);
         Ok(b.node(op, &a.tensors("operands")?, vec![body.clone()])?.to_vec())
     })
     .with(AnyLayout),

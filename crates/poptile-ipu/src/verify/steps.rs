@@ -6,7 +6,8 @@ use poptile_graph::{DType, Result, TensorType, ensure, invalid};
 use poptile_kernels::Operand;
 
 use crate::{
-    Action, Compute, Contents, Delivery, HostCall, Port, Program, Transfer, Variable, VariableId,
+    Action, Compute, Contents, Delivery, HostCall, Port, Program, Slot, Transfer, Variable,
+    VariableId,
 };
 
 pub(super) fn check(program: &Program) -> Result<()> {
@@ -47,7 +48,8 @@ struct Checker<'a> {
 }
 
 enum Bracket {
-    Loop(usize),
+    /// With its count, and the sequences that it fills.
+    Loop(usize, Vec<VariableId>),
     /// In the first branch, with what was written before it.
     Then(Vec<bool>),
     /// In the second branch, with what was written after the first.
@@ -70,12 +72,14 @@ impl Checker<'_> {
             let Variable { name, contents, .. } = &program[id];
             ensure!(touched.insert(id), "%{name} is written, and used again in the same step");
             ensure!(!matches!(contents, Contents::Constant(..)), "the constant %{name} is written");
-            self.written[id.0] = true;
+            self.written[id.0] |= !matches!(action, Action::Put(_));
         }
 
         match action {
             Action::Exchange(deliveries) => deliveries.iter().try_for_each(|d| self.delivery(d))?,
             Action::Compute(compute) => self.compute(compute)?,
+            Action::Take(slot) => _ = self.slot(slot)?,
+            Action::Put(slot) => self.slot(slot)?.push(slot.sequence),
             Action::StreamIn { input, to, mapping } => {
                 let part = self.part(program.inputs.get(*input), *input)?;
                 super::memory::check_upload(&part, mapping, &program[*to].ty)?;
@@ -97,7 +101,7 @@ impl Checker<'_> {
             }
             Action::Repeat { count } => {
                 ensure!(*count > 0, "a loop never runs");
-                self.open.push(Bracket::Loop(*count));
+                self.open.push(Bracket::Loop(*count, Vec::new()));
             }
             Action::If { condition } => {
                 let ty = &program[*condition].ty;
@@ -111,11 +115,27 @@ impl Checker<'_> {
                 (Action::End, Some(Bracket::Else(first))) => {
                     self.written.iter_mut().zip(first).for_each(|(both, first)| *both &= first);
                 }
-                (Action::End, Some(Bracket::Loop(_))) => {}
+                (Action::End, Some(Bracket::Loop(_, filled))) => {
+                    filled.iter().for_each(|id| self.written[id.0] = true);
+                }
                 _ => return Err(invalid!("it closes nothing")),
             },
         }
         Ok(())
+    }
+
+    /// Checks a slot, and gives the sequences that its loop fills.
+    fn slot(&mut self, slot: &Slot) -> Result<&mut Vec<VariableId>> {
+        let Some(Bracket::Loop(count, filled)) = self.open.last_mut() else {
+            return Err(invalid!("a sequence's item is used outside a loop"));
+        };
+        let (sequence, item) = (&self.program[slot.sequence], &self.program[slot.item]);
+        let suits = sequence.ty
+            == TensorType::new(item.ty.dtype, [&[*count], &item.ty.shape[..]].concat())
+            && sequence.layout == item.layout.repeated(*count)
+            && !sequence.is_resident();
+        ensure!(suits, "%{} is not {count} of %{} on the same tiles", sequence.name, item.name);
+        Ok(filled)
     }
 
     /// The flat type of what the current step streams of a port each time that it runs.
@@ -123,7 +143,7 @@ impl Checker<'_> {
         let Port { name, ty } = port.ok_or_else(|| invalid!("there is no such port"))?;
         ensure!(!std::mem::replace(&mut self.streamed[position], true), "`{name}` has two streams");
         let runs = self.open.iter().try_fold(1, |runs, bracket| match bracket {
-            Bracket::Loop(count) => Ok(count.saturating_mul(runs)),
+            Bracket::Loop(count, _) => Ok(count.saturating_mul(runs)),
             _ => Err(invalid!("`{name}` is streamed within a branch")),
         })?;
         ensure!(ty.elements().is_multiple_of(runs), "`{name}` does not have {runs} equal parts");
@@ -158,6 +178,8 @@ impl Checker<'_> {
         split.check()?;
         let types: Vec<_> = inputs.iter().map(|&id| &self.program[id].ty).collect();
         let signature = kernel.signature(&split.extents, &types)?;
+        let is_whole = kernel.whole_axis().is_none_or(|axis| split.parts()[axis] == 1);
+        ensure!(is_whole, "{kernel} needs whole rows");
         let result = TensorType::new(signature.dtype, split.output_shape(&signature.output));
         ensure!(self.program[*output].ty == result, "{kernel} gives a {result}");
         let is_local = |(operand, id): (&Operand, &VariableId)| {

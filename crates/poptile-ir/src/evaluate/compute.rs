@@ -27,7 +27,8 @@ pub(super) fn run(task: &Task, operands: &[Value], location: &Location) -> Resul
     let mut buffer = Buffer::zeroed(TensorType::new(output.dtype, shape.clone()).bytes())?;
 
     // Slabs are cut along the outermost output axis, so each writes one range of the buffer.
-    let cut = order.iter().find(|&&axis| shape[axis] > 1).map(|&axis| {
+    let outermost = order.iter().find(|&&axis| shape[axis] > 1);
+    let cut = outermost.filter(|&&axis| Some(axis) != kernel.whole_axis()).map(|&axis| {
         let Index::Axis(along) = signature.output.axes[axis] else {
             unreachable!("parts have size 1")
         };
@@ -47,7 +48,7 @@ pub(super) fn run(task: &Task, operands: &[Value], location: &Location) -> Resul
             &inputs[i].data[first * blocks[i].dtype.size()..]
         };
         let slices: Vec<_> = (0..inputs.len()).map(slice).collect();
-        let origin = if along == 0 { start } else { 0 };
+        let origin = if along == kernel.origin_axis() { start } else { 0 };
         Plan::new(kernel, &extents, &blocks, &output).run(
             origin,
             &slices,

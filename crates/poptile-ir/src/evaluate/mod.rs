@@ -7,11 +7,12 @@ mod compute;
 mod value;
 
 use poptile_graph::{
-    HostFunctions, InputKind, Monitor, Operation, Result, Tensor, Weights, ensure, invalid,
+    HostFunctions, InputKind, Monitor, Operation, Range, Result, Scalar, Tensor, ViewOp, Weights,
+    ensure, invalid,
 };
 
 use self::value::Value;
-use crate::{Action, CoreOp, Graph, Node, Op, passes};
+use crate::{Action, CoreOp, Graph, Loop, Node, Op, passes};
 
 /// What one call of a graph gives.
 #[derive(Clone, Debug)]
@@ -101,14 +102,7 @@ impl Evaluator<'_> {
             Op::Constant(tensor) => Ok(vec![tensor.into()]),
             Op::Core(op) => Ok(vec![core(graph, node, op, operands)?]),
             Op::Composite(_) => unreachable!("{} has been expanded", node.op.name()),
-            Op::Repeat { count } => {
-                for _ in 0..*count {
-                    let carried = self.call(&node.regions[0], operands.clone())?;
-                    operands.splice(..carried.len(), carried);
-                }
-                operands.truncate(node.results.len());
-                Ok(operands)
-            }
+            Op::Repeat(rounds) => self.repeat(graph, node, rounds, operands),
             Op::If => {
                 let is_true = operands.remove(0).to_tensor()?.as_bytes() != [0];
                 self.call(&node.regions[usize::from(!is_true)], operands)
@@ -130,6 +124,44 @@ impl Evaluator<'_> {
                 Ok(Vec::new())
             }
         }
+    }
+
+    fn repeat(
+        &mut self,
+        graph: &Graph,
+        node: &Node,
+        rounds: &Loop,
+        mut operands: Vec<Value>,
+    ) -> Result<Vec<Value>> {
+        let sequences = operands.split_off(operands.len() - rounds.scanned);
+        let (carried, stacked) = node.results.split_at(node.results.len() - rounds.stacked);
+        let mut pieces = vec![Vec::new(); stacked.len()];
+        for position in (0..rounds.count).map(|round| rounds.position(round)) {
+            let ranges =
+                |item: &[usize]| [vec![Range::dense(position, 1)], Range::covering(item)].concat();
+            let mut arguments = operands.clone();
+            for sequence in &sequences {
+                let shape = sequence.ty.shape[1..].to_vec();
+                arguments.push(
+                    sequence.viewed(&[ViewOp::Slice(ranges(&shape)), ViewOp::Reshape(shape)])?,
+                );
+            }
+            let mut results = self.call(&node.regions[0], arguments)?;
+            for (item, pieces) in results.split_off(carried.len()).iter().zip(&mut pieces) {
+                let shape = &item.ty.shape;
+                let piece = item.viewed(&[ViewOp::Reshape([&[1], &shape[..]].concat())])?;
+                pieces.push((piece, ranges(shape)));
+            }
+            operands.splice(..carried.len(), results);
+        }
+        operands.truncate(carried.len());
+        for (ty, pieces) in graph.types(stacked).into_iter().zip(&pieces) {
+            operands.push(match ty.elements() {
+                0 => Value::splat(ty, Scalar::Int(0)),
+                _ => Value::assemble(ty, None, pieces.iter().map(|(piece, at)| (piece, &at[..]))),
+            }?);
+        }
+        Ok(operands)
     }
 }
 

@@ -59,6 +59,10 @@ impl Value {
 
     pub fn viewed(&self, ops: &[ViewOp]) -> Result<Value> {
         ops.iter().try_fold(self.clone(), |value, op| {
+            if value.ty.elements() == 0 {
+                let ty = TensorType::new(value.ty.dtype, op.infer(&value.ty.shape)?);
+                return Ok(Value { ty, ..value });
+            }
             let (data, view) = match value.view.apply(op) {
                 Some(view) => (value.data, view),
                 None => {

@@ -18,6 +18,11 @@ pub fn expand(graph: &Graph) -> Result<Graph> {
     }
     let expanded = rewriter.finish()?;
     // An expansion may use simpler composites, but never itself, so this ends.
-    let is_composite = |node: &Node| matches!(node.op, Op::Composite(_));
-    if expanded.nodes().iter().any(is_composite) { expand(&expanded) } else { Ok(expanded) }
+    if has_composite(&expanded) { expand(&expanded) } else { Ok(expanded) }
+}
+
+fn has_composite(graph: &Graph) -> bool {
+    let has =
+        |node: &Node| matches!(node.op, Op::Composite(_)) || node.regions.iter().any(has_composite);
+    graph.nodes().iter().any(has)
 }

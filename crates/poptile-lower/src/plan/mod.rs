@@ -1,6 +1,6 @@
 //! The planner: how each kernel and tensor is cut over the tiles.
 //!
-//! Products and lookups get a search by cost. Other kernels do too little work per byte to repay
+//! Products, lookups and scatters get a search by cost. Other kernels do too little work per byte to repay
 //! one: they stay where their data is, or are spread evenly, with few tiles for small tensors.
 
 mod search;
@@ -11,7 +11,7 @@ use std::collections::HashMap;
 use poptile_graph::{Result, TensorType};
 use poptile_ipu::{Layout, Split, Target};
 
-pub(crate) use self::search::Problem;
+pub(crate) use self::search::{Choice, Problem};
 use crate::Options;
 
 pub(crate) struct Planner<'a> {
@@ -19,7 +19,7 @@ pub(crate) struct Planner<'a> {
     finest: bool,
     /// The fewest elements worth a vertex, which takes about as long to start as they take to add.
     grain: usize,
-    searched: HashMap<Problem, Split>,
+    searched: HashMap<Problem, Choice>,
 }
 
 impl<'a> Planner<'a> {
@@ -30,13 +30,16 @@ impl<'a> Planner<'a> {
     }
 
     /// The split that costs least. Each distinct problem is solved once.
-    pub fn search(&mut self, problem: &Problem) -> Result<Split> {
+    pub fn search(&mut self, problem: &Problem) -> Result<Choice> {
         if !self.searched.contains_key(problem) {
-            let split = match self.finest {
-                true => self.finest(&problem.extents, problem.tile_order(), None),
+            let choice = match self.finest {
+                true => Choice {
+                    split: self.finest(&problem.extents, problem.tile_order(), None),
+                    is_within_budget: true,
+                },
                 false => search::cheapest(self, problem)?,
             };
-            self.searched.insert(problem.clone(), split);
+            self.searched.insert(problem.clone(), choice);
         }
         Ok(self.searched[problem].clone())
     }
@@ -53,6 +56,28 @@ impl<'a> Planner<'a> {
             &order,
             self.tiles_for(extents.iter().product::<usize>().saturating_mul(work)),
         );
+        split
+    }
+
+    /// Into how many pieces to cut each row of a matrix, for a kernel that goes along it.
+    pub fn pieces_of_row(&self, matrix: &TensorType) -> usize {
+        let (rows, length) = (matrix.shape[0], matrix.shape[1]);
+        if self.finest {
+            return (length / 2).clamp(1, 8);
+        }
+        // A merge reads two pieces and writes two.
+        let longest = (self.target.bytes_per_tile / 16 / matrix.dtype.size()).max(2);
+        // More pieces take more rounds to join, so only long rows are cut to use idle tiles.
+        let worthwhile = (length / (4 * self.grain)).min(self.target.tiles / rows).min(64);
+        length.div_ceil(longest).max(worthwhile)
+    }
+
+    /// An even split of a matrix that leaves its rows whole.
+    pub fn whole_rows(&self, extents: &[usize]) -> Split {
+        let tiles =
+            if self.finest { self.target.tiles } else { self.tiles_for(extents.iter().product()) };
+        let mut split = uncut(extents, vec![0, 1]);
+        refine(&mut split, &[0], tiles);
         split
     }
 

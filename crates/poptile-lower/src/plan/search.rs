@@ -1,4 +1,4 @@
-//! The search for the split of a product or a lookup.
+//! The search for the split of a product, a lookup or a scatter.
 //!
 //! A split costs the exchange of its operands, its slowest vertex, and joining its partial results.
 //! Splits whose temporary memory is within a share of the tile come first; if there is none, the
@@ -31,6 +31,14 @@ impl Problem {
     }
 }
 
+/// The split that a search has found.
+#[derive(Clone, Debug)]
+pub(crate) struct Choice {
+    pub split: Split,
+    /// Whether its temporary memory is within the share of a tile that one op should take.
+    pub is_within_budget: bool,
+}
+
 /// Bytes over the memory budget, then cycles, then tiles: less is better in that order.
 type Score = (usize, u64, usize);
 
@@ -46,7 +54,7 @@ struct Search<'a> {
     best: (Score, Vec<usize>),
 }
 
-pub(super) fn cheapest(planner: &Planner, problem: &Problem) -> Result<Split> {
+pub(super) fn cheapest(planner: &Planner, problem: &Problem) -> Result<Choice> {
     let Problem { kernel, extents, inputs, .. } = problem;
     let mut search = Search {
         planner,
@@ -73,12 +81,13 @@ pub(super) fn cheapest(planner: &Planner, problem: &Problem) -> Result<Split> {
             break;
         }
     }
-    Ok(Split {
+    let split = Split {
         first_tile: 0,
         extents: extents.clone(),
         block: search.best.1,
         order: problem.tile_order(),
-    })
+    };
+    Ok(Choice { split, is_within_budget: search.best.0.0 == 0 })
 }
 
 /// The smallest block, in multiples, for each number of parts that one gives.

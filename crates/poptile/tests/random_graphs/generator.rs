@@ -5,7 +5,7 @@ use poptile_graph::{
     DType, InputKind, Location, Range, Result, Scalar, Tensor, TensorType, ValueId, ViewOp, Weights,
 };
 use poptile_ir::composite::{Convolution, Indexing, Pooling, Product, Reduction};
-use poptile_ir::{BinaryOp, Builder, CoreOp, Graph, Op, Pads, ReduceOp, UnaryOp};
+use poptile_ir::{BinaryOp, Builder, CoreOp, Graph, Loop, Op, Pads, ReduceOp, UnaryOp};
 
 const DTYPES: [DType; 8] = [
     DType::F32,
@@ -129,7 +129,10 @@ impl Generator<'_> {
             Self::product,
             Self::window,
             Self::gather,
+            Self::scatter,
+            Self::ordered,
             Self::region,
+            Self::sequence,
         ];
         if let Ok(result) = self.pick(&families)(self, x)
             && self.ty(result).elements() <= MAX_ELEMENTS
@@ -289,6 +292,49 @@ impl Generator<'_> {
         self.b().op(op, &[x, indices])
     }
 
+    fn scatter(&mut self, x: ValueId) -> Result<ValueId> {
+        let shape = self.ty(x).shape;
+        let axis = self.below(shape.len());
+        let count = self.b().size(x, axis)?;
+        let [batch, columns] = [&shape[..axis], &shape[axis + 1..]].map(|s| s.iter().product());
+        let (op, rows) = (self.pick(&[ReduceOp::Sum, ReduceOp::Max]), self.pick(&SIZES));
+        let updates = self.b().reshape(x, &[batch, count, columns])?;
+        let indices = self.leaf(&TensorType::new(DType::I32, [batch, count]), 0, rows);
+        let table = self.b().op(CoreOp::Scatter { op, rows }, &[updates, indices])?;
+        self.exact(table, x, count)
+    }
+
+    /// `result` of combining up to `count` elements of `x`, unless that may have rounded.
+    fn exact(&mut self, result: ValueId, x: ValueId, count: usize) -> Result<ValueId> {
+        let floored = self.b().with(BinaryOp::Max, result, -100)?;
+        if count > 40 && self.ty(x).dtype.size() == 2 { Ok(x) } else { self.bounded(floored) }
+    }
+
+    fn ordered(&mut self, x: ValueId) -> Result<ValueId> {
+        let axis = self.below(self.ty(x).rank());
+        if self.below(2) == 0 {
+            let keys = self.b().cast(x, DType::I64)?;
+            return self.b().op(CoreOp::Sort { axis }, &[keys]);
+        }
+        let (op, count) = (self.pick(&[ReduceOp::Sum, ReduceOp::Min]), self.b().size(x, axis)?);
+        let running = self.b().op(CoreOp::Scan { op, axis }, &[x])?;
+        self.exact(running, x, count)
+    }
+
+    /// A loop along the first axis of `x`.
+    fn sequence(&mut self, x: ValueId) -> Result<ValueId> {
+        let (count, mut item) = (self.b().size(x, 0)?, self.ty(x));
+        if self.depth == 2 || count > 12 {
+            return Ok(x);
+        }
+        item.shape.remove(0);
+        let rounds = Loop { count, scanned: 1, stacked: 1, reverse: self.below(2) == 1 };
+        let (first, body) = (self.operand(&item), self.body(&item));
+        let results = self.b().node(Op::Repeat(rounds), &[first, x], vec![body])?.to_vec();
+        self.values.push(results[0]);
+        Ok(results[1])
+    }
+
     /// A graph from two values of type `ty` to two more. It may swap them, or pass one through.
     fn body(&mut self, ty: &TensorType) -> Graph {
         let outer = (std::mem::take(&mut self.case.graph), std::mem::take(&mut self.values));
@@ -312,7 +358,7 @@ impl Generator<'_> {
         }
         let ty = self.ty(x);
         let (mut operands, mut regions) = (vec![x, self.operand(&ty)], vec![self.body(&ty)]);
-        let mut op = Op::Repeat { count: self.below(4) };
+        let mut op = Op::Repeat(Loop::times(self.below(4)));
         if self.below(2) == 0 {
             op = Op::If;
             operands.insert(0, self.leaf(&TensorType::new(DType::Bool, []), 0, 2));

@@ -1,0 +1,99 @@
+//! Combining updates into the rows that their indices name.
+
+use poptile_graph::Result;
+
+use crate::access::Access;
+use crate::gather::checked_row;
+use crate::lane::{CHUNK, Lane};
+use crate::reduce::with_combiner;
+use crate::{Block, ReduceOp, Scratch};
+
+pub(crate) struct ScatterPlan {
+    op: ReduceOp,
+    /// The rows of the whole table.
+    all_rows: usize,
+    /// Indices, batch, rows and columns of the box.
+    extents: [usize; 4],
+    updates: Block,
+    indices: Block,
+    output: Block,
+    /// All of the output.
+    table: Access,
+}
+
+impl ScatterPlan {
+    pub fn new(
+        op: ReduceOp,
+        all_rows: usize,
+        extents: &[usize],
+        inputs: &[Block],
+        output: &Block,
+    ) -> Self {
+        ScatterPlan {
+            op,
+            all_rows,
+            extents: std::array::from_fn(|axis| extents[axis]),
+            updates: inputs[0].clone(),
+            indices: inputs[1].clone(),
+            output: output.clone(),
+            table: Access::new(output.dtype, (1..4).map(|i| (extents[i], output.strides[i]))),
+        }
+    }
+
+    pub fn run(
+        &self,
+        first_row: usize,
+        inputs: &[&[u8]],
+        out: &mut [u8],
+        scratch: &mut Scratch,
+    ) -> Result<()> {
+        with_combiner!(self.op, self.output.dtype, L, op => {
+            self.run_with::<L>(op, first_row, inputs, out, scratch)
+        })
+    }
+
+    fn run_with<L: Lane>(
+        &self,
+        op: fn(L, L) -> L,
+        first_row: usize,
+        inputs: &[&[u8]],
+        out: &mut [u8],
+        scratch: &mut Scratch,
+    ) -> Result<()> {
+        let ([count, batch, rows, columns], dtype) = (self.extents, self.output.dtype);
+        let (from, by, to) = (&self.updates.strides, &self.indices.strides, &self.output.strides);
+        let [indices, old, new] = scratch.chunks(3) else { unreachable!() };
+        let (old, new) = (old.lanes_mut::<L>(), new.lanes_mut::<L>());
+        old.fill(L::from_scalar(self.op.identity(dtype)));
+        for (start, length) in chunks(self.table.len()) {
+            self.table.store(out, start, &old[..length]);
+        }
+        for (b, (first, length)) in (0..batch).flat_map(|b| chunks(count).map(move |n| (b, n))) {
+            let indices = &mut indices.lanes_mut()[..length];
+            i64::load(self.indices.dtype, inputs[1], b * by[0] + first * by[1], by[1], indices);
+            for (n, &index) in (first..).zip(&*indices) {
+                let row = checked_row(index, self.all_rows)?.wrapping_sub(first_row);
+                for (c, length) in chunks(if row < rows { columns } else { 0 }) {
+                    let (old, new) = (&mut old[..length], &mut new[..length]);
+                    let at = b * to[1] + row * to[2] + c * to[3];
+                    L::load(dtype, out, at, to[3], old);
+                    L::load(
+                        dtype,
+                        inputs[0],
+                        b * from[0] + n * from[1] + c * from[2],
+                        from[2],
+                        new,
+                    );
+                    old.iter_mut().zip(&*new).for_each(|(old, &new)| *old = op(*old, new));
+                    L::store(dtype, out, at, to[3], old);
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The start and the length of each chunk of `0..total`.
+pub(crate) fn chunks(total: usize) -> impl Iterator<Item = (usize, usize)> {
+    (0..total).step_by(CHUNK).map(move |start| (start, CHUNK.min(total - start)))
+}
