@@ -78,14 +78,29 @@ class Recorder:
     def constant(self, data: _Data) -> Value:
         """For small tensors: it is copied, and printed in full. It may not be written to."""
 
+    @staticmethod
+    def has_rule(name: str) -> bool: ...
     def call(
         self,
         name: str,
         arguments: Sequence[tuple[str | None, _Argument]],
         results: Sequence[_Type],
         place: _Place,
+        part_of: str | None = None,
     ) -> list[Value]:
-        """`name` has no overload, as "aten.add_". `results` are PyTorch's, and are checked."""
+        """`name` has no overload, as "aten.add_". `results` are PyTorch's, and are checked.
+
+        `part_of` is the user's op, if this call comes from its decomposition.
+        """
+
+    def call_untyped(
+        self,
+        name: str,
+        arguments: Sequence[tuple[str | None, _Argument]],
+        place: _Place,
+        part_of: str | None,
+    ) -> list[tuple[Value, str, list[int]]]:
+        """Gives each result with the dtype and shape from the op's rule. A refusal is raised."""
 
     def begin_region(self, inputs: Sequence[_Type]) -> list[Value]:
         """Calls go to the region until it ends. They may read any value from outside it."""

@@ -7,14 +7,14 @@ import re
 import sys
 import warnings
 
-import torch
-
 import poptile
+import torch
 from poptile._capture import decomposition
-from suites import modules, nn_tests, ops, refused, report, workers
+
+from suites import files, modules, nn_tests, ops, refused, report, workers
 from suites.case import Outcome
 
-_SUITES = {"nn": nn_tests.cases, "modules": modules.cases, "ops": ops.cases}
+_SUITES = {"nn": nn_tests.cases, "modules": modules.cases, "ops": ops.cases, "files": files.cases}
 
 
 def _positive(text: str) -> int:
@@ -30,12 +30,12 @@ def _arguments() -> argparse.Namespace:
     add("--only", type=re.compile, metavar="REGEX", help="the cases with a match in their name")
     add("--variant", "--dtype", action="append", help="a row of a table, such as f32 or train")
     add("--sample", type=_positive, metavar="N", help="at most N samples of each case")
+    add("--every", type=_positive, default=1, metavar="N", help="only every Nth case")
     add("--jobs", type=_positive, default=1, metavar="N", help="how many processes to use")
     add("--verbose", action="store_true", help="go on after a failure, and print every case")
     add("--no-decompose", action="store_true", help="refuse the ops that have no Rust rule")
-    listing = parser.add_mutually_exclusive_group().add_argument
-    listing("--check", action="store_true", help="fail if the list of refused cases is stale")
-    listing("--accept", action="store_true", help="rewrite that list")
+    add("--check", action="store_true", help="fail if the list of refused cases is stale")
+    add("--accept", action="store_true", help="rewrite that list")
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(_SUITES):
         parser.error(f"there is no suite `{unknown.pop()}`")
@@ -60,7 +60,7 @@ def main() -> int:
         for key, case in known.items()
         if (arguments.only is None or arguments.only.search(key.name))
         and (arguments.variant is None or key.variant in arguments.variant)
-    ]
+    ][:: arguments.every]
     if not cases:
         sys.exit("no case matches")
 

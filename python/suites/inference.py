@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Callable
 
 import poptile
+
 from suites.call import Observed, instantiate
 from suites.case import Case, Outcome, Sample, Verdict
 from suites.compare import Judge, Mismatch
@@ -44,7 +45,7 @@ def both_ways(case: Case, sample: Sample, run: Callable[[Judge, bool], Observed]
     try:
         judge = Judge(case, sample)
     except Exception as error:
-        return Verdict(Outcome.UNRUNNABLE, f"PyTorch fails: {_first_line(error)}")
+        return Verdict(Outcome.UNRUNNABLE, f"PyTorch fails: {first_line(error)}")
     for is_finest in (False, True):
         way = "with the finest split: " if is_finest else ""
         try:
@@ -58,11 +59,11 @@ def both_ways(case: Case, sample: Sample, run: Callable[[Judge, bool], Observed]
         except Exception as error:
             frame = traceback.extract_tb(error.__traceback__)[-1]
             place = f"{frame.filename.rpartition('/')[2]}:{frame.lineno}"
-            return Verdict(Outcome.WRONG, f"{way}{_first_line(error)} ({place})")
+            return Verdict(Outcome.WRONG, f"{way}{first_line(error)} ({place})")
     return Verdict(Outcome.PASS, allowances=frozenset(judge.allowances))
 
 
-def _first_line(error: Exception) -> str:
+def first_line(error: Exception) -> str:
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
 
 

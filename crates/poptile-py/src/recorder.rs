@@ -17,6 +17,11 @@ fn location((scope, source, attributes): Place) -> Location {
     Location::new(&scope, &source).with_attributes(attributes)
 }
 
+fn location_within(place: Place, op: Option<&str>) -> Location {
+    let location = location(place);
+    op.map(|op| location.within(op)).unwrap_or(location)
+}
+
 #[pyclass(frozen, module = "poptile._native")]
 pub struct DType(poptile::DType);
 
@@ -71,6 +76,13 @@ fn operand(object: &Bound<PyAny>, depth: usize) -> PyResult<Operand> {
     })
 }
 
+/// Each with its keyword, if it has one.
+type Arguments<'py> = Vec<(Option<String>, Bound<'py, PyAny>)>;
+
+fn operands(arguments: Arguments) -> PyResult<Vec<(Option<String>, Operand)>> {
+    arguments.into_iter().map(|(name, object)| Ok((name, operand(&object, 4)?))).collect()
+}
+
 #[pyclass(module = "poptile._native")]
 pub struct Recorder(Recording);
 
@@ -98,19 +110,34 @@ impl Recorder {
         guarded(|| self.0.constant(tensor.view().to_tensor()?).map(Value))
     }
 
+    #[staticmethod]
+    fn has_rule(name: &str) -> bool {
+        Recording::has_rule(name)
+    }
+
+    #[pyo3(signature = (name, arguments, results, place, part_of=None))]
     fn call(
         &mut self,
         name: &str,
-        arguments: Vec<(Option<String>, Bound<PyAny>)>,
+        arguments: Arguments,
         results: Vec<Type>,
         place: Place,
+        part_of: Option<&str>,
     ) -> PyResult<Vec<Value>> {
-        let arguments =
-            arguments.into_iter().map(|(name, object)| Ok((name, operand(&object, 4)?)));
-        let arguments = arguments.collect::<PyResult<Vec<_>>>()?;
-        guarded(|| {
-            self.0.call(name, &arguments, &tensor_types(results)?, &location(place)).map(wrapped)
-        })
+        let (arguments, location) = (operands(arguments)?, location_within(place, part_of));
+        guarded(|| self.0.call(name, &arguments, &tensor_types(results)?, &location).map(wrapped))
+    }
+
+    fn call_untyped(
+        &mut self,
+        name: &str,
+        arguments: Arguments,
+        place: Place,
+        part_of: Option<&str>,
+    ) -> PyResult<Vec<(Value, String, Vec<usize>)>> {
+        let (arguments, location) = (operands(arguments)?, location_within(place, part_of));
+        let results = guarded(|| self.0.call_untyped(name, &arguments, &location))?.into_iter();
+        Ok(results.map(|(value, ty)| (Value(value), ty.dtype.to_string(), ty.shape.to_vec())).collect())
     }
 
     fn begin_region(&mut self, inputs: Vec<Type>) -> PyResult<Vec<Value>> {

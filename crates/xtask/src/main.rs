@@ -20,6 +20,10 @@ const FEATURES: &str = "--features=poptile/tch,poptile/pytorch-tests";
 const SMALL_MODELS: [&str; 2] = ["resnet18", "minilm"];
 const ALL_MODELS: [&str; 4] = ["resnet18", "resnet50", "minilm", "bert"];
 
+/// Each case of `nn` has one sample, so that suite runs whole.
+const SUITES_IN_TEST: [&[&str]; 2] =
+    [&["nn", "modules", "ops", "--sample", "3"], &["files", "--every", "7"]];
+
 /// Poptile's tests, lints and benchmarks. Each sets up the Python environment that it needs.
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
@@ -35,6 +39,12 @@ enum Task {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<OsString>,
     },
+    /// Run PyTorch's own module and operator suites on all cores, and print a table for each
+    #[command(disable_help_flag = true)]
+    Suites {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<OsString>,
+    },
     /// Install the package outside the checkout, from a wheel and from git, and test it there
     Wheel {
         /// What pip should install as PyTorch, for each environment to test in
@@ -43,7 +53,7 @@ enum Task {
     },
     /// Run rustfmt, clippy, rustdoc, ruff and mypy
     Lint,
-    /// Compare all the pretrained models with PyTorch, the large ones too
+    /// Compare all the pretrained models with PyTorch, the large ones too, and ops larger than a tile
     Models,
     /// Measure compile time, run time and memory against PyTorch
     Bench {
@@ -67,6 +77,10 @@ fn main() -> Result<()> {
             package::build_in_place(&python, Profile::Dev)?;
             run(python.command().args(["-m", "pytest"]).args(arguments))
         }
+        Task::Suites { arguments } => {
+            package::build_in_place(&python, Profile::Dev)?;
+            run(suites(&python).args(arguments))
+        }
         Task::Wheel { torches } => package::test_installed(&python, &torches),
         Task::Lint => lint(&python),
         Task::Models => {
@@ -84,8 +98,10 @@ fn main() -> Result<()> {
             ]);
             run(cargo.args(["--", "--nocapture", "pretrained"]))?;
             package::build_in_place(&python, Profile::Release)?;
-            let tests = ["-m", "pytest", "--capture=no", "python/tests/test_pretrained.py"];
-            run(python.command().args(tests).env("POPTILE_ALL_MODELS", "1"))
+            let tests = ["python/tests/test_pretrained.py", "python/tests/test_large_ops.py"];
+            let pytest = ["-m", "pytest", "--capture=no"];
+            run(python.command().args(pytest).args(tests).env("POPTILE_ALL_MODELS", "1"))?;
+            run(python.command().arg("examples/decode.py"))
         }
         Task::Bench { models } => bench(&python, &models),
         Task::Torch { arguments } => {
@@ -110,7 +126,16 @@ fn test(python: &Python, accept: bool) -> Result<()> {
     }
     package::build_in_place(python, Profile::Dev)?;
     run(python.command().arg("examples/inference.py").stdout(Stdio::null()))?;
-    run(python.command().args(["-m", "pytest", "--quiet"]))
+    run(python.command().args(["-m", "pytest", "--quiet"]))?;
+    SUITES_IN_TEST.iter().try_for_each(|arguments| run(suites(python).args(*arguments)))
+}
+
+/// The suites' runner, which holds the results to the list of refused cases.
+fn suites(python: &Python) -> Command {
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let mut command = python.command();
+    command.args(["-m", "suites", "--check", "--jobs", &cores.to_string()]);
+    command
 }
 
 /// Cargo, with the files that PyTorch writes for the tests.

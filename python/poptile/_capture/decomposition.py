@@ -1,6 +1,76 @@
-"""The rare ops that are recorded through PyTorch's own decompositions."""
+"""Records a rare op that has no Rust rule as the ops that PyTorch itself builds it from.
 
+The parts run on stand-ins like any other code, so they keep the op's scope and line, and a part
+that reads a value or draws a random number is refused.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.utils import _pytree as pytree
+
+from poptile._capture.nests import tensors_in
+from poptile._capture.stand_ins import memory_of
+from poptile._capture.tracer import Tracer, active
 
 _LINES = Path(__file__).with_name("decomposed_ops.txt").read_text(encoding="utf-8").splitlines()
 OPS = {f"aten.{line}" for line in _LINES if line and not line.startswith("#")}
+
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+def find(tracer: Tracer, name: str, op: OpOverload) -> Callable[..., Any] | None:
+    """The decomposition of `op`, if it is listed or is itself part of a decomposition."""
+    from torch._decomp import decomposition_table
+
+    if name not in OPS and not tracer.decomposing:
+        return None
+    # One overload often calls another, but an op may also be defined by way of itself.
+    if active() is not tracer or tracer.decomposing.count(name) > 2:
+        return None
+    if op.namespace == "prims":
+        aten_form: Callable[..., Any] | None = getattr(op, "impl_aten", None)
+        return aten_form
+    if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE):
+        # This is what eager PyTorch runs, so its results alias as they should.
+        return partial(op._op_dk, _COMPOSITE)
+    is_pure = all(argument.alias_info is None for argument in op._schema.arguments)
+    if is_pure and op in decomposition_table:
+        return partial(_with_own_memory, decomposition_table[op])
+    return None
+
+
+def run(
+    tracer: Tracer,
+    name: str,
+    parts: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+) -> Any:
+    """The op's result, or `NotImplemented` if the decomposition does not cover these arguments."""
+    tracer.decomposed.add(tracer.decomposing[0] if tracer.decomposing else name)
+    tracer.decomposing.append(name)
+    try:
+        return parts(*args, **kwargs)
+    finally:
+        tracer.decomposing.pop()
+
+
+def _with_own_memory(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """PyTorch's table is written for graphs without writes, so it may give a view for a copy."""
+    taken = {memory_of(tensor) for tensor in tensors_in([args, list(kwargs.values())])}
+
+    def own(tensor: Tensor) -> Tensor:
+        if memory_of(tensor) in taken or 0 in tensor.stride():
+            tensor = tensor.clone()
+        taken.add(memory_of(tensor))
+        return tensor
+
+    return pytree.tree_map_only(Tensor, own, function(*args, **kwargs))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,3 +30,12 @@ def join(tensors: Sequence[Tensor], structure: Structure) -> Any:
     rest = iter(tensors)
     leaves = [next(rest) if leaf is _TENSOR else leaf for leaf in structure.leaves]
     return pytree.tree_unflatten(leaves, structure.containers)
+
+
+def tensors_in(value: object) -> Iterator[Tensor]:
+    """Those in an op's argument or result."""
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from tensors_in(item)

@@ -16,12 +16,14 @@ from poptile._capture.held import Held, HeldTensors
 from poptile._capture.places import Places
 from poptile._capture.stand_ins import StandIns, memory_of, on_host, type_of
 from poptile._errors import Error
-from poptile._tensors import dtype_name, to_native
+from poptile._tensors import DTYPES, dtype_name, to_native
 
 _T = TypeVar("_T")
 
 # A closed-over tensor of more elements is a weight, which is not copied into the graph.
 _LARGEST_CONSTANT = 16
+
+_FALSE_VIEW = "`x[i]` with a rank-0 tensor `i` is a copy here, so unlike PyTorch's view it"
 
 
 class _Current(threading.local):
@@ -60,6 +62,8 @@ class Tracer:
         self.host_functions: dict[str, _native._HostFunction] = {}
         self.has_strided_input = False
         self.decomposed: set[str] = set()
+        # The names of the ops whose decompositions are running, outermost first.
+        self.decomposing: list[str] = []
         # Kept so that it is raised even if the model, or PyTorch, catches it.
         self.failure: Exception | None = None
         # By `id`, with one map for each open region.
@@ -68,6 +72,9 @@ class Tracer:
         # Every stand-in with a value, so that none gives up its `id` or its memory's.
         self._seen: dict[int, Tensor] = {}
         self._written: set[int] = set()
+        # For the memory of each copy that PyTorch would have made a view, that of its base.
+        self._false_views: dict[int, int] = {}
+        self._stale: set[int] = set()
 
     def input(self, name: str, dtype: torch.dtype, shape: Sequence[int], strided: bool) -> Tensor:
         """Adds a data input."""
@@ -89,12 +96,26 @@ class Tracer:
             types = [type_of(result) for result in results]
         except Error as error:
             raise self.refuse(f"{name}: {error.message}") from None
-        pairs = [*((None, argument) for argument in arguments), *keywords.items()]
-        encoded = [(key, self._encode(name, argument)) for key, argument in pairs]
-        values = self.recorder.call(name, encoded, types, self.places.here())
+        encoded = self._encode_all(name, arguments, keywords)
+        values = self.recorder.call(name, encoded, types, self.places.here(), self._users_op)
         for result, value in zip(results, values, strict=True):
             if id(result) not in self._seen:
                 self.bind(result, value)
+
+    def call_untyped(
+        self, name: str, arguments: Sequence[object], keywords: Mapping[str, object]
+    ) -> list[Tensor]:
+        """Records the op `name`, and makes stand-ins of the types that its rule gives."""
+        encoded = self._encode_all(name, arguments, keywords)
+        try:
+            results = self.recorder.call_untyped(name, encoded, self.places.here(), self._users_op)
+        except Error as error:
+            self.failure = self.failure or error
+            raise
+        stand_ins = [self.stand_ins.new(DTYPES[dtype], shape) for _, dtype, shape in results]
+        for stand_in, (value, _, _) in zip(stand_ins, results, strict=True):
+            self.bind(stand_in, value)
+        return stand_ins
 
     def define(self, values: Sequence[_native.Value], like: Sequence[Tensor]) -> list[Tensor]:
         """New stand-ins for `values`, which have the types of `like`."""
@@ -123,6 +144,10 @@ class Tracer:
     def value(self, tensor: Tensor) -> _native.Value:
         """The value of a stand-in or of a real tensor."""
         stand_in = self.held.stand_in(tensor)
+        if self._stale and memory_of(stand_in) in self._stale:
+            raise self.refuse(
+                f"{_FALSE_VIEW} shows no later write to `x`; clone it, or index again"
+            )
         if (value := self._values.get(id(stand_in))) is not None:
             return value
         if (held := self.held.get(stand_in)) is not None:
@@ -140,7 +165,16 @@ class Tracer:
         )
 
     def note_write(self, tensor: Tensor) -> None:
-        self._written.add(memory_of(self.held.stand_in(tensor)))
+        memory = memory_of(self.held.stand_in(tensor))
+        if memory in self._false_views:
+            raise self.refuse(f"{_FALSE_VIEW} passes no write to `x`; use `x[i] = x[i] + y`")
+        self._written.add(memory)
+        self._stale.update(copy for copy, base in self._false_views.items() if base == memory)
+
+    def note_false_view(self, copy: Tensor, base: Tensor) -> None:
+        """In PyTorch, `copy` would be a view. Any write that would show the difference is refused."""
+        memory = memory_of(self.held.stand_in(base))
+        self._false_views[memory_of(copy)] = self._false_views.get(memory, memory)
 
     def is_written(self, tensor: Tensor) -> bool:
         """Whether an op so far may have changed its elements."""
@@ -156,6 +190,8 @@ class Tracer:
     def refuse(self, message: str) -> Error:
         """An error at the user's line, which will end the capture."""
         scope, line, _ = self.places.here()
+        if self._users_op is not None:
+            message = f"{self._users_op}: in its decomposition, {message}"
         error = Error(message, location="\n".join(filter(None, [scope, line])))
         if active() is self:
             self.failure = self.failure or error
@@ -165,6 +201,10 @@ class Tracer:
         """The binding lasts until the current region ends."""
         self._values[id(stand_in)] = value
         self._seen[id(stand_in)] = stand_in
+
+    @property
+    def _users_op(self) -> str | None:
+        return self.decomposing[0] if self.decomposing else None
 
     def _hold(self, held: Held) -> _native.Value:
         """The value of a real tensor, from its first use in the current region."""
@@ -199,6 +239,12 @@ class Tracer:
                 is_strided,
             )
         return self._weights[held.name]
+
+    def _encode_all(
+        self, op: str, arguments: Sequence[object], keywords: Mapping[str, object]
+    ) -> list[tuple[str | None, _native._Argument]]:
+        pairs = [*((None, argument) for argument in arguments), *keywords.items()]
+        return [(key, self._encode(op, argument)) for key, argument in pairs]
 
     def _encode(self, op: str, argument: object) -> _native._Argument:
         if isinstance(argument, Tensor):

@@ -108,7 +108,14 @@ impl Recording {
         Ok(Recorded { frame: 0, value: Some(self.frames[0].recorder.constant(tensor)?) })
     }
 
+    /// Whether there is a rule for some form of an op, such as `aten.add_`.
+    pub fn has_rule(name: &str) -> bool {
+        crate::ops::find(name).is_ok()
+    }
+
     /// Records a call of an op, such as `aten.add`. `results` are the types that PyTorch gives it.
+    ///
+    /// If `location` has an op, the call is part of that op's decomposition, and errors name both.
     pub fn call(
         &mut self,
         name: &str,
@@ -116,11 +123,18 @@ impl Recording {
         results: &[TensorType],
         location: &Location,
     ) -> Result<Vec<Recorded>> {
-        let arguments =
-            arguments.iter().map(|(name, operand)| Ok((name.as_deref(), self.value(operand)?)));
-        let arguments = arguments.collect::<Result<_>>()?;
-        let recorded = self.add(name, arguments, &[], results.len(), location)?;
-        let recorder = &self.frames[self.frames.len() - 1].recorder;
+        let arguments = self.arguments(arguments)?;
+        let part = location.op().map(|_| format!("{name}, in its decomposition"));
+        let earlier = self.current().recorder.refusals.len();
+        let mut recorded = self.add(name, arguments, &[], Some(results.len()), location);
+        let recorder = &mut self.frames.last_mut().expect("the top graph's frame stays").recorder;
+        if let Some(part) = part {
+            for refusal in &mut recorder.refusals[earlier..] {
+                refusal.message = format!("{part}: {}", refusal.message);
+            }
+            recorded = recorded.map_err(|error| error.context(part));
+        }
+        let recorded = recorded?;
         for (handle, theirs) in recorded.iter().zip(results) {
             if let Some(ours) =
                 handle.value.map(|value| recorder.ty(value)).filter(|ours| *ours != theirs)
@@ -130,6 +144,24 @@ impl Recording {
             }
         }
         Ok(recorded)
+    }
+
+    /// Records a call whose types PyTorch cannot find without values, and gives the rule's types.
+    /// The caller cannot go on without them, so the ops refused so far are an error at once.
+    pub fn call_untyped(
+        &mut self,
+        name: &str,
+        arguments: &[(Option<String>, Operand)],
+        location: &Location,
+    ) -> Result<Vec<(Recorded, TensorType)>> {
+        let arguments = self.arguments(arguments)?;
+        let recorded = self.add(name, arguments, &[], None, location)?;
+        let recorder = &self.frames[self.frames.len() - 1].recorder;
+        let typed = |handle: Recorded| Some((handle, recorder.ty(handle.value?).clone()));
+        recorded.into_iter().map(typed).collect::<Option<_>>().ok_or_else(|| {
+            let refusals = self.frames.iter().flat_map(|frame| &frame.recorder.refusals);
+            Error::Unsupported(refusals.cloned().collect())
+        })
     }
 
     /// Sends calls to a new region with inputs of these types, until it ends.
@@ -188,7 +220,7 @@ impl Recording {
             "poptile.for_loop",
             vec![(None, operands), (None, count)],
             &[body],
-            returned,
+            Some(returned),
             location,
         )
     }
@@ -208,7 +240,7 @@ impl Recording {
             "poptile.cond",
             arguments,
             &sides.map(|(region, _)| region),
-            sides[0].0.results,
+            Some(sides[0].0.results),
             location,
         )
     }
@@ -227,7 +259,7 @@ impl Recording {
             crate::ops::HOST_CALL,
             arguments.map(|value| (None, value)).into(),
             &[],
-            results.len(),
+            Some(results.len()),
             location,
         )
     }
@@ -249,7 +281,7 @@ impl Recording {
         name: &str,
         arguments: Vec<(Option<&str>, Value)>,
         regions: &[&Region],
-        results: usize,
+        results: Option<usize>,
         location: &Location,
     ) -> Result<Vec<Recorded>> {
         let frame = self.current();
@@ -259,6 +291,7 @@ impl Recording {
             }
             None => Value::Unknown,
         };
+        let results = results.unwrap_or(if let Value::List(all) = &result { all.len() } else { 1 });
         let values = match result {
             Value::Tensor(_) if results <= 1 => vec![result; results],
             other => other.unpack(results).map_err(|error| error.at(&location.within(name)))?,
@@ -270,6 +303,13 @@ impl Recording {
 
     fn current(&mut self) -> &mut Frame {
         self.frames.last_mut().expect("the top graph's frame stays")
+    }
+
+    fn arguments<'a>(
+        &mut self,
+        arguments: &'a [(Option<String>, Operand)],
+    ) -> Result<Vec<(Option<&'a str>, Value)>> {
+        arguments.iter().map(|(name, operand)| Ok((name.as_deref(), self.value(operand)?))).collect()
     }
 
     fn value(&mut self, operand: &Operand) -> Result<Value> {

@@ -1,0 +1,195 @@
+"""The hook at PyTorch's dispatcher, where each aten op arrives whole."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch._subclasses import fake_tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from poptile import _native
+from poptile._capture import decomposition
+from poptile._capture.nests import tensors_in
+from poptile._capture.stand_ins import is_stand_in, on_host
+from poptile._capture.tracer import Tracer, active
+
+aten = torch.ops.aten
+
+READS_VALUE = (
+    "reads a tensor's value into Python, where it would be fixed at compile time. Keep it a "
+    "tensor: choose with torch.where or poptile.cond, index with index_select or "
+    "poptile.dynamic_slice, or run this code in a poptile.CPU block"
+)
+_SHAPE_FROM_DATA = (
+    "gives a shape that depends on a tensor's values, but shapes are fixed at compile time. Keep "
+    "the whole tensor and mask it with torch.where"
+)
+# What PyTorch's C++ says when it reaches for a stand-in's memory.
+_NO_ELEMENTS = ("Cannot access data pointer", "its data is not allocated yet")
+
+_DEVICE = torch.ops.prim.device.default
+_SCALAR_READS = {aten.item.default, aten._local_scalar_dense.default, aten.is_nonzero.default}
+
+
+@dataclass(frozen=True)
+class _Schema:
+    name: str
+    # The position and name of each argument that is written to.
+    writes: tuple[tuple[int, str], ...]
+    changes_shape: bool
+    # Whether it only informs a profiler or checks types.
+    is_note: bool
+    has_rule: bool
+
+
+@cache
+def _schema(op: OpOverload) -> _Schema:
+    arguments = enumerate(op._schema.arguments)
+    name = op._schema.name.replace("::", ".")
+    return _Schema(
+        name,
+        tuple((at, a.name) for at, a in arguments if a.alias_info and a.alias_info.is_write),
+        torch.Tag.inplace_view in op.tags,
+        op.namespace == "profiler" or name == "aten._assert_tensor_metadata",
+        _native.Recorder.has_rule(name),
+    )
+
+
+class OpHook(TorchDispatchMode):
+    """Has PyTorch infer each op's results, and records the op."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._tracer = tracer
+        # The result of the last op, if that had no tensor arguments.
+        self._just_made: Any = None
+
+    def __torch_dispatch__(
+        self,
+        func: OpOverload,
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> object:
+        if func is _DEVICE and is_stand_in(args[0]):
+            return args[0].fake_device
+        with torch._C.DisableTorchFunction():
+            return self._dispatch(func, args, kwargs or {})
+
+    def _dispatch(self, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> object:
+        tracer, schema = self._tracer, _schema(op)
+        if op is aten.lift_fresh.default and not is_stand_in(args[0]):
+            stand_in = tracer.held.lift(args[0])
+            if active() is tracer:
+                # It belongs to the region that makes it, which need not be the first to use it.
+                tracer.value(stand_in)
+            return stand_in
+        if op in _SCALAR_READS and (constant := tracer.constant(args[0])) is not None:
+            with on_host():
+                return op(constant)
+        if op is aten.detach_.default and tracer.constant(args[0]) is not None:
+            return args[0]
+        if schema.changes_shape and not is_stand_in(args[0]):
+            raise tracer.refuse(f"{schema.name} changes the shape of a closed-over tensor in place")
+
+        if op is aten.tensor_split.tensor_indices_or_sections:
+            # The tensor gives the shapes, so it can only be one that is the same in every call.
+            if (constant := tracer.constant(args[1])) is None:
+                raise tracer.refuse(f"{schema.name} {_SHAPE_FROM_DATA}")
+            with on_host():
+                args = [args[0], constant.tolist(), *args[2:]]
+            op = aten.tensor_split.indices if constant.dim() else aten.tensor_split.sections
+
+        args = self._prepare(args)
+        kwargs = {key: self._prepare(value) for key, value in kwargs.items()}
+        if not schema.has_rule and (parts := decomposition.find(tracer, schema.name, op)):
+            # A mode is off while it handles a call, and the parts need it.
+            with self:
+                result = decomposition.run(tracer, schema.name, parts, args, kwargs)
+            if result is not NotImplemented:
+                return result
+        try:
+            result = op(*args, **kwargs)
+        except RuntimeError as error:
+            if (reason := _why_untyped(error)) is None:
+                raise
+            return self._record_untyped(op, args, kwargs, reason)
+        return self._record(op, args, kwargs, result)
+
+    def _record(
+        self, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any
+    ) -> object:
+        tracer, schema = self._tracer, _schema(op)
+        results = list(tensors_in(result))
+        # What gives Python a number without reading elements asks about types, which are fixed.
+        is_query = result is not None and not results and not schema.writes
+        if is_query or schema.is_note or active() is not tracer:
+            return result
+        if op is aten.detach.default and args[0] is self._just_made:
+            # PyTorch ends each factory so, if anything else refers to the result.
+            tracer.bind(result, tracer.value(args[0]))
+            return result
+        self._just_made = None if any(True for _ in tensors_in(args)) else result
+        if tracer.has_strided_input and not schema.writes and args and result is args[0]:
+            # The op might have copied if the stand-in had the input's strides. That is for the
+            # compiler to judge, so the result must have a value of its own.
+            result = aten.alias(result)
+            results = [result]
+        tracer.call(schema.name, args, kwargs, results)
+        self._note_writes(op, args, kwargs)
+        return result
+
+    def _record_untyped(
+        self, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], reason: str
+    ) -> object:
+        """PyTorch reads values in some ops whose types do not depend on any, such as `ctc_loss`."""
+        tracer, schema, returns = self._tracer, _schema(op), op._schema.returns
+        is_new = [str(each.type) == "Tensor" and each.alias_info is None for each in returns]
+        is_in_place = len(returns) == 1 and [at for at, _ in schema.writes] == [0]
+        has_form = returns and (all(is_new) or is_in_place)
+        is_masking = op is aten.index.Tensor
+        if not (schema.has_rule and has_form and active() is tracer) or is_masking:
+            raise tracer.refuse(f"{schema.name} {reason}") from None
+        results = tracer.call_untyped(schema.name, args, kwargs)
+        self._note_writes(op, args, kwargs)
+        return args[0] if is_in_place else results[0] if len(returns) == 1 else tuple(results)
+
+    def _note_writes(self, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        for at, name in _schema(op).writes:
+            for tensor in tensors_in(args[at] if at < len(args) else kwargs.get(name)):
+                self._tracer.note_write(tensor)
+
+    def _prepare(self, argument: Any) -> Any:
+        """`argument` with stand-ins for real tensors."""
+        tracer = self._tracer
+        if isinstance(argument, Tensor):
+            stand_in = tracer.held.stand_in(argument)
+            if active() is tracer:
+                tracer.value(stand_in)
+            return stand_in
+        if isinstance(argument, list | tuple):
+            return [self._prepare(item) for item in argument]
+        if isinstance(argument, torch.device) and argument.type != "cpu":
+            raise tracer.refuse(
+                f"the device `{argument}` is not supported; within forward, tensors on the IPU "
+                "have the device `cpu`"
+            )
+        return argument
+
+
+def _why_untyped(error: RuntimeError) -> str | None:
+    """Why PyTorch found no types for a call, unless that is because the call is wrong."""
+    if isinstance(error, fake_tensor.DataDependentOutputException):
+        return READS_VALUE
+    if isinstance(error, fake_tensor.DynamicOutputShapeException):
+        return _SHAPE_FROM_DATA
+    is_unsupported = isinstance(error, fake_tensor.UnsupportedOperatorException)
+    if is_unsupported or any(words in str(error) for words in _NO_ELEMENTS):
+        return "is not supported: PyTorch cannot find its result's type without running it"
+    return None
