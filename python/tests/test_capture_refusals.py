@@ -16,7 +16,7 @@ READS = [
     lambda x, y: x * x.numpy()[0],
     lambda x, y: x * np.asarray(x)[0],
     lambda x, y: x[: y.long()],
-    lambda x, y: x[y.long()],
+    lambda x, y: x.view(1, 3)[[0], y.long()],
     lambda x, y: torch.zeros(y.long()),
     lambda x, y: x * torch.equal(x, x),
     lambda x, y: x * torch.allclose(x, y),
@@ -90,10 +90,10 @@ def test_the_way_out_of_a_masked_loss():
 def test_all_unsupported_ops_are_in_one_error():
     def forward(x):
         y = torch.linalg.matrix_exp(x) + 1
-        return torch.special.zeta(y, y).relu()
+        return torch.linalg.inv(y).relu()
 
     error = refusal(forward, torch.eye(2))
-    for part in ["matrix_exp", line_of(forward, 1), "zeta", line_of(forward, 2)]:
+    for part in ["matrix_exp", line_of(forward, 1), "linalg_inv", line_of(forward, 2)]:
         assert part in error
 
 

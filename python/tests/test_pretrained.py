@@ -1,4 +1,4 @@
-"""Pretrained models, exactly as they come from timm and transformers.
+"""Pretrained models, exactly as they come from timm, transformers and torchvision.
 
 The larger ones run if `POPTILE_ALL_MODELS` is set.
 """
@@ -9,22 +9,60 @@ import poptile
 import pretrained
 import pytest
 import torch
+import transformers
+from torch import nn
 
-DECODER = "distilbert/distilgpt2"
+IMAGE = 1, 3, 224, 224
+DECODERS = {"distilgpt2": "distilbert/distilgpt2", "gpt2": "openai-community/gpt2"}
+UNTRAINED = ["mobilenet_v3_large", "mobilenet_v3_small", "efficientnet_b0", "convnext_tiny"]
 NAMES = ["resnet18", "minilm"]
 if os.environ.get("POPTILE_ALL_MODELS"):
-    NAMES += ["resnet50", "bert", "distilgpt2"]
+    NAMES += ["resnet50", "bert", "vit", "t5", "whisper", *DECODERS, *UNTRAINED]
+
+
+def tokens(model, count):
+    return torch.randint(model.config.vocab_size, (1, count))
+
+
+def fitted(name):
+    """A torchvision model with random weights, in which every layer has a say in the output."""
+    import torchvision
+
+    model = torchvision.models.get_model(name)
+    for module in model.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            # The statistics become those of the one batch.
+            module.momentum = None
+        if isinstance(module, torchvision.models.convnext.CNBlock):
+            # It starts at 1e-6, which would hide the block.
+            nn.init.uniform_(module.layer_scale, 0.5, 1.0)
+    with torch.no_grad():
+        model.train()(torch.randn(4, *IMAGE[1:]))
+    return model.eval()
 
 
 def load(name):
     """The model, with its positional and keyword arguments."""
-    if name == "distilgpt2":
-        from transformers import AutoModelForCausalLM
-
-        model = AutoModelForCausalLM.from_pretrained(DECODER)
-        generator = torch.Generator().manual_seed(0)
-        ids = torch.randint(model.config.vocab_size, (1, 32), generator=generator)
+    if name in UNTRAINED:
+        return fitted(name), (torch.randn(IMAGE),), {}
+    if name in DECODERS:
+        model = transformers.AutoModelForCausalLM.from_pretrained(DECODERS[name])
+        ids = tokens(model, 32)
         return model, (), {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    if name == "vit":
+        model = transformers.ViTForImageClassification.from_pretrained(
+            "google/vit-base-patch16-224"
+        )
+        return model, (), {"pixel_values": torch.randn(IMAGE)}
+    if name == "t5":
+        model = transformers.T5ForConditionalGeneration.from_pretrained("google-t5/t5-small")
+        mask = (torch.arange(32) < 27).long().unsqueeze(0)
+        encoded = {"input_ids": tokens(model, 32), "attention_mask": mask}
+        return model, (), {**encoded, "decoder_input_ids": tokens(model, 16)}
+    if name == "whisper":
+        model = transformers.WhisperForConditionalGeneration.from_pretrained("openai/whisper-tiny")
+        features = torch.randn(1, model.config.num_mel_bins, 3000)
+        return model, (), {"input_features": features, "decoder_input_ids": tokens(model, 16)}
     model, inputs = pretrained.load(name)
     if name in pretrained.IMAGE_MODELS:
         return model, inputs, {}
@@ -41,7 +79,10 @@ def tensors(output):
         if isinstance(value, torch.Tensor):
             found[name] = value
             continue
-        for index, layer in enumerate(value.layers):
+        caches = [value]
+        if isinstance(value, transformers.EncoderDecoderCache):
+            caches = [value.self_attention_cache, value.cross_attention_cache]
+        for index, layer in enumerate(layer for cache in caches for layer in cache.layers):
             found |= {f"keys {index}": layer.keys, f"values {index}": layer.values}
     return found
 
@@ -55,6 +96,10 @@ def test_a_model_matches_pytorch(name):
     assert type(output) is type(reference)
     found, expected = tensors(output), tensors(reference)
     assert found.keys() == expected.keys()
+    worst = 0.0
     for key, tensor in expected.items():
-        tolerance = 1e-4 * tensor.abs().max().item()
-        torch.testing.assert_close(found[key], tensor, rtol=0, atol=tolerance)
+        largest = tensor.abs().max().item()
+        assert largest > 1e-2, f"{key} is too near zero to prove anything"
+        torch.testing.assert_close(found[key], tensor, rtol=0, atol=1e-4 * largest)
+        worst = max(worst, (found[key] - tensor).abs().max().item() / largest)
+    print(f"{name}: within {worst:.1e} of the largest output")

@@ -145,9 +145,7 @@ class Tracer:
         """The value of a stand-in or of a real tensor."""
         stand_in = self.held.stand_in(tensor)
         if self._stale and memory_of(stand_in) in self._stale:
-            raise self.refuse(
-                f"{_FALSE_VIEW} shows no later write to `x`; clone it, or index again"
-            )
+            raise self.refuse(f"{_FALSE_VIEW} shows no later write to `x`; index again, or clone")
         if (value := self._values.get(id(stand_in))) is not None:
             return value
         if (held := self.held.get(stand_in)) is not None:
@@ -172,7 +170,7 @@ class Tracer:
         self._stale.update(copy for copy, base in self._false_views.items() if base == memory)
 
     def note_false_view(self, copy: Tensor, base: Tensor) -> None:
-        """In PyTorch, `copy` would be a view. Any write that would show the difference is refused."""
+        """In PyTorch, `copy` would be a view. A write that would show this is refused."""
         memory = memory_of(self.held.stand_in(base))
         self._false_views[memory_of(copy)] = self._false_views.get(memory, memory)
 

@@ -1,0 +1,115 @@
+"""The suites' runner finds the faults that it is there to find."""
+
+import dataclasses
+import os
+
+import poptile
+import pytest
+import torch
+from torch import nn
+
+pytest.importorskip("suites", reason="it is in the checkout, not in the wheel")
+
+from suites import inference, refused, unspecified, workers
+from suites.case import Case, Key, Outcome, Result, Sample, Verdict
+from suites.compare import BY_F64
+
+CASE = Case(Key("ops", "f32", "made_up"), list, inference.check)
+
+
+def verdict(on_cpu, on_device, *args, case=CASE, **fields):
+    def target(*args):
+        return (on_device if poptile.isRunningOnIpu() else on_cpu)(*args)
+
+    return inference.check(case, Sample(target, args, **fields))
+
+
+@pytest.mark.parametrize(
+    "on_device",
+    [
+        lambda x: x * 2.0001,
+        lambda x: (x * 2).double(),
+        lambda x: (x * 2)[None],
+        lambda x: (x * 2,),
+        lambda x: x.mul_(2),
+        lambda x: x * float("nan"),
+        lambda x: x.no_such_method(),
+    ],
+)
+def test_a_difference_is_wrong(on_device):
+    assert verdict(lambda x: x * 2, on_device, torch.ones(3)).outcome is Outcome.WRONG
+
+
+def test_the_other_outcomes():
+    x = torch.eye(2)
+    assert verdict(torch.neg, torch.neg, x) == Verdict(Outcome.PASS)
+    assert verdict(lambda x: x[5], torch.neg, x).outcome is Outcome.UNRUNNABLE
+    reason = "aten.linalg_inv: the op is not supported"
+    assert verdict(torch.linalg.inv, torch.linalg.inv, x) == Verdict(Outcome.REFUSED, reason)
+
+
+def test_a_buffer_is_compared():
+    class Counter(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("count", torch.zeros(()))
+
+        def forward(self, x):
+            self.count += 1 + poptile.isRunningOnIpu()
+            return x
+
+    assert "count" in inference.check(CASE, Sample(Counter(), [torch.ones(1)])).reason
+
+
+def test_f64_is_consulted_only_if_allowed_and_is_counted():
+    sides = lambda x: x + 1e4 - 1e4, torch.clone, torch.full((2,), 1e-4)
+    assert verdict(*sides).outcome is Outcome.WRONG
+    allowed = verdict(*sides, case=dataclasses.replace(CASE, may_use_f64=True))
+    assert (allowed.outcome, allowed.allowances) == (Outcome.PASS, {BY_F64})
+
+
+@pytest.mark.parametrize(
+    ("indices", "outcome"),
+    [
+        ([1, 2, 0], Outcome.PASS),
+        ([1, 0, 2], Outcome.PASS),
+        ([1, 0, 0], Outcome.WRONG),
+        ([0, 1, 2], Outcome.WRONG),
+        ([1, 0, 3], Outcome.WRONG),
+    ],
+)
+def test_ties_may_come_in_any_order(indices, outcome):
+    x = torch.tensor([5.0, 1.0, 5.0])
+    canonical = unspecified.canonical_form("argsort", [x], {})
+    found = verdict(torch.argsort, lambda x: torch.tensor(indices), x, canonical=canonical)
+    assert found.outcome is outcome
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_crash_costs_one_case():
+    def case(check):
+        return dataclasses.replace(CASE, samples=lambda: [Sample(abs, [])], check=check)
+
+    cases = [case(lambda *_: os._exit(3)), case(lambda *_: Verdict(Outcome.PASS))]
+    results = workers.run_all(cases, jobs=1, most=None, goes_on=False)
+    assert [result.outcome for result in results] == [Outcome.WRONG, Outcome.PASS]
+
+
+def test_a_stale_list(tmp_path, monkeypatch):
+    def result(outcome, reason="", is_partial=False):
+        made = Result(CASE.key, is_partial=is_partial)
+        made.add(Verdict(outcome, reason), "")
+        return made
+
+    def is_stale(*results, known=(CASE.key,)):
+        return bool(list(refused.differences(results, known)))
+
+    monkeypatch.setattr(refused, "PATH", tmp_path / "refused.txt")
+    refused.PATH.write_text("")
+    assert is_stale(result(Outcome.REFUSED, "a: b", is_partial=True))
+    refused.accept([result(Outcome.REFUSED, "a: b")], [CASE.key])
+    assert not is_stale(result(Outcome.REFUSED, "a: b"))
+    assert not is_stale(result(Outcome.PASS, is_partial=True))
+    assert is_stale(result(Outcome.REFUSED, "c"))
+    assert is_stale(result(Outcome.PASS))
+    assert is_stale(known=[CASE.key._replace(name="other")])
