@@ -1,16 +1,19 @@
 """The suite `files`: the cases of `nn`, saved by PyTorch and run by the `poptile` command.
 
 The variants are `pt2` from `torch.export`, `core` after its `run_decompositions()`, and `pt` from
-`torch.jit.trace`. A case that PyTorch cannot save is unrunnable.
+`torch.jit.trace`. A case that PyTorch cannot save faithfully is unrunnable.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import io
+import logging
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
 
 import numpy
@@ -39,10 +42,38 @@ def _check(case: Case, sample: Sample) -> Verdict:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         try:
-            arguments = _save(sample, case.key.variant, folder)
+            with _quietly():
+                arguments = _save(sample, case.key.variant, folder)
         except Exception as error:
             return Verdict(Outcome.UNRUNNABLE, f"PyTorch cannot save it: {first_line(error)}")
-        return both_ways(case, sample, lambda *way: _run(arguments, folder, *way))
+        verdict = both_ways(case, sample, lambda *way: _run(arguments, folder, *way))
+        if verdict.outcome is Outcome.WRONG and (
+            fault := _fault_of_file(case, sample, arguments[0])
+        ):
+            return Verdict(Outcome.UNRUNNABLE, f"PyTorch saves another program: {fault}")
+        return verdict
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """A failed export prints its graph, and logs."""
+    logging.disable(logging.WARNING)
+    try:
+        with redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def _fault_of_file(case: Case, sample: Sample, path: str) -> str | None:
+    """How the file differs from the module when PyTorch itself runs it, if it does."""
+    saved = torch.jit.load(path) if path.endswith(".pt") else torch.export.load(path).module()
+    judge = Judge(case, sample)
+    try:
+        judge.check(judge.expected._replace(result=saved(*instantiate(sample)[1])))
+    except Mismatch as mismatch:
+        return str(mismatch)
+    return None
 
 
 def _save(sample: Sample, variant: str, folder: Path) -> list[str]:
