@@ -5,8 +5,10 @@
 //! - The type `Operand` is a tensor or a Python number, so one schema stands for both overloads.
 //! - `~` before a name waives the argument: it cannot change a result, so it is dropped.
 //! - `TensorOptions` stands for `dtype`, `layout`, `device` and `pin_memory`.
+//!
+//! `SymInt` means `int`. A `Generator` must be `None`.
 
-use poptile_graph::{Argument, Attribute, Scalar};
+use poptile_graph::{Argument, Attribute, DType, Scalar};
 
 use crate::dtypes;
 
@@ -48,7 +50,12 @@ pub(crate) enum Kind {
     /// A list for which, if there is a length, one number may stand.
     Ints(Option<usize>),
     Float,
+    Floats,
+    Scalars,
     Bool,
+    /// A list that must have this length, if there is one.
+    Bools(Option<usize>),
+    Generator,
     String,
     ScalarType,
     Layout,
@@ -61,9 +68,9 @@ impl Schema {
     /// If `text` is malformed. Every schema is a literal in the table, which a test reads whole.
     pub fn parse(text: &'static str) -> Schema {
         let (name, list) = text.strip_suffix(')').and_then(|t| t.split_once('(')).expect(text);
-        let items = list.split(", ").flat_map(|item| match item {
-            "TensorOptions" => TENSOR_OPTIONS.split(", "),
-            item => item.split(", "),
+        let items = split_items(list).into_iter().flat_map(|item| match item {
+            "TensorOptions" => split_items(TENSOR_OPTIONS),
+            item => vec![item],
         });
         let (mut parameters, mut is_keyword_only) = (Vec::new(), false);
         for item in items {
@@ -107,7 +114,9 @@ impl Parameter {
     fn parse(text: &'static str, is_keyword_only: bool) -> Option<Parameter> {
         let (ty, rest) = text.split_once(' ')?;
         let (name, default) = rest.split_once('=').map_or((rest, None), |(n, d)| (n, Some(d)));
-        let kind = match ty.trim_end_matches('?') {
+        let spelled = ty.replace("SymInt", "int");
+        let length = |of: &str, ty: &str| ty.strip_prefix(of)?.strip_suffix(']')?.parse().ok();
+        let kind = match spelled.trim_end_matches('?') {
             "Tensor" => Kind::Tensor,
             "Operand" => Kind::Operand,
             "Tensor[]" => Kind::Tensors,
@@ -118,13 +127,18 @@ impl Parameter {
             "int" => Kind::Int,
             "int[]" => Kind::Ints(None),
             "float" => Kind::Float,
+            "float[]" => Kind::Floats,
+            "Scalar[]" => Kind::Scalars,
             "bool" => Kind::Bool,
+            "bool[]" => Kind::Bools(None),
+            "Generator" => Kind::Generator,
             "str" => Kind::String,
             "ScalarType" => Kind::ScalarType,
             "Layout" => Kind::Layout,
             "Device" => Kind::Device,
             "MemoryFormat" => Kind::MemoryFormat,
-            other => Kind::Ints(Some(other.strip_prefix("int[")?.strip_suffix(']')?.parse().ok()?)),
+            other if other.starts_with("bool") => Kind::Bools(Some(length("bool[", other)?)),
+            other => Kind::Ints(Some(length("int[", other)?)),
         };
         let is_waived = name.starts_with('~');
         let mut parameter = Parameter {
@@ -153,6 +167,10 @@ impl Parameter {
         use Attribute as A;
         let is_tensor = |item: &A| matches!(item, A::Operand(_) | A::Tensor(_));
         let is_int = |item: &A| matches!(item, A::Scalar(Scalar::Int(_)));
+        let each = |items: &[A], kind| {
+            let item = Parameter { kind, default: None, is_optional: false, ..*self };
+            items.iter().map(|value| item.convert(value)).collect::<Option<_>>().map(A::List)
+        };
         let fits = match (self.kind, value) {
             (_, A::None) => self.is_optional,
             (Kind::Operand | Kind::Scalar, A::Tensor(boxed)) => {
@@ -162,6 +180,14 @@ impl Parameter {
                 return Some(A::List(vec![value.clone(); length]));
             }
             (Kind::Float, A::Scalar(number @ Scalar::Int(_))) => return Some(number.to_f64().into()),
+            (Kind::Floats, A::List(items)) => return each(items, Kind::Float),
+            (Kind::Scalars, A::List(items)) => return each(items, Kind::Scalar),
+            (Kind::Bools(length), A::List(items)) if length.is_none_or(|n| n == items.len()) => {
+                return each(items, Kind::Bool);
+            }
+            // Python passes these for each other.
+            (Kind::Bool, A::Scalar(Scalar::Int(flag @ (0 | 1)))) => return Some((*flag == 1).into()),
+            (Kind::Int, A::Scalar(Scalar::Bool(flag))) => return Some(i64::from(*flag).into()),
             (Kind::ScalarType, A::Scalar(Scalar::Int(code))) => {
                 return dtypes::from_script(*code).ok().map(A::DType);
             }
@@ -197,12 +223,33 @@ impl Parameter {
     }
 }
 
+/// The parts of `list` between those commas that are not within brackets or quotes.
+fn split_items(list: &str) -> Vec<&str> {
+    let (mut in_brackets, mut in_quotes) = (false, false);
+    let items = list.split(|c| {
+        match c {
+            '[' | ']' => in_brackets = c == '[',
+            '\'' | '"' => in_quotes = !in_quotes,
+            _ => {}
+        }
+        c == ',' && !in_brackets && !in_quotes
+    });
+    items.map(str::trim).filter(|item| !item.is_empty()).collect()
+}
+
 fn literal(text: &str) -> Option<Attribute> {
     Some(match text {
         "None" => Attribute::None,
         "True" | "False" => (text == "True").into(),
-        "[]" => Attribute::List(Vec::new()),
-        _ if text.starts_with('\'') => text.trim_matches('\'').to_owned().into(),
+        // `at::Reduction::Mean`
+        "Mean" => 1i64.into(),
+        "long" => DType::I64.into(),
+        _ if MEMORY_FORMATS.contains(&text) => text.to_owned().into(),
+        _ if text.starts_with('[') => {
+            let items = split_items(text.strip_prefix('[')?.strip_suffix(']')?);
+            Attribute::List(items.into_iter().map(literal).collect::<Option<_>>()?)
+        }
+        _ if text.starts_with(['\'', '"']) => text.trim_matches(['\'', '"']).to_owned().into(),
         _ => match text.parse::<i64>() {
             Ok(value) => value.into(),
             Err(_) => text.parse::<f64>().ok()?.into(),

@@ -20,7 +20,7 @@ pub(crate) struct Args<'a> {
     regions: &'a [Graph],
     used: &'a [bool],
     /// One bit for each parameter.
-    read: Cell<u32>,
+    read: Cell<u64>,
     took_regions: Cell<bool>,
 }
 
@@ -116,6 +116,12 @@ impl<'a> Args<'a> {
         Ok(if given == 1 { vec![sizes[0]; count] } else { sizes })
     }
 
+    /// Whether anything reads result `index`. While only types are wanted, nothing does, so the
+    /// answer must not change a result's type.
+    pub fn is_used(&self, index: usize) -> bool {
+        self.used.get(index) == Some(&true)
+    }
+
     /// Stands in for a result that Poptile cannot compute, provided that nothing uses it.
     pub fn unused(
         &self,
@@ -124,7 +130,7 @@ impl<'a> Args<'a> {
         what: &str,
         ty: TensorType,
     ) -> Result<ValueId> {
-        if self.used.get(index) == Some(&true) {
+        if self.is_used(index) {
             return Err(unsupported!("using the op's {what} is not supported"));
         }
         b.full(0, &ty)
