@@ -37,13 +37,17 @@ pub enum DType {
     F32,
     /// IEEE double precision.
     F64,
+    /// Complex: an `f32` real part, and then the imaginary part.
+    C64,
+    /// Complex, with `f64` parts.
+    C128,
 }
 
 impl DType {
     /// Every dtype.
     pub const ALL: &[DType] = {
         use DType::*;
-        &[Bool, U8, U16, U32, U64, I8, I16, I32, I64, F16, BF16, F32, F64]
+        &[Bool, U8, U16, U32, U64, I8, I16, I32, I64, F16, BF16, F32, F64, C64, C128]
     };
 
     /// Bytes per element.
@@ -54,7 +58,8 @@ impl DType {
             Bool | U8 | I8 => 1,
             U16 | I16 | F16 | BF16 => 2,
             U32 | I32 | F32 => 4,
-            U64 | I64 | F64 => 8,
+            U64 | I64 | F64 | C64 => 8,
+            C128 => 16,
         }
     }
 
@@ -75,22 +80,44 @@ impl DType {
             BF16 => "bf16",
             F32 => "f32",
             F64 => "f64",
+            C64 => "c64",
+            C128 => "c128",
         }
     }
 
-    /// Whether this is a floating-point type.
+    /// Whether this is a real floating-point type.
     pub const fn is_float(self) -> bool {
         matches!(self, DType::F16 | DType::BF16 | DType::F32 | DType::F64)
     }
 
+    /// Whether this is a complex type.
+    pub const fn is_complex(self) -> bool {
+        matches!(self, DType::C64 | DType::C128)
+    }
+
+    /// The type of each part of a complex number. A real type is its own part.
+    pub const fn part(self) -> DType {
+        match self {
+            DType::C64 => DType::F32,
+            DType::C128 => DType::F64,
+            real => real,
+        }
+    }
+
+    /// The complex type of this precision: `C128` for `F64` parts, or else `C64`.
+    #[doc(hidden)]
+    pub const fn complex(self) -> DType {
+        if matches!(self.part(), DType::F64) { DType::C128 } else { DType::C64 }
+    }
+
     /// Whether this is an integer type. `Bool` is not.
     pub const fn is_integer(self) -> bool {
-        !self.is_float() && !matches!(self, DType::Bool)
+        !self.part().is_float() && !matches!(self, DType::Bool)
     }
 
     /// Whether this type holds negative numbers.
     pub const fn is_signed(self) -> bool {
-        self.is_float() || matches!(self, DType::I8 | DType::I16 | DType::I32 | DType::I64)
+        self.part().is_float() || matches!(self, DType::I8 | DType::I16 | DType::I32 | DType::I64)
     }
 
     /// The type that arithmetic on this one is carried out in: `F32` for the 16-bit floats.

@@ -7,7 +7,8 @@ use half::{bf16, f16};
 
 use crate::DType;
 
-/// A number as Python has it. Equality is by bits, so NaN equals itself and `0.0` is not `-0.0`.
+/// A real number as Python has it. Equality is by bits, so NaN equals itself and `0.0` is not
+/// `-0.0`. With a complex dtype, it stands for one part of an element.
 #[derive(Clone, Copy, Debug)]
 pub enum Scalar {
     /// A truth value.
@@ -39,7 +40,7 @@ impl Scalar {
 
     /// The value converted to `dtype`, in the first `dtype.size()` bytes, little-endian.
     pub fn to_bytes(self, dtype: DType) -> [u8; 8] {
-        let bits = match dtype {
+        let bits = match dtype.part() {
             DType::Bool => u64::from(self.to_f64() != 0.0),
             // PyTorch reaches the 16-bit floats through f32.
             DType::F16 => f16::from_f32(self.to_f64() as f32).to_bits().into(),
@@ -53,7 +54,7 @@ impl Scalar {
 
     /// Reads one element of `dtype` from the start of `bytes`.
     pub fn from_bytes(dtype: DType, bytes: &[u8]) -> Scalar {
-        let mut word = [0; 8];
+        let (dtype, mut word) = (dtype.part(), [0; 8]);
         word[..dtype.size()].copy_from_slice(&bytes[..dtype.size()]);
         let bits = u64::from_le_bytes(word);
         match dtype {
@@ -77,7 +78,7 @@ impl Scalar {
     /// The number with the fewest digits that `dtype` stores as it does this one, for printing.
     pub fn shortest(self, dtype: DType) -> Scalar {
         match self.cast(dtype) {
-            Scalar::Float(value) if dtype != DType::F64 => {
+            Scalar::Float(value) if dtype.part() != DType::F64 => {
                 let short = (value as f32).to_string().parse().map_or(self, Scalar::Float);
                 if short.cast(dtype) == Scalar::Float(value) { short } else { Scalar::Float(value) }
             }

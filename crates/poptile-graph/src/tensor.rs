@@ -34,17 +34,22 @@ impl Tensor {
     #[doc(hidden)]
     pub fn from_shared(ty: TensorType, data: SharedBytes) -> Result<Tensor> {
         let view = TensorView::from_bytes(ty.dtype, &ty.shape, &data)?;
-        if data.as_ptr().addr().is_multiple_of(ty.dtype.size()) {
+        if data.as_ptr().addr().is_multiple_of(ty.dtype.part().size()) {
             Ok(Tensor { ty, data })
         } else {
             view.to_tensor()
         }
     }
 
-    /// A tensor of `values`, each converted to the dtype.
+    /// A tensor of `values`, each converted to the dtype. Complex elements take two values each,
+    /// or one each if they have no imaginary parts.
     #[doc(hidden)]
     pub fn from_scalars(ty: TensorType, values: &[Scalar]) -> Result<Tensor> {
-        let bytes = |value: &Scalar| value.to_bytes(ty.dtype).into_iter().take(ty.dtype.size());
+        let part = ty.dtype.part().size();
+        let width = if values.len() == ty.elements() { ty.dtype.size() } else { part };
+        let bytes = |value: &Scalar| {
+            value.to_bytes(ty.dtype).into_iter().take(part).chain(std::iter::repeat(0)).take(width)
+        };
         Tensor::from_bytes(ty.dtype, &ty.shape, &values.iter().flat_map(bytes).collect::<Vec<_>>())
     }
 
@@ -83,14 +88,14 @@ impl Tensor {
             .map_err(|_| invalid!("a bool tensor holds a byte other than 0 or 1"))
     }
 
-    /// The elements in row-major order, whatever the dtype.
+    /// The elements in row-major order, whatever the dtype. A complex one gives its two parts.
     #[doc(hidden)]
     pub fn scalars(&self) -> impl ExactSizeIterator<Item = Scalar> + '_ {
-        let dtype = self.dtype();
+        let dtype = self.dtype().part();
         self.data.chunks_exact(dtype.size()).map(move |bytes| Scalar::from_bytes(dtype, bytes))
     }
 
-    /// The elements in row-major order, converted to `f64`.
+    /// The elements in row-major order, converted to `f64`. A complex one gives its two parts.
     pub fn to_f64_vec(&self) -> Vec<f64> {
         let convert = |value: Scalar| match self.dtype() {
             DType::U64 => value.to_i64() as u64 as f64,
@@ -124,7 +129,7 @@ impl fmt::Debug for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         const SHOWN: usize = 16;
         let values = self.scalars().take(SHOWN).map(|value| value.shortest(self.dtype()));
-        let more = if self.ty.elements() > SHOWN { ", ..." } else { "" };
+        let more = if self.scalars().len() > SHOWN { ", ..." } else { "" };
         write!(f, "{} [{}{more}]", self.ty, crate::text::join(values, ", "))
     }
 }

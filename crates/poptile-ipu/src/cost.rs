@@ -99,10 +99,10 @@ fn per_element(program: &MapProgram) -> f64 {
 fn scalar(op: ScalarOp, dtype: DType) -> f64 {
     use {BinaryOp::*, ScalarOp::*, UnaryOp::*};
     let (single, half) = match op {
-        Bitcast(_) => return 0.0,
+        Bitcast(_) | Unary(Real | Imag) | Binary(Complex) => return 0.0,
         Cast(_) => (0.5, 0.5),
         Unary(Neg | Abs | Not) => (1.0, 0.5),
-        Binary(Add | Sub | Mul | And | Or | Xor) => (1.5, 0.75),
+        Binary(Add | Sub | Mul | And | Or | Xor | ShiftLeft | ShiftRight) => (1.5, 0.75),
         Binary(Max | Min) | Where => (1.5, 1.0),
         Binary(Equal | NotEqual | Less | LessOrEqual | Greater | GreaterOrEqual) | Unary(Sign) => {
             (3.5, 2.25)
@@ -111,11 +111,17 @@ fn scalar(op: ScalarOp, dtype: DType) -> f64 {
         Binary(Div | Rem) => (5.0, 5.25),
         Unary(Sqrt) => (5.0, 5.75),
         Unary(Exp) => (3.0, 1.0),
-        Unary(Log | Tanh) => (6.0, 1.0),
+        Unary(Log | Log2 | Log10 | Tanh) => (6.0, 1.0),
         Unary(Log1p | Expm1) => (11.0, 5.5),
         Unary(Erf | Erfc) => (41.0, 13.0),
         Binary(Pow) => (312.0, 325.0),
         Unary(Sin | Cos) => (2304.0, 25.0),
+        // Guesses, from the steps that a library routine takes.
+        Unary(Sinh | Cosh) | Binary(Hypot) => (20.0, 15.0),
+        Unary(Asin | Acos | Atan | Asinh | Acosh | Atanh) | Binary(Atan2) => (50.0, 30.0),
+        Unary(Lgamma) => (120.0, 80.0),
+        Unary(Tan) => (2309.0, 55.0),
+        Binary(Gcd) => return 280.0 * 4.0 * dtype.size() as f64,
     };
     // The chip has no 64-bit arithmetic. These factors for doing it in software are guesses.
     let words = dtype.size().div_ceil(4) as f64;

@@ -137,7 +137,19 @@ macro_rules! float {
                     UnaryOp::Log1p => one_by_one(a, out, Libm::log1p),
                     UnaryOp::Sin => one_by_one(a, out, Libm::sin),
                     UnaryOp::Cos => one_by_one(a, out, Libm::cos),
-                    UnaryOp::Not => unreachable!("{TYPE_CHECKED}"),
+                    UnaryOp::Log2 => one_by_one(a, out, Libm::log2),
+                    UnaryOp::Log10 => one_by_one(a, out, Libm::log10),
+                    UnaryOp::Tan => one_by_one(a, out, Libm::tan),
+                    UnaryOp::Asin => one_by_one(a, out, Libm::asin),
+                    UnaryOp::Acos => one_by_one(a, out, Libm::acos),
+                    UnaryOp::Atan => one_by_one(a, out, Libm::atan),
+                    UnaryOp::Sinh => one_by_one(a, out, Libm::sinh),
+                    UnaryOp::Cosh => one_by_one(a, out, Libm::cosh),
+                    UnaryOp::Asinh => one_by_one(a, out, Libm::asinh),
+                    UnaryOp::Acosh => one_by_one(a, out, Libm::acosh),
+                    UnaryOp::Atanh => one_by_one(a, out, Libm::atanh),
+                    UnaryOp::Lgamma => one_by_one(a, out, Libm::lgamma),
+                    UnaryOp::Not | UnaryOp::Real | UnaryOp::Imag => unreachable!("{TYPE_CHECKED}"),
                 }
             }
 
@@ -147,6 +159,8 @@ macro_rules! float {
                     BinaryOp::Div => each!(arch, out, |a, b| a / b),
                     BinaryOp::Rem => pair_by_pair(a, b, out, libm::Libm::<$lane>::fmod),
                     BinaryOp::Pow => pair_by_pair(a, b, out, libm::Libm::<$lane>::pow),
+                    BinaryOp::Atan2 => pair_by_pair(a, b, out, libm::Libm::<$lane>::atan2),
+                    BinaryOp::Hypot => pair_by_pair(a, b, out, libm::Libm::<$lane>::hypot),
                     _ => common(arch, op, a, b, out),
                 }
             }
@@ -193,6 +207,9 @@ macro_rules! integer {
                     BinaryOp::Div => |a, b| if b == 0 { 0 } else { a.wrapping_div(b) },
                     BinaryOp::Rem => |a, b| if b == 0 { 0 } else { a.wrapping_rem(b) },
                     BinaryOp::Pow => |a, b| integer_power(a.into(), b.into()) as Self,
+                    BinaryOp::Gcd => |a, b| gcd(a.abs_diff(0), b.abs_diff(0)) as Self,
+                    BinaryOp::ShiftLeft => |a, b| (i128::from(a) << shift_count(b.into())) as Self,
+                    BinaryOp::ShiftRight => |a, b| (i128::from(a) >> shift_count(b.into())) as Self,
                     BinaryOp::And => |a, b| a & b,
                     BinaryOp::Or => |a, b| a | b,
                     BinaryOp::Xor => |a, b| a ^ b,
@@ -220,6 +237,15 @@ fn integer_power(mut base: i128, exponent: i128) -> i128 {
         (base, exponent) = (base.wrapping_mul(base), exponent >> 1);
     }
     result
+}
+
+fn gcd(a: u64, b: u64) -> u64 {
+    if b == 0 { a } else { gcd(b, a % b) }
+}
+
+/// A count of 64 leaves nothing of any lane.
+fn shift_count(count: i128) -> u32 {
+    if (0..64).contains(&count) { count as u32 } else { 64 }
 }
 
 /// Truth values, where addition is `or` and multiplication is `and`.

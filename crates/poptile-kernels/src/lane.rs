@@ -1,6 +1,6 @@
 //! The types that arithmetic is done in, and moving stored elements into and out of them.
 //!
-//! Thirteen dtypes share five lane types: the 16-bit floats compute as `f32`, every integer but
+//! The real dtypes share five lane types: the 16-bit floats compute as `f32`, every integer but
 //! `u64` as `i64`, and `bool` as a `u8` of 0 or 1.
 
 use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};

@@ -1,4 +1,7 @@
 //! The operations on single elements, and their type rules.
+//!
+//! A function is here if it has no short formula in the others that is accurate everywhere. Ops on
+//! complex numbers have a type rule but no arithmetic: a pass rewrites them before any kernel runs.
 
 use poptile_graph::{DType, Result, ensure};
 
@@ -11,9 +14,10 @@ pub enum ScalarOp {
     Binary(BinaryOp),
     /// The second operand where the first is true, or else the third.
     Where,
-    /// Converts as PyTorch does: floats truncate towards zero, integers wrap.
+    /// Converts as PyTorch does: floats truncate towards zero, integers wrap. A complex
+    /// number cannot become a real one, which would drop a part unnoticed.
     Cast(DType),
-    /// Takes the stored bits for another dtype of the same size. Neither may be `bool`.
+    /// Takes the stored bits for another dtype of the same size. Neither may be `bool` or complex.
     Bitcast(DType),
 }
 
@@ -38,7 +42,7 @@ macro_rules! named_enum {
 pub(crate) use named_enum;
 
 named_enum! {
-    /// A function of one element, which keeps its dtype.
+    /// A function of one element, which keeps its dtype unless it takes a part.
     UnaryOp {
         Neg,
         Abs,
@@ -56,11 +60,28 @@ named_enum! {
         Expm1,
         Log,
         Log1p,
+        Log2,
+        Log10,
         Sin,
         Cos,
+        Tan,
+        Asin,
+        Acos,
+        Atan,
+        Sinh,
+        Cosh,
         Tanh,
+        Asinh,
+        Acosh,
+        Atanh,
         Erf,
         Erfc,
+        /// `log |Γ(x)|`
+        Lgamma,
+        /// The real part of a complex number.
+        Real,
+        /// Its imaginary part.
+        Imag,
     }
 }
 
@@ -75,6 +96,18 @@ named_enum! {
         /// The remainder with the sign of the dividend, as C's `fmod`.
         Rem,
         Pow,
+        /// The angle of the point whose `y` is the first operand, and whose `x` is the second.
+        Atan2,
+        /// `√(a² + b²)`, without overflow in the squares.
+        Hypot,
+        /// The complex number with these real and imaginary parts.
+        Complex,
+        /// The greatest common divisor of the magnitudes.
+        Gcd,
+        /// A count that is negative or beyond the width shifts every bit out.
+        ShiftLeft,
+        /// The same the other way, with copies of the sign shifted in.
+        ShiftRight,
         /// NaN if either is.
         Max,
         /// NaN if either is.
@@ -125,6 +158,8 @@ impl ScalarOp {
         Ok(match self {
             ScalarOp::Cast(to) | ScalarOp::Bitcast(to) => to,
             ScalarOp::Binary(op) if op.is_comparison() => DType::Bool,
+            ScalarOp::Unary(UnaryOp::Real | UnaryOp::Imag) => dtype.part(),
+            ScalarOp::Binary(BinaryOp::Complex) => dtype.complex(),
             ScalarOp::Where => {
                 ensure!(operands[0] == DType::Bool, "the condition is {}, not bool", operands[0]);
                 dtype
@@ -135,10 +170,23 @@ impl ScalarOp {
 
     fn accepts(self, dtype: DType) -> bool {
         use {BinaryOp::*, ScalarOp::*, UnaryOp::*};
+        if dtype.is_complex() {
+            return match self {
+                Unary(op) => matches!(op, Neg | Real | Imag),
+                Binary(op) => matches!(op, Add | Sub | Mul | Div | Equal | NotEqual),
+                Cast(to) => to.is_complex() || to == DType::Bool,
+                Where => true,
+                Bitcast(_) => false,
+            };
+        }
         match self {
+            Unary(Real | Imag) => false,
+            Bitcast(to) if to.is_complex() => false,
+            Binary(Complex) => dtype == dtype.complex().part(),
+            Binary(Gcd | ShiftLeft | ShiftRight) => dtype.is_integer(),
             Unary(Neg | Abs | Sign) | Binary(Sub | Div | Rem | Pow) => dtype != DType::Bool,
             Unary(Not) | Binary(And | Or | Xor) => !dtype.is_float(),
-            Unary(_) => dtype.is_float(),
+            Unary(_) | Binary(Atan2 | Hypot) => dtype.is_float(),
             Bitcast(to) => to.size() == dtype.size() && ![to, dtype].contains(&DType::Bool),
             Binary(_) | Where | Cast(_) => true,
         }

@@ -38,6 +38,7 @@ pub fn write(path: impl AsRef<Path>, tensor: &Tensor) -> Result<()> {
 fn code(dtype: DType) -> String {
     let kind = match dtype {
         DType::Bool => 'b',
+        _ if dtype.is_complex() => 'c',
         _ if dtype.is_float() => 'f',
         _ if dtype.is_signed() => 'i',
         _ => 'u',
@@ -87,17 +88,16 @@ fn decode(file: &[u8]) -> Result<Tensor> {
     let mut buffer = Buffer::zeroed(bytes.len())?;
     if is_fortran && !bytes.is_empty() {
         let strides = ordered_strides(&shape, &(0..shape.len()).rev().collect::<Vec<_>>());
-        poptile_kernels::copy(
-            dtype,
-            &View::strided(0, &shape, &strides).copy_out(),
-            bytes,
-            &mut buffer,
-        );
+        // Kernels move real numbers, so the parts of an element are one more axis.
+        let parts = dtype.size() / dtype.part().size();
+        let strides: Vec<_> = strides.iter().map(|stride| stride * parts).chain([1]).collect();
+        let view = View::strided(0, &[&shape[..], &[parts]].concat(), &strides);
+        poptile_kernels::copy(dtype.part(), &view.copy_out(), bytes, &mut buffer);
     } else {
         buffer.copy_from_slice(bytes);
     }
     if descr.starts_with('>') {
-        buffer.chunks_mut(dtype.size()).for_each(<[u8]>::reverse);
+        buffer.chunks_mut(dtype.part().size()).for_each(<[u8]>::reverse);
     }
     Tensor::from_shared(stored.ty().clone(), SharedBytes::new(buffer))
 }

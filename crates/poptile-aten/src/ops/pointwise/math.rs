@@ -15,7 +15,7 @@ use crate::ops::{Args, Entry, op};
 
 pub(crate) const OPS: &[Entry] = &[
     op("neg(Tensor self)", |b, a| b.unary(Neg, a.this()?)),
-    op("abs(Tensor self)", |b, a| b.unary(Abs, a.this()?)),
+    op("abs(Tensor self)", |b, a| absolute(b, a.this()?)),
     op("sign(Tensor self)", |b, a| match a.this()? {
         x if b.dtype(x) == DType::Bool => Ok(x),
         x => b.unary(Sign, x),
@@ -51,6 +51,15 @@ pub(crate) const OPS: &[Entry] = &[
 pub(crate) fn as_float(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let x = a.this()?;
     b.cast(x, floating(b.dtype(x)))
+}
+
+/// `|x|`, which is real even if `x` is complex.
+pub(crate) fn absolute(b: &mut Builder, x: ValueId) -> Result<ValueId> {
+    if !b.dtype(x).is_complex() {
+        return b.unary(Abs, x);
+    }
+    let (re, im) = (b.unary(UnaryOp::Real, x)?, b.unary(UnaryOp::Imag, x)?);
+    b.binary(BinaryOp::Hypot, re, im)
 }
 
 pub(crate) fn reciprocal(b: &mut Builder, x: ValueId) -> Result<ValueId> {

@@ -3,6 +3,7 @@
 pub(super) mod activation;
 pub(super) mod arithmetic;
 pub(super) mod comparison;
+pub(super) mod complex;
 pub(super) mod conversion;
 pub(super) mod math;
 
