@@ -5,7 +5,7 @@ use poptile_graph::{
 };
 use poptile_kernels::{BinaryOp, ReduceOp, ScalarOp, UnaryOp};
 
-use crate::{CoreOp, Graph, Op};
+use crate::{CoreOp, Graph, Node, Op};
 
 /// Adds nodes to a graph, all with one location. Types are inferred, and a view or cast that
 /// changes nothing is not added, so a rule can read like its formula.
@@ -37,6 +37,11 @@ impl<'a> Builder<'a> {
     /// A value's type.
     pub fn ty(&self, value: ValueId) -> &TensorType {
         self.graph.ty(value)
+    }
+
+    /// The node that defines `value`, unless an input does.
+    pub fn producer(&self, value: ValueId) -> Option<&Node> {
+        self.graph.producer(value)
     }
 
     /// A value's dtype.

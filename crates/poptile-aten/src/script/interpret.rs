@@ -180,6 +180,11 @@ impl<'a> Interpreter<'a, '_> {
                 let number = Scalar::from_bytes(tensor.dtype(), tensor.as_bytes());
                 Ok(Value::Boxed { number, is_stored: true })
             }
+            Some(Member::Tensor(Held::Constant(tensor)))
+                if tensor.shape().is_empty() && tensor.dtype() == DType::C128 =>
+            {
+                Err(unsupported!("a complex Python number is not supported; use torch.tensor(1j)"))
+            }
             Some(member) => self.member(member),
             None => Err(invalid!("the archive has no constant {name}")),
         }

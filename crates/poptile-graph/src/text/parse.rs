@@ -171,7 +171,9 @@ impl Parser<'_> {
             return Ok(Attribute::Type(ty));
         }
         let values = self.list('}', |this| scalar(&this.word("a number")?))?;
-        ensure!(values.len() == ty.elements(), "{} values do not make a {ty}", values.len());
+        // A complex number is written as its two parts.
+        let parts = ty.bytes() / ty.dtype.part().size();
+        ensure!(values.len() == parts, "{} values do not make a {ty}", values.len());
         Tensor::from_scalars(ty, &values).map(Attribute::Tensor)
     }
 

@@ -35,7 +35,7 @@ use crate::{Builder, Graph, Op};
 
 macro_rules! families {
     ($($module:ident::$family:ident,)*) => {
-        $(pub use self::$module::$family;)*
+        $(pub use self::$module::*;)*
 
         /// An op that expands to core ops.
         #[derive(Clone, Debug, PartialEq, Eq, Hash)]

@@ -96,7 +96,7 @@ fn difference(actual: &Tensor, expected: &Tensor) -> Option<String> {
     if actual.ty() != expected.ty() {
         return Some(format!("is {}, not {}", actual.ty(), expected.ty()));
     }
-    let (relative, absolute) = match actual.dtype() {
+    let (relative, absolute) = match actual.dtype().part() {
         DType::F16 => (1e-3, 1e-5),
         DType::BF16 => (1.6e-2, 1e-5),
         DType::F32 => (1.3e-6, 1e-5),
