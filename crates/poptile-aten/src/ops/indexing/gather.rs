@@ -1,90 +1,64 @@
-//! Picking elements by a tensor of indices. An index out of range is an error at run time.
+//! Picking along one axis.
 
-use poptile_graph::{DType, Result, ValueId, ensure, unsupported};
-use poptile_ir::BinaryOp::{Add, Less, Mul};
+use poptile_graph::{Result, ValueId, broadcast_shapes, ensure};
 use poptile_ir::Builder;
 use poptile_ir::composite::Indexing;
 
-use crate::ops::Aliasing::{AnyLayout, RowMajor};
+use super::positions::{along, at_least_vector, flattened, indices, wrapped};
+use crate::ops::Aliasing::RowMajor;
+use crate::ops::arguments::wrap_axis;
 use crate::ops::{Args, Entry, op};
 
-pub(crate) const OPS: &[Entry] = &[
-    // The last three arguments bear on the gradient alone.
-    op(
-        "embedding(Tensor weight, Tensor indices, int padding_idx=-1, \
-         bool scale_grad_by_freq=False, bool ~sparse)",
-        |b, a| {
-            let (table, indices) = (a.this()?, a.tensor("indices")?);
-            a.get::<i64>("padding_idx").and(a.get::<bool>("scale_grad_by_freq"))?;
-            ensure!(b.ty(table).rank() == 2, "the weight is {}, not a matrix", b.ty(table));
-            b.op(Indexing::Gather { axis: 0 }, &[table, indices])
-        },
-    )
-    .with(RowMajor),
+pub(super) const OPS: &[Entry] = &[
     op("index_select(Tensor self, int dim, Tensor index)", |b, a| {
-        let (x, index) = (at_least_vector(b, a.this()?)?, at_least_vector(b, a.tensor("index")?)?);
-        ensure!(b.ty(index).rank() == 1, "the index is {}, not a vector", b.ty(index));
-        let picked =
-            b.op(Indexing::Gather { axis: a.axis("dim", b.ty(x).rank())? }, &[x, index])?;
+        let ((x, axis), index) = (along(b, a)?, index_vector(b, a)?);
+        let picked = b.op(Indexing::Gather { axis }, &[x, index])?;
         if b.ty(a.this()?).rank() == 0 { b.reshape(picked, &[]) } else { Ok(picked) }
     })
     .with(RowMajor),
     op("gather(Tensor self, int dim, Tensor index, *, bool ~sparse_grad)", |b, a| {
-        let (x, index) = (at_least_vector(b, a.this()?)?, at_least_vector(b, a.tensor("index")?)?);
-        let axis = a.axis("dim", b.ty(x).rank())?;
+        let ((x, axis), given) = (along(b, a)?, b.ty(a.tensor("index")?).clone());
+        // An empty index may have any shape and dtype.
+        if given.elements() == 0 {
+            let nothing = b.scalar(0, b.dtype(x))?;
+            return b.broadcast(nothing, &given.shape);
+        }
+        let index = at_least_vector(b, indices(b, a, "index")?)?;
         let picked = b.op(Indexing::GatherElements { axis }, &[x, index])?;
-        b.reshape(picked, &b.shape(a.tensor("index")?))
+        b.reshape(picked, &given.shape)
     })
     .with(RowMajor),
-    op("index(Tensor self, Tensor?[] indices)", index).with(AnyLayout),
+    op("take(Tensor self, Tensor index)", |b, a| take(b, a.this()?, indices(b, a, "index")?))
+        .with(RowMajor),
+    op("take_along_dim(Tensor self, Tensor indices, int? dim=None)", take_along).with(RowMajor),
 ];
 
-fn at_least_vector(b: &mut Builder, x: ValueId) -> Result<ValueId> {
-    if b.ty(x).rank() == 0 { b.reshape(x, &[1]) } else { Ok(x) }
+/// The argument `index`, which may also be a scalar.
+pub(super) fn index_vector(b: &mut Builder, a: &Args) -> Result<ValueId> {
+    let index = at_least_vector(b, indices(b, a, "index")?)?;
+    ensure!(b.ty(index).rank() == 1, "the index is {}, not a vector", b.ty(index));
+    Ok(index)
 }
 
-/// NumPy's advanced indexing. The indexed axes are joined into one, which the indices' axes replace:
-/// where they were if they are neighbours, and else at the front.
-fn index(b: &mut Builder, a: &Args) -> Result<ValueId> {
-    let (x, given) = (a.this()?, a.optional_tensors("indices")?);
-    let shape = b.shape(x);
-    ensure!(given.len() <= shape.len(), "{} indices are too many for {}", given.len(), b.ty(x));
-    let indexed: Vec<_> = (0..given.len()).filter(|&axis| given[axis].is_some()).collect();
-    let mut joined = None;
-    for (&axis, &indices) in indexed.iter().zip(given.iter().flatten()) {
-        let mut position = wrapped(b, indices, shape[axis])?;
-        if indexed.len() > 1 {
-            // Looking each index up in `0..size` checks it, which the joined one cannot do.
-            let positions = b.iota(shape[axis])?;
-            position = b.op(Indexing::Gather { axis: 0 }, &[positions, position])?;
-        }
-        if let Some(outer) = joined {
-            let offset = b.with(Mul, outer, shape[axis] as i64)?;
-            position = b.add(offset, position)?;
-        }
-        joined = Some(position);
-    }
-    let joined = joined.ok_or_else(|| poptile_graph::invalid!("no index is given"))?;
-
-    let are_neighbours = indexed.windows(2).all(|pair| pair[0] + 1 == pair[1]);
-    let axis = if are_neighbours { indexed[0] } else { 0 };
-    let others: Vec<_> = (0..shape.len()).filter(|axis| !indexed.contains(axis)).collect();
-    let table = b.transpose(x, &[&others[..axis], &indexed, &others[axis..]].concat())?;
-    let mut sizes: Vec<_> = others.iter().map(|&axis| shape[axis]).collect();
-    sizes.insert(axis, indexed.iter().map(|&axis| shape[axis]).product());
-    let table = b.reshape(table, &sizes)?;
-    b.op(Indexing::Gather { axis }, &[table, joined])
+fn take(b: &mut Builder, x: ValueId, index: ValueId) -> Result<ValueId> {
+    let (x, index) = (flattened(b, x)?, wrapped(b, index, b.ty(x).elements())?);
+    b.op(Indexing::Gather { axis: 0 }, &[x, index])
 }
 
-/// `indices` in `i64`, with the negative ones counted from the end of an axis of `size`.
-fn wrapped(b: &mut Builder, indices: ValueId, size: usize) -> Result<ValueId> {
-    if matches!(b.dtype(indices), DType::Bool | DType::U8) {
-        return Err(unsupported!(
-            "indexing with a mask gives a shape that depends on data; use where or masked_fill"
-        ));
-    }
-    ensure!(b.dtype(indices).is_integer(), "cannot index with {}", b.ty(indices));
-    let indices = b.cast(indices, DType::I64)?;
-    let (is_negative, from_end) = (b.with(Less, indices, 0)?, b.with(Add, indices, size as i64)?);
-    b.select(is_negative, from_end, indices)
+/// `gather`, after the operands have been broadcast along the other axes.
+fn take_along(b: &mut Builder, a: &Args) -> Result<ValueId> {
+    let (x, index) = (a.this()?, indices(b, a, "indices")?);
+    let Some(dim) = a.get("dim")? else {
+        let index = flattened(b, index)?;
+        return take(b, x, index);
+    };
+    let (mut own, mut given) = (b.shape(x), b.shape(index));
+    ensure!(own.len() == given.len(), "cannot index {} with {}", b.ty(x), b.ty(index));
+    let axis = wrap_axis(dim, own.len())?;
+    let sizes = [&mut own, &mut given].map(|shape| std::mem::replace(&mut shape[axis], 1));
+    let common = broadcast_shapes(&own, &given)?;
+    let [own, given] = sizes.map(|size| [&common[..axis], &[size], &common[axis + 1..]].concat());
+    let index = wrapped(b, index, own[axis])?;
+    let operands = [b.broadcast(x, &own)?, b.broadcast(index, &given)?];
+    b.op(Indexing::GatherElements { axis }, &operands)
 }

@@ -1,7 +1,21 @@
-//! Ops that pick or place elements by a tensor of indices.
+//! Ops that pick or place elements by a tensor of indices. An index out of range is an error at run
+//! time.
 
-pub(super) mod gather;
+mod advanced;
+mod embedding;
+mod gather;
+mod masks;
+pub(super) mod positions;
+mod scatter;
+mod segments;
 
 use super::Family;
 
-pub(super) const FAMILIES: &[Family] = &[("indexing", gather::OPS)];
+pub(super) const FAMILIES: &[Family] = &[
+    ("indexing", gather::OPS),
+    ("indexing", advanced::OPS),
+    ("indexing", masks::OPS),
+    ("scatter", scatter::OPS),
+    ("scatter", segments::OPS),
+    ("embedding", embedding::OPS),
+];

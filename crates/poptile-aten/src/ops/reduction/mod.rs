@@ -1,7 +1,25 @@
 //! Ops that combine or order the elements along axes.
 
-pub(super) mod statistics;
+pub(super) mod calculus;
+mod extremes;
+pub(super) mod norms;
+mod over;
+mod ranks;
+mod searching;
+mod sorting;
+mod statistics;
+mod totals;
 
 use super::Family;
 
-pub(super) const FAMILIES: &[Family] = &[("reduction", statistics::OPS)];
+pub(super) const FAMILIES: &[Family] = &[
+    ("reduction", totals::OPS),
+    ("reduction", norms::OPS),
+    ("reduction", extremes::OPS),
+    ("statistics", statistics::SPREADS),
+    ("statistics", statistics::OPS),
+    ("statistics", ranks::OPS),
+    ("differences and integrals", calculus::OPS),
+    ("sorting and searching", sorting::OPS),
+    ("sorting and searching", searching::OPS),
+];

@@ -1,204 +1,58 @@
-//! Reductions over axes.
+//! Variances, covariances and histograms.
 
-use poptile_graph::{DType, Range, Result, Scalar, ValueId, ensure, unsupported};
-use poptile_ir::BinaryOp::{Div, Equal, NotEqual, Or, Sub};
-use poptile_ir::composite::Reduction;
-use poptile_ir::{Builder, CoreOp, UnaryOp};
+use poptile_graph::{DType, Range, Result, Scalar, TensorType, ValueId, ensure};
+use poptile_ir::BinaryOp::{
+    Add, And, Equal, GreaterOrEqual, Less, LessOrEqual, Max, Min, Mul, Sub,
+};
+use poptile_ir::composite::{Indexing, Reduction};
+use poptile_ir::{Builder, CoreOp, ReduceOp, UnaryOp};
 
-use crate::ops::Aliasing::{AnyLayout, RowMajor};
-use crate::ops::pointwise::arithmetic::power;
-use crate::ops::promotion::Operand;
+use super::over::{MEAN, Over};
+use crate::ops::Aliasing::RowMajor;
+use crate::ops::indexing::positions::{flattened, unless};
+use crate::ops::promotion::floating;
 use crate::ops::{Args, Entry, many, op};
 
-pub(crate) const OPS: &[Entry] = &[
+/// Each op has three ways to give its axes and its correction.
+macro_rules! spreads {
+    ($($entry:ident $name:literal => $rule:ident($root:literal)),*) => {
+        &[$(
+            $entry(concat!($name, "(Tensor self, bool unbiased)"), |b, a| {
+                $rule(b, a, &Over::all(b, a.this()?), unbiased(a)?, $root)
+            }),
+            $entry(
+                concat!($name, "(Tensor self, int[1]? dim=None, *, Scalar? correction=None, bool keepdim=False)"),
+                |b, a| $rule(b, a, &Over::read(b, a)?, correction(a)?, $root),
+            ),
+            $entry(
+                concat!($name, "(Tensor self, int[1]? dim, bool unbiased=True, bool keepdim=False)"),
+                |b, a| $rule(b, a, &Over::read(b, a)?, unbiased(a)?, $root),
+            ),
+        )*]
+    };
+}
+
+pub(super) const SPREADS: &[Entry] = spreads!(
+    op "var" => spread(false),
+    op "std" => spread(true),
+    many "var_mean" => spread_and_mean(false),
+    many "std_mean" => spread_and_mean(true)
+);
+
+pub(super) const OPS: &[Entry] = &[
     op(
-        "sum(Tensor self, int[1]? dim=None, bool keepdim=False, *, ScalarType? dtype=None)",
+        "cov(Tensor self, *, int correction=1, Tensor? fweights=None, Tensor? aweights=None)",
         |b, a| {
-            let x = accumulated(b, a)?;
-            Over::read(b, a)?.apply(b, SUM, x)
+            let x = observations(b, a)?;
+            let weights = [weights(b, a, "fweights", x)?, weights(b, a, "aweights", x)?];
+            let matrix = covariance(b, x, weights, a.get("correction")?)?;
+            finish_matrix(b, a, matrix)
         },
-    ),
-    op(
-        "prod(Tensor self, int[1]? dim=None, bool keepdim=False, *, ScalarType? dtype=None)",
-        |b, a| {
-            let x = accumulated(b, a)?;
-            Over::read(b, a)?.apply(b, PRODUCT, x)
-        },
-    ),
-    op(
-        "mean(Tensor self, int[1]? dim=None, bool keepdim=False, *, ScalarType? dtype=None)",
-        |b, a| {
-            let x = in_dtype(b, a)?;
-            Over::read(b, a)?.apply(b, MEAN, x)
-        },
-    ),
-    op("cumsum(Tensor self, int dim, *, ScalarType? dtype=None)", |b, a| {
-        let x = accumulated(b, a)?;
-        let axis = a.axis("dim", b.ty(x).rank().max(1))?;
-        if b.ty(x).rank() == 0 { Ok(x) } else { b.op(Reduction::CumSum { axis }, &[x]) }
-    })
-    .with(RowMajor),
-    op(
-        "diff(Tensor self, int n=1, int dim=-1, Tensor? prepend=None, Tensor? append=None)",
-        differences,
     )
-    .with(AnyLayout),
-    op("amax(Tensor self, int[1] dim=[], bool keepdim=False)", |b, a| {
-        Over::read(b, a)?.extreme(b, MAX, a.this()?)
-    }),
-    op("amin(Tensor self, int[1] dim=[], bool keepdim=False)", |b, a| {
-        Over::read(b, a)?.extreme(b, MIN, a.this()?)
-    }),
-    op("max(Tensor self)", |b, a| Over::all(b, a.this()?).extreme(b, MAX, a.this()?)),
-    op("min(Tensor self)", |b, a| Over::all(b, a.this()?).extreme(b, MIN, a.this()?)),
-    many("max(Tensor self, int[1] dim, bool keepdim=False)", |b, a| with_position(b, a, MAX)),
-    many("min(Tensor self, int[1] dim, bool keepdim=False)", |b, a| with_position(b, a, MIN)),
-    op("argmax(Tensor self, int[1]? dim=None, bool keepdim=False)", |b, a| {
-        Ok(with_position(b, a, MAX)?[1])
-    }),
-    op("argmin(Tensor self, int[1]? dim=None, bool keepdim=False)", |b, a| {
-        Ok(with_position(b, a, MIN)?[1])
-    }),
-    op("any(Tensor self, int[1]? dim=None, bool keepdim=False)", |b, a| truth(b, a, MAX)),
-    op("all(Tensor self, int[1]? dim=None, bool keepdim=False)", |b, a| truth(b, a, MIN)),
-    op("var(Tensor self, bool unbiased)", |b, a| {
-        spread(b, a, Over::all(b, a.this()?), unbiased(a)?, None)
-    }),
-    op(
-        "var(Tensor self, int[1]? dim=None, *, Scalar? correction=None, bool keepdim=False)",
-        |b, a| spread(b, a, Over::read(b, a)?, correction(a)?, None),
-    ),
-    op("var(Tensor self, int[1]? dim, bool unbiased, bool keepdim=False)", |b, a| {
-        spread(b, a, Over::read(b, a)?, unbiased(a)?, None)
-    }),
-    op("std(Tensor self, bool unbiased)", |b, a| {
-        spread(b, a, Over::all(b, a.this()?), unbiased(a)?, Some(UnaryOp::Sqrt))
-    }),
-    op(
-        "std(Tensor self, int[1]? dim=None, *, Scalar? correction=None, bool keepdim=False)",
-        |b, a| spread(b, a, Over::read(b, a)?, correction(a)?, Some(UnaryOp::Sqrt)),
-    ),
-    op("std(Tensor self, int[1]? dim, bool unbiased, bool keepdim=False)", |b, a| {
-        spread(b, a, Over::read(b, a)?, unbiased(a)?, Some(UnaryOp::Sqrt))
-    }),
-    op(
-        "linalg_vector_norm(Tensor self, Scalar ord=2, int[1]? dim=None, bool keepdim=False, *, \
-         ScalarType? dtype=None)",
-        norm,
-    ),
+    .with(RowMajor),
+    op("corrcoef(Tensor self)", correlation).with(RowMajor),
+    op("histc(Tensor self, int bins=100, Scalar min=0, Scalar max=0)", histogram).with(RowMajor),
 ];
-
-/// Each element less the one before it, `n` times over. For truth values that is "not equal".
-fn differences(b: &mut Builder, a: &Args) -> Result<ValueId> {
-    let (mut x, rounds) = (a.this()?, a.get::<usize>("n")?);
-    let axis = a.axis("dim", b.ty(x).rank())?;
-    let pieces: Vec<_> =
-        [a.optional("prepend")?, Some(x), a.optional("append")?].into_iter().flatten().collect();
-    if pieces.len() > 1 && rounds > 0 {
-        if pieces.iter().any(|&piece| b.dtype(piece) != b.dtype(x)) {
-            return Err(unsupported!("`prepend` and `append` must have the dtype of the tensor"));
-        }
-        x = b.op(CoreOp::Concat { axis }, &pieces)?;
-    }
-    let op = if b.dtype(x) == DType::Bool { NotEqual } else { Sub };
-    for length in (0..b.size(x, axis)?).rev().take(rounds) {
-        let (later, earlier) = (
-            b.slice(x, axis, Range::dense(1, length))?,
-            b.slice(x, axis, Range::dense(0, length))?,
-        );
-        x = b.binary(op, later, earlier)?;
-    }
-    Ok(x)
-}
-
-type Reducer = fn(Vec<usize>, bool) -> Reduction;
-
-const SUM: Reducer = |axes, keep| Reduction::ReduceSum { axes, keep };
-const PRODUCT: Reducer = |axes, keep| Reduction::ReduceProd { axes, keep };
-const MEAN: Reducer = |axes, keep| Reduction::ReduceMean { axes, keep };
-const MAX: Reducer = |axes, keep| Reduction::ReduceMax { axes, keep };
-const MIN: Reducer = |axes, keep| Reduction::ReduceMin { axes, keep };
-
-/// The axes to reduce, in order, and whether they stay with size 1.
-struct Over {
-    axes: Vec<usize>,
-    keep: bool,
-}
-
-impl Over {
-    /// From `dim` and `keepdim`. Naming no axis means all of them.
-    fn read(b: &Builder, a: &Args) -> Result<Over> {
-        let rank = b.ty(a.this()?).rank();
-        let axes = a.axes("dim", rank)?.filter(|axes| !axes.is_empty());
-        let mut axes = axes.unwrap_or_else(|| (0..rank).collect());
-        axes.sort_unstable();
-        Ok(Over { axes, keep: a.get("keepdim")? })
-    }
-
-    fn all(b: &Builder, x: ValueId) -> Over {
-        Over { axes: (0..b.ty(x).rank()).collect(), keep: false }
-    }
-
-    fn keeping(&self) -> Over {
-        Over { axes: self.axes.clone(), keep: true }
-    }
-
-    /// How many elements go into each result.
-    fn count(&self, b: &Builder, x: ValueId) -> usize {
-        self.axes.iter().map(|&axis| b.ty(x).shape[axis]).product()
-    }
-
-    fn apply(&self, b: &mut Builder, reduction: Reducer, x: ValueId) -> Result<ValueId> {
-        b.op(reduction(self.axes.clone(), self.keep), &[x])
-    }
-
-    fn extreme(&self, b: &mut Builder, reduction: Reducer, x: ValueId) -> Result<ValueId> {
-        ensure!(self.count(b, x) > 0, "an empty axis of {} has no extreme", b.ty(x));
-        self.apply(b, reduction, x)
-    }
-}
-
-fn in_dtype(b: &mut Builder, a: &Args) -> Result<ValueId> {
-    let x = a.this()?;
-    b.cast(x, a.get::<Option<DType>>("dtype")?.unwrap_or(b.dtype(x)))
-}
-
-/// Integers and truth values add up in `i64`, unless a dtype is given.
-fn accumulated(b: &mut Builder, a: &Args) -> Result<ValueId> {
-    let x = in_dtype(b, a)?;
-    let is_settled = b.dtype(x).is_float() || a.get::<Option<DType>>("dtype")?.is_some();
-    if is_settled { Ok(x) } else { b.cast(x, DType::I64) }
-}
-
-/// The extreme, and the first position that holds it. NaN counts as the extreme.
-fn with_position(b: &mut Builder, a: &Args, reduction: Reducer) -> Result<Vec<ValueId>> {
-    let (x, over) = (a.this()?, Over::read(b, a)?);
-    let count = over.count(b, x);
-    let kept = over.keeping().extreme(b, reduction, x)?;
-    let mut is_extreme = b.binary(Equal, x, kept)?;
-    if b.dtype(x).is_float() {
-        let is_nan = b.binary(NotEqual, x, x)?;
-        is_extreme = b.binary(Or, is_extreme, is_nan)?;
-    }
-    let mut shape = vec![1; b.ty(x).rank()];
-    over.axes.iter().for_each(|&axis| shape[axis] = b.ty(x).shape[axis]);
-    let positions = b.iota(count)?;
-    let (positions, beyond) = (b.reshape(positions, &shape)?, b.scalar(count as i64, DType::I64)?);
-    let candidates = b.select(is_extreme, positions, beyond)?;
-    let position = over.apply(b, MIN, candidates)?;
-    Ok(vec![b.reshape(kept, &b.shape(position))?, position])
-}
-
-/// `any` and `all` take an empty list of axes literally, and keep `u8` as it is.
-fn truth(b: &mut Builder, a: &Args, reduction: Reducer) -> Result<ValueId> {
-    let (x, mut over) = (a.this()?, Over::read(b, a)?);
-    if a.get::<Option<Vec<i64>>>("dim")?.is_some_and(|dims| dims.is_empty()) {
-        over.axes.clear();
-    }
-    let flags = b.cast(x, DType::Bool)?;
-    let result = over.apply(b, reduction, flags)?;
-    if b.dtype(x) == DType::U8 { b.cast(result, DType::U8) } else { Ok(result) }
-}
 
 fn unbiased(a: &Args) -> Result<f64> {
     a.get::<bool>("unbiased").map(f64::from)
@@ -208,42 +62,130 @@ fn correction(a: &Args) -> Result<f64> {
     Ok(a.get::<Option<f64>>("correction")?.unwrap_or(1.0))
 }
 
-/// The variance, or `finish` of it.
-fn spread(
-    b: &mut Builder,
-    a: &Args,
-    over: Over,
-    correction: f64,
-    finish: Option<UnaryOp>,
-) -> Result<ValueId> {
-    let x = b.widen(a.this()?)?;
-    let mean = over.keeping().apply(b, MEAN, x)?;
-    let centred = b.sub(x, mean)?;
-    let squares = b.mul(centred, centred)?;
-    let total = over.apply(b, SUM, squares)?;
-    let variance = b.with(Div, total, (over.count(b, x) as f64 - correction).max(0.0))?;
-    let result = finish.map_or(Ok(variance), |op| b.unary(op, variance))?;
-    b.cast(result, b.dtype(a.this()?))
+fn spread(b: &mut Builder, a: &Args, over: &Over, correction: f64, root: bool) -> Result<ValueId> {
+    let (axes, keep, correction) = (over.axes.clone(), over.keep, Scalar::Float(correction));
+    b.op(Reduction::ReduceVariance { axes, keep, correction, root }, &[a.this()?])
 }
 
-fn norm(b: &mut Builder, a: &Args) -> Result<ValueId> {
-    let (given, over, order) = (in_dtype(b, a)?, Over::read(b, a)?, a.get::<f64>("ord")?);
-    ensure!(b.dtype(given).is_float(), "is not defined for {}", b.dtype(given));
-    let x = b.widen(given)?;
-    let magnitudes = if order == 2.0 { x } else { b.unary(UnaryOp::Abs, x)? };
-    let raise = |b: &mut Builder, x, exponent| {
-        power(b, Operand::Tensor(x), Operand::Number(Scalar::Float(exponent)))
+fn spread_and_mean(
+    b: &mut Builder,
+    a: &Args,
+    over: &Over,
+    correction: f64,
+    root: bool,
+) -> Result<Vec<ValueId>> {
+    Ok(vec![spread(b, a, over, correction, root)?, over.apply(b, MEAN, a.this()?)?])
+}
+
+/// The first argument as wide floats, with a row for each variable.
+fn observations(b: &mut Builder, a: &Args) -> Result<ValueId> {
+    let (x, ty) = (a.this()?, b.ty(a.this()?).clone());
+    ensure!(ty.rank() <= 2 && ty.dtype != DType::Bool, "is not defined for {ty}");
+    let x = b.cast(x, floating(ty.dtype).accumulator())?;
+    if ty.rank() == 2 { Ok(x) } else { b.reshape(x, &[1, ty.elements()]) }
+}
+
+/// A weight for each column of `x`. A negative one is an error at run time.
+fn weights(b: &mut Builder, a: &Args, name: &str, x: ValueId) -> Result<Option<ValueId>> {
+    let (Some(given), count) = (a.optional(name)?, b.size(x, 1)?) else { return Ok(None) };
+    let suits = b.ty(given).rank() <= 1 && b.ty(given).elements() == count;
+    ensure!(suits, "`{name}` is {}, but there are {count} observations", b.ty(given));
+    let weights = b.cast(given, b.dtype(x))?;
+    let (weights, is_negative) = (b.reshape(weights, &[1, count])?, b.with(Less, weights, 0)?);
+    unless(b, is_negative, weights).map(Some)
+}
+
+/// `Σ w (x - μ)(x - μ)ᵀ / (Σ w - correction · Σ w a / Σ w)`, where `w` is the product of the
+/// frequencies and the reliabilities `a`, either of which is 1 if it is not given.
+fn covariance(
+    b: &mut Builder,
+    x: ValueId,
+    weights: [Option<ValueId>; 2],
+    correction: f64,
+) -> Result<ValueId> {
+    let (variables, count) = (b.size(x, 0)?, b.size(x, 1)?);
+    let ones = b.full(1, &TensorType::new(b.dtype(x), [1, count]))?;
+    let [frequencies, reliabilities] = weights;
+    let w = b.mul(frequencies.unwrap_or(ones), reliabilities.unwrap_or(ones))?;
+    let total = b.reduce(ReduceOp::Sum, w, &[1])?;
+    let average = |b: &mut Builder, x| {
+        let weighted = b.mul(x, w)?;
+        let sum = b.reduce(ReduceOp::Sum, weighted, &[1])?;
+        b.div(sum, total)
     };
-    let result = if order.is_infinite() {
-        over.extreme(b, if order > 0.0 { MAX } else { MIN }, magnitudes)?
-    } else if order == 0.0 {
-        let counted = b.with(NotEqual, x, 0)?;
-        let counted = b.cast(counted, b.dtype(x))?;
-        over.apply(b, SUM, counted)?
-    } else {
-        let powers = raise(b, magnitudes, order)?;
-        let total = over.apply(b, SUM, powers)?;
-        raise(b, total, 1.0 / order)?
-    };
-    b.cast(result, b.dtype(given))
+    let mut lost = b.scalar(correction, b.dtype(x))?;
+    if let Some(reliabilities) = reliabilities.filter(|_| correction != 0.0) {
+        let typical = average(b, reliabilities)?;
+        lost = b.mul(lost, typical)?;
+    }
+    let freedom = b.sub(total, lost)?;
+    let (freedom, mean) = (b.with(Max, freedom, 0)?, average(b, x)?);
+    let centred = b.sub(x, mean)?;
+    let weighted = b.mul(centred, w)?;
+    let weighted = b.swap_axes(weighted, 0, 1)?;
+    let factors =
+        [b.reshape(centred, &[1, variables, count])?, b.reshape(weighted, &[1, count, variables])?];
+    let products = b.op(CoreOp::Dot, &factors)?;
+    let products = b.reshape(products, &[variables, variables])?;
+    b.div(products, freedom)
+}
+
+fn correlation(b: &mut Builder, a: &Args) -> Result<ValueId> {
+    let x = observations(b, a)?;
+    let (matrix, size) = (covariance(b, x, [None; 2], 1.0)?, b.size(x, 0)?);
+    let flat = flattened(b, matrix)?;
+    let variances = b.slice(flat, 0, Range { start: 0, size, step: size + 1 })?;
+    let across = b.unary(UnaryOp::Sqrt, variances)?;
+    let down = b.reshape(across, &[size, 1])?;
+    let matrix = b.div(matrix, down)?;
+    let matrix = b.div(matrix, across)?;
+    let matrix = b.with(Max, matrix, -1)?;
+    let matrix = b.with(Min, matrix, 1)?;
+    finish_matrix(b, a, matrix)
+}
+
+/// Rounds the matrix, which for one variable is a scalar.
+fn finish_matrix(b: &mut Builder, a: &Args, matrix: ValueId) -> Result<ValueId> {
+    let matrix = b.cast(matrix, floating(b.dtype(a.this()?)))?;
+    if b.ty(matrix).elements() == 1 { b.reshape(matrix, &[]) } else { Ok(matrix) }
+}
+
+/// Counts in bins of one width. Elements outside the range go to a spare bin.
+fn histogram(b: &mut Builder, a: &Args) -> Result<ValueId> {
+    let (dtype, bins) = (b.dtype(a.this()?), a.get::<usize>("bins")?);
+    ensure!(dtype.is_float(), "is not defined for {dtype}");
+    ensure!(bins > 0, "there must be a bin");
+    let x = flattened(b, a.this()?)?;
+    let x = b.widen(x)?;
+    let [low, high] = histogram_range(b, a, x)?;
+    let (offsets, width) = (b.sub(x, low)?, b.sub(high, low)?);
+    let scaled = b.with(Mul, offsets, bins as i64)?;
+    let positions = b.div(scaled, width)?;
+    let positions = b.cast(positions, DType::I64)?;
+    let (positions, spare) =
+        (b.with(Min, positions, bins as i64 - 1)?, b.scalar(bins as i64, DType::I64)?);
+    let (above, below) = (b.binary(GreaterOrEqual, x, low)?, b.binary(LessOrEqual, x, high)?);
+    let is_inside = b.binary(And, above, below)?;
+    let positions = b.select(is_inside, positions, spare)?;
+    let (zeros, one) =
+        (b.full(0, &TensorType::new(DType::I64, [bins + 1]))?, b.scalar(1, DType::I64)?);
+    let scatter = Indexing::ReduceIntoSlices { axis: 0, op: ReduceOp::Sum };
+    let counts = b.op(scatter, &[zeros, positions, one])?;
+    let counts = b.slice(counts, 0, Range::dense(0, bins))?;
+    b.cast(counts, dtype)
+}
+
+/// Equal bounds stand for those of the data, widened by 1 if they are equal too. Either must be finite.
+fn histogram_range(b: &mut Builder, a: &Args, x: ValueId) -> Result<[ValueId; 2]> {
+    let (low, high) = (a.get::<f64>("min")?, a.get::<f64>("max")?);
+    ensure!(low <= high && (high - low).is_finite(), "{low} to {high} is not a finite range");
+    if low < high || b.ty(x).elements() == 0 {
+        return Ok([b.scalar(low, b.dtype(x))?, b.scalar(high, b.dtype(x))?]);
+    }
+    let (low, high) = (b.reduce(ReduceOp::Min, x, &[0])?, b.reduce(ReduceOp::Max, x, &[0])?);
+    let width = b.sub(high, low)?;
+    let (is_finite, is_point) = (b.with(Less, width, f64::INFINITY)?, b.with(Equal, width, 0)?);
+    let (is_unbounded, margin) = (b.unary(UnaryOp::Not, is_finite)?, b.cast(is_point, b.dtype(x))?);
+    let margin = unless(b, is_unbounded, margin)?;
+    Ok([b.binary(Sub, low, margin)?, b.binary(Add, high, margin)?])
 }
