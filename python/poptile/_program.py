@@ -60,6 +60,7 @@ class Program:
         self.weights = {name: captured.weights[name] for name in self.executable.weights}
         self.host_functions = captured.host_functions
         self.decomposed = captured.decomposed
+        self._layout_needs = captured.layout_needs
         self._rebuild = captured.rebuild
         self._changed_inputs = self.executable.updated_inputs
 
@@ -85,6 +86,8 @@ class Program:
     def run(self, session: _native.Session, arguments: Arguments) -> object:
         """Computes a call that fits, and writes the inputs that it changes back."""
         tensors = arguments.tensors
+        if self._layout_needs is not None:
+            self._layout_needs.check(arguments.names, tensors)
         for position in self._changed_inputs:
             _ensure_writable(position, arguments.names, tensors)
         outputs, changes = session.run([to_native(tensor) for tensor in tensors])

@@ -1,6 +1,7 @@
 """What cannot be captured is an error that says where, and what to do."""
 
 import numpy as np
+import poptile
 import pytest
 import torch
 import torch.nn.functional as F
@@ -158,3 +159,18 @@ def test_a_tensor_kept_from_an_earlier_capture():
 def test_an_output_larger_than_the_chip():
     error = refusal(lambda x: x.expand(2**20, 2**10) + 1, torch.ones(2**10))
     assert "1048576" in error
+
+
+@pytest.mark.parametrize(
+    ("x", "message"),
+    [(torch.ones(2, 3).T, "not contiguous"), (torch.ones(4, 2)[1:], "does not start its storage")],
+)
+def test_memory_that_the_device_lays_out_otherwise(x, message):
+    model = check(lambda x: x.as_strided((2, 2), (1, 2), 1), torch.randn(3, 2))
+    with pytest.raises(poptile.Error, match=message):
+        model(x)
+
+
+def test_an_offset_into_the_storage_around_a_buffer():
+    model = Call(lambda self: self.a.as_strided((2,), (1,), 0), {"a": torch.arange(4.0)[1:]})
+    assert "`a` does not start its storage" in refusal(model)

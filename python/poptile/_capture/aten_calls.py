@@ -46,11 +46,13 @@ class _Schema:
     # Whether it only informs a profiler or checks types.
     is_note: bool
     has_rule: bool
+    # The position of `storage_offset`, if the op addresses memory.
+    offset: int | None
 
 
 @cache
 def _schema(op: OpOverload) -> _Schema:
-    arguments = enumerate(op._schema.arguments)
+    arguments = list(enumerate(op._schema.arguments))
     name = op._schema.name.replace("::", ".")
     return _Schema(
         name,
@@ -58,6 +60,7 @@ def _schema(op: OpOverload) -> _Schema:
         torch.Tag.inplace_view in op.tags,
         op.namespace == "profiler" or name == "aten._assert_tensor_metadata",
         _native.Recorder.has_rule(name),
+        next((at for at, a in arguments if a.name == "storage_offset"), None),
     )
 
 
@@ -108,6 +111,9 @@ class OpHook(TorchDispatchMode):
 
         args = self._prepare(args)
         kwargs = {key: self._prepare(value) for key, value in kwargs.items()}
+        if schema.offset is not None and active() is tracer:
+            offset = [*args[schema.offset :], kwargs.get("storage_offset")][0]
+            tracer.note_addressing(schema.name, args[0], is_from_start=offset is not None)
         if not schema.has_rule and (parts := decomposition.find(tracer, schema.name, op)):
             # A mode is off while it handles a call, and the parts need it.
             with self:

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from poptile._capture.stand_ins import StandIns, is_stand_in, on_host
+from poptile._capture.stand_ins import StandIns, is_stand_in, memory_of, on_host
 from poptile._errors import Error
 from poptile._logging import logger
 from poptile._tensors import to_native
@@ -60,6 +60,11 @@ class HeldTensors:
     def get(self, tensor: Tensor) -> Held | None:
         """The entry of a real tensor or of its stand-in, if there is one."""
         return self._by_id.get(id(tensor))
+
+    def owner(self, stand_in: Tensor) -> Held | None:
+        """The entry of the tensor that `stand_in` is, or is a view of."""
+        memory = memory_of(stand_in)
+        return next((held for held in self._all if memory_of(held.stand_in) == memory), None)
 
     def stand_in(self, tensor: Tensor) -> Tensor:
         """`tensor` if it is a stand-in, and else the one that stands for it."""

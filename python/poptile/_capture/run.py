@@ -12,7 +12,9 @@ from torch import Tensor, nn
 
 from poptile._capture import outputs, reassignment
 from poptile._capture.interception import intercepting
+from poptile._capture.layouts import LayoutNeeds
 from poptile._capture.snapshot import Snapshot
+from poptile._capture.stand_ins import memory_of
 from poptile._capture.tracer import Tracer
 
 if TYPE_CHECKING:
@@ -50,6 +52,8 @@ class Capture:
     decomposed: frozenset[str]
     """The ops that were recorded through PyTorch's decompositions."""
 
+    layout_needs: LayoutNeeds | None
+
 
 def capture(
     module: nn.Module, call: Callable[[Sequence[Tensor]], object], inputs: Sequence[InputSpec]
@@ -76,5 +80,9 @@ def _capture(
             values = [tracer.value(tensor) for tensor in returned]
         tracer.held.check_writes(tracer.is_written)
         graph = tracer.recorder.finish(values)
+    needs = None
+    if tracer.addressing_op is not None:
+        at_start = (at for at, x in enumerate(arguments) if memory_of(x) in tracer.addressed)
+        needs = LayoutNeeds(tracer.addressing_op, frozenset(at_start))
     decomposed = frozenset(tracer.decomposed)
-    return Capture(graph, tracer.held.weights, tracer.host_functions, rebuild, decomposed)
+    return Capture(graph, tracer.held.weights, tracer.host_functions, rebuild, decomposed, needs)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from poptile import _native
 from poptile._capture.held import Held, HeldTensors
+from poptile._capture.layouts import not_at_start
 from poptile._capture.places import Places
 from poptile._capture.stand_ins import StandIns, memory_of, on_host, type_of
 from poptile._errors import Error
@@ -61,6 +62,9 @@ class Tracer:
         self.places = Places(module)
         self.host_functions: dict[str, _native._HostFunction] = {}
         self.has_strided_input = False
+        # An op that addresses memory, and the memory that such ops address from its start.
+        self.addressing_op: str | None = None
+        self.addressed: set[int] = set()
         self.decomposed: set[str] = set()
         # The names of the ops whose decompositions are running, outermost first.
         self.decomposing: list[str] = []
@@ -168,6 +172,14 @@ class Tracer:
             raise self.refuse(f"{_FALSE_VIEW} passes no write to `x`; use `x[i] = x[i] + y`")
         self._written.add(memory)
         self._stale.update(copy for copy, base in self._false_views.items() if base == memory)
+
+    def note_addressing(self, op: str, tensor: Tensor, is_from_start: bool) -> None:
+        self.addressing_op = op
+        if is_from_start:
+            self.addressed.add(memory_of(tensor))
+            held = self.held.owner(tensor)
+            if held is not None and held.tensor.storage_offset():
+                raise self.refuse(not_at_start(op, held.name))
 
     def note_false_view(self, copy: Tensor, base: Tensor) -> None:
         """In PyTorch, `copy` would be a view. A write that would show this is refused."""
