@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from poptile import _native
 from poptile._capture.held import Held, HeldTensors
 from poptile._capture.layouts import not_at_start
+from poptile._capture.nests import tensors_in
 from poptile._capture.places import Places
 from poptile._capture.stand_ins import StandIns, memory_of, on_host, type_of
 from poptile._errors import Error
@@ -254,7 +255,17 @@ class Tracer:
         self, op: str, arguments: Sequence[object], keywords: Mapping[str, object]
     ) -> list[tuple[str | None, _native._Argument]]:
         pairs = [*((None, argument) for argument in arguments), *keywords.items()]
-        return [(key, self._encode(op, argument)) for key, argument in pairs]
+        return [
+            (key, self._complex(x, arguments) if isinstance(x, complex) else self._encode(op, x))
+            for key, x in pairs
+        ]
+
+    def _complex(self, number: complex, others: Sequence[object]) -> _native.Value:
+        """A rank-0 constant, as wide as the op's tensors so that it promotes as the number does."""
+        is_wide = any(x.dtype in (torch.float64, torch.complex128) for x in tensors_in(others))
+        with on_host():
+            tensor = torch.tensor(number, dtype=torch.complex128 if is_wide else torch.complex64)
+            return self.recorder.constant(to_native(tensor))
 
     def _encode(self, op: str, argument: object) -> _native._Argument:
         if isinstance(argument, Tensor):
