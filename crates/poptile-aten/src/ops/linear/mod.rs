@@ -1,7 +1,17 @@
 //! Matrix products, and the layers that are made of them.
 
-pub(super) mod product;
+mod attention;
+mod contraction;
+mod product;
+mod recurrent;
+mod transformer;
 
 use super::Family;
 
-pub(super) const FAMILIES: &[Family] = &[("linear algebra and attention", product::OPS)];
+pub(super) const FAMILIES: &[Family] = &[
+    ("matrix products", product::OPS),
+    ("tensor products", contraction::OPS),
+    ("attention", attention::OPS),
+    ("fused Transformer layers", transformer::OPS),
+    ("recurrent layers", recurrent::OPS),
+];

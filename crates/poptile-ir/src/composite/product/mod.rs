@@ -1,9 +1,11 @@
 //! Matrix products and attention. A bias is added before the result is rounded.
 
+mod attention;
+mod einsum;
+
 use poptile_graph::{Result, Scalar, TensorType, ValueId, broadcast_shapes, ensure};
 
-use crate::BinaryOp::{Equal, Max, Mul};
-use crate::{Builder, CoreOp, ReduceOp, UnaryOp};
+use crate::{Builder, CoreOp};
 
 composites! {
     /// A matrix product, or attention.
@@ -15,7 +17,15 @@ composites! {
     Linear, 2..=3, Own => linear;
     /// `(query, key, value, [mask])`: `softmax(scale · query · keyᵀ + mask) · value`. The mask is
     /// a float. A row that it hides whole gives zeros, as in PyTorch.
-    Attention { scale: Scalar }, 3..=4, Float => attention;
+    Attention { scale: Scalar }, 3..=4, Float => attention::attend;
+    /// `(query, key, [mask])`: the softmax of `Attention`, and the logarithm of each row's sum of
+    /// exponentials. Both are 0 for a hidden row.
+    AttentionWeights { scale: Scalar }, 2..=3, Float => attention::weights;
+    /// A sum of products, by an equation such as `...ij,...jk->...ik`. Axes of size 1 broadcast.
+    /// `path` holds pairs of positions in the list of operands: each pair leaves the list, and its
+    /// product joins the end. Without a path, products go from left to right. Integers that are
+    /// summed within one operand become `i64`.
+    Einsum { equation: String, path: Vec<usize> }, 1..=usize::MAX, Own => einsum::einsum;
 }
 
 /// NumPy's `matmul`, in the accumulator type.
@@ -77,28 +87,4 @@ fn linear(b: &mut Builder, x: &[ValueId]) -> Result<ValueId> {
     let weight = if rank == 2 { b.transpose(x[1], &[1, 0])? } else { x[1] };
     let sums = product(b, x[0], weight)?;
     finish(b, sums, x.get(2).copied(), x[0])
-}
-
-fn attention(b: &mut Builder, x: &[ValueId], scale: Scalar) -> Result<ValueId> {
-    let (query, key, value) = (x[0], x[1], x[2]);
-    ensure!(x[..3].iter().all(|&v| b.ty(v).rank() >= 2), "query, key and value must be matrices");
-    let rank = b.ty(key).rank();
-    let keys = b.swap_axes(key, rank - 2, rank - 1)?;
-    let scores = product(b, query, keys)?;
-    let scores = b.with(Mul, scores, scale)?;
-    let scores = x.get(3).map_or(Ok(scores), |&mask| b.add(scores, mask))?;
-    let last = [b.ty(scores).rank() - 1];
-
-    // In a hidden row every score is -inf. Shifting it by 0 makes its weights and their sum 0.
-    let greatest = b.reduce(ReduceOp::Max, scores, &last)?;
-    let is_hidden = b.with(Equal, greatest, f64::NEG_INFINITY)?;
-    let zero = b.scalar(0, b.dtype(scores))?;
-    let shift = b.select(is_hidden, zero, greatest)?;
-    let shifted = b.sub(scores, shift)?;
-    let weights = b.unary(UnaryOp::Exp, shifted)?;
-    // Any other row holds e^0, so raising the sum to 1 changes only the hidden ones.
-    let total = b.reduce(ReduceOp::Sum, weights, &last)?;
-    let total = b.with(Max, total, 1)?;
-    let mixed = product(b, weights, value)?;
-    b.div(mixed, total)
 }

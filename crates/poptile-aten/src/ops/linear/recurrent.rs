@@ -1,0 +1,144 @@
+//! Recurrent layers and their cells.
+
+use poptile_graph::{Range, Result, TensorType, ValueId, ensure};
+use poptile_ir::composite::Recurrent;
+use poptile_ir::{Builder, CoreOp};
+
+use crate::ops::Aliasing::AnyLayout;
+use crate::ops::shape::view::unsqueeze;
+use crate::ops::{Args, Entry, in_training_mode, many, op};
+
+macro_rules! layers {
+    ($name:literal, $state:literal) => {
+        concat!(
+            $name,
+            "(Tensor input, ",
+            $state,
+            " hx, Tensor[] params, bool has_biases, int num_layers, float dropout, bool train, \
+             bool bidirectional, bool batch_first)"
+        )
+    };
+}
+
+macro_rules! cell {
+    ($name:literal, $state:literal) => {
+        concat!(
+            $name,
+            "(Tensor input, ",
+            $state,
+            " hx, Tensor w_ih, Tensor w_hh, Tensor? b_ih=None, Tensor? b_hh=None)"
+        )
+    };
+}
+
+pub(crate) const OPS: &[Entry] = &[
+    many(layers!("rnn_tanh", "Tensor"), |b, a| stack(b, a, Kind::Tanh)).with(AnyLayout),
+    many(layers!("rnn_relu", "Tensor"), |b, a| stack(b, a, Kind::Relu)).with(AnyLayout),
+    many(layers!("gru", "Tensor"), |b, a| stack(b, a, Kind::Gru)).with(AnyLayout),
+    many(layers!("lstm", "Tensor[]"), |b, a| stack(b, a, Kind::Lstm)).with(AnyLayout),
+    op(cell!("rnn_tanh_cell", "Tensor"), |b, a| Ok(step(b, a, Kind::Tanh)?[0])).with(AnyLayout),
+    op(cell!("rnn_relu_cell", "Tensor"), |b, a| Ok(step(b, a, Kind::Relu)?[0])).with(AnyLayout),
+    op(cell!("gru_cell", "Tensor"), |b, a| Ok(step(b, a, Kind::Gru)?[0])).with(AnyLayout),
+    many(cell!("lstm_cell", "Tensor[]"), |b, a| step(b, a, Kind::Lstm)).with(AnyLayout),
+];
+
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Tanh,
+    Relu,
+    Gru,
+    Lstm,
+}
+
+impl Kind {
+    fn states(self, a: &Args) -> Result<Vec<ValueId>> {
+        if self != Kind::Lstm {
+            return Ok(vec![a.tensor("hx")?]);
+        }
+        let states = a.tensors("hx")?;
+        ensure!(states.len() == 2, "takes two states, not {}", states.len());
+        Ok(states)
+    }
+
+    /// One level in one direction: its outputs, and then its last states.
+    fn layer(self, b: &mut Builder, operands: &[ValueId], reverse: bool) -> Result<Vec<ValueId>> {
+        let op = match self {
+            Kind::Tanh | Kind::Relu => Recurrent::Rnn { relu: self == Kind::Relu, reverse },
+            Kind::Gru => Recurrent::Gru { linear_before_reset: true, reverse },
+            Kind::Lstm => Recurrent::Lstm { reverse },
+        };
+        Ok(b.node(op.into(), operands, Vec::new())?.to_vec())
+    }
+}
+
+/// A bias of zeros for `weight`, to fill the place of one that is absent.
+fn no_bias(b: &mut Builder, weight: ValueId) -> Result<ValueId> {
+    b.full(0, &TensorType::new(b.dtype(weight), [b.size(weight, 0)?]))
+}
+
+fn step(b: &mut Builder, a: &Args, kind: Kind) -> Result<Vec<ValueId>> {
+    let (x, weights) = (unsqueeze(b, a.this()?, 0)?, vec![a.tensor("w_ih")?, a.tensor("w_hh")?]);
+    let biases = match (a.optional("b_ih")?, a.optional("b_hh")?) {
+        (None, Some(hidden)) => vec![no_bias(b, weights[0])?, hidden],
+        (input, hidden) => input.into_iter().chain(hidden).collect(),
+    };
+    let operands = [vec![x], kind.states(a)?, weights, biases].concat();
+    Ok(kind.layer(b, &operands, false)?.split_off(1))
+}
+
+/// Each level reads the outputs of the one below, with those of both directions side by side.
+fn stack(b: &mut Builder, a: &Args, kind: Kind) -> Result<Vec<ValueId>> {
+    let (levels, is_batch_first): (usize, bool) = (a.get("num_layers")?, a.get("batch_first")?);
+    let (dropout, is_training): (f64, bool) = (a.get("dropout")?, a.get("train")?);
+    if is_training && dropout != 0.0 && levels > 1 {
+        return Err(in_training_mode());
+    }
+    let directions = 1 + usize::from(a.get::<bool>("bidirectional")?);
+    let layers = levels.saturating_mul(directions);
+    let (states, weights) = (kind.states(a)?, weights(b, a, kind, layers)?);
+    for ty in states.iter().map(|&state| b.ty(state)) {
+        ensure!(ty.rank() == 3 && ty.shape[0] == layers, "{ty} is no state for {layers} layers");
+    }
+
+    let turned = |b: &mut Builder, x| if is_batch_first { b.swap_axes(x, 0, 1) } else { Ok(x) };
+    let (mut x, mut last_states) = (turned(b, a.this()?)?, vec![Vec::new(); states.len()]);
+    for (level, weights) in weights.chunks(directions).enumerate() {
+        let mut outputs = Vec::new();
+        for (direction, weights) in weights.iter().enumerate() {
+            let mut operands = vec![x];
+            for &state in &states {
+                let own = b.slice(state, 0, Range::dense(level * directions + direction, 1))?;
+                operands.push(b.reshape(own, &b.shape(state)[1..])?);
+            }
+            let results = kind.layer(b, &[&operands[..], weights].concat(), direction == 1)?;
+            outputs.push(results[0]);
+            for (list, &state) in last_states.iter_mut().zip(&results[1..]) {
+                list.push(unsqueeze(b, state, 0)?);
+            }
+        }
+        x = join(b, &outputs, 2)?;
+    }
+    let x = turned(b, x);
+    [x].into_iter().chain(last_states.iter().map(|list| join(b, list, 0))).collect()
+}
+
+/// The weights of each layer, as its composite takes them.
+fn weights(b: &mut Builder, a: &Args, kind: Kind, layers: usize) -> Result<Vec<Vec<ValueId>>> {
+    let (all, plain) = (a.tensors("params")?, if a.get("has_biases")? { 4 } else { 2 });
+    let each = all.len().checked_div(layers).unwrap_or(0);
+    let is_projected = kind == Kind::Lstm && each == plain + 1;
+    let suits = (each == plain || is_projected) && each * layers == all.len();
+    ensure!(suits, "{} tensors are not the weights of {layers} layers", all.len());
+    let complete = |weights: &[ValueId]| match *weights {
+        [input, hidden, projection] => {
+            let zeros = no_bias(b, input)?;
+            Ok(vec![input, hidden, zeros, zeros, projection])
+        }
+        _ => Ok(weights.to_vec()),
+    };
+    all.chunks(each).map(complete).collect()
+}
+
+fn join(b: &mut Builder, parts: &[ValueId], axis: usize) -> Result<ValueId> {
+    if let [only] = parts { Ok(*only) } else { b.op(CoreOp::Concat { axis }, parts) }
+}

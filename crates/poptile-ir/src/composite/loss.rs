@@ -1,6 +1,0 @@
-//! Losses.
-
-composites! {
-    /// Losses.
-    Loss:
-}

@@ -1,0 +1,138 @@
+//! Negative log-likelihood and cross entropy.
+
+use poptile_graph::{DType, Result, Scalar, ValueId, ensure};
+
+use super::{LossReduction, sum_along, weighted};
+use crate::BinaryOp::{Add, Equal, Mul};
+use crate::Builder;
+use crate::UnaryOp::Neg;
+use crate::composite::{Indexing, Normalization};
+
+/// A score for each class of each sample, and perhaps a weight for each class.
+pub(super) struct Scores {
+    x: ValueId,
+    weight: Option<ValueId>,
+    /// The axis of the classes.
+    axis: usize,
+    classes: usize,
+}
+
+impl Scores {
+    pub fn new(b: &Builder, x: ValueId, weight: Option<&ValueId>) -> Result<Scores> {
+        let axis = usize::from(b.ty(x).rank() > 1);
+        let classes = b.size(x, axis)?;
+        if let Some(ty) = weight.map(|&weight| b.ty(weight)) {
+            ensure!(ty.shape == [classes], "{ty} is not one weight for each of {classes} classes");
+        }
+        Ok(Scores { x, weight: weight.copied(), axis, classes })
+    }
+
+    fn log_softmax(self, b: &mut Builder) -> Result<Scores> {
+        Ok(Scores { x: b.op(Normalization::LogSoftmax { axis: self.axis }, &[self.x])?, ..self })
+    }
+
+    /// Each sample's score for its target.
+    pub fn of(&self, b: &mut Builder, target: ValueId) -> Result<ValueId> {
+        let (mut spaced, ty) = (b.shape(self.x), b.ty(target));
+        let mut samples = spaced.clone();
+        samples.remove(self.axis);
+        let suits = ty.dtype.is_integer() && ty.shape == samples;
+        ensure!(suits, "the target {ty} is not one class for each sample of {}", b.ty(self.x));
+        spaced[self.axis] = 1;
+        let indices = b.reshape(target, &spaced)?;
+        let picked = b.op(Indexing::GatherElements { axis: self.axis }, &[self.x, indices])?;
+        b.reshape(picked, &samples)
+    }
+
+    /// The weight of each sample's target.
+    pub fn weight_of(&self, b: &mut Builder, target: ValueId) -> Result<Option<ValueId>> {
+        self.weight.map(|weight| b.op(Indexing::Gather { axis: 0 }, &[weight, target])).transpose()
+    }
+
+    /// The weighted sum over the classes of `terms`, which have the shape of the scores.
+    fn total(&self, b: &mut Builder, terms: ValueId) -> Result<ValueId> {
+        let mut shape = vec![1; b.ty(self.x).rank() - self.axis];
+        shape[0] = self.classes;
+        let weight = self.weight.map(|weight| b.reshape(weight, &shape)).transpose()?;
+        let terms = weighted(b, terms, weight)?;
+        sum_along(b, terms, self.axis)
+    }
+
+    /// The loss, for scores that are logarithms of probabilities.
+    fn loss(
+        &self,
+        b: &mut Builder,
+        target: ValueId,
+        ignore_index: i64,
+        smoothing: f64,
+        reduction: LossReduction,
+    ) -> Result<ValueId> {
+        ensure!(b.dtype(target).is_integer(), "the target {} holds no classes", b.ty(target));
+        let target = b.cast(target, DType::I64)?;
+        let is_ignored = b.with(Equal, target, ignore_index)?;
+        let target = b.masked(target, is_ignored, 0)?;
+        let (picked, weight) = (self.of(b, target)?, self.weight_of(b, target)?);
+        let mut gains = weighted(b, picked, weight)?;
+        if smoothing > 0.0 {
+            let all = self.total(b, self.x)?;
+            let spread = b.with(Mul, all, smoothing / self.classes as f64)?;
+            let kept = b.with(Mul, gains, 1.0 - smoothing)?;
+            gains = b.add(kept, spread)?;
+        }
+        let terms = b.unary(Neg, gains)?;
+        let terms = b.masked(terms, is_ignored, 0)?;
+        if reduction != LossReduction::Mean {
+            return reduction.apply(b, terms);
+        }
+        let weight = weight.map_or_else(|| b.scalar(1, b.dtype(terms)), Ok)?;
+        let weight = b.masked(weight, is_ignored, 0)?;
+        let total = LossReduction::Sum.apply(b, terms)?;
+        let total_weight = LossReduction::Sum.apply(b, weight)?;
+        b.div(total, total_weight)
+    }
+}
+
+fn share(smoothing: Scalar) -> Result<f64> {
+    ensure!(smoothing.to_f64() <= 1.0, "the smoothing is {smoothing}, but must be at most 1");
+    Ok(smoothing.to_f64())
+}
+
+pub(super) fn nll(
+    b: &mut Builder,
+    x: &[ValueId],
+    ignore_index: i64,
+    reduction: LossReduction,
+) -> Result<ValueId> {
+    Scores::new(b, x[0], x.get(2))?.loss(b, x[1], ignore_index, 0.0, reduction)
+}
+
+pub(super) fn cross_entropy(
+    b: &mut Builder,
+    x: &[ValueId],
+    ignore_index: i64,
+    smoothing: Scalar,
+    reduction: LossReduction,
+) -> Result<ValueId> {
+    let scores = Scores::new(b, x[0], x.get(2))?.log_softmax(b)?;
+    scores.loss(b, x[1], ignore_index, share(smoothing)?, reduction)
+}
+
+pub(super) fn soft_cross_entropy(
+    b: &mut Builder,
+    x: &[ValueId],
+    smoothing: Scalar,
+    reduction: LossReduction,
+) -> Result<ValueId> {
+    let (mut target, smoothing) = (x[1], share(smoothing)?);
+    let suits = b.ty(target) == b.ty(x[0]);
+    ensure!(suits, "{} does not hold probabilities for {}", b.ty(target), b.ty(x[0]));
+    let scores = Scores::new(b, x[0], x.get(2))?.log_softmax(b)?;
+    if smoothing > 0.0 {
+        let kept = b.with(Mul, target, 1.0 - smoothing)?;
+        target = b.with(Add, kept, smoothing / scores.classes as f64)?;
+    }
+    let gains = b.mul(scores.x, target)?;
+    let gains = scores.total(b, gains)?;
+    let terms = b.unary(Neg, gains)?;
+    reduction.apply(b, terms)
+}

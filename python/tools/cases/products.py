@@ -1,0 +1,48 @@
+"""Products of matrices and of tensors."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from cases.harness import Cases, flags, integers, normal
+
+CASES = Cases()
+aten = torch.ops.aten
+
+
+@CASES.add(lambda: (normal(2, 3, 4), normal(4, 3), normal(4), normal(3), flags(3)))
+def matrix_products(x: Tensor, m: Tensor, v: Tensor, w: Tensor, truth: Tensor) -> object:
+    poisoned, square = torch.full_like(w, float("nan")), x[..., :3] * 0.5
+    return (
+        [torch.addmv(w, x[0], v, beta=2, alpha=0.5), torch.addmv(poisoned, x[0], v, beta=0)],
+        [torch.addr(w, v, w, alpha=2), torch.addr(poisoned, v, w, beta=0)],
+        [torch.addr(truth, truth, ~truth), torch.addbmm(w, x, x.mT, beta=0.5)],
+        [v.vdot(v), v.ger(w), torch.linalg.matmul(x, m), aten.chain_matmul([m, x[0], m, x[1]])],
+        [torch.linalg.multi_dot([v, m, x[0], v]), torch.linalg.multi_dot([x[0], m, x[1][:, :1]])],
+        [square.matrix_power(0), square.matrix_power(5), torch.linalg.matrix_power(square[0], 2)],
+    )
+
+
+@CASES.add(lambda: (normal(2, 3, 4), normal(4, 3), normal(5, 4, 3), integers(-3, 4, 4)))
+def tensor_products(x: Tensor, m: Tensor, weight: Tensor, n: Tensor) -> object:
+    return (
+        [torch.tensordot(x, m, ([1, 2], [1, 0])), torch.tensordot(m[0], m[1], 0)],
+        [torch.tensordot(x, m[:1], 1), x.inner(m.t()), n.inner(n), m[0, 0].inner(n)],
+        [torch.linalg.vecdot(x, m.t()), torch.linalg.vecdot(x, x[:1], dim=0)],
+        [m.kron(x), n.kron(m), F.bilinear(x, x[..., :3], weight, weight[:, 0, 0])],
+        aten._trilinear(x[0], weight, m[:3], [1, 3], [0], [1, 2], [2, 3]),
+        [torch.linalg.cross(m, m[:1]), torch.cross(x, x * x, 1)],
+        [torch.vander(m[0]), torch.vander(n, 3, increasing=True), torch.linalg.vander(m, N=4)],
+    )
+
+
+@CASES.add(lambda: (normal(2, 3, 4), normal(4, 3), normal(3, 2, 3), integers(-3, 4, 3, 3)))
+def einsums(x: Tensor, m: Tensor, cube: Tensor, n: Tensor) -> object:
+    einsum = torch.einsum
+    return (
+        [einsum("bij,jk->bki", x, m), einsum("...j, jk", x, m), einsum("bAj,jk", x, m)],
+        [einsum("iji->ij", cube), einsum("ii", n), einsum("i...i", cube), einsum("ijk->", x)],
+        [einsum("...ij,...ji->...", x, m), einsum("ij,ij->j", m, m[:1]), einsum("ij,kl", n, n)],
+        [einsum("bij,jk,kbi->k", x, m, cube), einsum("ij,jk->ik", m[:, :0], m[:0])],
+        aten.einsum("bij,jk,kbl->il", [x, m, cube], path=[1, 2, 0, 1]),
+    )
