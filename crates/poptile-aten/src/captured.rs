@@ -136,9 +136,9 @@ impl Captured {
     }
 
     /// A graph takes its inputs to be contiguous and apart from each other. Where the file says
-    /// otherwise, no write may show the difference.
+    /// otherwise, no write or `as_strided` may show the difference.
     fn check_writes(&self, graph: &AtenGraph) -> Result<()> {
-        if !graph.nodes().iter().any(|node| node.op.is_in_place) {
+        if !crate::functionalize::depends_on_memory(graph) {
             return Ok(());
         }
         let is_strided = |name: &str| {

@@ -40,8 +40,14 @@ impl AtenOp {
         Ok(AtenOp { overload, is_in_place, values })
     }
 
-    /// The schema of the overload, as [`supported_ops`](crate::supported_ops) lists it. An
-    /// in-place op has that of the pure one.
+    /// The overload of `name` whose first arguments are `count` operands.
+    pub(crate) fn on_operands(name: &str, count: usize, rest: Vec<Argument>) -> Result<AtenOp> {
+        let tensors = (0..count).map(|index| Argument::positional(Attribute::Operand(index)));
+        AtenOp::resolve(name, &tensors.chain(rest).collect::<Vec<_>>())
+    }
+
+    /// The schema of the overload, as [`supported_ops`](crate::supported_ops) lists it. A
+    /// derived form, such as an in-place one, has that of the op that it is derived from.
     pub fn schema(&self) -> &'static str {
         self.overload.text
     }
@@ -51,8 +57,31 @@ impl AtenOp {
         AtenOp { is_in_place: false, ..self.clone() }
     }
 
+    /// The op that returns what this one may write to its arguments.
+    pub(crate) fn functional(&self) -> Option<AtenOp> {
+        Some(AtenOp { overload: self.overload.functional()?, ..self.clone() })
+    }
+
     pub(crate) fn aliasing(&self) -> Aliasing {
-        self.overload.aliasing
+        let is_set = |name| matches!(self.value(name), Some(Attribute::Scalar(n)) if n.to_f64() != 0.0);
+        match self.overload.aliasing {
+            // Dropout returns its operand only when it drops nothing.
+            Aliasing::View if is_set("train") && is_set("p") => {
+                Aliasing::Fresh
+            }
+            aliasing => aliasing,
+        }
+    }
+
+    pub(crate) fn is_resize(&self) -> bool {
+        matches!(self.overload.schema.name, "resize" | "resize_as")
+    }
+
+    /// Sets the argument `name`, if the schema has it.
+    pub(crate) fn set(&mut self, name: &str, value: Attribute) {
+        if let Some(position) = self.overload.schema.position(name) {
+            self.values[position] = value;
+        }
     }
 
     /// The argument `name`, if the schema has it and it is not `None`.
@@ -69,7 +98,7 @@ impl AtenOp {
 
 impl Operation for AtenOp {
     fn name(&self) -> Cow<'_, str> {
-        let name = self.overload.schema.name;
+        let name = self.overload.name.as_str();
         match (self.is_in_place, name.strip_prefix("__")) {
             _ if name.contains('.') => name.into(),
             (false, _) => format!("aten.{name}").into(),

@@ -1,6 +1,88 @@
-//! PyTorch's rules on strides, which decide whether `reshape` and `contiguous` alias or copy.
+//! PyTorch's rules on strides, which decide whether `reshape` and `contiguous` alias or copy, and
+//! what `as_strided` reads.
 
-use poptile_graph::row_major_strides;
+use std::cmp::Reverse;
+
+use poptile_graph::{Argument, row_major_strides};
+
+/// Where a tensor's elements lie: that at index `i` is at `offset + Σ i·stride`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Geometry {
+    pub shape: Vec<usize>,
+    pub strides: Vec<usize>,
+    pub offset: usize,
+}
+
+impl Geometry {
+    pub fn row_major(shape: &[usize]) -> Geometry {
+        Geometry { shape: shape.to_vec(), strides: row_major_strides(shape), offset: 0 }
+    }
+
+    pub fn is_contiguous(&self) -> bool {
+        is_contiguous(&self.shape, &self.strides)
+    }
+
+    pub fn is_ordered(&self) -> bool {
+        is_ordered(&self.shape, &self.strides)
+    }
+
+    /// Whether it has the strides of `other`, whose shape it has, wherever they matter.
+    pub fn has_strides_of(&self, other: &Geometry) -> bool {
+        (0..self.shape.len()).all(|at| self.shape[at] == 1 || self.strides[at] == other.strides[at])
+    }
+
+    /// The axes from the largest stride down.
+    pub fn order(&self) -> Vec<usize> {
+        let mut order: Vec<_> = (0..self.shape.len()).collect();
+        order.sort_by_key(|&axis| Reverse(self.strides[axis]));
+        order
+    }
+
+    /// In that order, the size and the stride of each axis along which the position changes.
+    pub fn moving_axes(&self) -> Vec<(usize, usize)> {
+        let axes = self.order().into_iter().map(|axis| (self.shape[axis], self.strides[axis]));
+        axes.filter(|&(size, stride)| size > 1 && stride > 0).collect()
+    }
+
+    /// The distance from the first element to just past the last.
+    pub fn span(&self) -> usize {
+        let reach = |(size, stride): (usize, usize)| stride.saturating_mul(size - 1);
+        self.moving_axes().into_iter().map(reach).fold(1, usize::saturating_add)
+    }
+
+    /// Whether some axis does not step over all those of smaller strides.
+    pub fn may_overlap(&self) -> bool {
+        let mut span = 1usize;
+        let axes = self.order().into_iter().rev().map(|at| (self.shape[at], self.strides[at]));
+        !self.shape.contains(&0)
+            && axes.filter(|&(size, _)| size > 1).any(|(size, stride)| {
+                let falls_short = stride < span;
+                span = span.saturating_add(stride.saturating_mul(size - 1));
+                falls_short
+            })
+    }
+
+    /// Whether the elements fill their span, each once.
+    pub fn is_dense(&self) -> bool {
+        self.shape.contains(&0) || !self.may_overlap() && self.span() == self.shape.iter().product::<usize>()
+    }
+
+    /// As `as_strided` takes it.
+    pub fn arguments(&self) -> Vec<Argument> {
+        vec![
+            Argument::named("size", self.shape.clone()),
+            Argument::named("stride", self.strides.clone()),
+            Argument::named("storage_offset", self.offset),
+        ]
+    }
+}
+
+/// The permutation that undoes `order`.
+pub(crate) fn inverse(order: &[usize]) -> Vec<usize> {
+    let mut inverse: Vec<usize> = (0..order.len()).collect();
+    inverse.sort_by_key(|&axis| order[axis]);
+    inverse
+}
 
 /// Whether the elements lie in row-major order without gaps, as `Tensor.is_contiguous` has it.
 pub(crate) fn is_contiguous(shape: &[usize], strides: &[usize]) -> bool {
@@ -40,7 +122,7 @@ pub(crate) fn reshaped(
     let mut runs: Vec<(usize, usize)> = Vec::new();
     for (&size, &stride) in shape.iter().zip(strides).filter(|(size, _)| **size != 1) {
         match runs.last_mut() {
-            Some(run) if run.1 == size * stride => *run = (run.0 * size, stride),
+            Some(run) if Some(run.1) == size.checked_mul(stride) => *run = (run.0 * size, stride),
             _ => runs.push((size, stride)),
         }
     }
@@ -54,7 +136,7 @@ pub(crate) fn reshaped(
             return None;
         }
         *new_stride = stride;
-        (left, stride) = (left / size, stride * size);
+        (left, stride) = (left / size, stride.saturating_mul(size));
     }
     Some(new_strides)
 }

@@ -1,114 +1,169 @@
-//! Whether PyTorch makes an op's result an alias of its operand, and with which strides.
+//! Whether PyTorch makes an op's result an alias of an operand, and with which strides.
 
-use poptile_graph::{Attribute, Node, Result, TensorType, ViewOp, row_major_strides};
+use poptile_graph::{
+    Attribute, Error, FromAttribute, Node, Range, Result, TensorType, ViewOp, ordered_strides,
+};
 
 use crate::ops::{Aliasing, Sketch};
-use crate::strides::{is_contiguous, is_ordered, reshaped};
+use crate::strides::{Geometry, reshaped};
 use crate::{AtenGraph, AtenOp};
 
-/// A tensor's strides, if they are certain.
-pub(super) type Strides = Option<Vec<usize>>;
+/// Where a tensor lies within the whole that it is a view of, if that is certain.
+pub(super) type Layout = Option<Geometry>;
 
-/// What a result is to the op's first argument.
+/// What a result is to the node's operands.
 #[derive(Clone, Copy)]
 pub(super) enum Relation {
-    Alias,
+    /// An alias of the operand at this position.
+    Alias(usize),
     Separate,
-    /// One or the other, depending on strides that are not known.
-    Either,
+    /// One or the other, or an alias that cannot be followed.
+    Either(usize),
 }
 
-pub(super) fn row_major(ty: &TensorType) -> Strides {
-    Some(row_major_strides(&ty.shape))
+pub(super) fn row_major(ty: &TensorType) -> Layout {
+    Some(Geometry::row_major(&ty.shape))
 }
 
-/// The relation and the strides of each result of `node`, whose operands have these strides.
+/// The relation and the layout of each result of `node`, whose operands have these layouts.
 pub(super) fn relations(
     graph: &AtenGraph,
     node: &Node<AtenOp>,
-    strides: &[Option<&[usize]>],
-) -> Result<Vec<(Relation, Strides)>> {
+    layouts: &[Option<&Geometry>],
+) -> Result<Vec<(Relation, Layout)>> {
     let (op, operands, results) =
         (&node.op, graph.types(&node.operands), graph.types(&node.results));
-    let is_ordered_at = |at: usize| strides[at].is_some_and(|s| is_ordered(&operands[at].shape, s));
-    let format = match op.value("memory_format") {
-        Some(Attribute::String(format)) => Some(format.as_str()),
-        _ => None,
-    };
-    let separate = |result: &TensorType| {
-        let is_row_major = match (format, op.aliasing()) {
-            _ if result.rank() <= 1 => true,
-            (Some(format), _) => format == "contiguous_format",
-            (None, Aliasing::Constant | Aliasing::RowMajor | Aliasing::Contiguous) => true,
-            (None, Aliasing::AnyLayout) => false,
-            (None, _) => (0..operands.len()).all(is_ordered_at),
-        };
-        (Relation::Separate, row_major(result).filter(|_| is_row_major))
-    };
-    let Some(subject) = op.subject().filter(|_| op.aliasing().may_alias()) else {
+    let separate = |result: &TensorType| (Relation::Separate, of_new(op, result, layouts));
+    if !op.aliasing().may_alias() || operands.is_empty() {
         return Ok(results.into_iter().map(separate).collect());
-    };
-
-    let (from, known) = (operands[subject], strides[subject]);
-    if op.aliasing() == Aliasing::View {
+    }
+    let subject = op.subject().unwrap_or(0);
+    let (from, known) = (operands[subject], layouts[subject]);
+    let (alias, either) = (Relation::Alias(subject), Relation::Either(subject));
+    if let Some(restride) = op.restride() {
+        return Ok(vec![(alias, known.cloned().map(restride).transpose()?)]);
+    }
+    if matches!(op.aliasing(), Aliasing::View | Aliasing::Reinterpret) {
         let sketch = Sketch::of(op, &operands)?;
-        let view = |result| {
-            let steps = sketch.view_steps(result)?;
-            let step =
-                |strides: Vec<usize>, (step, shape): &(_, Vec<_>)| after(step, shape, &strides);
-            Ok((
-                Relation::Alias,
-                known.and_then(|known| steps.iter().try_fold(known.to_vec(), step)),
-            ))
+        let view = |result| match sketch.view_steps(result) {
+            Some((operand, steps)) => {
+                let step = |layout, (step, _): &(_, _)| after(step, layout);
+                let layout = layouts[operand].and_then(|l| steps.iter().try_fold(l.clone(), step));
+                Ok((Relation::Alias(operand), layout))
+            }
+            None if op.aliasing() == Aliasing::Reinterpret => Ok((either, None)),
+            None => Err(Error::internal("the rule of a view op computes something")),
         };
         return (0..results.len()).map(view).collect();
     }
-    let to = results[0];
-    let same = (Relation::Alias, known.map(<[usize]>::to_vec));
+
+    let (to, format) = (results[0], memory_format(op));
+    let same = (alias, known.cloned());
+    let reshape = |known: &Geometry| after(&ViewOp::Reshape(to.shape.clone()), known.clone());
     let wants_row_major = format.is_none_or(|format| format == "contiguous_format");
     Ok(vec![match (op.aliasing(), known) {
-        (Aliasing::Reshape, Some(known)) => match reshaped(&from.shape, known, &to.shape) {
-            _ if from.shape == to.shape => same,
-            Some(strides) => (Relation::Alias, Some(strides)),
+        (Aliasing::Retype, _) => (alias, known.and_then(|known| retyped(known, from, to))),
+        (Aliasing::Reshape, _) if from.shape == to.shape => same,
+        (Aliasing::Reshape, Some(known)) => match reshape(known) {
             None => (Relation::Separate, row_major(to)),
+            layout => (alias, layout),
         },
         (Aliasing::Reshape, None) if only_splits(&from.shape, &to.shape) => same,
-        (Aliasing::Contiguous, Some(known)) if wants_row_major => {
-            if is_contiguous(&from.shape, known) { same } else { separate(to) }
-        }
+        (Aliasing::Contiguous, Some(known)) if wants_row_major => match known.is_contiguous() {
+            true if from.shape == to.shape => same,
+            true => (alias, reshape(known)),
+            false => separate(to),
+        },
         (Aliasing::Contiguous, None) if wants_row_major && !could_be_channels_last(to) => {
-            (Relation::Either, row_major(to))
+            (either, row_major(to))
         }
+        (Aliasing::Contiguous, Some(known)) if !could_be_channels_last(to) => {
+            match of_new(op, to, layouts) {
+                Some(wanted) if known.has_strides_of(&wanted) => same,
+                Some(wanted) if to.elements() > 0 => (Relation::Separate, Some(wanted)),
+                _ => (either, None),
+            }
+        }
+        (Aliasing::MaybeSame, _) if from != to => separate(to),
         (Aliasing::Convert, _)
             if from.dtype != to.dtype || op.value("copy") == Some(&true.into()) =>
         {
             separate(to)
         }
         // Only devices other than the host are recorded, and the operand may be on that one or not.
-        (Aliasing::Convert, _) if op.value("device").is_some() => (Relation::Either, None),
+        (Aliasing::Convert, _) if op.value("device").is_some() => (either, None),
         (Aliasing::Convert, _) if format.is_none() => same,
-        (Aliasing::Convert, _) if wants_row_major && is_ordered_at(subject) => same,
-        _ => (Relation::Either, None),
+        (Aliasing::Convert, Some(known)) if wants_row_major && known.is_ordered() => same,
+        _ => (either, None),
     }])
 }
 
-/// The strides of a view of a tensor with this shape and these strides.
-fn after(step: &ViewOp, shape: &[usize], strides: &[usize]) -> Strides {
-    match step {
-        ViewOp::Reshape(new) => reshaped(shape, strides, new),
-        ViewOp::Transpose(permutation) => Some(permutation.iter().map(|&a| strides[a]).collect()),
-        ViewOp::Slice(ranges) => strides
-            .iter()
-            .zip(ranges)
-            .map(|(stride, range)| stride.checked_mul(range.step))
-            .collect(),
-        ViewOp::Broadcast(new) => {
-            let added = new.len() - shape.len();
-            let kept = |axis: usize| axis.checked_sub(added).filter(|&old| shape[old] == new[axis]);
-            Some((0..new.len()).map(|axis| kept(axis).map_or(0, |old| strides[old])).collect())
+/// The layout of a result in new memory.
+fn of_new(op: &AtenOp, result: &TensorType, operands: &[Option<&Geometry>]) -> Layout {
+    let (shape, rank) = (&result.shape, result.rank());
+    let with = |strides| Some(Geometry { shape: shape.clone(), strides, offset: 0 });
+    let list = |name| op.value(name).and_then(Vec::<usize>::from_attribute);
+    let dense = op.subject().and_then(|at| operands[at]);
+    let dense = dense.filter(|subject| subject.shape == *shape && subject.is_dense());
+    match (op.aliasing(), memory_format(op)) {
+        (Aliasing::Chosen, _) => {
+            with(list("stride").or_else(|| Some(ordered_strides(shape, &list("physical_layout")?)))?)
         }
-        ViewOp::Reverse(_) => None,
+        (Aliasing::Scatter | Aliasing::MemoryScatter, _) => with(dense?.strides.clone()),
+        _ if rank <= 1 => row_major(result),
+        (_, Some("contiguous_format")) => row_major(result),
+        (_, Some(_)) if rank >= 4 => {
+            with(ordered_strides(shape, &[0].into_iter().chain(2..rank).chain([1]).collect::<Vec<_>>()))
+        }
+        (_, Some(_)) | (Aliasing::AnyLayout, _) => None,
+        (Aliasing::Constant | Aliasing::RowMajor | Aliasing::Contiguous | Aliasing::MemoryCopy, _) => {
+            row_major(result)
+        }
+        // An op that takes a memory format preserves its operand's by default.
+        _ if dense.is_some() && op.overload.schema.position("memory_format").is_some() => {
+            with(dense?.strides.clone())
+        }
+        _ => row_major(result).filter(|_| operands.iter().all(|l| l.is_some_and(Geometry::is_ordered))),
     }
+}
+
+fn memory_format(op: &AtenOp) -> Option<&str> {
+    if let Attribute::String(format) = op.value("memory_format")? { Some(format) } else { None }
+}
+
+/// The layout of a view of a tensor that has this one.
+fn after(step: &ViewOp, layout: Geometry) -> Layout {
+    let Geometry { shape: old, strides, mut offset } = layout;
+    let shape = step.infer(&old).ok()?;
+    let strides = match step {
+        ViewOp::Reshape(_) => reshaped(&old, &strides, &shape)?,
+        ViewOp::Transpose(permutation) => permutation.iter().map(|&a| strides[a]).collect(),
+        ViewOp::Slice(ranges) => {
+            let cut = |(stride, range): (&usize, &Range)| {
+                offset = offset.checked_add(stride.checked_mul(range.start)?)?;
+                stride.checked_mul(range.step)
+            };
+            strides.iter().zip(ranges).map(cut).collect::<Option<_>>()?
+        }
+        ViewOp::Broadcast(_) => {
+            let added = shape.len() - old.len();
+            let kept = |axis: usize| axis.checked_sub(added).filter(|&at| old[at] == shape[axis]);
+            (0..shape.len()).map(|axis| kept(axis).map_or(0, |at| strides[at])).collect()
+        }
+        ViewOp::Reverse(_) => return None,
+    };
+    Some(Geometry { shape, strides, offset })
+}
+
+/// The same bytes, counted in elements of another size.
+fn retyped(layout: &Geometry, from: &TensorType, to: &TensorType) -> Layout {
+    let (old, new) = (from.dtype.size(), to.dtype.size());
+    let scaled = |count: &usize| Some(count.checked_mul(old)? / new);
+    let mut strides = layout.strides.iter().map(scaled).collect::<Option<Vec<_>>>()?;
+    if old != new {
+        *strides.last_mut()? = 1;
+    }
+    Some(Geometry { shape: to.shape.clone(), strides, offset: scaled(&layout.offset)? })
 }
 
 /// Whether the reshape joins no axes, and so is a view whatever the strides.

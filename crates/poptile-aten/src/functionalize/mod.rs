@@ -10,15 +10,17 @@
 //! depends on a storage in doubt is refused.
 
 mod layout;
+mod memory;
 mod write_back;
 
 use poptile_graph::{
-    Argument, Attribute, Error, Location, Node, Operation, Result, ValueId, unsupported,
+    Argument, Error, Location, Node, Operation, Result, ValueId, unsupported,
 };
 
-use self::layout::{Relation, Strides};
+use self::layout::{Layout, Relation};
 use crate::ops::Aliasing;
 use crate::prune::prune;
+use crate::strides::Geometry;
 use crate::{AtenGraph, AtenOp};
 
 /// The `functional` stage of `graph`.
@@ -26,11 +28,16 @@ use crate::{AtenGraph, AtenOp};
 /// No in-place op is left but one `aten.copy_` at the end for each input or weight that the graph
 /// changes, in the order of the inputs. Inputs are taken to be contiguous and apart from each other.
 pub fn functionalize(graph: &AtenGraph) -> Result<AtenGraph> {
-    if !graph.nodes().iter().any(|node| node.op.is_in_place || !node.regions.is_empty()) {
+    if !depends_on_memory(graph) && graph.nodes().iter().all(|node| node.regions.is_empty()) {
         return Ok(graph.clone());
     }
     let _span = tracing::info_span!("functionalize").entered();
     prune(&Pass::run(graph, &|_| false)?.new)
+}
+
+/// Whether the strides or the aliases of the graph's inputs could bear on what it does.
+pub(crate) fn depends_on_memory(graph: &AtenGraph) -> bool {
+    graph.nodes().iter().any(|node| node.op.is_in_place || node.op.aliasing().addresses_memory())
 }
 
 /// A loop's body or a branch, which may write only to what it has made itself.
@@ -64,6 +71,21 @@ pub(crate) fn write_to_constant() -> Error {
     )
 }
 
+fn in_doubt(link: &Node<AtenOp>) -> Error {
+    match link.op.aliasing() {
+        Aliasing::Reinterpret | Aliasing::MaybeSame => unsupported!(
+            "the write cannot be followed between the operand and the result of {}, which may \
+             share memory; clone one of them first",
+            link.origin()
+        ),
+        _ => unsupported!(
+            "the result depends on whether {} copies its operand or aliases it, which depends on \
+             strides that cannot be known; use view() to alias or clone() to copy",
+            link.origin()
+        ),
+    }
+}
+
 struct Pass<'a> {
     old: &'a AtenGraph,
     new: AtenGraph,
@@ -80,7 +102,7 @@ struct Alias<'a> {
     storage: usize,
     /// Nothing for the whole of the storage, whose value is always current.
     view: Option<View<'a>>,
-    strides: Strides,
+    layout: Layout,
     /// Its value in the new graph, as of this many writes to the storage.
     value: ValueId,
     version: usize,
@@ -96,6 +118,10 @@ struct View<'a> {
 
 #[derive(Default)]
 struct Storage<'a> {
+    /// The alias that is all of it.
+    whole: usize,
+    /// Whether PyTorch's memory may have elements before those of the whole.
+    may_start_late: bool,
     /// How many writes there have been.
     version: usize,
     last_write: Option<&'a Node<AtenOp>>,
@@ -121,12 +147,18 @@ impl<'a> Pass<'a> {
         for input in old.inputs() {
             let ty = old.ty(input.value);
             let value = pass.new.add_input(&input.name, input.kind, ty.clone())?;
-            let strides = if is_strided(&input.name) { None } else { layout::row_major(ty) };
-            pass.add_whole(input.value, value, strides, None, Storage::default());
+            let layout = if is_strided(&input.name) { None } else { layout::row_major(ty) };
+            pass.add_whole(input.value, value, layout, None, Storage::default());
             originals.push(value);
         }
         for node in old.nodes() {
-            if node.op.is_in_place { pass.write(node)? } else { pass.compute(node)? }
+            if node.op.is_in_place {
+                pass.write(node)?;
+            } else if node.op.aliasing().addresses_memory() {
+                pass.address_memory(node).map_err(|error| error.at(&node.origin()))?;
+            } else {
+                pass.compute(node)?;
+            }
         }
         for output in old.outputs() {
             let value = pass.read(pass.alias(output.value))?;
@@ -146,39 +178,55 @@ impl<'a> Pass<'a> {
     fn compute(&mut self, node: &'a Node<AtenOp>) -> Result<()> {
         let operands = self.read_operands(node)?;
         let regions = node.regions.iter().map(pure_region).collect::<Result<_>>()?;
-        let results =
-            self.new.add_node(node.op.clone(), &operands, regions, node.location.clone())?.to_vec();
-        let strides: Vec<_> =
-            node.operands.iter().map(|&v| self.aliases[self.alias(v)].strides.as_deref()).collect();
-        let relations = layout::relations(self.old, node, &strides)?;
-        let parent = node.op.subject().map(|subject| self.alias(node.operands[subject]));
-        for (result, (relation, strides)) in relations.into_iter().enumerate() {
-            let (old, value) = (node.results[result], results[result]);
-            match (relation, parent) {
-                (Relation::Alias, Some(parent)) => {
-                    let storage = self.aliases[parent].storage;
-                    let view = Some(View { parent, node, result });
-                    let version = self.storages[storage].version;
-                    self.add_alias(old, Alias { storage, view, strides, value, version });
-                }
-                (Relation::Either, Some(parent)) => {
-                    let family = self.storages[self.aliases[parent].storage].family;
-                    let storage = Storage { maybe_copied_by: Some(node), ..Storage::default() };
-                    self.add_whole(old, value, strides, Some(family), storage);
-                }
-                _ => {
-                    let is_constant = node.op.aliasing() == Aliasing::Constant;
-                    let storage = Storage { is_constant, ..Storage::default() };
-                    self.add_whole(old, value, strides, None, storage);
-                }
-            }
+        let results = self.new.add_node(node.op.clone(), &operands, regions, node.location.clone())?.to_vec();
+        let relations = layout::relations(self.old, node, &self.layouts(node))?;
+        for (result, (relation, layout)) in relations.into_iter().enumerate() {
+            self.add_result(node, result, results[result], relation, layout);
         }
         Ok(())
     }
 
+    fn layouts(&self, node: &Node<AtenOp>) -> Vec<Option<&Geometry>> {
+        node.operands.iter().map(|&v| self.aliases[self.alias(v)].layout.as_ref()).collect()
+    }
+
+    fn add_result(
+        &mut self,
+        node: &'a Node<AtenOp>,
+        result: usize,
+        value: ValueId,
+        relation: Relation,
+        layout: Layout,
+    ) {
+        let (old, aliasing) = (node.results[result], node.op.aliasing());
+        let storage_of = |operand: usize| self.aliases[self.alias(node.operands[operand])].storage;
+        match relation {
+            Relation::Alias(operand) => {
+                let (parent, storage) = (self.alias(node.operands[operand]), storage_of(operand));
+                let (view, version) =
+                    (Some(View { parent, node, result }), self.storages[storage].version);
+                self.add_alias(old, Alias { storage, view, layout, value, version });
+            }
+            Relation::Either(operand) => {
+                let family = self.storages[storage_of(operand)].family;
+                let storage =
+                    Storage { maybe_copied_by: Some(node), may_start_late: true, ..Storage::default() };
+                self.add_whole(old, value, layout, Some(family), storage);
+            }
+            Relation::Separate => {
+                let may_start_late = matches!(aliasing, Aliasing::Scatter | Aliasing::MemoryScatter)
+                    && (self.storages[storage_of(0)].may_start_late
+                        || self.layouts(node)[0].is_none_or(|layout| layout.offset > 0));
+                let is_constant = aliasing == Aliasing::Constant;
+                let storage = Storage { is_constant, may_start_late, ..Storage::default() };
+                self.add_whole(old, value, layout, None, storage);
+            }
+        }
+    }
+
     fn write(&mut self, node: &'a Node<AtenOp>) -> Result<()> {
         let subject = node.op.subject().ok_or_else(|| Error::internal("a write has no target"))?;
-        if node.op.aliasing().may_alias() {
+        if node.op.aliasing().may_alias() || node.op.aliasing().addresses_memory() {
             return Err(unsupported!("changes a tensor's shape in place").at(&node.origin()));
         }
         let target = self.alias(node.operands[subject]);
@@ -186,6 +234,11 @@ impl<'a> Pass<'a> {
         let family = self.storages[storage].family;
         if self.families[family].iter().any(|&member| self.storages[member].is_constant) {
             return Err(write_to_constant().at(&node.origin()));
+        }
+        let whole = &self.aliases[self.storages[storage].whole];
+        if whole.layout.as_ref().is_some_and(Geometry::may_overlap) {
+            let error = unsupported!("writes to a tensor whose elements may share memory");
+            return Err(error.at(&node.origin()));
         }
 
         let operands = self.read_operands(node)?;
@@ -205,7 +258,7 @@ impl<'a> Pass<'a> {
             self.aliases[alias].version = self.storages[storage].version;
             let Some(view) = self.aliases[alias].view else { break };
             value =
-                self.write_back(view, value, &node.location).map_err(|e| e.at(&node.origin()))?;
+                self.write_back(alias, view, value, &node.location).map_err(|e| e.at(&node.origin()))?;
             alias = view.parent;
         }
         for &other in self.families[family].iter().filter(|&&other| other != storage) {
@@ -224,12 +277,7 @@ impl<'a> Pass<'a> {
     fn read(&mut self, alias: usize) -> Result<ValueId> {
         let storage = &self.storages[self.aliases[alias].storage];
         if let Some((write, link)) = storage.doubt {
-            return Err(unsupported!(
-                "the result depends on whether {} copies its operand or aliases it, which depends \
-                 on strides that cannot be known; use view() to alias or clone() to copy",
-                link.origin()
-            )
-            .at(&write.origin()));
+            return Err(in_doubt(link).at(&write.origin()));
         }
         let (version, mut stale, mut at) = (storage.version, Vec::new(), alias);
         while let Some(view) = self.aliases[at].view.filter(|_| self.aliases[at].version != version)
@@ -237,11 +285,14 @@ impl<'a> Pass<'a> {
             stale.push((at, view));
             at = view.parent;
         }
-        for (at, View { node, result, .. }) in stale.into_iter().rev() {
+        for (at, view @ View { node, result, .. }) in stale.into_iter().rev() {
             // Any operand but the viewed one only lends its type, so its age does not matter.
             let operands: Vec<_> =
                 node.operands.iter().map(|&v| self.aliases[self.alias(v)].value).collect();
-            self.aliases[at].value = self.add(node.op.clone(), &operands, &node.location)?[result];
+            self.aliases[at].value = match node.op.aliasing() {
+                Aliasing::Memory => self.read_memory(at, view)?,
+                _ => self.add(node.op.clone(), &operands, &node.location)?[result],
+            };
             self.aliases[at].version = version;
         }
         Ok(self.aliases[alias].value)
@@ -261,7 +312,7 @@ impl<'a> Pass<'a> {
         &mut self,
         old: ValueId,
         value: ValueId,
-        strides: Strides,
+        layout: Layout,
         family: Option<usize>,
         storage: Storage<'a>,
     ) {
@@ -271,8 +322,8 @@ impl<'a> Pass<'a> {
         });
         let index = self.storages.len();
         self.families[family].push(index);
-        self.storages.push(Storage { family, ..storage });
-        self.add_alias(old, Alias { storage: index, view: None, strides, value, version: 0 });
+        self.storages.push(Storage { family, whole: self.aliases.len(), ..storage });
+        self.add_alias(old, Alias { storage: index, view: None, layout, value, version: 0 });
     }
 
     fn add(&mut self, op: AtenOp, operands: &[ValueId], at: &Location) -> Result<Vec<ValueId>> {
@@ -287,8 +338,7 @@ impl<'a> Pass<'a> {
         rest: Vec<Argument>,
         at: &Location,
     ) -> Result<ValueId> {
-        let tensors = (0..operands.len()).map(|i| Argument::positional(Attribute::Operand(i)));
-        let op = AtenOp::resolve(name, &tensors.chain(rest).collect::<Vec<_>>())?;
+        let op = AtenOp::on_operands(name, operands.len(), rest)?;
         debug_assert!(!op.overload.returns_many(), "{} has several results", op.name());
         Ok(self.add(op, operands, at)?[0])
     }

@@ -3,38 +3,46 @@
 use poptile_graph::{Argument, Error, Location, Range, Result, ValueId, ViewOp, unsupported};
 
 use super::{Pass, View};
-use crate::ops::Sketch;
+use crate::ops::{Aliasing, Sketch};
+use crate::strides::{Geometry, inverse};
 
 impl Pass<'_> {
-    /// The value of the view's parent once the view holds `value`.
+    /// The value of the view's parent once `alias`, which is that view, holds `value`.
     pub(super) fn write_back(
         &mut self,
+        alias: usize,
         view: View,
         value: ValueId,
         at: &Location,
     ) -> Result<ValueId> {
-        let sketch = Sketch::of(&view.node.op, &self.old.types(&view.node.operands))?;
+        let (op, parent) = (&view.node.op, self.aliases[view.parent].value);
+        if let Some(restride) = op.restride() {
+            let within_parent = restride(Geometry::row_major(&self.new.ty(parent).shape))?;
+            if within_parent.may_overlap() {
+                return Err(shares_memory(view));
+            }
+            return self.scatter(parent, value, &within_parent, at);
+        }
+        match op.aliasing() {
+            Aliasing::Memory => return self.write_memory(alias, view.parent, value, at),
+            Aliasing::Retype => {
+                let dtype = Argument::named("dtype", self.new.ty(parent).dtype);
+                return self.emit("aten.view", &[value], vec![dtype], at);
+            }
+            _ => {}
+        }
+        let sketch = Sketch::of(op, &self.old.types(&view.node.operands))?;
+        let (_, steps) = sketch.view_steps(view.result).ok_or_else(not_invertible)?;
         let mut value = value;
-        for (index, (step, shape)) in sketch.view_steps(view.result)?.into_iter().enumerate().rev()
-        {
+        for (index, (step, shape)) in steps.into_iter().enumerate().rev() {
             let keeps_elements = self.new.ty(value).elements() == shape.iter().product::<usize>();
             value = match step {
-                ViewOp::Broadcast(_) if !keeps_elements => {
-                    return Err(unsupported!(
-                        "writes through {}, whose elements share memory; clone it first",
-                        view.node.origin()
-                    ));
-                }
+                ViewOp::Broadcast(_) if !keeps_elements => return Err(shares_memory(view)),
                 ViewOp::Reshape(_) | ViewOp::Broadcast(_) => {
                     self.emit("aten.reshape", &[value], vec![Argument::named("shape", shape)], at)?
                 }
-                ViewOp::Transpose(permutation) => {
-                    let mut inverse: Vec<usize> = (0..permutation.len()).collect();
-                    inverse.sort_by_key(|&axis| permutation[axis]);
-                    self.emit("aten.permute", &[value], vec![Argument::named("dims", inverse)], at)?
-                }
+                ViewOp::Transpose(permutation) => self.permute(value, inverse(&permutation), at)?,
                 ViewOp::Slice(ranges) if index == 0 => {
-                    let parent = self.aliases[view.parent].value;
                     self.emit("aten.slice_scatter", &[parent, value], window(&ranges, &shape)?, at)?
                 }
                 _ => return Err(not_invertible()),
@@ -52,6 +60,10 @@ fn window(ranges: &[Range], shape: &[usize]) -> Result<Vec<Argument>> {
     let end = start + size.checked_sub(1).map_or(0, |steps| steps * step + 1);
     let arguments = [("dim", dim), ("start", start), ("end", end), ("step", step)];
     Ok(arguments.into_iter().map(|(name, value)| Argument::named(name, value)).collect())
+}
+
+fn shares_memory(view: View) -> Error {
+    unsupported!("writes through {}, whose elements share memory; clone it first", view.node.origin())
 }
 
 fn not_invertible() -> Error {

@@ -1,6 +1,7 @@
 //! A rule's access to its arguments, by name.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
 
 use poptile_graph::{
     Attribute, Error, FromAttribute, Result, Scalar, TensorType, ValueId, ensure, invalid,
@@ -22,6 +23,8 @@ pub(crate) struct Args<'a> {
     /// One bit for each parameter.
     read: Cell<u64>,
     took_regions: Cell<bool>,
+    /// The new value of each operand that the op writes to.
+    updates: RefCell<BTreeMap<usize, ValueId>>,
 }
 
 impl<'a> Args<'a> {
@@ -31,7 +34,13 @@ impl<'a> Args<'a> {
         regions: &'a [Graph],
         used: &'a [bool],
     ) -> Self {
-        Args { op, operands, regions, used, read: Cell::new(0), took_regions: Cell::new(false) }
+        let (read, took_regions, updates) = Default::default();
+        Args { op, operands, regions, used, read, took_regions, updates }
+    }
+
+    /// Every tensor among the arguments.
+    pub fn operands(&self) -> &'a [ValueId] {
+        self.operands
     }
 
     /// The node's regions, in the IR.
@@ -136,7 +145,16 @@ impl<'a> Args<'a> {
         b.full(0, &ty)
     }
 
-    pub fn finish(self) -> Result<()> {
+    /// Notes that the op writes `value` to the argument `name`. Its entry must be `updating`.
+    #[allow(dead_code, reason = "the table need not have such an op")]
+    pub fn update(&self, name: &str, value: ValueId) -> Result<()> {
+        let Attribute::Operand(operand) = self.value(name)? else { return Err(misread(name)) };
+        self.updates.borrow_mut().insert(*operand, value);
+        Ok(())
+    }
+
+    /// The updates, by operand, if the rule has read all that it must.
+    pub fn finish(self) -> Result<BTreeMap<usize, ValueId>> {
         ensure!(self.regions.is_empty() || self.took_regions.get(), "takes no region");
         let pairs = self.op.overload.schema.parameters.iter().zip(&self.op.values);
         for (index, (parameter, value)) in pairs.enumerate() {
@@ -147,7 +165,7 @@ impl<'a> Args<'a> {
                 return Err(unsupported!("the argument `{}` is not supported", parameter.name));
             }
         }
-        Ok(())
+        Ok(self.updates.into_inner())
     }
 
     fn value(&self, name: &str) -> Result<&'a Attribute> {

@@ -1,9 +1,14 @@
 //! The table of aten ops.
 //!
 //! An entry is a schema (see [`crate::schema`]) and a rule that builds the op from IR ops. The rule
-//! is also the op's type rule, by way of a [`Sketch`]. In-place forms are derived: `add_` is `add`
-//! written to its first argument. Overloads of one name are tried in the order of the table.
+//! is also the op's type rule, by way of a [`Sketch`]. Overloads of one name are tried in the order
+//! of the table.
+//!
+//! Other forms are derived: `add_` is `add` written to its first argument, `t_copy` is `t` in new
+//! memory, and `batch_norm_functional` returns what `batch_norm` writes to its arguments. The
+//! recorder sees to `out=`.
 
+mod aliasing;
 mod arguments;
 mod device;
 mod indexing;
@@ -19,13 +24,15 @@ mod spatial;
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
-use poptile_graph::{Error, Result, ValueId, unsupported};
+use poptile_graph::{Error, Result, ValueId, ensure, unsupported};
 use poptile_ir::{Builder, Graph};
 
 use self::arguments::Args;
 use crate::AtenOp;
 use crate::schema::Schema;
+use crate::strides::Geometry;
 
+pub(crate) use self::aliasing::Aliasing;
 pub(crate) use self::device::HOST_CALL;
 pub(crate) use self::promotion::can_cast;
 pub(crate) use self::sketch::Sketch;
@@ -48,6 +55,9 @@ fn families() -> impl Iterator<Item = Family> {
 
 /// The ops that only a module in training mode is decomposed into.
 const TRAINING_ONLY: &[&str] = &["native_dropout", "_native_batch_norm_legit_functional"];
+
+/// The suffix of the form of an op that returns its updates.
+const FUNCTIONAL: &str = "_functional";
 
 /// One overload of an op that can be compiled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,39 +83,17 @@ pub fn supported_ops() -> impl Iterator<Item = SupportedOp> {
     })
 }
 
-/// An entry with its schema parsed.
+/// One form of an entry, with its schema parsed.
 pub(crate) struct Overload {
+    /// The schema's name, with the suffix of a derived form.
+    pub name: String,
     pub text: &'static str,
     pub schema: Schema,
     pub aliasing: Aliasing,
+    /// Whether the new values of the arguments that the rule updates follow its results.
+    returns_updates: bool,
+    is_updating: bool,
     rule: Rule,
-}
-
-/// How PyTorch lays out an op's results, which matters only to writes through aliases.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Aliasing {
-    /// New memory, with its axes in the order that the operands have theirs.
-    Fresh,
-    /// New memory in row-major order.
-    RowMajor,
-    /// New memory in an order that the kernel chooses.
-    AnyLayout,
-    /// Memory that outlives the call.
-    Constant,
-    /// Always an alias of the first argument.
-    View,
-    /// An alias if the strides allow the new shape.
-    Reshape,
-    /// The first argument itself if that has the memory format.
-    Contiguous,
-    /// The first argument itself if that has the dtype, the device and the memory format.
-    Convert,
-}
-
-impl Aliasing {
-    pub fn may_alias(self) -> bool {
-        matches!(self, Self::View | Self::Reshape | Self::Contiguous | Self::Convert)
-    }
 }
 
 #[derive(Clone, Copy)]
@@ -113,45 +101,89 @@ enum Rule {
     One(fn(&mut Builder, &Args) -> Result<ValueId>),
     /// For an op that returns a tuple or a list.
     Many(fn(&mut Builder, &Args) -> Result<Vec<ValueId>>),
+    /// For a view that is best told by what it does to strides.
+    Restride(fn(&Args, Geometry) -> Result<Geometry>),
 }
 
 pub(crate) struct Entry {
     text: &'static str,
     rule: Rule,
     aliasing: Aliasing,
+    is_updating: bool,
 }
 
 const fn op(text: &'static str, rule: fn(&mut Builder, &Args) -> Result<ValueId>) -> Entry {
-    Entry { text, rule: Rule::One(rule), aliasing: Aliasing::Fresh }
+    Entry::new(text, Rule::One(rule))
 }
 
 const fn many(text: &'static str, rule: fn(&mut Builder, &Args) -> Result<Vec<ValueId>>) -> Entry {
-    Entry { text, rule: Rule::Many(rule), aliasing: Aliasing::Fresh }
+    Entry::new(text, Rule::Many(rule))
+}
+
+const fn restride(text: &'static str, rule: fn(&Args, Geometry) -> Result<Geometry>) -> Entry {
+    Entry::new(text, Rule::Restride(rule)).with(Aliasing::View)
 }
 
 impl Entry {
+    const fn new(text: &'static str, rule: Rule) -> Entry {
+        Entry { text, rule, aliasing: Aliasing::Fresh, is_updating: false }
+    }
+
     const fn with(self, aliasing: Aliasing) -> Entry {
         Entry { aliasing, ..self }
+    }
+
+    /// For a rule that may call [`Args::update`].
+    #[allow(dead_code, reason = "the table need not have such an op")]
+    const fn updating(self) -> Entry {
+        Entry { is_updating: true, ..self }
+    }
+
+    fn overload(&self, suffix: &str) -> Overload {
+        let &Entry { text, rule, aliasing, is_updating } = self;
+        let schema = Schema::parse(text);
+        let name = format!("{}{suffix}", schema.name);
+        let returns_updates = suffix == FUNCTIONAL;
+        Overload { name, text, schema, aliasing, returns_updates, is_updating, rule }
+    }
+
+    /// The op's own form, and then the one that is derived from it, if any.
+    fn overloads(&self) -> impl Iterator<Item = Overload> {
+        let copy = |aliasing| Some(Overload { aliasing, ..self.overload("_copy") });
+        let derived = match self.aliasing {
+            _ if self.is_updating => Some(self.overload(FUNCTIONAL)),
+            Aliasing::Memory => copy(Aliasing::MemoryCopy),
+            Aliasing::View | Aliasing::Retype | Aliasing::Reinterpret => copy(Aliasing::RowMajor),
+            _ => None,
+        };
+        [self.overload("")].into_iter().chain(derived)
     }
 }
 
 impl Overload {
     pub fn returns_many(&self) -> bool {
-        matches!(self.rule, Rule::Many(_))
+        matches!(self.rule, Rule::Many(_)) || self.returns_updates
+    }
+
+    /// The form that returns what this one writes to its arguments, if it may write any.
+    pub fn functional(&self) -> Option<&'static Overload> {
+        let forms = self.is_updating.then(|| TABLE.get(&format!("{}{FUNCTIONAL}", self.name)))??;
+        forms.iter().find(|form| form.text == self.text)
     }
 }
 
+static TABLE: LazyLock<BTreeMap<String, Vec<Overload>>> = LazyLock::new(|| {
+    let mut table: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    let entries = families().flat_map(|(_, entries)| entries);
+    let entries = entries.chain(device::OPS).chain(shape::restride::INTERNAL);
+    for overload in entries.flat_map(Entry::overloads) {
+        table.entry(overload.name.clone()).or_default().push(overload);
+    }
+    table
+});
+
 /// The overloads of `name`, such as `aten.add_`, and whether that is their in-place form.
 pub(crate) fn find(name: &str) -> Result<(&'static [Overload], bool)> {
-    static TABLE: LazyLock<BTreeMap<&str, Vec<Overload>>> = LazyLock::new(|| {
-        let mut table: BTreeMap<_, Vec<_>> = BTreeMap::new();
-        let entries = families().flat_map(|(_, entries)| entries).chain(device::OPS);
-        for &Entry { text, rule, aliasing } in entries {
-            let schema = Schema::parse(text);
-            table.entry(schema.name).or_default().push(Overload { text, schema, aliasing, rule });
-        }
-        table
-    });
     let missing = || unsupported!("the op is not supported");
     // Our own ops keep their namespace in the table.
     if name.starts_with("poptile.") {
@@ -180,12 +212,42 @@ pub(crate) fn expand(
     regions: &[Graph],
     used: &[bool],
 ) -> Result<Vec<ValueId>> {
-    let args = Args::new(op, operands, regions, used);
-    let results = match op.overload.rule {
+    run(op, b, Args::new(op, operands, regions, used)).map(|(results, _)| results)
+}
+
+/// The results, and the operands whose new values are the last of those.
+fn run(op: &AtenOp, b: &mut Builder, args: Args) -> Result<(Vec<ValueId>, Vec<usize>)> {
+    pointwise::complex::admit(op.overload.schema.name, b, args.operands())?;
+    let mut results = match op.overload.rule {
         Rule::One(rule) => vec![rule(b, &args)?],
         Rule::Many(rule) => rule(b, &args)?,
+        Rule::Restride(rule) => {
+            let view = rule(&args, Geometry::row_major(&b.ty(args.this()?).shape))?;
+            vec![shape::strided::read(b, args.this()?, &view)?]
+        }
     };
-    args.finish().map(|()| results)
+    pointwise::complex::admit(op.overload.schema.name, b, &results)?;
+    let (updated, values): (Vec<_>, Vec<_>) = args.finish()?.into_iter().unzip();
+    ensure!(
+        updated.is_empty() || op.overload.returns_updates,
+        "changes its arguments, which a graph spells as {}{FUNCTIONAL} and copy_",
+        op.overload.name
+    );
+    results.extend(values);
+    Ok((results, updated))
+}
+
+impl AtenOp {
+    /// What the op does to its operand's geometry, if its rule is given so.
+    pub(crate) fn restride(&self) -> Option<impl Fn(Geometry) -> Result<Geometry>> {
+        let Rule::Restride(rule) = self.overload.rule else { return None };
+        Some(move |geometry| rule(&Args::new(self, &[], &[], &[]), geometry))
+    }
+}
+
+/// The geometry that the arguments of `as_strided` or one of its kin spell out.
+pub(crate) fn given_geometry(op: &AtenOp) -> Result<Geometry> {
+    shape::restride::given(&Args::new(op, &[], &[], &[]))
 }
 
 fn in_training_mode() -> Error {

@@ -1,16 +1,22 @@
 //! An op's rule, run on types alone.
 
-use poptile_graph::{Error, InputKind, Location, Result, TensorType, ValueId, ViewOp};
+use poptile_graph::{InputKind, Location, Result, TensorType, ValueId, ViewOp};
 use poptile_ir::composite::Activation;
 use poptile_ir::{Builder, Composite, CoreOp, Graph, Op};
 
+use super::Args;
 use crate::{AtenGraph, AtenOp};
 
 /// The IR of one op, in a graph of its own.
 pub(crate) struct Sketch {
     graph: Graph,
     results: Vec<ValueId>,
+    /// The operands whose new values are the last results.
+    pub updated: Vec<usize>,
 }
+
+/// Changes of view, each with the shape that it starts from.
+pub(crate) type Steps = Vec<(ViewOp, Vec<usize>)>;
 
 impl Sketch {
     pub fn of(op: &AtenOp, operands: &[&TensorType]) -> Result<Sketch> {
@@ -27,16 +33,16 @@ impl Sketch {
         let input = |ty: &&TensorType| graph.add_input("", InputKind::Data, (*ty).clone());
         let inputs: Vec<_> = operands.iter().map(input).collect::<Result<_>>()?;
         let mut builder = Builder::new(&mut graph, Location::default());
-        let results = super::expand(op, &mut builder, &inputs, &regions, &[])?;
-        Ok(Sketch { graph, results })
+        let (results, updated) = super::run(op, &mut builder, Args::new(op, &inputs, &regions, &[]))?;
+        Ok(Sketch { graph, results, updated })
     }
 
     pub fn types(&self) -> Vec<TensorType> {
         self.graph.types(&self.results).into_iter().cloned().collect()
     }
 
-    /// The steps by which a result views the op's operand, each with the shape that it starts from.
-    pub fn view_steps(&self, result: usize) -> Result<Vec<(ViewOp, Vec<usize>)>> {
+    /// The operand that a result views and the steps from there, unless the rule computes it.
+    pub fn view_steps(&self, result: usize) -> Option<(usize, Steps)> {
         let (mut steps, mut value) = (Vec::new(), self.results[result]);
         while let Some(node) = self.graph.producer(value) {
             match &node.op {
@@ -44,12 +50,12 @@ impl Sketch {
                     steps.push((step.clone(), self.graph.ty(node.operands[0]).shape.clone()));
                 }
                 Op::Composite(Composite::Activation(Activation::StopGradient)) => {}
-                _ => return Err(Error::internal("the rule of a view op computes something")),
+                _ => return None,
             }
             value = node.operands[0];
         }
         steps.reverse();
-        Ok(steps)
+        Some((self.graph.inputs().iter().position(|input| input.value == value)?, steps))
     }
 }
 

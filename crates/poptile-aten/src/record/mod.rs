@@ -6,6 +6,7 @@
 mod numbers;
 mod recording;
 mod value;
+mod writes;
 
 use std::collections::{HashMap, HashSet};
 
@@ -14,7 +15,7 @@ use poptile_graph::{
     ValueId, invalid, unsupported,
 };
 
-use crate::ops::{self, Aliasing, Sketch};
+use crate::ops;
 use crate::prune::prune;
 use crate::schema::Kind;
 use crate::weights::{Held, WeightTable};
@@ -22,6 +23,8 @@ use crate::{AtenGraph, AtenOp};
 
 pub use recording::{Operand, Recorded, Recording, Region};
 pub(crate) use value::Value;
+
+type Arguments<'a> = [(Option<&'a str>, Value)];
 
 pub(crate) struct Recorder<'a> {
     graph: AtenGraph,
@@ -138,11 +141,11 @@ impl<'a> Recorder<'a> {
     fn add_op(
         &mut self,
         name: &str,
-        arguments: &[(Option<&str>, Value)],
+        arguments: &Arguments,
         regions: Vec<AtenGraph>,
         location: &Location,
     ) -> Result<Value> {
-        ops::find(name)?;
+        let (arguments, outs) = writes::split_outs(ops::find(name)?.0, arguments);
         let mut given = Vec::new();
         let attributes = arguments.iter().map(|(name, value)| {
             Ok(Argument {
@@ -165,19 +168,16 @@ impl<'a> Recorder<'a> {
             }
         }
 
-        // The in-place form of a view writes no element. It makes the tensor that view of itself.
-        let is_rebinding = op.is_in_place && op.aliasing() == Aliasing::View;
-        op.is_in_place &= !is_rebinding;
         let returns_many = op.overload.returns_many();
-        let results = self.graph.add_node(op.clone(), &operands, regions, location.clone())?;
-        let results = results.to_vec();
-        if is_rebinding && let (&[subject, ..], &[result]) = (&operands[..], &results[..]) {
-            let steps = Sketch::of(&op, &self.graph.types(&operands))?.view_steps(0)?;
-            if self.graph.as_input(subject).is_some() && !steps.is_empty() {
-                return Err(unsupported!("changes the shape of an input or a weight in place"));
-            }
-            self.reshaped.insert(subject, result);
-        }
+        let results = if !outs.is_empty() {
+            self.add_with_outs(op, &operands, &outs, location)?
+        } else if op.is_in_place && (op.aliasing().is_view() || op.is_resize()) {
+            vec![self.rebind(op.pure(), &operands, location)?]
+        } else if regions.is_empty() {
+            self.add_updating(op, &operands, location)?
+        } else {
+            self.graph.add_node(op, &operands, regions, location.clone())?.to_vec()
+        };
         Ok(match results[..] {
             [result] if !returns_many => Value::Tensor(result),
             _ => Value::List(results.into_iter().map(Value::Tensor).collect()),

@@ -1,11 +1,11 @@
 //! Ops that make a tensor from numbers. What PyTorch leaves uninitialised is zero here.
 
-use poptile_graph::{DType, Result, Scalar, TensorType, ValueId, ensure};
-use poptile_ir::BinaryOp::{Add, Equal, Mul};
+use poptile_graph::{DType, Result, Scalar, TensorType, ValueId, ViewOp, ensure};
+use poptile_ir::BinaryOp::Equal;
 use poptile_ir::Builder;
 
 use super::assembly::diagonal_mask;
-use crate::ops::Aliasing::{AnyLayout, Constant, RowMajor};
+use crate::ops::Aliasing::{Chosen, Constant, RowMajor};
 use crate::ops::promotion::{DEFAULT_FLOAT, check_range, dtype_of};
 use crate::ops::{Args, Entry, op};
 
@@ -18,10 +18,20 @@ pub(crate) const OPS: &[Entry] = &[
     op("empty(int[] size, *, TensorOptions, MemoryFormat? memory_format=None)", |b, a| {
         sized(b, a, 0)
     }),
-    op("empty_permuted(int[] size, int[] ~physical_layout, *, TensorOptions)", |b, a| {
+    op("empty_permuted(int[] size, int[] physical_layout, *, TensorOptions)", |b, a| {
+        let (shape, order) = (a.get::<Vec<usize>>("size")?, a.get("physical_layout")?);
+        ViewOp::Transpose(order).infer(&shape)?;
         sized(b, a, 0)
     })
-    .with(AnyLayout),
+    .with(Chosen),
+    op("empty_strided(int[] size, int[] stride, *, TensorOptions)", |b, a| {
+        check_strides(a).and_then(|()| sized(b, a, 0))
+    })
+    .with(Chosen),
+    op("new_empty_strided(Tensor self, int[] size, int[] stride, *, TensorOptions)", |b, a| {
+        check_strides(a).and_then(|()| new(b, a, 0.into()))
+    })
+    .with(Chosen),
     op("zeros(int[] size, *, TensorOptions)", |b, a| sized(b, a, 0)),
     op("ones(int[] size, *, TensorOptions)", |b, a| sized(b, a, 1)),
     op("full(int[] size, Scalar fill_value, *, TensorOptions)", |b, a| {
@@ -52,12 +62,6 @@ pub(crate) const OPS: &[Entry] = &[
         new(b, a, a.get("fill_value")?)
     })
     .with(RowMajor),
-    op("arange(Scalar end, *, TensorOptions)", |b, a| {
-        arange(b, a, [0.into(), a.get("end")?, 1.into()])
-    }),
-    op("arange(Scalar start, Scalar end, Scalar step=1, *, TensorOptions)", |b, a| {
-        arange(b, a, [a.get("start")?, a.get("end")?, a.get("step")?])
-    }),
     op("eye(int n, int? m=None, *, TensorOptions)", |b, a| {
         let rows = a.get("n")?;
         let mask =
@@ -66,7 +70,13 @@ pub(crate) const OPS: &[Entry] = &[
     }),
 ];
 
-fn dtype(a: &Args, default: DType) -> Result<DType> {
+fn check_strides(a: &Args) -> Result<()> {
+    let (sizes, strides) = (a.get::<Vec<usize>>("size")?, a.get::<Vec<usize>>("stride")?);
+    ensure!(sizes.len() == strides.len(), "there must be one stride for each size");
+    Ok(())
+}
+
+pub(super) fn dtype(a: &Args, default: DType) -> Result<DType> {
     Ok(a.get::<Option<DType>>("dtype")?.unwrap_or(default))
 }
 
@@ -92,26 +102,4 @@ fn like(b: &mut Builder, a: &Args, value: Scalar) -> Result<ValueId> {
 
 fn new(b: &mut Builder, a: &Args, value: Scalar) -> Result<ValueId> {
     fill(b, a, value, b.dtype(a.this()?), a.get("size")?)
-}
-
-/// `start + step · i`, worked out in 64 bits.
-fn arange(b: &mut Builder, a: &Args, numbers: [Scalar; 3]) -> Result<ValueId> {
-    let [start, end, step] = numbers;
-    let is_whole = numbers.iter().all(|&number| !dtype_of(number).is_float());
-    let dtype = dtype(a, if is_whole { DType::I64 } else { DEFAULT_FLOAT })?;
-    let has_fraction = numbers.iter().any(|number| number.to_f64().fract() != 0.0);
-    ensure!(dtype.is_float() || !has_fraction, "a range of {dtype} needs whole numbers");
-    let steps = match is_whole {
-        true => (i128::from(end.to_i64()) - i128::from(start.to_i64())) as f64 / step.to_f64(),
-        false => (end.to_f64() - start.to_f64()) / step.to_f64(),
-    };
-    ensure!(steps.is_finite() && steps >= 0.0, "steps of {step} do not lead from {start} to {end}");
-    let index = b.iota(steps.ceil() as usize)?;
-    let mut values = b.cast(index, if is_whole { DType::I64 } else { DType::F64 })?;
-    for (op, number, neutral) in [(Mul, step, 1.0), (Add, start, 0.0)] {
-        if number.to_f64() != neutral {
-            values = b.with(op, values, number)?;
-        }
-    }
-    b.cast(values, dtype)
 }

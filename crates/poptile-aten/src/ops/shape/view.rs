@@ -4,19 +4,22 @@
 //! to write through the view.
 
 use poptile_graph::text::join;
-use poptile_graph::{Range, Result, TensorType, ValueId, ensure, invalid};
-use poptile_ir::Builder;
-use poptile_ir::composite::Activation;
+use poptile_graph::{DType, Range, Result, TensorType, ValueId, ensure, invalid};
+use poptile_ir::composite::{Activation, Indexing};
+use poptile_ir::{BinaryOp, Builder};
 
-use crate::ops::Aliasing::{Contiguous, Reshape, View};
+use crate::ops::Aliasing::{Contiguous, Reinterpret, Reshape, View};
 use crate::ops::arguments::wrap_index;
-use crate::ops::{Args, Entry, many, op};
-
-/// How many tensors one op may return.
-const MAX_PIECES: usize = 1 << 16;
+use crate::ops::{Args, Entry, op};
 
 pub(crate) const OPS: &[Entry] = &[
     op("alias(Tensor self)", |_, a| a.this()).with(View),
+    op("lift_fresh(Tensor self)", |_, a| a.this()).with(View),
+    op("positive(Tensor self)", |b, a| {
+        ensure!(b.dtype(a.this()?) != DType::Bool, "is not defined for bool");
+        a.this()
+    })
+    .with(View),
     op("detach(Tensor self)", |b, a| match a.this()? {
         x if b.dtype(x).is_float() => b.op(Activation::StopGradient, &[x]),
         x => Ok(x),
@@ -25,6 +28,14 @@ pub(crate) const OPS: &[Entry] = &[
     op("contiguous(Tensor self, *, MemoryFormat? memory_format=None)", |_, a| a.this())
         .with(Contiguous),
     op("view(Tensor self, int[] size)", |b, a| reshape(b, a, "size")).with(View),
+    op("_unsafe_view(Tensor self, int[] size)", |b, a| reshape(b, a, "size")).with(View),
+    op("_reshape_alias(Tensor self, int[] size, int[] ~stride)", |b, a| reshape(b, a, "size"))
+        .with(View),
+    op("ravel(Tensor self)", |b, a| b.reshape(a.this()?, &[b.ty(a.this()?).elements()]))
+        .with(Contiguous),
+    op("atleast_1d(Tensor self)", |b, a| at_least(b, a.this()?, 1)).with(View),
+    op("atleast_2d(Tensor self)", |b, a| at_least(b, a.this()?, 2)).with(View),
+    op("atleast_3d(Tensor self)", |b, a| at_least(b, a.this()?, 3)).with(View),
     op("view_as(Tensor self, Tensor other)", reshape_as).with(View),
     op("reshape(Tensor self, int[] shape)", |b, a| reshape(b, a, "shape")).with(Reshape),
     op("reshape_as(Tensor self, Tensor other)", reshape_as).with(Reshape),
@@ -47,24 +58,24 @@ pub(crate) const OPS: &[Entry] = &[
         b.transpose(x, &a.axes("dims", b.ty(x).rank())?.unwrap_or_default())
     })
     .with(View),
-    op("transpose(Tensor self, int dim0, int dim1)", |b, a| {
-        let (x, rank) = (a.this()?, b.ty(a.this()?).rank());
-        let (first, second) = (a.axis("dim0", rank.max(1))?, a.axis("dim1", rank.max(1))?);
-        if rank == 0 { Ok(x) } else { b.swap_axes(x, first, second) }
-    })
-    .with(View),
+    op("transpose(Tensor self, int dim0, int dim1)", |b, a| swap(b, a, ["dim0", "dim1"])).with(View),
+    op("swapdims(Tensor self, int dim0, int dim1)", |b, a| swap(b, a, ["dim0", "dim1"])).with(View),
+    op("swapaxes(Tensor self, int axis0, int axis1)", |b, a| swap(b, a, ["axis0", "axis1"])).with(View),
     op("t(Tensor self)", |b, a| {
         ensure!(b.ty(a.this()?).rank() <= 2, "{} has more than two axes", b.ty(a.this()?));
         reverse_axes(b, a)
     })
     .with(View),
     op("numpy_T(Tensor self)", reverse_axes).with(View),
-    op("mT(Tensor self)", |b, a| {
-        let (x, rank) = (a.this()?, b.ty(a.this()?).rank());
-        ensure!(rank >= 2, "{} is not a matrix", b.ty(x));
-        b.swap_axes(x, rank - 2, rank - 1)
+    op("mT(Tensor self)", transpose_matrices).with(View),
+    op("mH(Tensor self)", transpose_matrices).with(View),
+    op("adjoint(Tensor self)", transpose_matrices).with(View),
+    op("matrix_H(Tensor self)", |b, a| {
+        ensure!(b.ty(a.this()?).rank() <= 2, "{} has more than two axes", b.ty(a.this()?));
+        transpose_matrices(b, a)
     })
     .with(View),
+    op("moveaxis(Tensor self, int[1] source, int[1] destination)", move_axes).with(View),
     op("movedim(Tensor self, int[1] source, int[1] destination)", move_axes).with(View),
     op("slice(Tensor self, int dim=0, int? start=None, int? end=None, int step=1)", |b, a| {
         let (axis, range) = sliced(b, a)?;
@@ -78,33 +89,10 @@ pub(crate) const OPS: &[Entry] = &[
         b.slice(x, axis, Range::dense(first, a.get("length")?))
     })
     .with(View),
+    op("narrow(Tensor self, int dim, Tensor start, int length)", narrow_from).with(Reinterpret),
     op("select(Tensor self, int dim, int index)", |b, a| {
         let (axis, index) = selected(b, a)?;
         select(b, a.this()?, axis, index)
-    })
-    .with(View),
-    many("split(Tensor self, int split_size, int dim=0)", |b, a| {
-        split_evenly(b, a, a.get("split_size")?)
-    })
-    .with(View),
-    many("split_with_sizes(Tensor self, int[] split_sizes, int dim=0)", |b, a| {
-        split(b, a, a.get("split_sizes")?)
-    })
-    .with(View),
-    many("chunk(Tensor self, int chunks, int dim=0)", |b, a| {
-        let ((_, size), chunks) = (along(b, a)?, a.get::<usize>("chunks")?);
-        ensure!((1..=MAX_PIECES).contains(&chunks), "cannot make {chunks} chunks");
-        if size == 0 {
-            split(b, a, vec![0; chunks])
-        } else {
-            split_evenly(b, a, size.div_ceil(chunks))
-        }
-    })
-    .with(View),
-    many("unbind(Tensor self, int dim=0)", |b, a| {
-        let (axis, size) = along(b, a)?;
-        ensure!(size <= MAX_PIECES, "cannot make {size} tensors at once");
-        (0..size).map(|index| select(b, a.this()?, axis, index)).collect()
     })
     .with(View),
 ];
@@ -120,16 +108,16 @@ pub(crate) fn along(b: &Builder, a: &Args) -> Result<(usize, usize)> {
 pub(crate) fn sliced(b: &Builder, a: &Args) -> Result<(usize, Range)> {
     let ((axis, size), step) = (along(b, a)?, a.get::<usize>("step")?);
     ensure!(step > 0, "the step must be positive");
-    let bound = |name, default| {
-        let clamped = |at: i64| (if at < 0 { at + size as i64 } else { at }).clamp(0, size as i64);
-        Result::Ok(a.get::<Option<i64>>(name)?.map_or(default, |at| clamped(at) as usize))
-    };
-    let (start, end) = (bound("start", 0)?, bound("end", size)?);
+    Ok((axis, slice_range(size, a.get("start")?, a.get("end")?, step)))
+}
+
+/// The Python slice `start:end:step` of an axis of `size`.
+pub(super) fn slice_range(size: usize, start: Option<i64>, end: Option<i64>, step: usize) -> Range {
+    let clamped = |at: i64| (if at < 0 { at + size as i64 } else { at }).clamp(0, size as i64);
+    let bound = |at: Option<i64>, default| at.map_or(default, |at| clamped(at) as usize);
+    let (start, end) = (bound(start, 0), bound(end, size));
     let size = end.saturating_sub(start).div_ceil(step);
-    Ok((
-        axis,
-        if size > 1 { Range { start, size, step } } else { Range::dense(start * size, size) },
-    ))
+    if size > 1 { Range { start, size, step } } else { Range::dense(start * size, size) }
 }
 
 /// The axis `dim`, and the position `index` on it.
@@ -146,7 +134,43 @@ pub(crate) fn unsqueeze(b: &mut Builder, x: ValueId, axis: usize) -> Result<Valu
     b.reshape(x, &shape)
 }
 
-fn select(b: &mut Builder, x: ValueId, axis: usize, index: usize) -> Result<ValueId> {
+/// `x` with at least `rank` axes, which is 1, 2 or 3. Its rows stay rows.
+pub(super) fn at_least(b: &mut Builder, x: ValueId, rank: usize) -> Result<ValueId> {
+    let mut shape = b.shape(x);
+    while shape.len() < rank {
+        shape.insert(if shape.len() == 2 { 2 } else { 0 }, 1);
+    }
+    b.reshape(x, &shape)
+}
+
+/// A `start` that leaves too few elements is an error at run time.
+fn narrow_from(b: &mut Builder, a: &Args) -> Result<ValueId> {
+    let ((axis, size), start, length) = (along(b, a)?, a.tensor("start")?, a.get("length")?);
+    let ty = b.ty(start);
+    ensure!(ty.rank() == 0 && ty.dtype.is_integer(), "`start` is {ty}, but must be an integer");
+    ensure!(length <= size, "an axis of size {size} has no {length} elements");
+    let start = b.cast(start, DType::I64)?;
+    let is_from_end = b.with(BinaryOp::Less, start, 0)?;
+    let wrapped = b.with(BinaryOp::Add, start, size as i64)?;
+    let (first, steps) = (b.select(is_from_end, wrapped, start)?, b.iota(length)?);
+    let positions = b.add(first, steps)?;
+    b.op(Indexing::Gather { axis }, &[a.this()?, positions])
+}
+
+fn swap(b: &mut Builder, a: &Args, names: [&str; 2]) -> Result<ValueId> {
+    let (x, rank) = (a.this()?, b.ty(a.this()?).rank());
+    let (first, second) = (a.axis(names[0], rank.max(1))?, a.axis(names[1], rank.max(1))?);
+    if rank == 0 { Ok(x) } else { b.swap_axes(x, first, second) }
+}
+
+/// PyTorch lets a scalar pass for a matrix.
+fn transpose_matrices(b: &mut Builder, a: &Args) -> Result<ValueId> {
+    let (x, rank) = (a.this()?, b.ty(a.this()?).rank());
+    ensure!(rank != 1, "{} is not a matrix", b.ty(x));
+    if rank == 0 { Ok(x) } else { b.swap_axes(x, rank - 2, rank - 1) }
+}
+
+pub(super) fn select(b: &mut Builder, x: ValueId, axis: usize, index: usize) -> Result<ValueId> {
     let row = b.slice(x, axis, Range::dense(index, 1))?;
     let mut shape = b.shape(x);
     shape.remove(axis);
@@ -231,24 +255,4 @@ fn move_axes(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let order: Vec<_> =
         (0..rank).filter_map(|place| moved(place).or_else(|| staying.next())).collect();
     b.transpose(a.this()?, &order)
-}
-
-/// Pieces of size `piece`, of which the last may be shorter.
-fn split_evenly(b: &mut Builder, a: &Args, piece: usize) -> Result<Vec<ValueId>> {
-    let (_, size) = along(b, a)?;
-    let count = size.div_ceil(piece.max(1)).max(1);
-    ensure!(count <= MAX_PIECES, "cannot make {count} tensors at once");
-    split(b, a, (0..count).map(|index| piece.min(size - index * piece)).collect())
-}
-
-fn split(b: &mut Builder, a: &Args, sizes: Vec<usize>) -> Result<Vec<ValueId>> {
-    let (x, (axis, size)) = (a.this()?, along(b, a)?);
-    let total = sizes.iter().copied().fold(0, usize::saturating_add);
-    ensure!(total == size, "pieces of {total} in all do not make an axis of size {size}");
-    let mut end = 0;
-    let piece = |size| {
-        end += size;
-        b.slice(x, axis, Range::dense(end - size, size))
-    };
-    sizes.into_iter().map(piece).collect()
 }

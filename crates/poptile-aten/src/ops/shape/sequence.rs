@@ -1,0 +1,143 @@
+//! Evenly spaced numbers, and the windows of signal processing. Both are worked out in 64 bits.
+
+use std::f64::consts::TAU;
+
+use poptile_graph::{DType, Result, Scalar, TensorType, ValueId, ensure};
+use poptile_ir::BinaryOp::{Add, Div, Less, Mul, Pow, Sub};
+use poptile_ir::{Builder, UnaryOp};
+
+use super::factory::dtype;
+use crate::ops::promotion::{DEFAULT_FLOAT, dtype_of};
+use crate::ops::{Args, Entry, op};
+
+pub(crate) const OPS: &[Entry] = &[
+    op("arange(Scalar end, *, TensorOptions)", |b, a| {
+        arange(b, a, [0.into(), a.get("end")?, 1.into()])
+    }),
+    op("arange(Scalar start, Scalar end, Scalar step=1, *, TensorOptions)", |b, a| {
+        arange(b, a, [a.get("start")?, a.get("end")?, a.get("step")?])
+    }),
+    op("linspace(Operand start, Operand end, int steps, *, TensorOptions)", |b, a| {
+        let dtype = dtype(a, DEFAULT_FLOAT)?;
+        let values = spaced(b, a, dtype)?;
+        b.cast(values, dtype)
+    }),
+    op(
+        "logspace(Operand start, Operand end, int steps, float base=10.0, *, TensorOptions)",
+        |b, a| {
+            let dtype = dtype(a, DEFAULT_FLOAT)?;
+            // PyTorch does not round a lone exponent.
+            let is_alone = a.get::<usize>("steps")? == 1;
+            let exponents = spaced(b, a, if is_alone { DType::F64 } else { dtype })?;
+            let values = b.number_with(Pow, a.real("base")?, exponents)?;
+            b.cast(values, dtype)
+        },
+    ),
+    op("hann_window(int window_length, bool periodic=True, *, TensorOptions)", |b, a| {
+        window(b, a, |b, t| cosines(b, t, &[0.5, -0.5]))
+    }),
+    op(
+        "hamming_window(int window_length, bool periodic=True, float alpha=0.54, \
+         float beta=0.46, *, TensorOptions)",
+        |b, a| {
+            let weights = [a.get("alpha")?, -a.get::<f64>("beta")?];
+            window(b, a, |b, t| cosines(b, t, &weights))
+        },
+    ),
+    op("blackman_window(int window_length, bool periodic=True, *, TensorOptions)", |b, a| {
+        window(b, a, |b, t| cosines(b, t, &[0.42, -0.5, 0.08]))
+    }),
+    op("bartlett_window(int window_length, bool periodic=True, *, TensorOptions)", |b, a| {
+        window(b, a, |b, t| {
+            let centred = centred(b, t)?;
+            let distance = b.unary(UnaryOp::Abs, centred)?;
+            b.number_with(Sub, 1, distance)
+        })
+    }),
+];
+
+/// `start + step · i`
+fn arange(b: &mut Builder, a: &Args, numbers: [Scalar; 3]) -> Result<ValueId> {
+    let [start, end, step] = numbers;
+    let is_whole = numbers.iter().all(|&number| !dtype_of(number).is_float());
+    let dtype = dtype(a, if is_whole { DType::I64 } else { DEFAULT_FLOAT })?;
+    let has_fraction = numbers.iter().any(|number| number.to_f64().fract() != 0.0);
+    ensure!(dtype.is_float() || !has_fraction, "a range of {dtype} needs whole numbers");
+    let steps = match is_whole {
+        true => (i128::from(end.to_i64()) - i128::from(start.to_i64())) as f64 / step.to_f64(),
+        false => (end.to_f64() - start.to_f64()) / step.to_f64(),
+    };
+    ensure!(steps.is_finite() && steps >= 0.0, "steps of {step} do not lead from {start} to {end}");
+    let index = b.iota(steps.ceil() as usize)?;
+    let mut values = b.cast(index, if is_whole { DType::I64 } else { DType::F64 })?;
+    for (op, number, neutral) in [(Mul, step, 1.0), (Add, start, 0.0)] {
+        if number.to_f64() != neutral {
+            values = b.with(op, values, number)?;
+        }
+    }
+    b.cast(values, dtype)
+}
+
+fn counting(b: &mut Builder, count: usize) -> Result<ValueId> {
+    let index = b.iota(count)?;
+    b.cast(index, DType::F64)
+}
+
+/// `steps` numbers from `start` to `end`, both first rounded to `dtype`. Each is measured from the
+/// nearer end, so that the ends are exact.
+fn spaced(b: &mut Builder, a: &Args, dtype: DType) -> Result<ValueId> {
+    let steps = a.get::<usize>("steps")?;
+    ensure!(dtype != DType::Bool || steps <= 1, "truth values cannot be evenly spaced");
+    let mut bound = |name| {
+        let value = a.operand(name)?.to_exactly(b, dtype)?;
+        ensure!(b.ty(value).rank() == 0, "`{name}` is {}, but must be a scalar", b.ty(value));
+        b.cast(value, DType::F64)
+    };
+    let (start, end) = (bound("start")?, bound("end")?);
+    if steps <= 1 {
+        return b.broadcast(start, &[steps]);
+    }
+    let (index, last) = (counting(b, steps)?, steps as f64 - 1.0);
+    let (from_end, distance) = (b.with(Sub, index, last)?, b.sub(end, start)?);
+    let is_early = b.with(Less, index, (steps / 2) as f64)?;
+    let (origin, count) = (b.select(is_early, start, end)?, b.select(is_early, index, from_end)?);
+    let step = b.with(Div, distance, last)?;
+    let travelled = b.mul(step, count)?;
+    b.add(origin, travelled)
+}
+
+/// `shape` at even steps from 0 to 1. A periodic window stops a step short, and one point is 1.
+fn window(
+    b: &mut Builder,
+    a: &Args,
+    shape: impl FnOnce(&mut Builder, ValueId) -> Result<ValueId>,
+) -> Result<ValueId> {
+    let (length, is_periodic) = (a.get::<usize>("window_length")?, a.get::<bool>("periodic")?);
+    let dtype = dtype(a, DEFAULT_FLOAT)?;
+    ensure!(dtype.is_float(), "a window cannot be {dtype}");
+    if length <= 1 {
+        return b.full(1, &TensorType::new(dtype, [length]));
+    }
+    let index = counting(b, length)?;
+    let t = b.with(Div, index, (length - usize::from(!is_periodic)) as f64)?;
+    let values = shape(b, t)?;
+    b.cast(values, dtype)
+}
+
+/// `2t - 1`
+fn centred(b: &mut Builder, t: ValueId) -> Result<ValueId> {
+    let doubled = b.with(Mul, t, 2)?;
+    b.with(Sub, doubled, 1)
+}
+
+/// `Σ weights[k] · cos(2πkt)`
+fn cosines(b: &mut Builder, t: ValueId, weights: &[f64]) -> Result<ValueId> {
+    let mut sum = b.scalar(weights[0], DType::F64)?;
+    for (k, &weight) in weights.iter().enumerate().skip(1) {
+        let angle = b.with(Mul, t, TAU * k as f64)?;
+        let cosine = b.unary(UnaryOp::Cos, angle)?;
+        let term = b.with(Mul, cosine, weight)?;
+        sum = b.add(sum, term)?;
+    }
+    Ok(sum)
+}
