@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -14,10 +15,11 @@ from torch._subclasses import fake_tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from poptile import _native
-from poptile._capture import decomposition
+from poptile._capture import decomposition, host_calls
 from poptile._capture.nests import tensors_in
 from poptile._capture.stand_ins import is_stand_in, on_host
 from poptile._capture.tracer import Tracer, active
+from poptile._errors import Error
 
 aten = torch.ops.aten
 
@@ -32,6 +34,8 @@ _SHAPE_FROM_DATA = (
 )
 # What PyTorch's C++ says when it reaches for a stand-in's memory.
 _NO_ELEMENTS = ("Cannot access data pointer", "its data is not allocated yet")
+# On inputs without a batch axis, PyTorch infers another shape for these than it computes.
+_MISTYPED = {"aten.multi_margin_loss", "aten.multilabel_margin_loss"}
 
 _DEVICE = torch.ops.prim.device.default
 _SCALAR_READS = {aten.item.default, aten._local_scalar_dense.default, aten.is_nonzero.default}
@@ -72,6 +76,16 @@ class OpHook(TorchDispatchMode):
         self._tracer = tracer
         # The result of the last op, if that had no tensor arguments.
         self._just_made: Any = None
+        self._check: str | None = None
+
+    @contextmanager
+    def checking(self, message: str) -> Iterator[None]:
+        """Within it, `if tensor:` is false, and a call in which it would be true fails."""
+        self._check = message
+        try:
+            yield
+        finally:
+            self._check = None
 
     def __torch_dispatch__(
         self,
@@ -96,6 +110,9 @@ class OpHook(TorchDispatchMode):
         if op in _SCALAR_READS and (constant := tracer.constant(args[0])) is not None:
             with on_host():
                 return op(constant)
+        if op is aten.is_nonzero.default and self._check and active() is tracer:
+            host_calls.effect(tracer, "check", partial(_fail_if, self._check), args[0])
+            return False
         if op is aten.detach_.default and tracer.constant(args[0]) is not None:
             return args[0]
         if schema.changes_shape and not is_stand_in(args[0]):
@@ -120,6 +137,8 @@ class OpHook(TorchDispatchMode):
                 result = decomposition.run(tracer, schema.name, parts, args, kwargs)
             if result is not NotImplemented:
                 return result
+        if schema.name in _MISTYPED and active() is tracer:
+            return self._record_untyped(op, args, kwargs, "is not supported in this form")
         try:
             result = op(*args, **kwargs)
         except RuntimeError as error:
@@ -158,12 +177,15 @@ class OpHook(TorchDispatchMode):
         tracer, schema, returns = self._tracer, _schema(op), op._schema.returns
         is_new = [str(each.type) == "Tensor" and each.alias_info is None for each in returns]
         is_in_place = len(returns) == 1 and [at for at, _ in schema.writes] == [0]
-        has_form = returns and (all(is_new) or is_in_place)
+        is_view = op is aten.narrow.Tensor
+        has_form = returns and (all(is_new) or is_in_place or is_view)
         is_masking = op is aten.index.Tensor
         if not (schema.has_rule and has_form and active() is tracer) or is_masking:
             raise tracer.refuse(f"{schema.name} {reason}") from None
         results = tracer.call_untyped(schema.name, args, kwargs)
         self._note_writes(op, args, kwargs)
+        if is_view:
+            tracer.note_false_view(results[0], args[0])
         return args[0] if is_in_place else results[0] if len(returns) == 1 else tuple(results)
 
     def _note_writes(self, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
@@ -199,3 +221,8 @@ def _why_untyped(error: RuntimeError) -> str | None:
     if is_unsupported or any(words in str(error) for words in _NO_ELEMENTS):
         return "is not supported: PyTorch cannot find its result's type without running it"
     return None
+
+
+def _fail_if(message: str, has_failed: Tensor) -> None:
+    if has_failed:
+        raise Error(message, type="poplar_application_runtime_error")

@@ -10,21 +10,21 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
 from types import FrameType
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch._ops import HigherOrderOperator
 from torch.overrides import TorchFunctionMode
 
-from poptile._capture import control_flow, host_calls, scalar_indices, torch_settings
+from poptile._capture import control_flow, scalar_indices, torch_settings
 from poptile._capture.aten_calls import READS_VALUE, OpHook
 from poptile._capture.nests import tensors_in
 from poptile._capture.stand_ins import memory_of, on_host
 from poptile._capture.tracer import Tracer, activated, active
-from poptile._errors import Error
+from poptile._logging import log_no_effect
 
 aten = torch.ops.aten
 
@@ -37,11 +37,9 @@ _INDEXINGS = {Tensor.__getitem__, Tensor.__setitem__}
 _DIFFERENTIATIONS = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
-# `nn.Transformer` asks if its mask is causal. On a no it applies the mask as given, which is right
-# for every mask.
-_HINT = "torch.nn.modules.transformer._detect_is_causal_mask"
-# PyTorch's functions that branch on a value only to raise an error. Each call makes that check.
-_CHECKS = {"torch.nn.functional.gaussian_nll_loss": "gaussian_nll_loss: a variance is negative"}
+_CHUNKED_LOSS = getattr(F, "linear_cross_entropy", None)
+# PyTorch's functions that branch on a value only to raise an error, and that error.
+_CHECKS = {F.gaussian_nll_loss: "gaussian_nll_loss: a variance is negative"}
 
 
 @contextmanager
@@ -54,8 +52,8 @@ def intercepting(tracer: Tracer) -> Iterator[None]:
             torch._C._AutoDispatchBelowADInplaceOrView(),
             activated(tracer),
             tracer.stand_ins.mode,
-            OpHook(tracer),
-            _Functions(tracer),
+            OpHook(tracer) as ops,
+            _Functions(tracer, ops),
         ):
             yield
     except Exception:
@@ -68,9 +66,9 @@ def intercepting(tracer: Tracer) -> Iterator[None]:
 class _Functions(TorchFunctionMode):
     """Takes the calls that would otherwise get past the dispatcher."""
 
-    def __init__(self, tracer: Tracer) -> None:
+    def __init__(self, tracer: Tracer, ops: OpHook) -> None:
         super().__init__()
-        self._tracer = tracer
+        self._tracer, self._ops = tracer, ops
 
     def __torch_function__(
         self,
@@ -89,12 +87,11 @@ class _Functions(TorchFunctionMode):
             # A mode is off while it handles a call, and the branches need it.
             with self:
                 return control_flow.torch_cond(tracer, *args, **kwargs)
-        if func is Tensor.__bool__:
-            caller = _name_of(sys._getframe(1))
-            if caller in _CHECKS and active() is tracer:
-                host_calls.effect(tracer, "check", partial(_fail_if, _CHECKS[caller]), args[0])
-            if caller in _CHECKS or caller == _HINT:
-                return False
+        if func is Tensor.__bool__ and _asks_for_a_hint(sys._getframe(1)):
+            return False
+        if func in _CHECKS:
+            with self._ops.checking(_CHECKS[func]):
+                return func(*args, **kwargs)
         if func in _ELEMENT_READS or (func in _CONVERSIONS and _is_hidden()):
             return self._read(func, args, kwargs)
         if func in _MEMORY_ACCESSES:
@@ -112,6 +109,10 @@ class _Functions(TorchFunctionMode):
         elif func == _SET_DATA:
             self._set_data(*args)
             return None
+        elif func is _CHUNKED_LOSS and _only_saves_memory(kwargs.get("options"), args[0]):
+            log_no_effect("linear_cross_entropy's options", "the logits are computed whole")
+            tracer.decomposed.add("linear_cross_entropy")
+            kwargs = {**kwargs, "options": None}
         elif func is Tensor.__deepcopy__:
             return args[0].clone()
         elif func is Tensor.contiguous and tracer.has_strided_input:
@@ -155,13 +156,19 @@ class _Functions(TorchFunctionMode):
             raise self._tracer.refuse("assigning to `.data` is not supported; use `.data.copy_`")
 
 
-def _name_of(frame: FrameType) -> str:
-    return f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}"
+def _asks_for_a_hint(frame: FrameType) -> bool:
+    """Whether `nn.Transformer` is asking if its mask is causal.
+
+    On a no it applies the mask as given, which is right for every mask.
+    """
+    name = frame.f_globals.get("__name__"), frame.f_code.co_name
+    return name == ("torch.nn.modules.transformer", "_detect_is_causal_mask")
 
 
-def _fail_if(message: str, has_failed: Tensor) -> None:
-    if has_failed:
-        raise Error(message, type="poplar_application_runtime_error")
+def _only_saves_memory(options: Any, features: Tensor) -> bool:
+    """Whether these options choose chunks, but no precision of their own."""
+    is_wide = features.dtype in (torch.float32, torch.float64)
+    return options is not None and is_wide and options.acc_dtype in (None, features.dtype)
 
 
 def _is_hidden() -> bool:

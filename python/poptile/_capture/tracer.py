@@ -25,7 +25,7 @@ _T = TypeVar("_T")
 # A closed-over tensor of more elements is a weight, which is not copied into the graph.
 _LARGEST_CONSTANT = 16
 
-_FALSE_VIEW = "`x[i]` with a rank-0 tensor `i` is a copy here, so unlike PyTorch's view it"
+_FALSE_VIEW = "`x[i]` or `narrow` at a tensor `i` is a copy here, so unlike PyTorch's view it"
 
 
 class _Current(threading.local):

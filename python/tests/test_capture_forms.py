@@ -1,0 +1,58 @@
+"""Calls that reach the compiler in another form than the one that `forward` wrote."""
+
+import poptile
+import pytest
+import torch
+import torch.nn.functional as F
+from capturing import check, plain
+from torch import nn
+from torch.nn.utils import parametrizations
+
+
+@pytest.mark.parametrize(
+    "parametrize", [parametrizations.weight_norm, parametrizations.spectral_norm]
+)
+def test_a_parametrization(parametrize):
+    check(parametrize(nn.Conv1d(3, 4, 2)), torch.randn(2, 3, 5))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: torch.add(x, 1, out=torch.empty_like(x)),
+        lambda x: torch.mul(x, x, out=x) + x,
+        lambda x: (torch.neg(x[0], out=x[1]), x + 1),
+        lambda x: torch.cat([x, x], out=x.new_empty(0)) + 1,
+        lambda x: torch.max(x, 0, out=(torch.empty(3), torch.empty(3, dtype=torch.long))),
+    ],
+)
+def test_an_out_argument(function):
+    check(function, torch.randn(2, 3))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, i: F.one_hot(i, 5),
+        lambda x, i: x.narrow(0, i[0], 2),
+        lambda x, i: x.repeat_interleave(i, 0, output_size=4),
+        lambda x, i: x.index_fill_(0, i, x[0, 0] * 2),
+        lambda x, i: x.masked_fill(x > 0, i[0]),
+        lambda x, i: x.tensor_split(torch.tensor([1, 3])),
+    ],
+)
+def test_an_op_in_which_pytorch_reads_values(function):
+    x = torch.randn(4, 2)
+    check(function, (x, torch.tensor([1, 0, 3, 0])), (x, torch.tensor([2, 1, 0, 1])))
+
+
+def test_a_complex_number():
+    check(lambda x: (x * (1 + 2j) - 0.5j, x.double() + 0.1j), torch.randn(3))
+
+
+def test_a_check_of_pytorchs_is_made_in_every_call():
+    model = poptile.inferenceModel(plain(F.gaussian_nll_loss))
+    x, target, variance = torch.rand(3, 4)
+    torch.testing.assert_close(model(x, target, variance), F.gaussian_nll_loss(x, target, variance))
+    with pytest.raises(poptile.Error, match="a variance is negative"):
+        model(x, target, -variance)
