@@ -1,65 +1,13 @@
-//! Softmax and the normalization layers.
+//! Layer, group, RMS and weight normalization.
 
-use poptile_graph::{DType, Dims, Result, TensorType, ValueId, ensure};
-use poptile_ir::composite::{Activation, Normalization, Reduction};
-use poptile_ir::{BinaryOp, Builder, ReduceOp, UnaryOp};
+use poptile_graph::{DType, Dims, Result, ValueId, ensure};
+use poptile_ir::composite::{Activation, Distance, Normalization, Reduction};
+use poptile_ir::{BinaryOp, Builder, ReduceOp};
 
 use crate::ops::Aliasing::{AnyLayout, RowMajor};
-use crate::ops::promotion::Operand;
-use crate::ops::shape::view::unsqueeze;
-use crate::ops::{Args, Entry, in_training_mode, many, op};
+use crate::ops::{Args, Entry, many, op};
 
 pub(crate) const OPS: &[Entry] = &[
-    op("softmax(Tensor self, int dim, ScalarType? dtype=None)", |b, a| {
-        softmax(b, a, a.get("dtype")?, |axis| Normalization::Softmax { axis })
-    })
-    .with(RowMajor),
-    op("_weight_norm(Tensor v, Tensor g, int dim=0)", weight_norm).with(AnyLayout),
-    op("log_softmax(Tensor self, int dim, ScalarType? dtype=None)", |b, a| {
-        softmax(b, a, a.get("dtype")?, |axis| Normalization::LogSoftmax { axis })
-    })
-    .with(RowMajor),
-    op("_softmax(Tensor self, int dim, bool half_to_float)", |b, a| {
-        softmax(b, a, half_to_float(a)?, |axis| Normalization::Softmax { axis })
-    })
-    .with(RowMajor),
-    op("_log_softmax(Tensor self, int dim, bool half_to_float)", |b, a| {
-        softmax(b, a, half_to_float(a)?, |axis| Normalization::LogSoftmax { axis })
-    })
-    .with(RowMajor),
-    op(
-        "batch_norm(Tensor input, Tensor? weight, Tensor? bias, Tensor? running_mean, \
-         Tensor? running_var, bool training, float momentum, float eps, bool ~cudnn_enabled)",
-        |b, a| match own_statistics(a, "training")? {
-            true => by_batch_statistics(b, a),
-            false => by_running_statistics(b, a),
-        },
-    ),
-    many(
-        "_native_batch_norm_legit_no_training(Tensor input, Tensor? weight, Tensor? bias, \
-         Tensor running_mean, Tensor running_var, float ~momentum, float eps)",
-        |b, a| {
-            let result = by_running_statistics(b, a)?;
-            with_statistics(b, a, result, vec![0])
-        },
-    ),
-    many(
-        "_native_batch_norm_legit(Tensor input, Tensor? weight, Tensor? bias, bool training, \
-         float ~momentum, float eps)",
-        |b, a| {
-            ensure!(a.get("training")?, "there are no running statistics to use");
-            let result = by_batch_statistics(b, a)?;
-            with_statistics(b, a, result, vec![b.size(result, 1)?])
-        },
-    ),
-    op(
-        "instance_norm(Tensor input, Tensor? weight, Tensor? bias, Tensor? running_mean, \
-         Tensor? running_var, bool use_input_stats, float momentum, float eps, bool ~cudnn_enabled)",
-        |b, a| match own_statistics(a, "use_input_stats")? {
-            true => group_norm(b, a, a.this()?, b.size(a.this()?, 1)?),
-            false => by_running_statistics(b, a),
-        },
-    ),
     op(
         "layer_norm(Tensor input, int[] normalized_shape, Tensor? weight=None, Tensor? bias=None, \
          float eps=1e-05, bool ~cudnn_enable)",
@@ -69,10 +17,16 @@ pub(crate) const OPS: &[Entry] = &[
     many(
         "native_layer_norm(Tensor input, int[] normalized_shape, Tensor? weight, Tensor? bias, \
          float eps)",
+        native_layer_norm,
+    )
+    .with(RowMajor),
+    many(
+        "native_layer_norm_backward(Tensor grad_out, Tensor input, int[] normalized_shape, \
+         Tensor mean, Tensor rstd, Tensor? weight, Tensor? ~bias, bool[3] ~output_mask)",
         |b, a| {
-            let (result, mut shape) = (layer_norm(b, a)?, b.shape(a.this()?));
-            shape[first_normalized(b, a)?..].fill(1);
-            with_statistics(b, a, result, shape)
+            let (shape, first) = (b.shape(a.tensor("input")?), first_normalized(b, a)?);
+            let [rows, columns] = [&shape[..first], &shape[first..]].map(|s| s.iter().product());
+            backward(b, a, [rows, 1, columns, 1], &shape[first..])
         },
     )
     .with(RowMajor),
@@ -84,132 +38,178 @@ pub(crate) const OPS: &[Entry] = &[
     many(
         "native_group_norm(Tensor input, Tensor? weight, Tensor? bias, int N, int C, int HxW, \
          int group, float eps)",
-        |b, a| {
-            let (x, groups) = (a.this()?, a.get("group")?);
-            let grouped = b.reshape(x, &[a.get("N")?, a.get("C")?, a.get("HxW")?])?;
-            let result = group_norm(b, a, grouped, groups)?;
-            let result = b.reshape(result, &b.shape(x))?;
-            with_statistics(b, a, result, vec![a.get("N")?, groups])
-        },
+        native_group_norm,
+    ),
+    many(
+        "native_group_norm_backward(Tensor grad_out, Tensor input, Tensor mean, Tensor rstd, \
+         Tensor? weight, int N, int C, int HxW, int group, bool[3] ~output_mask)",
+        |b, a| backward(b, a, grouped(a)?, &[a.get("C")?]),
     ),
     op(
         "rms_norm(Tensor input, int[] normalized_shape, Tensor? weight=None, float? eps=None)",
         rms_norm,
     ),
+    op("_weight_norm(Tensor v, Tensor g, int dim=0)", |b, a| Ok(weight_norm(b, a)?[0]))
+        .with(AnyLayout),
+    many("_weight_norm_interface(Tensor v, Tensor g, int dim=0)", |b, a| {
+        let [weight, norm] = weight_norm(b, a)?;
+        Ok(vec![weight, b.reshape(norm, &b.shape(a.tensor("g")?))?])
+    })
+    .with(AnyLayout),
+    op("norm_except_dim(Tensor v, int pow=2, int dim=0)", |b, a| {
+        let norm = norm_except(b, a, a.get("pow")?)?;
+        b.cast(norm, b.dtype(a.this()?))
+    })
+    .with(AnyLayout),
 ];
 
-fn half_to_float(a: &Args) -> Result<Option<DType>> {
-    Ok(a.get::<bool>("half_to_float")?.then_some(DType::F32))
-}
-
-fn softmax(
-    b: &mut Builder,
-    a: &Args,
-    dtype: Option<DType>,
-    op: fn(usize) -> Normalization,
-) -> Result<ValueId> {
-    let x = b.cast(a.this()?, dtype.unwrap_or(b.dtype(a.this()?)))?;
-    let vector = if b.ty(x).rank() == 0 { unsqueeze(b, x, 0)? } else { x };
-    let result = b.op(op(a.axis("dim", b.ty(vector).rank())?), &[vector])?;
-    b.reshape(result, &b.shape(x))
-}
-
-/// Whether `flag` asks for the operand's own statistics, as a layer without running ones does even
-/// in eval mode. With running ones it would update them, by `momentum`.
-fn own_statistics(a: &Args, flag: &str) -> Result<bool> {
-    let (is_set, _momentum) = (a.get(flag)?, a.get::<f64>("momentum")?);
-    let is_tracking = a.optional("running_mean")?.or(a.optional("running_var")?).is_some();
-    if is_set && is_tracking { Err(in_training_mode()) } else { Ok(is_set) }
-}
-
-fn by_running_statistics(b: &mut Builder, a: &Args) -> Result<ValueId> {
-    let (mean, variance) = (a.tensor("running_mean")?, a.tensor("running_var")?);
-    let ty = b.ty(mean).clone();
-    let scale = a.optional("weight")?.map_or_else(|| b.full(1, &ty), Ok)?;
-    let bias = a.optional("bias")?.map_or_else(|| b.full(0, &ty), Ok)?;
-    let epsilon = a.real("eps")?;
-    b.op(Normalization::BatchNormalization { epsilon }, &[a.this()?, scale, bias, mean, variance])
-}
-
-/// With the batch axis moved behind the channels, each channel is a group of one sample.
-fn by_batch_statistics(b: &mut Builder, a: &Args) -> Result<ValueId> {
-    let channels_first = b.swap_axes(a.this()?, 0, 1)?;
-    let sample = unsqueeze(b, channels_first, 0)?;
-    let result = group_norm(b, a, sample, b.size(sample, 1)?)?;
-    let result = b.reshape(result, &b.shape(channels_first))?;
-    b.swap_axes(result, 0, 1)
-}
-
-fn group_norm(b: &mut Builder, a: &Args, x: ValueId, groups: usize) -> Result<ValueId> {
-    let operands = with_affine(b, a, x)?;
-    b.op(Normalization::GroupNormalization { groups, epsilon: a.real("eps")? }, &operands)
-}
-
-fn layer_norm(b: &mut Builder, a: &Args) -> Result<ValueId> {
-    let (axis, operands) = (first_normalized(b, a)?, with_affine(b, a, a.this()?)?);
-    b.op(Normalization::LayerNormalization { axis, epsilon: a.real("eps")? }, &operands)
-}
-
-fn rms_norm(b: &mut Builder, a: &Args) -> Result<ValueId> {
-    let (dtype, first) = (b.dtype(a.this()?), first_normalized(b, a)?);
-    let x = b.widen(a.this()?)?;
-    let machine = if dtype == DType::F64 { f64::EPSILON } else { f32::EPSILON.into() };
-    let squares = b.mul(x, x)?;
-    let axes = (first..b.ty(x).rank()).collect();
-    let mean = b.op(Reduction::ReduceMean { axes, keep: true }, &[squares])?;
-    let padded = b.with(BinaryOp::Add, mean, a.get::<Option<f64>>("eps")?.unwrap_or(machine))?;
-    let factor = b.op(Activation::Rsqrt, &[padded])?;
-    let mut result = b.mul(x, factor)?;
-    if let Some(weight) = a.optional("weight")? {
-        let weight = Operand::Tensor(weight).to(b, b.dtype(x))?;
-        result = b.mul(result, weight)?;
-    }
-    b.cast(result, dtype)
-}
-
-/// The first of the last axes, which must have the `normalized_shape`.
-fn first_normalized(b: &Builder, a: &Args) -> Result<usize> {
-    let (ty, last) = (b.ty(a.this()?), a.get::<Vec<usize>>("normalized_shape")?);
-    ensure!(ty.shape.ends_with(&last), "{ty} does not end in {}", Dims(&last));
-    Ok(ty.rank() - last.len())
-}
-
 /// `x`, then the scale and the bias as far as they are needed.
-fn with_affine(b: &mut Builder, a: &Args, x: ValueId) -> Result<Vec<ValueId>> {
+pub(super) fn with_affine(b: &mut Builder, a: &Args, x: ValueId) -> Result<Vec<ValueId>> {
     Ok(match (a.optional("weight")?, a.optional("bias")?) {
         (None, Some(bias)) => vec![x, b.full(1, &b.ty(bias).clone())?, bias],
         (scale, bias) => [x].into_iter().chain(scale).chain(bias).collect(),
     })
 }
 
-/// `result`, then the two statistics of this shape that PyTorch saves for the gradient.
-fn with_statistics(
+/// The mean and `1 / √(variance + eps)` that PyTorch saves for the gradient, in the dtype of `like`.
+pub(super) fn saved(
     b: &mut Builder,
     a: &Args,
-    result: ValueId,
-    shape: Vec<usize>,
-) -> Result<Vec<ValueId>> {
-    let ty = TensorType::new(b.dtype(result), shape);
-    Ok(vec![result, a.unused(b, 1, "mean", ty.clone())?, a.unused(b, 2, "deviation", ty)?])
+    [mean, variance]: [ValueId; 2],
+    like: ValueId,
+) -> Result<[ValueId; 2]> {
+    let padded = b.with(BinaryOp::Add, variance, a.real("eps")?)?;
+    let factor = b.op(Activation::Rsqrt, &[padded])?;
+    Ok([b.cast(mean, b.dtype(like))?, b.cast(factor, b.dtype(like))?])
 }
 
-/// `v · g / ‖v‖`, with the norm over every axis but `dim`; or over all of them for a `dim` of -1.
-fn weight_norm(b: &mut Builder, a: &Args) -> Result<ValueId> {
-    let (given, gain) = (a.this()?, a.tensor("g")?);
-    let (dtype, rank) = (b.dtype(given), b.ty(given).rank());
-    ensure!(
-        dtype.is_float() && b.dtype(gain) == dtype,
-        "cannot scale {} by {}",
-        b.ty(given),
-        b.ty(gain)
-    );
+/// The scale or the bias, which may be wider than the input; or else the input.
+pub(super) fn parameter(a: &Args) -> Result<ValueId> {
+    Ok(a.optional("weight")?.or(a.optional("bias")?).unwrap_or(a.this()?))
+}
+
+/// The first of the input's last axes, which must have the `normalized_shape`.
+fn first_normalized(b: &Builder, a: &Args) -> Result<usize> {
+    let (ty, last) = (b.ty(a.tensor("input")?), a.get::<Vec<usize>>("normalized_shape")?);
+    ensure!(!last.is_empty() && ty.shape.ends_with(&last), "{ty} does not end in {}", Dims(&last));
+    Ok(ty.rank() - last.len())
+}
+
+/// The first normalized axis. Each operand after the first must have the `normalized_shape`.
+fn check_affine(b: &Builder, a: &Args, operands: &[ValueId]) -> Result<usize> {
+    let axis = first_normalized(b, a)?;
+    let last = &b.ty(operands[0]).shape[axis..];
+    for ty in operands[1..].iter().map(|&operand| b.ty(operand)) {
+        ensure!(ty.shape == last, "{ty} does not have the normalized shape {}", Dims(last));
+    }
+    Ok(axis)
+}
+
+fn layer_norm(b: &mut Builder, a: &Args) -> Result<ValueId> {
+    let operands = with_affine(b, a, a.this()?)?;
+    let axis = check_affine(b, a, &operands)?;
+    b.op(Normalization::LayerNormalization { axis, epsilon: a.real("eps")? }, &operands)
+}
+
+fn native_layer_norm(b: &mut Builder, a: &Args) -> Result<Vec<ValueId>> {
+    let (x, result) = (a.this()?, layer_norm(b, a)?);
+    let axes = (first_normalized(b, a)?..b.ty(x).rank()).collect();
+    let moments = b.op_with_results(Normalization::Moments { axes }, &[x])?;
+    let [mut mean, factor] = saved(b, a, moments, parameter(a)?)?;
+    // PyTorch takes the mean of an empty row to be 0.
+    if b.ty(x).elements() == 0 {
+        mean = b.full(0, &b.ty(mean).clone())?;
+    }
+    Ok(vec![result, mean, factor])
+}
+
+pub(super) fn group_norm(b: &mut Builder, a: &Args, x: ValueId, groups: usize) -> Result<ValueId> {
+    let operands = with_affine(b, a, x)?;
+    b.op(Normalization::GroupNormalization { groups, epsilon: a.real("eps")? }, &operands)
+}
+
+/// `[batch, groups, channels of a group, positions]`
+fn grouped(a: &Args) -> Result<[usize; 4]> {
+    let (channels, groups): (usize, usize) = (a.get("C")?, a.get("group")?);
+    let divides = groups > 0 && channels.is_multiple_of(groups);
+    ensure!(divides, "{channels} channels do not divide into {groups} groups");
+    Ok([a.get("N")?, groups, channels / groups, a.get("HxW")?])
+}
+
+fn native_group_norm(b: &mut Builder, a: &Args) -> Result<Vec<ValueId>> {
+    let (x, shape @ [batch, groups, channels, positions]) = (a.this()?, grouped(a)?);
+    let flat = b.reshape(x, &[batch, groups * channels, positions])?;
+    let result = group_norm(b, a, flat, groups)?;
+    let by_group = b.reshape(flat, &shape)?;
+    let moments = b.op_with_results(Normalization::Moments { axes: vec![2, 3] }, &[by_group])?;
+    let [mean, factor] = saved(b, a, moments, parameter(a)?)?;
+    let each = [batch, groups];
+    Ok(vec![b.reshape(result, &b.shape(x))?, b.reshape(mean, &each)?, b.reshape(factor, &each)?])
+}
+
+/// The gradients for the input, the scale and the bias of a group norm of this [`grouped`] shape.
+/// With `z` the standardized input and `g = dy · scale`, the first is
+/// `rstd · (g - mean(g) - z · mean(g · z))`.
+fn backward(b: &mut Builder, a: &Args, shape: [usize; 4], affine: &[usize]) -> Result<Vec<ValueId>> {
+    let (ty, given) = (b.ty(a.tensor("input")?).clone(), b.ty(a.this()?));
+    ensure!(*given == ty, "the gradient is {given}, but must be {ty}");
+    let ([batch, groups, channels, _], weight) = (shape, a.optional("weight")?);
+    let mut read = |value: ValueId, shape: &[usize]| {
+        let wide = b.widen(value)?;
+        b.reshape(wide, shape)
+    };
+    let (dy, x) = (read(a.this()?, &shape)?, read(a.tensor("input")?, &shape)?);
+    let mean = read(a.tensor("mean")?, &[batch, groups, 1, 1])?;
+    let factor = read(a.tensor("rstd")?, &[batch, groups, 1, 1])?;
+    let scale = weight.map(|weight| read(weight, &[groups, channels, 1])).transpose()?;
+
+    let average = || Reduction::ReduceMean { axes: vec![2, 3], keep: true };
+    let centred = b.sub(x, mean)?;
+    let (z, g) = (b.mul(centred, factor)?, scale.map_or(Ok(dy), |scale| b.mul(dy, scale))?);
+    let product = b.mul(g, z)?;
+    let (offset, slope) = (b.op(average(), &[g])?, b.op(average(), &[product])?);
+    let (level, trend) = (b.sub(g, offset)?, b.mul(z, slope)?);
+    let residual = b.sub(level, trend)?;
+    let dx = b.mul(residual, factor)?;
+    let dx = b.reshape(dx, &ty.shape)?;
+
+    let mut gradients = vec![b.cast(dx, ty.dtype)?];
+    for terms in [b.mul(dy, z)?, dy] {
+        let sums = b.reduce(ReduceOp::Sum, terms, &[0, 3])?;
+        let sums = b.reshape(sums, affine)?;
+        gradients.push(b.cast(sums, b.dtype(weight.unwrap_or(a.tensor("mean")?)))?);
+    }
+    Ok(gradients)
+}
+
+fn rms_norm(b: &mut Builder, a: &Args) -> Result<ValueId> {
+    let (x, dtype) = (a.this()?, b.dtype(a.this()?));
+    let scale = a.optional("weight")?.filter(|&scale| b.dtype(scale) != dtype);
+    let scale = scale.map(|scale| b.cast(scale, dtype.accumulator())).transpose()?;
+    let operands: Vec<_> = [x].into_iter().chain(scale.or(a.optional("weight")?)).collect();
+    let axis = check_affine(b, a, &operands)?;
+    let machine = if dtype == DType::F64 { f64::EPSILON } else { f32::EPSILON.into() };
+    let epsilon = a.get::<Option<f64>>("eps")?.unwrap_or(machine).into();
+    b.op(Normalization::RmsNormalization { axis, epsilon }, &operands)
+}
+
+/// The norm of `v` over every axis but `dim`, in the accumulator type. A `dim` of -1 gives a scalar.
+fn norm_except(b: &mut Builder, a: &Args, order: i64) -> Result<ValueId> {
+    let (dtype, rank) = (b.dtype(a.this()?), b.ty(a.this()?).rank());
+    ensure!(dtype.is_float(), "is not defined for {dtype}");
     let kept = if a.get::<i64>("dim")? == -1 { None } else { Some(a.axis("dim", rank)?) };
-    let axes: Vec<_> = (0..rank).filter(|&axis| Some(axis) != kept).collect();
-    let (v, gain) = (b.widen(given)?, b.widen(gain)?);
-    let squares = b.mul(v, v)?;
-    let total = b.reduce(ReduceOp::Sum, squares, &axes)?;
-    let norm = b.unary(UnaryOp::Sqrt, total)?;
+    let axes = (0..rank).filter(|&axis| Some(axis) != kept).collect();
+    let (v, order) = (b.widen(a.this()?)?, (order as f64).into());
+    b.op(Distance::ReduceLp { axes, keep: kept.is_some(), order }, &[v])
+}
+
+/// `v · g / ‖v‖`, and that norm.
+fn weight_norm(b: &mut Builder, a: &Args) -> Result<[ValueId; 2]> {
+    let (v, gain, norm) = (a.this()?, a.tensor("g")?, norm_except(b, a, 2)?);
+    let dtype = b.dtype(v);
+    ensure!(b.dtype(gain) == dtype, "cannot scale {} by {}", b.ty(v), b.ty(gain));
+    let (v, gain) = (b.widen(v)?, b.widen(gain)?);
     let factor = b.div(gain, norm)?;
     let result = b.mul(v, factor)?;
-    b.cast(result, dtype)
+    Ok([b.cast(result, dtype)?, norm])
 }

@@ -1,0 +1,140 @@
+//! The transposed convolution, without multiplying by the zeros that a stride would insert.
+//!
+//! Along one axis, tap `k` of position `p` lands on `p · stride + k · dilation`. Taps a `period`
+//! apart land a whole number of strides apart, so the taps of one phase, `k mod period`, make a
+//! convolution of stride 1. Phases with equally many taps run as more output channels of the same
+//! one, which leaves at most two for each axis. The phases are then interleaved.
+
+use poptile_graph::{Range, Result, TensorType, ValueId, ViewOp, ensure};
+
+use super::taps::{Sliding, concat, overlap};
+use super::with_bias;
+use crate::core_op::filter_window;
+use crate::{Builder, CoreOp, Pads};
+
+/// The most axes with a stride, each of which may double the number of convolutions.
+const MAX_STRIDED_AXES: usize = 6;
+
+/// How one axis is split into phases.
+struct Phases {
+    taps: usize,
+    period: usize,
+    /// How many strides apart the taps of one phase land.
+    dilation: usize,
+    /// Where each position of each phase lands, counting from position `first`.
+    landing: Sliding,
+    /// The first position that any phase lands in the field with.
+    first: usize,
+}
+
+impl Phases {
+    fn new(Sliding { taps, dilation, stride, .. }: Sliding, before: usize, size: usize) -> Phases {
+        let common = gcd(stride, dilation);
+        let (period, count) = (stride / common, taps.min(stride / common));
+        let last = (before + size).saturating_sub(1) / stride;
+        let first = before.saturating_sub((count - 1) * dilation).div_ceil(stride).min(last);
+        let landing = Sliding { taps: count, dilation, positions: last + 1 - first, stride };
+        Phases { taps, period, dilation: dilation / common, landing, first }
+    }
+
+    /// Each run of phases with equally many taps: its first, and where its taps lie in a filter.
+    fn runs(&self) -> impl Iterator<Item = (usize, Sliding)> {
+        let (each, longer, stride) = (self.taps / self.period, self.taps % self.period, self.period);
+        let run = |taps, positions| Sliding { taps, dilation: 1, positions, stride };
+        let runs = [(0, run(longer, each + 1)), (longer, run(stride - longer, each))];
+        runs.into_iter().filter(|(_, run)| run.taps > 0 && run.positions > 0)
+    }
+}
+
+fn gcd(a: usize, b: usize) -> usize {
+    if b == 0 { a } else { gcd(b, a % b) }
+}
+
+pub(super) fn conv_transpose(
+    b: &mut Builder,
+    x: &[ValueId],
+    strides: Vec<usize>,
+    dilations: Vec<usize>,
+    pads: Pads,
+    groups: usize,
+    field: Vec<usize>,
+) -> Result<ValueId> {
+    let (y, w) = (b.ty(x[0]).clone(), b.ty(x[1]).clone());
+    let suits = y.rank() >= 2
+        && y.rank() == w.rank()
+        && y.shape[1] == w.shape[0]
+        && (1..=w.shape[0]).contains(&groups)
+        && w.shape[0].is_multiple_of(groups);
+    ensure!(suits, "cannot convolve {y} with transposed filters {w} in {groups} groups");
+    let window = filter_window(&w, &strides, &dilations);
+    let axes = Sliding::each(&window, &pads, &field, &y.shape[2..])?;
+    TensorType::new(y.dtype, [&[y.shape[0], groups * w.shape[1]], &field[..]].concat())
+        .check_limits()?;
+    let strided = strides.iter().filter(|&&stride| stride > 1).count();
+    ensure!(strided <= MAX_STRIDED_AXES, "at most {MAX_STRIDED_AXES} axes may have a stride");
+
+    let split = |i: usize| Phases::new(axes[i], pads.0[i][0], field[i]);
+    let axes: Vec<_> = (0..axes.len()).map(split).collect();
+    let filters = b.reshape(x[1], &[&[groups, w.shape[0] / groups], &w.shape[1..]].concat())?;
+    let mut sums = all_phases(b, x[0], filters, &axes, 0)?;
+    for (i, Phases { landing, first, .. }) in axes.iter().enumerate() {
+        let start = pads.0[i][0] as i64 - (first * landing.stride) as i64;
+        sums = landing.fold(b, sums, 2 + i, start, field[i])?;
+    }
+    with_bias(b, sums, x)
+}
+
+/// `[n, c, phases, positions, phases, positions, ...]`. The filters are `[groups, o, c, window...]`,
+/// with the first `done` axes of the window split into `[phases, taps]`.
+fn all_phases(
+    b: &mut Builder,
+    y: ValueId,
+    filters: ValueId,
+    axes: &[Phases],
+    done: usize,
+) -> Result<ValueId> {
+    let Some(phases) = axes.get(done) else { return convolve_phases(b, y, filters, axes) };
+    let mut runs = Vec::new();
+    for (first, run) in phases.runs() {
+        let filters = run.unfold(b, filters, 3 + 2 * done, first)?;
+        runs.push(all_phases(b, y, filters, axes, done + 1)?);
+    }
+    concat(b, &runs, 2 + 2 * done)
+}
+
+/// The same, once every axis of the window is split.
+fn convolve_phases(
+    b: &mut Builder,
+    y: ValueId,
+    filters: ValueId,
+    axes: &[Phases],
+) -> Result<ValueId> {
+    let (shape, rank) = (b.shape(filters), axes.len());
+    let every_other = |first: usize| (first..shape.len()).step_by(2);
+    let [phases, taps] = [3, 4].map(|first| every_other(first).map(|i| shape[i]).collect::<Vec<_>>());
+    let (groups, channels) = (shape[0], shape[0] * shape[2]);
+
+    let reversed = every_other(4).filter(|&axis| shape[axis] > 1).collect();
+    let filters = b.view(filters, ViewOp::Reverse(reversed))?;
+    let order: Vec<_> = [0, 2].into_iter().chain(every_other(3)).chain([1]).collect();
+    let filters = b.transpose(filters, &[order, every_other(4).collect()].concat())?;
+    let outputs = channels * phases.iter().product::<usize>();
+    let filters = b.reshape(filters, &[&[outputs, shape[1]], &taps[..]].concat())?;
+
+    let (mut used, mut pads) = (Range::covering(&b.shape(y)), Pads::default());
+    for (i, axis) in axes.iter().enumerate() {
+        let reach = (taps[i] - 1) * axis.dilation;
+        let start = axis.first as i64 - reach as i64;
+        let (inside, sides) = overlap(used[2 + i].size, start, axis.landing.positions + reach);
+        used[2 + i] = inside;
+        pads.0.push(sides);
+    }
+    let y = b.view(y, ViewOp::Slice(used))?;
+    let (strides, dilations) = (vec![1; rank], axes.iter().map(|axis| axis.dilation).collect());
+    let sums = b.op(CoreOp::Convolve { strides, dilations, pads, groups }, &[y, filters])?;
+
+    let result = b.shape(sums);
+    let sums = b.reshape(sums, &[&[result[0], channels], &phases[..], &result[2..]].concat())?;
+    let pairs = (2..2 + rank).flat_map(|axis| [axis, axis + rank]);
+    b.transpose(sums, &(0..2).chain(pairs).collect::<Vec<_>>())
+}

@@ -1,6 +1,0 @@
-//! Resizing and sampling between elements.
-
-composites! {
-    /// Resizing and sampling between elements.
-    Resampling:
-}
