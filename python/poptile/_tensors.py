@@ -28,6 +28,8 @@ DTYPE_NAMES: dict[torch.dtype, str] = {
     torch.bfloat16: "bf16",
     torch.float32: "f32",
     torch.float64: "f64",
+    torch.complex64: "c64",
+    torch.complex128: "c128",
 }
 DTYPES: dict[str, torch.dtype] = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 
@@ -38,7 +40,7 @@ def dtype_name(dtype: torch.dtype) -> str:
         return DTYPE_NAMES[dtype]
     except KeyError:
         raise Error(
-            f"the dtype {dtype} is not supported; no complex, quantized or 8-bit float is"
+            f"the dtype {dtype} is not supported; no quantized, 8-bit float or 32-bit complex is"
         ) from None
 
 
@@ -48,8 +50,8 @@ def to_native(tensor: Tensor) -> tuple[str, Sequence[int], memoryview]:
     if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_nested:
         kind = "nested" if tensor.is_nested else tensor.layout
         raise Error(f"a tensor must be dense and on the CPU, but is {kind} on {tensor.device}")
-    if tensor.is_neg() or not tensor.is_contiguous():
-        tensor = tensor.detach().resolve_neg().contiguous()
+    if tensor.is_neg() or tensor.is_conj() or not tensor.is_contiguous():
+        tensor = tensor.detach().resolve_conj().resolve_neg().contiguous()
     size = tensor.nbytes
     if size == 0:
         return name, tensor.shape, memoryview(b"")

@@ -21,6 +21,8 @@ const SPELLINGS: &[Spelling] = &[
     Spelling { dtype: DType::F16, script: 5, export: 6, pickle: "torch.HalfStorage" },
     Spelling { dtype: DType::F32, script: 6, export: 7, pickle: "torch.FloatStorage" },
     Spelling { dtype: DType::F64, script: 7, export: 8, pickle: "torch.DoubleStorage" },
+    Spelling { dtype: DType::C64, script: 9, export: 10, pickle: "torch.ComplexFloatStorage" },
+    Spelling { dtype: DType::C128, script: 10, export: 11, pickle: "torch.ComplexDoubleStorage" },
     Spelling { dtype: DType::Bool, script: 11, export: 12, pickle: "torch.BoolStorage" },
     Spelling { dtype: DType::BF16, script: 15, export: 13, pickle: "torch.BFloat16Storage" },
     Spelling { dtype: DType::U16, script: 27, export: 28, pickle: "torch.uint16" },
@@ -51,7 +53,7 @@ fn find(name: std::fmt::Arguments, is_it: impl Fn(&Spelling) -> bool) -> Result<
     SPELLINGS.iter().find(|spelling| is_it(spelling)).map(|spelling| spelling.dtype).ok_or_else(
         || {
             unsupported!(
-                "the dtype {name} is not supported; no complex, quantized or 8-bit float is"
+                "the dtype {name} is not supported; no quantized, 8-bit float or 32-bit complex is"
             )
         },
     )

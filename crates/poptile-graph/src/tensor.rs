@@ -104,9 +104,33 @@ impl Tensor {
         self.scalars().map(convert).collect()
     }
 
+    /// The same bytes as real numbers: a complex tensor gets a last axis of 2 for its parts.
+    pub fn as_real(&self) -> Result<Tensor> {
+        Tensor::from_shared(self.ty.as_real(), self.data.clone())
+    }
+
+    /// The inverse of [`Tensor::as_real`], for `f32` or `f64` with a last axis of 2.
+    pub fn as_complex(&self) -> Result<Tensor> {
+        let shape = &self.shape()[..self.ty.rank().saturating_sub(1)];
+        let ty = TensorType::new(self.dtype().complex(), shape);
+        if ty.as_real() != self.ty {
+            return Err(invalid!("a tensor of type {} is not pairs of f32 or f64", self.ty));
+        }
+        Tensor::from_shared(ty, self.data.clone())
+    }
+
     /// Borrows the tensor.
     pub fn view(&self) -> TensorView<'_> {
         TensorView { ty: self.ty.clone(), data: &self.data }
+    }
+}
+
+impl TensorType {
+    /// The type that [`Tensor::as_real`] gives.
+    #[doc(hidden)]
+    pub fn as_real(&self) -> TensorType {
+        let parts = self.dtype.is_complex().then_some(2);
+        TensorType::new(self.dtype.part(), [&self.shape[..], parts.as_slice()].concat())
     }
 }
 
@@ -262,6 +286,18 @@ mod tests {
         assert_eq!(error.to_string(), "a tensor of type f32[2,2] takes 16 bytes, but got 4");
         assert!(Tensor::new(&[1], &[1.0f32]).unwrap().as_slice::<i32>().is_err());
         assert!(Tensor::new::<u8>(&[usize::MAX, 0, usize::MAX], &[]).is_err());
+    }
+
+    #[test]
+    fn a_complex_tensor_is_pairs_of_reals() {
+        let pairs = Tensor::new(&[2, 2], &[1.0f32, 2.0, 3.0, 4.0]).unwrap();
+        let complex = pairs.as_complex().unwrap();
+        assert_eq!(format!("{complex:?}"), "c64[2] [1.0, 2.0, 3.0, 4.0]");
+        assert_eq!(complex.as_real().unwrap(), pairs);
+        assert!(complex.as_complex().is_err() && complex.as_slice::<f64>().is_err());
+        assert!(Tensor::new(&[2], &[1i32, 2]).unwrap().as_complex().is_err());
+        let real = Tensor::from_scalars(TensorType::new(DType::C128, []), &[7.into()]).unwrap();
+        assert_eq!(real.to_f64_vec(), [7.0, 0.0]);
     }
 
     #[test]

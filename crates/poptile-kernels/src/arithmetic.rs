@@ -146,7 +146,10 @@ macro_rules! float {
                     UnaryOp::Sinh => one_by_one(a, out, Libm::sinh),
                     UnaryOp::Cosh => one_by_one(a, out, Libm::cosh),
                     UnaryOp::Asinh => one_by_one(a, out, Libm::asinh),
-                    UnaryOp::Acosh => one_by_one(a, out, Libm::acosh),
+                    // libm gives a number for some large negative operands.
+                    UnaryOp::Acosh => {
+                        one_by_one(a, out, |a| if a < 1.0 { Self::NAN } else { Libm::acosh(a) })
+                    }
                     UnaryOp::Atanh => one_by_one(a, out, Libm::atanh),
                     UnaryOp::Lgamma => one_by_one(a, out, Libm::lgamma),
                     UnaryOp::Not | UnaryOp::Real | UnaryOp::Imag => unreachable!("{TYPE_CHECKED}"),

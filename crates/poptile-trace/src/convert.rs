@@ -16,6 +16,8 @@ const KINDS: &[(Kind, DType)] = &[
     (Kind::BFloat16, DType::BF16),
     (Kind::Float, DType::F32),
     (Kind::Double, DType::F64),
+    (Kind::ComplexFloat, DType::C64),
+    (Kind::ComplexDouble, DType::C128),
 ];
 
 /// A copy of `tensor`, which may be on any device and have any strides.
@@ -28,7 +30,9 @@ pub fn from_tch(tensor: &tch::Tensor) -> Result<Tensor> {
     let ty = TensorType::new(dtype, shape);
     let mut bytes = Buffer::zeroed(ty.bytes())?;
     if ty.elements() > 0 {
-        tensor.f_copy_data_u8(&mut bytes, ty.elements()).map_err(libtorch)?;
+        // The stored elements of a lazily conjugated or negated tensor are not its values.
+        let resolved = tensor.f_resolve_conj().and_then(|t| t.f_resolve_neg()).map_err(libtorch)?;
+        resolved.f_copy_data_u8(&mut bytes, ty.elements()).map_err(libtorch)?;
     }
     Tensor::from_shared(ty, SharedBytes::new(bytes))
 }

@@ -9,6 +9,7 @@ use poptile_ipu::Port;
 use poptile_ir::{Op, Optimized};
 use poptile_sim::Simulator;
 
+use crate::boundary::Ports;
 use crate::model::WeightSet;
 use crate::pipeline::Stages;
 use crate::{Mode, Model, Options, Report, Session, SessionOptions, Stage};
@@ -20,6 +21,7 @@ pub struct Executable(pub(crate) Arc<Compiled>);
 pub(crate) struct Compiled {
     stages: Stages,
     pub simulator: Arc<Simulator>,
+    pub ports: Ports,
     pub weights: WeightSet,
     pub options: Options,
     report: Report,
@@ -44,10 +46,13 @@ impl Executable {
             "compiled {} steps for {} in {:.3} s: {} cycles, {} bytes on the fullest tile",
             program.steps.len(), report.target, report.compile_seconds, report.cycles.total, report.memory.max_tile_bytes
         );
+        let ir = stages.ir.as_ref().expect("an executable has every stage from `ir` on");
+        let ports = Ports::new(ir, program);
         let (weights, options) = (model.weights.clone(), options.clone());
         Ok(Executable(Arc::new(Compiled {
             stages,
             simulator: Arc::new(simulator),
+            ports,
             weights,
             options,
             report,
@@ -56,13 +61,12 @@ impl Executable {
 
     /// The inputs, in order, with the device iterations joined on axis 0.
     pub fn inputs(&self) -> &[Port] {
-        &self.0.simulator.program().inputs
+        &self.0.ports.inputs
     }
 
     /// The outputs, in order.
     pub fn outputs(&self) -> &[Port] {
-        let program = self.0.simulator.program();
-        &program.outputs[..program.outputs.len() - program.updated_inputs.len()]
+        &self.0.ports.outputs
     }
 
     /// The parameters and buffers, in order of name.

@@ -24,6 +24,7 @@
 //! The feature `tch` adds tracing of Rust models, in the module `trace`. Nothing else needs
 //! libtorch.
 
+mod boundary;
 mod executable;
 mod model;
 pub mod npy;

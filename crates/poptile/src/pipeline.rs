@@ -78,7 +78,7 @@ impl FromStr for Stage {
 pub(crate) struct Stages {
     aten: Option<AtenGraph>,
     functional: Option<AtenGraph>,
-    ir: Option<poptile_ir::Graph>,
+    pub ir: Option<poptile_ir::Graph>,
     pub optimized: Option<Optimized>,
     pub tiles: Option<(Arc<Verified>, Profile)>,
 }

@@ -13,6 +13,7 @@ use poptile_graph::{
 use poptile_ir::{evaluate, evaluate_with_host};
 use poptile_sim::Machine;
 
+use crate::boundary::{Ports, real_weights, restored};
 use crate::executable::Compiled;
 use crate::{Executable, Report, SessionOptions};
 
@@ -79,6 +80,17 @@ impl Outputs {
     pub fn updated_input(&self, name: &str) -> Option<&Tensor> {
         self.updated_inputs.iter().find(|(input, _)| input == name).map(|(_, tensor)| tensor)
     }
+
+    /// With the types of the model's ports, rather than the program's.
+    fn restored(mut self, ports: &Ports) -> Result<Outputs> {
+        let updated = self.updated_inputs.iter_mut().filter_map(|(name, tensor)| {
+            Some((tensor, ports.inputs.iter().find(|port| port.name == *name)?))
+        });
+        for (tensor, port) in self.tensors.iter_mut().zip(&ports.outputs).chain(updated) {
+            *tensor = restored(tensor, port)?;
+        }
+        Ok(self)
+    }
 }
 
 impl Deref for Outputs {
@@ -97,7 +109,7 @@ impl Session {
         let monitor = monitor.unwrap_or_else(|| compiled.options.monitor.clone());
         let mut weights = compiled.weights.values.clone();
         weights.extend(compiled.weights.checked(given)?);
-        let mut loaded = weights.clone();
+        let mut loaded = real_weights(&weights)?;
         loaded.extend(prepared(compiled, &weights, &monitor)?);
         let machine = || Machine::new(compiled.simulator.clone(), &loaded, &monitor);
         let engine = match mode {
@@ -132,6 +144,7 @@ impl Session {
     /// cancelled, the weights are as the last whole device iteration left them.
     pub fn run(&mut self, inputs: &[TensorView]) -> Result<Outputs> {
         let (compiled, start) = (&*self.executable.0, Instant::now());
+        let inputs = &compiled.ports.real_inputs(inputs, compiled.simulator.program())?;
         let outputs = compiled
             .options
             .in_pool(|| self.engine.run(compiled, inputs, &self.host, &self.monitor))?;
@@ -140,18 +153,18 @@ impl Session {
             self.run_times.pop_front();
         }
         self.run_times.push_back(start.elapsed());
-        Ok(outputs)
+        outputs.restored(&compiled.ports)
     }
 
     /// The current value of a parameter or buffer.
     pub fn weight(&mut self, name: &str) -> Result<Tensor> {
-        self.executable.0.weights.port(name)?;
+        let port = self.executable.0.weights.port(name)?;
         let current = match &mut self.engine {
             Engine::Chip(machine, _) => machine.download(name)?,
             Engine::Evaluator(loaded) => loaded.get(name).cloned(),
         };
         let value = current.or_else(|| self.weights.get(name).cloned());
-        value.ok_or_else(|| invalid!("the weight `{name}` has no value"))
+        restored(&value.ok_or_else(|| invalid!("the weight `{name}` has no value"))?, port)
     }
 
     /// Replaces some weights, without recompiling. What was computed from weights, such as a folded
@@ -161,9 +174,10 @@ impl Session {
         weights: impl IntoIterator<Item = (impl Into<String>, Tensor)>,
     ) -> Result<()> {
         let compiled = &*self.executable.0;
-        let mut changed = compiled.weights.checked(weights)?;
+        let given = compiled.weights.checked(weights)?;
+        let mut changed = real_weights(&given)?;
         let mut all = self.weights.clone();
-        all.extend(changed.clone());
+        all.extend(given);
         compiled.options.in_pool(|| {
             if compiled
                 .optimized()
@@ -212,7 +226,7 @@ impl fmt::Debug for Session {
 /// The outputs of the prepare graph, by name.
 fn prepared(compiled: &Compiled, weights: &Weights, monitor: &Monitor) -> Result<Weights> {
     let graph = &compiled.optimized().prepare;
-    let values = evaluate(graph, &[], weights, monitor)?.outputs;
+    let values = evaluate(graph, &[], &real_weights(weights)?, monitor)?.outputs;
     Ok(graph.outputs().iter().filter_map(|output| output.name.clone()).zip(values).collect())
 }
 

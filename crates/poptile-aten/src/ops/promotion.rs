@@ -1,6 +1,6 @@
 //! PyTorch's type promotion.
 
-use poptile_graph::{DType, Result, Scalar, ValueId, ensure, invalid};
+use poptile_graph::{DType, Result, Scalar, ValueId, ensure, invalid, unsupported};
 use poptile_ir::Builder;
 
 /// The dtype of a Python float, and of a division of integers.
@@ -64,8 +64,20 @@ pub(crate) fn result_type(b: &Builder, operands: &[Operand]) -> Result<DType> {
         };
         by_rank[rank] = Some(by_rank[rank].map_or(Ok(dtype), |other| promote(other, dtype))?);
     }
-    let outrank = |lower, higher| if category(lower) > category(higher) { lower } else { higher };
-    by_rank.into_iter().flatten().reduce(outrank).ok_or_else(|| invalid!("there is no operand"))
+    let mut dtypes = by_rank.into_iter().flatten();
+    let lowest = dtypes.next().ok_or_else(|| invalid!("there is no operand"))?;
+    dtypes.try_fold(lowest, outrank)
+}
+
+/// A float that meets a complex number of lower rank becomes complex, but keeps its precision.
+fn outrank(lower: DType, higher: DType) -> Result<DType> {
+    if !(lower.is_complex() && higher.is_float()) {
+        return Ok(if category(lower) > category(higher) { lower } else { higher });
+    }
+    match higher {
+        DType::F16 | DType::BF16 => Err(unsupported!("complex {higher} is not supported")),
+        _ => Ok(higher.complex()),
+    }
 }
 
 /// `torch.promote_types`
@@ -76,7 +88,8 @@ pub(crate) fn promote(a: DType, b: DType) -> Result<DType> {
     Ok(match (low, high) {
         _ if a == b => a,
         (F16, BF16) | (BF16, F16) => F32,
-        _ if high.is_float() => high,
+        (F64, C64) => C128,
+        _ if high.part().is_float() => high,
         (U16 | U32 | U64, _) | (_, U16 | U32 | U64) => {
             return Err(invalid!("PyTorch has no common dtype for {a} and {b}"));
         }
@@ -91,12 +104,12 @@ pub(crate) fn can_cast(from: DType, to: DType) -> bool {
 }
 
 fn category(dtype: DType) -> u8 {
-    u8::from(dtype != DType::Bool) + u8::from(dtype.is_float())
+    u8::from(dtype != DType::Bool) + u8::from(dtype.part().is_float()) + u8::from(dtype.is_complex())
 }
 
-/// `dtype` if it is a float, or else the default one.
+/// `dtype` if it is a float or complex, or else the default float.
 pub(crate) fn floating(dtype: DType) -> DType {
-    if dtype.is_float() { dtype } else { DEFAULT_FLOAT }
+    if dtype.part().is_float() { dtype } else { DEFAULT_FLOAT }
 }
 
 /// The operands in their common dtype.

@@ -4,9 +4,9 @@ use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 
 use poptile_graph::{Result, Scalar, ValueId};
 
-use crate::BinaryOp::{Add, Div, Greater, Max, Min, Mul};
+use crate::BinaryOp::{Add, Div, Greater, Less, LessOrEqual, Max, Min, Mul, Sub};
 use crate::Builder;
-use crate::UnaryOp::{Erfc, Exp, Expm1, Log1p, Neg, Sqrt, Tanh};
+use crate::UnaryOp::{Abs, Erfc, Exp, Expm1, Log1p, Neg, Sqrt, Tanh};
 
 composites! {
     /// A function of one element.
@@ -14,6 +14,18 @@ composites! {
 
     /// `max(x, 0)`
     Relu, 1..=1, Own => relu;
+    /// `min(max(x, min), max)`, whose gradient at a bound is 0.
+    HardTanh { min: Scalar, max: Scalar }, 1..=1, Own => hard_tanh;
+    /// `max(x, bound)`, whose gradient at a tie goes to `x`.
+    ClampMin, 2..=2, Own => clamp_min;
+    /// `min(x, bound)`, likewise.
+    ClampMax, 2..=2, Own => clamp_max;
+    /// `value` where `x` is at most the threshold, or else `x`.
+    Threshold { threshold: Scalar, value: Scalar }, 1..=1, Widened => at_threshold;
+    /// 0 where `|x|` is at most the limit, or else `x` moved towards 0 by the bias.
+    Shrink { limit: Scalar, bias: Scalar }, 1..=1, Float => shrink;
+    /// `log sigmoid(x)`
+    LogSigmoid, 1..=1, Float => log_sigmoid;
     /// `1 / (1 + e^-x)`
     Sigmoid, 1..=1, Float => sigmoid;
     /// `x · sigmoid(x)`
@@ -22,6 +34,8 @@ composites! {
     Gelu { approximate: bool }, 1..=1, Float => gelu;
     /// `x` where it is positive, or else `slope · x`.
     LeakyRelu { slope: Scalar }, 1..=1, Float => leaky_relu;
+    /// The same, with slopes that broadcast against `x` as the second operand.
+    PRelu, 2..=2, Own => prelu;
     /// `scale · x` where `x` is positive, or else `scale · alpha · (e^(input_scale · x) - 1)`.
     Elu { alpha: Scalar, scale: Scalar, input_scale: Scalar }, 1..=1, Float => elu;
     /// `log(1 + e^(beta · x)) / beta`, or `x` where `beta · x` is over the threshold.
@@ -48,21 +62,65 @@ fn relu(b: &mut Builder, x: &[ValueId]) -> Result<ValueId> {
     b.with(Max, x[0], 0)
 }
 
-/// `numerator / (1 + e^-x)`
-fn logistic(b: &mut Builder, numerator: ValueId, x: ValueId) -> Result<ValueId> {
-    let negated = b.unary(Neg, x)?;
-    let decay = b.unary(Exp, negated)?;
-    let denominator = b.with(Add, decay, 1)?;
+fn hard_tanh(b: &mut Builder, x: &[ValueId], min: Scalar, max: Scalar) -> Result<ValueId> {
+    let floored = b.with(Max, x[0], min)?;
+    b.with(Min, floored, max)
+}
+
+fn clamp_min(b: &mut Builder, x: &[ValueId]) -> Result<ValueId> {
+    b.binary(Max, x[0], x[1])
+}
+
+fn clamp_max(b: &mut Builder, x: &[ValueId]) -> Result<ValueId> {
+    b.binary(Min, x[0], x[1])
+}
+
+fn at_threshold(b: &mut Builder, x: &[ValueId], limit: Scalar, value: Scalar) -> Result<ValueId> {
+    let is_low = b.with(LessOrEqual, x[0], limit)?;
+    b.masked(x[0], is_low, value)
+}
+
+fn shrink(b: &mut Builder, x: &[ValueId], limit: Scalar, bias: Scalar) -> Result<ValueId> {
+    let (mut moved, magnitude) = (x[0], b.unary(Abs, x[0])?);
+    if bias.to_f64() != 0.0 {
+        let (lowered, raised) = (b.with(Sub, x[0], bias)?, b.with(Add, x[0], bias)?);
+        let is_negative = b.with(Less, x[0], 0)?;
+        moved = b.select(is_negative, raised, lowered)?;
+    }
+    let is_small = b.with(LessOrEqual, magnitude, limit)?;
+    b.masked(moved, is_small, 0)
+}
+
+/// Whether `x` is negative, and `e^-|x|`, which cannot overflow. A select stands for `Abs`, which
+/// has no slope at 0.
+fn decay(b: &mut Builder, x: ValueId) -> Result<(ValueId, ValueId)> {
+    let (is_negative, negated) = (b.with(Less, x, 0)?, b.unary(Neg, x)?);
+    let exponent = b.select(is_negative, x, negated)?;
+    Ok((is_negative, b.unary(Exp, exponent)?))
+}
+
+/// Below 0 it is `e^x / (1 + e^x)`.
+fn sigmoid(b: &mut Builder, x: &[ValueId]) -> Result<ValueId> {
+    let ((is_negative, decay), one) = (decay(b, x[0])?, b.scalar(1, b.dtype(x[0]))?);
+    let (numerator, denominator) = (b.select(is_negative, decay, one)?, b.add(decay, one)?);
     b.div(numerator, denominator)
 }
 
-fn sigmoid(b: &mut Builder, x: &[ValueId]) -> Result<ValueId> {
-    let one = b.scalar(1, b.dtype(x[0]))?;
-    logistic(b, one, x[0])
+/// `min(x, 0) - log(1 + e^-|x|)`
+fn log_sigmoid(b: &mut Builder, x: &[ValueId]) -> Result<ValueId> {
+    let ((is_negative, decay), zero) = (decay(b, x[0])?, b.scalar(0, b.dtype(x[0]))?);
+    let (line, bend) = (b.select(is_negative, x[0], zero)?, b.unary(Log1p, decay)?);
+    b.sub(line, bend)
+}
+
+/// `x · sigmoid(gate)`
+fn gated(b: &mut Builder, x: ValueId, gate: ValueId) -> Result<ValueId> {
+    let gate = sigmoid(b, &[gate])?;
+    b.mul(x, gate)
 }
 
 fn swish(b: &mut Builder, x: &[ValueId]) -> Result<ValueId> {
-    logistic(b, x[0], x[0])
+    gated(b, x[0], x[0])
 }
 
 /// Both forms avoid `1 + erf` and `1 + tanh`, which cancel for negative `x`.
@@ -75,7 +133,7 @@ fn gelu(b: &mut Builder, x: &[ValueId], approximate: bool) -> Result<ValueId> {
         let cubic = b.with(Mul, square, scale * 0.044715)?;
         let slope = b.with(Add, cubic, scale)?;
         let argument = b.mul(x, slope)?;
-        return logistic(b, x, argument);
+        return gated(b, x, argument);
     }
     let scaled = b.with(Mul, x, -FRAC_1_SQRT_2)?;
     let twice_phi = b.unary(Erfc, scaled)?;
@@ -84,7 +142,12 @@ fn gelu(b: &mut Builder, x: &[ValueId], approximate: bool) -> Result<ValueId> {
 }
 
 fn leaky_relu(b: &mut Builder, x: &[ValueId], slope: Scalar) -> Result<ValueId> {
-    let (is_positive, leak) = (b.with(Greater, x[0], 0)?, b.with(Mul, x[0], slope)?);
+    let slope = b.scalar(slope, b.dtype(x[0]))?;
+    prelu(b, &[x[0], slope])
+}
+
+fn prelu(b: &mut Builder, x: &[ValueId]) -> Result<ValueId> {
+    let (is_positive, leak) = (b.with(Greater, x[0], 0)?, b.mul(x[0], x[1])?);
     b.select(is_positive, x[0], leak)
 }
 
@@ -95,10 +158,12 @@ fn elu(
     scale: Scalar,
     input_scale: Scalar,
 ) -> Result<ValueId> {
-    let exponent = b.with(Mul, x[0], input_scale)?;
+    let is_positive = b.with(Greater, x[0], 0)?;
+    let low = b.masked(x[0], is_positive, 0)?;
+    let exponent = b.with(Mul, low, input_scale)?;
     let curve = b.unary(Expm1, exponent)?;
     let curve = b.with(Mul, curve, alpha.to_f64() * scale.to_f64())?;
-    let (is_positive, line) = (b.with(Greater, x[0], 0)?, b.with(Mul, x[0], scale)?);
+    let line = b.with(Mul, x[0], scale)?;
     b.select(is_positive, line, curve)
 }
 
@@ -110,13 +175,17 @@ fn log1p_exp(b: &mut Builder, x: ValueId) -> Result<ValueId> {
 
 fn softplus(b: &mut Builder, x: &[ValueId], beta: Scalar, threshold: Scalar) -> Result<ValueId> {
     let scaled = b.with(Mul, x[0], beta)?;
-    let curve = log1p_exp(b, scaled)?;
-    let (is_linear, curve) = (b.with(Greater, scaled, threshold)?, b.with(Div, curve, beta)?);
+    let is_linear = b.with(Greater, scaled, threshold)?;
+    let bent = b.masked(scaled, is_linear, 0)?;
+    let curve = log1p_exp(b, bent)?;
+    let curve = b.with(Div, curve, beta)?;
     b.select(is_linear, x[0], curve)
 }
 
 fn mish(b: &mut Builder, x: &[ValueId]) -> Result<ValueId> {
-    let soft = log1p_exp(b, x[0])?;
+    // From 20 on the gate is 1, even in f64.
+    let bounded = b.with(Min, x[0], 20)?;
+    let soft = log1p_exp(b, bounded)?;
     let gate = b.unary(Tanh, soft)?;
     b.mul(x[0], gate)
 }

@@ -3,6 +3,7 @@
 //! No pass reads a weight's value. Work on weights alone moves to the prepare graph instead.
 
 mod batch_norm;
+mod complex;
 mod constants;
 mod cse;
 mod dead_code;
@@ -15,6 +16,7 @@ use poptile_graph::text::{Style, print};
 use poptile_graph::{Monitor, Result};
 
 pub use self::batch_norm::fold_batch_norm;
+pub use self::complex::split_complex;
 pub use self::constants::fold_constants;
 pub use self::cse::merge_common;
 pub use self::dead_code::remove_dead_code;
@@ -31,6 +33,7 @@ const WHOLE: &[Pass] = &[
     ("remove_dead_code", remove_dead_code),
     ("fold_batch_norm", fold_batch_norm),
     ("expand", expand),
+    ("split_complex", split_complex),
     ("fold_constants", fold_constants),
     ("merge_common", merge_common),
     ("remove_dead_code", remove_dead_code),
@@ -40,7 +43,7 @@ const WHOLE: &[Pass] = &[
 const SPLIT: &[Pass] =
     &[("fuse_elementwise", fuse_elementwise), ("remove_dead_code", remove_dead_code)];
 
-/// The `optimized` stage. Neither graph holds a composite.
+/// The `optimized` stage. Neither graph holds a composite or a complex value.
 #[derive(Clone, Debug)]
 pub struct Optimized {
     /// Run at each upload of weights. Its named outputs are the `prepared` inputs of `main`.

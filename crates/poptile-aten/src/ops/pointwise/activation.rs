@@ -1,13 +1,13 @@
 //! Activation functions, and dropout as it is in eval mode.
 
-use poptile_graph::{Range, Result, Scalar, ValueId, ensure, invalid};
+use poptile_graph::{DType, Range, Result, Scalar, ValueId, ensure, invalid};
 use poptile_ir::composite::Activation;
 use poptile_ir::{BinaryOp, Builder};
 
-use super::arithmetic::clamp;
+use super::arithmetic::check_bound;
 use crate::ops::Aliasing::View;
-use crate::ops::promotion::{Operand, widened};
-use crate::ops::{Args, Entry, in_training_mode, op};
+use crate::ops::promotion::{Operand, check_range, floating, result_type, widened};
+use crate::ops::{Args, Entry, in_training_mode, many, op};
 
 /// From Klambauer et al., "Self-Normalizing Neural Networks".
 const SELU_ALPHA: f64 = 1.673_263_242_354_377_2;
@@ -23,10 +23,32 @@ pub(crate) const OPS: &[Entry] = &[
         b.op(Activation::LeakyRelu { slope: a.real("negative_slope")? }, &[a.this()?])
     }),
     op("prelu(Tensor self, Tensor weight)", prelu),
-    op("sigmoid(Tensor self)", |b, a| {
-        let x = super::math::as_float(b, a)?;
-        b.op(Activation::Sigmoid, &[x])
+    op("sigmoid(Tensor self)", sigmoid),
+    op("special_expit(Tensor self)", sigmoid),
+    op("log_sigmoid(Tensor self)", |b, a| b.op(Activation::LogSigmoid, &[a.this()?])),
+    op("threshold(Tensor self, Scalar threshold, Scalar value)", |b, a| {
+        let (x, value) = (a.this()?, a.get("value")?);
+        check_range(value, b.dtype(x))?;
+        b.op(Activation::Threshold { threshold: a.get("threshold")?, value }, &[x])
     }),
+    op("hardshrink(Tensor self, Scalar lambd=0.5)", |b, a| {
+        b.op(Activation::Shrink { limit: a.real("lambd")?, bias: 0.0.into() }, &[a.this()?])
+    }),
+    op("softshrink(Tensor self, Scalar lambd=0.5)", |b, a| {
+        let limit = a.real("lambd")?;
+        ensure!(limit.to_f64() >= 0.0, "`lambd` must not be negative");
+        b.op(Activation::Shrink { limit, bias: limit }, &[a.this()?])
+    }),
+    op(
+        "rrelu(Tensor self, Scalar lower=0.125, Scalar upper=0.3333333333333333, \
+         bool training=False, Generator? generator=None)",
+        rrelu,
+    ),
+    many(
+        "rrelu_with_noise_functional(Tensor self, Tensor noise, Scalar lower=0.125, \
+         Scalar upper=0.3333333333333333, bool training=False, Generator? generator=None)",
+        |b, a| Ok(vec![rrelu(b, a)?, a.tensor("noise")?]),
+    ),
     op("silu(Tensor self)", |b, a| b.op(Activation::Swish, &[a.this()?])),
     op("mish(Tensor self)", |b, a| b.op(Activation::Mish, &[a.this()?])),
     op("hardsigmoid(Tensor self)", |b, a| b.op(Activation::HardSigmoid, &[a.this()?])),
@@ -56,13 +78,40 @@ pub(crate) const OPS: &[Entry] = &[
     op("dropout(Tensor input, float p, bool train)", dropout).with(View),
     op("feature_dropout(Tensor input, float p, bool train)", dropout).with(View),
     op("alpha_dropout(Tensor input, float p, bool train)", dropout).with(View),
+    op("feature_alpha_dropout(Tensor input, float p, bool train)", dropout).with(View),
+    op("native_dropout_backward(Tensor grad_output, Tensor mask, float scale)", |b, a| {
+        let operands = [a.operand("grad_output")?, a.operand("mask")?];
+        widened(b, operands, floating(result_type(b, &operands)?), |b, [gradient, mask]| {
+            let kept = b.mul(gradient, mask)?;
+            b.with(BinaryOp::Mul, kept, a.real("scale")?)
+        })
+    }),
 ];
+
+fn sigmoid(b: &mut Builder, a: &Args) -> Result<ValueId> {
+    let x = super::math::as_float(b, a)?;
+    b.op(Activation::Sigmoid, &[x])
+}
+
+/// In eval mode, the slope is the mean of those that training draws.
+fn rrelu(b: &mut Builder, a: &Args) -> Result<ValueId> {
+    let (lower, upper): (f64, f64) = (a.get("lower")?, a.get("upper")?);
+    ensure!(lower <= upper, "`lower` is {lower}, which is above `upper`, {upper}");
+    if a.get("training")? {
+        return Err(in_training_mode());
+    }
+    b.op(Activation::LeakyRelu { slope: ((lower + upper) / 2.0).into() }, &[a.this()?])
+}
 
 /// Unlike `clamp`, it keeps the dtype.
 fn hardtanh(b: &mut Builder, x: ValueId, bounds: [Scalar; 2]) -> Result<ValueId> {
-    let is_float = b.dtype(x).is_float();
-    let bound = |bound: Scalar| if is_float { bound } else { bound.to_i64().into() };
-    clamp(b, x, bounds.map(|number| Some(Operand::Number(bound(number)))))
+    let dtype = b.dtype(x);
+    ensure!(dtype != DType::Bool, "is not defined for bool");
+    let [min, max] = bounds.map(|n| if dtype.is_float() { n } else { n.to_i64().into() });
+    for bound in [min, max] {
+        check_bound(bound, dtype)?;
+    }
+    b.op(Activation::HardTanh { min, max }, &[x])
 }
 
 fn elu(b: &mut Builder, a: &Args, numbers: [f64; 3]) -> Result<ValueId> {
@@ -78,8 +127,7 @@ fn prelu(b: &mut Builder, a: &Args) -> Result<ValueId> {
         shape[1] = channels;
     }
     let slopes = b.reshape(weight, &shape)?;
-    let (is_positive, scaled) = (b.with(BinaryOp::Greater, x, 0)?, b.mul(x, slopes)?);
-    b.select(is_positive, x, scaled)
+    b.op(Activation::PRelu, &[x, slopes])
 }
 
 fn glu(b: &mut Builder, a: &Args) -> Result<ValueId> {
@@ -98,5 +146,6 @@ fn glu(b: &mut Builder, a: &Args) -> Result<ValueId> {
 /// When it drops nothing, PyTorch returns the operand itself.
 fn dropout(_: &mut Builder, a: &Args) -> Result<ValueId> {
     let (probability, is_training): (f64, bool) = (a.get("p")?, a.get("train")?);
+    ensure!((0.0..=1.0).contains(&probability), "the probability {probability} is not in [0, 1]");
     if is_training && probability != 0.0 { Err(in_training_mode()) } else { a.this() }
 }

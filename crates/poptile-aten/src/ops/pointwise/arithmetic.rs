@@ -2,25 +2,27 @@
 
 use poptile_graph::{DType, Result, Scalar, ValueId, ensure, invalid};
 use poptile_ir::BinaryOp::{
-    self, Add, And, Div, Equal, Greater, Less, Max, Min, Mul, NotEqual, Pow, Rem, Sub,
+    self, Add, And, Div, Equal, Gcd, Greater, GreaterOrEqual, Less, LessOrEqual, Max, Min, Mul,
+    NotEqual, Or, Pow, Rem, Sub,
 };
+use poptile_ir::composite::{Activation, Special};
 use poptile_ir::{Builder, UnaryOp};
 
-use crate::ops::promotion::{Operand, floating, one_step, result_type, unify, widened};
+use crate::ops::promotion::{Operand, check_range, floating, one_step, result_type, unify, widened};
 use crate::ops::{Args, Entry, op};
 
 pub(crate) const OPS: &[Entry] = &[
     op("add(Operand self, Operand other, Scalar alpha=1)", |b, a| scaled(b, a, Add, a.pair()?)),
     op("sub(Operand self, Operand other, Scalar alpha=1)", |b, a| scaled(b, a, Sub, a.pair()?)),
+    op("subtract(Operand self, Operand other, Scalar alpha=1)", |b, a| scaled(b, a, Sub, a.pair()?)),
     op("rsub(Operand self, Operand other, Scalar alpha=1)", |b, a| {
         scaled(b, a, Sub, [a.operand("other")?, a.operand("self")?])
     }),
-    op("mul(Operand self, Operand other)", |b, a| {
-        one_step(b, a.pair()?, result_type(b, &a.pair()?)?, Mul)
-    }),
-    op("div(Operand self, Operand other, *, str? rounding_mode=None)", |b, a| {
-        divide(b, a.pair()?, a.get::<Option<String>>("rounding_mode")?.as_deref())
-    }),
+    op("mul(Operand self, Operand other)", multiply),
+    op("multiply(Operand self, Operand other)", multiply),
+    op("div(Operand self, Operand other, *, str? rounding_mode=None)", divide_in_mode),
+    op("divide(Operand self, Operand other, *, str? rounding_mode=None)", divide_in_mode),
+    op("true_divide(Operand self, Operand other)", |b, a| divide(b, a.pair()?, None)),
     op("floor_divide(Operand self, Operand other)", |b, a| divide(b, a.pair()?, Some("floor"))),
     op("fmod(Operand self, Operand other)", |b, a| exact(b, a, Rem)),
     op("remainder(Operand self, Operand other)", |b, a| {
@@ -32,11 +34,27 @@ pub(crate) const OPS: &[Entry] = &[
     op("pow(Operand self, Operand exponent)", |b, a| {
         power(b, a.operand("self")?, a.operand("exponent")?)
     }),
+    op("float_power(Operand self, Operand exponent)", |b, a| {
+        let mut double = |name| match a.operand(name)? {
+            Operand::Tensor(x) => b.cast(x, DType::F64).map(Operand::Tensor),
+            number => Ok(number),
+        };
+        let (base, exponent) = (double("self")?, double("exponent")?);
+        power(b, base, exponent)
+    }),
+    op("gcd(Tensor self, Tensor other)", |b, a| exact(b, a, Gcd)),
+    op("lcm(Tensor self, Tensor other)", least_common_multiple),
+    op("lerp(Tensor self, Tensor end, Operand weight)", |b, a| {
+        let operands = [a.operand("self")?, a.operand("end")?, a.operand("weight")?];
+        widened(b, operands, result_type(b, &operands)?, |b, x| b.op(Special::Lerp, &x))
+    }),
     op("square(Tensor self)", |b, a| power(b, a.operand("self")?, Operand::Number(2.into()))),
     op("maximum(Tensor self, Tensor other)", |b, a| exact(b, a, Max)),
     op("minimum(Tensor self, Tensor other)", |b, a| exact(b, a, Min)),
     op("max(Tensor self, Tensor other)", |b, a| exact(b, a, Max)),
     op("min(Tensor self, Tensor other)", |b, a| exact(b, a, Min)),
+    op("fmax(Tensor self, Tensor other)", |b, a| prefer_numbers(b, a, GreaterOrEqual)),
+    op("fmin(Tensor self, Tensor other)", |b, a| prefer_numbers(b, a, LessOrEqual)),
     op("clamp(Tensor self, Operand? min=None, Operand? max=None)", clamp_both),
     op("clip(Tensor self, Operand? min=None, Operand? max=None)", clamp_both),
     op("clamp_min(Tensor self, Operand min)", |b, a| {
@@ -59,13 +77,36 @@ pub(crate) fn exact(b: &mut Builder, a: &Args, op: BinaryOp) -> Result<ValueId> 
     b.binary(op, x, y)
 }
 
+fn multiply(b: &mut Builder, a: &Args) -> Result<ValueId> {
+    one_step(b, a.pair()?, result_type(b, &a.pair()?)?, Mul)
+}
+
+/// `self` if it `beats` `other` or that is NaN, or else `other`.
+fn prefer_numbers(b: &mut Builder, a: &Args, beats: BinaryOp) -> Result<ValueId> {
+    let [x, y] = unify(b, a.pair()?)?;
+    let (wins, is_alone) = (b.binary(beats, x, y)?, b.binary(NotEqual, y, y)?);
+    let is_taken = b.binary(Or, wins, is_alone)?;
+    b.select(is_taken, x, y)
+}
+
+fn least_common_multiple(b: &mut Builder, a: &Args) -> Result<ValueId> {
+    let [x, y] = unify(b, a.pair()?)?;
+    let divisor = b.binary(Gcd, x, y)?;
+    let are_zero = b.with(Equal, divisor, 0)?;
+    let divisor = b.masked(divisor, are_zero, 1)?;
+    let rest = b.div(x, divisor)?;
+    let multiple = b.mul(rest, y)?;
+    b.unary(UnaryOp::Abs, multiple)
+}
+
 /// `x ± alpha · y`
 fn scaled(b: &mut Builder, a: &Args, op: BinaryOp, pair: [Operand; 2]) -> Result<ValueId> {
     let (dtype, alpha) = (result_type(b, &pair)?, a.get::<Scalar>("alpha")?);
     if alpha.to_f64() == 1.0 {
         return one_step(b, pair, dtype, op);
     }
-    ensure!(dtype.is_float() || !matches!(alpha, Scalar::Float(_)), "alpha must be an integer");
+    let is_whole = !matches!(alpha, Scalar::Float(_));
+    ensure!(dtype.part().is_float() || is_whole, "alpha must be an integer");
     widened(b, pair, dtype, |b, [x, y]| {
         let y = b.with(Mul, y, alpha)?;
         b.binary(op, x, y)
@@ -76,7 +117,7 @@ fn scaled(b: &mut Builder, a: &Args, op: BinaryOp, pair: [Operand; 2]) -> Result
 fn add_combined(b: &mut Builder, a: &Args, op: BinaryOp) -> Result<ValueId> {
     let operands = [a.operand("self")?, a.operand("tensor1")?, a.operand("tensor2")?];
     let (dtype, value) = (result_type(b, &operands)?, a.get::<Scalar>("value")?);
-    ensure!(dtype.is_float() || op != Div, "is not defined for {dtype}");
+    ensure!(dtype.part().is_float() || op != Div, "is not defined for {dtype}");
     widened(b, operands, dtype, |b, [x, y, z]| {
         let y = b.with(Mul, y, value)?;
         let term = b.binary(op, y, z)?;
@@ -84,8 +125,13 @@ fn add_combined(b: &mut Builder, a: &Args, op: BinaryOp) -> Result<ValueId> {
     })
 }
 
+fn divide_in_mode(b: &mut Builder, a: &Args) -> Result<ValueId> {
+    divide(b, a.pair()?, a.get::<Option<String>>("rounding_mode")?.as_deref())
+}
+
 fn divide(b: &mut Builder, pair: [Operand; 2], rounding: Option<&str>) -> Result<ValueId> {
     let dtype = result_type(b, &pair)?;
+    ensure!(rounding.is_none() || !dtype.is_complex(), "a complex quotient cannot be rounded");
     match (rounding, dtype.is_float()) {
         (None, _) => one_step(b, pair, floating(dtype), Div),
         (Some("trunc"), false) => one_step(b, pair, dtype, Div),
@@ -142,7 +188,7 @@ pub(crate) fn power(b: &mut Builder, base: Operand, exponent: Operand) -> Result
         return b.binary(Pow, x, y);
     };
     let exponent = number.to_f64();
-    ensure!(dtype.is_float() || exponent >= 0.0, "an integer has no negative powers");
+    ensure!(dtype.part().is_float() || exponent >= 0.0, "an integer has no negative powers");
     widened(b, [base], dtype, |b, [x]| {
         let positive = match exponent.abs() {
             0.5 if dtype != DType::F16 => b.unary(UnaryOp::Sqrt, x)?,
@@ -162,18 +208,24 @@ fn clamp_both(b: &mut Builder, a: &Args) -> Result<ValueId> {
     clamp(b, a.this()?, [a.optional_operand("min")?, a.optional_operand("max")?])
 }
 
+/// A bound that wrapped around would cut off what it should leave alone.
+pub(super) fn check_bound(bound: Scalar, dtype: DType) -> Result<()> {
+    ensure!(dtype.is_signed() || bound.to_f64() >= 0.0, "a negative bound does not fit {dtype}");
+    check_range(bound, dtype)
+}
+
 pub(crate) fn clamp(b: &mut Builder, x: ValueId, bounds: [Option<Operand>; 2]) -> Result<ValueId> {
     let operands: Vec<_> = bounds.into_iter().flatten().chain([Operand::Tensor(x)]).collect();
     ensure!(operands.len() > 1, "`min` or `max` must be given");
     let dtype = result_type(b, &operands)?;
     let mut result = b.cast(x, dtype)?;
-    for (op, bound) in [Max, Min].into_iter().zip(bounds) {
+    for (op, bound) in [Activation::ClampMin, Activation::ClampMax].into_iter().zip(bounds) {
         if let Some(bound) = bound {
-            // A negative bound would wrap around, and then cut off what it should leave alone.
-            let is_negative = matches!(bound, Operand::Number(number) if number.to_f64() < 0.0);
-            ensure!(dtype.is_signed() || !is_negative, "a negative bound does not fit {dtype}");
-            let bound = bound.to_exactly(b, dtype)?;
-            result = b.binary(op, result, bound)?;
+            if let Operand::Number(number) = bound {
+                check_bound(number, dtype)?;
+            }
+            let bound = bound.to(b, dtype)?;
+            result = b.op(op, &[result, bound])?;
         }
     }
     Ok(result)

@@ -3,7 +3,9 @@
 use poptile_graph::{DType, Result, ValueId, ensure};
 use poptile_ir::Builder;
 
+use super::complex::real_part;
 use crate::ops::Aliasing::Convert;
+use crate::ops::promotion::Operand;
 use crate::ops::{Args, Entry, op};
 
 pub(crate) const OPS: &[Entry] = &[
@@ -25,7 +27,7 @@ pub(crate) const OPS: &[Entry] = &[
         to,
     )
     .with(Convert),
-    op("type_as(Tensor self, Tensor other)", |b, a| b.cast(a.this()?, b.dtype(a.tensor("other")?)))
+    op("type_as(Tensor self, Tensor other)", |b, a| convert(b, a.this()?, b.dtype(a.tensor("other")?)))
         .with(Convert),
     op(
         "_to_copy(Tensor self, *, TensorOptions, bool ~non_blocking, \
@@ -36,7 +38,10 @@ pub(crate) const OPS: &[Entry] = &[
     op("lift_fresh_copy(Tensor self)", |_, a| a.this()),
     op("copy(Tensor self, Operand src, bool ~non_blocking)", |b, a| {
         let ty = b.ty(a.this()?).clone();
-        let source = a.operand("src")?.to(b, ty.dtype)?;
+        let source = match a.operand("src")? {
+            Operand::Tensor(source) => convert(b, source, ty.dtype)?,
+            number => number.to(b, ty.dtype)?,
+        };
         b.broadcast(source, &ty.shape)
     }),
     op("fill(Tensor self, Operand value)", |b, a| {
@@ -56,5 +61,11 @@ fn to(b: &mut Builder, a: &Args) -> Result<ValueId> {
 
 fn cast(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let x = a.this()?;
-    b.cast(x, a.get::<Option<DType>>("dtype")?.unwrap_or(b.dtype(x)))
+    convert(b, x, a.get::<Option<DType>>("dtype")?.unwrap_or(b.dtype(x)))
+}
+
+/// A complex number that becomes a real one loses its imaginary part.
+fn convert(b: &mut Builder, x: ValueId, to: DType) -> Result<ValueId> {
+    let x = if to.is_complex() || to == DType::Bool { x } else { real_part(b, x)? };
+    b.cast(x, to)
 }

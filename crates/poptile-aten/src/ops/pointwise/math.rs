@@ -1,42 +1,27 @@
-//! Mathematical functions of one operand.
+//! Elementary functions.
 
-use std::f64::consts::{LOG2_E, LOG10_E};
+use std::f64::consts::PI;
 
-use poptile_graph::{DType, Result, ValueId, bf16, f16};
+use poptile_graph::{DType, Result, ValueId};
+use poptile_ir::BinaryOp::{Atan2, Div, Hypot, Mul, Pow};
+use poptile_ir::Builder;
 use poptile_ir::UnaryOp::{
-    self, Abs, Ceil, Cos, Erf, Erfc, Exp, Expm1, Floor, Log, Log1p, Neg, Round, Sign, Sin, Sqrt,
-    Tanh, Trunc,
+    self, Abs, Acos, Acosh, Asin, Asinh, Atan, Atanh, Cos, Cosh, Exp, Expm1, Log, Log1p, Log2,
+    Log10, Neg, Sign, Sin, Sinh, Sqrt, Tan, Tanh,
 };
-use poptile_ir::composite::Activation;
-use poptile_ir::{BinaryOp, Builder};
+use poptile_ir::composite::{Activation, Complex};
 
-use crate::ops::promotion::{floating, widened};
+use super::arithmetic::exact;
+use crate::ops::promotion::{Operand, floating, one_step, result_type, widened};
 use crate::ops::{Args, Entry, op};
 
 pub(crate) const OPS: &[Entry] = &[
     op("neg(Tensor self)", |b, a| b.unary(Neg, a.this()?)),
+    op("negative(Tensor self)", |b, a| b.unary(Neg, a.this()?)),
     op("abs(Tensor self)", |b, a| absolute(b, a.this()?)),
-    op("sign(Tensor self)", |b, a| match a.this()? {
-        x if b.dtype(x) == DType::Bool => Ok(x),
-        x => b.unary(Sign, x),
-    }),
-    op("nan_to_num(Tensor self, float? nan=None, float? posinf=None, float? neginf=None)", finite),
-    op("floor(Tensor self)", |b, a| rounding(b, a, Floor)),
-    op("ceil(Tensor self)", |b, a| rounding(b, a, Ceil)),
-    op("round(Tensor self)", |b, a| rounding(b, a, Round)),
-    op("trunc(Tensor self)", |b, a| rounding(b, a, Trunc)),
+    op("absolute(Tensor self)", |b, a| absolute(b, a.this()?)),
+    op("sign(Tensor self)", sign),
     op("sqrt(Tensor self)", |b, a| real(b, a, Sqrt)),
-    op("exp(Tensor self)", |b, a| real(b, a, Exp)),
-    op("expm1(Tensor self)", |b, a| real(b, a, Expm1)),
-    op("log(Tensor self)", |b, a| real(b, a, Log)),
-    op("log1p(Tensor self)", |b, a| real(b, a, Log1p)),
-    op("log2(Tensor self)", |b, a| logarithm(b, a, LOG2_E)),
-    op("log10(Tensor self)", |b, a| logarithm(b, a, LOG10_E)),
-    op("sin(Tensor self)", |b, a| real(b, a, Sin)),
-    op("cos(Tensor self)", |b, a| real(b, a, Cos)),
-    op("tanh(Tensor self)", |b, a| real(b, a, Tanh)),
-    op("erf(Tensor self)", |b, a| real(b, a, Erf)),
-    op("erfc(Tensor self)", |b, a| real(b, a, Erfc)),
     op("rsqrt(Tensor self)", |b, a| {
         let x = as_float(b, a)?;
         b.op(Activation::Rsqrt, &[x])
@@ -45,6 +30,42 @@ pub(crate) const OPS: &[Entry] = &[
         let x = as_float(b, a)?;
         reciprocal(b, x)
     }),
+    op("hypot(Tensor self, Tensor other)", |b, a| exact(b, a, Hypot)),
+    op("exp(Tensor self)", |b, a| match a.this()? {
+        z if b.dtype(z).is_complex() => b.op(Complex::ComplexExp, &[z]),
+        _ => real(b, a, Exp),
+    }),
+    op("exp2(Tensor self)", exp2),
+    op("special_exp2(Tensor self)", exp2),
+    op("expm1(Tensor self)", |b, a| real(b, a, Expm1)),
+    op("special_expm1(Tensor self)", |b, a| real(b, a, Expm1)),
+    op("log(Tensor self)", |b, a| real(b, a, Log)),
+    op("log1p(Tensor self)", |b, a| real(b, a, Log1p)),
+    op("special_log1p(Tensor self)", |b, a| real(b, a, Log1p)),
+    op("log2(Tensor self)", |b, a| real(b, a, Log2)),
+    op("log10(Tensor self)", |b, a| real(b, a, Log10)),
+    op("sin(Tensor self)", |b, a| real(b, a, Sin)),
+    op("cos(Tensor self)", |b, a| real(b, a, Cos)),
+    op("tan(Tensor self)", |b, a| real(b, a, Tan)),
+    op("sinh(Tensor self)", |b, a| real(b, a, Sinh)),
+    op("cosh(Tensor self)", |b, a| real(b, a, Cosh)),
+    op("tanh(Tensor self)", |b, a| real(b, a, Tanh)),
+    op("asin(Tensor self)", |b, a| real(b, a, Asin)),
+    op("arcsin(Tensor self)", |b, a| real(b, a, Asin)),
+    op("acos(Tensor self)", |b, a| real(b, a, Acos)),
+    op("arccos(Tensor self)", |b, a| real(b, a, Acos)),
+    op("atan(Tensor self)", |b, a| real(b, a, Atan)),
+    op("arctan(Tensor self)", |b, a| real(b, a, Atan)),
+    op("asinh(Tensor self)", |b, a| real(b, a, Asinh)),
+    op("arcsinh(Tensor self)", |b, a| real(b, a, Asinh)),
+    op("acosh(Tensor self)", |b, a| real(b, a, Acosh)),
+    op("arccosh(Tensor self)", |b, a| real(b, a, Acosh)),
+    op("atanh(Tensor self)", |b, a| real(b, a, Atanh)),
+    op("arctanh(Tensor self)", |b, a| real(b, a, Atanh)),
+    op("atan2(Tensor self, Tensor other)", atan2),
+    op("arctan2(Tensor self, Tensor other)", atan2),
+    op("deg2rad(Tensor self)", |b, a| times(b, a, PI / 180.0)),
+    op("rad2deg(Tensor self)", |b, a| times(b, a, 180.0 / PI)),
 ];
 
 /// The first argument, in the default float dtype unless it is a float.
@@ -53,60 +74,53 @@ pub(crate) fn as_float(b: &mut Builder, a: &Args) -> Result<ValueId> {
     b.cast(x, floating(b.dtype(x)))
 }
 
+/// `self` and `other` in their common dtype, or in the default float dtype unless that is a float.
+pub(super) fn float_pair(b: &mut Builder, a: &Args) -> Result<[ValueId; 2]> {
+    let [x, y] = a.pair()?;
+    let dtype = floating(result_type(b, &[x, y])?);
+    Ok([x.to(b, dtype)?, y.to(b, dtype)?])
+}
+
+/// A formula of several steps on the first argument as a float, rounded once.
+pub(super) fn float_formula(
+    b: &mut Builder,
+    a: &Args,
+    formula: impl FnOnce(&mut Builder, ValueId) -> Result<ValueId>,
+) -> Result<ValueId> {
+    let x = a.this()?;
+    widened(b, [Operand::Tensor(x)], floating(b.dtype(x)), |b, [x]| formula(b, x))
+}
+
 /// `|x|`, which is real even if `x` is complex.
 pub(crate) fn absolute(b: &mut Builder, x: ValueId) -> Result<ValueId> {
-    if !b.dtype(x).is_complex() {
-        return b.unary(Abs, x);
-    }
-    let (re, im) = (b.unary(UnaryOp::Real, x)?, b.unary(UnaryOp::Imag, x)?);
-    b.binary(BinaryOp::Hypot, re, im)
+    if b.dtype(x).is_complex() { b.op(Complex::Modulus, &[x]) } else { b.unary(Abs, x) }
 }
 
 pub(crate) fn reciprocal(b: &mut Builder, x: ValueId) -> Result<ValueId> {
-    let one = b.scalar(1, b.dtype(x))?;
-    b.div(one, x)
+    b.number_with(Div, 1, x)
 }
 
-fn real(b: &mut Builder, a: &Args, op: UnaryOp) -> Result<ValueId> {
+pub(super) fn real(b: &mut Builder, a: &Args, op: UnaryOp) -> Result<ValueId> {
     let x = as_float(b, a)?;
     b.unary(op, x)
 }
 
-fn rounding(b: &mut Builder, a: &Args, op: UnaryOp) -> Result<ValueId> {
+pub(super) fn sign(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let x = a.this()?;
-    if b.dtype(x).is_integer() { Ok(x) } else { b.unary(op, x) }
+    if b.dtype(x) == DType::Bool { Ok(x) } else { b.unary(Sign, x) }
 }
 
-/// The natural logarithm times `factor`. It is taken in `f64`, so that an `f32` power of the base
-/// gives a whole number, which models go on to round.
-fn logarithm(b: &mut Builder, a: &Args, factor: f64) -> Result<ValueId> {
-    widened(b, [a.operand("self")?], floating(b.dtype(a.this()?)), |b, [x]| {
-        let x = b.cast(x, DType::F64)?;
-        let natural = b.unary(Log, x)?;
-        b.with(BinaryOp::Mul, natural, factor)
-    })
+fn exp2(b: &mut Builder, a: &Args) -> Result<ValueId> {
+    let x = as_float(b, a)?;
+    b.number_with(Pow, 2, x)
 }
 
-/// NaN and the infinities become numbers: by default 0, and the greatest and least of the dtype.
-fn finite(b: &mut Builder, a: &Args) -> Result<ValueId> {
-    let (x, given): (_, [Option<f64>; 3]) =
-        (a.this()?, [a.get("nan")?, a.get("posinf")?, a.get("neginf")?]);
-    let greatest = match b.dtype(x) {
-        DType::F16 => f16::MAX.into(),
-        DType::BF16 => bf16::MAX.into(),
-        DType::F32 => f32::MAX.into(),
-        DType::F64 => f64::MAX,
-        _ => return Ok(x),
-    };
-    let is_nan = b.binary(BinaryOp::NotEqual, x, x)?;
-    let is_above = b.with(BinaryOp::Equal, x, f64::INFINITY)?;
-    let is_below = b.with(BinaryOp::Equal, x, f64::NEG_INFINITY)?;
-    let mut result = x;
-    for ((is_replaced, default), given) in
-        [(is_nan, 0.0), (is_above, greatest), (is_below, -greatest)].into_iter().zip(given)
-    {
-        let number = b.scalar(given.unwrap_or(default), b.dtype(x))?;
-        result = b.select(is_replaced, number, result)?;
-    }
-    Ok(result)
+fn atan2(b: &mut Builder, a: &Args) -> Result<ValueId> {
+    let [y, x] = float_pair(b, a)?;
+    b.binary(Atan2, y, x)
+}
+
+fn times(b: &mut Builder, a: &Args, factor: f64) -> Result<ValueId> {
+    let x = as_float(b, a)?;
+    one_step(b, [Operand::Tensor(x), Operand::Number(factor.into())], b.dtype(x), Mul)
 }

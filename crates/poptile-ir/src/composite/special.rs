@@ -1,6 +1,0 @@
-//! Mathematical functions beyond the scalar ops.
-
-composites! {
-    /// Mathematical functions beyond the scalar ops.
-    Special:
-}

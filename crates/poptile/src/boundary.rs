@@ -1,0 +1,64 @@
+//! Complex tensors at the library's boundary.
+//!
+//! From `optimized` on they are real, with a last axis of 2. The bytes are the same, so crossing
+//! the boundary changes only a type.
+
+use poptile_graph::{Result, Tensor, TensorType, TensorView, Weights, ensure};
+use poptile_ipu::{Port, Program};
+use poptile_ir::Graph;
+
+/// The ports of a program with the types that the model has for them.
+pub(crate) struct Ports {
+    pub inputs: Vec<Port>,
+    pub outputs: Vec<Port>,
+}
+
+impl Ports {
+    pub fn new(ir: &Graph, program: &Program) -> Ports {
+        let inputs = ir.data_inputs().map(|input| ir.ty(input.value));
+        let outputs = ir.outputs().iter().map(|output| ir.ty(output.value));
+        Ports {
+            inputs: program.inputs.iter().zip(inputs).map(declared).collect(),
+            outputs: program.outputs.iter().zip(outputs).map(declared).collect(),
+        }
+    }
+
+    /// The caller's inputs as `program` takes them.
+    pub fn real_inputs<'a>(
+        &self,
+        given: &[TensorView<'a>],
+        program: &Program,
+    ) -> Result<Vec<TensorView<'a>>> {
+        let mut inputs = given.to_vec();
+        for ((input, port), real) in inputs.iter_mut().zip(&self.inputs).zip(&program.inputs) {
+            if port.ty.dtype.is_complex() {
+                let (Port { name, ty, .. }, given) = (port, input.ty());
+                ensure!(given == ty, "the input `{name}` must be {ty}, but is {given}");
+                *input = TensorView::from_bytes(real.ty.dtype, &real.ty.shape, input.as_bytes())?;
+            }
+        }
+        Ok(inputs)
+    }
+}
+
+/// `port`, which joins the device iterations of a value of type `ty`.
+fn declared((port, ty): (&Port, &TensorType)) -> Port {
+    let shape = match (&port.ty.shape[..], ty.rank()) {
+        _ if !ty.dtype.is_complex() => return port.clone(),
+        (&[2], 0) => Vec::new(),
+        // Scalars are joined on the axis of their parts.
+        (&[parts], 0) => vec![parts / 2],
+        (shape, rank) => shape[..rank].to_vec(),
+    };
+    Port::new(&port.name, TensorType::new(ty.dtype, shape))
+}
+
+/// What the program gave for `port`, as the caller expects it.
+pub(crate) fn restored(tensor: &Tensor, port: &Port) -> Result<Tensor> {
+    Tensor::from_shared(port.ty.clone(), tensor.shared_bytes().clone())
+}
+
+/// The weights as the optimized graphs take them.
+pub(crate) fn real_weights(weights: &Weights) -> Result<Weights> {
+    weights.iter().map(|(name, tensor)| Ok((name.clone(), tensor.as_real()?))).collect()
+}
