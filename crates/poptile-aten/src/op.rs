@@ -63,12 +63,11 @@ impl AtenOp {
     }
 
     pub(crate) fn aliasing(&self) -> Aliasing {
-        let is_set = |name| matches!(self.value(name), Some(Attribute::Scalar(n)) if n.to_f64() != 0.0);
+        let is_set =
+            |name| matches!(self.value(name), Some(Attribute::Scalar(n)) if n.to_f64() != 0.0);
         match self.overload.aliasing {
             // Dropout returns its operand only when it drops nothing.
-            Aliasing::View if is_set("train") && is_set("p") => {
-                Aliasing::Fresh
-            }
+            Aliasing::View if is_set("train") && is_set("p") => Aliasing::Fresh,
             aliasing => aliasing,
         }
     }
@@ -137,7 +136,7 @@ impl Operation for AtenOp {
     }
 
     fn is_effect(&self) -> bool {
-        self.is_in_place || self.overload.schema.name == ops::HOST_CALL
+        self.is_in_place || ops::EFFECTS.contains(&self.overload.schema.name)
     }
 }
 

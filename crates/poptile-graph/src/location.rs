@@ -53,6 +53,12 @@ impl Location {
     pub fn within(&self, op: &str) -> Location {
         Location { op: self.op.clone().or_else(|| Some(op.into())), ..self.clone() }
     }
+
+    /// This location, for the gradient of its op: `ConvGrad` for `Conv`.
+    #[doc(hidden)]
+    pub fn of_gradient(&self) -> Location {
+        Location { op: self.op().map(|op| format!("{op}Grad").into()), ..self.clone() }
+    }
 }
 
 /// Reads as `Conv in layer1.conv (model.py:12)`, without the parts that are not known.

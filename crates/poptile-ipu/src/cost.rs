@@ -121,6 +121,8 @@ fn scalar(op: ScalarOp, dtype: DType) -> f64 {
         Unary(Asin | Acos | Atan | Asinh | Acosh | Atanh) | Binary(Atan2) => (50.0, 30.0),
         Unary(Lgamma) => (120.0, 80.0),
         Unary(Tan) => (2309.0, 55.0),
+        // It stands in for the tile's hardware generator, which gives 64 bits in a cycle.
+        Binary(Threefry) => return 1.0,
         Binary(Gcd) => return 280.0 * 4.0 * dtype.size() as f64,
     };
     // The chip has no 64-bit arithmetic. These factors for doing it in software are guesses.

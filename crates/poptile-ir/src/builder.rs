@@ -1,7 +1,8 @@
 //! Making IR nodes.
 
 use poptile_graph::{
-    DType, Location, Range, Result, Scalar, Tensor, TensorType, ValueId, ViewOp, ensure, invalid,
+    DType, InputKind, Location, Range, Result, Scalar, Tensor, TensorType, ValueId, ViewOp, ensure,
+    invalid,
 };
 use poptile_kernels::{BinaryOp, ReduceOp, ScalarOp, UnaryOp};
 
@@ -27,6 +28,33 @@ impl<'a> Builder<'a> {
     /// A builder that appends to `graph`.
     pub fn new(graph: &'a mut Graph, location: Location) -> Self {
         Builder { graph, location }
+    }
+
+    /// A builder that adds to the same graph, with another location.
+    pub fn at(&mut self, location: Location) -> Builder<'_> {
+        Builder { graph: self.graph, location }
+    }
+
+    /// A region that takes values of the types of `arguments`, and returns what `body` does.
+    pub fn region(
+        &self,
+        arguments: &[ValueId],
+        body: impl FnOnce(&mut Builder, &[ValueId]) -> Result<Vec<ValueId>>,
+    ) -> Result<Graph> {
+        let mut region = Graph::default();
+        let input = |(position, &value): (usize, &ValueId)| {
+            region.add_input(&format!("operand{position}"), InputKind::Data, self.ty(value).clone())
+        };
+        let inputs: Vec<_> = arguments.iter().enumerate().map(input).collect::<Result<_>>()?;
+        for output in body(&mut Builder::new(&mut region, self.location.clone()), &inputs)? {
+            region.add_output(None, output);
+        }
+        Ok(region)
+    }
+
+    /// Adds the nodes of `region`, on `arguments`, and gives its outputs.
+    pub fn inline(&mut self, region: &Graph, arguments: &[ValueId]) -> Result<Vec<ValueId>> {
+        self.graph.inline(region, arguments)
     }
 
     /// Where its nodes come from.
@@ -100,6 +128,11 @@ impl<'a> Builder<'a> {
     pub fn full(&mut self, value: impl Into<Scalar>, ty: &TensorType) -> Result<ValueId> {
         let scalar = self.scalar(value, ty.dtype)?;
         self.broadcast(scalar, &ty.shape)
+    }
+
+    /// Zeros of the type of `x`.
+    pub fn zeros_like(&mut self, x: ValueId) -> Result<ValueId> {
+        self.full(0, &self.ty(x).clone())
     }
 
     /// `0, 1, ..., size - 1` in `i64`.

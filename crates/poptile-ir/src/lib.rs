@@ -5,6 +5,7 @@
 //! lowering both carry out. This crate knows nothing of PyTorch or of tiles.
 
 mod action;
+mod autodiff;
 mod builder;
 pub mod composite;
 mod core_op;
@@ -12,7 +13,9 @@ mod evaluate;
 mod loops;
 mod op;
 pub mod passes;
+mod specialize;
 mod syntax;
+pub mod training;
 
 pub use action::{Action, Feed, Task};
 pub use builder::Builder;
@@ -23,6 +26,7 @@ pub use loops::{Loop, LoopInputs, LoopOutputs};
 pub use op::Op;
 pub use passes::{Optimized, optimize};
 pub use poptile_kernels::{BinaryOp, ReduceOp, ScalarOp, UnaryOp, Window};
+pub use specialize::{Purpose, RANDOM_STATE, Specialized, specialize, tensor_names};
 
 /// A graph of the `ir` or `optimized` stage.
 pub type Graph = poptile_graph::Graph<Op>;

@@ -8,7 +8,7 @@ use poptile_graph::{
     ensure, invalid,
 };
 
-use crate::{Composite, CoreOp, Graph, Loop};
+use crate::{Composite, CoreOp, Graph, Loop, Node};
 
 /// An op of the `ir` and `optimized` stages.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -24,6 +24,23 @@ pub enum Op {
     /// Runs its first region if the first operand, one `bool`, is true, or else its second. Each
     /// takes the other operands.
     If,
+    /// Runs its region once, on its operands.
+    Call,
+    /// Gives its first `results` operands, with a gradient of the user's own.
+    ///
+    /// The next operands are the inputs that those were computed from, and the rest are saved for
+    /// the region. That takes each result's gradient and the saved values, and returns each input's.
+    #[allow(missing_docs)]
+    CustomGradient { results: usize },
+    /// An `i64` that differs from that of every other node, round of a loop and step. It is the
+    /// only source of chance: a draw is a pure function of such a key and of each element's position.
+    RandomKey,
+    /// An effect: marks its operand as what training should minimise, unless a later one does.
+    Objective,
+    /// An effect: the graph up to here runs `count` times, each on inputs of its own, and the rest
+    /// runs once after. The results are the sums of the operands.
+    #[allow(missing_docs)]
+    Accumulate { count: usize },
     /// An effect: when the call ends, the graph input that is its first operand takes the value of
     /// its second. Within the call, the input keeps the value that it had.
     VarUpdate,
@@ -40,6 +57,11 @@ impl Operation for Op {
             Op::Composite(op) => op.name(),
             Op::Repeat(_) => "Repeat",
             Op::If => "If",
+            Op::Call => "Call",
+            Op::CustomGradient { .. } => "CustomGradient",
+            Op::RandomKey => "RandomKey",
+            Op::Objective => "Objective",
+            Op::Accumulate { .. } => "Accumulate",
             Op::VarUpdate => "VarUpdate",
             Op::HostCall { .. } => "HostCall",
         }
@@ -63,6 +85,21 @@ impl Operation for Op {
                 ensure!(results == call(otherwise, rest)?, "the branches return different types");
                 Ok(results)
             }
+            (Op::Call, _, [body]) => call(body, operands),
+            (Op::CustomGradient { results }, _, [backward]) => {
+                let saved = results.saturating_add(backward.outputs().len());
+                ensure!(saved <= operands.len(), "needs an operand for each result and gradient");
+                let gradients =
+                    call(backward, &[&operands[..*results], &operands[saved..]].concat())?;
+                let suits = gradients.iter().eq(operands[*results..saved].iter().copied());
+                ensure!(suits, "the region must return the types of the inputs");
+                Ok(operands[..*results].iter().copied().cloned().collect())
+            }
+            (Op::RandomKey, [], []) => Ok(vec![TensorType::new(DType::I64, [])]),
+            (Op::Objective, [_], []) => Ok(Vec::new()),
+            (Op::Accumulate { count: 1.. }, _, []) => {
+                Ok(operands.iter().copied().cloned().collect())
+            }
             (Op::HostCall { results, .. }, _, []) => Ok(results.clone()),
             (Op::VarUpdate, [target, value], []) => {
                 ensure!(target == value, "cannot update a {target} with a {value}");
@@ -77,7 +114,7 @@ impl Operation for Op {
     }
 
     fn is_effect(&self) -> bool {
-        matches!(self, Op::VarUpdate | Op::HostCall { .. })
+        matches!(self, Op::VarUpdate | Op::HostCall { .. } | Op::Objective | Op::Accumulate { .. })
     }
 }
 
@@ -88,6 +125,11 @@ pub(crate) fn call(region: &Graph, arguments: &[&TensorType]) -> Result<Vec<Tens
     ensure!(parameters == arguments, "a region takes ({taken}), but is given ({given})");
     let updates = region.nodes().iter().any(|node| node.op == Op::VarUpdate);
     ensure!(!updates, "a region cannot hold a VarUpdate; return the value and update outside");
+    let is_outermost = |node: &Node| matches!(node.op, Op::Objective | Op::Accumulate { .. });
+    ensure!(
+        !region.nodes().iter().any(is_outermost),
+        "a loss cannot be marked within a loop or a branch; return it and mark it outside"
+    );
     Ok(region.outputs().iter().map(|output| region.ty(output.value).clone()).collect())
 }
 

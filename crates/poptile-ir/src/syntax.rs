@@ -20,7 +20,9 @@ pub(crate) fn arguments(op: &Op, operands: usize) -> Vec<Argument> {
                 Argument::named("results", results.clone()),
             ]
         }
-        Op::If | Op::VarUpdate => Vec::new(),
+        Op::CustomGradient { results } => vec![Argument::named("results", *results)],
+        Op::Accumulate { count } => vec![Argument::named("count", *count)],
+        Op::If | Op::Call | Op::RandomKey | Op::Objective | Op::VarUpdate => Vec::new(),
     };
     (0..operands).map(|i| Argument::positional(Attribute::Operand(i))).chain(attributes).collect()
 }
@@ -73,6 +75,10 @@ impl ParseOperation for Op {
             "Constant" => Op::Constant(arguments.take("value")?),
             "Repeat" => Op::Repeat(Loop::parse(&mut arguments)?),
             "If" => Op::If,
+            "Call" => Op::Call,
+            "CustomGradient" => Op::CustomGradient { results: arguments.take("results")? },
+            "RandomKey" => Op::RandomKey,
+            "Objective" => Op::Objective,
             "HostCall" => Op::HostCall {
                 function: arguments.take("function")?,
                 results: arguments.take("results")?,

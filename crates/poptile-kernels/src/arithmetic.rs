@@ -6,6 +6,7 @@
 use pulp::Arch;
 
 use crate::lane::{GROUP, Lane};
+use crate::threefry::threefry;
 use crate::{BinaryOp, UnaryOp, math, vectorized};
 
 const TYPE_CHECKED: &str = "`ScalarOp::infer` refuses this op for this dtype";
@@ -210,6 +211,9 @@ macro_rules! integer {
                     BinaryOp::Div => |a, b| if b == 0 { 0 } else { a.wrapping_div(b) },
                     BinaryOp::Rem => |a, b| if b == 0 { 0 } else { a.wrapping_rem(b) },
                     BinaryOp::Pow => |a, b| integer_power(a.into(), b.into()) as Self,
+                    BinaryOp::Threefry => {
+                        return each!(arch, out, |a, b| threefry(a as u64, b as u64) as Self);
+                    }
                     BinaryOp::Gcd => |a, b| gcd(a.abs_diff(0), b.abs_diff(0)) as Self,
                     BinaryOp::ShiftLeft => |a, b| (i128::from(a) << shift_count(b.into())) as Self,
                     BinaryOp::ShiftRight => |a, b| (i128::from(a) >> shift_count(b.into())) as Self,

@@ -24,6 +24,7 @@ mod reduce;
 mod scalar_op;
 mod scatter;
 mod simd;
+mod threefry;
 
 pub use copy::{copy, fill};
 pub use kernel::{Index, Kernel, Operand, ReduceOp, Signature, Window};

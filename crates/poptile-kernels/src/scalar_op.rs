@@ -108,6 +108,8 @@ named_enum! {
         ShiftLeft,
         /// The same the other way, with copies of the sign shifted in.
         ShiftRight,
+        /// 64 random bits for a key and a counter, all `i64`.
+        Threefry,
         /// NaN if either is.
         Max,
         /// NaN if either is.
@@ -183,6 +185,7 @@ impl ScalarOp {
             Unary(Real | Imag) => false,
             Bitcast(to) if to.is_complex() => false,
             Binary(Complex) => dtype == dtype.complex().part(),
+            Binary(Threefry) => dtype == DType::I64,
             Binary(Gcd | ShiftLeft | ShiftRight) => dtype.is_integer(),
             Unary(Neg | Abs | Sign) | Binary(Sub | Div | Rem | Pow) => dtype != DType::Bool,
             Unary(Not) | Binary(And | Or | Xor) => !dtype.is_float(),

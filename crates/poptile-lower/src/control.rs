@@ -3,9 +3,9 @@
 //! A loop's carried values and a branch's results live in variables of their own, whose layouts
 //! are fixed at the boundary. Other operands are used inside the region where they lie.
 
-use poptile_graph::{Error, Location, Monitor, Operation, Result, TensorType, ValueId};
+use poptile_graph::{Error, Location, Monitor, Operation, Result, Scalar, TensorType, ValueId};
 use poptile_ipu::{Action as Step, HostCall, VariableId};
-use poptile_ir::{Action, Graph, Node, Op};
+use poptile_ir::{Action, BinaryOp, Graph, Node, Op};
 
 use crate::emit::Emitter;
 use crate::host::Origin;
@@ -26,30 +26,60 @@ pub(crate) struct Update {
     pub location: Location,
 }
 
+/// A graph that is being lowered.
+pub(crate) struct Frame<'g> {
+    graph: &'g Graph,
+    values: Vec<Option<Value>>,
+    /// The positions of the nodes that are yet to come.
+    schedule: std::vec::IntoIter<usize>,
+}
+
+impl<'g> Frame<'g> {
+    pub fn new(graph: &'g Graph, arguments: Vec<Value>) -> Self {
+        let values = vec![None; graph.value_count()];
+        let mut frame = Frame { graph, values, schedule: schedule(graph).into_iter() };
+        frame.define(graph.inputs().iter().map(|input| &input.value), arguments);
+        frame
+    }
+
+    pub fn define<'a>(&mut self, ids: impl IntoIterator<Item = &'a ValueId>, values: Vec<Value>) {
+        ids.into_iter().zip(values).for_each(|(id, value)| self.values[id.index()] = Some(value));
+    }
+
+    pub fn value(&self, id: ValueId) -> Value {
+        self.values[id.index()].clone().expect("the schedule puts definitions before uses")
+    }
+
+    pub fn operands(&self, node: &Node) -> Vec<Value> {
+        node.operands.iter().map(|&id| self.value(id)).collect()
+    }
+}
+
 impl Walker<'_> {
     pub fn region(&mut self, graph: &Graph, arguments: Vec<Value>) -> Result<Vec<Value>> {
-        let mut values: Vec<Option<Value>> = vec![None; graph.value_count()];
-        let get = |values: &[Option<Value>], id: ValueId| {
-            values[id.index()].clone().expect("the schedule puts definitions before uses")
-        };
-        for (input, argument) in graph.inputs().iter().zip(arguments) {
-            values[input.value.index()] = Some(argument);
-        }
-        let outer = self.emitter.location.clone();
-        for (done, position) in schedule(graph).into_iter().enumerate() {
-            self.monitor.report("lower", done, graph.nodes().len())?;
-            let node = &graph.nodes()[position];
-            let operands = node.operands.iter().map(|&id| get(&values, id)).collect();
-            self.emitter.location = node.origin();
-            let results = self
-                .node(graph, node, operands)
-                .map_err(|e| e.into_internal().or_at(&node.origin()))?;
-            for (id, value) in node.results.iter().zip(results) {
-                values[id.index()] = Some(value);
+        let mut frame = Frame::new(graph, arguments);
+        self.walk(&mut frame)?;
+        Ok(graph.outputs().iter().map(|output| frame.value(output.value)).collect())
+    }
+
+    /// Lowers the nodes up to the end, or up to an `Accumulate`, which is the caller's to lower.
+    pub fn walk(&mut self, frame: &mut Frame) -> Result<()> {
+        let (graph, outer) = (frame.graph, self.emitter.location.clone());
+        while let Some(node) = frame.schedule.next().map(|position| &graph.nodes()[position]) {
+            if let Op::Accumulate { .. } = node.op {
+                break;
             }
+            let total = graph.nodes().len();
+            self.monitor.report("lower", total - frame.schedule.len() - 1, total)?;
+            self.emitter.location = node.origin();
+            let results = self.node(graph, node, frame.operands(node));
+            frame.define(
+                &node.results,
+                results.map_err(|e| e.into_internal().or_at(&node.origin()))?,
+            );
         }
         self.emitter.location = outer;
-        Ok(graph.outputs().iter().map(|output| get(&values, output.value)).collect())
+        Ok(())
     }
 
     fn node(&mut self, graph: &Graph, node: &Node, mut operands: Vec<Value>) -> Result<Vec<Value>> {
@@ -75,8 +105,13 @@ impl Walker<'_> {
                     Action::Compute(task) => emitter.compute(&task, &operands)?,
                 }])
             }
-            Op::Composite(_) => {
-                Err(Error::internal(format!("{} was not expanded", node.op.name())))
+            Op::Composite(_)
+            | Op::Call
+            | Op::CustomGradient { .. }
+            | Op::RandomKey
+            | Op::Objective
+            | Op::Accumulate { .. } => {
+                Err(Error::internal(format!("no pass has replaced {}", node.op.name())))
             }
             Op::Repeat(rounds) => self.repeat(rounds, &node.regions[0], operands, &results),
             Op::If => {
@@ -147,6 +182,25 @@ impl Boundary {
         };
         let (variables, values) = types.iter().map(slot).unzip();
         Boundary { variables, values }
+    }
+
+    /// A boundary whose variables start as zeros.
+    pub fn zeroed(emitter: &mut Emitter, types: &[&TensorType]) -> Result<Boundary> {
+        let boundary = Boundary::new(emitter, types);
+        let zeros = types.iter().map(|ty| emitter.hosts.splat(ty, Scalar::Int(0)));
+        let zeros = zeros.collect::<Result<Vec<_>>>()?;
+        boundary.assign(emitter, &zeros).map(|()| boundary)
+    }
+
+    /// Adds each of `values` to its variable, one at a time so that one sum is held at a time.
+    pub fn add(&self, emitter: &mut Emitter, values: &[Value]) -> Result<()> {
+        for ((variable, total), value) in self.variables.iter().zip(&self.values).zip(values) {
+            if let Some(variable) = *variable {
+                let sum = emitter.elementwise(BinaryOp::Add, total, value)?;
+                emitter.assign(&[(variable, sum)])?;
+            }
+        }
+        Ok(())
     }
 
     pub fn assign(&self, emitter: &mut Emitter, values: &[Value]) -> Result<()> {

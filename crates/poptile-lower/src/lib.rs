@@ -38,12 +38,20 @@ pub struct Options {
     pub iterations: NonZeroUsize,
     /// Which iterations' outputs go to the host.
     pub output_mode: OutputMode,
+    /// For each of the last outputs, the mode that it has instead, if any.
+    pub last_output_modes: Vec<Option<OutputMode>>,
 }
 
 impl Default for Options {
     fn default() -> Options {
-        let (target, output_mode) = Default::default();
-        Options { target, finest_split: false, iterations: NonZeroUsize::MIN, output_mode }
+        let (target, output_mode, last_output_modes) = Default::default();
+        Options {
+            target,
+            finest_split: false,
+            iterations: NonZeroUsize::MIN,
+            output_mode,
+            last_output_modes,
+        }
     }
 }
 

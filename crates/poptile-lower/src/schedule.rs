@@ -2,7 +2,7 @@
 
 use petgraph::Direction;
 use petgraph::graph::NodeIndex;
-use poptile_ir::Graph;
+use poptile_ir::{Graph, Op};
 
 /// The positions of the nodes, in an order that respects data flow and effects.
 ///
@@ -17,6 +17,10 @@ pub(crate) fn schedule(graph: &Graph) -> Vec<usize> {
     let mut order = Vec::with_capacity(end + 1);
     for node in (0..=end).filter(|&node| before(node).next().is_some()) {
         let mut needed: Vec<_> = before(node).map(NodeIndex::index).collect();
+        if graph.nodes().get(node).is_some_and(|node| matches!(node.op, Op::Accumulate { .. })) {
+            // What comes before it runs for each batch, so none of that may wait until after.
+            needed.extend(0..node);
+        }
         needed.sort_unstable();
         order.extend(needed.into_iter().filter(|&earlier| std::mem::take(&mut waiting[earlier])));
         order.push(node);

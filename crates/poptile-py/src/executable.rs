@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use poptile::{
     DeviceFault, Error, FaultKind, Mode, Model, Options, OutputMode, Report, SessionOptions,
-    Target, Tensor,
+    Target, Tensor, Training,
 };
 use poptile_graph::invalid;
 use pyo3::prelude::*;
@@ -25,7 +25,10 @@ pub struct Graph(pub Model);
 
 #[pymethods]
 impl Graph {
-    #[pyo3(signature = (target, *, iterations=1, output_mode="all", period=1, finest_split=false, progress=None))]
+    #[pyo3(signature = (
+        target, *, iterations=1, output_mode="all", period=1, finest_split=false, training=None,
+        anchors=Vec::new(), progress=None,
+    ))]
     #[allow(clippy::too_many_arguments, reason = "they are keywords in Python")]
     fn compile(
         &self,
@@ -35,25 +38,47 @@ impl Graph {
         output_mode: &str,
         period: usize,
         finest_split: bool,
+        training: Option<&str>,
+        anchors: Vec<(String, Option<String>, usize)>,
         progress: Option<Py<PyAny>>,
     ) -> PyResult<Executable> {
         let watch = Arc::<Watch>::default();
         watch.supervise(py, progress.as_ref(), || {
             let iterations = NonZeroUsize::new(iterations)
                 .ok_or_else(|| invalid!("there must be a device iteration"))?;
-            let output_mode = match output_mode {
-                "all" => OutputMode::All,
-                "final" => OutputMode::Final,
-                "sum" => OutputMode::Sum,
-                "every" => OutputMode::Every(period),
-                _ => return Err(invalid!("there is no output mode `{output_mode}`")),
-            };
-            let options =
+            let mut options =
                 Options::new().target(Target::from_toml(target)?).finest_split(finest_split);
-            let options = options.device_iterations(iterations).output_mode(output_mode);
+            options = options.device_iterations(iterations).output_mode(mode(output_mode, period)?);
+            if let Some(json) = training {
+                options = options.training(parse_training(json)?);
+            }
+            for (name, own_mode, period) in anchors {
+                options =
+                    options.anchor(name, own_mode.map(|name| mode(&name, period)).transpose()?);
+            }
             self.0.compile(&options.on_progress(watch.watcher())).map(Executable)
         })
     }
+}
+
+fn mode(name: &str, period: usize) -> poptile::Result<OutputMode> {
+    match name {
+        "all" => Ok(OutputMode::All),
+        "final" => Ok(OutputMode::Final),
+        "sum" => Ok(OutputMode::Sum),
+        "every" => Ok(OutputMode::Every(period)),
+        _ => Err(invalid!("there is no output mode `{name}`")),
+    }
+}
+
+fn parse_training(json: &str) -> poptile::Result<Training> {
+    serde_json::from_str(json).map_err(|error| invalid!("the training settings are wrong: {error}"))
+}
+
+/// Whether a program that was compiled for the first training can take the second's numbers.
+#[pyfunction]
+pub fn has_same_form(compiled: &str, other: &str) -> PyResult<bool> {
+    guarded(|| Ok(parse_training(compiled)?.has_form_of(&parse_training(other)?)))
 }
 
 #[pyclass(frozen, module = "poptile._native")]
@@ -74,6 +99,11 @@ impl Executable {
     #[getter]
     fn updated_inputs(&self) -> Vec<usize> {
         self.0.updated_inputs().to_vec()
+    }
+
+    #[getter]
+    fn tensor_names(&self) -> Vec<String> {
+        self.0.tensor_names()
     }
 
     #[getter]
@@ -195,6 +225,12 @@ impl Session {
     fn set_weights(&self, py: Python, weights: BTreeMap<String, Data>) -> PyResult<()> {
         let (weights, session) = (borrow_all(weights)?, &mut self.turn(py)?.session);
         self.watch.supervise(py, None, || session.set_weights(weights))
+    }
+
+    fn set_training(&self, py: Python, json: &str) -> PyResult<()> {
+        let session = &mut self.turn(py)?.session;
+        py.detach(|| unwound(|| with_own_threads(|| session.set_training(&parse_training(json)?))))
+            .map_err(exception)
     }
 
     fn report(&self, py: Python) -> PyResult<String> {

@@ -5,7 +5,6 @@
 
 use poptile_graph::{Result, Tensor, TensorType, TensorView, Weights, ensure};
 use poptile_ipu::{Port, Program};
-use poptile_ir::Graph;
 
 /// The ports of a program with the types that the model has for them.
 pub(crate) struct Ports {
@@ -14,9 +13,7 @@ pub(crate) struct Ports {
 }
 
 impl Ports {
-    pub fn new(ir: &Graph, program: &Program) -> Ports {
-        let inputs = ir.data_inputs().map(|input| ir.ty(input.value));
-        let outputs = ir.outputs().iter().map(|output| ir.ty(output.value));
+    pub fn new([inputs, outputs]: &[Vec<TensorType>; 2], program: &Program) -> Ports {
         Ports {
             inputs: program.inputs.iter().zip(inputs).map(declared).collect(),
             outputs: program.outputs.iter().zip(outputs).map(declared).collect(),

@@ -46,9 +46,8 @@ impl Executable {
             "compiled {} steps for {} in {:.3} s: {} cycles, {} bytes on the fullest tile",
             program.steps.len(), report.target, report.compile_seconds, report.cycles.total, report.memory.max_tile_bytes
         );
-        let ir = stages.ir.as_ref().expect("an executable has every stage from `ir` on");
-        let ports = Ports::new(ir, program);
-        let (weights, options) = (model.weights.clone(), options.clone());
+        let ports = Ports::new(&stages.declared, program);
+        let (weights, options) = (model.weights.with(&stages.state), options.clone());
         Ok(Executable(Arc::new(Compiled {
             stages,
             simulator: Arc::new(simulator),
@@ -69,7 +68,15 @@ impl Executable {
         &self.0.ports.outputs
     }
 
-    /// The parameters and buffers, in order of name.
+    /// What [`Options::anchor`] may name: each value by its name in the `ir` stage and, in training,
+    /// also `Gradient___NAME` and a parameter's `UpdatedVar___NAME`.
+    pub fn tensor_names(&self) -> Vec<String> {
+        let ir = self.0.stages.ir.as_ref().expect("an executable has every stage from `ir` on");
+        poptile_ir::tensor_names(ir, self.0.options.purpose.training.is_some())
+    }
+
+    /// The parameters and buffers, in order of name. Those whose names start with `poptile.` hold
+    /// the optimizer's settings and state, and the generator's. A checkpoint is all of them.
     pub fn weights(&self) -> &[Port] {
         &self.0.weights.ports
     }

@@ -45,6 +45,7 @@ pub use poptile_graph::{
     Progress, Result, Tensor, TensorType, TensorView, bf16, f16,
 };
 pub use poptile_ipu::{Cycles, Memory, OpProfile, Port, Target};
+pub use poptile_ir::training::{Adam, Lamb, Optimizer, RmsProp, Sgd, Training};
 pub use poptile_lower::OutputMode;
 pub use rayon::{ThreadPool, ThreadPoolBuilder};
 pub use report::Report;

@@ -182,6 +182,15 @@ impl WeightSet {
         WeightSet { ports, values: Weights::new() }
     }
 
+    /// These and `more`.
+    pub fn with(&self, more: &Weights) -> WeightSet {
+        let mut all = WeightSet::of_values(more);
+        all.ports.extend(self.ports.iter().cloned());
+        all.ports.sort_by(|a, b| a.name.cmp(&b.name));
+        all.values.extend(self.values.clone());
+        all
+    }
+
     pub fn port(&self, name: &str) -> Result<&Port> {
         const LISTED: usize = 5;
         let position =

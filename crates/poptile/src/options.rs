@@ -7,6 +7,8 @@ use std::sync::Arc;
 use poptile_graph::text::Style;
 use poptile_graph::{Error, HostFunctions, Monitor, Progress, Tensor, TensorType};
 use poptile_ipu::Target;
+use poptile_ir::Purpose;
+use poptile_ir::training::Training;
 use poptile_lower::OutputMode;
 use rayon::ThreadPool;
 
@@ -25,6 +27,7 @@ use crate::Mode;
 pub struct Options {
     pub(crate) lowering: poptile_lower::Options,
     pub(crate) input_types: Option<Vec<TensorType>>,
+    pub(crate) purpose: Purpose,
     pub(crate) style: Style,
     pub(crate) monitor: Monitor,
     pool: Option<Arc<ThreadPool>>,
@@ -59,6 +62,28 @@ impl Options {
     /// Which device iterations give outputs; all of them by default.
     pub fn output_mode(mut self, mode: OutputMode) -> Options {
         self.lowering.output_mode = mode;
+        self
+    }
+
+    /// Compiles the backward pass and the update too, so that each call trains the model.
+    pub fn training(mut self, training: Training) -> Options {
+        self.purpose.training = Some(training);
+        self
+    }
+
+    /// Adds an output after the model's: the tensor with one of
+    /// [`Executable::tensor_names`](crate::Executable::tensor_names). Without a mode of its own, it
+    /// has that of the others.
+    pub fn anchor(mut self, name: impl Into<String>, mode: Option<OutputMode>) -> Options {
+        self.purpose.anchors.push(name.into());
+        self.lowering.last_output_modes.push(mode);
+        self
+    }
+
+    /// What random ops start from in each session; 0 by default. Their draws do not depend on the
+    /// target or on how ops are cut.
+    pub fn random_seed(mut self, seed: u64) -> Options {
+        self.purpose.seed = seed;
         self
     }
 

@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use poptile_aten::{AtenGraph, canonicalize, functionalize};
 use poptile_graph::text::{join, print};
-use poptile_graph::{Error, Result, ensure, invalid};
+use poptile_graph::{Error, Result, TensorType, Weights, ensure, invalid};
 use poptile_ipu::{Profile, Verified};
-use poptile_ir::Optimized;
+use poptile_ir::{Optimized, Specialized};
 
 use crate::model::Source;
 use crate::{Model, Options};
@@ -79,6 +79,10 @@ pub(crate) struct Stages {
     aten: Option<AtenGraph>,
     functional: Option<AtenGraph>,
     pub ir: Option<poptile_ir::Graph>,
+    /// The weights that the compiler adds, with their first values.
+    pub state: Weights,
+    /// The types of the inputs and the outputs of one batch, before complex numbers become pairs.
+    pub declared: [Vec<TensorType>; 2],
     pub optimized: Option<Optimized>,
     pub tiles: Option<(Arc<Verified>, Profile)>,
 }
@@ -123,7 +127,16 @@ impl Stages {
             stages.log(Stage::Ir, options);
         }
         if let Some(ir) = stages.ir.as_ref().filter(|_| wants(Stage::Optimized)) {
-            stages.optimized = Some(poptile_ir::optimize(ir, &options.monitor)?);
+            for name in
+                options.purpose.training.iter().flat_map(|training| training.named_parameters())
+            {
+                model.weights.port(name)?;
+            }
+            let Specialized { graph, state } = poptile_ir::specialize(ir, &options.purpose)?;
+            stages.optimized = Some(poptile_ir::optimize(&graph, &options.monitor)?);
+            let inputs = graph.data_inputs().map(|input| graph.ty(input.value).clone());
+            let outputs = graph.outputs().iter().map(|output| graph.ty(output.value).clone());
+            (stages.state, stages.declared) = (state, [inputs.collect(), outputs.collect()]);
             stages.log(Stage::Optimized, options);
         }
         if let Some(optimized) = stages.optimized.as_ref().filter(|_| wants(Stage::Tiles)) {

@@ -7,15 +7,15 @@ use std::str::FromStr;
 use std::time::{Duration, Instant};
 
 use poptile_graph::{
-    DeviceFault, Error, HostFunctions, Monitor, Result, Tensor, TensorView, Weights, invalid,
-    unsupported,
+    DeviceFault, Error, HostFunctions, Monitor, Result, Tensor, TensorView, Weights, ensure,
+    invalid, unsupported,
 };
 use poptile_ir::{evaluate, evaluate_with_host};
 use poptile_sim::Machine;
 
 use crate::boundary::{Ports, real_weights, restored};
 use crate::executable::Compiled;
-use crate::{Executable, Report, SessionOptions};
+use crate::{Executable, Report, SessionOptions, Training};
 
 /// How many calls the median run time is taken over.
 const TIMED_CALLS: usize = 1024;
@@ -110,7 +110,7 @@ impl Session {
         let mut weights = compiled.weights.values.clone();
         weights.extend(compiled.weights.checked(given)?);
         let mut loaded = real_weights(&weights)?;
-        loaded.extend(prepared(compiled, &weights, &monitor)?);
+        loaded.extend(prepared(&compiled.optimized().prepare, &weights, &monitor)?);
         let machine = || Machine::new(compiled.simulator.clone(), &loaded, &monitor);
         let engine = match mode {
             Mode::Tiles => Engine::Chip(machine()?, poptile_sim::Mode::Tiles),
@@ -179,15 +179,8 @@ impl Session {
         let mut all = self.weights.clone();
         all.extend(given);
         compiled.options.in_pool(|| {
-            if compiled
-                .optimized()
-                .prepare
-                .inputs()
-                .iter()
-                .any(|input| changed.contains_key(&input.name))
-            {
-                changed.extend(prepared(compiled, &all, &self.monitor)?);
-            }
+            let stale = compiled.optimized().prepare_after(|name| changed.contains_key(name))?;
+            changed.extend(prepared(&stale, &all, &self.monitor)?);
             match &mut self.engine {
                 Engine::Chip(machine, _) => machine.upload(&changed)?,
                 Engine::Evaluator(loaded) => loaded.extend(changed),
@@ -195,6 +188,19 @@ impl Session {
             self.weights = all;
             Ok(())
         })
+    }
+
+    /// Changes rates, decays and the other numbers, as a scheduler does, without recompiling. All
+    /// else must be as it was compiled, and a momentum of 0 must stay so. The state is kept.
+    pub fn set_training(&mut self, training: &Training) -> Result<()> {
+        let compiled = self.executable.0.options.purpose.training.as_ref();
+        let compiled = compiled.ok_or_else(|| invalid!("the model was compiled for inference"))?;
+        let settings = training.settings()?;
+        ensure!(
+            compiled.has_form_of(training),
+            "the training differs in more than numbers from the one that was compiled; compile again"
+        );
+        self.set_weights(settings)
     }
 
     /// Makes the first call that reaches the fault's step fail there with [`Error::Device`], and all
@@ -223,9 +229,8 @@ impl fmt::Debug for Session {
     }
 }
 
-/// The outputs of the prepare graph, by name.
-fn prepared(compiled: &Compiled, weights: &Weights, monitor: &Monitor) -> Result<Weights> {
-    let graph = &compiled.optimized().prepare;
+/// The outputs of a prepare graph, by name.
+fn prepared(graph: &poptile_ir::Graph, weights: &Weights, monitor: &Monitor) -> Result<Weights> {
     let values = evaluate(graph, &[], &real_weights(weights)?, monitor)?.outputs;
     Ok(graph.outputs().iter().filter_map(|output| output.name.clone()).zip(values).collect())
 }

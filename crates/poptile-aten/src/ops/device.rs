@@ -1,15 +1,17 @@
 //! Poptile's own ops, which the functions that PopTorch offers inside `forward` record.
 
-use poptile_graph::{DType, InputKind, Range, Result, ValueId, ensure, invalid};
+use poptile_graph::{DType, Range, Result, ValueId, ensure, invalid};
 use poptile_ir::BinaryOp::{Equal, Max, Min, Mul, NotEqual};
-use poptile_ir::composite::{Activation, Indexing, Product};
+use poptile_ir::composite::{Activation, Annotation, Indexing, Product};
 use poptile_ir::{Builder, CoreOp, Graph, Loop, Op};
 
 use super::Aliasing::{AnyLayout, RowMajor};
 use super::{Args, Entry, many, op};
 
-/// The one op that is an effect without writing to a tensor.
 pub(crate) const HOST_CALL: &str = "poptile.host_call";
+
+/// The ops that are effects without writing to a tensor.
+pub(crate) const EFFECTS: &[&str] = &[HOST_CALL, "poptile.objective"];
 
 pub(super) const OPS: &[Entry] = &[
     // The body takes all the operands, and returns the next values of the first few.
@@ -24,6 +26,21 @@ pub(super) const OPS: &[Entry] = &[
         Ok(b.node(op, &a.tensors("operands")?, Vec::new())?.to_vec())
     })
     .with(AnyLayout),
+    // `values` come back with the region as their gradient.
+    many("poptile.custom_gradient(Tensor[] values, Tensor[] inputs, Tensor[] saved)", |b, a| {
+        let (values, [backward]) = (a.tensors("values")?, a.regions()?);
+        let operands = [&values[..], &a.tensors("inputs")?, &a.tensors("saved")?].concat();
+        let op = Op::CustomGradient { results: values.len() };
+        Ok(b.node(op, &operands, vec![backward.clone()])?.to_vec())
+    })
+    .with(AnyLayout),
+    many("poptile.objective(Tensor self)", |b, a| {
+        Ok(b.node(Op::Objective, &[a.this()?], Vec::new())?.to_vec())
+    }),
+    op("poptile.loss(Tensor self)", |b, a| b.op(Annotation::ComposedLoss, &[a.this()?])),
+    op("poptile.replace_value(Tensor self, Tensor value)", |b, a| {
+        b.op(Annotation::ReplaceValue, &[a.this()?, a.tensor("value")?])
+    }),
     op("poptile.nop(Tensor self)", |b, a| b.op(Activation::Identity, &[a.this()?])),
     op("poptile.dynamic_slice(Tensor self, int dim, Tensor start, int size, int step)", slice).with(AnyLayout),
     op("poptile.dynamic_update(Tensor self, Tensor src, int dim, Tensor start, int size)", update),
@@ -40,16 +57,7 @@ fn branch(b: &mut Builder, a: &Args) -> Result<Vec<ValueId>> {
         (a.tensors("then")?, a.tensors("otherwise")?, a.regions()?);
     let all = [&then[..], &otherwise].concat();
     let widened = |side: &Graph, own: std::ops::Range<usize>| {
-        let mut graph = Graph::default();
-        let input = |(position, &value): (usize, &ValueId)| {
-            graph.add_input(&format!("operand{position}"), InputKind::Data, b.ty(value).clone())
-        };
-        let inputs: Vec<_> = all.iter().enumerate().map(input).collect::<Result<_>>()?;
-        graph
-            .inline(side, &inputs[own])?
-            .into_iter()
-            .for_each(|result| graph.add_output(None, result));
-        Result::Ok(graph)
+        b.region(&all, |b, inputs| b.inline(side, &inputs[own]))
     };
     let regions = vec![widened(first, 0..then.len())?, widened(second, then.len()..all.len())?];
     let condition = a.this()?;

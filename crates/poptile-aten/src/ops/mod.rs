@@ -33,7 +33,7 @@ use crate::schema::Schema;
 use crate::strides::Geometry;
 
 pub(crate) use self::aliasing::Aliasing;
-pub(crate) use self::device::HOST_CALL;
+pub(crate) use self::device::{EFFECTS, HOST_CALL};
 pub(crate) use self::promotion::can_cast;
 pub(crate) use self::sketch::Sketch;
 
@@ -167,7 +167,8 @@ impl Overload {
 
     /// The form that returns what this one writes to its arguments, if it may write any.
     pub fn functional(&self) -> Option<&'static Overload> {
-        let forms = self.is_updating.then(|| TABLE.get(&format!("{}{FUNCTIONAL}", self.name)))??;
+        let forms =
+            self.is_updating.then(|| TABLE.get(&format!("{}{FUNCTIONAL}", self.name)))??;
         forms.iter().find(|form| form.text == self.text)
     }
 }

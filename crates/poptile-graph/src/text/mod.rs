@@ -28,7 +28,7 @@ use std::fmt::{Display, Write};
 
 pub use names::{Name, Namer};
 pub use parse::{ParseOperation, header, parse};
-pub use print::{Style, print};
+pub use print::{Style, print, value_names};
 
 /// The items with `separator` between them.
 pub fn join<T: Display>(items: impl IntoIterator<Item = T>, separator: &str) -> String {

@@ -49,7 +49,7 @@ pub(super) fn keyword(kind: InputKind) -> &'static str {
 }
 
 fn print_block<O: Operation>(text: &mut String, graph: &Graph<O>, style: Style, depth: usize) {
-    let names = value_names(graph);
+    let names: Vec<_> = value_names(graph).iter().map(|name| format!("%{}", Name(name))).collect();
     let indent = "  ".repeat(depth + 1);
     text.push_str(" {\n");
     for input in graph.inputs() {
@@ -111,12 +111,14 @@ fn attribute(value: &Attribute, operands: &[&str]) -> String {
     }
 }
 
+/// The name of each value, by its index.
+///
 /// Inputs keep their names. A result is named after its module, or its op in the top module.
-fn value_names<O: Operation>(graph: &Graph<O>) -> Vec<String> {
+pub fn value_names<O: Operation>(graph: &Graph<O>) -> Vec<String> {
     let mut namer = Namer::default();
     let mut names = vec![String::new(); graph.value_count()];
     for input in graph.inputs() {
-        names[input.value.index()] = format!("%{}", Name(&namer.fresh(&input.name)));
+        names[input.value.index()] = namer.fresh(&input.name);
     }
     for node in graph.nodes() {
         let stem = match node.location.scope() {
@@ -124,7 +126,7 @@ fn value_names<O: Operation>(graph: &Graph<O>) -> Vec<String> {
             scope => scope.to_owned(),
         };
         for result in &node.results {
-            names[result.index()] = format!("%{}", Name(&namer.fresh(&stem)));
+            names[result.index()] = namer.fresh(&stem);
         }
     }
     names

@@ -5,11 +5,15 @@
 //!
 //! An op is the unit of rounding: for 16-bit floats it computes in `f32` and rounds once. Entries
 //! marked `Float` or `Widened` get that from the table; those marked `Own` see to it themselves.
+//!
+//! An op is differentiated through its expansion, unless it owns a gradient rule. It should where
+//! the expansion's derivative differs from PyTorch's at some point, or costs much more.
 
 #[macro_use]
 mod table;
 
 mod activation;
+mod annotation;
 mod complex;
 mod convolution;
 mod distance;
@@ -31,6 +35,7 @@ use poptile_graph::{
 
 pub(crate) use self::normalization::batch_norm_factor;
 use self::table::{Entry, Precision};
+use crate::autodiff::Backward;
 use crate::{Builder, Graph, Op};
 
 macro_rules! families {
@@ -67,6 +72,7 @@ macro_rules! families {
 
 families! {
     activation::Activation,
+    annotation::Annotation,
     complex::Complex,
     convolution::Convolution,
     distance::Distance,
@@ -107,6 +113,25 @@ impl Composite {
         // Indices and counts among the results keep their dtype.
         let round = |x| if b.dtype(x) == dtype.accumulator() { b.cast(x, dtype) } else { Ok(x) };
         results.into_iter().map(round).collect()
+    }
+
+    pub(crate) fn owns_gradient(&self) -> bool {
+        self.entry().owns_gradient()
+    }
+
+    /// The op's own gradient rule, which computes in `f32` if the expansion does.
+    pub(crate) fn gradient(
+        &self,
+        b: &mut Builder,
+        backward: &Backward,
+    ) -> Result<Vec<Option<ValueId>>> {
+        match self.entry().traits() {
+            (_, Precision::Own) => self.entry().gradient(b, backward),
+            _ => {
+                let widened = backward.widened(b)?;
+                self.entry().gradient(b, &widened)
+            }
+        }
     }
 
     pub(crate) fn infer(&self, operands: &[&TensorType]) -> Result<Vec<TensorType>> {

@@ -5,6 +5,7 @@ use std::ops::RangeInclusive;
 use poptile_graph::{Argument, Result, ValueId};
 
 use crate::Builder;
+use crate::autodiff::Backward;
 
 /// Who converts 16-bit operands to `f32`, and the results back to the first operand's dtype.
 #[derive(Clone, Copy, PartialEq)]
@@ -24,6 +25,32 @@ pub(super) trait Entry {
     /// How many operands it takes, and who widens them.
     fn traits(&self) -> (RangeInclusive<usize>, Precision);
     fn formula(&self, b: &mut Builder, operands: &[ValueId]) -> Result<Vec<ValueId>>;
+    fn owns_gradient(&self) -> bool;
+    /// Nothing, unless the op owns its gradient.
+    fn gradient(&self, b: &mut Builder, backward: &Backward) -> Result<Vec<Option<ValueId>>>;
+}
+
+/// What a gradient rule may return: a gradient for each of the first operands, or `None` for zero.
+pub(super) trait Gradients {
+    fn into_list(self) -> Vec<Option<ValueId>>;
+}
+
+impl Gradients for ValueId {
+    fn into_list(self) -> Vec<Option<ValueId>> {
+        vec![Some(self)]
+    }
+}
+
+impl<T: Into<Option<ValueId>>> Gradients for Vec<T> {
+    fn into_list(self) -> Vec<Option<ValueId>> {
+        self.into_iter().map(Into::into).collect()
+    }
+}
+
+impl<T: Into<Option<ValueId>>, const N: usize> Gradients for [T; N] {
+    fn into_list(self) -> Vec<Option<ValueId>> {
+        Vec::from(self).into_iter().map(Into::into).collect()
+    }
 }
 
 /// What an expansion may return.
@@ -49,11 +76,23 @@ impl<const N: usize> Results for [ValueId; N] {
     }
 }
 
+/// The gradient rule's result, if there is a rule.
+macro_rules! gradient {
+    (; $($argument:ident),*) => {{
+        let _ = ($(&$argument,)*);
+        Ok(Vec::new())
+    }};
+    ($rule:path; $($argument:ident),*) => {
+        $rule($($argument),*).map($crate::composite::table::Gradients::into_list)
+    };
+}
+
 /// Declares a family. An entry is `Name { attributes }, operand counts, precision => expansion;`.
+/// An op that owns its gradient names that rule after its expansion. Both get the attributes.
 macro_rules! composites {
     ($(#[$family_doc:meta])* $family:ident:
         $($(#[$doc:meta])* $name:ident $({ $($field:ident: $ty:ty),* })?,
-        $operands:expr, $precision:ident => $expand:path;)*) => {
+        $operands:expr, $precision:ident => $expand:path $(, $gradient:path)?;)*) => {
         $(#[$family_doc])*
         #[derive(Clone, Debug, PartialEq, Eq, Hash)]
         #[allow(missing_docs, reason = "each variant describes its fields")]
@@ -101,6 +140,22 @@ macro_rules! composites {
                     match self.clone() {$(
                         $family::$name { $($($field),*)? } => {
                             $expand(b, operands $($(, $field)*)?).map(Results::into_list)
+                        }
+                    )*}
+                }
+
+                fn owns_gradient(&self) -> bool {
+                    match *self { $($family::$name { .. } => !stringify!($($gradient)?).is_empty(),)* }
+                }
+
+                fn gradient(
+                    &self,
+                    b: &mut Builder,
+                    backward: &$crate::autodiff::Backward,
+                ) -> Result<Vec<Option<ValueId>>> {
+                    match self.clone() {$(
+                        $family::$name { $($($field),*)? } => {
+                            gradient!($($gradient)?; b, backward $($(, $field)*)?)
                         }
                     )*}
                 }

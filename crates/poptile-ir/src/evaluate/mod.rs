@@ -8,7 +8,7 @@ mod value;
 
 use poptile_graph::{
     HostFunctions, InputKind, Monitor, Operation, Range, Result, Scalar, Tensor, ViewOp, Weights,
-    ensure, invalid,
+    ensure, invalid, unsupported,
 };
 
 use self::value::Value;
@@ -101,7 +101,13 @@ impl Evaluator<'_> {
         match &node.op {
             Op::Constant(tensor) => Ok(vec![tensor.into()]),
             Op::Core(op) => Ok(vec![core(graph, node, op, operands)?]),
-            Op::Composite(_) => unreachable!("{} has been expanded", node.op.name()),
+            Op::Composite(_) | Op::Call | Op::CustomGradient { .. } | Op::Objective => {
+                unreachable!("{} has been expanded", node.op.name())
+            }
+            Op::RandomKey => Err(invalid!("a graph that draws must be specialized first")),
+            Op::Accumulate { .. } => {
+                Err(unsupported!("gradients accumulate on the tiles, not in `evaluate` mode"))
+            }
             Op::Repeat(rounds) => self.repeat(graph, node, rounds, operands),
             Op::If => {
                 let is_true = operands.remove(0).to_tensor()?.as_bytes() != [0];

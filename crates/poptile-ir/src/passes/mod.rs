@@ -11,9 +11,10 @@ mod expand;
 mod frozen;
 mod fuse;
 mod prepare;
+mod random_keys;
 
 use poptile_graph::text::{Style, print};
-use poptile_graph::{Monitor, Result};
+use poptile_graph::{Monitor, Result, Rewriter};
 
 pub use self::batch_norm::fold_batch_norm;
 pub use self::complex::split_complex;
@@ -23,6 +24,7 @@ pub use self::dead_code::remove_dead_code;
 pub use self::expand::expand;
 pub use self::fuse::fuse_elementwise;
 pub use self::prepare::split_prepare;
+pub(crate) use self::random_keys::derive_keys;
 use crate::Graph;
 use crate::op::verify;
 
@@ -53,6 +55,25 @@ pub struct Optimized {
 }
 
 impl Optimized {
+    /// The part of the prepare graph that must run again when some weights have changed.
+    pub fn prepare_after(&self, has_changed: impl Fn(&str) -> bool) -> Result<Graph> {
+        let mut is_stale = vec![false; self.prepare.value_count()];
+        for input in self.prepare.inputs() {
+            is_stale[input.value.index()] = has_changed(&input.name);
+        }
+        let mut rewriter = Rewriter::new(&self.prepare)?;
+        for node in self.prepare.nodes() {
+            let reads_stale = node.operands.iter().any(|operand| is_stale[operand.index()]);
+            node.results.iter().for_each(|result| is_stale[result.index()] = reads_stale);
+            rewriter.copy(node, |region| Ok(region.clone()))?;
+        }
+        for output in self.prepare.outputs().iter().filter(|o| is_stale[o.value.index()]) {
+            let value = rewriter.get(output.value)?;
+            rewriter.new.add_output(output.name.clone(), value);
+        }
+        remove_dead_code(&rewriter.new)
+    }
+
     /// The stage's text.
     pub fn text(&self, style: Style) -> String {
         let has_work = !self.prepare.outputs().is_empty();

@@ -48,7 +48,7 @@ fn a_bad_array_is_refused_with_its_cause() {
         npy::read(npy_file(descr, "False", shape, data)).unwrap_err().to_string()
     };
     assert!(message("<f4", "(3,)", &[0; 8]).contains("takes 12 bytes, but got 8"));
-    assert!(message("<c8", "(1,)", &[0; 8]).contains("not plain numbers"));
+    assert!(message("<U2", "(1,)", &[0; 8]).contains("not plain numbers"));
     assert!(message("|O", "(1,)", &[0; 8]).contains("not plain numbers"));
     assert!(message("<f4", "(4294967296, 4294967296, 2)", &[]).contains("2^48"));
     assert!(npy::read(example("mlp.pt2")).unwrap_err().to_string().contains("not a .npy file"));

@@ -3,9 +3,11 @@
 mod compiling;
 mod damage;
 mod files;
+mod gradients;
 mod host;
 mod iterations;
 mod sessions;
+mod training;
 
 use std::path::{Path, PathBuf};
 

@@ -101,7 +101,7 @@ fn an_index_out_of_range_names_the_op_and_changes_nothing() {
         let error = session.run(&ids(&[0, index])).unwrap_err();
         assert!(matches!(error, Error::Runtime(_)));
         let expected = format!(
-            "Gather in embed (net.py:3): index {index} is out of range for an axis of size 5"
+            "Embedding in embed (net.py:3): index {index} is out of range for an axis of size 5"
         );
         assert_eq!(error.to_string(), expected);
         assert_eq!(

@@ -1,0 +1,29 @@
+//! Ops that compute nothing, and tell training something.
+
+use poptile_graph::{Result, ValueId, ensure};
+
+use crate::Builder;
+use crate::autodiff::Backward;
+
+composites! {
+    /// A mark on a value.
+    Annotation:
+
+    /// The operand, which counts as one of PyTorch's losses although it is made of other ops.
+    ComposedLoss, 1..=1, Own => identity;
+    /// `(x, value)`: `value`, whose gradient goes to `x`. That is a write under `no_grad`.
+    ReplaceValue, 2..=2, Own => replace_value, straight_through;
+}
+
+fn identity(_: &mut Builder, x: &[ValueId]) -> Result<ValueId> {
+    Ok(x[0])
+}
+
+fn replace_value(b: &mut Builder, x: &[ValueId]) -> Result<ValueId> {
+    ensure!(b.ty(x[0]) == b.ty(x[1]), "cannot replace a {} by a {}", b.ty(x[0]), b.ty(x[1]));
+    Ok(x[1])
+}
+
+fn straight_through(_: &mut Builder, g: &Backward) -> Result<[Option<ValueId>; 2]> {
+    Ok([Some(g.gradient()), None])
+}

@@ -1,0 +1,105 @@
+//! From a model's graph to the graph that one use of it runs.
+//!
+//! This comes before the passes. It adds the anchored outputs, the generator's state and, for
+//! training, the gradients and the optimizer. All state is weights, which the graph updates.
+
+use std::collections::HashSet;
+
+use poptile_graph::text::value_names;
+use poptile_graph::{InputKind, Result, Tensor, ValueId, Weights, invalid};
+
+use crate::Graph;
+use crate::op::verify;
+use crate::passes::derive_keys;
+use crate::training::{Anchored, Training, train};
+
+/// The weight that holds the generator's seed and the number of steps so far, as two `i64`.
+pub const RANDOM_STATE: &str = "poptile.random_state";
+
+const GRADIENT: &str = "Gradient___";
+const UPDATED: &str = "UpdatedVar___";
+
+/// What a model is compiled for.
+#[derive(Clone, Debug, Default)]
+pub struct Purpose {
+    /// Nothing for inference.
+    pub training: Option<Training>,
+    /// Some of [`tensor_names`], which become the last outputs.
+    pub anchors: Vec<String>,
+    /// What the generator starts from.
+    pub seed: u64,
+}
+
+/// A graph for one purpose.
+#[derive(Clone, Debug)]
+pub struct Specialized {
+    /// It has no `RandomKey`.
+    pub graph: Graph,
+    /// The weights that it has beyond the model's, with their first values.
+    pub state: Weights,
+}
+
+/// What can be anchored: each value by its name in the `ir` stage and, in training, the gradient
+/// of each float and the new value of each parameter.
+pub fn tensor_names(graph: &Graph, is_training: bool) -> Vec<String> {
+    let mut names = Vec::new();
+    for (value, name) in named_values(graph) {
+        let is_parameter = graph.as_input(value).is_some_and(|i| i.kind == InputKind::Parameter);
+        let prefixes = [(GRADIENT, graph.ty(value).dtype.is_float()), (UPDATED, is_parameter)];
+        let prefixes = prefixes.into_iter().filter(|&(_, applies)| applies && is_training);
+        names.extend(
+            [name.clone()].into_iter().chain(prefixes.map(|(prefix, _)| format!("{prefix}{name}"))),
+        );
+    }
+    names
+}
+
+fn named_values(graph: &Graph) -> impl Iterator<Item = (ValueId, String)> {
+    let mut names = value_names(graph);
+    let results = graph.nodes().iter().flat_map(|node| node.results.iter().copied());
+    let values = graph.inputs().iter().map(|input| input.value).chain(results);
+    values.map(move |value| (value, std::mem::take(&mut names[value.index()])))
+}
+
+/// The graph to optimize and run.
+pub fn specialize(model: &Graph, purpose: &Purpose) -> Result<Specialized> {
+    let _span = tracing::debug_span!("pass", name = "specialize").entered();
+    verify(model)?;
+    let (mut graph, anchored) = with_anchors(model, purpose)?;
+    let mut state = Weights::new();
+    if let Some(keyed) = derive_keys(&graph, RANDOM_STATE)? {
+        graph = keyed;
+        state.insert(RANDOM_STATE.to_owned(), Tensor::new(&[2], &[purpose.seed as i64, 0])?);
+    }
+    if let Some(training) = &purpose.training {
+        graph = train(&graph, training, &anchored, &mut state)?;
+    }
+    Ok(Specialized { graph, state })
+}
+
+/// The graph with one more output for each anchor: the value that it is, or is about.
+fn with_anchors(model: &Graph, purpose: &Purpose) -> Result<(Graph, Vec<Anchored>)> {
+    let (mut graph, mut kinds) = (model.clone(), Vec::new());
+    if purpose.anchors.is_empty() {
+        return Ok((graph, kinds));
+    }
+    let known: HashSet<_> = tensor_names(model, purpose.training.is_some()).into_iter().collect();
+    let values: Vec<_> = named_values(model).collect();
+    for anchor in &purpose.anchors {
+        let meanings =
+            [("", Anchored::Value), (GRADIENT, Anchored::Gradient), (UPDATED, Anchored::Updated)];
+        let meaning = |(prefix, kind)| {
+            let name = anchor.strip_prefix(prefix).filter(|_| known.contains(anchor))?;
+            values.iter().find(|(_, other)| other == name).map(|&(value, _)| (value, kind))
+        };
+        let (value, kind) = meanings.into_iter().find_map(meaning).ok_or_else(|| {
+            invalid!(
+                "there is no tensor `{anchor}` to anchor. A name is that of a value in the `ir` \
+                 stage; in training it may start with {GRADIENT} or, for a parameter, {UPDATED}"
+            )
+        })?;
+        graph.add_output(Some(anchor.clone()), value);
+        kinds.push(kind);
+    }
+    Ok((graph, kinds))
+}

@@ -1,0 +1,245 @@
+//! One parameter's step, for each optimizer.
+//!
+//! Settings and step counts are `f64` scalars, as they are in PyTorch. All else is computed in the
+//! parameter's accumulator type, and rounded when it is stored.
+
+use std::collections::HashMap;
+
+use poptile_graph::{
+    Buffer, DType, InputKind, Location, Result, Scalar, SharedBytes, Tensor, TensorType, ValueId,
+    Weights,
+};
+
+use super::settings::weight_name;
+use super::{Adam, Lamb, Optimizer, RmsProp, Sgd};
+use crate::BinaryOp::{Add, Div, Equal, Max, Min, Mul, Or, Pow, Sub};
+use crate::UnaryOp::Sqrt;
+use crate::{Builder, Graph, Op, ReduceOp};
+
+/// The update of one parameter.
+pub(super) struct Update<'a> {
+    pub graph: &'a mut Graph,
+    pub location: Location,
+    /// The weights that hold settings, by name.
+    pub settings: &'a HashMap<String, ValueId>,
+    /// Gets the first value of each weight that holds state.
+    pub state: &'a mut Weights,
+    pub group: usize,
+    pub name: &'a str,
+    /// The parameter, in its accumulator type.
+    pub weight: ValueId,
+}
+
+impl Update<'_> {
+    /// The new value of the parameter, not yet rounded.
+    pub fn apply(&mut self, optimizer: &Optimizer, gradient: ValueId) -> Result<ValueId> {
+        let direction = match optimizer {
+            Optimizer::Sgd(settings) => self.sgd(settings, gradient),
+            Optimizer::Adam(settings) => self.adam(settings, gradient),
+            Optimizer::RmsProp(settings) => self.rms_prop(settings, gradient),
+            Optimizer::Lamb(settings) => self.lamb(settings, gradient),
+        }?;
+        let (weight, step) = (self.weight, self.times(self.setting("lr"), direction)?);
+        self.b().sub(weight, step)
+    }
+
+    fn sgd(&mut self, settings: &Sgd, gradient: ValueId) -> Result<ValueId> {
+        let gradient = self.decayed(gradient)?;
+        if settings.momentum == 0.0 {
+            return Ok(gradient);
+        }
+        let (step, momentum, scaling) =
+            (self.count_step()?, self.setting("momentum"), settings.velocity_scaling);
+        // The first gradient is not dampened.
+        let (dampening, is_first) = (self.setting("dampening"), self.b().with(Equal, step, 1)?);
+        let dampening = self.b().masked(dampening, is_first, 0)?;
+        let share = self.b().number_with(Sub, 1, dampening)?;
+        let (share, unscale) =
+            (self.b().with(Mul, share, scaling)?, self.b().scalar(1.0 / scaling, DType::F64)?);
+        let stored = self.moment("momentum_buffer", settings.velocity_type, 0.0, |this, old| {
+            this.mixed([(momentum, old), (share, gradient)])
+        })?;
+        let velocity = if scaling == 1.0 { stored } else { self.times(unscale, stored)? };
+        if !settings.nesterov {
+            return Ok(velocity);
+        }
+        let ahead = self.times(momentum, velocity)?;
+        self.b().add(gradient, ahead)
+    }
+
+    fn adam(&mut self, settings: &Adam, gradient: ValueId) -> Result<ValueId> {
+        let Adam { decoupled_weight_decay, moment_types, amsgrad, bias_correction, .. } = *settings;
+        let gradient = if decoupled_weight_decay { gradient } else { self.decayed(gradient)? };
+        let direction = self.normalized(gradient, moment_types, amsgrad, bias_correction)?;
+        if decoupled_weight_decay { self.decayed(direction) } else { Ok(direction) }
+    }
+
+    fn lamb(&mut self, settings: &Lamb, gradient: ValueId) -> Result<ValueId> {
+        let direction =
+            self.normalized(gradient, settings.moment_types, false, settings.bias_correction)?;
+        let (direction, weight) = (self.decayed(direction)?, self.weight);
+        let most = self.rounded(self.setting("max_weight_norm"))?;
+        let b = &mut self.b();
+        let (weight_norm, norm) = (sum_of_squares(b, weight)?, sum_of_squares(b, direction)?);
+        let (weight_norm, norm) = (b.unary(Sqrt, weight_norm)?, b.unary(Sqrt, norm)?);
+        let weight_norm = b.binary(Min, weight_norm, most)?;
+        let (is_zero, is_still) = (b.with(Equal, weight_norm, 0)?, b.with(Equal, norm, 0)?);
+        let is_undefined = b.binary(Or, is_zero, is_still)?;
+        let (weight_norm, norm) =
+            (b.masked(weight_norm, is_undefined, 1)?, b.masked(norm, is_undefined, 1)?);
+        let trust = b.div(weight_norm, norm)?;
+        b.mul(trust, direction)
+    }
+
+    /// Adam's direction: the gradient's mean over its root mean square.
+    fn normalized(
+        &mut self,
+        gradient: ValueId,
+        types: [DType; 2],
+        amsgrad: bool,
+        is_corrected: bool,
+    ) -> Result<ValueId> {
+        let (step, betas) = (self.count_step()?, [self.setting("beta1"), self.setting("beta2")]);
+        let square = self.b().mul(gradient, gradient)?;
+        let mut mean = self.average("exp_avg", types[0], 0.0, betas[0], gradient)?;
+        let mut mean_square = self.average("exp_avg_sq", types[1], 0.0, betas[1], square)?;
+        if amsgrad {
+            mean_square = self.moment("max_exp_avg_sq", types[1], 0.0, |this, old| {
+                this.b().binary(Max, old, mean_square)
+            })?;
+        }
+        for (moment, beta) in
+            [&mut mean, &mut mean_square].into_iter().zip(betas).filter(|_| is_corrected)
+        {
+            let b = &mut self.b();
+            let forgotten = b.binary(Pow, beta, step)?;
+            let kept = b.number_with(Sub, 1, forgotten)?;
+            let correction = b.number_with(Div, 1, kept)?;
+            *moment = self.times(correction, *moment)?;
+        }
+        self.over_root(mean, mean_square, false)
+    }
+
+    fn rms_prop(&mut self, settings: &RmsProp, gradient: ValueId) -> Result<ValueId> {
+        let (gradient, alpha, [first, second]) =
+            (self.decayed(gradient)?, self.setting("alpha"), settings.moment_types);
+        self.count_step()?;
+        let square = self.b().mul(gradient, gradient)?;
+        let mut variance =
+            self.average("square_avg", second, settings.tf_variant.into(), alpha, square)?;
+        if settings.centered {
+            let mean = self.average("grad_avg", first, 0.0, alpha, gradient)?;
+            let square = self.b().mul(mean, mean)?;
+            variance = self.b().sub(variance, square)?;
+        }
+        let direction = self.over_root(gradient, variance, settings.tf_variant)?;
+        if settings.momentum == 0.0 {
+            return Ok(direction);
+        }
+        self.moment("momentum_buffer", first, 0.0, |this, old| {
+            let kept = this.times(this.setting("momentum"), old)?;
+            this.b().add(kept, direction)
+        })
+    }
+
+    /// `x / (√square + eps)`, or `x / √(square + eps)`.
+    fn over_root(&mut self, x: ValueId, square: ValueId, is_under_root: bool) -> Result<ValueId> {
+        let eps = self.rounded(self.setting("eps"))?;
+        let b = &mut self.b();
+        let square = if is_under_root { b.add(square, eps)? } else { square };
+        let root = b.unary(Sqrt, square)?;
+        let divisor = if is_under_root { root } else { b.add(root, eps)? };
+        b.div(x, divisor)
+    }
+
+    /// `x + weight_decay · weight`
+    fn decayed(&mut self, x: ValueId) -> Result<ValueId> {
+        let decay = self.times(self.setting("weight_decay"), self.weight)?;
+        self.b().add(x, decay)
+    }
+
+    /// The state `key`, which becomes `rate · old + (1 - rate) · x`.
+    fn average(
+        &mut self,
+        key: &str,
+        dtype: DType,
+        first: f64,
+        rate: ValueId,
+        x: ValueId,
+    ) -> Result<ValueId> {
+        let share = self.b().number_with(Sub, 1, rate)?;
+        self.moment(key, dtype, first, |this, old| this.mixed([(rate, old), (share, x)]))
+    }
+
+    /// The new value of the state `key`, which has the parameter's shape.
+    fn moment(
+        &mut self,
+        key: &str,
+        dtype: DType,
+        first: f64,
+        next: impl FnOnce(&mut Self, ValueId) -> Result<ValueId>,
+    ) -> Result<ValueId> {
+        let ty = self.graph.ty(self.weight);
+        // The state of an `f64` parameter would lose its precision in the default dtype.
+        let dtype = if dtype == DType::F32 { ty.dtype } else { dtype };
+        let stored = self.declare(key, TensorType::new(dtype, ty.shape.clone()), first)?;
+        let old = self.rounded(stored)?;
+        let new = next(self, old)?;
+        self.store(stored, new).map(|()| new)
+    }
+
+    /// The number of this step, from 1.
+    fn count_step(&mut self) -> Result<ValueId> {
+        let before = self.declare("step", TensorType::new(DType::F64, []), 0.0)?;
+        let step = self.b().with(Add, before, 1)?;
+        self.store(before, step).map(|()| step)
+    }
+
+    fn declare(&mut self, key: &str, ty: TensorType, first: f64) -> Result<ValueId> {
+        let (name, mut buffer) = (weight_name(key, self.name), Buffer::zeroed(ty.bytes())?);
+        if first != 0.0 {
+            poptile_kernels::fill(ty.dtype, Scalar::Float(first), &mut buffer);
+        }
+        self.state.insert(name.clone(), Tensor::from_shared(ty.clone(), SharedBytes::new(buffer))?);
+        self.graph.add_input(&name, InputKind::Buffer, ty)
+    }
+
+    /// Rounds `value`, and makes it the next value of `weight`.
+    pub fn store(&mut self, weight: ValueId, value: ValueId) -> Result<()> {
+        let b = &mut self.b();
+        let rounded = b.cast(value, b.dtype(weight))?;
+        b.node(Op::VarUpdate, &[weight, rounded], Vec::new()).map(drop)
+    }
+
+    /// The sum of two tensors, each times a setting.
+    fn mixed(&mut self, [(p, x), (q, y)]: [(ValueId, ValueId); 2]) -> Result<ValueId> {
+        let (first, second) = (self.times(p, x)?, self.times(q, y)?);
+        self.b().add(first, second)
+    }
+
+    fn times(&mut self, number: ValueId, x: ValueId) -> Result<ValueId> {
+        let number = self.rounded(number)?;
+        self.b().mul(number, x)
+    }
+
+    /// `x` in the dtype that the update is computed in.
+    fn rounded(&mut self, x: ValueId) -> Result<ValueId> {
+        let dtype = self.graph.ty(self.weight).dtype;
+        self.b().cast(x, dtype)
+    }
+
+    fn setting(&self, key: &str) -> ValueId {
+        self.settings[&weight_name(key, self.group)]
+    }
+
+    fn b(&mut self) -> Builder<'_> {
+        Builder::new(self.graph, self.location.clone())
+    }
+}
+
+/// The sum of the squares of all elements, as a scalar.
+pub(super) fn sum_of_squares(b: &mut Builder, x: ValueId) -> Result<ValueId> {
+    let squares = b.mul(x, x)?;
+    let total = b.reduce(ReduceOp::Sum, squares, &(0..b.ty(x).rank()).collect::<Vec<_>>())?;
+    b.reshape(total, &[])
+}
