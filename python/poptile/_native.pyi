@@ -132,6 +132,8 @@ class Executable:
         """The weights that a session needs."""
 
     @property
+    def output_names(self) -> list[str]: ...
+    @property
     def updated_weights(self) -> list[str]:
         """Those of them that a call changes."""
 
@@ -174,6 +176,16 @@ class Session:
         A new session is a reset chip. "parity" asks for IPU_RESET, "link" for LINK_RESET, and
         "dead_tile" has no recovery action.
         """
+
+@final
+class OnnxModel:
+    """An ONNX file, from its bytes or its path."""
+
+    def __init__(self, file: bytes | str) -> None: ...
+    @property
+    def input_names(self) -> list[str]: ...
+    def specialize(self, inputs: Sequence[_Data]) -> tuple[Graph, list[int]]:
+        """The graph for the types of `inputs`, and for the values of those at these positions."""
 
 def set_log_sink(sink: Callable[[str, int, str], None], level: int) -> None:
     """`sink` gets a component ("ir", "session" or "device"), a level and a line.

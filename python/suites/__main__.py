@@ -11,10 +11,16 @@ import poptile
 import torch
 from poptile._capture import decomposition
 
-from suites import files, modules, nn_tests, ops, refused, report, workers
+from suites import files, modules, nn_tests, onnx_tests, ops, refused, report, workers
 from suites.case import Outcome
 
-_SUITES = {"nn": nn_tests.cases, "modules": modules.cases, "ops": ops.cases, "files": files.cases}
+_SUITES = {
+    "nn": nn_tests.cases,
+    "modules": modules.cases,
+    "ops": ops.cases,
+    "files": files.cases,
+    "onnx": onnx_tests.cases,
+}
 
 
 def _positive(text: str) -> int:

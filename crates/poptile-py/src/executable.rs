@@ -92,6 +92,11 @@ impl Executable {
     }
 
     #[getter]
+    fn output_names(&self) -> Vec<&str> {
+        self.0.outputs().iter().map(|port| &*port.name).collect()
+    }
+
+    #[getter]
     fn updated_weights(&self) -> Vec<&str> {
         self.0.updated_weights()
     }

@@ -7,6 +7,7 @@ mod errors;
 mod executable;
 mod fork;
 mod logging;
+mod onnx;
 mod recorder;
 mod supervise;
 mod tensors;
@@ -33,6 +34,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<executable::Graph>()?;
     module.add_class::<executable::Executable>()?;
     module.add_class::<executable::Session>()?;
+    module.add_class::<onnx::OnnxModel>()?;
     module.add_function(wrap_pyfunction!(executable::has_same_form, module)?)?;
     module.add_function(wrap_pyfunction!(logging::set_log_sink, module)?)?;
     module.add_function(wrap_pyfunction!(command, module)?)

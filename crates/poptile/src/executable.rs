@@ -10,7 +10,7 @@ use poptile_ir::{Op, Optimized};
 use poptile_sim::Simulator;
 
 use crate::boundary::Ports;
-use crate::model::WeightSet;
+use crate::model::{Source, WeightSet};
 use crate::pipeline::Stages;
 use crate::{Mode, Model, Options, Report, Session, SessionOptions, Stage};
 
@@ -46,8 +46,12 @@ impl Executable {
             "compiled {} steps for {} in {:.3} s: {} cycles, {} bytes on the fullest tile",
             program.steps.len(), report.target, report.compile_seconds, report.cycles.total, report.memory.max_tile_bytes
         );
+        let weights = match (&*model.source, &stages.ir) {
+            (Source::Onnx(_), Some(graph)) => model.weights.taken_by(graph),
+            _ => model.weights.clone(),
+        };
         let ports = Ports::new(&stages.declared, program);
-        let (weights, options) = (model.weights.with(&stages.state), options.clone());
+        let (weights, options) = (weights.with(&stages.state), options.clone());
         Ok(Executable(Arc::new(Compiled {
             stages,
             simulator: Arc::new(simulator),

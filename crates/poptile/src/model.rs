@@ -9,10 +9,11 @@ use std::time::{Duration, Instant};
 use poptile_aten::{AtenGraph, Captured};
 use poptile_graph::text::{self, join};
 use poptile_graph::{
-    Error, Graph, InputKind, Operation, Result, SharedBytes, Tensor, TensorType, Weights, ensure,
+    DType, Error, Graph, InputKind, Monitor, Operation, Result, SharedBytes, Tensor, TensorType, Weights, ensure,
     invalid,
 };
 use poptile_ipu::Port;
+use poptile_onnx::{DeclaredInput, Folder, Given, OnnxModel};
 
 use crate::pipeline::{self, Stage};
 use crate::{Executable, Options};
@@ -28,27 +29,29 @@ pub struct Model {
 #[derive(Debug)]
 pub(crate) enum Source {
     Captured(Box<Captured>),
+    Onnx(Box<OnnxModel>),
     Aten(AtenGraph),
     Ir(poptile_ir::Graph),
 }
 
 impl Model {
-    /// Reads a `.pt` file from `torch.jit.trace`, a `.pt2` file from `torch.export`, or the text
-    /// of the `aten`, `functional` or `ir` stage. They are told apart by content.
+    /// Reads a `.pt` file from `torch.jit.trace`, a `.pt2` file from `torch.export`, an ONNX file,
+    /// or the text of the `aten`, `functional` or `ir` stage. They are told apart by content.
     ///
     /// The file is mapped rather than copied, so it must not be overwritten while the model, or
     /// anything made from it, is in use. Where it may be, use [`Model::from_bytes`].
     pub fn load(path: impl AsRef<Path>) -> Result<Model> {
         let (path, start) = (path.as_ref(), Instant::now());
+        let folder = path.parent().map(|path| Folder { path, open: map_file });
         let source =
-            Source::read(map_file(path)?).map_err(|error| error.context(path.display()))?;
+            Source::read(map_file(path)?, folder).map_err(|error| error.context(path.display()))?;
         Ok(Model::new(source, start))
     }
 
     /// Reads what [`Model::load`] does, from memory.
     pub fn from_bytes(bytes: impl Into<Vec<u8>>) -> Result<Model> {
         let start = Instant::now();
-        Ok(Model::new(Source::read(SharedBytes::new(bytes.into()))?, start))
+        Ok(Model::new(Source::read(SharedBytes::new(bytes.into()), None)?, start))
     }
 
     /// A model from a front end outside this crate. It has no values for its weights.
@@ -60,6 +63,7 @@ impl Model {
     pub(crate) fn new(source: Source, start: Instant) -> Model {
         let weights = match &source {
             Source::Captured(captured) => WeightSet::of_values(captured.weights()),
+            Source::Onnx(onnx) => WeightSet::of_values(onnx.weights()),
             Source::Aten(graph) => WeightSet::of_graph(graph),
             Source::Ir(graph) => WeightSet::of_graph(graph),
         };
@@ -72,6 +76,7 @@ impl Model {
             Source::Captured(captured) => {
                 captured.input_names().into_iter().map(str::to_owned).collect()
             }
+            Source::Onnx(onnx) => onnx.inputs().iter().map(|input| input.name.clone()).collect(),
             Source::Aten(graph) => data_ports(graph).map(|port| port.name).collect(),
             Source::Ir(graph) => data_ports(graph).map(|port| port.name).collect(),
         }
@@ -81,9 +86,32 @@ impl Model {
     pub fn input_types(&self) -> Option<Vec<TensorType>> {
         match &*self.source {
             Source::Captured(captured) => captured.input_types(),
+            Source::Onnx(onnx) => onnx.inputs().iter().map(DeclaredInput::ty).collect(),
             Source::Aten(graph) => Some(data_ports(graph).map(|port| port.ty).collect()),
             Source::Ir(graph) => Some(data_ports(graph).map(|port| port.ty).collect()),
         }
+    }
+
+    /// The dtypes of the inputs, if they are known. An ONNX file has them even if sizes are open.
+    pub fn input_dtypes(&self) -> Option<Vec<DType>> {
+        match &*self.source {
+            Source::Onnx(onnx) => Some(onnx.inputs().iter().map(|input| input.dtype).collect()),
+            _ => Some(self.input_types()?.iter().map(|ty| ty.dtype).collect()),
+        }
+    }
+
+    /// The model for these inputs, and the positions of those whose values fix a shape in it, as
+    /// only an ONNX model's can. It must then be called with the same values there.
+    #[doc(hidden)]
+    pub fn specialize(&self, inputs: &[Tensor]) -> Result<(Model, Vec<usize>)> {
+        let Source::Onnx(onnx) = &*self.source else { return Ok((self.clone(), Vec::new())) };
+        let start = Instant::now();
+        let imported =
+            onnx.import(Given::Values(inputs), &self.weights.values, &Monitor::default())?;
+        let weights = self.weights.taken_by(&imported.graph);
+        let source = Arc::new(Source::Ir(imported.graph));
+        let load_time = self.load_time + start.elapsed();
+        Ok((Model { source, weights, load_time }, imported.fixed_inputs))
     }
 
     /// The inputs that the model was captured with, if their values are known.
@@ -122,20 +150,23 @@ impl Model {
 }
 
 impl Source {
-    fn read(bytes: SharedBytes) -> Result<Source> {
+    fn read(bytes: SharedBytes, folder: Option<Folder>) -> Result<Source> {
         ensure!(!bytes.is_empty(), "the file is empty");
         // A zip archive, or a pickle; the reader explains those that are no models.
         if bytes.starts_with(b"PK") || bytes.starts_with(b"\x80\x02\x8a") {
             return Captured::from_archive(bytes)
                 .map(|captured| Source::Captured(Box::new(captured)));
         }
+        if OnnxModel::recognizes(&bytes) {
+            return OnnxModel::read(bytes, folder).map(|onnx| Source::Onnx(Box::new(onnx)));
+        }
         let text = std::str::from_utf8(&bytes).unwrap_or_default();
         match text::header(text).as_deref() {
             Some("aten" | "functional") => text::parse(text).map(Source::Aten),
             Some("ir") => text::parse(text).map(Source::Ir),
             _ => Err(invalid!(
-                "this is not a .pt file from torch.jit.trace, a .pt2 file from torch.export, or the \
-                 text of the aten, functional or ir stage"
+                "this is not a .pt file from torch.jit.trace, a .pt2 file from torch.export, an ONNX \
+                 file, or the text of the aten, functional or ir stage"
             )),
         }
     }
@@ -189,6 +220,13 @@ impl WeightSet {
         all.ports.sort_by(|a, b| a.name.cmp(&b.name));
         all.values.extend(self.values.clone());
         all
+    }
+
+    /// Those that `graph` takes. An ONNX initializer that fixes a shape is not among them.
+    pub fn taken_by(&self, graph: &poptile_ir::Graph) -> WeightSet {
+        let ports = WeightSet::of_graph(graph).ports;
+        let value = |port: &Port| Some((port.name.clone(), self.values.get(&port.name)?.clone()));
+        WeightSet { values: ports.iter().filter_map(value).collect(), ports }
     }
 
     pub fn port(&self, name: &str) -> Result<&Port> {

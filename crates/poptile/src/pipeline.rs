@@ -9,6 +9,7 @@ use poptile_graph::text::{join, print};
 use poptile_graph::{Error, Result, TensorType, Weights, ensure, invalid};
 use poptile_ipu::{Profile, Verified};
 use poptile_ir::{Optimized, Specialized};
+use poptile_onnx::Given;
 
 use crate::model::Source;
 use crate::{Model, Options};
@@ -103,6 +104,10 @@ impl Stages {
         })?;
         match &*model.source {
             Source::Captured(captured) => stages.aten = Some(captured.bind(&types)?),
+            Source::Onnx(onnx) => {
+                let given = Given::Types(&types);
+                stages.ir = Some(onnx.import(given, &model.weights.values, &options.monitor)?.graph);
+            }
             Source::Aten(graph) => stages.aten = Some(graph.clone()),
             Source::Ir(graph) => stages.ir = Some(graph.clone()),
         }

@@ -1,0 +1,89 @@
+//! Values at compile time.
+
+use std::cell::RefCell;
+use std::collections::{BTreeSet, HashMap};
+
+use poptile_graph::{Monitor, Operation, Result, Tensor, ValueId, Weights, unsupported};
+use poptile_ir::{Builder, Graph, Node, Op, evaluate};
+
+/// The most elements of any tensor on the way to a known value.
+const MAX_ELEMENTS: usize = 1 << 16;
+
+/// Why a value is wanted.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Need {
+    /// It fixes a shape or an attribute, so weights and given inputs may be read.
+    Required,
+    /// It would only make a better graph, so nothing but constants and shapes may be read.
+    Optional,
+}
+
+/// The value of an input of the graph, or why it is not known.
+type Source<'a> = &'a dyn Fn(ValueId, Need) -> Result<Tensor>;
+
+/// Evaluates the values of one graph on demand, each once.
+pub(crate) struct Known<'a> {
+    source: Source<'a>,
+    /// For each [`Need`].
+    values: [RefCell<HashMap<ValueId, Tensor>>; 2],
+}
+
+impl<'a> Known<'a> {
+    pub fn new(source: Source<'a>) -> Self {
+        Known { source, values: Default::default() }
+    }
+
+    /// The value of `wanted`, or why it is not known.
+    pub fn value(&self, b: &Builder, wanted: ValueId, need: Need) -> Result<Tensor> {
+        let values = &mut *self.values[need as usize].borrow_mut();
+        let (mut missing, mut pending) = (BTreeSet::new(), vec![wanted]);
+        while let Some(value) = pending.pop() {
+            if !values.contains_key(&value) && missing.insert(value) {
+                check(b, value)?;
+                pending.extend(b.producer(value).iter().flat_map(|node| &node.operands));
+            }
+        }
+        // A value is numbered after those that it is made from.
+        for value in missing {
+            match b.producer(value) {
+                None => drop(values.insert(value, (self.source)(value, need)?)),
+                Some(node) if !values.contains_key(&value) => {
+                    let results = compute(node, values)?;
+                    values.extend(node.results.iter().copied().zip(results));
+                }
+                Some(_) => {}
+            }
+        }
+        Ok(values[&wanted].clone())
+    }
+}
+
+/// Refuses what might take long, and what has no one value.
+fn check(b: &Builder, value: ValueId) -> Result<()> {
+    if b.ty(value).elements() > MAX_ELEMENTS {
+        return Err(unsupported!("it depends on a {}, which is too large", b.ty(value)));
+    }
+    match b.producer(value) {
+        Some(node) if !is_foldable(node) => {
+            Err(unsupported!("it depends on the result of {}", node.op.name()))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn is_foldable(node: &Node) -> bool {
+    matches!(node.op, Op::Constant(_) | Op::Core(_) | Op::Composite(_))
+}
+
+fn compute(node: &Node, values: &HashMap<ValueId, Tensor>) -> Result<Vec<Tensor>> {
+    if let Op::Constant(tensor) = &node.op {
+        return Ok(vec![tensor.clone()]);
+    }
+    let mut graph = Graph::default();
+    let mut b = Builder::new(&mut graph, node.location.clone());
+    let operands = node.operands.iter().map(|operand| b.constant(values[operand].clone()));
+    let operands = operands.collect::<Result<Vec<_>>>()?;
+    let results = b.node(node.op.clone(), &operands, Vec::new())?.to_vec();
+    results.into_iter().for_each(|result| graph.add_output(None, result));
+    Ok(evaluate(&graph, &[], &Weights::new(), &Monitor::default())?.outputs)
+}

@@ -1,0 +1,132 @@
+//! From a model's nodes to the `ir` stage.
+//!
+//! Rules build a draft, in which every initializer is an input. Where a rule needs a value to fix a
+//! shape, it asks for it, and the part of the draft that gives it is evaluated. Afterwards the
+//! initializers that were asked for become constants, and the arithmetic on shapes is dead code.
+
+mod known;
+mod location;
+mod subgraph;
+mod walk;
+
+use std::cell::{Cell, RefCell};
+use std::collections::{BTreeSet, HashMap};
+
+use poptile_graph::text::join;
+use poptile_graph::{
+    InputKind, Location, Monitor, Result, Tensor, TensorType, ValueId, Weights, ensure, unsupported,
+};
+use poptile_ir::passes::remove_dead_code;
+use poptile_ir::{Builder, Graph};
+
+pub(crate) use self::known::{Known, Need};
+pub(crate) use self::subgraph::Subgraph;
+pub(crate) use self::walk::{Attributes, Context, Names};
+use crate::OnnxModel;
+use crate::read::declared_dtype;
+
+/// What is known of the inputs when a model is imported.
+#[derive(Clone, Copy, Debug)]
+pub enum Given<'a> {
+    /// Their types. A shape that depends on an input's value is refused.
+    Types(&'a [TensorType]),
+    /// Their values, which are read only where they fix a shape.
+    Values(&'a [Tensor]),
+}
+
+/// The `ir` stage of a model.
+#[derive(Debug)]
+pub struct Imported {
+    /// It takes all the model's inputs, and the weights that fix no shape.
+    pub graph: Graph,
+    /// The positions of the inputs whose values were read. The graph is right for those alone.
+    pub fixed_inputs: Vec<usize>,
+}
+
+impl OnnxModel {
+    /// The `ir` stage, with `weights` in place of [`OnnxModel::weights`]. Ops that cannot be
+    /// compiled are all listed in one [`Error::Unsupported`](poptile_graph::Error::Unsupported).
+    pub fn import(&self, given: Given, weights: &Weights, monitor: &Monitor) -> Result<Imported> {
+        let _span = tracing::info_span!("import").entered();
+        let mut draft = self.declare(given, weights)?;
+        let inputs = draft.inputs().to_vec();
+        let mut names = Names::default();
+        inputs.iter().try_for_each(|input| names.define(&input.name, Some(input.value)))?;
+
+        // Inputs are the first values of the draft, so a value's index is its position.
+        let asked = RefCell::new(BTreeSet::new());
+        let source = |value: ValueId, need| {
+            let (position, name) = (value.index(), &inputs[value.index()].name);
+            let tensor = match (inputs[position].kind, given) {
+                _ if need == Need::Optional => None,
+                (InputKind::Data, Given::Types(_)) => None,
+                (InputKind::Data, Given::Values(values)) => values.get(position),
+                _ => weights.get(name),
+            };
+            let tensor = tensor.ok_or_else(|| unsupported!("it depends on the input `{name}`"))?;
+            asked.borrow_mut().insert(position);
+            Ok(tensor.clone())
+        };
+        let context = Context {
+            model: self,
+            monitor,
+            steps: &Cell::new(0),
+            known: &Known::new(&source),
+            opsets: &self.opsets,
+            attributes: &HashMap::new(),
+            depth: 0,
+        };
+        let mut b = Builder::new(&mut draft, Location::default());
+        let returned = self.graph.output.iter().map(|info| &*info.name);
+        let outputs = context.run(&mut b, &self.graph.node, names, returned)?;
+        for (info, value) in self.graph.output.iter().zip(outputs) {
+            let (name, dtype) = (&info.name, draft.ty(value).dtype);
+            let declared = declared_dtype(info)?.unwrap_or(dtype);
+            ensure!(dtype == declared, "the output `{name}` is {dtype}, but declared {declared}");
+            draft.add_output(Some(name.clone()), value);
+        }
+
+        let asked = asked.into_inner();
+        let graph = finish(&draft, &asked, weights)?;
+        Ok(Imported { graph, fixed_inputs: asked.range(..self.inputs().len()).copied().collect() })
+    }
+
+    /// A graph that takes the model's inputs, and then its weights.
+    fn declare(&self, given: Given, weights: &Weights) -> Result<Graph> {
+        let types: Vec<_> = match given {
+            Given::Types(types) => types.iter().collect(),
+            Given::Values(values) => values.iter().map(Tensor::ty).collect(),
+        };
+        let (wanted, count) = (self.inputs().len(), types.len());
+        let all = join(self.inputs(), ", ");
+        ensure!(wanted == count, "the model takes {wanted} inputs ({all}), but got {count}");
+        let mut draft = Graph::default();
+        for (input, ty) in self.inputs().iter().zip(types) {
+            input.check(ty)?;
+            draft.add_input(&input.name, InputKind::Data, ty.clone())?;
+        }
+        for (name, tensor) in weights {
+            let is_float = tensor.dtype().is_float();
+            let kind = if is_float { InputKind::Parameter } else { InputKind::Buffer };
+            draft.add_input(name, kind, tensor.ty().clone())?;
+        }
+        Ok(draft)
+    }
+}
+
+/// `draft` without its dead code, and with constants for the weights at the `asked` positions.
+fn finish(draft: &Graph, asked: &BTreeSet<usize>, weights: &Weights) -> Result<Graph> {
+    let mut graph = Graph::default();
+    let mut arguments = Vec::new();
+    for (position, input) in draft.inputs().iter().enumerate() {
+        arguments.push(if input.kind != InputKind::Data && asked.contains(&position) {
+            Builder::new(&mut graph, Location::default()).constant(weights[&input.name].clone())?
+        } else {
+            graph.add_input(&input.name, input.kind, draft.ty(input.value).clone())?
+        });
+    }
+    for (output, value) in draft.outputs().iter().zip(graph.inline(draft, &arguments)?) {
+        graph.add_output(output.name.clone(), value);
+    }
+    remove_dead_code(&graph)
+}

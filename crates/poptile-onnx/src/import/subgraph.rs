@@ -1,0 +1,114 @@
+//! The graphs that are attributes of control flow. They see the values around them by name, whereas
+//! a region of the IR is closed.
+
+use std::collections::HashSet;
+
+use poptile_graph::{InputKind, Result, TensorType, ValueId, ensure, unsupported};
+use poptile_ir::{Builder, Graph};
+
+use super::{Context, Known, Names};
+use crate::proto::GraphProto;
+use crate::read::tensor;
+
+/// A subgraph, with the values that it takes from around it.
+pub(crate) struct Subgraph<'a> {
+    context: Context<'a>,
+    pub proto: &'a GraphProto,
+    /// By name. There is no value for an input of a function that its call leaves out.
+    captured: Vec<(&'a str, Option<ValueId>)>,
+}
+
+impl<'a> Subgraph<'a> {
+    pub fn new(context: Context<'a>, proto: &'a GraphProto, names: &Names) -> Result<Self> {
+        let capture = |name| Ok((name, names.get(name)?));
+        let captured = free_names(proto).into_iter().map(capture).collect::<Result<_>>()?;
+        Ok(Subgraph { context: context.deeper(), proto, captured })
+    }
+
+    /// The values that it takes from around it.
+    pub fn captures(&self) -> Vec<ValueId> {
+        self.captured.iter().filter_map(|&(_, value)| value).collect()
+    }
+
+    /// Adds its nodes, on `arguments`, to the graph that it is an attribute in.
+    pub fn inline(&self, b: &mut Builder, arguments: &[ValueId]) -> Result<Vec<ValueId>> {
+        self.run(b, self.context, arguments, &|value| value)
+    }
+
+    /// A region whose inputs are of the types `before`, then `fixed`, which must include the
+    /// captures, and then of the types `after`. `body` gets them all, and a function that adds the
+    /// subgraph's nodes on some arguments.
+    pub fn region(
+        &self,
+        b: &Builder,
+        (before, fixed, after): (&[TensorType], &[ValueId], &[TensorType]),
+        body: impl FnOnce(&mut Builder, &[ValueId], &Inline) -> Result<Vec<ValueId>>,
+    ) -> Result<Graph> {
+        let mut region = Graph::default();
+        let types = before.iter().chain(fixed.iter().map(|&value| b.ty(value))).chain(after);
+        let declare = |(position, ty): (usize, &TensorType)| {
+            region.add_input(&format!("operand{position}"), InputKind::Data, ty.clone())
+        };
+        let inputs = types.enumerate().map(declare).collect::<Result<Vec<_>>>()?;
+        let source = |input: ValueId, need| {
+            match input.index().checked_sub(before.len()).and_then(|at| fixed.get(at)) {
+                Some(&outer) => self.context.known.value(b, outer, need),
+                None => Err(unsupported!("it changes from one round of a loop to the next")),
+            }
+        };
+        let inner: std::collections::HashMap<_, _> =
+            fixed.iter().copied().zip(inputs[before.len()..].iter().copied()).collect();
+        let context = Context { known: &Known::new(&source), ..self.context };
+        let inline = |b: &mut Builder, arguments: &[ValueId]| {
+            self.run(b, context, arguments, &|value| inner[&value])
+        };
+        let mut builder = Builder::new(&mut region, b.location().clone());
+        for output in body(&mut builder, &inputs, &inline)? {
+            region.add_output(None, output);
+        }
+        Ok(region)
+    }
+
+    fn run(
+        &self,
+        b: &mut Builder,
+        context: Context,
+        arguments: &[ValueId],
+        translate: &dyn Fn(ValueId) -> ValueId,
+    ) -> Result<Vec<ValueId>> {
+        let GraphProto { input, initializer, node, output, .. } = self.proto;
+        let (taken, given) = (input.len(), arguments.len());
+        ensure!(taken == given, "its subgraph takes {taken} inputs, but is given {given}");
+        let mut names = Names::default();
+        for &(name, value) in &self.captured {
+            names.define(name, value.map(translate))?;
+        }
+        for (info, &value) in input.iter().zip(arguments) {
+            names.define(&info.name, Some(value))?;
+        }
+        // Only those within functions are still here.
+        for proto in initializer {
+            names.define(&proto.name, Some(b.constant(tensor(proto)?)?))?;
+        }
+        context.run(b, node, names, output.iter().map(|info| &*info.name))
+    }
+}
+
+/// Adds a subgraph's nodes on some arguments, and gives its outputs.
+pub(crate) type Inline<'a> = dyn Fn(&mut Builder, &[ValueId]) -> Result<Vec<ValueId>> + 'a;
+
+/// The names that `graph` uses and does not define, in order of first use.
+fn free_names(graph: &GraphProto) -> Vec<&str> {
+    let inputs = graph.input.iter().map(|info| &*info.name);
+    let initializers = graph.initializer.iter().map(|proto| &*proto.name);
+    let mut seen: HashSet<&str> = inputs.chain(initializers).chain([""]).collect();
+    let mut free = Vec::new();
+    for node in &graph.node {
+        let subgraphs = node.attribute.iter().filter_map(|attribute| attribute.g.as_deref());
+        let used = node.input.iter().map(String::as_str).chain(subgraphs.flat_map(free_names));
+        free.extend(used.filter(|name| seen.insert(name)));
+        seen.extend(node.output.iter().map(String::as_str));
+    }
+    free.extend(graph.output.iter().map(|info| &*info.name).filter(|name| seen.insert(name)));
+    free
+}

@@ -1,0 +1,153 @@
+//! A node's inputs and attributes, as its rule reads them.
+
+use std::cell::{Cell, RefCell};
+
+use poptile_graph::{Result, Tensor, ValueId, invalid, unsupported};
+use poptile_ir::Builder;
+
+use super::convert::{FromAttribute, FromTensor};
+use crate::import::{Attributes, Context, Names, Need, Subgraph};
+use crate::proto::NodeProto;
+
+/// One node. It notes what is read, because whatever is not read is an error.
+pub(super) struct Args<'a> {
+    context: Context<'a>,
+    names: &'a Names<'a>,
+    node: &'a NodeProto,
+    opset: i64,
+    /// Each with whether it has been read.
+    inputs: Vec<(Option<ValueId>, Cell<bool>)>,
+    attributes: Attributes<'a>,
+    unread: RefCell<Vec<&'a str>>,
+}
+
+impl<'a> Args<'a> {
+    pub fn new(
+        context: Context<'a>,
+        names: &'a Names<'a>,
+        node: &'a NodeProto,
+        opset: i64,
+        inputs: Vec<Option<ValueId>>,
+        attributes: Attributes<'a>,
+    ) -> Self {
+        let inputs = inputs.into_iter().map(|input| (input, Cell::new(false))).collect();
+        let unread = RefCell::new(attributes.keys().copied().collect());
+        Args { context, names, node, opset, inputs, attributes, unread }
+    }
+
+    /// The version of the op's domain that the model imports.
+    pub fn opset(&self) -> i64 {
+        self.opset
+    }
+
+    /// An input that must be there.
+    pub fn input(&self, index: usize) -> Result<ValueId> {
+        self.optional(index).ok_or_else(|| invalid!("input {index} is missing"))
+    }
+
+    /// An input that may be left out.
+    pub fn optional(&self, index: usize) -> Option<ValueId> {
+        let (value, is_read) = self.inputs.get(index)?;
+        is_read.set(true);
+        *value
+    }
+
+    /// The inputs from `start` on, of which none may be left out.
+    pub fn inputs_from(&self, start: usize) -> Result<Vec<ValueId>> {
+        (start..self.inputs.len()).map(|index| self.input(index)).collect()
+    }
+
+    /// An attribute that must be there.
+    pub fn attribute<T: FromAttribute<'a>>(&self, name: &str) -> Result<T> {
+        self.maybe(name)?.ok_or_else(|| invalid!("the attribute `{name}` is missing"))
+    }
+
+    /// An attribute with a default.
+    pub fn or<T: FromAttribute<'a>>(&self, name: &str, default: T) -> Result<T> {
+        Ok(self.maybe(name)?.unwrap_or(default))
+    }
+
+    /// An attribute that may be left out.
+    pub fn maybe<T: FromAttribute<'a>>(&self, name: &str) -> Result<Option<T>> {
+        self.ignore(name);
+        let value = self.attributes.get(name).map(|&attribute| T::from_attribute(attribute));
+        value.transpose().map_err(|error| error.context(format!("the attribute `{name}`")))
+    }
+
+    /// The meaning of a string attribute. The first choice is the default.
+    pub fn choice<T: Copy>(&self, name: &str, choices: &[(&'a str, T)]) -> Result<T> {
+        let word = self.or(name, choices[0].0)?;
+        let found = choices.iter().find(|(known, _)| *known == word);
+        found.map(|&(_, meaning)| meaning).ok_or_else(|| unsupported!("{name} `{word}` is not supported"))
+    }
+
+    /// Waives an attribute that has no effect.
+    pub fn ignore(&self, name: &str) {
+        self.unread.borrow_mut().retain(|unread| *unread != name);
+    }
+
+    /// The value of an input that fixes a shape or an attribute. Never ask for data: whatever
+    /// this depends on is compiled in.
+    pub fn known<T: FromTensor>(&self, b: &Builder, index: usize) -> Result<T> {
+        self.value_of(b, self.input(index)?).map_err(|error| {
+            error.context(format!("`{}` must be known when compiling", self.node.input[index]))
+        })
+    }
+
+    /// The same, for an input that may be left out.
+    pub fn maybe_known<T: FromTensor>(&self, b: &Builder, index: usize) -> Result<Option<T>> {
+        self.optional(index).map(|_| self.known(b, index)).transpose()
+    }
+
+    /// The same, for any value of the graph that the node is in.
+    pub fn value_of<T: FromTensor>(&self, b: &Builder, value: ValueId) -> Result<T> {
+        T::from_tensor(&self.context.known.value(b, value, Need::Required)?)
+    }
+
+    /// What was the attribute `name`, and is the input at `index` from the opset `since` on.
+    pub fn moved<T: FromAttribute<'a> + FromTensor>(
+        &self,
+        b: &Builder,
+        name: &str,
+        index: usize,
+        since: i64,
+    ) -> Result<Option<T>> {
+        if self.opset < since { self.maybe(name) } else { self.maybe_known(b, index) }
+    }
+
+    /// The value, if constants and shapes alone give it. This reads no weight and no input.
+    pub fn constant(&self, b: &Builder, value: ValueId) -> Option<Tensor> {
+        self.context.known.value(b, value, Need::Optional).ok()
+    }
+
+    /// An attribute that is a graph, and may be left out.
+    pub fn maybe_subgraph(&self, name: &str) -> Result<Option<Subgraph<'a>>> {
+        self.maybe(name)?.map(|proto| Subgraph::new(self.context, proto, self.names)).transpose()
+    }
+
+    /// One that must be there.
+    pub fn subgraph(&self, name: &str) -> Result<Subgraph<'a>> {
+        Subgraph::new(self.context, self.attribute(name)?, self.names)
+    }
+
+    /// How many outputs the node lists.
+    pub fn output_count(&self) -> usize {
+        self.node.output.len()
+    }
+
+    /// Whether the node names this output.
+    pub fn wants(&self, index: usize) -> bool {
+        self.node.output.get(index).is_some_and(|name| !name.is_empty())
+    }
+
+    pub fn check_all_read(&self) -> Result<()> {
+        let opset = self.opset;
+        if let Some(name) = self.unread.borrow().iter().min() {
+            return Err(unsupported!("the attribute `{name}` is not understood in opset {opset}"));
+        }
+        match self.inputs.iter().position(|(value, is_read)| value.is_some() && !is_read.get()) {
+            Some(index) => Err(unsupported!("input {index} is not understood in opset {opset}")),
+            None => Ok(()),
+        }
+    }
+}

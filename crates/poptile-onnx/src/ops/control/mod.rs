@@ -1,0 +1,5 @@
+//! Control flow.
+
+use super::Family;
+
+pub(super) const FAMILIES: &[Family] = &[];

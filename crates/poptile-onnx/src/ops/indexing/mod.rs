@@ -1,0 +1,5 @@
+//! Ops that take or put elements by index.
+
+use super::Family;
+
+pub(super) const FAMILIES: &[Family] = &[];

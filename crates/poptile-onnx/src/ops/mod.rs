@@ -1,0 +1,149 @@
+//! The table of ONNX ops.
+//!
+//! An entry is an op's name, the first opset that its rule covers, and that rule, which builds the
+//! op from IR ops. It covers every later opset, asking [`Args::opset`] where they differ. An
+//! attribute or input that the rule does not read is an error, so none is silently ignored.
+
+mod arguments;
+mod axes;
+mod control;
+mod convert;
+mod indexing;
+mod layers;
+mod pointwise;
+mod reduction;
+mod shape;
+mod spatial;
+
+use std::collections::HashMap;
+use std::sync::LazyLock;
+
+use poptile_graph::{Result, ValueId, invalid, unsupported};
+use poptile_ir::Builder;
+
+use self::arguments::Args;
+use crate::import::{Attributes, Context, Names};
+use crate::proto::{NodeProto, OperatorSetId};
+
+/// The newest version of the standard ops that the rules know.
+pub const LATEST_OPSET: i64 = 29;
+
+/// The same for the ops of the other domains.
+const LATEST_OF_OTHERS: i64 = 1;
+
+/// The name that some ops are listed under, and those ops.
+type Family = (&'static str, &'static [Entry]);
+
+fn families() -> impl Iterator<Item = Family> {
+    let groups = [
+        pointwise::FAMILIES,
+        reduction::FAMILIES,
+        shape::FAMILIES,
+        indexing::FAMILIES,
+        spatial::FAMILIES,
+        layers::FAMILIES,
+        control::FAMILIES,
+    ];
+    groups.into_iter().flatten().copied()
+}
+
+/// An op that can be compiled.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct SupportedOp {
+    /// The group that it is listed under, such as `activation`.
+    pub family: &'static str,
+    /// Its name, after its domain and a dot unless that is the standard one.
+    pub name: &'static str,
+    /// The first opset that is covered. So are all later ones.
+    pub since: i64,
+}
+
+/// Every op that can be compiled, by family.
+pub fn supported_ops() -> impl Iterator<Item = SupportedOp> {
+    families().flat_map(|(family, entries)| {
+        entries.iter().map(move |&Entry { name, since, .. }| SupportedOp { family, name, since })
+    })
+}
+
+#[derive(Clone, Copy)]
+enum Rule {
+    One(fn(&mut Builder, &Args) -> Result<ValueId>),
+    Many(fn(&mut Builder, &Args) -> Result<Vec<ValueId>>),
+}
+
+struct Entry {
+    name: &'static str,
+    since: i64,
+    rule: Rule,
+}
+
+/// An op with one output.
+const fn op(
+    name: &'static str,
+    since: i64,
+    rule: fn(&mut Builder, &Args) -> Result<ValueId>,
+) -> Entry {
+    Entry { name, since, rule: Rule::One(rule) }
+}
+
+/// An op with several. The rule may leave out the last ones, as far as the node wants none.
+const fn many(
+    name: &'static str,
+    since: i64,
+    rule: fn(&mut Builder, &Args) -> Result<Vec<ValueId>>,
+) -> Entry {
+    Entry { name, since, rule: Rule::Many(rule) }
+}
+
+/// A rule, and the opset that a node is of.
+pub(crate) struct Found {
+    rule: Rule,
+    opset: i64,
+}
+
+/// The rule for `node`, in a model or function that imports `opsets`.
+pub(crate) fn find(node: &NodeProto, opsets: &[OperatorSetId]) -> Result<Found> {
+    static TABLE: LazyLock<HashMap<&str, &Entry>> = LazyLock::new(|| {
+        families().flat_map(|(_, entries)| entries).map(|entry| (entry.name, entry)).collect()
+    });
+    fn plain(domain: &str) -> &str {
+        if domain == "ai.onnx" { "" } else { domain }
+    }
+    let domain = plain(&node.domain);
+    let (entry, latest) = match domain {
+        "" => (TABLE.get(&*node.op_type), LATEST_OPSET),
+        _ => (TABLE.get(&*format!("{domain}.{}", node.op_type)), LATEST_OF_OTHERS),
+    };
+    let &&Entry { since, rule, .. } = entry.ok_or_else(|| match domain {
+        "" => unsupported!("the op is not supported"),
+        _ => unsupported!("the op, of the domain {domain}, is not supported"),
+    })?;
+    let imported = opsets.iter().find(|opset| plain(&opset.domain) == domain);
+    let opset = imported.ok_or_else(|| invalid!("no opset is imported for its domain"))?.version;
+    if !(since..=latest).contains(&opset) {
+        return Err(unsupported!("is supported in opsets {since} to {latest}, but not in {opset}"));
+    }
+    Ok(Found { rule, opset })
+}
+
+impl Found {
+    /// Builds `node`, and checks that all of it was read.
+    pub fn apply(
+        self,
+        b: &mut Builder,
+        context: Context,
+        names: &Names,
+        node: &NodeProto,
+        inputs: Vec<Option<ValueId>>,
+        attributes: Attributes,
+    ) -> Result<Vec<ValueId>> {
+        let a = Args::new(context, names, node, self.opset, inputs, attributes);
+        let results = match self.rule {
+            Rule::One(rule) => vec![rule(b, &a)?],
+            Rule::Many(rule) => rule(b, &a)?,
+        };
+        a.check_all_read()?;
+        Ok(results)
+    }
+}

@@ -1,0 +1,5 @@
+//! Ops on single elements.
+
+use super::Family;
+
+pub(super) const FAMILIES: &[Family] = &[];

@@ -1,0 +1,5 @@
+//! Reductions.
+
+use super::Family;
+
+pub(super) const FAMILIES: &[Family] = &[];

@@ -1,0 +1,5 @@
+//! Ops that arrange elements.
+
+use super::Family;
+
+pub(super) const FAMILIES: &[Family] = &[];

@@ -1,0 +1,82 @@
+//! What a file declares about a graph's inputs and outputs.
+
+use std::fmt;
+
+use poptile_graph::text::join;
+use poptile_graph::{DType, Result, TensorType, ensure, invalid, unsupported};
+
+use super::tensor::dtype;
+use crate::proto::{Dimension, TensorTypeProto, ValueInfo};
+
+/// An input, whose shape may be open.
+#[derive(Clone, Debug)]
+pub struct DeclaredInput {
+    /// Its name in the file.
+    pub name: String,
+    /// The type of its elements.
+    pub dtype: DType,
+    /// `None` if even the rank is open.
+    shape: Option<Vec<Dimension>>,
+}
+
+impl DeclaredInput {
+    pub(super) fn read(info: &ValueInfo) -> Result<DeclaredInput> {
+        let declared = tensor_type(info)?.ok_or_else(|| invalid!("it has no type"))?;
+        let shape = declared.shape.as_ref().map(|shape| shape.dim.clone());
+        let dtype = dtype(declared.elem_type.into())?;
+        Ok(DeclaredInput { name: info.name.clone(), dtype, shape })
+    }
+
+    /// Its type, if no size is open.
+    pub fn ty(&self) -> Option<TensorType> {
+        let shape: Option<Vec<_>> = self.shape.as_ref()?.iter().map(fixed).collect();
+        Some(TensorType::new(self.dtype, shape?))
+    }
+
+    /// Refuses a type that the declaration rules out.
+    pub(crate) fn check(&self, ty: &TensorType) -> Result<()> {
+        let allows = |(dim, &size)| fixed(dim).is_none_or(|fixed| fixed == size);
+        let fits = self.shape.as_ref().is_none_or(|shape| {
+            shape.len() == ty.rank() && shape.iter().zip(&ty.shape).all(allows)
+        });
+        ensure!(fits && ty.dtype == self.dtype, "the model takes {self}, but got {ty}");
+        Ok(())
+    }
+}
+
+/// Reads as `x: f32[batch,3,?]`.
+impl fmt::Display for DeclaredInput {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let size = |dim: &Dimension| {
+            let known = fixed(dim).map(|size| size.to_string());
+            known.or_else(|| dim.dim_param.clone()).unwrap_or_else(|| "?".into())
+        };
+        let sizes = self.shape.as_ref().map(|shape| join(shape.iter().map(size), ","));
+        write!(f, "{}: {}[{}]", self.name, self.dtype, sizes.as_deref().unwrap_or("..."))
+    }
+}
+
+/// Some exporters write -1 for an open size.
+fn fixed(dim: &Dimension) -> Option<usize> {
+    usize::try_from(dim.dim_value?).ok()
+}
+
+/// The dtype of a value, if it is declared.
+pub(crate) fn declared_dtype(info: &ValueInfo) -> Result<Option<DType>> {
+    let number = tensor_type(info)?.map(|ty| ty.elem_type).filter(|&number| number != 0);
+    number.map(|number| dtype(number.into())).transpose()
+}
+
+fn tensor_type(info: &ValueInfo) -> Result<Option<&TensorTypeProto>> {
+    let Some(ty) = &info.ty else { return Ok(None) };
+    let others = [
+        (&ty.sequence, "sequences"),
+        (&ty.map, "maps"),
+        (&ty.sparse_tensor, "sparse tensors"),
+        (&ty.optional, "optional values"),
+    ];
+    match others.into_iter().find(|(field, _)| field.is_some()) {
+        Some((_, kind)) => Err(unsupported!("{kind} are not supported")),
+        None => Ok(ty.tensor.as_ref()),
+    }
+}

@@ -1,0 +1,82 @@
+//! ONNX's element types and tensors.
+
+use poptile_graph::{
+    DType, Result, SharedBytes, Tensor, TensorType, ensure, invalid, unsupported,
+};
+
+use crate::proto::TensorProto;
+
+/// ONNX's number for each dtype.
+pub(crate) const DTYPES: &[(i32, DType)] = {
+    use DType::*;
+    &[
+        (1, F32),
+        (2, U8),
+        (3, I8),
+        (4, U16),
+        (5, I16),
+        (6, I32),
+        (7, I64),
+        (9, Bool),
+        (10, F16),
+        (11, F64),
+        (12, U32),
+        (13, U64),
+        (14, C64),
+        (15, C128),
+        (16, BF16),
+    ]
+};
+
+/// The dtype that ONNX gives this number.
+pub(crate) fn dtype(number: i64) -> Result<DType> {
+    if let Some(&(_, dtype)) = DTYPES.iter().find(|&&(known, _)| i64::from(known) == number) {
+        return Ok(dtype);
+    }
+    let kind = match number {
+        8 => "strings",
+        17..=20 | 24 => "8-bit floats",
+        21 | 22 => "4-bit integers",
+        23 => "4-bit floats",
+        25 | 26 => "2-bit integers",
+        27 | 28 => "6-bit floats",
+        _ => return Err(invalid!("there is no element type {number}")),
+    };
+    Err(unsupported!("{kind} are not supported"))
+}
+
+/// The declared type of `proto`, within the compiler's limits.
+pub(super) fn tensor_type(proto: &TensorProto) -> Result<TensorType> {
+    let size = |&size: &i64| usize::try_from(size).map_err(|_| invalid!("a size is {size}"));
+    let shape = proto.dims.iter().map(size).collect::<Result<Vec<_>>>()?;
+    let ty = TensorType::new(dtype(proto.data_type.into())?, shape);
+    ty.check_limits()?;
+    Ok(ty)
+}
+
+/// The value of `proto`. Raw data is shared, unless it is not aligned for its dtype.
+pub(crate) fn tensor(proto: &TensorProto) -> Result<Tensor> {
+    let ty = tensor_type(proto)?;
+    if !proto.raw_data.is_empty() {
+        return Tensor::from_shared(ty, SharedBytes::new(proto.raw_data.clone()));
+    }
+    let width = ty.dtype.part().size();
+    let bytes = match ty.dtype.part() {
+        DType::F32 => low_bytes(&proto.float_data, width, |x| x.to_bits().into()),
+        DType::F64 => low_bytes(&proto.double_data, width, f64::to_bits),
+        DType::I64 => low_bytes(&proto.int64_data, width, |x| x as u64),
+        DType::U32 | DType::U64 => low_bytes(&proto.uint64_data, width, |x| x),
+        DType::Bool => low_bytes(&proto.int32_data, width, |x| (x != 0).into()),
+        // A 16-bit float is there as its bits.
+        _ => low_bytes(&proto.int32_data, width, |x| x as u64),
+    };
+    let count = bytes.len() / ty.dtype.size();
+    ensure!(bytes.len() == ty.bytes(), "a tensor of type {ty} has {count} elements");
+    Tensor::from_shared(ty, SharedBytes::new(bytes))
+}
+
+fn low_bytes<T: Copy>(values: &[T], width: usize, bits: impl Fn(T) -> u64) -> Vec<u8> {
+    let mut bytes = Vec::with_capacity(values.len() * width);
+    values.iter().for_each(|&value| bytes.extend_from_slice(&bits(value).to_le_bytes()[..width]));
+    bytes
+}
