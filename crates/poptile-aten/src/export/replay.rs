@@ -151,17 +151,21 @@ impl<'a> Replay<'a> {
 
     fn define_name(&mut self, name: &'a str, value: Value, recorder: &Recorder) -> Result<()> {
         // The types of results that nothing reads, such as a norm's statistics, vary by device.
-        let meta = self.graph.tensor_values.get(name).filter(|_| !name.contains("_unused_"));
-        if let (Value::Tensor(tensor), Some(meta)) = (&value, meta) {
+        if let (Value::Tensor(tensor), Some(meta)) = (&value, self.graph.tensor_values.get(name)) {
             let ty = recorder.ty(*tensor);
             ensure!(
-                meta.admits(ty),
+                meta.admits(ty) || !self.is_read(name),
                 "Poptile makes `{name}` a {ty}, but the file says {}",
                 meta.example("")?.ty
             );
         }
         self.values.insert(name, value);
         Ok(())
+    }
+
+    fn is_read(&self, name: &str) -> bool {
+        let inputs = self.graph.nodes.iter().flat_map(|node| &node.inputs).map(|input| &input.arg);
+        inputs.chain(&self.graph.outputs).any(|argument| mentions(argument, name))
     }
 
     fn named(&self, name: &str) -> Result<Value> {
@@ -201,6 +205,17 @@ impl<'a> Replay<'a> {
             Argument::Graph { .. } => Err(Error::unsupported("nested graphs are not supported")),
             Argument::Other(_) => Err(unsupported!("an argument's type is not supported")),
         }
+    }
+}
+
+fn mentions(argument: &Argument, name: &str) -> bool {
+    match argument {
+        Argument::Tensor(tensor) => tensor.name == name,
+        Argument::Tensors(tensors) => tensors.iter().any(|tensor| tensor.name == name),
+        Argument::Name(other) => other == name,
+        Argument::Union(inner) => mentions(inner, name),
+        Argument::Unions(items) => items.iter().any(|item| mentions(item, name)),
+        _ => false,
     }
 }
 
