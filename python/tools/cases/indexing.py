@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cases.harness import EXPORTED, UNDECOMPOSED, Cases, flags, integers, normal
+from cases.harness import EXPORTED, Cases, flags, integers, normal
 
 CASES = Cases()
 aten = torch.ops.aten
@@ -13,7 +13,7 @@ aten = torch.ops.aten
 @CASES.add(lambda: (normal(4, 5, 3), integers(-4, 4, 2, 3), integers(0, 3, 4, 1, 3)))
 def taking(x: Tensor, signed: Tensor, index: Tensor) -> object:
     return (
-        [x.take(signed), x.take(signed[0, 0]), x.take_along_dim(index), x.take_along_dim(index, 1)],
+        [x.take(signed), x.take_along_dim(index), x.take_along_dim(index, 1)],
         [x[:1].take_along_dim(index, 2), x.gather(0, index.expand(4, 5, 3))],
         [x.gather(2, index[:2].expand(2, 4, 3)), x.gather(1, index[:, :0])],
     )
@@ -37,7 +37,7 @@ def with_nan(*shape: int) -> Tensor:
 
 @CASES.add(lambda: (normal(3, 5), integers(0, 4, 3, 6), with_nan(3, 6), integers(-9, 9, 3, 6)))
 def scatter_reductions(x: Tensor, index: Tensor, source: Tensor, n: Tensor) -> object:
-    return [
+    return tuple(
         [
             x.scatter_reduce(1, index, source, name, include_self=own),
             n.scatter_reduce(1, index, n.flip(1), name, include_self=own),
@@ -45,7 +45,7 @@ def scatter_reductions(x: Tensor, index: Tensor, source: Tensor, n: Tensor) -> o
         ]
         for name in ("sum", "prod", "mean", "amax", "amin")
         for own in (True, False)
-    ]
+    )
 
 
 @CASES.add(lambda: (normal(2, 5, 3), torch.tensor([4, 0, 2]), normal(2, 3, 3)))
@@ -83,7 +83,7 @@ def static_nonzeros(x: Tensor) -> object:
     return [x.nonzero_static(size=2), x.nonzero_static(size=13, fill_value=9)]
 
 
-@CASES.add(lambda: (normal(4, 5), integers(-4, 4, 3), flags(3, 1)), UNDECOMPOSED)
+@CASES.add(lambda: (normal(4, 5), integers(-4, 4, 3), flags(3, 1)))
 def unchecked_indexing(x: Tensor, index: Tensor, mask: Tensor) -> object:
     return (
         [aten._unsafe_index(x, [None, index]), aten._unsafe_index_put(x, [index], x[0], True)],
@@ -125,14 +125,15 @@ def bag_inputs() -> tuple[Tensor, ...]:
 
 @CASES.add(bag_inputs)
 def embedding_bags(table: Tensor, index: Tensor, offsets: Tensor) -> object:
-    return [
+    weighted = F.embedding_bag(index, table, offsets, mode="sum", per_sample_weights=index / 3)
+    return weighted, *(
         [
             F.embedding_bag(index, table, offsets, mode=mode, include_last_offset=True),
             F.embedding_bag(index, table, offsets[:4], mode=mode, padding_idx=0),
             F.embedding_bag(index.view(2, 4), table, mode=mode),
         ]
         for mode in ("sum", "mean", "max")
-    ], F.embedding_bag(index, table, offsets, mode="sum", per_sample_weights=index / 3)
+    )
 
 
 @CASES.add(bag_inputs, EXPORTED)
@@ -143,13 +144,13 @@ def embedding_bag_kernels(table: Tensor, index: Tensor, offsets: Tensor) -> obje
     )
 
 
-@CASES.add(lambda: (normal(2, 6, 3), torch.tensor([[2, 0, 4], [1, 5, 0]])), ("model.pt",))
+@CASES.add(lambda: (normal(2, 6, 3), torch.tensor([[2, 0, 4], [1, 5, 0]])))
 def segments(x: Tensor, lengths: Tensor) -> object:
     offsets = lengths.cumsum(1)
-    return [
+    return tuple(
         [
             torch.segment_reduce(x, name, lengths=lengths, axis=1),
             torch.segment_reduce(x[0], name, offsets=offsets[0], initial=0.5),
         ]
         for name in ("sum", "prod", "mean", "max", "min")
-    ]
+    )

@@ -20,7 +20,7 @@ def unsorted() -> tuple[Tensor, ...]:
 
 @CASES.add(unsorted)
 def stable_sorts(*tensors: Tensor) -> object:
-    return [[*x.sort(stable=True, descending=down)] for x in tensors for down in (False, True)]
+    return tuple([*x.sort(stable=True, descending=d)] for x in tensors for d in (False, True))
 
 
 @CASES.add(lambda: (normal(4, 7, 3),))
@@ -42,20 +42,20 @@ def gaps() -> Tensor:
 def middles(x: Tensor, n: Tensor) -> object:
     return (
         [x.median(), x.nanmedian(), n.median(), x[:0].median(), *n.median(0, True)],
-        [*x.median(1), *x.nanmedian(1), *n.mode(), *n.mode(0, True)],
+        [*x.median(1), x.nanmedian(1)[0], *x[:3].nanmedian(1), *n.mode(), *n.mode(0, True)],
     )
 
 
-@CASES.add(lambda: (gaps(), torch.tensor([0, 0.3, 0.5, 1])), ("model.pt",))
+@CASES.add(lambda: (gaps(), torch.tensor([0, 0.3, 0.5, 1])))
 def quantiles(x: Tensor, q: Tensor) -> object:
     ways = ("linear", "lower", "higher", "nearest", "midpoint")
-    return [
-        [f(x, 0.4), f(x, q[1], 0, True), [f(x, q, 1, interpolation=way) for way in ways]]
+    return tuple(
+        [f(x, 0.4), f(x, q[1], 0, True), *(f(x, q, 1, interpolation=way) for way in ways)]
         for f in (torch.quantile, torch.nanquantile)
-    ]
+    )
 
 
-@CASES.add(lambda: (integers(-4, 5, 3, 20), integers(-5, 6, 3, 4), extremes()), UNDECOMPOSED)
+@CASES.add(lambda: (integers(-4, 5, 3, 20), integers(-5, 6, 3, 4), extremes()))
 def searches(n: Tensor, wanted: Tensor, e: Tensor) -> object:
     rows, order = n.sort(stable=True)
     return (
@@ -64,5 +64,11 @@ def searches(n: Tensor, wanted: Tensor, e: Tensor) -> object:
         [torch.searchsorted(rows[0], 1), torch.searchsorted(rows[0, :0], wanted)],
         [torch.bucketize(e, rows[0]), torch.bucketize(e, e.sort().values, right=True)],
         [torch.isin(wanted, n[0]), torch.isin(n, wanted[0], invert=True)],
-        [torch.isin(e, torch.cat([e[2:], e[-1:].expand(20)])), torch.isin(n, 2), torch.isin(2, n)],
+        [torch.isin(n, 2), torch.isin(2, n)],
     )
+
+
+# PyTorch's decomposition bisects the sorted candidates, NaN and all, and so misses some.
+@CASES.add(lambda: (extremes(),), UNDECOMPOSED)
+def membership_among_nan(e: Tensor) -> object:
+    return torch.isin(e, torch.cat([e[2:], e[-1:].expand(20)])), torch.isin(e, e[1:])

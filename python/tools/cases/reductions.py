@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from cases.harness import UNDECOMPOSED, Cases, extremes, flags, integers, normal
+from cases.harness import EXPORTED, Cases, extremes, flags, integers, normal
 
 CASES = Cases()
 INF, NAN = float("inf"), float("nan")
@@ -36,12 +36,13 @@ def running_totals(e: Tensor, x: Tensor, n: Tensor, p: Tensor) -> object:
 
 @CASES.add(lambda: (normal(3, 4, 5) + 100,))
 def spreads_with_means(x: Tensor) -> object:
-    return [
+    return tuple(
         [*f(x, False), *f(x, 1, True, True), *f(x, (0, 2), correction=2), *f(x, None, correction=0)]
         for f in (torch.var_mean, torch.std_mean)
-    ]
+    )
 
 
+# torch.export cannot follow these, since they look at their operands' values.
 @CASES.add(lambda: (normal(3, 6), integers(1, 4, 6), normal(6).abs()), ("model.pt",))
 def covariances(x: Tensor, counts: Tensor, weights: Tensor) -> object:
     return (
@@ -59,15 +60,20 @@ def histograms(x: Tensor, e: Tensor) -> object:
 def derivatives(y: Tensor, x: Tensor, n: Tensor) -> object:
     return (
         [*torch.gradient(y), *torch.gradient(n, spacing=0.5, dim=1, edge_order=2)],
-        [*torch.gradient(y, spacing=[2.0, 3.0], dim=(1, 0)), *torch.gradient(y[:2], dim=0)],
+        [*torch.gradient(y[:2], dim=0)],
         [torch.gradient(y, spacing=(x,), dim=1, edge_order=order)[0] for order in (1, 2)],
         n.diff(2, prepend=y[:3]),
     )
 
 
-@CASES.add(lambda: (normal(4, 5), normal(4), integers(-9, 9, 4, 5)), UNDECOMPOSED)
+@CASES.add(lambda: (normal(4, 5),), EXPORTED)
+def derivatives_with_a_step_for_each_axis(y: Tensor) -> object:
+    return torch.gradient(y, spacing=[2.0, 3.0], dim=(1, 0))
+
+
+@CASES.add(lambda: (normal(4, 5), normal(4), integers(-9, 9, 4, 5)))
 def integrals(y: Tensor, x: Tensor, n: Tensor) -> object:
-    return [
+    return tuple(
         [f(y), f(n, dx=0.3, dim=0), f(y, x, dim=0), f(y, n), f(y, n[:1]), f(y[:, :1])]
         for f in (torch.trapezoid, torch.trapz, torch.cumulative_trapezoid)
-    ]
+    )

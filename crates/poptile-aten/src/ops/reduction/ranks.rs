@@ -76,14 +76,12 @@ fn ranked(b: &mut Builder, lines: &Lines, order: ValueId, ranks: ValueId) -> Res
 /// The lower of the two middle elements, or the first NaN if that spreads.
 fn median(b: &mut Builder, lines: &Lines, nan: Nan) -> Result<Vec<ValueId>> {
     let (order, numbers) = (order(b, lines)?, numbers(b, lines)?);
-    let middle = (lines.length as i64 - 1) / 2;
-    let (ranks, is_plain) = if nan == Nan::Spreads {
-        (numbers, b.with(Equal, numbers, lines.length as i64)?)
-    } else {
-        let last = b.with(Sub, numbers, 1)?;
-        (b.with(Div, last, 2)?, b.with(Equal, numbers, 0)?)
-    };
-    let ranks = b.masked(ranks, is_plain, middle)?;
+    let last = b.with(Sub, numbers, 1)?;
+    let mut ranks = b.with(Div, last, 2)?;
+    if nan == Nan::Spreads {
+        let has_nan = b.with(Less, numbers, lines.length as i64)?;
+        ranks = b.select(has_nan, numbers, ranks)?;
+    }
     ranked(b, lines, order, ranks)
 }
 

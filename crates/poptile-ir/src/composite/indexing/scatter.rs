@@ -2,7 +2,7 @@
 
 use poptile_graph::{DType, Result, ValueId, ViewOp, ensure, invalid};
 
-use super::table::{Access, common_batch, in_batch, look_up, reach};
+use super::table::{Access, common_batch, in_batch, look_up, reach, without_repeats};
 use crate::{BinaryOp, Builder, CoreOp, ReduceOp};
 
 pub(super) fn replace_slices(b: &mut Builder, x: &[ValueId], axis: usize) -> Result<ValueId> {
@@ -50,6 +50,7 @@ fn place(
     if access.picked.sizes().contains(&0) {
         return Ok(data);
     }
+    let updates = without_repeats(b, updates)?;
     let (table, updates) = (access.data.join(b, data)?, access.picked.join(b, updates)?);
     let placed = match op {
         None => replace(b, table, indices, updates)?,

@@ -1,8 +1,8 @@
 //! Tensors as the core ops `Lookup` and `Scatter` take them: `[batch, rows, columns]`.
 
-use poptile_graph::{Range, Result, ValueId, ensure};
+use poptile_graph::{Range, Result, ValueId, ViewOp, ensure};
 
-use crate::{Builder, CoreOp};
+use crate::{Builder, CoreOp, Op};
 
 /// The axes of a tensor that make up the batch, the rows and the columns.
 pub(super) struct Grouping {
@@ -75,6 +75,7 @@ impl Access {
     }
 
     /// Each index picks one element along `axis`, of the part of the data that [`reach`] gives.
+    /// Axes along which the indices only repeat are columns, so that one index serves a whole row.
     pub fn elements(
         b: &mut Builder,
         reach: &[Range],
@@ -82,6 +83,7 @@ impl Access {
         axis: usize,
     ) -> Result<Access> {
         let shape = b.shape(indices);
+        let indices = without_repeats(b, indices)?;
         let others = (0..shape.len()).filter(|&other| other != axis);
         let (columns, batch) = others.partition(|&other| b.ty(indices).shape[other] == 1);
         let groups = [batch, vec![axis], columns];
@@ -122,6 +124,17 @@ pub(super) fn common_batch(b: &Builder, x: ValueId, y: ValueId) -> usize {
 
 pub(super) fn in_batch(b: &mut Builder, x: ValueId, batch: usize) -> Result<ValueId> {
     b.broadcast(x, &[&[batch], &b.ty(x).shape[1..]].concat())
+}
+
+/// What `x` is a broadcast of, if it is one, with the rank of `x`.
+pub(super) fn without_repeats(b: &mut Builder, x: ValueId) -> Result<ValueId> {
+    let mut source = x;
+    while let Some(node) = b.producer(source)
+        && matches!(node.op, Op::Core(CoreOp::View(ViewOp::Broadcast(_))))
+    {
+        source = node.operands[0];
+    }
+    with_rank(b, source, b.ty(x).rank())
 }
 
 fn with_rank(b: &mut Builder, x: ValueId, rank: usize) -> Result<ValueId> {
