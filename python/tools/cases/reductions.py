@@ -56,6 +56,15 @@ def histograms(x: Tensor, e: Tensor) -> object:
     return x.histc(7), x.histc(4, -1, 0.5), e.histc(11, -3, 2.5), (x * 0).histc(3), x[:0].histc(2)
 
 
+# torch.export cannot find these results' types.
+@CASES.add(lambda: (normal(5, 10), torch.tensor([-1, 0, 0.5, 2.5]), extremes()), ("model.pt",))
+def histograms_with_edges(x: Tensor, edges: Tensor, e: Tensor) -> object:
+    return (
+        [*x.histogram(6), *x.histogram(3, range=(-1, 2), weight=x.abs(), density=True)],
+        [*e.histogram(edges), *x.histogram(edges, density=True), *x[:0].histogram(2)],
+    )
+
+
 @CASES.add(lambda: (normal(4, 5), normal(5).abs().add(0.5).cumsum(0), integers(-9, 9, 3, 4)))
 def derivatives(y: Tensor, x: Tensor, n: Tensor) -> object:
     return (

@@ -2,7 +2,7 @@
 
 use poptile_graph::{DType, Range, Result, Scalar, TensorType, ValueId, ensure, invalid};
 use poptile_ir::BinaryOp::{Add, And, Div, Equal, Greater, NotEqual, Sub};
-use poptile_ir::composite::Indexing;
+use poptile_ir::composite::{Distance, Indexing};
 use poptile_ir::{Builder, ReduceOp};
 
 use super::positions::{flattened, indices, leading, wrapped};
@@ -93,8 +93,8 @@ fn renorm(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let index = flattened(b, indices(b, a, "indices")?)?;
     let index = wrapped(b, index, b.size(table, 0)?)?;
     let rows = b.op(Indexing::Gather { axis: 0 }, &[table, index])?;
-    let (rows, order) = (b.widen(rows)?, a.get("norm_type")?);
-    let norms = crate::ops::reduction::norms::norm(b, rows, vec![1], true, order)?;
+    let (rows, order) = (b.widen(rows)?, a.real("norm_type")?);
+    let norms = b.op(Distance::ReduceLp { axes: vec![1], keep: true, order }, &[rows])?;
     let (is_over, divisors) = (b.with(Greater, norms, limit)?, b.with(Add, norms, 1e-7)?);
     let factors = b.number_with(Div, limit, divisors)?;
     let shrunk = b.mul(rows, factors)?;

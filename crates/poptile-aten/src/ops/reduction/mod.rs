@@ -2,7 +2,7 @@
 
 pub(super) mod calculus;
 mod extremes;
-pub(super) mod norms;
+mod histograms;
 mod over;
 mod ranks;
 mod searching;
@@ -14,10 +14,10 @@ use super::Family;
 
 pub(super) const FAMILIES: &[Family] = &[
     ("reduction", totals::OPS),
-    ("reduction", norms::OPS),
     ("reduction", extremes::OPS),
     ("statistics", statistics::SPREADS),
     ("statistics", statistics::OPS),
+    ("statistics", histograms::OPS),
     ("statistics", ranks::OPS),
     ("differences and integrals", calculus::OPS),
     ("sorting and searching", sorting::OPS),

@@ -1,10 +1,8 @@
-//! Variances, covariances and histograms.
+//! Variances and covariances.
 
 use poptile_graph::{DType, Range, Result, Scalar, TensorType, ValueId, ensure};
-use poptile_ir::BinaryOp::{
-    Add, And, Equal, GreaterOrEqual, Less, LessOrEqual, Max, Min, Mul, Sub,
-};
-use poptile_ir::composite::{Indexing, Reduction};
+use poptile_ir::BinaryOp::{Less, Max, Min};
+use poptile_ir::composite::Reduction;
 use poptile_ir::{Builder, CoreOp, ReduceOp, UnaryOp};
 
 use super::over::{MEAN, Over};
@@ -51,7 +49,6 @@ pub(super) const OPS: &[Entry] = &[
     )
     .with(RowMajor),
     op("corrcoef(Tensor self)", correlation).with(RowMajor),
-    op("histc(Tensor self, int bins=100, Scalar min=0, Scalar max=0)", histogram).with(RowMajor),
 ];
 
 fn unbiased(a: &Args) -> Result<f64> {
@@ -148,44 +145,4 @@ fn correlation(b: &mut Builder, a: &Args) -> Result<ValueId> {
 fn finish_matrix(b: &mut Builder, a: &Args, matrix: ValueId) -> Result<ValueId> {
     let matrix = b.cast(matrix, floating(b.dtype(a.this()?)))?;
     if b.ty(matrix).elements() == 1 { b.reshape(matrix, &[]) } else { Ok(matrix) }
-}
-
-/// Counts in bins of one width. Elements outside the range go to a spare bin.
-fn histogram(b: &mut Builder, a: &Args) -> Result<ValueId> {
-    let (dtype, bins) = (b.dtype(a.this()?), a.get::<usize>("bins")?);
-    ensure!(dtype.is_float(), "is not defined for {dtype}");
-    ensure!(bins > 0, "there must be a bin");
-    let x = flattened(b, a.this()?)?;
-    let x = b.widen(x)?;
-    let [low, high] = histogram_range(b, a, x)?;
-    let (offsets, width) = (b.sub(x, low)?, b.sub(high, low)?);
-    let scaled = b.with(Mul, offsets, bins as i64)?;
-    let positions = b.div(scaled, width)?;
-    let positions = b.cast(positions, DType::I64)?;
-    let (positions, spare) =
-        (b.with(Min, positions, bins as i64 - 1)?, b.scalar(bins as i64, DType::I64)?);
-    let (above, below) = (b.binary(GreaterOrEqual, x, low)?, b.binary(LessOrEqual, x, high)?);
-    let is_inside = b.binary(And, above, below)?;
-    let positions = b.select(is_inside, positions, spare)?;
-    let (zeros, one) =
-        (b.full(0, &TensorType::new(DType::I64, [bins + 1]))?, b.scalar(1, DType::I64)?);
-    let scatter = Indexing::ReduceIntoSlices { axis: 0, op: ReduceOp::Sum };
-    let counts = b.op(scatter, &[zeros, positions, one])?;
-    let counts = b.slice(counts, 0, Range::dense(0, bins))?;
-    b.cast(counts, dtype)
-}
-
-/// Equal bounds stand for those of the data, widened by 1 if they are equal too. Either must be finite.
-fn histogram_range(b: &mut Builder, a: &Args, x: ValueId) -> Result<[ValueId; 2]> {
-    let (low, high) = (a.get::<f64>("min")?, a.get::<f64>("max")?);
-    ensure!(low <= high && (high - low).is_finite(), "{low} to {high} is not a finite range");
-    if low < high || b.ty(x).elements() == 0 {
-        return Ok([b.scalar(low, b.dtype(x))?, b.scalar(high, b.dtype(x))?]);
-    }
-    let (low, high) = (b.reduce(ReduceOp::Min, x, &[0])?, b.reduce(ReduceOp::Max, x, &[0])?);
-    let width = b.sub(high, low)?;
-    let (is_finite, is_point) = (b.with(Less, width, f64::INFINITY)?, b.with(Equal, width, 0)?);
-    let (is_unbounded, margin) = (b.unary(UnaryOp::Not, is_finite)?, b.cast(is_point, b.dtype(x))?);
-    let margin = unless(b, is_unbounded, margin)?;
-    Ok([b.binary(Sub, low, margin)?, b.binary(Add, high, margin)?])
 }

@@ -6,7 +6,7 @@ use poptile_ir::Builder;
 use poptile_ir::composite::Reduction;
 
 use super::over::{MAX, MEAN, MIN, Over, Reducer, SUM};
-use crate::ops::Aliasing::{AnyLayout, RowMajor};
+use crate::ops::Aliasing::{MaybeSame, RowMajor};
 use crate::ops::indexing::positions::{along, flattened, like_this};
 use crate::ops::promotion::floating;
 use crate::ops::{Args, Entry, op};
@@ -47,7 +47,7 @@ pub(super) const OPS: &[Entry] = &[
     }),
     op("any(Tensor self, int[1]? dim=None, bool keepdim=False)", |b, a| truth(b, a, MAX)),
     op("all(Tensor self, int[1]? dim=None, bool keepdim=False)", |b, a| truth(b, a, MIN)),
-    op("sum_to_size(Tensor self, int[] size)", sum_to_size).with(AnyLayout),
+    op("sum_to_size(Tensor self, int[] size)", sum_to_size).with(MaybeSame),
     op("trace(Tensor self)", |b, a| {
         let (x, shape) = (a.this()?, b.shape(a.this()?));
         ensure!(shape.len() == 2, "{} is not a matrix", b.ty(x));
@@ -73,7 +73,7 @@ pub(super) const OPS: &[Entry] = &[
     .with(RowMajor),
 ];
 
-pub(super) fn in_dtype(b: &mut Builder, a: &Args) -> Result<ValueId> {
+fn in_dtype(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let x = a.this()?;
     b.cast(x, a.get::<Option<DType>>("dtype")?.unwrap_or(b.dtype(x)))
 }
