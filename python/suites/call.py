@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -30,7 +31,7 @@ class Call(nn.Module):
         super().__init__()
         self.target = target
         self._leaves = [None if at in holes else leaf for at, leaf in enumerate(leaves)]
-        self._unflatten = lambda leaves: pytree.tree_unflatten(leaves, spec)
+        self._unflatten = partial(pytree.tree_unflatten, treespec=spec)
         self._holes = holes
 
     def forward(self, *inputs: Tensor) -> Any:

@@ -78,7 +78,7 @@ class Judge:
 def _is_close(ours: Tensor, theirs: Tensor, tolerance: Tolerance) -> Tensor:
     """The test that `torch.testing.assert_close` applies with `equal_nan`."""
     if theirs.dtype is torch.complex32:
-        ours, theirs = ours.cfloat(), theirs.cfloat()
+        ours, theirs = ours.to(torch.complex64), theirs.to(torch.complex64)
     if not (theirs.is_floating_point() or theirs.is_complex()):
         return ours == theirs
     return torch.isclose(ours, theirs, *tolerance, equal_nan=True)

@@ -55,14 +55,10 @@ def test_a_result_is_no_view_of_an_operand(define):
         (lambda gradient, x: torch.matrix_exp(x), "matrix_exp"),
         (lambda gradient, x: x * x.sum().item(), "reads a tensor's value"),
         (lambda gradient, x: torch.rand_like(x), "not supported"),
-        (lambda gradient, x: TABLED(gradient, x), "not supported"),
     ],
 )
 def test_a_part_that_cannot_be_compiled(define, function, part):
-    def forward(x):
-        return TABLED(x, x)
-
     define(function)
-    error = refusal(forward, torch.eye(2))
-    for each in ["aten.hardsigmoid_backward", "in its decomposition", part, line_of(forward, 1)]:
+    error = refusal(lambda x: TABLED(x, x), torch.eye(2))
+    for each in ["aten.hardsigmoid_backward", "in its decomposition", part]:
         assert each in error

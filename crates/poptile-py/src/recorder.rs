@@ -137,7 +137,9 @@ impl Recorder {
     ) -> PyResult<Vec<(Value, String, Vec<usize>)>> {
         let (arguments, location) = (operands(arguments)?, location_within(place, part_of));
         let results = guarded(|| self.0.call_untyped(name, &arguments, &location))?.into_iter();
-        Ok(results.map(|(value, ty)| (Value(value), ty.dtype.to_string(), ty.shape.to_vec())).collect())
+        Ok(results
+            .map(|(value, ty)| (Value(value), ty.dtype.to_string(), ty.shape.to_vec()))
+            .collect())
     }
 
     fn begin_region(&mut self, inputs: Vec<Type>) -> PyResult<Vec<Value>> {

@@ -309,7 +309,10 @@ impl Recording {
         &mut self,
         arguments: &'a [(Option<String>, Operand)],
     ) -> Result<Vec<(Option<&'a str>, Value)>> {
-        arguments.iter().map(|(name, operand)| Ok((name.as_deref(), self.value(operand)?))).collect()
+        arguments
+            .iter()
+            .map(|(name, operand)| Ok((name.as_deref(), self.value(operand)?)))
+            .collect()
     }
 
     fn value(&mut self, operand: &Operand) -> Result<Value> {
