@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use poptile_graph::{Error, Location, Result, Scalar, ensure, invalid, unsupported};
+use poptile_graph::{Error, Location, Result, Scalar, invalid, unsupported};
 
 use super::Export;
 use super::schema::{Argument, Float, Graph, Metadata, Node, OutputSpec, STRIDED, TreeSpec};
@@ -13,12 +13,15 @@ use crate::source::user_line;
 /// Wraps the body of a `with torch.no_grad()` or `torch.enable_grad()`.
 const GRAD_MODE: &str = "torch.ops.higher_order.wrap_with_set_grad_enabled";
 
+/// On inputs without a batch axis, PyTorch records another shape for these than it computes.
+const MISTYPED: [&str; 2] = ["aten.multi_margin_loss", "aten.multilabel_margin_loss"];
+
 impl Export {
     /// Records the program, and gives what it returns.
     pub fn record(&self, recorder: &mut Recorder, inputs: &[Value]) -> Result<Value> {
         let module = &self.program.graph_module;
         let values = self.inputs.iter().map(String::as_str).zip(inputs.iter().cloned()).collect();
-        let mut replay = Replay { graph: &module.graph, values };
+        let mut replay = Replay::new(&module.graph, values);
         for (name, held) in &self.held {
             replay.values.insert(name, recorder.held(held)?);
         }
@@ -82,9 +85,16 @@ impl TreeSpec {
 struct Replay<'a> {
     graph: &'a Graph,
     values: HashMap<&'a str, Value>,
+    /// Results to which the file gives another type than the op's rule, with both types. That
+    /// matters only if they are used: a norm's statistics, for one, vary by device.
+    disputed: HashMap<&'a str, String>,
 }
 
 impl<'a> Replay<'a> {
+    fn new(graph: &'a Graph, values: HashMap<&'a str, Value>) -> Self {
+        Replay { graph, values, disputed: HashMap::new() }
+    }
+
     fn run(&mut self, recorder: &mut Recorder) -> Result<()> {
         for node in &self.graph.nodes {
             let (name, location) = (op_name(&node.target), location(&node.metadata));
@@ -110,6 +120,12 @@ impl<'a> Replay<'a> {
                 }),
             };
             defined.map_err(|error| error.at(&location.within(&name)))?;
+            if let [Argument::Tensor(only)] = &node.outputs[..]
+                && let Some(why) = self.disputed.remove(only.name.as_str())
+                && !MISTYPED.contains(&name.as_str())
+            {
+                return Err(Error::invalid(why).at(&location.within(&name)));
+            }
         }
         Ok(())
     }
@@ -121,7 +137,7 @@ impl<'a> Replay<'a> {
         else {
             return Err(invalid!("a change of grad mode has no body"));
         };
-        let mut body = Replay { graph, values: HashMap::new() };
+        let mut body = Replay::new(graph, HashMap::new());
         for (parameter, operand) in graph.inputs.iter().zip(operands) {
             body.define(parameter, self.value(operand)?, recorder)?;
         }
@@ -150,14 +166,13 @@ impl<'a> Replay<'a> {
     }
 
     fn define_name(&mut self, name: &'a str, value: Value, recorder: &Recorder) -> Result<()> {
-        // The types of results that nothing reads, such as a norm's statistics, vary by device.
-        if let (Value::Tensor(tensor), Some(meta)) = (&value, self.graph.tensor_values.get(name)) {
-            let ty = recorder.ty(*tensor);
-            ensure!(
-                meta.admits(ty) || !self.is_read(name),
-                "Poptile makes `{name}` a {ty}, but the file says {}",
-                meta.example("")?.ty
-            );
+        if let (Value::Tensor(tensor), Some(meta)) = (&value, self.graph.tensor_values.get(name))
+            && let ty = recorder.ty(*tensor)
+            && !meta.admits(ty)
+        {
+            let theirs = meta.example("")?.ty;
+            let why = format!("Poptile makes `{name}` a {ty}, but the file says {theirs}");
+            self.disputed.insert(name, why);
         }
         self.values.insert(name, value);
         Ok(())
@@ -169,6 +184,9 @@ impl<'a> Replay<'a> {
     }
 
     fn named(&self, name: &str) -> Result<Value> {
+        if let Some(why) = self.disputed.get(name) {
+            return Err(Error::invalid(why));
+        }
         self.values.get(name).cloned().ok_or_else(|| invalid!("`{name}` is not defined"))
     }
 
