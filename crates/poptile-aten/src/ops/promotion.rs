@@ -104,7 +104,9 @@ pub(crate) fn can_cast(from: DType, to: DType) -> bool {
 }
 
 fn category(dtype: DType) -> u8 {
-    u8::from(dtype != DType::Bool) + u8::from(dtype.part().is_float()) + u8::from(dtype.is_complex())
+    u8::from(dtype != DType::Bool)
+        + u8::from(dtype.part().is_float())
+        + u8::from(dtype.is_complex())
 }
 
 /// `dtype` if it is a float or complex, or else the default float.

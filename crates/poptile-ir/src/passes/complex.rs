@@ -23,8 +23,10 @@ pub fn split_complex(graph: &Graph) -> Result<Graph> {
         Result::Ok(Operand { value, is_complex: graph.ty(old).dtype.is_complex() })
     };
     for node in graph.nodes() {
-        let operands: Vec<_> = node.operands.iter().map(|&x| get(&held, x)).collect::<Result<_>>()?;
-        let results = rewrite(graph, node, &mut new, &operands).map_err(|e| e.at(&node.origin()))?;
+        let operands: Vec<_> =
+            node.operands.iter().map(|&x| get(&held, x)).collect::<Result<_>>()?;
+        let results =
+            rewrite(graph, node, &mut new, &operands).map_err(|e| e.at(&node.origin()))?;
         for (old, result) in node.results.iter().zip(results) {
             held[old.index()] = Some(result);
         }
@@ -104,9 +106,7 @@ fn rewrite(old: &Graph, node: &Node, new: &mut Graph, operands: &[Operand]) -> R
         Op::Core(op) if has_complex => {
             let parts: Vec<_> = operands.iter().map(|x| x.parts(b)).collect::<Result<_>>()?;
             let result = match op {
-                CoreOp::Elementwise(op) => {
-                    elementwise(b, *op, &parts, old, node)?
-                }
+                CoreOp::Elementwise(op) => elementwise(b, *op, &parts, old, node)?,
                 _ => Held::Parts(linear(b, op, &parts)?.ok_or_else(|| refusal(node))?),
             };
             return Ok(vec![result]);

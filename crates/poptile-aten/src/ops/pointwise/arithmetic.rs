@@ -8,13 +8,17 @@ use poptile_ir::BinaryOp::{
 use poptile_ir::composite::{Activation, Special};
 use poptile_ir::{Builder, UnaryOp};
 
-use crate::ops::promotion::{Operand, check_range, floating, one_step, result_type, unify, widened};
+use crate::ops::promotion::{
+    Operand, check_range, floating, one_step, result_type, unify, widened,
+};
 use crate::ops::{Args, Entry, op};
 
 pub(crate) const OPS: &[Entry] = &[
     op("add(Operand self, Operand other, Scalar alpha=1)", |b, a| scaled(b, a, Add, a.pair()?)),
     op("sub(Operand self, Operand other, Scalar alpha=1)", |b, a| scaled(b, a, Sub, a.pair()?)),
-    op("subtract(Operand self, Operand other, Scalar alpha=1)", |b, a| scaled(b, a, Sub, a.pair()?)),
+    op("subtract(Operand self, Operand other, Scalar alpha=1)", |b, a| {
+        scaled(b, a, Sub, a.pair()?)
+    }),
     op("rsub(Operand self, Operand other, Scalar alpha=1)", |b, a| {
         scaled(b, a, Sub, [a.operand("other")?, a.operand("self")?])
     }),

@@ -2,12 +2,13 @@
 
 use poptile_graph::{DType, Result, ValueId, ensure};
 use poptile_ir::BinaryOp::{
-    self, And, Equal, Greater, GreaterOrEqual, Less, LessOrEqual, Mul, NotEqual, Or, ShiftLeft, ShiftRight, Xor, Add,
+    self, Add, And, Equal, Greater, GreaterOrEqual, Less, LessOrEqual, Mul, NotEqual, Or,
+    ShiftLeft, ShiftRight, Xor,
 };
 use poptile_ir::{Builder, UnaryOp};
 
 use super::arithmetic::exact;
-use super::math::{as_float};
+use super::math::as_float;
 use crate::ops::promotion::{Operand, floating, one_step, result_type};
 use crate::ops::{Aliasing, Args, Entry, op};
 

@@ -27,8 +27,10 @@ pub(crate) const OPS: &[Entry] = &[
         to,
     )
     .with(Convert),
-    op("type_as(Tensor self, Tensor other)", |b, a| convert(b, a.this()?, b.dtype(a.tensor("other")?)))
-        .with(Convert),
+    op("type_as(Tensor self, Tensor other)", |b, a| {
+        convert(b, a.this()?, b.dtype(a.tensor("other")?))
+    })
+    .with(Convert),
     op(
         "_to_copy(Tensor self, *, TensorOptions, bool ~non_blocking, \
          MemoryFormat? memory_format=None)",
