@@ -165,7 +165,10 @@ def identity_loss(x: Tensor, reduction: str) -> Tensor:
     """Marks `x` as a loss, and reduces it by "sum", "mean" or "none"."""
     if reduction not in ("sum", "mean", "none"):
         raise _error(f"identity_loss's reduction must be sum, mean or none, not {reduction!r}")
-    return x.sum() if reduction == "sum" else x.mean() if reduction == "mean" else x
+    loss = x.sum() if reduction == "sum" else x.mean() if reduction == "mean" else x
+    if (tracer := active()) is not None and tracer.is_training:
+        tracer.call("poptile.objective", [loss], {}, [])
+    return loss
 
 
 class CPU:

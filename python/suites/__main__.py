@@ -34,7 +34,7 @@ def _arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("suites", nargs="*", metavar="SUITE", help=f"{', '.join(_SUITES)}; by default all")
     add("--only", type=re.compile, metavar="REGEX", help="the cases with a match in their name")
-    add("--variant", "--dtype", action="append", help="a row of a table, such as f32 or train")
+    add("--variant", "--dtype", action="append", help="a row of a table, such as f32 or grad")
     add("--sample", type=_positive, metavar="N", help="at most N samples of each case")
     add("--every", type=_positive, default=1, metavar="N", help="only every Nth case")
     add("--jobs", type=_positive, default=1, metavar="N", help="how many processes to use")
@@ -73,13 +73,15 @@ def main() -> int:
     is_listed = arguments.check or arguments.accept
     found = {}
     for result in workers.run_all(cases, arguments.jobs, arguments.sample, arguments.verbose):
+        if result.outcome is Outcome.UNRUNNABLE and known[result.key].is_optional:
+            continue
         found[result.key] = result
         is_news = result.outcome is Outcome.WRONG or not (
             is_listed or result.outcome is Outcome.PASS
         )
         if is_news or arguments.verbose:
             print(report.describe(result, arguments.verbose), flush=True)
-    results = [found[case.key] for case in cases]
+    results = [found[case.key] for case in cases if case.key in found]
     print(report.tables(results))
 
     stale = []

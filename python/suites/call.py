@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -45,14 +46,26 @@ class Call(nn.Module):
         return Observed(result, inputs, dict([*self.named_parameters(), *self.named_buffers()]))
 
 
-def instantiate(sample: Sample, in_f64: bool = False) -> tuple[Call, list[Tensor]]:
-    """A module and its inputs. Both are copies, with the sample's strides and aliases."""
+def _flattened(sample: Sample) -> tuple[list[Any], Any, list[int]]:
+    """The arguments' leaves and structure, and the positions of the leaves that are inputs."""
     leaves, spec = pytree.tree_flatten((tuple(sample.args), dict(sample.kwargs)))
     fixed = {id(tensor) for tensor in sample.fixed}
     holes = [at for at, x in enumerate(leaves) if isinstance(x, Tensor) and id(x) not in fixed]
+    return leaves, spec, holes
+
+
+def inputs_of(sample: Sample) -> list[Tensor]:
+    """The sample's own tensors, of which `instantiate` gives copies."""
+    leaves, _, holes = _flattened(sample)
+    return [leaves[at] for at in holes]
+
+
+def instantiate(sample: Sample, in_f64: bool = False) -> tuple[Call, list[Tensor]]:
+    """A module and its inputs. Both are copies, with the sample's strides and aliases."""
+    leaves, spec, holes = _flattened(sample)
     memo: dict[int, Any] = {}
     inputs = [
-        copy.deepcopy(x.detach(), memo) if x.layout is torch.strided else x.clone()
+        copy.deepcopy(x.detach(), memo) if x.layout is torch.strided else x.detach().clone()
         for x in (leaves[at] for at in holes)
     ]
     target = sample.target
@@ -68,13 +81,19 @@ def instantiate(sample: Sample, in_f64: bool = False) -> tuple[Call, list[Tensor
 def run_eagerly(sample: Sample, in_f64: bool = False) -> Observed:
     """What PyTorch does."""
     call, inputs = instantiate(sample, in_f64)
+    with as_reference(in_f64), torch.no_grad():
+        return call.observed(call(*inputs), inputs)
+
+
+@contextmanager
+def as_reference(in_f64: bool) -> Iterator[None]:
+    """The settings under which PyTorch's result is the one to match."""
     default, has_fast_path = torch.get_default_dtype(), torch.backends.mha.get_fastpath_enabled()
     torch.set_default_dtype(torch.float64 if in_f64 else default)
     # The Transformer layers' fast path writes zeros at padded positions, unlike their definition.
     torch.backends.mha.set_fastpath_enabled(False)
     try:
-        with torch.no_grad():
-            return call.observed(call(*inputs), inputs)
+        yield
     finally:
         torch.set_default_dtype(default)
         torch.backends.mha.set_fastpath_enabled(has_fast_path)

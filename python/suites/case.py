@@ -99,6 +99,9 @@ class Case:
     declared_tolerance: Tolerance | None = None
     """The last resort: what PyTorch's own tests grant this op in f32 on the CPU."""
 
+    is_optional: bool = False
+    """Whether it is left out of the table if PyTorch can run none of its samples."""
+
 
 @dataclass
 class Result:

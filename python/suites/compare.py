@@ -26,7 +26,7 @@ class Judge:
 
     def __init__(self, case: Case, sample: Sample) -> None:
         self._case, self._sample = case, sample
-        self.expected = run_eagerly(sample)
+        self.expected = self._reference(in_f64=False)
         self.allowances: set[str] = set()
 
     def check(self, observed: Observed) -> None:
@@ -37,6 +37,17 @@ class Judge:
             if isinstance(expected, Tensor):
                 self._check_elements(path, ours[path], expected)
 
+    def _reference(self, in_f64: bool) -> Observed:
+        return run_eagerly(self._sample, in_f64)
+
+    def _tolerance(self, theirs: Tensor) -> Tolerance:
+        return self._case.tolerance or Tolerance(*default_tolerances(theirs))
+
+    def _last_resort(self, theirs: Tensor) -> tuple[str, Tolerance] | None:
+        """A wider tolerance, and the name under which its use is counted."""
+        declared = self._case.declared_tolerance
+        return (BY_DECLARED, declared) if declared and theirs.dtype is torch.float32 else None
+
     def _canonical(self, observed: Observed) -> dict[str, Any]:
         if self._sample.canonical is not None:
             observed = observed._replace(result=self._sample.canonical(observed.result))
@@ -45,13 +56,12 @@ class Judge:
     @cached_property
     def _in_f64(self) -> dict[str, Any]:
         try:
-            return self._canonical(run_eagerly(self._sample, in_f64=True))
+            return self._canonical(self._reference(in_f64=True))
         except Exception:
             return {}
 
     def _check_elements(self, path: str, ours: Tensor, theirs: Tensor) -> None:
-        case = self._case
-        tolerance = case.tolerance or Tolerance(*default_tolerances(theirs))
+        case, tolerance = self._case, self._tolerance(theirs)
         is_right = _is_close(ours, theirs, tolerance)
         if is_right.all():
             return
@@ -62,10 +72,11 @@ class Judge:
             if is_right.all():
                 self.allowances.add(BY_F64)
                 return
-        if case.declared_tolerance is not None and theirs.dtype is torch.float32:
-            is_right |= _is_close(ours, theirs, case.declared_tolerance)
+        if (last_resort := self._last_resort(theirs)) is not None:
+            allowance, wider = last_resort
+            is_right |= _is_close(ours, theirs, wider)
             if is_right.all():
-                self.allowances.add(BY_DECLARED)
+                self.allowances.add(allowance)
                 return
         wrong = (~is_right).nonzero()
         at = tuple(wrong[0].tolist())

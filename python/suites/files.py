@@ -14,6 +14,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
+from functools import partial
 from pathlib import Path
 
 import numpy
@@ -31,7 +32,7 @@ _COMMAND = [sys.executable, "-Sc", "import _poptile_command as c, sys; sys.exit(
 
 
 def cases() -> Iterator[Case]:
-    originals = list(nn_tests.cases())
+    originals = [case for case in nn_tests.cases() if case.key.variant == "f32"]
     for variant in ("pt2", "core", "pt"):
         for case in originals:
             key = case.key._replace(suite="files", variant=variant)
@@ -46,7 +47,7 @@ def _check(case: Case, sample: Sample) -> Verdict:
                 arguments = _save(sample, case.key.variant, folder)
         except Exception as error:
             return Verdict(Outcome.UNRUNNABLE, f"PyTorch cannot save it: {first_line(error)}")
-        verdict = both_ways(case, sample, lambda *way: _run(arguments, folder, *way))
+        verdict = both_ways(partial(Judge, case, sample), partial(_run, arguments, folder))
         if verdict.outcome is Outcome.WRONG and (
             fault := _fault_of_file(case, sample, arguments[0])
         ):

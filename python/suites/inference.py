@@ -5,8 +5,10 @@ from __future__ import annotations
 import re
 import traceback
 from collections.abc import Callable
+from functools import partial
 
 import poptile
+from torch import Tensor
 
 from suites.call import Observed, instantiate
 from suites.case import Case, Outcome, Sample, Verdict
@@ -22,28 +24,36 @@ def check(case: Case, sample: Sample) -> Verdict:
 
     def run(judge: Judge, is_finest: bool) -> Observed:
         call, inputs = instantiate(sample)
-        options = poptile.Options().showCompilationProgressBar(False)
-        model = poptile.inferenceModel(call, options.finestSplit(is_finest).strictMode(is_finest))
-        try:
-            result = model(*inputs)
-        except poptile.Error as error:
-            # The samples are valid, so a failure while running is a fault.
-            if not error.type.startswith("poptorch_"):
-                raise
-            op = re.match(r"aten\.\w+", error.location)
-            raise Refusal(f"{op[0]}: {error.message}" if op else error.message) from None
+        model = poptile.inferenceModel(call, options(is_finest))
+        result = call_or_refuse(model, inputs)
         model.copyWeightsToHost()
         decomposed.update(model._programs[0].decomposed)
         return call.observed(result, inputs)
 
-    verdict = both_ways(case, sample, run)
+    verdict = both_ways(partial(Judge, case, sample), run)
     return Verdict(verdict.outcome, verdict.reason, verdict.allowances, frozenset(decomposed))
 
 
-def both_ways(case: Case, sample: Sample, run: Callable[[Judge, bool], Observed]) -> Verdict:
+def options(is_finest: bool) -> poptile.Options:
+    quiet = poptile.Options().showCompilationProgressBar(False)
+    return quiet.finestSplit(is_finest).strictMode(is_finest)
+
+
+def call_or_refuse(model: poptile.PoplarExecutor, inputs: list[Tensor]) -> object:
+    try:
+        return model(*inputs)
+    except poptile.Error as error:
+        # The samples are valid, so a failure while running is a fault.
+        if not error.type.startswith("poptorch_"):
+            raise
+        op = re.match(r"aten\.\w+", error.location)
+        raise Refusal(f"{op[0]}: {error.message}" if op else error.message) from None
+
+
+def both_ways(make_judge: Callable[[], Judge], run: Callable[[Judge, bool], Observed]) -> Verdict:
     """Judges `run` as a user would call it, and then in strict mode with the finest split."""
     try:
-        judge = Judge(case, sample)
+        judge = make_judge()
     except Exception as error:
         return Verdict(Outcome.UNRUNNABLE, f"PyTorch fails: {first_line(error)}")
     for is_finest in (False, True):

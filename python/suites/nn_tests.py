@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from suites import inference
+from suites import gradients, inference
 from suites.case import Case, Key, Sample, Tolerance, seed
 
 # Its sums have 175,616 terms.
@@ -29,9 +29,10 @@ def cases() -> Iterator[Case]:
         )
         key = Key("nn", "f32", name)
         yield Case(key, partial(_samples, test), inference.check, _TOLERANCES.get(name))
+        yield gradients.case("nn", name, partial(_samples, test, requires_grad=True))
 
 
-def _samples(test: dict[str, Any]) -> Iterator[Sample]:
+def _samples(test: dict[str, Any], requires_grad: bool = False) -> Iterator[Sample]:
     constructor = test.get("constructor") or getattr(torch.nn, test["module_name"])
     module = constructor(*test.get("constructor_args", ())).float().eval()
     if "input_fn" in test:
@@ -39,7 +40,10 @@ def _samples(test: dict[str, Any]) -> Iterator[Sample]:
         inputs = [given] if isinstance(given, Tensor) else list(given)
     else:
         inputs = [test["input"] if "input" in test else test["input_size"]]
-    yield Sample(module, [_tensor(each) for each in [*inputs, *test.get("extra_args", ())]])
+    tensors = [_tensor(each) for each in [*inputs, *test.get("extra_args", ())]]
+    for tensor in tensors:
+        tensor.requires_grad_(requires_grad and tensor.is_floating_point())
+    yield Sample(module, tensors)
 
 
 def _tensor(given: Tensor | tuple[int, ...]) -> Tensor:

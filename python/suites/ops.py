@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from suites import inference, unspecified
+from suites import gradients, inference, unspecified
 from suites.case import Case, Key, Sample, Tolerance
 
 DTYPES = {"f32": torch.float32, "i64": torch.int64, "bool": torch.bool}
@@ -29,11 +29,14 @@ def cases() -> Iterator[Case]:
                     may_use_f64=True,
                     declared_tolerance=_declared_tolerance(op),
                 )
+    for op in entries:
+        if op.supports_autograd and torch.float32 in op.supported_backward_dtypes("cpu"):
+            yield gradients.case("ops", op.full_name, partial(_samples, op, torch.float32, True))
 
 
-def _samples(op: Any, dtype: torch.dtype) -> Iterator[Sample]:
+def _samples(op: Any, dtype: torch.dtype, requires_grad: bool = False) -> Iterator[Sample]:
     # `sample_inputs` gives the same, but searches the stack for a unit test on each call.
-    for each in op.sample_inputs_func(op, "cpu", dtype, False):
+    for each in op.sample_inputs_func(op, "cpu", dtype, requires_grad):
         args = [each.input, *each.args]
         fixed = [x for x in args[1:2] if isinstance(x, Tensor) and op.name == "tensor_split"]
         canonical = unspecified.canonical_form(op.name, args, each.kwargs)

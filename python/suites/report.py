@@ -62,4 +62,4 @@ def _counts(results: Sequence[Result]) -> list[int]:
 
 def _row(title: str, cells: Sequence[object]) -> str:
     widths = (len(column) + 2 for column in _COLUMNS)
-    return f"{title:10}" + "".join(f"{c:>{w}}" for c, w in zip(cells, widths, strict=True))
+    return f"{title:12}" + "".join(f"{c:>{w}}" for c, w in zip(cells, widths, strict=True))

@@ -32,6 +32,8 @@ class InputSpec:
     dtype: torch.dtype
     shape: tuple[int, ...]
     is_strided: bool
+    requires_grad: bool = False
+    """Whether its gradient is anchored."""
 
 
 @dataclass(frozen=True)
@@ -56,22 +58,28 @@ class Capture:
 
 
 def capture(
-    module: nn.Module, call: Callable[[Sequence[Tensor]], object], inputs: Sequence[InputSpec]
+    module: nn.Module,
+    call: Callable[[Sequence[Tensor]], object],
+    inputs: Sequence[InputSpec],
+    training: bool = False,
 ) -> Capture:
     """Records `call`, which takes one stand-in for each input and calls `module` with them.
 
     The module is left as it was, whether or not this succeeds.
     """
     # If the caller is itself under `torch.compile`, Dynamo must not trace the tracer.
-    captured: Capture = torch.compiler.disable(_capture)(module, call, inputs)
+    captured: Capture = torch.compiler.disable(_capture)(module, call, inputs, training)
     return captured
 
 
 def _capture(
-    module: nn.Module, call: Callable[[Sequence[Tensor]], object], inputs: Sequence[InputSpec]
+    module: nn.Module,
+    call: Callable[[Sequence[Tensor]], object],
+    inputs: Sequence[InputSpec],
+    training: bool,
 ) -> Capture:
     with _LOCK, Snapshot(module):
-        tracer = Tracer(module)
+        tracer = Tracer(module, training)
         arguments = [tracer.input(s.name, s.dtype, s.shape, s.is_strided) for s in inputs]
         tracer.held.install(tracer.held.stand_in)
         with intercepting(tracer):

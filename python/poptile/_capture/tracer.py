@@ -56,7 +56,8 @@ class Tracer:
     A stand-in keeps its first value for good: the compiler follows writes and aliases itself.
     """
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, is_training: bool) -> None:
+        self.is_training = is_training
         self.recorder = _native.Recorder()
         self.stand_ins = StandIns()
         self.held = HeldTensors(module, self.stand_ins)
