@@ -39,7 +39,7 @@ class FusedTransformer(nn.Module):
     def forward(self, x: Tensor, padding: Tensor) -> object:
         future = torch.arange(5).unsqueeze(1) < torch.arange(5)
         return (
-            [self.attention(x, x, x), self.attention(x, x, x, need_weights=False)[0]],
+            (self.attention(x, x, x), self.attention(x, x, x, need_weights=False)[0]),
             self.attention(x, x, x, padding, average_attn_weights=False),
             [self.post_norm(x), self.post_norm(x, future), self.pre_norm(x, future, padding)],
             self.pre_norm(x, src_key_padding_mask=padding),

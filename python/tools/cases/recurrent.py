@@ -19,8 +19,8 @@ class RecurrentLayers(nn.Module):
 
     def forward(self, x: Tensor, state: Tensor) -> object:
         return (
-            [self.tanh(x, state), self.relu(x), self.relu(x[0]), self.gru(x, state)],
-            [self.lstm(x, (state, state * 2)), self.projected(x), self.projected(x[:, :1])],
+            (self.tanh(x, state), self.relu(x), self.relu(x[0]), self.gru(x, state)),
+            (self.lstm(x, (state, state * 2)), self.projected(x), self.projected(x[:, :1])),
         )
 
 
@@ -34,5 +34,5 @@ class RecurrentCells(nn.Module):
     def forward(self, x: Tensor, state: Tensor) -> object:
         return (
             [self.tanh(x, state), self.relu(x), self.gru(x, state), self.gru(x[0])],
-            [self.lstm(x, (state, -state)), self.lstm(x[0])],
+            (self.lstm(x, (state, -state)), self.lstm(x[0])),
         )
