@@ -81,11 +81,10 @@ def ctc_with_lists(x: Tensor, rows: Tensor, joined: Tensor, *_: Tensor) -> objec
     return (
         aten.ctc_loss(x, rows, steps, lengths, 0, 0),
         aten.ctc_loss(x, joined, steps, lengths, 0, 2, True),
-        aten._ctc_loss(x, joined, steps, lengths, 0, True)[0],
     )
 
 
-# `torch.export` cannot take lengths from tensors.
+# `torch.export` takes neither lengths in tensors nor `_ctc_loss`.
 @CASES.add(ctc_inputs, ("model.pt",))
 def ctc_with_tensors(
     x: Tensor, rows: Tensor, joined: Tensor, steps: Tensor, lengths: Tensor
@@ -96,4 +95,5 @@ def ctc_with_tensors(
         F.ctc_loss(x[:, 0], rows[0], steps[0], lengths[0], reduction="none"),
         F.ctc_loss(x[:1], rows, steps.clamp(max=1), lengths, reduction="none"),
         aten._ctc_loss(x, rows, steps, lengths)[0],
+        aten._ctc_loss(x, joined, [6, 3, 4, 5], [3, 3, 0, 2], 0, True)[0],
     )
