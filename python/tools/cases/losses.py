@@ -75,25 +75,15 @@ def ctc_inputs() -> tuple[Tensor, ...]:
     return normal(6, 4, 4).log_softmax(2), targets, torch.tensor([1, 1, 2, 3, 2, 2, 2, 3]), *lengths
 
 
-@CASES.add(ctc_inputs, UNDECOMPOSED)
-def ctc_with_lists(x: Tensor, rows: Tensor, joined: Tensor, *_: Tensor) -> object:
-    steps, lengths = [6, 3, 4, 5], [3, 3, 0, 2]
-    return (
-        aten.ctc_loss(x, rows, steps, lengths, 0, 0),
-        aten.ctc_loss(x, joined, steps, lengths, 0, 2, True),
-    )
-
-
-# `torch.export` takes neither lengths in tensors nor `_ctc_loss`.
+# `torch.export` cannot export CTC.
 @CASES.add(ctc_inputs, ("model.pt",))
-def ctc_with_tensors(
-    x: Tensor, rows: Tensor, joined: Tensor, steps: Tensor, lengths: Tensor
-) -> object:
+def ctc(x: Tensor, rows: Tensor, joined: Tensor, steps: Tensor, lengths: Tensor) -> object:
+    listed = [6, 3, 4, 5], [3, 3, 0, 2]
     return (
         F.ctc_loss(x, rows, steps, lengths, zero_infinity=True),
         F.ctc_loss(x, joined - 1, steps, lengths, blank=3, reduction="none"),
         F.ctc_loss(x[:, 0], rows[0], steps[0], lengths[0], reduction="none"),
         F.ctc_loss(x[:1], rows, steps.clamp(max=1), lengths, reduction="none"),
-        aten._ctc_loss(x, rows, steps, lengths)[0],
-        aten._ctc_loss(x, joined, [6, 3, 4, 5], [3, 3, 0, 2], 0, True)[0],
+        [aten.ctc_loss(x, rows, *listed, 0, 0), aten.ctc_loss(x, joined, *listed, 0, 2, True)],
+        [aten._ctc_loss(x, rows, steps, lengths)[0], aten._ctc_loss(x, joined, *listed, 0, True)[0]],
     )

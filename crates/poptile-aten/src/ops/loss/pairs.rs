@@ -5,12 +5,11 @@ use poptile_ir::Builder;
 use poptile_ir::composite::Loss;
 
 use super::{floats, promoted, reduction};
+use crate::ops::pointwise::math::absolute;
 use crate::ops::{Args, Entry, op};
 
 pub(crate) const OPS: &[Entry] = &[
-    op("l1_loss(Tensor self, Tensor target, int reduction=1)", |b, a| {
-        compare(b, a, Loss::L1Loss { reduction: reduction(a)? })
-    }),
+    op("l1_loss(Tensor self, Tensor target, int reduction=1)", l1),
     op("mse_loss(Tensor self, Tensor target, int reduction=1)", |b, a| {
         compare(b, a, Loss::MseLoss { reduction: reduction(a)? })
     }),
@@ -92,6 +91,17 @@ pub(crate) const OPS: &[Entry] = &[
 fn compare(b: &mut Builder, a: &Args, loss: Loss) -> Result<ValueId> {
     let operands = promoted(b, a, &["self", "target"])?;
     b.op(loss, &operands)
+}
+
+/// Complex numbers compare by the modulus of their difference.
+fn l1(b: &mut Builder, a: &Args) -> Result<ValueId> {
+    let mut x = promoted(b, a, &["self", "target"])?;
+    if b.dtype(x[0]).is_complex() {
+        let difference = b.sub(x[0], x[1])?;
+        let modulus = absolute(b, difference)?;
+        x = vec![modulus, b.scalar(0, b.dtype(modulus))?];
+    }
+    b.op(Loss::L1Loss { reduction: reduction(a)? }, &x)
 }
 
 fn of_one_rank(b: &mut Builder, a: &Args, names: &[&str]) -> Result<Vec<ValueId>> {
