@@ -18,7 +18,11 @@ def norms(x: Tensor, gain: Tensor) -> object:
         [linalg.vector_norm(gain * 1e30, dim=1), linalg.vector_norm(x[:0], dtype=torch.float64)],
         [aten.norm(x), aten.norm(x, 1, [1], True), aten.frobenius_norm(x, [0, 2])],
         [linalg.norm(x), linalg.norm(x, 3, 1), linalg.norm(x[0], 1), linalg.norm(x[0], "fro")],
-        [linalg.matrix_norm(x), linalg.matrix_norm(x, -1), linalg.matrix_norm(x, INF, (2, 0), True)],
+        [
+            linalg.matrix_norm(x),
+            linalg.matrix_norm(x, -1),
+            linalg.matrix_norm(x, INF, (2, 0), True),
+        ],
         [x.renorm(2, 1, 2.5), F.normalize(x.relu(), dim=0), torch.norm_except_dim(x, 1, 1)],
         (torch._weight_norm(x, gain), aten._weight_norm_interface(x, gain)),
     )

@@ -61,7 +61,7 @@ def label_rows() -> Tensor:
 @CASES.add(lambda: (normal(3, 4), integers(0, 4, 3), label_rows(), normal(4).abs()), UNDECOMPOSED)
 def class_margin_losses(x: Tensor, target: Tensor, labels: Tensor, weight: Tensor) -> object:
     return (
-        [F.multi_margin_loss(x, target), F.multi_margin_loss(x[0], target[0], reduction="none")],
+        [F.multi_margin_loss(x, target), F.multi_margin_loss(x[0], target[0], reduction="sum")],
         F.multi_margin_loss(x, target, 2, 0.5, weight, reduction="none"),
         F.multilabel_margin_loss(x, labels, reduction="none"),
         aten.multilabel_margin_loss_forward(x[0], labels[0], 1)[0],
@@ -85,5 +85,8 @@ def ctc(x: Tensor, rows: Tensor, joined: Tensor, steps: Tensor, lengths: Tensor)
         F.ctc_loss(x[:, 0], rows[0], steps[0], lengths[0], reduction="none"),
         F.ctc_loss(x[:1], rows, steps.clamp(max=1), lengths, reduction="none"),
         [aten.ctc_loss(x, rows, *listed, 0, 0), aten.ctc_loss(x, joined, *listed, 0, 2, True)],
-        [aten._ctc_loss(x, rows, steps, lengths)[0], aten._ctc_loss(x, joined, *listed, 0, True)[0]],
+        [
+            aten._ctc_loss(x, rows, steps, lengths)[0],
+            aten._ctc_loss(x, joined, *listed, 0, True)[0],
+        ],
     )

@@ -89,7 +89,8 @@ impl Attention {
 
     /// The results of `AttentionWeights`, before they are rounded.
     fn weights(&self, b: &mut Builder) -> Result<[ValueId; 2]> {
-        let operands: Vec<_> = [b.widen(self.query)?, self.key].into_iter().chain(self.mask).collect();
+        let operands: Vec<_> =
+            [b.widen(self.query)?, self.key].into_iter().chain(self.mask).collect();
         b.op_with_results(Product::AttentionWeights { scale: self.scale }, &operands)
     }
 }

@@ -82,7 +82,8 @@ fn tensordot(
     let label = |axis| right.iter().position(|&at| at == axis).map_or(rank + axis, |at| left[at]);
     let (first, second): (Vec<_>, Vec<_>) =
         ((0..rank).collect(), (0..b.ty(y).rank()).map(label).collect());
-    let output: Vec<_> = first.iter().chain(&second).filter(|l| !left.contains(l)).copied().collect();
+    let output: Vec<_> =
+        first.iter().chain(&second).filter(|l| !left.contains(l)).copied().collect();
     contract(b, &[(x, first), (y, second)], &output)
 }
 

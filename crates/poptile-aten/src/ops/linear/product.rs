@@ -170,7 +170,8 @@ fn chain(b: &mut Builder, x: &[ValueId]) -> Result<ValueId> {
     // For the matrices `i..=j`: the least cost, and the last matrix of the left factor.
     let mut best = vec![vec![(0.0, 0); n]; n];
     for (i, j) in (1..n).flat_map(|span| (span..n).map(move |j| (j - span, j))) {
-        let cost = |k: usize| best[i][k].0 + best[k + 1][j].0 + sizes[i] * sizes[k + 1] * sizes[j + 1];
+        let cost =
+            |k: usize| best[i][k].0 + best[k + 1][j].0 + sizes[i] * sizes[k + 1] * sizes[j + 1];
         let split = (i..j).min_by(|&k, &l| f64::total_cmp(&cost(k), &cost(l))).unwrap_or(i);
         best[i][j] = (cost(split), split);
     }

@@ -124,7 +124,8 @@ fn multi_margin(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let target = if is_single { unsqueeze(b, target, 0)? } else { target };
     let operands: Vec<_> = [x, target].into_iter().chain(a.optional("weight")?).collect();
     let (margin, reduction) = (a.real("margin")?, reduction(a)?);
-    let loss = b.op(Loss::MultiMarginLoss { margin, squared: power == 2.0, reduction }, &operands)?;
+    let loss =
+        b.op(Loss::MultiMarginLoss { margin, squared: power == 2.0, reduction }, &operands)?;
     unbatched(b, loss, is_single)
 }
 
@@ -150,7 +151,8 @@ impl Lengths {
             let lengths: Vec<i64> = a.get(name)?;
             Ok((b.constant(Tensor::new(&[lengths.len()], &lengths)?)?, longest))
         };
-        let ((inputs, most), (targets, longest)) = (vector("input_lengths")?, vector("target_lengths")?);
+        let ((inputs, most), (targets, longest)) =
+            (vector("input_lengths")?, vector("target_lengths")?);
         ensure!(most <= steps, "an input length is {most}, but there are {steps} steps");
         Ok(Lengths { inputs, targets, longest })
     }
@@ -161,7 +163,11 @@ impl Lengths {
             let lengths = a.tensor(name)?;
             b.reshape(lengths, &[b.ty(lengths).elements()])
         };
-        Ok(Lengths { inputs: vector("input_lengths")?, targets: vector("target_lengths")?, longest })
+        Ok(Lengths {
+            inputs: vector("input_lengths")?,
+            targets: vector("target_lengths")?,
+            longest,
+        })
     }
 
     fn loss(

@@ -167,7 +167,8 @@ fn renorm(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let axis = a.axis("dim", b.ty(x).rank())?;
     widened(b, [Operand::Tensor(x)], b.dtype(x), |b, [x]| {
         let norms = norms_across(b, x, axis, order)?;
-        let (is_over, divisor) = (b.with(Greater, norms, most)?, b.with(Add, norms, RENORM_EPSILON)?);
+        let (is_over, divisor) =
+            (b.with(Greater, norms, most)?, b.with(Add, norms, RENORM_EPSILON)?);
         let (shrink, one) = (b.number_with(Div, most, divisor)?, b.scalar(1, b.dtype(x))?);
         let factor = b.select(is_over, shrink, one)?;
         b.mul(x, factor)

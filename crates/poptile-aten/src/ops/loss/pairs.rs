@@ -20,7 +20,11 @@ pub(crate) const OPS: &[Entry] = &[
         compare(b, a, Loss::HuberLoss { delta: a.real("delta")?, reduction: reduction(a)? })
     }),
     op("kl_div(Tensor self, Tensor target, int reduction=1, *, bool log_target=False)", |b, a| {
-        compare(b, a, Loss::KlDivLoss { log_target: a.get("log_target")?, reduction: reduction(a)? })
+        compare(
+            b,
+            a,
+            Loss::KlDivLoss { log_target: a.get("log_target")?, reduction: reduction(a)? },
+        )
     }),
     op("soft_margin_loss(Tensor self, Tensor target, int reduction=1)", |b, a| {
         let x = a.this()?;

@@ -6,7 +6,9 @@
 use poptile_graph::{DType, Range, Result, Scalar, ValueId, ensure, invalid};
 
 use super::LossReduction;
-use crate::BinaryOp::{Add, Div, Equal, Greater, GreaterOrEqual, Less, Max, Min, Mul, Or, Rem, Sub};
+use crate::BinaryOp::{
+    Add, Div, Equal, Greater, GreaterOrEqual, Less, Max, Min, Mul, Or, Rem, Sub,
+};
 use crate::UnaryOp::{Exp, Log, Neg};
 use crate::composite::{Activation, Indexing};
 use crate::{Builder, CoreOp, LoopInputs, LoopOutputs, Pads, ReduceOp};

@@ -5,9 +5,10 @@ use std::f64::consts::TAU;
 use poptile_graph::{Result, Scalar, ValueId, ensure};
 
 use super::{LossReduction, weighted};
-use crate::BinaryOp::{Add, Equal, Less, LessOrEqual, Max, Min, Mul, Sub};
+use crate::BinaryOp::{Add, Equal, Less, LessOrEqual, Max, Mul, Sub};
 use crate::Builder;
 use crate::UnaryOp::{Abs, Exp, Log, Log1p, Neg};
+use crate::composite::Activation;
 
 /// The least logarithm of a probability that `BceLoss` uses.
 const LEAST_LOG: f64 = -100.0;
@@ -73,27 +74,13 @@ pub(super) fn bce(b: &mut Builder, x: &[ValueId], reduction: LossReduction) -> R
     reduction.apply(b, terms)
 }
 
-/// `min(x, 0) - log(1 + e^-|x|)`
-fn log_sigmoid(b: &mut Builder, x: ValueId) -> Result<ValueId> {
-    let magnitude = b.unary(Abs, x)?;
-    let (line, bend) = (b.with(Min, x, 0)?, log1p_decay(b, magnitude)?);
-    b.sub(line, bend)
-}
-
-/// `log(1 + e^-x)`
-fn log1p_decay(b: &mut Builder, x: ValueId) -> Result<ValueId> {
-    let negated = b.unary(Neg, x)?;
-    let decay = b.unary(Exp, negated)?;
-    b.unary(Log1p, decay)
-}
-
 /// `(1 - target) · x - (1 + (positive_weight - 1) · target) · log sigmoid(x)`
 pub(super) fn bce_with_logits(
     b: &mut Builder,
     x: &[ValueId],
     reduction: LossReduction,
 ) -> Result<ValueId> {
-    let mut log_yes = log_sigmoid(b, x[0])?;
+    let mut log_yes = b.op(Activation::LogSigmoid, &[x[0]])?;
     if let Some(&positive_weight) = x.get(3) {
         let excess = b.with(Sub, positive_weight, 1)?;
         let excess = b.mul(excess, x[1])?;
@@ -166,6 +153,8 @@ pub(super) fn soft_margin(
     reduction: LossReduction,
 ) -> Result<ValueId> {
     let agreement = b.mul(x[0], x[1])?;
-    let terms = log1p_decay(b, agreement)?;
+    let negated = b.unary(Neg, agreement)?;
+    let decay = b.unary(Exp, negated)?;
+    let terms = b.unary(Log1p, decay)?;
     reduction.apply(b, terms)
 }

@@ -72,7 +72,8 @@ pub(super) fn cosine(
         sum_along(b, products, axis)
     };
     let (product, first, second) = (dot(x[0], x[1])?, dot(x[0], x[0])?, dot(x[1], x[1])?);
-    let (first, second) = (b.with(Add, first, COSINE_EPSILON)?, b.with(Add, second, COSINE_EPSILON)?);
+    let (first, second) =
+        (b.with(Add, first, COSINE_EPSILON)?, b.with(Add, second, COSINE_EPSILON)?);
     let squares = b.mul(first, second)?;
     let lengths = b.unary(Sqrt, squares)?;
     let cosine = b.div(product, lengths)?;

@@ -53,7 +53,8 @@ pub(super) fn einsum(
 
 /// The labelled operands, and the labels of the result.
 fn parse(b: &Builder, x: &[ValueId], equation: &str) -> Result<(Vec<Term>, Vec<Label>)> {
-    let (inputs, output) = equation.split_once("->").map_or((equation, None), |(i, o)| (i, Some(o)));
+    let (inputs, output) =
+        equation.split_once("->").map_or((equation, None), |(i, o)| (i, Some(o)));
     let count = inputs.split(',').count();
     ensure!(count == x.len(), "the equation has {count} operands, but {} are given", x.len());
     let (mut terms, mut unnamed) = (Vec::new(), 0);
@@ -189,7 +190,8 @@ impl Term {
             return Ok(self);
         }
         let dtype = b.dtype(self.value);
-        let x = b.cast(self.value, if dtype.is_float() { dtype.accumulator() } else { DType::I64 })?;
+        let x =
+            b.cast(self.value, if dtype.is_float() { dtype.accumulator() } else { DType::I64 })?;
         let total = b.reduce(ReduceOp::Sum, x, &axes)?;
         let kept = self.labels.into_iter().zip(b.shape(x)).filter(|(label, _)| stays(label));
         let (labels, shape): (_, Vec<_>) = kept.unzip();
