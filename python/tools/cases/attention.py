@@ -4,13 +4,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cases.harness import Cases, flags, normal
+from cases.harness import UNDECOMPOSED, Cases, flags, normal
 
 CASES = Cases()
 aten = torch.ops.aten
 
 
-@CASES.add(lambda: (normal(2, 4, 3, 8), normal(2, 4, 5, 8), normal(2, 4, 5, 8), flags(3, 5)))
+# PyTorch's decomposition of the flash form returns the weights in place of `logsumexp`.
+@CASES.add(
+    lambda: (normal(2, 4, 3, 8), normal(2, 4, 5, 8), normal(2, 4, 5, 8), flags(3, 5)), UNDECOMPOSED
+)
 def attention_forms(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> object:
     attend = F.scaled_dot_product_attention
     flash = aten._scaled_dot_product_flash_attention_for_cpu
