@@ -191,13 +191,61 @@ fn an_index_out_of_range_on_any_axis_is_an_error() {
 }
 
 #[test]
+fn classes_repeats_and_starts_are_checked_at_run_time() {
+    let run = |call: &str, values: [i64; 2]| {
+        let text = format!(
+            "aten {{ input %n: i64[2] %first = aten.select(%n, 0, 0) %y = {call} return %y }}"
+        );
+        let ir = canonicalize(&parse(&text).unwrap()).unwrap();
+        evaluate(&ir, &[Tensor::new(&[2], &values).unwrap()], &Weights::new(), &Monitor::default())
+    };
+    let cases: [(_, _, &[_]); 3] = [
+        ("aten.one_hot(%n, 3)", [2, 0], &[[3, 0], [0, -1]]),
+        ("aten.repeat_interleave(%n, output_size=3)", [1, 2], &[[1, 1], [2, 2], [-1, 4], [4, -1]]),
+        ("aten.narrow(%n, 0, %first, 2)", [-2, 0], &[[1, 0], [-3, 0]]),
+    ];
+    for (call, right, wrong) in cases {
+        assert!(run(call, right).is_ok(), "{call}");
+        for &values in wrong {
+            assert!(run(call, values).is_err(), "{call} takes {values:?}");
+        }
+    }
+}
+
+#[test]
+fn memory_that_is_unknown_or_shared_is_not_addressed_or_written() {
+    let cases = [
+        ("aten.relu(%t)", "aten.as_strided(%a, [2], [1])", "how the operand lies in memory"),
+        ("aten.unfold(%x, 1, 2, 1)", "aten.neg_(%a)", "whose elements share memory"),
+        ("aten.as_strided(%x, [2, 2], [1, 1])", "aten.neg_(%a)", "may share memory"),
+        ("aten.empty_strided([2], [0])", "aten.fill_(%a, 1)", "may share memory"),
+    ];
+    for (first, second, why) in cases {
+        let error = refusal(&format!(
+            "aten {{ input %x: f32[2,3] %t = aten.t(%x) %a = {first} %b = {second} return %b }}"
+        ));
+        assert!(error.to_string().contains(why), "{second}: {error}");
+    }
+}
+
+#[test]
 fn wrong_calls_are_errors() {
     let cases = [
         ("aten.add_(%n, 0.5)", "gives f32[2,3], which cannot be written to i64[2,3]"),
         ("aten.view(%n, [4, -1])", "the sizes [4,-1] do not suit i64[2,3]"),
         ("aten.select(%n, 1, -4)", "index -4 is out of range for an axis of size 3"),
         ("aten.sum(%n, [0, -2])", "has the axis 0 twice"),
-        ("aten.view(%n, f64)", "no overload that takes (Tensor, f64)"),
+        ("aten.view(%n, 0.5)", "no overload that takes (Tensor, 0.5)"),
+        ("aten.view(%n, c128)", "not whole"),
+        ("aten.unfold(%n, 1, 4, 1)", "a window of 4 is larger than an axis of size 3"),
+        ("aten.diagonal(%n, 0, 1, -1)", "two different axes"),
+        ("aten.as_strided(%n, [2], [6])", "reach beyond 6 elements"),
+        ("aten.as_strided(%n, [3], [9223372036854775807])", "reach beyond 6 elements"),
+        ("aten.hsplit(%n, 2)", "no 2 equal sections"),
+        ("aten.reflection_pad1d(%n, [3, 0])", "cannot reflect 3 elements"),
+        ("aten._pad_circular(%n, [0, 4])", "wraps more than once"),
+        ("aten.one_hot(%n)", "give `num_classes`"),
+        ("aten.resize(%n, [7])", "only an empty tensor"),
         ("aten.relu(%n, inplace=true)", "no overload that takes (Tensor, inplace=True)"),
         ("aten.full([1], 300, dtype=u8)", "300 does not fit u8"),
         ("aten.dropout(%n, 0.5, true)", "call eval()"),

@@ -40,7 +40,15 @@ class Function(nn.Module):
         self.function = function
 
     def forward(self, *inputs: Any) -> object:
-        return self.function(*inputs)
+        return traceable(self.function(*inputs))
+
+
+def traceable(results: object) -> object:
+    """`results` with tuples for lists of anything but tensors, which a trace cannot return."""
+    is_nested = isinstance(results, list) and not all(isinstance(x, Tensor) for x in results)
+    if isinstance(results, list | tuple) and (is_nested or type(results) is tuple):
+        return tuple(map(traceable, results))
+    return results
 
 
 class Cases(list[Case]):

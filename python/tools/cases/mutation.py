@@ -92,6 +92,26 @@ def shape_changed_in_place(x: Tensor) -> object:
     return y, row
 
 
+@CASES.add(lambda: (normal(2, 3), integers(0, 9, 2, 3), normal(2, 3)), UNDECOMPOSED)
+def results_written_to_out(x: Tensor, n: Tensor, given: Tensor) -> object:
+    y, wide = x.clone(), torch.zeros(3, dtype=torch.float64)
+    values, indices = torch.zeros(2), torch.zeros(2, dtype=torch.int64)
+    torch.add(x[0], n[1], alpha=2, out=y[1]).neg_()
+    torch.sum(n, 0, out=wide)
+    torch.max(x, 1, out=(values, indices))
+    torch.clamp(y, min=x, out=given)
+    return y, wide, values, indices
+
+
+@CASES.add(lambda: (normal(2, 3),), ("model.pt2",))
+def resized(x: Tensor) -> object:
+    y, grown, like, out = x.clone(), x.new_empty(0), x.new_empty(0), x.new_empty(0)
+    row = y[0]
+    y.resize_(2, 2).add_(1)
+    torch.mul(x, 2, out=out)
+    return y, row, grown.resize_(4).fill_(2), like.resize_as_(x).copy_(x), out
+
+
 @CASES.add(lambda: (normal(2, 3), normal(2, 3), normal(3)))
 def inputs_changed(x: Tensor, y: Tensor, untouched: Tensor) -> object:
     old = x.clone()

@@ -109,3 +109,29 @@ fn fill(b: &mut Builder, period: ValueId, margin: Margin) -> Result<ValueId> {
     let start = if side == Side::Before { shape[axis] - amount } else { 0 };
     b.slice(repeated, axis, Range::dense(start, amount))
 }
+
+#[cfg(test)]
+mod tests {
+    use poptile_graph::{Location, Monitor, Weights};
+
+    use super::*;
+    use crate::{Graph, evaluate};
+
+    #[test]
+    fn margins_wider_than_the_axis_go_on_periodically() {
+        let pads = || Pads(vec![[5, 4]]);
+        let cases = [
+            (Padding::ReflectPad { pads: pads() }, [1, 0, 1, 2, 1, 0, 1, 2, 1, 0, 1, 2]),
+            (Padding::EdgePad { pads: pads() }, [0, 0, 0, 0, 0, 0, 1, 2, 2, 2, 2, 2]),
+            (Padding::WrapPad { pads: pads() }, [1, 2, 0, 1, 2, 0, 1, 2, 0, 1, 2, 0]),
+        ];
+        for (op, expected) in cases {
+            let mut graph = Graph::default();
+            let mut b = Builder::new(&mut graph, Location::default());
+            let padded = b.iota(3).and_then(|x| b.op(op, &[x])).unwrap();
+            graph.add_output(None, padded);
+            let result = evaluate(&graph, &[], &Weights::new(), &Monitor::default()).unwrap();
+            assert_eq!(result.outputs[0].to_f64_vec(), expected.map(f64::from));
+        }
+    }
+}

@@ -56,20 +56,19 @@ pub(crate) const OPS: &[Entry] = &[
     }),
 ];
 
-/// `start + step · i`
+/// `start + step · i`. For an integer dtype, `start` and `step` are truncated once they have given
+/// the length.
 fn arange(b: &mut Builder, a: &Args, numbers: [Scalar; 3]) -> Result<ValueId> {
     let [start, end, step] = numbers;
     let is_whole = numbers.iter().all(|&number| !dtype_of(number).is_float());
     let dtype = dtype(a, if is_whole { DType::I64 } else { DEFAULT_FLOAT })?;
-    let has_fraction = numbers.iter().any(|number| number.to_f64().fract() != 0.0);
-    ensure!(dtype.is_float() || !has_fraction, "a range of {dtype} needs whole numbers");
     let steps = match is_whole {
         true => (i128::from(end.to_i64()) - i128::from(start.to_i64())) as f64 / step.to_f64(),
         false => (end.to_f64() - start.to_f64()) / step.to_f64(),
     };
     ensure!(steps.is_finite() && steps >= 0.0, "steps of {step} do not lead from {start} to {end}");
     let index = b.iota(steps.ceil() as usize)?;
-    let mut values = b.cast(index, if is_whole { DType::I64 } else { DType::F64 })?;
+    let mut values = b.cast(index, if is_whole || dtype.is_integer() { DType::I64 } else { DType::F64 })?;
     for (op, number, neutral) in [(Mul, step, 1.0), (Add, start, 0.0)] {
         if number.to_f64() != neutral {
             values = b.with(op, values, number)?;
