@@ -64,7 +64,8 @@ impl Geometry {
 
     /// Whether the elements fill their span, each once.
     pub fn is_dense(&self) -> bool {
-        self.shape.contains(&0) || !self.may_overlap() && self.span() == self.shape.iter().product::<usize>()
+        self.shape.contains(&0)
+            || !self.may_overlap() && self.span() == self.shape.iter().product::<usize>()
     }
 
     /// As `as_strided` takes it.

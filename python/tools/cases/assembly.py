@@ -38,25 +38,33 @@ def filled_diagonals(tall: Tensor, cube: Tensor) -> object:
     return wrapped, [x.clone().fill_diagonal_(-1) for x in (tall, tall.T, cube)]
 
 
-@CASES.add(lambda: (normal(5), normal(2, 4), torch.tensor([2, 0, 3, 0]), integers(0, 4, 2, 3)))
-def enumerations(v: Tensor, m: Tensor, repeats: Tensor, classes: Tensor) -> object:
+# Decomposing these leaves `_assert_async` for their checks.
+@CASES.add(lambda: (normal(2, 4), torch.tensor([2, 0, 3, 0]), integers(0, 4, 2, 3)), UNDECOMPOSED)
+def checked_enumerations(m: Tensor, repeats: Tensor, classes: Tensor) -> object:
     return (
-        [m.repeat_interleave(2), m.repeat_interleave(3, 0), F.one_hot(classes, 5)],
+        F.one_hot(classes, 5),
         m.repeat_interleave(repeats, 1, output_size=5),
         m.repeat_interleave(repeats[0], 0, output_size=4),
         torch.repeat_interleave(repeats, output_size=5),
+    )
+
+
+@CASES.add(lambda: (normal(5), normal(2, 4)))
+def enumerations(v: Tensor, m: Tensor) -> object:
+    return (
+        [m.repeat_interleave(2), m.repeat_interleave(3, 0)],
         [torch.cartesian_prod(v, m[0], v[:2]), torch.cartesian_prod(v)],
         [torch.tril_indices(4, 3, offset) for offset in (-5, -1, 0, 1, 7)],
         [torch.triu_indices(3, 5, offset, dtype=torch.int32) for offset in (-5, -1, 0, 2)],
     )
 
 
-# Tracing keeps these whole; exporting turns them into shapes that depend on data.
+# Only tracing keeps these whole.
 @CASES.add(lambda: (normal(5), torch.tensor(-3)), ("model.pt",))
 def combinations_and_moving_starts(v: Tensor, start: Tensor) -> object:
     return (
         [torch.combinations(v, r, repeats) for r in (1, 3, 6) for repeats in (False, True)],
-        aten.narrow.Tensor(v, 0, start, 2),
+        [aten.narrow.Tensor(v, 0, start, 2), aten.lift_fresh(v * 2)],
     )
 
 

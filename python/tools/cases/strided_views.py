@@ -100,7 +100,8 @@ def other_names_for_views(x: Tensor, m: Tensor, s: Tensor) -> object:
 def copies_of_views(x: Tensor) -> object:
     y = x + 1
     copies = [
-        *(torch.t_copy(y), torch.view_copy(y, (2, 6)), torch.diagonal_copy(y), y.narrow_copy(1, 1, 2)),
+        *(torch.t_copy(y), torch.view_copy(y, (2, 6)), torch.diagonal_copy(y)),
+        y.narrow_copy(1, 1, 2),
         *(torch.expand_copy(y, (2, 3, 4)), torch.unfold_copy(y, 1, 2, 1), torch.alias_copy(y)),
         *torch.unbind_copy(y),
     ]

@@ -106,24 +106,27 @@ fn of_new(op: &AtenOp, result: &TensorType, operands: &[Option<&Geometry>]) -> L
     let dense = op.subject().and_then(|at| operands[at]);
     let dense = dense.filter(|subject| subject.shape == *shape && subject.is_dense());
     match (op.aliasing(), memory_format(op)) {
-        (Aliasing::Chosen, _) => {
-            with(list("stride").or_else(|| Some(ordered_strides(shape, &list("physical_layout")?)))?)
-        }
+        (Aliasing::Chosen, _) => with(
+            list("stride").or_else(|| Some(ordered_strides(shape, &list("physical_layout")?)))?,
+        ),
         (Aliasing::Scatter | Aliasing::MemoryScatter, _) => with(dense?.strides.clone()),
         _ if rank <= 1 => row_major(result),
         (_, Some("contiguous_format")) => row_major(result),
-        (_, Some(_)) if rank >= 4 => {
-            with(ordered_strides(shape, &[0].into_iter().chain(2..rank).chain([1]).collect::<Vec<_>>()))
-        }
+        (_, Some(_)) if rank >= 4 => with(ordered_strides(
+            shape,
+            &[0].into_iter().chain(2..rank).chain([1]).collect::<Vec<_>>(),
+        )),
         (_, Some(_)) | (Aliasing::AnyLayout, _) => None,
-        (Aliasing::Constant | Aliasing::RowMajor | Aliasing::Contiguous | Aliasing::MemoryCopy, _) => {
-            row_major(result)
-        }
+        (
+            Aliasing::Constant | Aliasing::RowMajor | Aliasing::Contiguous | Aliasing::MemoryCopy,
+            _,
+        ) => row_major(result),
         // An op that takes a memory format preserves its operand's by default.
         _ if dense.is_some() && op.overload.schema.position("memory_format").is_some() => {
             with(dense?.strides.clone())
         }
-        _ => row_major(result).filter(|_| operands.iter().all(|l| l.is_some_and(Geometry::is_ordered))),
+        _ => row_major(result)
+            .filter(|_| operands.iter().all(|l| l.is_some_and(Geometry::is_ordered))),
     }
 }
 

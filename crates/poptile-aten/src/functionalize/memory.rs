@@ -22,7 +22,9 @@ impl<'a> Pass<'a> {
         let memory = self.in_memory_order(whole, at)?;
         let value = if node.op.aliasing() == Aliasing::MemoryScatter {
             if own.may_overlap() {
-                return Err(unsupported!("the operand's elements may share memory; clone it first"));
+                return Err(unsupported!(
+                    "the operand's elements may share memory; clone it first"
+                ));
             }
             let written = self.scatter(memory, operands[1 - subject], &wanted, at)?;
             self.gather(written, &own, at)?
@@ -89,7 +91,12 @@ impl<'a> Pass<'a> {
         self.aliases[alias].layout.clone().ok_or_else(lost)
     }
 
-    pub(super) fn permute(&mut self, x: ValueId, order: Vec<usize>, at: &Location) -> Result<ValueId> {
+    pub(super) fn permute(
+        &mut self,
+        x: ValueId,
+        order: Vec<usize>,
+        at: &Location,
+    ) -> Result<ValueId> {
         if order.is_sorted() {
             return Ok(x);
         }

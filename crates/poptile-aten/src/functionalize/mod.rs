@@ -13,9 +13,7 @@ mod layout;
 mod memory;
 mod write_back;
 
-use poptile_graph::{
-    Argument, Error, Location, Node, Operation, Result, ValueId, unsupported,
-};
+use poptile_graph::{Argument, Error, Location, Node, Operation, Result, ValueId, unsupported};
 
 use self::layout::{Layout, Relation};
 use crate::ops::Aliasing;
@@ -178,7 +176,8 @@ impl<'a> Pass<'a> {
     fn compute(&mut self, node: &'a Node<AtenOp>) -> Result<()> {
         let operands = self.read_operands(node)?;
         let regions = node.regions.iter().map(pure_region).collect::<Result<_>>()?;
-        let results = self.new.add_node(node.op.clone(), &operands, regions, node.location.clone())?.to_vec();
+        let results =
+            self.new.add_node(node.op.clone(), &operands, regions, node.location.clone())?.to_vec();
         let relations = layout::relations(self.old, node, &self.layouts(node))?;
         for (result, (relation, layout)) in relations.into_iter().enumerate() {
             self.add_result(node, result, results[result], relation, layout);
@@ -209,14 +208,18 @@ impl<'a> Pass<'a> {
             }
             Relation::Either(operand) => {
                 let family = self.storages[storage_of(operand)].family;
-                let storage =
-                    Storage { maybe_copied_by: Some(node), may_start_late: true, ..Storage::default() };
+                let storage = Storage {
+                    maybe_copied_by: Some(node),
+                    may_start_late: true,
+                    ..Storage::default()
+                };
                 self.add_whole(old, value, layout, Some(family), storage);
             }
             Relation::Separate => {
-                let may_start_late = matches!(aliasing, Aliasing::Scatter | Aliasing::MemoryScatter)
-                    && (self.storages[storage_of(0)].may_start_late
-                        || self.layouts(node)[0].is_none_or(|layout| layout.offset > 0));
+                let may_start_late =
+                    matches!(aliasing, Aliasing::Scatter | Aliasing::MemoryScatter)
+                        && (self.storages[storage_of(0)].may_start_late
+                            || self.layouts(node)[0].is_none_or(|layout| layout.offset > 0));
                 let is_constant = aliasing == Aliasing::Constant;
                 let storage = Storage { is_constant, may_start_late, ..Storage::default() };
                 self.add_whole(old, value, layout, None, storage);
@@ -257,8 +260,9 @@ impl<'a> Pass<'a> {
             self.aliases[alias].value = value;
             self.aliases[alias].version = self.storages[storage].version;
             let Some(view) = self.aliases[alias].view else { break };
-            value =
-                self.write_back(alias, view, value, &node.location).map_err(|e| e.at(&node.origin()))?;
+            value = self
+                .write_back(alias, view, value, &node.location)
+                .map_err(|e| e.at(&node.origin()))?;
             alias = view.parent;
         }
         for &other in self.families[family].iter().filter(|&&other| other != storage) {

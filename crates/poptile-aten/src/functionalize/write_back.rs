@@ -63,7 +63,10 @@ fn window(ranges: &[Range], shape: &[usize]) -> Result<Vec<Argument>> {
 }
 
 fn shares_memory(view: View) -> Error {
-    unsupported!("writes through {}, whose elements share memory; clone it first", view.node.origin())
+    unsupported!(
+        "writes through {}, whose elements share memory; clone it first",
+        view.node.origin()
+    )
 }
 
 fn not_invertible() -> Error {

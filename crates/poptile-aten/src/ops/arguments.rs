@@ -146,7 +146,6 @@ impl<'a> Args<'a> {
     }
 
     /// Notes that the op writes `value` to the argument `name`. Its entry must be `updating`.
-    #[allow(dead_code, reason = "the table need not have such an op")]
     pub fn update(&self, name: &str, value: ValueId) -> Result<()> {
         let Attribute::Operand(operand) = self.value(name)? else { return Err(misread(name)) };
         self.updates.borrow_mut().insert(*operand, value);

@@ -54,7 +54,7 @@ fn families() -> impl Iterator<Item = Family> {
 }
 
 /// The ops that only a module in training mode is decomposed into.
-const TRAINING_ONLY: &[&str] = &["native_dropout", "_native_batch_norm_legit_functional"];
+const TRAINING_ONLY: &[&str] = &["native_dropout"];
 
 /// The suffix of the form of an op that returns its updates.
 const FUNCTIONAL: &str = "_functional";
@@ -134,7 +134,6 @@ impl Entry {
     }
 
     /// For a rule that may call [`Args::update`].
-    #[allow(dead_code, reason = "the table need not have such an op")]
     const fn updating(self) -> Entry {
         Entry { is_updating: true, ..self }
     }

@@ -33,7 +33,8 @@ impl Sketch {
         let input = |ty: &&TensorType| graph.add_input("", InputKind::Data, (*ty).clone());
         let inputs: Vec<_> = operands.iter().map(input).collect::<Result<_>>()?;
         let mut builder = Builder::new(&mut graph, Location::default());
-        let (results, updated) = super::run(op, &mut builder, Args::new(op, &inputs, &regions, &[]))?;
+        let (results, updated) =
+            super::run(op, &mut builder, Args::new(op, &inputs, &regions, &[]))?;
         Ok(Sketch { graph, results, updated })
     }
 

@@ -12,7 +12,9 @@ pub(crate) const OPS: &[Entry] = &[
         constant(b, a.this()?, &sides(b, a, "pad")?, a.get("value")?)
     }),
     op("pad(Tensor self, int[] pad, str mode='constant', float? value=None)", pad),
-    op("_pad_circular(Tensor self, int[] pad)", |b, a| circular(b, a.this()?, &sides(b, a, "pad")?)),
+    op("_pad_circular(Tensor self, int[] pad)", |b, a| {
+        circular(b, a.this()?, &sides(b, a, "pad")?)
+    }),
     op("reflection_pad1d(Tensor self, int[2] padding)", |b, a| fixed(b, a, 1, reflect)),
     op("reflection_pad2d(Tensor self, int[4] padding)", |b, a| fixed(b, a, 2, reflect)),
     op("reflection_pad3d(Tensor self, int[6] padding)", |b, a| fixed(b, a, 3, reflect)),

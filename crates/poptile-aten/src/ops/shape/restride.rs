@@ -29,19 +29,23 @@ pub(crate) const OPS: &[Entry] = &[
         },
     )
     .with(MemoryScatter),
-    op("diagonal_scatter(Tensor self, Tensor src, int offset=0, int dim1=0, int dim2=1)", |b, a| {
-        let x = a.this()?;
-        let view = diagonal(a, Geometry::row_major(&b.ty(x).shape))?;
-        strided::write(b, x, &view, a.tensor("src")?)
-    })
+    op(
+        "diagonal_scatter(Tensor self, Tensor src, int offset=0, int dim1=0, int dim2=1)",
+        |b, a| {
+            let x = a.this()?;
+            let view = diagonal(a, Geometry::row_major(&b.ty(x).shape))?;
+            strided::write(b, x, &view, a.tensor("src")?)
+        },
+    )
     .with(Scatter),
     op("resize(Tensor self, int[] size, *, MemoryFormat? memory_format=None)", |b, a| {
         resize(b, a.this()?, a.get("size")?)
     })
     .with(RowMajor),
-    op("resize_as(Tensor self, Tensor the_template, *, MemoryFormat? memory_format=None)", |b, a| {
-        resize(b, a.this()?, b.shape(a.tensor("the_template")?))
-    })
+    op(
+        "resize_as(Tensor self, Tensor the_template, *, MemoryFormat? memory_format=None)",
+        |b, a| resize(b, a.this()?, b.shape(a.tensor("the_template")?)),
+    )
     .with(RowMajor),
 ];
 
@@ -136,7 +140,8 @@ fn retype(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let (narrow, wide) = (from.size().min(to.size()), from.size().max(to.size()));
     let (digits, count) = (wide / narrow, b.ty(x).elements() * from.size() / wide);
     let per_digit = |b: &mut Builder, value: i64| {
-        let shifted: Vec<Scalar> = (0..digits).map(|at| (value << (8 * narrow * at)).into()).collect();
+        let shifted: Vec<Scalar> =
+            (0..digits).map(|at| (value << (8 * narrow * at)).into()).collect();
         b.constant(Tensor::from_scalars(TensorType::new(DType::I64, [digits]), &shifted)?)
     };
     let (units, masks) = (per_digit(b, 1)?, per_digit(b, (1 << (8 * narrow)) - 1)?);

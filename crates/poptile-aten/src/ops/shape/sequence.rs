@@ -68,7 +68,8 @@ fn arange(b: &mut Builder, a: &Args, numbers: [Scalar; 3]) -> Result<ValueId> {
     };
     ensure!(steps.is_finite() && steps >= 0.0, "steps of {step} do not lead from {start} to {end}");
     let index = b.iota(steps.ceil() as usize)?;
-    let mut values = b.cast(index, if is_whole || dtype.is_integer() { DType::I64 } else { DType::F64 })?;
+    let mut values =
+        b.cast(index, if is_whole || dtype.is_integer() { DType::I64 } else { DType::F64 })?;
     for (op, number, neutral) in [(Mul, step, 1.0), (Add, start, 0.0)] {
         if number.to_f64() != neutral {
             values = b.with(op, values, number)?;

@@ -58,9 +58,11 @@ pub(crate) const OPS: &[Entry] = &[
         b.transpose(x, &a.axes("dims", b.ty(x).rank())?.unwrap_or_default())
     })
     .with(View),
-    op("transpose(Tensor self, int dim0, int dim1)", |b, a| swap(b, a, ["dim0", "dim1"])).with(View),
+    op("transpose(Tensor self, int dim0, int dim1)", |b, a| swap(b, a, ["dim0", "dim1"]))
+        .with(View),
     op("swapdims(Tensor self, int dim0, int dim1)", |b, a| swap(b, a, ["dim0", "dim1"])).with(View),
-    op("swapaxes(Tensor self, int axis0, int axis1)", |b, a| swap(b, a, ["axis0", "axis1"])).with(View),
+    op("swapaxes(Tensor self, int axis0, int axis1)", |b, a| swap(b, a, ["axis0", "axis1"]))
+        .with(View),
     op("t(Tensor self)", |b, a| {
         ensure!(b.ty(a.this()?).rank() <= 2, "{} has more than two axes", b.ty(a.this()?));
         reverse_axes(b, a)
