@@ -18,25 +18,29 @@ def with_ties() -> Tensor:
 @CASES.add(lambda: (with_ties(),))
 def pooling_with_indices(x: Tensor) -> object:
     def image(x: Tensor) -> object:
-        return F.max_pool2d_with_indices(x, (3, 2), (2, 1), 1, (1, 2), True)
+        return F.max_pool2d_with_indices(x, (3, 2), (2, 1), (1, 1), (1, 2), True)
 
     return (
         (image(x), image(x.double()), image(x[0].half()), image(x.nan_to_num(0, 9, -9).long())),
-        (F.max_pool1d_with_indices(x[0], 3, 2, 1), F.max_pool3d_with_indices(x, 2, 2, 1)),
-        (F.adaptive_max_pool1d_with_indices(x[0], 4), F.adaptive_max_pool2d_with_indices(x, (4, 9))),
+        F.max_pool1d_with_indices(x[0], [3], [2], [1]),
+        F.max_pool3d_with_indices(x, [2] * 3, [2] * 3, [1] * 3),
+        (
+            F.adaptive_max_pool1d_with_indices(x[0], [4]),
+            F.adaptive_max_pool2d_with_indices(x, (4, 9)),
+        ),
         (F.adaptive_max_pool2d_with_indices(x, (3, 1)), F.adaptive_max_pool3d_with_indices(x, 2)),
     )
 
 
 @CASES.add(lambda: (normal(2, 3, 6, 7), torch.rand(2, 3, 3)))
 def fractional_pooling_and_unpooling(x: Tensor, samples: Tensor) -> object:
-    values, indices = F.max_pool2d_with_indices(x, 3, 2, 1)
-    blocks, places = F.max_pool3d_with_indices(x, 2)
+    values, indices = F.max_pool2d_with_indices(x, [3, 3], [2, 2], [1, 1])
+    blocks, places = F.max_pool3d_with_indices(x, [2] * 3)
     return (
         aten.fractional_max_pool2d(x, [2, 3], [4, 3], samples[..., :2]),
         aten.fractional_max_pool3d(x, [1, 2, 2], [2, 1, 4], samples[:1, :2]),
-        F.max_unpool2d(values, indices, 3, 2, 1, (6, 7)),
-        F.max_unpool3d(blocks, places, 2, output_size=(3, 6, 7)),
+        F.max_unpool2d(values, indices, [3, 3], [2, 2], [1, 1], (6, 7)),
+        F.max_unpool3d(blocks, places, [2] * 3, output_size=(3, 6, 7)),
     )
 
 

@@ -45,7 +45,7 @@ def resizing_by_kernel(volume: Tensor) -> object:
     """With scales that differ from the ratios of the sizes, which only some kernels disregard."""
     line, image = volume[:, 0, 0], volume[:, 0]
     smooth = aten.upsample_bilinear2d, aten.upsample_bicubic2d, aten._upsample_lanczos2d_aa
-    smooth += aten._upsample_bilinear2d_aa, aten._upsample_bicubic2d_aa
+    filtered = aten._upsample_bilinear2d_aa, aten._upsample_bicubic2d_aa
     return (
         [f(line, [7], 1.1) for f in (aten.upsample_nearest1d, aten._upsample_nearest_exact1d)],
         [
@@ -54,7 +54,7 @@ def resizing_by_kernel(volume: Tensor) -> object:
             for x, width in ((image, 14), (image, 130), (image.double(), 23))
         ],
         [f(volume, [2, 8, 3]) for f in (aten.upsample_nearest3d, aten._upsample_nearest_exact3d)],
-        [f(image, [4, 5], False, 1.2, 0.8) for f in smooth],
+        [f(image, [4, 5], False, 1.2, 0.8) for f in smooth + filtered],
         aten.upsample_linear1d(line, [1], True),
         aten.upsample_trilinear3d(volume, [3, 5, 2], False, 1.2),
     )

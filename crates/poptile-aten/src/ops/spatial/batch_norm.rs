@@ -25,12 +25,19 @@ macro_rules! schema {
 
 pub(crate) const OPS: &[Entry] = &[
     op(
-        schema!("batch_norm", "Tensor?", "bool training, float momentum, float eps, bool ~cudnn_enabled"),
+        schema!(
+            "batch_norm",
+            "Tensor?",
+            "bool training, float momentum, float eps, bool ~cudnn_enabled"
+        ),
         batch_norm,
     )
     .updating(),
-    many(schema!("native_batch_norm", "Tensor?", "bool training, float momentum, float eps"), by_flag)
-        .updating(),
+    many(
+        schema!("native_batch_norm", "Tensor?", "bool training, float momentum, float eps"),
+        by_flag,
+    )
+    .updating(),
     many(
         schema!("_native_batch_norm_legit", "Tensor", "bool training, float momentum, float eps"),
         by_flag,

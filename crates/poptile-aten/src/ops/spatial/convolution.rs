@@ -30,9 +30,17 @@ macro_rules! conv_transpose {
     ($axes:literal) => {
         op(
             concat!(
-                "conv_transpose", $axes, "d(Tensor input, Tensor weight, Tensor? bias=None, int[",
-                $axes, "] stride=1, int[", $axes, "] padding=0, int[", $axes,
-                "] output_padding=0, int groups=1, int[", $axes, "] dilation=1)"
+                "conv_transpose",
+                $axes,
+                "d(Tensor input, Tensor weight, Tensor? bias=None, int[",
+                $axes,
+                "] stride=1, int[",
+                $axes,
+                "] padding=0, int[",
+                $axes,
+                "] output_padding=0, int groups=1, int[",
+                $axes,
+                "] dilation=1)"
             ),
             transposed,
         )

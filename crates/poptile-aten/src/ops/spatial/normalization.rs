@@ -150,7 +150,12 @@ fn native_group_norm(b: &mut Builder, a: &Args) -> Result<Vec<ValueId>> {
 /// The gradients for the input, the scale and the bias of a group norm of this [`grouped`] shape.
 /// With `z` the standardized input and `g = dy · scale`, the first is
 /// `rstd · (g - mean(g) - z · mean(g · z))`.
-fn backward(b: &mut Builder, a: &Args, shape: [usize; 4], affine: &[usize]) -> Result<Vec<ValueId>> {
+fn backward(
+    b: &mut Builder,
+    a: &Args,
+    shape: [usize; 4],
+    affine: &[usize],
+) -> Result<Vec<ValueId>> {
     let (ty, given) = (b.ty(a.tensor("input")?).clone(), b.ty(a.this()?));
     ensure!(*given == ty, "the gradient is {given}, but must be {ty}");
     let ([batch, groups, channels, _], weight) = (shape, a.optional("weight")?);

@@ -175,7 +175,8 @@ fn adaptive_average<const AXES: usize>(b: &mut Builder, a: &Args) -> Result<Valu
         return Ok(x);
     }
     if sizes == [1; AXES] {
-        return b.op(Reduction::ReduceMean { axes: (rank - AXES..rank).collect(), keep: true }, &[x]);
+        return b
+            .op(Reduction::ReduceMean { axes: (rank - AXES..rank).collect(), keep: true }, &[x]);
     }
     let pairs = field.iter().zip(&sizes);
     let even = pairs.map(|(&from, &to)| from.is_multiple_of(to).then(|| from / to));

@@ -99,7 +99,10 @@ enum Mode {
 /// The sizes of the axes after the batch and the channels.
 fn field(b: &Builder, a: &Args, axes: usize) -> Result<Vec<usize>> {
     let ty = b.ty(a.this()?);
-    ensure!(ty.rank() == axes + 2 && !ty.shape[1..].contains(&0), "cannot resize {axes} axes of {ty}");
+    ensure!(
+        ty.rank() == axes + 2 && !ty.shape[1..].contains(&0),
+        "cannot resize {axes} axes of {ty}"
+    );
     Ok(ty.shape[2..].to_vec())
 }
 
@@ -132,7 +135,8 @@ fn resize(
     ensure!(sizes.len() == field.len(), "cannot resize {} to {}", Dims(&field), Dims(&sizes));
     let dtype = b.dtype(x);
     ensure!(dtype.is_float() || dtype == DType::U8, "is not defined for {dtype}");
-    let is_small = matches!(sizes[..], [height, width] if height.saturating_add(width) <= SMALL_IMAGE);
+    let is_small =
+        matches!(sizes[..], [height, width] if height.saturating_add(width) <= SMALL_IMAGE);
     let (interpolation, alignment) = match mode {
         Nearest => (Interpolation::Floor, Alignment::Origin),
         NearestExact if is_small => (Interpolation::Floor, Alignment::Middles),
@@ -171,11 +175,17 @@ fn sample(b: &mut Builder, a: &Args, ranks: &[usize]) -> Result<ValueId> {
     ensure!(suits, "cannot sample {} at the grid {}", b.ty(x), b.ty(grid));
     let mode = one_of(a, "interpolation_mode", [Linear, Nearest, Cubic])?;
     let outside = one_of(a, "padding_mode", [Zeros, Border, Reflection])?;
-    b.op(Resampling::GridSample { mode, outside, align_corners: a.get("align_corners")? }, &[x, grid])
+    b.op(
+        Resampling::GridSample { mode, outside, align_corners: a.get("align_corners")? },
+        &[x, grid],
+    )
 }
 
 fn one_of<T: Copy>(a: &Args, name: &str, choices: [T; 3]) -> Result<T> {
-    choices.get(a.get::<usize>(name)?).copied().ok_or_else(|| invalid!("`{name}` must be 0, 1 or 2"))
+    choices
+        .get(a.get::<usize>(name)?)
+        .copied()
+        .ok_or_else(|| invalid!("`{name}` must be 0, 1 or 2"))
 }
 
 fn affine_grid(b: &mut Builder, a: &Args) -> Result<ValueId> {

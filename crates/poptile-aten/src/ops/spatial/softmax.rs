@@ -10,9 +10,10 @@ use crate::ops::{Args, Entry, op};
 /// An op that converts its operand to `dtype` first.
 macro_rules! with_dtype {
     ($name:literal, $keywords:literal, $op:ident) => {
-        op(concat!($name, "(Tensor self, int dim, ", $keywords, "ScalarType? dtype=None)"), |b, a| {
-            softmax(b, a, a.get("dtype")?, |axis| $op { axis })
-        })
+        op(
+            concat!($name, "(Tensor self, int dim, ", $keywords, "ScalarType? dtype=None)"),
+            |b, a| softmax(b, a, a.get("dtype")?, |axis| $op { axis }),
+        )
         .with(RowMajor)
     };
 }

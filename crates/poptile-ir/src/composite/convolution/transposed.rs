@@ -39,7 +39,8 @@ impl Phases {
 
     /// Each run of phases with equally many taps: its first, and where its taps lie in a filter.
     fn runs(&self) -> impl Iterator<Item = (usize, Sliding)> {
-        let (each, longer, stride) = (self.taps / self.period, self.taps % self.period, self.period);
+        let (each, longer, stride) =
+            (self.taps / self.period, self.taps % self.period, self.period);
         let run = |taps, positions| Sliding { taps, dilation: 1, positions, stride };
         let runs = [(0, run(longer, each + 1)), (longer, run(stride - longer, each))];
         runs.into_iter().filter(|(_, run)| run.taps > 0 && run.positions > 0)
@@ -111,7 +112,8 @@ fn convolve_phases(
 ) -> Result<ValueId> {
     let (shape, rank) = (b.shape(filters), axes.len());
     let every_other = |first: usize| (first..shape.len()).step_by(2);
-    let [phases, taps] = [3, 4].map(|first| every_other(first).map(|i| shape[i]).collect::<Vec<_>>());
+    let [phases, taps] =
+        [3, 4].map(|first| every_other(first).map(|i| shape[i]).collect::<Vec<_>>());
     let (groups, channels) = (shape[0], shape[0] * shape[2]);
 
     let reversed = every_other(4).filter(|&axis| shape[axis] > 1).collect();

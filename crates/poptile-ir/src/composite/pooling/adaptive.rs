@@ -18,7 +18,8 @@ struct Cover {
 impl Cover {
     fn each(field: &[usize], counts: &[usize]) -> Result<Vec<Cover>> {
         let pairs = field.iter().zip(counts).map(|(&length, &count)| Cover { length, count });
-        let suits = |axis: Cover| axis.length > 0 && axis.length.saturating_mul(axis.count) < 1 << 62;
+        let suits =
+            |axis: Cover| axis.length > 0 && axis.length.saturating_mul(axis.count) < 1 << 62;
         ensure!(pairs.clone().all(suits), "cannot pool {} to {}", Dims(field), Dims(counts));
         Ok(pairs.collect())
     }

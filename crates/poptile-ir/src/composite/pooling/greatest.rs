@@ -124,7 +124,11 @@ fn clamp(b: &mut Builder, x: ValueId, last: i64) -> Result<ValueId> {
 
 /// The greatest element of each window, and its index. For each axis of the field, `elements` holds
 /// `[taps, windows]`, or that for each field of `x`. A window may list an element more than once.
-pub(super) fn greatest_at(b: &mut Builder, x: ValueId, elements: &[ValueId]) -> Result<[ValueId; 2]> {
+pub(super) fn greatest_at(
+    b: &mut Builder,
+    x: ValueId,
+    elements: &[ValueId],
+) -> Result<[ValueId; 2]> {
     let rank = elements.len();
     let (outer, field) = split_field(b, x, rank)?;
     let (axis, count) = (outer.len(), field.iter().product());
@@ -149,7 +153,8 @@ pub(super) fn greatest_at(b: &mut Builder, x: ValueId, elements: &[ValueId]) -> 
     let (values, taps) = (pick(b, indices, &shape)?, (axis..axis + rank).collect::<Vec<_>>());
 
     let greatest = b.reduce(ReduceOp::Max, values, &taps)?;
-    let (is_equal, is_nan) = (b.binary(Equal, values, greatest)?, b.binary(NotEqual, values, values)?);
+    let (is_equal, is_nan) =
+        (b.binary(Equal, values, greatest)?, b.binary(NotEqual, values, values)?);
     let is_greatest = b.binary(Or, is_equal, is_nan)?;
     let (priorities, none) = (priority(b, indices, is_nan, count)?, b.scalar(0, DType::I64)?);
     let priorities = b.select(is_greatest, priorities, none)?;
@@ -214,7 +219,8 @@ fn spread(
     ty.check_limits()?;
     let [fields, count, size] = [&outer, &pooled, field].map(|axes| axes.iter().product());
     let zeros = b.full(0, &TensorType::new(ty.dtype, [fields, size]))?;
-    let (updates, indices) = (b.reshape(y[0], &[fields, count])?, b.reshape(y[1], &[fields, count])?);
+    let (updates, indices) =
+        (b.reshape(y[0], &[fields, count])?, b.reshape(y[1], &[fields, count])?);
     let result = b.op(Indexing::scatter_elements(1, op), &[zeros, indices, updates])?;
     b.reshape(result, &ty.shape)
 }

@@ -58,7 +58,8 @@ impl Axis {
         let offset = b.with(Sub, x, mirror)?;
         let distance = b.unary(UnaryOp::Abs, offset)?;
         let forth = b.with(Rem, distance, period)?;
-        let (back, is_forth) = (b.number_with(Sub, period, forth)?, b.with(Less, forth, period / 2.0)?);
+        let (back, is_forth) =
+            (b.number_with(Sub, period, forth)?, b.with(Less, forth, period / 2.0)?);
         let folded = b.select(is_forth, forth, back)?;
         b.with(Add, folded, mirror)
     }
@@ -125,7 +126,8 @@ impl Taps {
         let values = b.op(CoreOp::Lookup, &[table, indices])?;
         let values = regroup(b, values, 1..2, &shape[1..])?;
         let is_inside = regroup(b, self.is_inside, 3..3, &[1])?;
-        let (values, weights) = (or_zero(b, is_inside, values)?, regroup(b, self.weights, 3..3, &[1])?);
+        let (values, weights) =
+            (or_zero(b, is_inside, values)?, regroup(b, self.weights, 3..3, &[1])?);
         b.mul(values, weights)
     }
 }
