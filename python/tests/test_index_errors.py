@@ -1,4 +1,4 @@
-"""Indices, offsets and counts that PyTorch rejects when it sees their values are errors here too."""
+"""Indices, offsets and counts that PyTorch rejects by their values are errors here too."""
 
 import poptile
 import pytest
