@@ -7,7 +7,7 @@ from poptile import enums, optim, testing
 from poptile._arguments import ICustomArgParser, registerCustomArgParser
 from poptile._data_loader import DataLoader
 from poptile._errors import Error, RecoverableError, UnrecoverableError
-from poptile._executor import PoplarExecutor, inferenceModel
+from poptile._executor import PoplarExecutor, inferenceModel, trainingModel
 from poptile._hooks import registerPostCompileHook, registerPreCompileHook
 from poptile._inert import (
     BeginBlock,
@@ -22,7 +22,6 @@ from poptile._inert import (
     TensorLocationSettings,
     load,
     removeBlocks,
-    trainingModel,
 )
 from poptile._logging import logger, setLogLevel, setPopartLogLevel
 from poptile._native import __version__

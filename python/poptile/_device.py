@@ -10,7 +10,7 @@ from poptile._arguments import Arguments
 from poptile._errors import Error, RecoverableError, UnrecoverableError
 from poptile._logging import logger
 from poptile._options import Options
-from poptile._program import Program, write
+from poptile._program import Program, Results, write
 from poptile._progress import Progress
 from poptile._tensors import from_native, to_native
 
@@ -70,7 +70,7 @@ class Device:
             self._read_changed()
         self._loaded, self._has_failed, self._copies = None, False, {}
 
-    def run(self, program: Program, arguments: Arguments) -> object:
+    def run(self, program: Program, arguments: Arguments) -> Results:
         """Computes a call that fits `program`, which is loaded if it is not."""
         if self._loaded is None or self._loaded[0] is not program:
             self.attach(program)
@@ -150,7 +150,8 @@ class Device:
         if self._loaded is not None:
             program, session = self._loaded
             for name in program.executable.updated_weights:
-                self._changed[name] = from_native(session.weight(name)), program.weights[name]
+                if name in program.weights:
+                    self._changed[name] = from_native(session.weight(name)), program.weights[name]
 
     def _ensure_healthy(self) -> None:
         if self._has_failed:

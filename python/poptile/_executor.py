@@ -7,18 +7,21 @@ from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any, NoReturn, Self
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from poptile import _hooks
 from poptile._arguments import Arguments, Parameters
 from poptile._device import Device
-from poptile._errors import Error, error_context, not_built
+from poptile._errors import Error, error_context
 from poptile._forwarding import forwarded
 from poptile._inert import InertExecutor
 from poptile._logging import logger
 from poptile._options import Options, frozen
 from poptile._program import Program
 from poptile._progress import progress_bar
+from poptile._training_plan import TrainingPlan
 from poptile.enums import ConnectionType
 from poptile.ops import isRunningOnIpu
 
@@ -28,6 +31,18 @@ def inferenceModel(
 ) -> "PoplarExecutor":
     """Wraps `model` so that calling it runs on the device. Call `model.eval()` first."""
     return PoplarExecutor(model, options)
+
+
+def trainingModel(
+    model: "nn.Module | PoplarExecutor",
+    options: Options | None = None,
+    optimizer: Optimizer | None = None,
+) -> "PoplarExecutor":
+    """Wraps `model`, which returns its loss, so that a call also does backward and update.
+
+    The default optimizer is SGD with a rate of 0.01.
+    """
+    return PoplarExecutor(model, options, True, optimizer)
 
 
 class PoplarExecutor(InertExecutor):
@@ -41,21 +56,24 @@ class PoplarExecutor(InertExecutor):
         model: "nn.Module | PoplarExecutor",
         options: Options | None = None,
         training: bool = False,
+        optimizer: Optimizer | None = None,
     ) -> None:
-        if training:
-            raise not_built("training")
         if isinstance(model, PoplarExecutor):
             model = model.model
         if not isinstance(model, nn.Module):
             raise Error(f"the model must be a torch.nn.Module, but is a {type(model).__name__}")
         if isinstance(options, Options):
-            _ensure_options_suit(model, options)
+            _ensure_options_suit(model, options, training)
         self._options = frozen(Options() if options is None else options)
         self._user_module = model
         self._module = _shallow_copy(model)
         self._name = self._options.model_name or type(model).__name__
         self._parameters_of_forward = Parameters(model.forward)
         self._lock = threading.RLock()
+        if training and optimizer is None:
+            optimizer = torch.optim.SGD([{"params": list(model.parameters())}], lr=0.01)
+        self._plan = optimizer and TrainingPlan(self._module, optimizer, self._options)
+        self._anchored: dict[str, Tensor] = {}
         self._device = Device(self._module, self._options)
         # The one that was used last comes first.
         self._programs: list[Program] = []
@@ -68,7 +86,7 @@ class PoplarExecutor(InertExecutor):
         self._ensure_may_attach()
         arguments = Arguments(self._parameters_of_forward, args, kwargs)
         with self._lock:
-            outputs = self._device.run(self._program_for(arguments), arguments)
+            outputs, self._anchored = self._device.run(self._program_for(arguments), arguments)
             if self._options.log_cycle_count:
                 logger.info("Total number of IPU cycles: %d", self.cycleCount())
         return outputs
@@ -172,6 +190,19 @@ class PoplarExecutor(InertExecutor):
             self._device.upload(keep={name for name, _ in buffers if name not in state_dict})
             return keys
 
+    def getTensorNames(self) -> list[str]:
+        """The long names that `Options.anchorTensor` takes."""
+        return self._compiled("getTensorNames").executable.tensor_names
+
+    def getAnchoredTensor(self, short_name: str) -> Tensor:
+        """The value in the last call of a tensor that `Options.anchorTensor` named."""
+        if short_name not in self._options.anchored_tensors:
+            known = ", ".join(self._options.anchored_tensors) or "none"
+            raise Error(f"no tensor is anchored as `{short_name}`; the options anchor {known}")
+        if not self._anchored:
+            raise Error("getAnchoredTensor needs a call of the model first")
+        return self._anchored[short_name]
+
     def stage(self, name: str) -> str:
         """The text of "aten", "functional", "ir", "optimized", "tiles" or "profile"."""
         with self._lock:
@@ -226,7 +257,7 @@ class PoplarExecutor(InertExecutor):
             error_context(f"the compile of {self._name}"),
             progress_bar(f"Compiling {self._name}", options.show_compilation_progress_bar) as bar,
         ):
-            program = Program(self._module, arguments, options, bar)
+            program = Program(self._module, arguments, options, self._plan, bar)
             if options.connection_type is ConnectionType.Always:
                 self._device.attach(program, bar)
         self._programs.insert(0, program)
@@ -248,8 +279,8 @@ class PoplarExecutor(InertExecutor):
             )
 
 
-def _ensure_options_suit(model: nn.Module, options: Options) -> None:
-    if (steps := options.Training.gradient_accumulation) != 1:
+def _ensure_options_suit(model: nn.Module, options: Options, is_training: bool) -> None:
+    if (steps := options.Training.gradient_accumulation) != 1 and not is_training:
         raise Error(f"an inference model has no gradients, but gradientAccumulation is {steps}")
     buffers = [name for name, _ in model.named_buffers(remove_duplicate=False)]
     for name in options.updatable_named_buffers:

@@ -14,7 +14,7 @@ import torch
 from poptile._errors import not_built
 from poptile._logging import log_no_effect
 from poptile._option_group import OptionGroup, checked_flag, checked_integer
-from poptile.enums import MeanReductionStrategy, ReductionType, SyncPattern
+from poptile.enums import MeanReductionStrategy, SyncPattern
 
 _Group = TypeVar("_Group", bound=OptionGroup)
 
@@ -129,7 +129,6 @@ class InertOptions(OptionGroup):
     replicationFactor = Refused("replication_factor", 1)
     enableSyntheticData = Refused("synthetic_data", False)
     setAvailableMemoryProportion = Refused("available_memory_proportion", {})
-    anchorTensor = refused("anchorTensor")
     enableProfiling = refused("enableProfiling")
     inputReplicaGrouping = refused("inputReplicaGrouping")
     setExecutionStrategy = refused("setExecutionStrategy")
@@ -138,9 +137,6 @@ class InertOptions(OptionGroup):
 class InertTrainingOptions(OptionGroup):
     """The part of `Options.Training` that is not acted on."""
 
-    accumulationAndReplicationReductionType = Ignored(
-        "accumulation_and_replication_reduction_type", ReductionType.Mean, _TRAINING
-    )
     setAutomaticLossScaling = Ignored("automatic_loss_scaling", False, _TRAINING)
     setMeanAccumulationAndReplicationReductionStrategy = Ignored(
         "mean_accumulation_and_replication_reduction_strategy",
@@ -230,16 +226,13 @@ class InertExecutor:
     """The part of `PoplarExecutor` that is not built."""
 
     compileAndExport = refused("compileAndExport")
-    getAnchoredTensor = refused("getAnchoredTensor")
     getPerfCounters = refused("getPerfCounters")
-    getTensorNames = refused("getTensorNames")
     loadExecutable = refused("loadExecutable")
     save = refused("save")
     setOptimizer = refused("setOptimizer")
     rng_state = property(refused("rng_state"), refused("rng_state"))
 
 
-trainingModel = refused("trainingModel")
 load = refused("load")
 BeginBlock = refused("BeginBlock")
 BlockFunction = refused("BlockFunction")

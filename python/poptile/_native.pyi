@@ -23,6 +23,7 @@ _Place: TypeAlias = tuple[str, str, Sequence[tuple[str, str]]]
 _Argument: TypeAlias = bool | int | float | str | DType | Value | Sequence[_Argument] | None
 # Called with a phase, the units done and the units in all, a few times a second during long work.
 _Progress: TypeAlias = Callable[[str, int, int], None]
+_OutputMode: TypeAlias = Literal["all", "final", "sum", "every"]
 _HostFunction: TypeAlias = Callable[[list[Array]], Sequence[_Data]]
 
 @final
@@ -58,12 +59,18 @@ class Graph:
         target: str,
         *,
         iterations: int = 1,
-        output_mode: Literal["all", "final", "sum", "every"] = "all",
+        output_mode: _OutputMode = "all",
         period: int = 1,
         finest_split: bool = False,
+        training: str | None = None,
+        anchors: Sequence[tuple[str, _OutputMode | None, int]] = (),
         progress: _Progress | None = None,
     ) -> Executable:
-        """`target` is a chip in TOML. Inputs and outputs are joined on axis 0 over `iterations`."""
+        """`target` is a chip in TOML. Inputs and outputs are joined on axis 0 over `iterations`.
+
+        `training` is the library's `Training` in JSON. `anchors` become the last outputs; each is a
+        name, a mode of its own and a period.
+        """
 
 @final
 class Recorder:
@@ -129,7 +136,7 @@ class Executable:
 
     @property
     def weights(self) -> list[str]:
-        """The weights that a session needs."""
+        """Those whose names start with `poptile.` have first values; a session needs the others."""
 
     @property
     def output_names(self) -> list[str]: ...
@@ -140,6 +147,10 @@ class Executable:
     @property
     def updated_inputs(self) -> list[int]:
         """The positions of the inputs that a call changes in place."""
+
+    @property
+    def tensor_names(self) -> list[str]:
+        """What can be anchored."""
 
     @property
     def steps(self) -> int:
@@ -167,6 +178,9 @@ class Session:
 
     def weight(self, name: str) -> Array: ...
     def set_weights(self, weights: Mapping[str, _Data]) -> None: ...
+    def set_training(self, json: str) -> None:
+        """Changes the optimizer's numbers. The form must be the one that was compiled."""
+
     def report(self) -> str: ...
     def inject_fault(
         self, kind: Literal["parity", "link", "dead_tile"], step: int, tile: int
@@ -186,6 +200,9 @@ class OnnxModel:
     def input_names(self) -> list[str]: ...
     def specialize(self, inputs: Sequence[_Data]) -> tuple[Graph, list[int]]:
         """The graph for the types of `inputs`, and for the values of those at these positions."""
+
+def has_same_form(compiled: str, other: str) -> bool:
+    """Whether a program that was compiled for the first training can take the second's numbers."""
 
 def set_log_sink(sink: Callable[[str, int, str], None], level: int) -> None:
     """`sink` gets a component ("ir", "session" or "device"), a level and a line.

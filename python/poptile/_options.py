@@ -1,7 +1,7 @@
 """The settings that Poptile acts on. The others are in `_inert`."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Self
 
 import torch
@@ -18,18 +18,28 @@ from poptile._inert import (
 from poptile._option_group import checked_flag, checked_integer, checked_member
 from poptile._options_file import apply_file
 from poptile._target import CHIP_OF_VERSION, target_text
-from poptile.enums import ConnectionType, OutputMode
+from poptile.enums import ConnectionType, OutputMode, ReductionType
 
 
 class TrainingOptions(InertTrainingOptions):
     """`Options.Training`."""
 
     gradient_accumulation = 1
+    accumulation_and_replication_reduction_type = ReductionType.Mean
 
     def gradientAccumulation(self, gradient_accumulation: int) -> Self:
-        """Multiplies a `DataLoader`'s batch. An inference model refuses more than 1."""
+        """Makes each update from this many batches. An inference model refuses more than 1."""
         count = checked_integer("gradientAccumulation", gradient_accumulation)
         return self._set(gradient_accumulation=count)
+
+    def accumulationAndReplicationReductionType(self, reduction_type: ReductionType) -> Self:
+        """Whether the gradients of an update's batches are averaged or summed."""
+        if reduction_type not in (ReductionType.Mean, ReductionType.Sum):
+            raise Error(
+                "accumulationAndReplicationReductionType must be ReductionType.Mean or "
+                f"ReductionType.Sum, but is {reduction_type!r}"
+            )
+        return self._set(accumulation_and_replication_reduction_type=reduction_type)
 
 
 class Options(InertOptions):
@@ -48,6 +58,7 @@ class Options(InertOptions):
     device_iterations = 1
     output_mode = OutputMode.Default
     output_return_period = 1
+    anchored_tensors: Mapping[str, tuple[str, OutputMode, int]] = {}
     connection_type = ConnectionType.Always
     ipu_version: int | None = None
     random_seed: int | None = None
@@ -80,6 +91,27 @@ class Options(InertOptions):
         if checked_member("outputMode", output_mode, OutputMode) is OutputMode.EveryN:
             period = checked_integer("output_return_period", output_return_period)
         return self._set(output_mode=output_mode, output_return_period=period)
+
+    def anchorTensor(
+        self,
+        short_name: str,
+        long_name: str,
+        output_mode: OutputMode | None = None,
+        output_return_period: int = 1,
+    ) -> Self:
+        """Keeps one of `getTensorNames()` for `getAnchoredTensor(short_name)`.
+
+        Without a mode of its own, it has that of the outputs.
+        """
+        if not isinstance(short_name, str) or not isinstance(long_name, str):
+            raise Error(f"anchorTensor takes two names, but got {short_name!r} and {long_name!r}")
+        mode = OutputMode.Default if output_mode is None else output_mode
+        anchor = (
+            long_name,
+            checked_member("output_mode", mode, OutputMode),
+            checked_integer("output_return_period", output_return_period),
+        )
+        return self._set(anchored_tensors={**self.anchored_tensors, short_name: anchor})
 
     def connectionType(self, connection_type: ConnectionType) -> Self:
         """When to attach to a chip. With `Never`, a model compiles but cannot run."""

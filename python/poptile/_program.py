@@ -4,7 +4,7 @@ import itertools
 import logging
 import os
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,11 +19,11 @@ from poptile._options import Options
 from poptile._progress import Progress
 from poptile._target import default_target_text
 from poptile._tensors import from_native, to_native
+from poptile._training_plan import TrainingPlan
 from poptile.enums import OutputMode
 
 _STAGES = ("aten", "functional", "ir", "optimized", "tiles", "profile")
 _OUTPUT_MODES: dict[OutputMode, Literal["all", "final", "sum", "every"]] = {
-    OutputMode.Default: "all",
     OutputMode.All: "all",
     OutputMode.Final: "final",
     OutputMode.Sum: "sum",
@@ -31,11 +31,23 @@ _OUTPUT_MODES: dict[OutputMode, Literal["all", "final", "sum", "every"]] = {
 }
 
 
+class Results(NamedTuple):
+    """What a call gives."""
+
+    outputs: object
+    anchored: dict[str, Tensor]
+
+
 class Program:
     """An executable, and what it takes to call it. It holds none of the call's tensors."""
 
     def __init__(
-        self, module: nn.Module, arguments: Arguments, options: Options, progress: Progress | None
+        self,
+        module: nn.Module,
+        arguments: Arguments,
+        options: Options,
+        plan: TrainingPlan | None,
+        progress: Progress | None,
     ) -> None:
         if os.environ.get("POPTORCH_CACHE_DIR"):
             log_no_effect("POPTORCH_CACHE_DIR", NO_CACHE)
@@ -44,20 +56,32 @@ class Program:
             target = default_target_text(options.ipu_version)
 
         self.signature = arguments.signature
+        batches = options.device_iterations * options.Training.gradient_accumulation
         self._inputs = [
-            _input_spec(name, tensor, options.device_iterations)
+            _input_spec(name, tensor, batches)
             for name, tensor in zip(arguments.names, arguments.tensors, strict=True)
         ]
         captured = capture(module, lambda tensors: arguments.call(module, tensors), self._inputs)
+        self._training = None
+        if plan is not None:
+            plan.warn_of_lacking(captured.weights)
+            self._training = plan.json(captured.weights)
         self.executable = captured.graph.compile(
             target,
             iterations=options.device_iterations,
-            output_mode=_OUTPUT_MODES[options.output_mode],
+            output_mode=_OUTPUT_MODES.get(options.output_mode, "all" if plan is None else "final"),
             period=options.output_return_period,
             finest_split=options.finest_split,
+            training=self._training,
+            anchors=[
+                (name, _OUTPUT_MODES.get(mode), period)
+                for name, mode, period in options.anchored_tensors.values()
+            ],
             progress=progress,
         )
-        self.weights = {name: captured.weights[name] for name in self.executable.weights}
+        names = (name for name in self.executable.weights if name in captured.weights)
+        self.weights = {name: captured.weights[name] for name in names}
+        self._anchors = list(options.anchored_tensors)
         self.host_functions = captured.host_functions
         self.decomposed = captured.decomposed
         self._layout_needs = captured.layout_needs
@@ -83,7 +107,7 @@ class Program:
             for name in self._newly_strided(arguments)
         ]
 
-    def run(self, session: _native.Session, arguments: Arguments) -> object:
+    def run(self, session: _native.Session, arguments: Arguments) -> Results:
         """Computes a call that fits, and writes the inputs that it changes back."""
         tensors = arguments.tensors
         if self._layout_needs is not None:
@@ -93,7 +117,10 @@ class Program:
         outputs, changes = session.run([to_native(tensor) for tensor in tensors])
         for position, array in changes:
             write(tensors[position], from_native(array))
-        return self._rebuild([from_native(array) for array in outputs])
+        results = [from_native(array) for array in outputs]
+        count = len(results) - len(self._anchors)
+        anchored = dict(zip(self._anchors, results[count:], strict=True))
+        return Results(self._rebuild(results[:count]), anchored)
 
     def _newly_strided(self, arguments: Arguments) -> list[str]:
         # Whether a write through `reshape` or `contiguous` reaches an input depends on its strides.
@@ -110,19 +137,19 @@ def write(tensor: Tensor, value: Tensor) -> None:
         tensor.copy_(value)
 
 
-def _input_spec(name: str, tensor: Tensor, iterations: int) -> InputSpec:
+def _input_spec(name: str, tensor: Tensor, batches: int) -> InputSpec:
     # A tensor that cannot be sent is refused before any work is done.
     with error_context(f"the argument `{name}`"):
         to_native(tensor)
     shape = tuple(tensor.shape)
-    if iterations > 1:
-        if not shape or shape[0] % iterations:
+    if batches > 1:
+        if not shape or shape[0] % batches:
             raise Error(
                 f"`{name}` has the shape {list(shape)}, but each input is split on axis 0 over "
-                f"the {iterations} device iterations, so that axis must be a multiple of "
-                f"{iterations}. poptile.DataLoader makes such batches"
+                f"the device iterations and the gradient accumulation, so that axis must be a "
+                f"multiple of {batches}. poptile.DataLoader makes such batches"
             )
-        shape = (shape[0] // iterations, *shape[1:])
+        shape = (shape[0] // batches, *shape[1:])
     return InputSpec(name, tensor.dtype, shape, is_strided=not tensor.is_contiguous())
 
 

@@ -1,0 +1,167 @@
+"""An optimizer's settings, in the form that the compiler takes."""
+
+import inspect
+import json
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from poptile._errors import Error, not_built
+from poptile._logging import logger
+from poptile._options import Options
+from poptile._tensors import dtype_name
+from poptile.enums import ReductionType
+
+_Settings = dict[str, Any]
+
+
+class TrainingPlan:
+    """What an optimizer asks for at one moment. Later changes to it do not show here."""
+
+    def __init__(self, module: nn.Module, optimizer: Optimizer, options: Options) -> None:
+        self.kind, read = _reader(optimizer)
+        names = {id(parameter): name for name, parameter in module.named_parameters()}
+        self.parameters: dict[str, Tensor] = {}
+        """Those to train, by name."""
+        self.settings: dict[str, _Settings] = {}
+        """Those of each parameter's group."""
+        self._groups: list[tuple[list[str], _Settings]] = []
+        for group in optimizer.param_groups:
+            for key in ("maximize", "differentiable"):
+                if group.get(key):
+                    raise not_built(f"the optimizer's setting `{key}`")
+            own = {names[id(p)]: p for p in group["params"] if id(p) in names and p.requires_grad}
+            settings = read(group, optimizer)
+            self._groups.append((list(own), settings))
+            self.parameters |= own
+            self.settings |= dict.fromkeys(own, settings)
+
+        self._lacking = [
+            name
+            for name, parameter in module.named_parameters()
+            if parameter.requires_grad and name not in self.parameters
+        ]
+        self._strangers = sum(
+            id(p) not in names for group in optimizer.param_groups for p in group["params"]
+        )
+        max_grad_norm = getattr(optimizer, "max_grad_norm", None)
+        reduction = options.Training.accumulation_and_replication_reduction_type
+        self._shared = {
+            "optimizer": None,
+            "objective": None,
+            "accumulation": options.Training.gradient_accumulation,
+            "sum_gradients": reduction is ReductionType.Sum,
+            "accumulator_type": _dtype(optimizer, "accum_type"),
+            "loss_scaling": _number(vars(optimizer), "loss_scaling", 1),
+            "max_grad_norm": max_grad_norm and _number(vars(optimizer), "max_grad_norm"),
+        }
+
+    def json(self, weights: Collection[str]) -> str:
+        """The native module's `Training`, for a graph with these weights."""
+        groups = [
+            ([name for name in names if name in weights], {self.kind: settings})
+            for names, settings in self._groups
+        ]
+        return json.dumps({**self._shared, "groups": groups})
+
+    def warn_of_lacking(self, weights: Collection[str]) -> None:
+        """Names those of `weights` that require a gradient, but are not in the optimizer."""
+        if lacking := [name for name in self._lacking if name in weights]:
+            strangers = f" It has {self._strangers} that the model lacks." * bool(self._strangers)
+            logger.warning(
+                "The optimizer lacks the parameters %s, so they are not trained.%s Make the "
+                "optimizer after the last change to the model, or set requires_grad to False",
+                ", ".join(lacking),
+                strangers,
+            )
+
+
+def _sgd(group: Mapping[str, Any], optimizer: Optimizer) -> _Settings:
+    return {
+        **_numbers(group, "lr", "momentum", "dampening", "weight_decay"),
+        "nesterov": bool(group["nesterov"]),
+        "velocity_scaling": _number(group, "velocity_scaling", 1),
+        "velocity_type": _dtype(optimizer, "velocity_accum_type"),
+    }
+
+
+def _adam(group: Mapping[str, Any], optimizer: Optimizer) -> _Settings:
+    is_decoupled = isinstance(optimizer, torch.optim.AdamW) or group.get("decoupled_weight_decay")
+    return {
+        **_moments(group, optimizer),
+        "decoupled_weight_decay": bool(is_decoupled),
+        "amsgrad": bool(group["amsgrad"]),
+    }
+
+
+def _rms_prop(group: Mapping[str, Any], optimizer: Optimizer) -> _Settings:
+    return {
+        **_numbers(group, "lr", "alpha", "eps", "weight_decay", "momentum"),
+        "centered": bool(group["centered"]),
+        "tf_variant": bool(getattr(optimizer, "use_tf_variant", False)),
+        "moment_types": _moment_types(optimizer),
+    }
+
+
+def _moments(group: Mapping[str, Any], optimizer: Optimizer) -> _Settings:
+    return {
+        **_numbers(group, "lr", "eps", "weight_decay"),
+        "betas": [_number({"betas": beta}, "betas") for beta in group["betas"]],
+        "bias_correction": bool(getattr(optimizer, "bias_correction", True)),
+        "moment_types": _moment_types(optimizer),
+    }
+
+
+_Reader = Callable[[Mapping[str, Any], Optimizer], _Settings]
+# A subclass comes before its base.
+_READERS: list[tuple[type[Optimizer], str, _Reader]] = [
+    (torch.optim.SGD, "Sgd", _sgd),
+    (torch.optim.AdamW, "Adam", _adam),
+    (torch.optim.Adam, "Adam", _adam),
+    (torch.optim.RMSprop, "RmsProp", _rms_prop),
+]
+
+
+def _reader(optimizer: Optimizer) -> tuple[str, _Reader]:
+    name = type(optimizer).__name__
+    for base, kind, read in _READERS:
+        if not isinstance(optimizer, base):
+            continue
+        # PyTorch wraps the `step` of each class when it makes the first instance.
+        if inspect.unwrap(type(optimizer).step) is not inspect.unwrap(base.step):
+            raise Error(
+                f"{name} has a `step` of its own, which the device would not run; "
+                f"use {base.__name__} itself"
+            )
+        if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+            raise Error("the optimizer has hooks on its step, which the device would not run")
+        return kind, read
+    raise Error(
+        f"the optimizer must be SGD, Adam, AdamW or RMSprop of torch.optim or poptile.optim, or "
+        f"poptile.optim.LAMB, but is {name}"
+    )
+
+
+def _numbers(group: Mapping[str, Any], *keys: str) -> _Settings:
+    return {key: _number(group, key) for key in keys}
+
+
+def _number(values: Mapping[str, Any], key: str, default: float | None = None) -> float:
+    value: Any = values.get(key, default)
+    try:
+        if abs(number := float(value)) < float("inf"):
+            return number
+    except (TypeError, ValueError):
+        pass
+    raise Error(f"the optimizer's `{key}` must be a finite number, but is {value!r}")
+
+
+def _moment_types(optimizer: Optimizer) -> list[str]:
+    return [_dtype(optimizer, f"{n}_order_momentum_accum_type") for n in ("first", "second")]
+
+
+def _dtype(optimizer: Optimizer, attribute: str) -> str:
+    return dtype_name(getattr(optimizer, attribute, torch.float32))
