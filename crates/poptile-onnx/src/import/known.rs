@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::collections::{BTreeSet, HashMap};
 
-use poptile_graph::{Monitor, Operation, Result, Tensor, ValueId, Weights, unsupported};
+use poptile_graph::{DType, Monitor, Operation, Result, Tensor, ValueId, Weights, ensure, unsupported};
 use poptile_ir::{Builder, Graph, Node, Op, evaluate};
 
 /// The most elements of any tensor on the way to a known value.
@@ -55,6 +55,14 @@ impl<'a> Known<'a> {
             }
         }
         Ok(values[&wanted].clone())
+    }
+
+    /// The same for a condition.
+    pub fn flag(&self, b: &Builder, wanted: ValueId, need: Need) -> Result<bool> {
+        let ty = b.ty(wanted);
+        let is_flag = ty.dtype == DType::Bool && ty.elements() == 1;
+        ensure!(is_flag, "the condition is {ty}, but must be one bool");
+        Ok(self.value(b, wanted, need)?.as_bytes() != [0])
     }
 }
 

@@ -1,7 +1,7 @@
 //! The graphs that are attributes of control flow. They see the values around them by name, whereas
 //! a region of the IR is closed.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use poptile_graph::{InputKind, Result, TensorType, ValueId, ensure, unsupported};
 use poptile_ir::{Builder, Graph};
@@ -36,13 +36,12 @@ impl<'a> Subgraph<'a> {
     }
 
     /// A region whose inputs are of the types `before`, then `fixed`, which must include the
-    /// captures, and then of the types `after`. `body` gets them all, and a function that adds the
-    /// subgraph's nodes on some arguments.
+    /// captures, and then of the types `after`. `body` gets them all.
     pub fn region(
         &self,
         b: &Builder,
         (before, fixed, after): (&[TensorType], &[ValueId], &[TensorType]),
-        body: impl FnOnce(&mut Builder, &[ValueId], &Inline) -> Result<Vec<ValueId>>,
+        body: impl FnOnce(&mut Builder, &[ValueId], &Inside) -> Result<Vec<ValueId>>,
     ) -> Result<Graph> {
         let mut region = Graph::default();
         let types = before.iter().chain(fixed.iter().map(|&value| b.ty(value))).chain(after);
@@ -56,14 +55,11 @@ impl<'a> Subgraph<'a> {
                 None => Err(unsupported!("it changes from one round of a loop to the next")),
             }
         };
-        let inner: std::collections::HashMap<_, _> =
+        let inner: HashMap<_, _> =
             fixed.iter().copied().zip(inputs[before.len()..].iter().copied()).collect();
-        let context = Context { known: &Known::new(&source), ..self.context };
-        let inline = |b: &mut Builder, arguments: &[ValueId]| {
-            self.run(b, context, arguments, &|value| inner[&value])
-        };
+        let inside = Inside { subgraph: self, known: &Known::new(&source), inner };
         let mut builder = Builder::new(&mut region, b.location().clone());
-        for output in body(&mut builder, &inputs, &inline)? {
+        for output in body(&mut builder, &inputs, &inside)? {
             region.add_output(None, output);
         }
         Ok(region)
@@ -94,8 +90,22 @@ impl<'a> Subgraph<'a> {
     }
 }
 
-/// Adds a subgraph's nodes on some arguments, and gives its outputs.
-pub(crate) type Inline<'a> = dyn Fn(&mut Builder, &[ValueId]) -> Result<Vec<ValueId>> + 'a;
+/// A subgraph within a region that is being built for it.
+pub(crate) struct Inside<'a> {
+    subgraph: &'a Subgraph<'a>,
+    /// For the region.
+    pub known: &'a Known<'a>,
+    /// The region's input for each value from around it.
+    inner: HashMap<ValueId, ValueId>,
+}
+
+impl Inside<'_> {
+    /// Adds the subgraph's nodes to the region, on `arguments`.
+    pub fn run(&self, b: &mut Builder, arguments: &[ValueId]) -> Result<Vec<ValueId>> {
+        let context = Context { known: self.known, ..self.subgraph.context };
+        self.subgraph.run(b, context, arguments, &|value| self.inner[&value])
+    }
+}
 
 /// The names that `graph` uses and does not define, in order of first use.
 fn free_names(graph: &GraphProto) -> Vec<&str> {

@@ -90,6 +90,7 @@ impl<'a> Context<'a> {
             let message = format!("functions and subgraphs nest more than {MAX_DEPTH} deep");
             return Err(Error::limit(message + "; a function may be calling itself"));
         }
+        self.count_step()?;
         let mut refused: Option<Vec<Diagnostic>> = None;
         for node in nodes {
             self.count_step()?;

@@ -120,6 +120,11 @@ impl<'a> Args<'a> {
         self.context.known.value(b, value, Need::Optional).ok()
     }
 
+    /// The value of a condition.
+    pub fn flag(&self, b: &Builder, value: ValueId, need: Need) -> Result<bool> {
+        self.context.known.flag(b, value, need)
+    }
+
     /// An attribute that is a graph, and may be left out.
     pub fn maybe_subgraph(&self, name: &str) -> Result<Option<Subgraph<'a>>> {
         self.maybe(name)?.map(|proto| Subgraph::new(self.context, proto, self.names)).transpose()

@@ -1,0 +1,105 @@
+//! Parts of a tensor.
+
+use poptile_graph::{Range, Result, ValueId, ViewOp, ensure, invalid};
+use poptile_ir::BinaryOp::{Greater, Less};
+use poptile_ir::Builder;
+
+use crate::ops::axes::{axes_or_all, axis};
+use crate::ops::{Args, Entry, many, op};
+
+pub(super) const OPS: &[Entry] =
+    &[op("Slice", 1, slice), many("Split", 2, split), op("Trilu", 14, triangle)];
+
+/// A position on an axis of `size`, counted from the end if negative, and held within bounds.
+pub(super) fn clamped(position: i64, size: i64, least: i64, most: i64) -> i64 {
+    (if position < 0 { position + size } else { position }).max(least).min(most)
+}
+
+fn slice(b: &mut Builder, a: &Args) -> Result<ValueId> {
+    let x = a.input(0)?;
+    let list = |name, index| a.moved::<Vec<i64>>(b, name, index, 10);
+    let (Some(starts), Some(ends)) = (list("starts", 1)?, list("ends", 2)?) else {
+        return Err(invalid!("needs both starts and ends"));
+    };
+    let (shape, count) = (b.shape(x), starts.len());
+    let leading = || (0..count as i64).collect();
+    let axes = axes_or_all(Some(list("axes", 3)?.unwrap_or_else(leading)), shape.len())?;
+    let steps: Vec<i64> = a.maybe_known(b, 4)?.unwrap_or_else(|| vec![1; count]);
+    let agree = [ends.len(), axes.len(), steps.len()] == [count; 3];
+    ensure!(agree, "there must be as many starts as ends, axes and steps");
+    ensure!(!steps.contains(&0), "a step is 0");
+
+    let (mut ranges, mut reversed) = (Range::covering(&shape), Vec::new());
+    for (index, &axis) in axes.iter().enumerate() {
+        ranges[axis] = taken(starts[index], ends[index], steps[index], shape[axis] as i64);
+        if steps[index] < 0 {
+            reversed.push(axis);
+        }
+    }
+    let part = b.view(x, ViewOp::Slice(ranges))?;
+    b.view(part, ViewOp::Reverse(reversed))
+}
+
+/// The positions that a slice takes, from the least up.
+fn taken(start: i64, end: i64, step: i64, size: i64) -> Range {
+    let (least, most) = if step > 0 { (0, size) } else { (-1, size - 1) };
+    let (start, end) = (clamped(start, size, 0, most), clamped(end, size, least, most));
+    let stride = step.unsigned_abs() as usize;
+    match (((end - start) * step.signum()).max(0) as usize).div_ceil(stride) {
+        0 => Range::dense(0, 0),
+        1 => Range::dense(start as usize, 1),
+        size if step > 0 => Range { start: start as usize, size, step: stride },
+        size => Range { start: start as usize - (size - 1) * stride, size, step: stride },
+    }
+}
+
+fn split(b: &mut Builder, a: &Args) -> Result<Vec<ValueId>> {
+    let (x, count) = (a.input(0)?, a.output_count());
+    let axis = axis(a.or("axis", 0)?, b.ty(x).rank())?;
+    let size = b.size(x, axis)?;
+    ensure!(count > 0 && a.or("num_outputs", count)? == count, "the number of outputs is wrong");
+    let sizes: Vec<usize> = a.moved(b, "split", 1, 13)?.unwrap_or_else(|| {
+        let each = if a.opset() < 18 { size / count } else { size.div_ceil(count) };
+        (0..count).map(|part| each.min(size.saturating_sub(part * each))).collect()
+    });
+    let total = sizes.iter().fold(0, |total, &size| size.saturating_add(total));
+    let suits = sizes.len() == count && total == size;
+    ensure!(suits, "cannot split {size} elements into {count} parts of {sizes:?}");
+    let mut end = 0;
+    let part = |size| {
+        end += size;
+        b.slice(x, axis, Range::dense(end - size, size))
+    };
+    sizes.into_iter().map(part).collect()
+}
+
+/// The column less the row, for each element of the matrices in `x`.
+pub(super) fn diagonals(b: &mut Builder, x: ValueId) -> Result<ValueId> {
+    let rank = b.ty(x).rank();
+    ensure!(rank >= 2, "{} holds no matrices", b.ty(x));
+    let (rows, columns) = (b.positions(x, rank - 2)?, b.positions(x, rank - 1)?);
+    b.sub(columns, rows)
+}
+
+fn triangle(b: &mut Builder, a: &Args) -> Result<ValueId> {
+    let x = a.input(0)?;
+    let (diagonals, outside) = (diagonals(b, x)?, if a.or("upper", true)? { Less } else { Greater });
+    let is_outside = match a.optional(1) {
+        Some(k) => b.reshape(k, &[]).and_then(|k| b.binary(outside, diagonals, k)),
+        None => b.with(outside, diagonals, 0),
+    }?;
+    b.masked(x, is_outside, 0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn extreme_bounds_and_steps_do_not_overflow() {
+        assert_eq!(taken(-1, i64::MIN, -2, 5), Range { start: 0, size: 3, step: 2 });
+        assert_eq!(taken(i64::MAX, i64::MIN, i64::MIN, 5), Range::dense(4, 1));
+        assert_eq!(taken(i64::MIN, i64::MAX, i64::MAX, 5), Range::dense(0, 1));
+        assert_eq!(taken(-1, i64::MIN, -1, 0), Range::dense(0, 0));
+    }
+}
