@@ -56,3 +56,11 @@ def test_a_check_of_pytorchs_is_made_in_every_call():
     torch.testing.assert_close(model(x, target, variance), F.gaussian_nll_loss(x, target, variance))
     with pytest.raises(poptile.Error, match="a variance is negative"):
         model(x, target, -variance)
+
+
+def test_results_that_are_masked_out():
+    def weight_gradient(gradient, x, weight):
+        settings = [2], [1], [0], [1], False, [0], 1, [False, True, False]
+        return torch.ops.aten.convolution_backward(gradient, x, weight, *settings)[1]
+
+    check(weight_gradient, (torch.randn(1, 2, 3), torch.randn(1, 3, 4), torch.randn(2, 3, 2)))

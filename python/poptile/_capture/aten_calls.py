@@ -50,6 +50,7 @@ class _Schema:
     # Whether it only informs a profiler or checks types.
     is_note: bool
     has_rule: bool
+    has_output_mask: bool
     # The position of `storage_offset`, if the op addresses memory.
     offset: int | None
 
@@ -64,6 +65,7 @@ def _schema(op: OpOverload) -> _Schema:
         torch.Tag.inplace_view in op.tags,
         op.namespace == "profiler" or name == "aten._assert_tensor_metadata",
         _native.Recorder.has_rule(name),
+        any(a.name == "output_mask" for _, a in arguments),
         next((at for at, a in arguments if a.name == "storage_offset"), None),
     )
 
@@ -166,6 +168,9 @@ class OpHook(TorchDispatchMode):
             # compiler to judge, so the result must have a value of its own.
             result = aten.alias(result)
             results = [result]
+        if schema.has_output_mask and isinstance(result, tuple):
+            # A result that is masked out is `None`, but keeps its place among the rule's.
+            results = [tracer.stand_ins.new(torch.float32, [0]) if x is None else x for x in result]
         tracer.call(schema.name, args, kwargs, results)
         self._note_writes(op, args, kwargs)
         return result

@@ -178,11 +178,6 @@ impl<'a> Replay<'a> {
         Ok(())
     }
 
-    fn is_read(&self, name: &str) -> bool {
-        let inputs = self.graph.nodes.iter().flat_map(|node| &node.inputs).map(|input| &input.arg);
-        inputs.chain(&self.graph.outputs).any(|argument| mentions(argument, name))
-    }
-
     fn named(&self, name: &str) -> Result<Value> {
         if let Some(why) = self.disputed.get(name) {
             return Err(Error::invalid(why));
@@ -223,17 +218,6 @@ impl<'a> Replay<'a> {
             Argument::Graph { .. } => Err(Error::unsupported("nested graphs are not supported")),
             Argument::Other(_) => Err(unsupported!("an argument's type is not supported")),
         }
-    }
-}
-
-fn mentions(argument: &Argument, name: &str) -> bool {
-    match argument {
-        Argument::Tensor(tensor) => tensor.name == name,
-        Argument::Tensors(tensors) => tensors.iter().any(|tensor| tensor.name == name),
-        Argument::Name(other) => other == name,
-        Argument::Union(inner) => mentions(inner, name),
-        Argument::Unions(items) => items.iter().any(|item| mentions(item, name)),
-        _ => false,
     }
 }
 
