@@ -57,11 +57,17 @@ class Program:
 
         self.signature = arguments.signature
         batches = options.device_iterations * options.Training.gradient_accumulation
+        anchored = {name for name, _, _ in options.anchored_tensors.values()}
         self._inputs = [
-            _input_spec(name, tensor, batches)
+            _input_spec(name, tensor, batches, f"Gradient___{name}" in anchored)
             for name, tensor in zip(arguments.names, arguments.tensors, strict=True)
         ]
-        captured = capture(module, lambda tensors: arguments.call(module, tensors), self._inputs)
+        captured = capture(
+            module,
+            lambda tensors: arguments.call(module, tensors),
+            self._inputs,
+            training=plan is not None,
+        )
         self._training = None
         if plan is not None:
             plan.warn_of_lacking(captured.weights)
@@ -137,7 +143,7 @@ def write(tensor: Tensor, value: Tensor) -> None:
         tensor.copy_(value)
 
 
-def _input_spec(name: str, tensor: Tensor, batches: int) -> InputSpec:
+def _input_spec(name: str, tensor: Tensor, batches: int, requires_grad: bool) -> InputSpec:
     # A tensor that cannot be sent is refused before any work is done.
     with error_context(f"the argument `{name}`"):
         to_native(tensor)
@@ -150,7 +156,7 @@ def _input_spec(name: str, tensor: Tensor, batches: int) -> InputSpec:
                 f"multiple of {batches}. poptile.DataLoader makes such batches"
             )
         shape = (shape[0] // batches, *shape[1:])
-    return InputSpec(name, tensor.dtype, shape, is_strided=not tensor.is_contiguous())
+    return InputSpec(name, tensor.dtype, shape, not tensor.is_contiguous(), requires_grad)
 
 
 def _ensure_writable(position: int, names: Sequence[str], tensors: Sequence[Tensor]) -> None:
