@@ -77,6 +77,9 @@ impl Program {
             Action::HostCall(call) => format!("call host.{}{place}", Name(&call.function)),
             Action::Repeat { count } => format!("repeat {count}{place} {{"),
             Action::If { condition } => format!("if {}{place} {{", self.name(*condition)),
+            Action::Check { condition, message } => {
+                format!("fail if {}: {message:?}{place}", self.name(*condition))
+            }
             Action::Else => "} else {".to_owned(),
             Action::End => "}".to_owned(),
         }

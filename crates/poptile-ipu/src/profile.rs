@@ -180,7 +180,7 @@ fn step_cycles(program: &Program, action: &Action) -> Cycles {
             let types = arguments.iter().map(|(ty, _)| ty).chain(results.iter().map(|(ty, _)| ty));
             [0, 0, 2 * sync, cost::stream(target, types.map(|ty| ty.bytes()).sum())]
         }
-        Action::If { .. } => [0, 0, sync, 0],
+        Action::If { .. } | Action::Check { .. } => [0, 0, sync, 0],
         Action::Repeat { .. } | Action::Else | Action::End => [0; 4],
     })
 }

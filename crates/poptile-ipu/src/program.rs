@@ -130,6 +130,8 @@ pub enum Action {
     StreamOut { output: usize, transfer: Transfer },
     /// Waits while the host runs a function.
     HostCall(HostCall),
+    /// Ends the call with this message if the one `bool` in `condition` is true.
+    Check { condition: VariableId, message: String },
     /// Runs the steps up to the matching `End` this many times, at least once.
     Repeat { count: usize },
     /// Runs the steps up to the matching `Else` if the one `bool` in `condition` is true, or else
@@ -213,7 +215,7 @@ impl Action {
             Action::HostCall(call) => {
                 call.arguments.iter().filter_map(|(_, t)| Some(t.as_ref()?.from)).collect()
             }
-            Action::If { condition } => vec![*condition],
+            Action::If { condition } | Action::Check { condition, .. } => vec![*condition],
             Action::StreamIn { .. } | Action::Repeat { .. } | Action::Else | Action::End => {
                 Vec::new()
             }
@@ -230,7 +232,7 @@ impl Action {
             Action::StreamIn { to, .. } => vec![*to],
             Action::HostCall(call) => call.results.iter().filter_map(|(_, to)| *to).collect(),
             Action::StreamOut { .. } | Action::Repeat { .. } | Action::If { .. } => Vec::new(),
-            Action::Else | Action::End => Vec::new(),
+            Action::Check { .. } | Action::Else | Action::End => Vec::new(),
         }
     }
 }

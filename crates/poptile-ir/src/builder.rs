@@ -218,6 +218,13 @@ impl<'a> Builder<'a> {
         self.op(CoreOp::Reduce { op, axes: axes.to_vec() }, &[x])
     }
 
+    /// Makes the call fail with `message` if any of `faults` is true.
+    pub fn check(&mut self, faults: ValueId, message: &str) -> Result<()> {
+        let any =
+            self.reduce(ReduceOp::Max, faults, &(0..self.ty(faults).rank()).collect::<Vec<_>>())?;
+        self.node(Op::Check { message: message.to_owned() }, &[any], Vec::new()).map(drop)
+    }
+
     /// A view of `x`.
     pub fn view(&mut self, x: ValueId, op: ViewOp) -> Result<ValueId> {
         let shape = &self.ty(x).shape;

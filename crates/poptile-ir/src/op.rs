@@ -35,6 +35,9 @@ pub enum Op {
     /// An `i64` that differs from that of every other node, round of a loop and step. It is the
     /// only source of chance: a draw is a pure function of such a key and of each element's position.
     RandomKey,
+    /// An effect: the call fails with this message if its operand, one `bool`, is true.
+    #[allow(missing_docs)]
+    Check { message: String },
     /// An effect: marks its operand as what training should minimise, unless a later one does.
     Objective,
     /// An effect: the graph up to here runs `count` times, each on inputs of its own, and the rest
@@ -60,6 +63,7 @@ impl Operation for Op {
             Op::Call => "Call",
             Op::CustomGradient { .. } => "CustomGradient",
             Op::RandomKey => "RandomKey",
+            Op::Check { .. } => "Check",
             Op::Objective => "Objective",
             Op::Accumulate { .. } => "Accumulate",
             Op::VarUpdate => "VarUpdate",
@@ -79,8 +83,7 @@ impl Operation for Op {
             (Op::Composite(op), _, []) => op.infer(operands),
             (Op::Repeat(rounds), _, [body]) => rounds.infer(operands, body),
             (Op::If, [condition, rest @ ..], [then, otherwise]) => {
-                let is_flag = condition.dtype == DType::Bool && condition.elements() == 1;
-                ensure!(is_flag, "the condition is {condition}, but must be one bool");
+                ensure_flag(condition)?;
                 let results = call(then, rest)?;
                 ensure!(results == call(otherwise, rest)?, "the branches return different types");
                 Ok(results)
@@ -96,6 +99,7 @@ impl Operation for Op {
                 Ok(operands[..*results].iter().copied().cloned().collect())
             }
             (Op::RandomKey, [], []) => Ok(vec![TensorType::new(DType::I64, [])]),
+            (Op::Check { .. }, [fault], []) => ensure_flag(fault).map(|()| Vec::new()),
             (Op::Objective, [_], []) => Ok(Vec::new()),
             (Op::Accumulate { count: 1.. }, _, []) => {
                 Ok(operands.iter().copied().cloned().collect())
@@ -114,8 +118,21 @@ impl Operation for Op {
     }
 
     fn is_effect(&self) -> bool {
-        matches!(self, Op::VarUpdate | Op::HostCall { .. } | Op::Objective | Op::Accumulate { .. })
+        matches!(
+            self,
+            Op::VarUpdate
+                | Op::HostCall { .. }
+                | Op::Check { .. }
+                | Op::Objective
+                | Op::Accumulate { .. }
+        )
     }
+}
+
+fn ensure_flag(condition: &TensorType) -> Result<()> {
+    let is_flag = condition.dtype == DType::Bool && condition.elements() == 1;
+    ensure!(is_flag, "the condition is {condition}, but must be one bool");
+    Ok(())
 }
 
 /// The types that `region` returns, if it takes `arguments`.

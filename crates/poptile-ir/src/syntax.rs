@@ -21,6 +21,7 @@ pub(crate) fn arguments(op: &Op, operands: usize) -> Vec<Argument> {
             ]
         }
         Op::CustomGradient { results } => vec![Argument::named("results", *results)],
+        Op::Check { message } => vec![Argument::named("message", message.clone())],
         Op::Accumulate { count } => vec![Argument::named("count", *count)],
         Op::If | Op::Call | Op::RandomKey | Op::Objective | Op::VarUpdate => Vec::new(),
     };
@@ -78,6 +79,7 @@ impl ParseOperation for Op {
             "Call" => Op::Call,
             "CustomGradient" => Op::CustomGradient { results: arguments.take("results")? },
             "RandomKey" => Op::RandomKey,
+            "Check" => Op::Check { message: arguments.take("message")? },
             "Objective" => Op::Objective,
             "HostCall" => Op::HostCall {
                 function: arguments.take("function")?,

@@ -116,13 +116,17 @@ impl Walker<'_> {
             Op::Repeat(rounds) => self.repeat(rounds, &node.regions[0], operands, &results),
             Op::If => {
                 operands.iter().for_each(|operand| emitter.stream_now(operand));
-                let flag = emitter.copy(&operands.remove(0))?;
-                let condition = emitter.held(&flag)?.variable;
+                let condition = emitter.flag(&operands.remove(0))?;
                 let chosen = Boundary::new(emitter, &results);
                 emitter.step(Step::If { condition });
                 self.close(&node.regions[0], operands.clone(), &chosen, Step::Else)?;
                 self.close(&node.regions[1], operands, &chosen, Step::End)?;
                 Ok(chosen.values)
+            }
+            Op::Check { message } => {
+                let condition = emitter.flag(&operands[0])?;
+                emitter.step(Step::Check { condition, message: message.clone() });
+                Ok(Vec::new())
             }
             Op::HostCall { function, .. } => {
                 let argument = |value: &Value| Ok((value.ty.clone(), emitter.for_host(value)?));

@@ -120,6 +120,12 @@ impl<'a> Emitter<'a> {
         self.assemble(&value.ty, None, &[(value, Range::covering(&value.ty.shape))])
     }
 
+    /// A variable that is `condition` and nothing more.
+    pub fn flag(&mut self, condition: &Value) -> Result<VariableId> {
+        let copy = self.copy(condition)?;
+        Ok(self.held(&copy)?.variable)
+    }
+
     /// A new variable that starts as `fill`, with each piece copied over its ranges.
     pub fn assemble(
         &mut self,

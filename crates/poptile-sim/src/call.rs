@@ -125,9 +125,13 @@ impl Call<'_> {
                 }
             }
             (Action::Repeat { count }, _) => state.rounds.push(*count),
+            (Action::Check { condition, message }, _) => {
+                if self.is_true(*condition) {
+                    return Err(Error::runtime(message));
+                }
+            }
             (Action::If { condition }, _) => {
-                let flag = &program[*condition];
-                if self.chip.memory.bytes(flag.layout.first_tile, &flag.addresses()) == [0] {
+                if !self.is_true(*condition) {
                     return Ok(partners[at] + 1);
                 }
             }
@@ -143,6 +147,11 @@ impl Call<'_> {
             _ => unreachable!("each step is prepared as its own kind"),
         }
         Ok(at + 1)
+    }
+
+    fn is_true(&mut self, condition: VariableId) -> bool {
+        let flag = &self.simulator.program[condition];
+        self.chip.memory.bytes(flag.layout.first_tile, &flag.addresses()) != [0]
     }
 
     fn call_host(&mut self, call: &HostCall, receivers: &[Receiver]) -> Result<()> {

@@ -111,7 +111,7 @@ fn prepare(program: &Program, at: usize, lifetimes: &[Option<Lifetime>], pitch: 
             };
             Prepared::Compute(Vertices::new(program, compute, late))
         }
-        Action::Take(_) | Action::Put(_) => Prepared::Nothing,
+        Action::Take(_) | Action::Put(_) | Action::Check { .. } => Prepared::Nothing,
         Action::Repeat { .. } | Action::If { .. } | Action::Else | Action::End => Prepared::Nothing,
     }
 }

@@ -182,12 +182,13 @@ fn bench(python: &Python, models: &[String]) -> Result<()> {
     let folders = pretrained(python, &names)?;
     package::build_in_place(python, Profile::Release)?;
     let poptile = target().join("release/poptile");
-    run(python
-        .command()
-        .arg("python/benchmarks/compare.py")
-        .arg("--poptile")
-        .arg(poptile)
-        .args(folders))
+    let compare = ["python/benchmarks/compare.py", "--poptile"];
+    run(python.command().args(compare).arg(poptile).args(folders))?;
+    let trained: Vec<_> = names.iter().filter(|name| SMALL_MODELS.contains(name)).collect();
+    if !trained.is_empty() {
+        run(python.command().arg("python/benchmarks/training.py").args(trained))?;
+    }
+    Ok(())
 }
 
 /// Where cargo builds.

@@ -1,4 +1,5 @@
-//! Poptile's own ops, which the functions that PopTorch offers inside `forward` record.
+//! Control flow and effects: mostly Poptile's own ops, which the functions that PopTorch offers
+//! inside `forward` record.
 
 use poptile_graph::{DType, Range, Result, ValueId, ensure, invalid};
 use poptile_ir::BinaryOp::{Equal, Max, Min, Mul, NotEqual};
@@ -11,7 +12,7 @@ use super::{Args, Entry, many, op};
 pub(crate) const HOST_CALL: &str = "poptile.host_call";
 
 /// The ops that are effects without writing to a tensor.
-pub(crate) const EFFECTS: &[&str] = &[HOST_CALL, "poptile.objective"];
+pub(crate) const EFFECTS: &[&str] = &[HOST_CALL, "poptile.objective", "_assert_async"];
 
 pub(super) const OPS: &[Entry] = &[
     // The body takes all the operands, and returns the next values of the first few.
@@ -34,6 +35,10 @@ pub(super) const OPS: &[Entry] = &[
         Ok(b.node(op, &operands, vec![backward.clone()])?.to_vec())
     })
     .with(AnyLayout),
+    many("_assert_async(Tensor self, str assert_msg='an assertion has failed')", |b, a| {
+        let fails = b.with(Equal, a.this()?, 0)?;
+        b.check(fails, &a.get::<String>("assert_msg")?).map(|()| Vec::new())
+    }),
     many("poptile.objective(Tensor self)", |b, a| {
         Ok(b.node(Op::Objective, &[a.this()?], Vec::new())?.to_vec())
     }),

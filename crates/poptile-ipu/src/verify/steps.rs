@@ -103,9 +103,9 @@ impl Checker<'_> {
                 ensure!(*count > 0, "a loop never runs");
                 self.open.push(Bracket::Loop(*count, Vec::new()));
             }
+            Action::Check { condition, .. } => self.flag(*condition)?,
             Action::If { condition } => {
-                let ty = &program[*condition].ty;
-                ensure!(ty.dtype == DType::Bool && ty.elements() == 1, "the condition is {ty}");
+                self.flag(*condition)?;
                 self.open.push(Bracket::Then(self.written.clone()));
             }
             Action::Else | Action::End => match (action, self.open.pop()) {
@@ -121,6 +121,12 @@ impl Checker<'_> {
                 _ => return Err(invalid!("it closes nothing")),
             },
         }
+        Ok(())
+    }
+
+    fn flag(&self, condition: VariableId) -> Result<()> {
+        let ty = &self.program[condition].ty;
+        ensure!(ty.dtype == DType::Bool && ty.elements() == 1, "the condition is {ty}");
         Ok(())
     }
 

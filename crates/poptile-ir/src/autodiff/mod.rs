@@ -214,6 +214,7 @@ fn rule(b: &mut Builder, entry: &Entry, backward: &Backward) -> Result<Vec<Optio
         }
         Op::Constant(_)
         | Op::Call
+        | Op::Check { .. }
         | Op::RandomKey
         | Op::Objective
         | Op::Accumulate { .. }

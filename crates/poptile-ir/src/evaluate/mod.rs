@@ -7,8 +7,8 @@ mod compute;
 mod value;
 
 use poptile_graph::{
-    HostFunctions, InputKind, Monitor, Operation, Range, Result, Scalar, Tensor, ViewOp, Weights,
-    ensure, invalid, unsupported,
+    Error, HostFunctions, InputKind, Monitor, Operation, Range, Result, Scalar, Tensor, ViewOp,
+    Weights, ensure, invalid, unsupported,
 };
 
 use self::value::Value;
@@ -104,6 +104,10 @@ impl Evaluator<'_> {
             Op::Composite(_) | Op::Call | Op::CustomGradient { .. } | Op::Objective => {
                 unreachable!("{} has been expanded", node.op.name())
             }
+            Op::Check { message } => match operands[0].to_tensor()?.as_bytes() {
+                [0] => Ok(Vec::new()),
+                _ => Err(Error::runtime(message).at(&node.origin())),
+            },
             Op::RandomKey => Err(invalid!("a graph that draws must be specialized first")),
             Op::Accumulate { .. } => {
                 Err(unsupported!("gradients accumulate on the tiles, not in `evaluate` mode"))

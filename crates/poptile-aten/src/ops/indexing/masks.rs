@@ -70,7 +70,7 @@ fn deal(
     let ones = b.cast(mask, DType::I64)?;
     let count = b.reduce(ReduceOp::Sum, ones, &[0])?;
     let (is_wrong, turns) = (b.with(fault, count, size as i64)?, turns(b, mask, 0)?);
-    let turns = b.masked(turns, is_wrong, -1)?;
+    b.check(is_wrong, &format!("the mask's true elements do not suit the {size} values given"))?;
     b.op(Indexing::Gather { axis }, &[source, turns])
 }
 

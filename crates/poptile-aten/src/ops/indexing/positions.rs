@@ -2,8 +2,7 @@
 
 use poptile_graph::{DType, Result, ValueId, ensure};
 use poptile_ir::BinaryOp::{Add, Less};
-use poptile_ir::composite::Indexing;
-use poptile_ir::{Builder, ReduceOp};
+use poptile_ir::Builder;
 
 use crate::ops::Args;
 
@@ -21,16 +20,6 @@ pub(super) fn wrapped(b: &mut Builder, indices: ValueId, size: usize) -> Result<
     let indices = b.cast(indices, DType::I64)?;
     let (is_negative, from_end) = (b.with(Less, indices, 0)?, b.with(Add, indices, size as i64)?);
     b.select(is_negative, from_end, indices)
-}
-
-/// `x`, unless any of `faults` is true. That is an error at run time, by way of the index -1.
-pub(crate) fn unless(b: &mut Builder, faults: ValueId, x: ValueId) -> Result<ValueId> {
-    let faults = flattened(b, faults)?;
-    let (fault, zero) = (b.reduce(ReduceOp::Max, faults, &[0])?, b.scalar(0, DType::I32)?);
-    let (index, shape) = (b.masked(zero, fault, -1)?, b.shape(x));
-    let only_row = b.reshape(x, &[1, b.ty(x).elements()])?;
-    let checked = b.op(Indexing::Gather { axis: 0 }, &[only_row, index])?;
-    b.reshape(checked, &shape)
 }
 
 /// The first argument and its axis `dim`. PyTorch lets a scalar stand for a vector of one element.

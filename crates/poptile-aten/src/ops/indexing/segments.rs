@@ -5,7 +5,7 @@ use poptile_ir::BinaryOp::{Equal, Less, NotEqual};
 use poptile_ir::composite::{Indexing, Reduction};
 use poptile_ir::{Builder, CoreOp, Pads, ReduceOp};
 
-use super::positions::{indices, leading, unless};
+use super::positions::{indices, leading};
 use super::scatter::{mean, reduction};
 use crate::ops::Aliasing::RowMajor;
 use crate::ops::reduction::calculus::{difference, neighbours};
@@ -24,7 +24,7 @@ pub(super) fn offsets_passed(b: &mut Builder, offsets: ValueId, count: usize) ->
     let (mut shape, axis) = (b.shape(offsets), b.ty(offsets).rank() - 1);
     let [earlier, later] = neighbours(b, offsets, axis)?;
     let falls = b.binary(Less, later, earlier)?;
-    let offsets = unless(b, falls, offsets)?;
+    b.check(falls, "the offsets must not decrease")?;
     shape[axis] = count + 1;
     let (zeros, one) = (b.full(0, &TensorType::new(DType::I64, shape))?, b.scalar(1, DType::I64)?);
     let scatter = Indexing::ReduceIntoElements { axis, op: ReduceOp::Sum };
@@ -79,5 +79,6 @@ fn read_offsets(b: &mut Builder, a: &Args, data: &TensorType, axis: usize) -> Re
     }
     let totals = b.slice(offsets, axis, Range::dense(b.size(bounds, axis)?, 1))?;
     let falls_short = b.with(NotEqual, totals, data.shape[axis] as i64)?;
-    unless(b, falls_short, offsets)
+    b.check(falls_short, "the lengths must add up to the size of the axis")?;
+    Ok(offsets)
 }

@@ -7,7 +7,7 @@ use poptile_ir::{Builder, ReduceOp, UnaryOp};
 
 use super::calculus::difference;
 use crate::ops::Aliasing::RowMajor;
-use crate::ops::indexing::positions::{flattened, unless};
+use crate::ops::indexing::positions::flattened;
 use crate::ops::{Args, Entry, many, op};
 
 pub(super) const OPS: &[Entry] = &[
@@ -77,7 +77,7 @@ fn bounds(
     let (is_finite, is_point) = (b.with(Less, width, f64::INFINITY)?, b.with(Equal, width, 0)?);
     let (is_unbounded, margin) =
         (b.unary(UnaryOp::Not, is_finite)?, b.masked(zero, is_point, margin)?);
-    let margin = unless(b, is_unbounded, margin)?;
+    b.check(is_unbounded, "the range of the elements is not finite")?;
     Ok([b.sub(low, margin)?, b.add(high, margin)?])
 }
 

@@ -9,7 +9,7 @@ use super::calculus::neighbours;
 use super::over::Lines;
 use super::sorting::sorted;
 use crate::ops::Aliasing::AnyLayout;
-use crate::ops::indexing::positions::{flattened, leading, unless};
+use crate::ops::indexing::positions::{flattened, leading};
 use crate::ops::promotion::Operand;
 use crate::ops::{Args, Entry, many, op};
 
@@ -125,7 +125,8 @@ fn fractions(b: &mut Builder, a: &Args, dtype: DType) -> Result<ValueId> {
     let (above, below) = (b.with(GreaterOrEqual, q, 0)?, b.with(LessOrEqual, q, 1)?);
     let is_inside = b.binary(And, above, below)?;
     let is_outside = b.unary(UnaryOp::Not, is_inside)?;
-    unless(b, is_outside, q)
+    b.check(is_outside, "`q` must be from 0 to 1")?;
+    Ok(q)
 }
 
 /// The elements at the ranks `q · (count - 1)`. An axis of `q` comes first in the result.

@@ -7,7 +7,7 @@ use poptile_ir::{Builder, CoreOp, ReduceOp, UnaryOp};
 
 use super::over::{MEAN, Over};
 use crate::ops::Aliasing::RowMajor;
-use crate::ops::indexing::positions::{flattened, unless};
+use crate::ops::indexing::positions::flattened;
 use crate::ops::promotion::floating;
 use crate::ops::{Args, Entry, many, op};
 
@@ -89,7 +89,8 @@ fn weights(b: &mut Builder, a: &Args, name: &str, x: ValueId) -> Result<Option<V
     ensure!(suits, "`{name}` is {}, but there are {count} observations", b.ty(given));
     let weights = b.cast(given, b.dtype(x))?;
     let (weights, is_negative) = (b.reshape(weights, &[1, count])?, b.with(Less, weights, 0)?);
-    unless(b, is_negative, weights).map(Some)
+    b.check(is_negative, &format!("`{name}` cannot be negative"))?;
+    Ok(Some(weights))
 }
 
 /// `Σ w (x - μ)(x - μ)ᵀ / (Σ w - correction · Σ w a / Σ w)`, where `w` is the product of the
