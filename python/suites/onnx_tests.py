@@ -1,91 +1,131 @@
 """The suite `onnx`: the cases of `onnx.backend.test`, through `poptile.onnx_backend`.
 
-The variants are `node`, `simple` and `model`, as the package has them.
+The variants `node`, `simple` and `model` are the installed package's. `opset6` has the models
+converted from PyTorch that an older one shipped. `weighted` has the networks of `model` with random
+weights, against ONNX Runtime.
 """
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
+import onnx
 import poptile
 from onnx.backend.test import BackendTest, runner
+from onnx.backend.test.case.test_case import TestCase
+from onnx.reference import ReferenceEvaluator
 from poptile import onnx_backend
 
-from suites import onnx_data
+from suites import onnx_data, onnx_draws, onnx_networks
 from suites.case import Case, Key, Outcome, Sample, Verdict
 from suites.inference import first_line
 
-TOLERANCE = {"rtol": 1e-3, "atol": 1e-5}
+_TOLERANCE = {"rtol": 1e-3, "atol": 1e-5}
+_BY_STATISTICS = "random draws checked by their statistics"
+_CONTRADICTED = "onnx.reference gives the same bits as Poptile, and not the expected output"
 
-_VARIANTS = {
-    "OnnxBackendNodeModelTest": "node",
-    "OnnxBackendSimpleModelTest": "simple",
-    "OnnxBackendRealModelTest": "model",
-}
+_Test = Callable[..., None]
 
 
-class _Backend:
-    """`poptile.onnx_backend`, which remembers the model that it prepared last."""
+class _Witness:
+    """`poptile.onnx_backend`, with a record of its last call."""
 
-    last: onnx_backend.PreparedModel | None = None
     supports_device = staticmethod(onnx_backend.supports_device)
 
-    @classmethod
-    def prepare(cls, *args: Any, **kwargs: Any) -> onnx_backend.PreparedModel:
-        cls.last = onnx_backend.prepare(*args, **kwargs)
-        return cls.last
+    def prepare(self, model: onnx.ModelProto, device: str, **kwargs: Any) -> _Witness:
+        self.model, self.prepared = model, onnx_backend.prepare(model, device, **kwargs)
+        return self
+
+    def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        self.inputs, self.outputs = inputs, self.prepared.run(inputs)
+        return self.outputs
+
+    def agrees_with_reference(self) -> bool:
+        feeds = dict(zip((each.name for each in self.model.graph.input), self.inputs, strict=False))
+        try:
+            theirs: Any = ReferenceEvaluator(self.model).run(None, feeds)
+        except Exception:
+            return False
+        bits = [[(x.dtype, x.shape, x.tobytes()) for x in xs] for xs in (self.outputs, theirs)]
+        return bits[0] == bits[1]
+
+
+_BACKEND: Any = _Witness()
 
 
 def cases() -> Iterator[Case]:
     # The model cases write their inputs there.
     os.environ["ONNX_MODELS"] = str(onnx_data.cached("onnx-models"))
-    with mock.patch.object(runner, "load_model_tests", onnx_data.load_cases):
-        groups = BackendTest(_Backend, __name__).test_cases  # type: ignore[arg-type]
-    for group, variant in _VARIANTS.items():
-        for name, test in vars(groups[group]).items():
-            if match := re.fullmatch(r"test_(.*)_cpu", name):
-                yield _case(variant, match[1], partial(test, SimpleNamespace()))
+    networks = onnx_data.installed_cases("real")
+    variants = {
+        "node": _tests("node", onnx_data.node_cases()),
+        "simple": _tests("simple", onnx_data.installed_cases("simple")),
+        "opset6": _tests("simple", onnx_data.opset6_cases()),
+        "model": _tests("real", networks),
+        "weighted": {
+            case.model_name: partial(onnx_networks.compare, _BACKEND, case) for case in networks
+        },
+    }
+    for variant, tests in variants.items():
+        for name, test in sorted(tests.items()):
+            yield Case(Key("onnx", variant, name), partial(list, [Sample(test, ())]), _both_ways)
 
 
-def _case(variant: str, name: str, test: Callable[..., None]) -> Case:
-    return Case(Key("onnx", variant, name), lambda: [Sample(test, ())], _both_ways)
+def _tests(kind: str, cases: list[TestCase]) -> dict[str, _Test]:
+    """What `BackendTest` makes of these cases, by name."""
+    by_kind = {kind: cases}
+    with mock.patch.object(runner, "load_model_tests", lambda kind: by_kind.get(kind, [])):
+        tests = BackendTest(_BACKEND, __name__).tests
+    matches = (re.fullmatch(r"test_(.*)_cpu", name) for name in vars(tests))
+    return {match[1]: partial(getattr(tests, match[0]), None) for match in matches if match}
 
 
 def _both_ways(case: Case, sample: Sample) -> Verdict:
     """Runs a test as a user would, and then in strict mode with the finest split."""
-    for is_finest in (False, True):
-        way = "with the finest split: " if is_finest else ""
-        _Backend.last = None
-        try:
-            sample.target(finest_split=is_finest, strict=is_finest, **TOLERANCE)
-        except poptile.Error as error:
-            # The cases are valid, so a failure while running is a fault.
-            is_refusal = error.type.startswith("poptorch_") and "internal error" not in str(error)
-            outcome = Outcome.REFUSED if is_refusal and not is_finest else Outcome.WRONG
-            return Verdict(outcome, way + _one_line(error.message))
-        except AssertionError as mismatch:
-            text = " ".join(str(mismatch).split())[:400]
-            return Verdict(Outcome.WRONG, f"{way}{text}{_program(case)}")
-        except Exception as error:
-            return Verdict(Outcome.WRONG, way + first_line(error))
+    verdict = _one_way(case, sample.target, False)
+    if verdict.outcome is not Outcome.PASS:
+        return verdict
+    finest = _one_way(case, sample.target, True)
+    if finest.outcome is Outcome.PASS:
+        return verdict
+    return Verdict(Outcome.WRONG, f"with the finest split: {finest.reason}")
+
+
+def _one_way(case: Case, test: _Test, is_finest: bool) -> Verdict:
+    way = {"finest_split": is_finest, "strict": is_finest}
+    try:
+        test(**way, **_TOLERANCE)
+    except poptile.Error as error:
+        # The cases are valid, so a failure while running is a fault.
+        is_refusal = error.type.startswith("poptorch_") and "internal error" not in str(error)
+        return Verdict(Outcome.REFUSED if is_refusal else Outcome.WRONG, _one_line(error))
+    except AssertionError as mismatch:
+        return _judge_mismatch(case, " ".join(str(mismatch).split())[:400], way)
+    except Exception as error:
+        return Verdict(Outcome.WRONG, first_line(error))
     return Verdict(Outcome.PASS)
 
 
-def _program(case: Case) -> str:
-    """Writes the stages of the program that ran last to a file, and says where."""
-    if _Backend.last is None:
-        return ""
+def _judge_mismatch(case: Case, mismatch: str, way: dict[str, bool]) -> Verdict:
+    if check := onnx_draws.checker(_BACKEND.model, _BACKEND.inputs):
+        if (fault := check(way)) is None:
+            return Verdict(Outcome.PASS, allowances=frozenset([_BY_STATISTICS]))
+        mismatch = fault
+    elif case.key.variant == "node" and _BACKEND.agrees_with_reference():
+        return Verdict(Outcome.UNRUNNABLE, _CONTRADICTED)
     path = onnx_data.cached("onnx-mismatches") / f"{case.key.name}.txt"
-    path.write_text("\n".join(map(_Backend.last.stage, ("ir", "optimized", "tiles"))), "utf-8")
-    return f"; the program is in {path}"
+    path.write_text("\n".join(map(_BACKEND.prepared.stage, ("ir", "optimized", "tiles"))), "utf-8")
+    return Verdict(Outcome.WRONG, f"{mismatch}; the program is in {path}")
 
 
-def _one_line(message: str) -> str:
-    lines = [line.strip() for line in message.splitlines()]
+def _one_line(error: poptile.Error) -> str:
+    op = f"{error.location.split()[0]}: " if error.location else ""
+    lines = [line.strip() for line in f"{op}{error.message}".splitlines()]
+    if error.message.startswith("the model does not fit"):
+        return "the model does not fit"
     return "; ".join(dict.fromkeys(x for x in lines if not x.endswith("ops cannot be compiled:")))

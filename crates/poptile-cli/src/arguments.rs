@@ -30,7 +30,7 @@ pub enum Command {
 
 #[derive(Args)]
 pub struct Common {
-    /// A .pt file from torch.jit.trace, a .pt2 file from torch.export, or stage text
+    /// A .pt file from torch.jit.trace, a .pt2 file from torch.export, an ONNX file, or stage text
     pub model: PathBuf,
 
     /// An input's value. Unnamed ones are taken in order; with none, the file's samples are used

@@ -19,6 +19,7 @@ pub fn resolve(
     common: &Common,
 ) -> Result<(Vec<TensorType>, Option<Vec<Tensor>>), Failure> {
     let (names, recorded) = (model.input_names(), model.input_types());
+    let dtypes = model.input_dtypes();
     let slots = assign(&names, common)?;
     if slots.iter().all(Option::is_none)
         && let Some(samples) = model.sample_inputs()
@@ -28,12 +29,13 @@ pub fn resolve(
     let mut inputs = Vec::new();
     for (position, (name, slot)) in names.iter().zip(slots).enumerate() {
         let recorded = recorded.as_ref().map(|types| &types[position]);
+        let dtype = dtypes.as_ref().map(|dtypes| dtypes[position]);
         inputs.push(match (slot, recorded) {
             (Some(Given::File(path)), _) => {
-                let tensor = narrowed(poptile::npy::read(path)?, recorded)?;
+                let tensor = narrowed(poptile::npy::read(path)?, dtype)?;
                 (tensor.ty().clone(), Some(tensor))
             }
-            (Some(Given::Shape(text)), _) => (parse_type(text, recorded.map(|ty| ty.dtype))?, None),
+            (Some(Given::Shape(text)), _) => (parse_type(text, dtype)?, None),
             (None, Some(ty)) => (ty.clone(), None),
             (None, None) => {
                 return Err(Failure::Usage(format!(
@@ -97,8 +99,8 @@ fn parse_type(text: &str, recorded: Option<DType>) -> Result<TensorType, Failure
 }
 
 /// NumPy has no `bf16`, so such an input comes as `f32`, as such an output is written.
-fn narrowed(tensor: Tensor, wanted: Option<&TensorType>) -> poptile::Result<Tensor> {
-    if tensor.dtype() != DType::F32 || wanted.is_none_or(|ty| ty.dtype != DType::BF16) {
+fn narrowed(tensor: Tensor, wanted: Option<DType>) -> poptile::Result<Tensor> {
+    if tensor.dtype() != DType::F32 || wanted != Some(DType::BF16) {
         return Ok(tensor);
     }
     let values: Vec<_> = tensor.as_slice()?.iter().copied().map(poptile::bf16::from_f32).collect();

@@ -71,6 +71,10 @@ fn load(common: &Common) -> Result<Job, Failure> {
         model.set_weights(poptile::safetensors::read(path)?)?;
     }
     let (types, inputs) = inputs::resolve(&model, common)?;
+    if let Some(inputs) = &inputs {
+        // They are the same in every call, so they may fix shapes.
+        model = model.specialize(inputs)?.0;
+    }
     let options =
         Options::new().target(target).finest_split(common.finest_split).input_types(types);
     Ok(Job { model, options, inputs })
