@@ -15,6 +15,10 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 
+INEXACT = "inexact"
+"""The allowance of a case that misses its tolerance by rounding alone. It is no pass."""
+
+
 class Tolerance(NamedTuple):
     rtol: float
     atol: float

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.testing._comparison import default_tolerances
 
 from suites.call import Observed, run_eagerly
-from suites.case import Case, Sample, Tolerance
+from suites.case import INEXACT, Case, Sample, Tolerance
 
 BY_F64 = "judged against f64"
 BY_DECLARED = "PyTorch's declared tolerance"
@@ -65,6 +65,7 @@ class Judge:
         is_right = _is_close(ours, theirs, tolerance)
         if is_right.all():
             return
+        exact = None
         if case.may_use_f64 and (theirs.is_floating_point() or theirs.is_complex()):
             exact = self._in_f64.get(path)
             if exact is not None and exact.shape == theirs.shape:
@@ -78,12 +79,24 @@ class Judge:
             if is_right.all():
                 self.allowances.add(allowance)
                 return
+        if exact is not None and _is_as_exact(ours, theirs, exact, is_right):
+            self.allowances.add(INEXACT)
+            return
         wrong = (~is_right).nonzero()
         at = tuple(wrong[0].tolist())
         raise Mismatch(
             f"{path}: {len(wrong)} of {theirs.numel()} elements differ; at {list(at)} it is "
             f"{ours[at].item()!r}, but PyTorch has {theirs[at].item()!r}"
         )
+
+
+def _is_as_exact(ours: Tensor, theirs: Tensor, exact: Tensor, is_right: Tensor) -> bool:
+    """Whether the elements that differ are within twice PyTorch's own greatest rounding error."""
+    if exact.shape != theirs.shape or not exact.isfinite().all():
+        return False
+    theirs_error = (theirs - exact).abs().max()
+    is_rounding = theirs_error <= 1e-5 * exact.abs().max()
+    return bool(is_rounding and (ours - exact).abs()[~is_right].max() <= 2 * theirs_error)
 
 
 def _is_close(ours: Tensor, theirs: Tensor, tolerance: Tolerance) -> Tensor:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from suites.case import Outcome, Result
+from suites.case import INEXACT, Outcome, Result
 
 _REASONS_SHOWN = 6
-_COLUMNS = ("cases", "pass", "refused", "wrong", "unrunnable", "undecomposed", "samples")
+_COLUMNS = ("cases", "pass", "inexact", "refused", "wrong", "unrunnable", "undecomposed", "samples")
 
 
 def describe(result: Result, is_verbose: bool) -> str:
@@ -50,10 +50,12 @@ def tables(results: Sequence[Result]) -> str:
 
 def _counts(results: Sequence[Result]) -> list[int]:
     count = Counter(result.outcome for result in results)
-    passes = [result for result in results if result.outcome is Outcome.PASS]
-    outcomes = (Outcome.PASS, Outcome.REFUSED, Outcome.WRONG, Outcome.UNRUNNABLE)
+    passes = [r for r in results if r.outcome is Outcome.PASS and INEXACT not in r.allowances]
+    outcomes = (Outcome.REFUSED, Outcome.WRONG, Outcome.UNRUNNABLE)
     return [
         len(results),
+        len(passes),
+        count[Outcome.PASS] - len(passes),
         *(count[outcome] for outcome in outcomes),
         sum(not result.decomposed for result in passes),
         sum(result.passed for result in passes),

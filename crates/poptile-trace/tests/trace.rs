@@ -107,7 +107,7 @@ fn a_failure_leaves_the_tracer_usable() {
         (&|_| panic!("on purpose"), "on purpose"),
         (&|x| x[0].view([3]), "is invalid for input of size 2"),
         (&|x| &x[0] * &foreign, "requires grad"),
-        (&|x| x[0].digamma(), "aten.digamma"),
+        (&|x| x[0].special_airy_ai(), "aten.special_airy_ai"),
     ];
     for (closure, why) in failures {
         let error = trace(|x| vec![closure(x)], &store, &inputs).unwrap_err().to_string();
@@ -131,7 +131,8 @@ fn tensors_convert_both_ways() {
             assert!(back.kind() == kind && back.equal(&original));
         }
     }
-    assert!(from_tch(&transposed.to_kind(ComplexFloat)).is_err());
+    let complex = transposed.to_kind(ComplexFloat);
+    assert!(to_tch(&from_tch(&complex).unwrap()).unwrap().equal(&complex));
     assert!(from_tch(&Tensor::new()).is_err());
 }
 

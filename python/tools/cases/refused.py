@@ -4,10 +4,9 @@ import shutil
 from pathlib import Path
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cases.harness import EXPORTED, FORMS, UNDECOMPOSED, Forward, Function, normal, trace
+from cases.harness import FORMS, UNDECOMPOSED, Forward, Function, normal, trace
 
 
 class Branching(nn.Module):
@@ -57,7 +56,7 @@ class Transposed(nn.Module):
 
 
 def several_unsupported(x: Tensor) -> object:
-    return torch.lgamma(torch.digamma(x).relu() + 1), x.i0()
+    return torch.special.bessel_j0(torch.special.airy_ai(x).relu() + 1), torch.special.bessel_y0(x)
 
 
 def unknown_strides(x: Tensor) -> object:
@@ -100,16 +99,11 @@ def save_all(folder: Path) -> None:
     torch.save(linear, path("legacy.pt", "torch.save", how), _use_new_zipfile_serialization=False)
 
     with torch.no_grad():
-        names = ("3 ops", "aten.digamma", "aten.lgamma", "aten.i0", ".py:")
+        names = ("3 ops", "aten.special_airy_ai", "aten.special_bessel_j0", "aten.special_bessel_y0", ".py:")
         save("several_unsupported", several_unsupported, FORMS, *names)
         save("training_dropout", nn.Sequential(nn.Dropout()), FORMS, "eval()", "in 0")
-        save("training_batch_norm", nn.Sequential(nn.BatchNorm2d(2)), FORMS, "eval()", "in 0")
-        save("flag", lambda x: F.avg_pool2d(x, 2, divisor_override=3), FORMS, "divisor_override")
-        save("overload", lambda x: x.round(decimals=1), UNDECOMPOSED, "aten.round", "decimals=1")
-        save("indices", lambda x: F.max_pool2d(x, 2, return_indices=True), FORMS, "indices")
         save("mask", lambda x: x[x > 0], UNDECOMPOSED, "depends on data")
         save("value", lambda x: x[(x.sum() > 0).long()], traced, "read into a Python number")
-        save("complex", lambda x: x.to(torch.complex64), EXPORTED, "complex")
         save("unknown_strides", unknown_strides, UNDECOMPOSED, "aten.add_", "aten.reshape")
         save("expanded", write_through_expand, UNDECOMPOSED, "aten.expand", "share memory")
         for shape in ((), (2,), (40,)):
