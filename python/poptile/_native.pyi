@@ -116,6 +116,9 @@ class Recorder:
     def for_loop(
         self, count: int, body: Region, inputs: Sequence[Value], place: _Place
     ) -> list[Value]: ...
+    def custom_gradient(
+        self, values: Sequence[Value], inputs: Sequence[Value], backward: Region, place: _Place
+    ) -> list[Value]: ...
     def cond(
         self,
         condition: Value,

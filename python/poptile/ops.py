@@ -166,7 +166,12 @@ def identity_loss(x: Tensor, reduction: str) -> Tensor:
     if reduction not in ("sum", "mean", "none"):
         raise _error(f"identity_loss's reduction must be sum, mean or none, not {reduction!r}")
     loss = x.sum() if reduction == "sum" else x.mean() if reduction == "mean" else x
-    if (tracer := active()) is not None and tracer.is_training:
+    if (tracer := active()) is not None and tracer.flow is not None:
+        if tracer.is_in_region:
+            raise tracer.refuse(
+                "identity_loss cannot be called in the body of a for_loop or a cond; return the "
+                "loss from the body, and mark it outside"
+            )
         tracer.call("poptile.objective", [loss], {}, [])
     return loss
 
@@ -258,8 +263,8 @@ class MultiConv:
 
 
 def recomputationCheckpoint(*tensors: Any) -> Any:
-    """Returns its argument, or a tuple of several. It has no effect on inference."""
-    _without_effect("recomputationCheckpoint", "inference has no backward pass to recompute for")
+    """Returns its argument, or a tuple of several. It has no effect."""
+    _without_effect("recomputationCheckpoint", "no activation is recomputed")
     return tensors[0] if len(tensors) == 1 else tensors
 
 

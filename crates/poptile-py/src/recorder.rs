@@ -174,6 +174,17 @@ impl Recorder {
         guarded(|| self.0.cond(condition.0, sides, &location(place)).map(wrapped))
     }
 
+    fn custom_gradient(
+        &mut self,
+        values: Vec<Value>,
+        inputs: Vec<Value>,
+        backward: &Region,
+        place: Place,
+    ) -> PyResult<Vec<Value>> {
+        let (values, inputs, at) = (unwrapped(values), unwrapped(inputs), location(place));
+        guarded(|| self.0.custom_gradient(&values, &inputs, &backward.0, &at).map(wrapped))
+    }
+
     fn host_call(
         &mut self,
         function: &str,

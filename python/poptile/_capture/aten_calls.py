@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -15,7 +15,7 @@ from torch._subclasses import fake_tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from poptile import _native
-from poptile._capture import decomposition, host_calls
+from poptile._capture import autograd_calls, decomposition, host_calls
 from poptile._capture.nests import tensors_in
 from poptile._capture.stand_ins import is_stand_in, on_host
 from poptile._capture.tracer import Tracer, active
@@ -117,6 +117,9 @@ class OpHook(TorchDispatchMode):
             return False
         if op is aten.detach_.default and tracer.constant(args[0]) is not None:
             return args[0]
+        if op is aten.detach_.default and tracer.flow is not None and active() is tracer:
+            tracer.detach_in_place(tracer.held.stand_in(args[0]))
+            return args[0]
         if schema.changes_shape and not is_stand_in(args[0]):
             raise tracer.refuse(f"{schema.name} changes the shape of a closed-over tensor in place")
 
@@ -133,7 +136,10 @@ class OpHook(TorchDispatchMode):
         if schema.offset is not None and active() is tracer:
             offset = [*args[schema.offset :], kwargs.get("storage_offset")][0]
             tracer.note_addressing(schema.name, args[0], is_from_start=offset is not None)
-        if not schema.has_rule and (parts := decomposition.find(tracer, schema.name, op)):
+        if active() is tracer:
+            autograd_calls.check_op(tracer, op, args, kwargs)
+        operands = [*args, *kwargs.values()]
+        if not schema.has_rule and (parts := decomposition.find(tracer, schema.name, op, operands)):
             # A mode is off while it handles a call, and the parts need it.
             with self:
                 result = decomposition.run(tracer, schema.name, parts, args, kwargs)
@@ -142,7 +148,9 @@ class OpHook(TorchDispatchMode):
         if schema.name in _MISTYPED and active() is tracer:
             return self._record_untyped(op, args, kwargs, "is not supported in this form")
         try:
-            result = op(*args, **kwargs)
+            # Some ops would lay their results out differently with gradients on.
+            with nullcontext() if tracer.flow is None else torch.no_grad():
+                result = op(*args, **kwargs)
         except RuntimeError as error:
             if (reason := _why_untyped(error)) is None:
                 raise
@@ -197,6 +205,8 @@ class OpHook(TorchDispatchMode):
         for at, name in _schema(op).writes:
             for tensor in tensors_in(args[at] if at < len(args) else kwargs.get(name)):
                 self._tracer.note_write(tensor)
+                if (flow := self._tracer.flow) is not None:
+                    flow.note_write(tensor, list(tensors_in([*args, *kwargs.values()])))
 
     def _prepare(self, argument: Any) -> Any:
         """`argument` with stand-ins for real tensors."""

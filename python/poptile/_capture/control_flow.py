@@ -19,7 +19,7 @@ Branch = Callable[[list[Tensor]], tuple[list[Tensor], Any]]
 def for_loop(
     tracer: Tracer, count: int, body: Callable[[list[Tensor]], list[Tensor]], inputs: list[Tensor]
 ) -> list[Tensor]:
-    values = [tracer.value(tensor) for tensor in inputs]
+    values = [tracer.operand(tensor) for tensor in inputs]
     region, outputs, _ = tracer.region(inputs, lambda carried: (body(carried), None))
     if _types(outputs) != _types(inputs):
         raise tracer.refuse(
@@ -27,7 +27,7 @@ def for_loop(
             "results are the next round's inputs, so they must have the same types"
         )
     results = tracer.recorder.for_loop(count, region, values, tracer.places.here())
-    return tracer.define(results, outputs)
+    return tracer.define(results, outputs, tracer.passes_gradient(outputs))
 
 
 def cond(
@@ -44,7 +44,7 @@ def cond(
     chosen = tracer.value(condition)
     sides, results = [], []
     for branch, inputs in (then, otherwise):
-        values = [tracer.value(tensor) for tensor in inputs]
+        values = [tracer.operand(tensor) for tensor in inputs]
         region, outputs, structure = tracer.region(inputs, branch)
         sides.append((region, values))
         results.append((outputs, structure))
@@ -59,7 +59,8 @@ def cond(
             "the branches of a cond must return the same structure, and may differ only in tensors"
         )
     values = tracer.recorder.cond(chosen, sides[0], sides[1], tracer.places.here())
-    return tracer.define(values, outputs), structure
+    requires_grad = tracer.passes_gradient(outputs + other_outputs)
+    return tracer.define(values, outputs, requires_grad), structure
 
 
 def torch_cond(

@@ -26,7 +26,9 @@ OPS = {f"aten.{line}" for line in _LINES if line and not line.startswith("#")}
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
-def find(tracer: Tracer, name: str, op: OpOverload) -> Callable[..., Any] | None:
+def find(
+    tracer: Tracer, name: str, op: OpOverload, operands: Sequence[object]
+) -> Callable[..., Any] | None:
     """The decomposition of `op`, if it is listed or is itself part of a decomposition."""
     from torch._decomp import decomposition_table
 
@@ -43,6 +45,11 @@ def find(tracer: Tracer, name: str, op: OpOverload) -> Callable[..., Any] | None
         return partial(op._op_dk, _COMPOSITE)
     is_pure = all(argument.alias_info is None for argument in op._schema.arguments)
     if is_pure and op in decomposition_table:
+        if tracer.passes_gradient(list(tensors_in(operands))):
+            raise tracer.refuse(
+                f"{name} has a gradient of its own, which may differ from that of its "
+                "decomposition; detach its operands"
+            )
         return partial(_with_own_memory, decomposition_table[op])
     return None
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
 import torch
@@ -40,7 +41,15 @@ def block(tracer: Tracer, name: str, function: Callable[..., object], arguments:
         args, kwargs = join(tensors, signature)
         return split(function(*args, **kwargs))
 
-    like, structure = _probe(tracer, name, flat, inputs)
+    with _with_autograd() if tracer.flow is not None else nullcontext():
+        like, structure = _probe(tracer, name, flat, inputs)
+    with on_host():
+        is_trained = tracer.flow is not None and any(result.requires_grad for result in like)
+    if is_trained and torch.is_grad_enabled():
+        raise tracer.refuse(
+            f"the CPU block `{name}` uses parameters that require a gradient, but the host has no "
+            "backward; freeze them, or call the block within torch.no_grad()"
+        )
     for leaf in structure.leaves:
         if isinstance(leaf, int | float | complex) or hasattr(leaf, "__array__"):
             raise tracer.refuse(
@@ -74,6 +83,14 @@ def block(tracer: Tracer, name: str, function: Callable[..., object], arguments:
     return join(_record(tracer, name, run, inputs, like), structure)
 
 
+@contextmanager
+def _with_autograd() -> Iterator[None]:
+    """Within it, `requires_grad` spreads from the parameters as it does in an eager call."""
+    is_enabled = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(is_enabled):
+        yield
+
+
 def _record(
     tracer: Tracer,
     name: str,
@@ -84,9 +101,10 @@ def _record(
     names = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(1)))
     name = next(each for each in names if each not in tracer.host_functions)
     tracer.host_functions[name] = run
-    values = [tracer.value(tensor) for tensor in inputs]
+    values = [tracer.operand(tensor) for tensor in inputs]
     types = [type_of(tensor) for tensor in like]
-    return tracer.define(tracer.recorder.host_call(name, values, types, tracer.places.here()), like)
+    results = tracer.recorder.host_call(name, values, types, tracer.places.here())
+    return tracer.define(results, like, tracer.passes_gradient(inputs))
 
 
 def _probe(

@@ -9,18 +9,20 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import FrameType
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._ops import HigherOrderOperator
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch.overrides import TorchFunctionMode
 
-from poptile._capture import control_flow, scalar_indices, torch_settings
+from poptile._capture import control_flow, custom_gradients, scalar_indices, torch_settings
 from poptile._capture.aten_calls import READS_VALUE, OpHook
+from poptile._capture.autograd_calls import AutogradCalls
+from poptile._capture.function_hook import taking_functions
 from poptile._capture.nests import tensors_in
 from poptile._capture.stand_ins import memory_of, on_host
 from poptile._capture.tracer import Tracer, activated, active
@@ -48,12 +50,13 @@ def intercepting(tracer: Tracer) -> Iterator[None]:
     try:
         with (
             torch_settings.for_capture(),
-            torch.no_grad(),
+            torch.set_grad_enabled(tracer.flow is not None),
             torch._C._AutoDispatchBelowADInplaceOrView(),
             activated(tracer),
             tracer.stand_ins.mode,
             OpHook(tracer) as ops,
             _Functions(tracer, ops),
+            _for_training(tracer),
         ):
             yield
     except Exception:
@@ -61,6 +64,20 @@ def intercepting(tracer: Tracer) -> Iterator[None]:
             raise
     if tracer.failure is not None:
         raise tracer.failure
+
+
+@contextmanager
+def _for_training(tracer: Tracer) -> Iterator[None]:
+    if tracer.flow is None:
+        yield
+        return
+    with taking_functions(), _answering_autograd(tracer):
+        yield
+        tracer.flow.check_end()
+
+
+def _answering_autograd(tracer: Tracer) -> AbstractContextManager[object]:
+    return nullcontext() if tracer.flow is None else AutogradCalls(tracer, tracer.flow)
 
 
 class _Functions(TorchFunctionMode):
@@ -85,8 +102,12 @@ class _Functions(TorchFunctionMode):
                     "poptile.cond and torch.cond are"
                 )
             # A mode is off while it handles a call, and the branches need it.
-            with self:
+            with self, _answering_autograd(tracer):
                 return control_flow.torch_cond(tracer, *args, **kwargs)
+        is_op = isinstance(func, OpOverload | OpOverloadPacket) and active() is tracer
+        if is_op and (definition := custom_gradients.library_definition(func)) is not None:
+            with self, _answering_autograd(tracer):
+                return custom_gradients.library_op(tracer, definition, args, kwargs)
         if func is Tensor.__bool__ and _asks_for_a_hint(sys._getframe(1)):
             return False
         if func in _CHECKS:
@@ -161,6 +182,8 @@ def _asks_for_a_hint(frame: FrameType) -> bool:
 
     On a no it applies the mask as given, which is right for every mask.
     """
+    if frame.f_code.co_name == "__torch_function__" and frame.f_back is not None:
+        frame = frame.f_back
     name = frame.f_globals.get("__name__"), frame.f_code.co_name
     return name == ("torch.nn.modules.transformer", "_detect_is_causal_mask")
 

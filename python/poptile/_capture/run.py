@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from poptile._capture import outputs, reassignment
+from poptile._capture import autograd_calls, outputs, reassignment
 from poptile._capture.interception import intercepting
 from poptile._capture.layouts import LayoutNeeds
 from poptile._capture.snapshot import Snapshot
@@ -78,9 +78,14 @@ def _capture(
     inputs: Sequence[InputSpec],
     training: bool,
 ) -> Capture:
+    if training:
+        autograd_calls.check_hooks(module)
     with _LOCK, Snapshot(module):
         tracer = Tracer(module, training)
         arguments = [tracer.input(s.name, s.dtype, s.shape, s.is_strided) for s in inputs]
+        if tracer.flow is not None:
+            for argument, spec in zip(arguments, inputs, strict=True):
+                tracer.flow.start(argument, spec.requires_grad)
         tracer.held.install(tracer.held.stand_in)
         with intercepting(tracer):
             returned, rebuild = outputs.flatten(call(arguments))

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from poptile import _native
+from poptile._capture.gradient_flow import GradientFlow
 from poptile._capture.held import Held, HeldTensors
 from poptile._capture.layouts import not_at_start
 from poptile._capture.nests import tensors_in
@@ -25,7 +26,8 @@ _T = TypeVar("_T")
 # A closed-over tensor of more elements is a weight, which is not copied into the graph.
 _LARGEST_CONSTANT = 16
 
-_FALSE_VIEW = "`x[i]` or `narrow` at a tensor `i` is a copy here, so unlike PyTorch's view it"
+_AT_TENSOR = "`x[i]` or `narrow` at a tensor `i`"
+_FALSE_VIEW = "is a copy here, so unlike PyTorch's view it"
 
 
 class _Current(threading.local):
@@ -57,11 +59,11 @@ class Tracer:
     """
 
     def __init__(self, module: nn.Module, is_training: bool) -> None:
-        self.is_training = is_training
         self.recorder = _native.Recorder()
         self.stand_ins = StandIns()
         self.held = HeldTensors(module, self.stand_ins)
         self.places = Places(module)
+        self.flow = GradientFlow(self.held, self.places, self.refuse) if is_training else None
         self.host_functions: dict[str, _native._HostFunction] = {}
         self.has_strided_input = False
         # An op that addresses memory, and the memory that such ops address from its start.
@@ -78,9 +80,10 @@ class Tracer:
         # Every stand-in with a value, so that none gives up its `id` or its memory's.
         self._seen: dict[int, Tensor] = {}
         self._written: set[int] = set()
-        # For the memory of each copy that PyTorch would have made a view, that of its base.
-        self._false_views: dict[int, int] = {}
-        self._stale: set[int] = set()
+        # For the memory of each copy that PyTorch would have made a view, that of its base, and
+        # what the copy is.
+        self._false_views: dict[int, tuple[int, str]] = {}
+        self._stale: dict[int, str] = {}
 
     def input(self, name: str, dtype: torch.dtype, shape: Sequence[int], strided: bool) -> Tensor:
         """Adds a data input."""
@@ -106,7 +109,7 @@ class Tracer:
         values = self.recorder.call(name, encoded, types, self.places.here(), self._users_op)
         for result, value in zip(results, values, strict=True):
             if id(result) not in self._seen:
-                self.bind(result, value)
+                self._bind_result(name, arguments, keywords, result, value)
 
     def call_untyped(
         self, name: str, arguments: Sequence[object], keywords: Mapping[str, object]
@@ -120,14 +123,18 @@ class Tracer:
             raise
         stand_ins = [self.stand_ins.new(DTYPES[dtype], shape) for _, dtype, shape in results]
         for stand_in, (value, _, _) in zip(stand_ins, results, strict=True):
-            self.bind(stand_in, value)
+            self._bind_result(name, arguments, keywords, stand_in, value)
         return stand_ins
 
-    def define(self, values: Sequence[_native.Value], like: Sequence[Tensor]) -> list[Tensor]:
+    def define(
+        self, values: Sequence[_native.Value], like: Sequence[Tensor], requires_grad: bool
+    ) -> list[Tensor]:
         """New stand-ins for `values`, which have the types of `like`."""
         stand_ins = [self.stand_ins.new(tensor.dtype, tensor.shape) for tensor in like]
         for stand_in, value in zip(stand_ins, values, strict=True):
             self.bind(stand_in, value)
+            if self.flow is not None:
+                self.flow.start(stand_in, requires_grad)
         return stand_ins
 
     def region(
@@ -137,8 +144,9 @@ class Tracer:
         parameters = self.recorder.begin_region([type_of(tensor) for tensor in inputs])
         self._values = self._values.new_child()
         try:
-            outputs, extra = body(self.define(parameters, inputs))
-            values = [self.value(output) for output in outputs]
+            # What a loop carries may come to require a gradient in any round.
+            outputs, extra = body(self.define(parameters, inputs, torch.is_grad_enabled()))
+            values = [self.operand(output) for output in outputs]
         except Exception as error:
             # The recorder is left within the region, so the capture cannot go on.
             self.failure = self.failure or error
@@ -147,11 +155,37 @@ class Tracer:
             self._values = self._values.parents
         return self.recorder.end_region(values), outputs, extra
 
+    @property
+    def is_in_region(self) -> bool:
+        return len(self._values.maps) > 1
+
+    def passes_gradient(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether the model trains, and an op on `tensors` would now pass a gradient to any."""
+        return self.flow is not None and self.flow.reaches(tensors)
+
+    def operand(self, tensor: Tensor) -> _native.Value:
+        """The value for an op to read: a detached one, where PyTorch would pass no gradient."""
+        value = self.value(tensor)
+        if self.flow is None or not self.flow.read(tensor):
+            return value
+        return self._unary("aten.detach", value, tensor)
+
+    def detach_in_place(self, tensor: Tensor) -> None:
+        """Later ops pass `tensor` no gradient. Views that were taken earlier still do."""
+        assert self.flow is not None
+        if self.flow.is_leaf(tensor):
+            self.flow.set_requires_grad(tensor, False)
+        else:
+            self.bind(tensor, self._unary("aten.detach", self.value(tensor), tensor))
+            self.flow.start(tensor, requires_grad=False)
+
     def value(self, tensor: Tensor) -> _native.Value:
         """The value of a stand-in or of a real tensor."""
         stand_in = self.held.stand_in(tensor)
-        if self._stale and memory_of(stand_in) in self._stale:
-            raise self.refuse(f"{_FALSE_VIEW} shows no later write to `x`; index again, or clone")
+        if self._stale and (what := self._stale.get(memory_of(stand_in))):
+            raise self.refuse(
+                f"{what} {_FALSE_VIEW} shows no later write to `x`; index again, or clone"
+            )
         if (value := self._values.get(id(stand_in))) is not None:
             return value
         if (held := self.held.get(stand_in)) is not None:
@@ -171,9 +205,12 @@ class Tracer:
     def note_write(self, tensor: Tensor) -> None:
         memory = memory_of(self.held.stand_in(tensor))
         if memory in self._false_views:
-            raise self.refuse(f"{_FALSE_VIEW} passes no write to `x`; use `x[i] = x[i] + y`")
+            what = self._false_views[memory][1]
+            way_out = "use `x[i] = x[i] + y`" if what == _AT_TENSOR else "clone it first"
+            raise self.refuse(f"{what} {_FALSE_VIEW} passes no write to `x`; {way_out}")
         self._written.add(memory)
-        self._stale.update(copy for copy, base in self._false_views.items() if base == memory)
+        views = self._false_views.items()
+        self._stale |= {copy: what for copy, (base, what) in views if base == memory}
 
     def note_addressing(self, op: str, tensor: Tensor, is_from_start: bool) -> None:
         self.addressing_op = op
@@ -183,10 +220,10 @@ class Tracer:
             if held is not None and held.tensor.storage_offset():
                 raise self.refuse(not_at_start(op, held.name))
 
-    def note_false_view(self, copy: Tensor, base: Tensor) -> None:
+    def note_false_view(self, copy: Tensor, base: Tensor, what: str = _AT_TENSOR) -> None:
         """In PyTorch, `copy` would be a view. A write that would show this is refused."""
         memory = memory_of(self.held.stand_in(base))
-        self._false_views[memory_of(copy)] = self._false_views.get(memory, memory)
+        self._false_views[memory_of(copy)] = self._false_views.get(memory, (memory,))[0], what
 
     def is_written(self, tensor: Tensor) -> bool:
         """Whether an op so far may have changed its elements."""
@@ -218,6 +255,21 @@ class Tracer:
     def _users_op(self) -> str | None:
         return self.decomposing[0] if self.decomposing else None
 
+    def _bind_result(
+        self,
+        op: str,
+        arguments: Sequence[object],
+        keywords: Mapping[str, object],
+        result: Tensor,
+        value: _native.Value,
+    ) -> None:
+        self.bind(result, value)
+        if self.flow is not None:
+            self.flow.note_result(op, list(tensors_in([*arguments, *keywords.values()])), result)
+
+    def _unary(self, op: str, value: _native.Value, like: Tensor) -> _native.Value:
+        return self.recorder.call(op, [(None, value)], [type_of(like)], self.places.here())[0]
+
     def _hold(self, held: Held) -> _native.Value:
         """The value of a real tensor, from its first use in the current region."""
         held.is_used = True
@@ -228,12 +280,9 @@ class Tracer:
             raise self.refuse(f"`{held.name}`: {error.message}") from None
         # Writes go to a copy, so that each call starts afresh. A copy made within a region would
         # start afresh in each round; without one, the compiler refuses the write.
-        is_in_region = len(self._values.maps) > 1
-        if held.is_weight or (is_in_region and held.kind == "closed over"):
+        if held.is_weight or (self.is_in_region and held.kind == "closed over"):
             return value
-        types = [type_of(held.stand_in)]
-        copy = self.recorder.call("aten.clone", [(None, value)], types, self.places.here())
-        return copy[0]
+        return self._unary("aten.clone", value, held.stand_in)
 
     def _constant_or_weight(self, held: Held) -> _native.Value:
         tensor = held.tensor
@@ -270,7 +319,7 @@ class Tracer:
 
     def _encode(self, op: str, argument: object) -> _native._Argument:
         if isinstance(argument, Tensor):
-            return self.value(argument)
+            return self.operand(argument)
         if isinstance(argument, int) and not -(2**63) <= argument < 2**63:
             raise self.refuse(f"{op}: the number {argument} does not fit in 64 signed bits")
         if argument is None or isinstance(argument, int | float | str):

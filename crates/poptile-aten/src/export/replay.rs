@@ -130,7 +130,7 @@ impl<'a> Replay<'a> {
         Ok(())
     }
 
-    /// Records the body of a [`GRAD_MODE`] node. Its results carry no gradient if the mode is off.
+    /// Records the body of a [`GRAD_MODE`] node. If the mode is off, it reads its operands detached.
     fn inline(&self, node: &'a Node, recorder: &mut Recorder, at: &Location) -> Result<Value> {
         let arguments: Vec<_> = node.inputs.iter().map(|input| &input.arg).collect();
         let [Argument::Bool(enabled), Argument::Graph { graph }, operands @ ..] = &arguments[..]
@@ -138,15 +138,28 @@ impl<'a> Replay<'a> {
             return Err(invalid!("a change of grad mode has no body"));
         };
         let mut body = Replay::new(graph, HashMap::new());
+        let mut originals = HashMap::new();
         for (parameter, operand) in graph.inputs.iter().zip(operands) {
-            body.define(parameter, self.value(operand)?, recorder)?;
+            let mut value = self.value(operand)?;
+            if let Value::Tensor(original) = value
+                && !enabled
+            {
+                value = recorder.call("aten.detach", vec![(None, value)], at)?;
+                if let Value::Tensor(detached) = value {
+                    originals.insert(detached, original);
+                }
+            }
+            body.define(parameter, value, recorder)?;
         }
         body.run(recorder)?;
-        let results = graph.outputs.iter().map(|output| match body.value(output)? {
-            tensor @ Value::Tensor(_) if !enabled => {
-                recorder.call("aten.detach", vec![(None, tensor)], at)
-            }
-            other => Ok(other),
+        // An operand that the body has written to comes back as the result of the last write.
+        let results = graph.outputs.iter().map(|output| {
+            Ok(match body.value(output)? {
+                Value::Tensor(result) => {
+                    Value::Tensor(*originals.get(&recorder.written(result)).unwrap_or(&result))
+                }
+                other => other,
+            })
         });
         results.collect::<Result<_>>().map(Value::List)
     }

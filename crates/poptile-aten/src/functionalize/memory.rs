@@ -6,7 +6,7 @@
 use poptile_graph::{Argument, Error, Location, Node, Result, ValueId, unsupported};
 
 use super::layout::{self, Relation};
-use super::{Alias, Pass, View};
+use super::{Alias, DETACH, Pass, View};
 use crate::AtenOp;
 use crate::ops::{self, Aliasing};
 use crate::strides::{Geometry, inverse};
@@ -19,7 +19,10 @@ impl<'a> Pass<'a> {
         let (own, wanted) = self.place(&node.op, alias)?;
         let (storage, at) = (self.aliases[alias].storage, &node.location);
         let whole = self.storages[storage].whole;
-        let memory = self.in_memory_order(whole, at)?;
+        let mut views =
+            std::iter::successors(self.aliases[alias].view, |v| self.aliases[v.parent].view);
+        let detaches = views.any(|view| view.detaches);
+        let memory = self.memory(whole, detaches, at)?;
         let value = if node.op.aliasing() == Aliasing::MemoryScatter {
             if own.may_overlap() {
                 return Err(unsupported!(
@@ -32,7 +35,7 @@ impl<'a> Pass<'a> {
             self.gather(memory, &wanted, at)?
         };
         if node.op.aliasing() == Aliasing::Memory {
-            let view = Some(View { parent: whole, node, result: 0 });
+            let view = Some(View { parent: whole, node, result: 0, detaches });
             let (layout, version) = (Some(wanted), self.storages[storage].version);
             self.add_alias(node.results[0], Alias { storage, view, layout, value, version });
         } else {
@@ -65,7 +68,7 @@ impl<'a> Pass<'a> {
 
     /// The current value of an alias that `as_strided` made.
     pub(super) fn read_memory(&mut self, alias: usize, view: View) -> Result<ValueId> {
-        let memory = self.in_memory_order(view.parent, &view.node.location)?;
+        let memory = self.memory(view.parent, view.detaches, &view.node.location)?;
         self.gather(memory, &self.known_layout(alias)?, &view.node.location)
     }
 
@@ -77,13 +80,18 @@ impl<'a> Pass<'a> {
         value: ValueId,
         at: &Location,
     ) -> Result<ValueId> {
-        let memory = self.in_memory_order(whole, at)?;
+        let memory = self.memory(whole, false, at)?;
         let written = self.scatter(memory, value, &self.known_layout(alias)?, at)?;
         self.permute(written, inverse(&self.known_layout(whole)?.order()), at)
     }
 
-    fn in_memory_order(&mut self, whole: usize, at: &Location) -> Result<ValueId> {
-        self.permute(self.aliases[whole].value, self.known_layout(whole)?.order(), at)
+    /// The whole, with its axes in the order of their strides.
+    fn memory(&mut self, whole: usize, detaches: bool, at: &Location) -> Result<ValueId> {
+        let mut value = self.aliases[whole].value;
+        if detaches {
+            value = self.emit(DETACH, &[value], Vec::new(), at)?;
+        }
+        self.permute(value, self.known_layout(whole)?.order(), at)
     }
 
     fn known_layout(&self, alias: usize) -> Result<Geometry> {

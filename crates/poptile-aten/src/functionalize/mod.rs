@@ -21,6 +21,8 @@ use crate::prune::prune;
 use crate::strides::Geometry;
 use crate::{AtenGraph, AtenOp};
 
+const DETACH: &str = "aten.detach";
+
 /// The `functional` stage of `graph`.
 ///
 /// No in-place op is left but one `aten.copy_` at the end for each input or weight that the graph
@@ -112,6 +114,8 @@ struct View<'a> {
     parent: usize,
     node: &'a Node<AtenOp>,
     result: usize,
+    /// Whether a `detach` lies between the parent and the view.
+    detaches: bool,
 }
 
 #[derive(Default)]
@@ -202,8 +206,8 @@ impl<'a> Pass<'a> {
         match relation {
             Relation::Alias(operand) => {
                 let (parent, storage) = (self.alias(node.operands[operand]), storage_of(operand));
-                let (view, version) =
-                    (Some(View { parent, node, result }), self.storages[storage].version);
+                let view = Some(View { parent, node, result, detaches: node.op.name() == DETACH });
+                let version = self.storages[storage].version;
                 self.add_alias(old, Alias { storage, view, layout, value, version });
             }
             Relation::Either(operand) => {

@@ -8,7 +8,24 @@ use crate::strides::{Geometry, inverse};
 
 impl Pass<'_> {
     /// The value of the view's parent once `alias`, which is that view, holds `value`.
+    ///
+    /// A write through `detach` changes the parent's elements, but not where its gradient goes.
     pub(super) fn write_back(
+        &mut self,
+        alias: usize,
+        view: View,
+        value: ValueId,
+        at: &Location,
+    ) -> Result<ValueId> {
+        let (old, new) = (self.aliases[view.parent].value, self.invert(alias, view, value, at)?);
+        let dtype = self.new.ty(old).dtype;
+        if view.detaches && (dtype.is_float() || dtype.is_complex()) {
+            return self.emit("poptile.replace_value", &[old, new], Vec::new(), at);
+        }
+        Ok(new)
+    }
+
+    fn invert(
         &mut self,
         alias: usize,
         view: View,

@@ -63,6 +63,16 @@ impl<'a> Recorder<'a> {
         Ok(Value::Tensor(self.weight_values[name]))
     }
 
+    /// The tensor that `value` is: itself, unless it is the result of a write.
+    pub(crate) fn written(&self, mut value: ValueId) -> ValueId {
+        while let Some(write) = self.graph.producer(value).filter(|node| node.op.is_in_place)
+            && let Some(subject) = write.op.subject()
+        {
+            value = write.operands[subject];
+        }
+        value
+    }
+
     pub fn ty(&self, tensor: ValueId) -> &TensorType {
         self.graph.ty(self.current(tensor))
     }

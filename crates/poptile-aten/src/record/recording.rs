@@ -56,7 +56,7 @@ pub enum Operand {
     List(Vec<Operand>),
 }
 
-/// A loop's body or one side of a branch.
+/// A loop's body, one side of a branch, or a custom gradient.
 #[derive(Clone, Debug)]
 pub struct Region {
     /// Nothing if an op in it was refused.
@@ -243,6 +243,21 @@ impl Recording {
             Some(sides[0].0.results),
             location,
         )
+    }
+
+    /// `values` again, with a gradient that `backward` passes to `inputs`. It takes the gradient of
+    /// each value, and returns that of each input.
+    pub fn custom_gradient(
+        &mut self,
+        values: &[Recorded],
+        inputs: &[Recorded],
+        backward: &Region,
+        location: &Location,
+    ) -> Result<Vec<Recorded>> {
+        let lists = [values, inputs, &backward.captured];
+        let arguments =
+            lists.iter().map(|list| Ok((None, self.list(list)?))).collect::<Result<_>>()?;
+        self.add("poptile.custom_gradient", arguments, &[backward], Some(values.len()), location)
     }
 
     /// Calls the host's function of this name.

@@ -21,7 +21,9 @@ pub(crate) const OPS: &[Entry] = &[
     })
     .with(View),
     op("detach(Tensor self)", |b, a| match a.this()? {
-        x if b.dtype(x).is_float() => b.op(Activation::StopGradient, &[x]),
+        x if b.dtype(x).is_float() || b.dtype(x).is_complex() => {
+            b.op(Activation::StopGradient, &[x])
+        }
         x => Ok(x),
     })
     .with(View),
