@@ -43,6 +43,13 @@ def test_only_an_input_that_fixes_a_shape_is_compiled_in():
     assert "Relu" in prepared.stage("ir")
 
 
+def test_a_program_refuses_another_value_of_such_an_input():
+    prepared = onnx_backend.prepare(model(RESHAPE))
+    prepared.run([X, np.array([3, 2])])
+    with pytest.raises(poptile.Error, match="`shape` fixes a shape"):
+        prepared._last.run([X, np.array([6, 1])])
+
+
 def test_a_node_runs_in_the_opset_given():
     node, x = onnx.helper.make_node("Softmax", ["x"], ["y"]), np.zeros((1, 2, 4), np.float32)
     assert (onnx_backend.run_node(node, [x])[0] == 1 / 4).all()

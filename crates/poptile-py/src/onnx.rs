@@ -41,7 +41,8 @@ impl OnnxModel {
 
     fn specialize(&self, py: Python, inputs: Vec<Data>) -> PyResult<(Graph, Vec<usize>)> {
         let inputs: Vec<_> = inputs.into_iter().map(borrow).collect::<PyResult<_>>()?;
-        let (model, fixed) = Arc::<Watch>::default().supervise(py, None, || self.0.specialize(&inputs))?;
+        let (model, fixed) =
+            Arc::<Watch>::default().supervise(py, None, || self.0.specialize(&inputs))?;
         Ok((Graph(model), fixed))
     }
 }

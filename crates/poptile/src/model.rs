@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 use poptile_aten::{AtenGraph, Captured};
 use poptile_graph::text::{self, join};
 use poptile_graph::{
-    DType, Error, Graph, InputKind, Monitor, Operation, Result, SharedBytes, Tensor, TensorType, Weights, ensure,
-    invalid,
+    DType, Error, Graph, InputKind, Monitor, Operation, Result, SharedBytes, Tensor, TensorType,
+    Weights, ensure, invalid,
 };
 use poptile_ipu::Port;
 use poptile_onnx::{DeclaredInput, Folder, Given, OnnxModel};
@@ -101,7 +101,7 @@ impl Model {
     }
 
     /// The model for these inputs, and the positions of those whose values fix a shape in it, as
-    /// only an ONNX model's can. It must then be called with the same values there.
+    /// only an ONNX model's can. A call with other values there fails.
     #[doc(hidden)]
     pub fn specialize(&self, inputs: &[Tensor]) -> Result<(Model, Vec<usize>)> {
         let Source::Onnx(onnx) = &*self.source else { return Ok((self.clone(), Vec::new())) };

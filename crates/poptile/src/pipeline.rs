@@ -106,7 +106,8 @@ impl Stages {
             Source::Captured(captured) => stages.aten = Some(captured.bind(&types)?),
             Source::Onnx(onnx) => {
                 let given = Given::Types(&types);
-                stages.ir = Some(onnx.import(given, &model.weights.values, &options.monitor)?.graph);
+                stages.ir =
+                    Some(onnx.import(given, &model.weights.values, &options.monitor)?.graph);
             }
             Source::Aten(graph) => stages.aten = Some(graph.clone()),
             Source::Ir(graph) => stages.ir = Some(graph.clone()),

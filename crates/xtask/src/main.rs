@@ -21,8 +21,11 @@ const SMALL_MODELS: [&str; 2] = ["resnet18", "minilm"];
 const ALL_MODELS: [&str; 4] = ["resnet18", "resnet50", "minilm", "bert"];
 
 /// Each case of `nn` has one sample, so that suite runs whole.
-const SUITES_IN_TEST: [&[&str]; 3] =
-    [&["nn", "modules", "ops", "--sample", "3"], &["files", "--every", "7"], &["onnx", "--variant=node", "--variant=simple", "--variant=opset6"]];
+const SUITES_IN_TEST: [&[&str]; 3] = [
+    &["nn", "modules", "ops", "--sample", "3"],
+    &["files", "--every", "7"],
+    &["onnx", "--variant=node", "--variant=simple", "--variant=opset6"],
+];
 
 /// Poptile's tests, lints and benchmarks. Each sets up the Python environment that it needs.
 #[derive(Parser)]
@@ -98,7 +101,11 @@ fn main() -> Result<()> {
             ]);
             run(cargo.args(["--", "--nocapture", "pretrained"]))?;
             package::build_in_place(&python, Profile::Release)?;
-            let tests = ["python/tests/test_pretrained.py", "python/tests/test_large_ops.py", "python/tests/test_onnx_models.py"];
+            let tests = [
+                "python/tests/test_pretrained.py",
+                "python/tests/test_large_ops.py",
+                "python/tests/test_onnx_models.py",
+            ];
             let pytest = ["-m", "pytest", "--capture=no"];
             run(python.command().args(pytest).args(tests).env("POPTILE_ALL_MODELS", "1"))?;
             run(python.command().arg("examples/decode.py"))

@@ -1,13 +1,18 @@
 //! Values at compile time.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::{BTreeSet, HashMap};
 
-use poptile_graph::{DType, Monitor, Operation, Result, Tensor, ValueId, Weights, ensure, unsupported};
+use poptile_graph::{
+    DType, Monitor, Operation, Result, Tensor, ValueId, Weights, ensure, unsupported,
+};
 use poptile_ir::{Builder, Graph, Node, Op, evaluate};
 
 /// The most elements of any tensor on the way to a known value.
 const MAX_ELEMENTS: usize = 1 << 16;
+
+/// The most elements that are computed for one graph.
+const MAX_TOTAL: usize = 1 << 24;
 
 /// Why a value is wanted.
 #[derive(Clone, Copy, PartialEq)]
@@ -26,11 +31,13 @@ pub(crate) struct Known<'a> {
     source: Source<'a>,
     /// For each [`Need`].
     values: [RefCell<HashMap<ValueId, Tensor>>; 2],
+    /// How many elements have been computed.
+    total: Cell<usize>,
 }
 
 impl<'a> Known<'a> {
     pub fn new(source: Source<'a>) -> Self {
-        Known { source, values: Default::default() }
+        Known { source, values: Default::default(), total: Cell::new(0) }
     }
 
     /// The value of `wanted`, or why it is not known.
@@ -48,6 +55,10 @@ impl<'a> Known<'a> {
             match b.producer(value) {
                 None => drop(values.insert(value, (self.source)(value, need)?)),
                 Some(node) if !values.contains_key(&value) => {
+                    self.total.set(self.total.get() + b.ty(value).elements());
+                    if self.total.get() > MAX_TOTAL {
+                        return Err(unsupported!("it takes over {MAX_TOTAL} elements to compute"));
+                    }
                     let results = compute(node, values)?;
                     values.extend(node.results.iter().copied().zip(results));
                 }

@@ -14,8 +14,10 @@ use std::collections::{BTreeSet, HashMap};
 
 use poptile_graph::text::join;
 use poptile_graph::{
-    InputKind, Location, Monitor, Result, Tensor, TensorType, ValueId, Weights, ensure, unsupported,
+    Input, InputKind, Location, Monitor, Result, Tensor, TensorType, ValueId, Weights, ensure,
+    unsupported,
 };
+use poptile_ir::BinaryOp::{And, Equal, NotEqual, Or};
 use poptile_ir::passes::remove_dead_code;
 use poptile_ir::{Builder, Graph};
 
@@ -39,7 +41,7 @@ pub enum Given<'a> {
 pub struct Imported {
     /// It takes all the model's inputs, and the weights that fix no shape.
     pub graph: Graph,
-    /// The positions of the inputs whose values were read. The graph is right for those alone.
+    /// The positions of the inputs whose values were read. A call with other values there fails.
     pub fixed_inputs: Vec<usize>,
 }
 
@@ -87,8 +89,12 @@ impl OnnxModel {
         }
 
         let asked = asked.into_inner();
-        let graph = finish(&draft, &asked, weights)?;
-        Ok(Imported { graph, fixed_inputs: asked.range(..self.inputs().len()).copied().collect() })
+        let fixed_inputs: Vec<_> = asked.range(..self.inputs().len()).copied().collect();
+        if let Given::Values(values) = given {
+            let mut b = Builder::new(&mut draft, Location::default());
+            fixed_inputs.iter().try_for_each(|&at| guard(&mut b, &inputs[at], &values[at]))?;
+        }
+        Ok(Imported { graph: finish(&draft, &asked, weights)?, fixed_inputs })
     }
 
     /// A graph that takes the model's inputs, and then its weights.
@@ -112,6 +118,18 @@ impl OnnxModel {
         }
         Ok(draft)
     }
+}
+
+/// Makes a call fail unless `input` has the `value` that it was compiled for. NaN matches NaN.
+fn guard(b: &mut Builder, input: &Input, value: &Tensor) -> Result<()> {
+    let (given, wanted) = (input.value, b.constant(value.clone())?);
+    let mut differs = b.binary(NotEqual, given, wanted)?;
+    if value.scalars().any(|x| x.to_f64().is_nan()) {
+        let numbers = [b.binary(Equal, given, given)?, b.binary(Equal, wanted, wanted)?];
+        let is_either = b.binary(Or, numbers[0], numbers[1])?;
+        differs = b.binary(And, differs, is_either)?;
+    }
+    b.check(differs, &format!("`{}` fixes a shape, and was compiled as {value:?}", input.name))
 }
 
 /// `draft` without its dead code, and with constants for the weights at the `asked` positions.

@@ -49,11 +49,13 @@ impl<'a> Subgraph<'a> {
             region.add_input(&format!("operand{position}"), InputKind::Data, ty.clone())
         };
         let inputs = types.enumerate().map(declare).collect::<Result<Vec<_>>>()?;
-        let source = |input: ValueId, need| {
-            match input.index().checked_sub(before.len()).and_then(|at| fixed.get(at)) {
-                Some(&outer) => self.context.known.value(b, outer, need),
-                None => Err(unsupported!("it changes from one round of a loop to the next")),
-            }
+        let source = |input: ValueId, need| match input
+            .index()
+            .checked_sub(before.len())
+            .and_then(|at| fixed.get(at))
+        {
+            Some(&outer) => self.context.known.value(b, outer, need),
+            None => Err(unsupported!("it changes from one round of a loop to the next")),
         };
         let inner: HashMap<_, _> =
             fixed.iter().copied().zip(inputs[before.len()..].iter().copied()).collect();

@@ -1,10 +1,11 @@
 //! The walk over a list of nodes.
 
 use std::cell::Cell;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use poptile_graph::{Diagnostic, Error, Monitor, Result, ValueId, ensure, invalid, unsupported};
 use poptile_ir::Builder;
+use prost::Message;
 
 use super::Known;
 use super::location::locate;
@@ -16,6 +17,9 @@ const MAX_DEPTH: usize = 32;
 
 /// The most nodes that are imported, with a function's counted at each call.
 const MAX_NODES: usize = 1 << 20;
+
+/// A large node counts once more for each this many of its bytes.
+const BYTES_PER_STEP: usize = 1024;
 
 /// A node's attributes by name.
 pub(crate) type Attributes<'a> = HashMap<&'a str, &'a AttributeProto>;
@@ -54,7 +58,10 @@ impl<'a> Names<'a> {
     }
 
     fn insert(&mut self, name: &'a str, slot: Slot) -> Result<()> {
-        ensure!(name.is_empty() || self.0.insert(name, slot).is_none(), "`{name}` is defined twice");
+        ensure!(
+            name.is_empty() || self.0.insert(name, slot).is_none(),
+            "`{name}` is defined twice"
+        );
         Ok(())
     }
 }
@@ -90,10 +97,10 @@ impl<'a> Context<'a> {
             let message = format!("functions and subgraphs nest more than {MAX_DEPTH} deep");
             return Err(Error::limit(message + "; a function may be calling itself"));
         }
-        self.count_step()?;
+        self.count_steps(names.0.len())?;
         let mut refused: Option<Vec<Diagnostic>> = None;
         for node in nodes {
-            self.count_step()?;
+            self.count_steps(node.encoded_len())?;
             let location = locate(node, b.location());
             let origin = location.within(&node.op_type);
             let results = self.node(&mut b.at(location), node, &names).map_err(|error| {
@@ -117,7 +124,9 @@ impl<'a> Context<'a> {
         if let Some(list) = refused {
             return Err(Error::Unsupported(list));
         }
-        returned.map(|name| names.get(name)?.ok_or_else(|| invalid!("`{name}` has no value"))).collect()
+        returned
+            .map(|name| names.get(name)?.ok_or_else(|| invalid!("`{name}` has no value")))
+            .collect()
     }
 
     /// The context of a function or subgraph.
@@ -125,8 +134,8 @@ impl<'a> Context<'a> {
         Context { depth: self.depth + 1, ..self }
     }
 
-    fn count_step(self) -> Result<()> {
-        let done = self.steps.replace(self.steps.get() + 1);
+    fn count_steps(self, bytes: usize) -> Result<()> {
+        let done = self.steps.replace(self.steps.get() + 1 + bytes / BYTES_PER_STEP);
         if done >= MAX_NODES {
             return Err(Error::limit(format!("the model unfolds to over {MAX_NODES} nodes")));
         }
@@ -160,6 +169,9 @@ impl<'a> Context<'a> {
                 "" => Some(attribute),
                 _ => self.attributes.get(reference).copied(),
             };
+            if let Some(value) = value.filter(|_| !reference.is_empty()) {
+                self.count_steps(value.encoded_len())?;
+            }
             let is_new = value.is_none_or(|value| attributes.insert(name, value).is_none());
             ensure!(is_new, "the attribute `{name}` is given twice");
         }
@@ -181,9 +193,8 @@ impl<'a> Context<'a> {
         }
         let mut attributes: Attributes =
             function.attribute_proto.iter().map(|default| (&*default.name, default)).collect();
-        let is_declared = |name: &str| {
-            attributes.contains_key(name) || function.attribute.iter().any(|known| known == name)
-        };
+        let required: HashSet<_> = function.attribute.iter().map(String::as_str).collect();
+        let is_declared = |name: &str| attributes.contains_key(name) || required.contains(name);
         if let Some(name) = given.keys().filter(|name| !is_declared(name)).min() {
             return Err(invalid!("has no attribute `{name}`"));
         }

@@ -78,7 +78,9 @@ impl<'a> Args<'a> {
     pub fn choice<T: Copy>(&self, name: &str, choices: &[(&'a str, T)]) -> Result<T> {
         let word = self.or(name, choices[0].0)?;
         let found = choices.iter().find(|(known, _)| *known == word);
-        found.map(|&(_, meaning)| meaning).ok_or_else(|| unsupported!("{name} `{word}` is not supported"))
+        found
+            .map(|&(_, meaning)| meaning)
+            .ok_or_else(|| unsupported!("{name} `{word}` is not supported"))
     }
 
     /// Waives an attribute that has no effect.

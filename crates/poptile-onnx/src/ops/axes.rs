@@ -1,6 +1,6 @@
 //! Axes as ONNX gives them: counted from the end if negative.
 
-use poptile_graph::{Result, ensure, invalid};
+use poptile_graph::{MAX_RANK, Result, ensure, invalid};
 
 /// One of `rank` axes.
 pub(super) fn axis(axis: i64, rank: usize) -> Result<usize> {
@@ -11,6 +11,7 @@ pub(super) fn axis(axis: i64, rank: usize) -> Result<usize> {
 
 /// Distinct axes, in the order given.
 pub(super) fn axes(given: &[i64], rank: usize) -> Result<Vec<usize>> {
+    ensure!(given.len() <= MAX_RANK, "{} axes are too many", given.len());
     let mut axes = Vec::new();
     for &each in given {
         let each = axis(each, rank)?;

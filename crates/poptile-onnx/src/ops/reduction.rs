@@ -48,8 +48,12 @@ const REDUCTIONS: &[Entry] = &[
             b.op(Reduction::ReduceLogSumExp { axes, keep }, &[x])
         })
     }),
-    op("ArgMax", 1, |b, a| position(b, a, |axis, keep, last| Reduction::ArgMax { axis, keep, last })),
-    op("ArgMin", 1, |b, a| position(b, a, |axis, keep, last| Reduction::ArgMin { axis, keep, last })),
+    op("ArgMax", 1, |b, a| {
+        position(b, a, |axis, keep, last| Reduction::ArgMax { axis, keep, last })
+    }),
+    op("ArgMin", 1, |b, a| {
+        position(b, a, |axis, keep, last| Reduction::ArgMin { axis, keep, last })
+    }),
     op("CumSum", 11, |b, a| running(b, a, 0, |axis| Reduction::CumSum { axis })),
     op("CumProd", 26, |b, a| running(b, a, 1, |axis| Reduction::CumProd { axis })),
     op("LogCumSumExp", 29, |b, a| {
@@ -59,7 +63,9 @@ const REDUCTIONS: &[Entry] = &[
 ];
 
 const SOFTMAXES: &[Entry] = &[
-    op("Softmax", 1, |b, a| in_rows(b, a, |b, x, axis| b.op(Normalization::Softmax { axis }, &[x]))),
+    op("Softmax", 1, |b, a| {
+        in_rows(b, a, |b, x, axis| b.op(Normalization::Softmax { axis }, &[x]))
+    }),
     op("LogSoftmax", 1, |b, a| {
         in_rows(b, a, |b, x, axis| b.op(Normalization::LogSoftmax { axis }, &[x]))
     }),

@@ -1,8 +1,6 @@
 //! ONNX's element types and tensors.
 
-use poptile_graph::{
-    DType, Result, SharedBytes, Tensor, TensorType, ensure, invalid, unsupported,
-};
+use poptile_graph::{DType, Result, SharedBytes, Tensor, TensorType, ensure, invalid, unsupported};
 
 use crate::proto::TensorProto;
 

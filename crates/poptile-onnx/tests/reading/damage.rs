@@ -18,7 +18,8 @@ fn varied() -> ModelProto {
         node("F", "h", "k", &[]),
         node("ReduceSum", "k one", "y", &[]),
     ];
-    let yes = TensorProto { name: "yes".into(), data_type: 9, int32_data: vec![1], ..Default::default() };
+    let yes =
+        TensorProto { name: "yes".into(), data_type: 9, int32_data: vec![1], ..Default::default() };
     let initializers = vec![
         integers("one", &[1]),
         integers("three", &[3]),
@@ -56,7 +57,8 @@ fn a_changed_byte_gives_an_error_or_a_valid_graph() {
 
 #[test]
 fn an_extreme_number_gives_an_error_or_a_valid_graph() {
-    let sizes: Vec<_> = varied().graph.unwrap().initializer.iter().map(|t| t.int64_data.len()).collect();
+    let sizes: Vec<_> =
+        varied().graph.unwrap().initializer.iter().map(|t| t.int64_data.len()).collect();
     let places = sizes.iter().enumerate().flat_map(|(t, &size)| (0..size).map(move |at| (t, at)));
     for (tensor, at) in places {
         for number in [i64::MIN, -(1 << 40), -1, 0, 1 << 40, i64::MAX] {

@@ -23,7 +23,8 @@ pub fn int(name: &str, value: i64) -> AttributeProto {
 }
 
 pub fn subgraph(name: &str, inputs: &str, node: Vec<NodeProto>, outputs: &str) -> AttributeProto {
-    let graph = GraphProto { node, input: untyped(inputs), output: untyped(outputs), ..Default::default() };
+    let graph =
+        GraphProto { node, input: untyped(inputs), output: untyped(outputs), ..Default::default() };
     let (name, kind) = (name.into(), AttributeProto::GRAPH);
     AttributeProto { name, kind, g: Some(Box::new(graph)), ..Default::default() }
 }

@@ -13,7 +13,8 @@ fn shape_arithmetic_folds_away_and_the_other_initializers_stay_weights() {
         node("Mul", "x w", "scaled", &[]),
         node("Reshape", "scaled shape", "y", &[]),
     ];
-    let graph = import(&model(nodes, vec![integers("change", &[1, -1]), floats("w", &[2.0])])).unwrap();
+    let graph =
+        import(&model(nodes, vec![integers("change", &[1, -1]), floats("w", &[2.0])])).unwrap();
     let inputs: Vec<_> = graph.inputs().iter().map(|input| &*input.name).collect();
     let ops: Vec<_> = graph.nodes().iter().map(|node| node.origin().to_string()).collect();
     assert_eq!(inputs, ["x", "w"]);
@@ -43,7 +44,8 @@ fn every_op_that_cannot_be_compiled_is_listed() {
 
 #[test]
 fn an_attribute_of_another_opset_or_kind_is_refused() {
-    let refused = |op, attribute| refusal(&model(vec![node(op, "x", "y", &[attribute])], Vec::new()));
+    let refused =
+        |op, attribute| refusal(&model(vec![node(op, "x", "y", &[attribute])], Vec::new()));
     assert!(refused("ReduceSum", int("axes", 0)).contains("`axes` is not understood"));
     assert!(refused("Elu", int("alpha", 1)).contains("`alpha`: it must be a float"));
 }

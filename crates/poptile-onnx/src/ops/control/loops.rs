@@ -58,14 +58,17 @@ impl Parts<'_> {
 
         // The body runs only while its condition holds, so it is given `true` for that.
         let mut goes_on = None;
-        let mut round = self.body.region(b, (&types(b, &state), &fixed, &[]), |b, inputs, body| {
-            let yes = b.scalar(true, DType::Bool)?;
-            let mut outputs = body.run(b, &[&[inputs[0], yes], &inputs[2..state.len()]].concat())?;
-            outputs[0] = if self.condition.is_some() { b.reshape(outputs[0], &[])? } else { yes };
-            goes_on = body.known.flag(b, outputs[0], self.need()).ok();
-            outputs.insert(0, b.with(Add, inputs[0], 1)?);
-            Ok(outputs)
-        })?;
+        let mut round =
+            self.body.region(b, (&types(b, &state), &fixed, &[]), |b, inputs, body| {
+                let yes = b.scalar(true, DType::Bool)?;
+                let mut outputs =
+                    body.run(b, &[&[inputs[0], yes], &inputs[2..state.len()]].concat())?;
+                outputs[0] =
+                    if self.condition.is_some() { b.reshape(outputs[0], &[])? } else { yes };
+                goes_on = body.known.flag(b, outputs[0], self.need()).ok();
+                outputs.insert(0, b.with(Add, inputs[0], 1)?);
+                Ok(outputs)
+            })?;
         match (a.flag(b, first[1], self.need()).ok(), goes_on) {
             (Some(false), _) => count = 0,
             (Some(true), Some(true)) => {}

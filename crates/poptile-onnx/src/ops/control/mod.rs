@@ -27,7 +27,8 @@ fn choose(b: &mut Builder, a: &Args) -> Result<Vec<ValueId>> {
             // The branches differ in shape, or one does not suit the shapes that it would get. So
             // the condition fixes a shape.
             Err(error @ (Error::Invalid(_) | Error::Runtime(_))) => {
- a.flag(b, condition, Need::Required).map_err(|_| error)? }
+                a.flag(b, condition, Need::Required).map_err(|_| error)?
+            }
             results => return results,
         },
     };
@@ -38,7 +39,8 @@ fn on_tiles(b: &mut Builder, condition: ValueId, branches: &[Subgraph; 2]) -> Re
     let mut fixed: Vec<_> = branches.iter().flat_map(Subgraph::captures).collect();
     fixed.sort_unstable();
     fixed.dedup();
-    let region = |branch: &Subgraph| branch.region(b, (&[], &fixed, &[]), |b, _, body| body.run(b, &[]));
+    let region =
+        |branch: &Subgraph| branch.region(b, (&[], &fixed, &[]), |b, _, body| body.run(b, &[]));
     let regions = branches.iter().map(region).collect::<Result<_>>()?;
     Ok(b.node(Op::If, &[&[condition], &fixed[..]].concat(), regions)?.to_vec())
 }

@@ -43,7 +43,8 @@ fn constant(a: &Args) -> Result<Tensor> {
 }
 
 fn filled(b: &mut Builder, a: &Args) -> Result<ValueId> {
-    let (shape, value): (Vec<usize>, _) = (a.known(b, 0)?, a.or("value", Tensor::new(&[], &[0f32])?)?);
+    let (shape, value): (Vec<usize>, _) =
+        (a.known(b, 0)?, a.or("value", Tensor::new(&[], &[0f32])?)?);
     let value = b.constant(Tensor::from_bytes(value.dtype(), &[], value.as_bytes())?)?;
     b.broadcast(value, &shape)
 }
@@ -72,7 +73,8 @@ fn range(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let stash = a.or("stash_type", DType::F32)?;
     widened(b, start, |b, wide| {
         let dtype = if wide == start { b.dtype(start) } else { stash };
-        let (count, start, step) = (b.cast(count, dtype)?, b.cast(wide, dtype)?, b.cast(step, dtype)?);
+        let (count, start, step) =
+            (b.cast(count, dtype)?, b.cast(wide, dtype)?, b.cast(step, dtype)?);
         let offsets = b.mul(count, step)?;
         b.add(offsets, start)
     })

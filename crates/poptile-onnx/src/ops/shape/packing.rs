@@ -23,14 +23,22 @@ struct Digits {
 impl Digits {
     /// The codes of one number, and its bits.
     fn of_codes(a: &Args) -> Result<[Digits; 2]> {
-        let (radix, count) = match (a.maybe::<i64>("bits")?, a.maybe("radix")?, a.maybe("group_size")?) {
-            (Some(bits @ 1..=8), None, None) => (1 << bits, 1),
-            (None, Some(radix @ 2..=256), Some(count @ 1..64)) => (radix, count),
-            _ => return Err(invalid!("needs 1 to 8 bits, or a radix of 2 to 256 and a group size")),
-        };
+        let (radix, count) =
+            match (a.maybe::<i64>("bits")?, a.maybe("radix")?, a.maybe("group_size")?) {
+                (Some(bits @ 1..=8), None, None) => (1 << bits, 1),
+                (None, Some(radix @ 2..=256), Some(count @ 1..64)) => (radix, count),
+                _ => {
+                    return Err(invalid!(
+                        "needs 1 to 8 bits, or a radix of 2 to 256 and a group size"
+                    ));
+                }
+            };
         let numbers = i64::checked_pow(radix, count as u32);
         let numbers = numbers.ok_or_else(|| invalid!("a group does not fit in 63 bits"))?;
-        Ok([Digits { radix, count }, Digits { radix: 2, count: (numbers - 1).ilog2() as usize + 1 }])
+        Ok([
+            Digits { radix, count },
+            Digits { radix: 2, count: (numbers - 1).ilog2() as usize + 1 },
+        ])
     }
 
     fn of_word(dtype: DType) -> Result<Digits> {
@@ -95,7 +103,8 @@ fn unpack(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let ([codes, bits], word) = (Digits::of_codes(a)?, Digits::of_word(b.dtype(a.input(0)?))?);
     let count: usize = a.known(b, 1)?;
     along_axis(b, a, DType::U8, |b, rows, last| {
-        let (words, used) = (b.size(rows, last)?, count.div_ceil(codes.count).saturating_mul(bits.count));
+        let (words, used) =
+            (b.size(rows, last)?, count.div_ceil(codes.count).saturating_mul(bits.count));
         ensure!(words == used.div_ceil(word.count), "{words} words do not hold {count} codes");
         let stream = word.split(b, rows)?;
         let stream = b.slice(stream, last, Range::dense(0, used))?;

@@ -14,11 +14,14 @@ fn cropped(b: &mut Builder, x: ValueId, amounts: &[[i64; 2]]) -> Result<(ValueId
     let axis = |(&size, &[before, after]): (&usize, &[i64; 2])| {
         let total = (size as i64).checked_add(before).and_then(|sum| sum.checked_add(after));
         let total = total.filter(|&total| total >= 0);
-        let total = total.ok_or_else(|| invalid!("cannot pad {size} elements by {before} and {after}"))?;
+        let total =
+            total.ok_or_else(|| invalid!("cannot pad {size} elements by {before} and {after}"))?;
         let [start, cut] = [before, after].map(|amount| amount.min(0).unsigned_abs() as usize);
         Ok(match size.saturating_sub(start).saturating_sub(cut) {
             0 => (Range::dense(0, 0), [total as usize, 0]),
-            kept => (Range::dense(start, kept), [before, after].map(|amount| amount.max(0) as usize)),
+            kept => {
+                (Range::dense(start, kept), [before, after].map(|amount| amount.max(0) as usize))
+            }
         })
     };
     let (ranges, pads) = b.ty(x).shape.iter().zip(amounts).map(axis).collect::<Result<_>>()?;
@@ -31,7 +34,8 @@ fn with_number(b: &mut Builder, x: ValueId, pads: Pads, value: Scalar) -> Result
 
 fn pad(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let x = a.input(0)?;
-    let given: Vec<i64> = a.moved(b, "pads", 1, 11)?.ok_or_else(|| invalid!("no pads are given"))?;
+    let given: Vec<i64> =
+        a.moved(b, "pads", 1, 11)?.ok_or_else(|| invalid!("no pads are given"))?;
     let axes = axes_or_all(a.maybe_known(b, 3)?, b.ty(x).rank())?;
     ensure!(given.len() == 2 * axes.len(), "{} pads do not suit {} axes", given.len(), axes.len());
     let mut amounts = vec![[0, 0]; b.ty(x).rank()];
@@ -51,7 +55,13 @@ fn pad(b: &mut Builder, a: &Args) -> Result<ValueId> {
 }
 
 /// The value is data, so it is compiled in only if it is a constant.
-fn with_value(b: &mut Builder, a: &Args, x: ValueId, pads: Pads, value: ValueId) -> Result<ValueId> {
+fn with_value(
+    b: &mut Builder,
+    a: &Args,
+    x: ValueId,
+    pads: Pads,
+    value: ValueId,
+) -> Result<ValueId> {
     let value = b.reshape(value, &[])?;
     let constant = a.constant(b, value).filter(|tensor| !tensor.dtype().is_complex());
     if let Some(number) = constant.and_then(|tensor| tensor.scalars().next()) {

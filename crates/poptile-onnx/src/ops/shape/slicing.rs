@@ -83,7 +83,8 @@ pub(super) fn diagonals(b: &mut Builder, x: ValueId) -> Result<ValueId> {
 
 fn triangle(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let x = a.input(0)?;
-    let (diagonals, outside) = (diagonals(b, x)?, if a.or("upper", true)? { Less } else { Greater });
+    let (diagonals, outside) =
+        (diagonals(b, x)?, if a.or("upper", true)? { Less } else { Greater });
     let is_outside = match a.optional(1) {
         Some(k) => b.reshape(k, &[]).and_then(|k| b.binary(outside, diagonals, k)),
         None => b.with(outside, diagonals, 0),

@@ -35,7 +35,8 @@ fn reshape(b: &mut Builder, a: &Args) -> Result<ValueId> {
         _ if inferred == Some(axis) => Some(1),
         _ => usize::try_from(size).ok(),
     };
-    let mut shape: Vec<_> = given.iter().enumerate().map(size).collect::<Option<_>>().ok_or_else(wrong)?;
+    let mut shape: Vec<_> =
+        given.iter().enumerate().map(size).collect::<Option<_>>().ok_or_else(wrong)?;
     if let Some(axis) = inferred {
         let others = shape.iter().fold(1, |product, &size| size.saturating_mul(product));
         shape[axis] = b.ty(x).elements().checked_div(others).ok_or_else(wrong)?;
@@ -71,7 +72,8 @@ fn squeeze(b: &mut Builder, a: &Args) -> Result<ValueId> {
 
 fn unsqueeze(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let x = a.input(0)?;
-    let given: Vec<i64> = a.moved(b, "axes", 1, 13)?.ok_or_else(|| invalid!("no axes are given"))?;
+    let given: Vec<i64> =
+        a.moved(b, "axes", 1, 13)?.ok_or_else(|| invalid!("no axes are given"))?;
     let mut shape = b.shape(x);
     let mut added = axes(&given, shape.len() + given.len())?;
     added.sort_unstable();
@@ -109,6 +111,7 @@ fn space_to_depth(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let (x, [n, c, height, width], side, are_adjacent) = blocks(b, a)?;
     let (h, w) = (height / side, width / side);
     let split = b.reshape(x, &[n, c, h, side, w, side])?;
-    let moved = b.transpose(split, if are_adjacent { &[0, 1, 3, 5, 2, 4] } else { &[0, 3, 5, 1, 2, 4] })?;
+    let moved =
+        b.transpose(split, if are_adjacent { &[0, 1, 3, 5, 2, 4] } else { &[0, 3, 5, 1, 2, 4] })?;
     b.reshape(moved, &[n, c * side * side, h, w])
 }
