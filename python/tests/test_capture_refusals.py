@@ -138,8 +138,9 @@ def test_what_the_device_cannot_follow(forward, message):
     assert message in refusal(model, torch.ones(2))
 
 
-def test_a_module_in_training_mode():
-    assert "eval()" in refusal(nn.Dropout(), torch.ones(2))
+def test_a_generator_of_the_users():
+    generator = torch.Generator()
+    assert "enerator" in refusal(lambda x: x + torch.rand(2, generator=generator), torch.ones(2))
 
 
 def test_a_lazy_module():

@@ -102,7 +102,7 @@ impl Operation for AtenOp {
             _ if name.contains('.') => name.into(),
             (false, _) => format!("aten.{name}").into(),
             (true, Some(operator)) => format!("aten.__i{operator}").into(),
-            (true, None) => format!("aten.{name}_").into(),
+            (true, None) => format!("aten.{}_", name.trim_end_matches(ops::FUNCTIONAL)).into(),
         }
     }
 

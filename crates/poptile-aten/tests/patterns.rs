@@ -248,7 +248,7 @@ fn wrong_calls_are_errors() {
         ("aten.resize(%n, [7])", "only an empty tensor"),
         ("aten.relu(%n, inplace=true)", "no overload that takes (Tensor, inplace=True)"),
         ("aten.full([1], 300, dtype=u8)", "300 does not fit u8"),
-        ("aten.dropout(%n, 0.5, true)", "call eval()"),
+        ("aten.dropout(%n, 0.5, true)", "not defined for i64"),
         ("aten.t_(%n)", "cannot be written"),
     ];
     for (call, why) in cases {

@@ -101,7 +101,6 @@ def save_all(folder: Path) -> None:
     with torch.no_grad():
         names = ("3 ops", "aten.special_airy_ai", "aten.special_bessel_j0", "aten.special_bessel_y0", ".py:")
         save("several_unsupported", several_unsupported, FORMS, *names)
-        save("training_dropout", nn.Sequential(nn.Dropout()), FORMS, "eval()", "in 0")
         save("mask", lambda x: x[x > 0], UNDECOMPOSED, "depends on data")
         save("value", lambda x: x[(x.sum() > 0).long()], traced, "read into a Python number")
         save("unknown_strides", unknown_strides, UNDECOMPOSED, "aten.add_", "aten.reshape")

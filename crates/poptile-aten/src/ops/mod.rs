@@ -6,7 +6,8 @@
 //!
 //! Other forms are derived: `add_` is `add` written to its first argument, `t_copy` is `t` in new
 //! memory, and `batch_norm_functional` returns what `batch_norm` writes to its arguments. The
-//! recorder sees to `out=`.
+//! recorder sees to `out=`. Where an in-place op has other arguments than its namesake, as `normal_`
+//! does, its pure form is an entry such as `normal_functional`.
 
 mod aliasing;
 mod arguments;
@@ -16,6 +17,7 @@ mod linear;
 mod loss;
 mod pointwise;
 mod promotion;
+mod random;
 mod reduction;
 mod shape;
 mod sketch;
@@ -24,7 +26,7 @@ mod spatial;
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
-use poptile_graph::{Error, Result, ValueId, ensure, unsupported};
+use poptile_graph::{Result, ValueId, ensure, unsupported};
 use poptile_ir::{Builder, Graph};
 
 use self::arguments::Args;
@@ -49,15 +51,13 @@ fn families() -> impl Iterator<Item = Family> {
         linear::FAMILIES,
         spatial::FAMILIES,
         loss::FAMILIES,
+        random::FAMILIES,
     ];
     groups.into_iter().flatten().copied()
 }
 
-/// The ops that only a module in training mode is decomposed into.
-const TRAINING_ONLY: &[&str] = &["native_dropout"];
-
-/// The suffix of the form of an op that returns its updates.
-const FUNCTIONAL: &str = "_functional";
+/// The suffix of the form of an op that returns what it would write.
+pub(crate) const FUNCTIONAL: &str = "_functional";
 
 /// One overload of an op that can be compiled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -195,13 +195,12 @@ pub(crate) fn find(name: &str) -> Result<(&'static [Overload], bool)> {
     }
     let pure = match name.strip_prefix("__i") {
         Some(operator) => TABLE.get(format!("__{operator}").as_str()),
-        None => name.strip_suffix('_').and_then(|pure| TABLE.get(pure)),
+        None => name.strip_suffix('_').and_then(|pure| {
+            let own = TABLE.get(&format!("{pure}{FUNCTIONAL}"));
+            own.filter(|forms| !forms[0].returns_updates).or_else(|| TABLE.get(pure))
+        }),
     };
-    match pure {
-        Some(overloads) => Ok((overloads, true)),
-        None if TRAINING_ONLY.contains(&name) => Err(in_training_mode()),
-        None => Err(missing()),
-    }
+    pure.map(|overloads| (&overloads[..], true)).ok_or_else(missing)
 }
 
 /// Adds the IR for the pure form of `op`. A result that is not `used` need not be computed.
@@ -248,10 +247,6 @@ impl AtenOp {
 /// The geometry that the arguments of `as_strided` or one of its kin spell out.
 pub(crate) fn given_geometry(op: &AtenOp) -> Result<Geometry> {
     shape::restride::given(&Args::new(op, &[], &[], &[]))
-}
-
-fn in_training_mode() -> Error {
-    unsupported!("the module is in training mode; call eval() on the model before capturing it")
 }
 
 #[cfg(test)]

@@ -24,6 +24,7 @@ mod ordering;
 mod padding;
 mod pooling;
 mod product;
+mod random;
 mod recurrent;
 mod reduction;
 mod resampling;
@@ -83,6 +84,7 @@ families! {
     padding::Padding,
     pooling::Pooling,
     product::Product,
+    random::Random,
     recurrent::Recurrent,
     reduction::Reduction,
     resampling::Resampling,

@@ -6,9 +6,10 @@ use poptile_ir::Builder;
 use poptile_ir::composite::Product;
 
 use crate::ops::Aliasing::AnyLayout;
+use crate::ops::random::dropout::dropped;
 use crate::ops::shape::assembly::diagonal_mask;
 use crate::ops::shape::view::unsqueeze;
-use crate::ops::{Args, Entry, in_training_mode, many, op};
+use crate::ops::{Args, Entry, many, op};
 
 pub(crate) const OPS: &[Entry] = &[
     op(
@@ -30,8 +31,8 @@ pub(crate) const OPS: &[Entry] = &[
             let dtype = b.dtype(a.this()?);
             let mask = only_mask(a)?.map(|mask| b.cast(mask, dtype.accumulator())).transpose()?;
             let attention = Attention::read(b, a, mask, a.get("enable_gqa")?)?;
-            let [weights, _] = attention.weights(b)?;
-            Ok(vec![attention.output(b)?, b.cast(weights, dtype)?])
+            let [output, weights] = attention.by_weights(b)?;
+            Ok(vec![output, b.cast(weights, dtype)?])
         },
     )
     .with(AnyLayout),
@@ -41,6 +42,7 @@ pub(crate) const OPS: &[Entry] = &[
         |b, a| {
             ensure!(b.ty(a.this()?).rank() == 4, "the query must have 4 axes");
             let attention = Attention::read(b, a, a.optional("attn_mask")?, true)?;
+            ensure!(attention.dropout == 0.0, "has no dropout");
             Ok(vec![attention.output(b)?, attention.weights(b)?[1]])
         },
     )
@@ -54,13 +56,12 @@ struct Attention {
     /// What is added to the scores.
     mask: Option<ValueId>,
     scale: Scalar,
+    /// The probability that a weight is dropped.
+    dropout: f64,
 }
 
 impl Attention {
     fn read(b: &mut Builder, a: &Args, mask: Option<ValueId>, is_grouped: bool) -> Result<Self> {
-        if a.get::<f64>("dropout_p")? != 0.0 {
-            return Err(in_training_mode());
-        }
         let (query, mut key, mut value) = (a.this()?, a.tensor("key")?, a.tensor("value")?);
         let dtype = b.dtype(query);
         let suits = |x| b.ty(x).rank() >= 2 && b.dtype(x) == dtype;
@@ -79,12 +80,23 @@ impl Attention {
         // Without features every score is 0, which an infinite scale would turn into NaN.
         let features = from_end(b, query, 1).max(1);
         let scale = a.get::<Option<f64>>("scale")?.unwrap_or(1.0 / (features as f64).sqrt());
-        Ok(Attention { query, key, value, mask, scale: scale.into() })
+        Ok(Attention { query, key, value, mask, scale: scale.into(), dropout: a.get("dropout_p")? })
     }
 
     fn output(&self, b: &mut Builder) -> Result<ValueId> {
+        if self.dropout != 0.0 {
+            return Ok(self.by_weights(b)?[0]);
+        }
         let operands = [self.query, self.key, self.value].into_iter().chain(self.mask);
         b.op(Product::Attention { scale: self.scale }, &operands.collect::<Vec<_>>())
+    }
+
+    /// The output, and the weights after dropout, which are not yet rounded.
+    fn by_weights(&self, b: &mut Builder) -> Result<[ValueId; 2]> {
+        let [weights, _] = self.weights(b)?;
+        let (weights, value) = (dropped(b, weights, self.dropout)?, b.widen(self.value)?);
+        let mixed = b.op(Product::MatMul, &[weights, value])?;
+        Ok([b.cast(mixed, b.dtype(self.value))?, weights])
     }
 
     /// The results of `AttentionWeights`, before they are rounded.

@@ -5,8 +5,9 @@ use poptile_ir::composite::Recurrent;
 use poptile_ir::{Builder, CoreOp};
 
 use crate::ops::Aliasing::AnyLayout;
+use crate::ops::random::dropout::dropped;
 use crate::ops::shape::view::unsqueeze;
-use crate::ops::{Args, Entry, in_training_mode, many, op};
+use crate::ops::{Args, Entry, many, op};
 
 macro_rules! layers {
     ($name:literal, $state:literal) => {
@@ -86,13 +87,11 @@ fn step(b: &mut Builder, a: &Args, kind: Kind) -> Result<Vec<ValueId>> {
     Ok(kind.layer(b, &operands, false)?.split_off(1))
 }
 
-/// Each level reads the outputs of the one below, with those of both directions side by side.
+/// Each level reads the outputs of the one below, with those of both directions side by side. In
+/// training, they pass a dropout on the way.
 fn stack(b: &mut Builder, a: &Args, kind: Kind) -> Result<Vec<ValueId>> {
     let (levels, is_batch_first): (usize, bool) = (a.get("num_layers")?, a.get("batch_first")?);
     let (dropout, is_training): (f64, bool) = (a.get("dropout")?, a.get("train")?);
-    if is_training && dropout != 0.0 && levels > 1 {
-        return Err(in_training_mode());
-    }
     let directions = 1 + usize::from(a.get::<bool>("bidirectional")?);
     let layers = levels.saturating_mul(directions);
     let (states, weights) = (kind.states(a)?, weights(b, a, kind, layers)?);
@@ -103,6 +102,9 @@ fn stack(b: &mut Builder, a: &Args, kind: Kind) -> Result<Vec<ValueId>> {
     let turned = |b: &mut Builder, x| if is_batch_first { b.swap_axes(x, 0, 1) } else { Ok(x) };
     let (mut x, mut last_states) = (turned(b, a.this()?)?, vec![Vec::new(); states.len()]);
     for (level, weights) in weights.chunks(directions).enumerate() {
+        if is_training && level > 0 {
+            x = dropped(b, x, dropout)?;
+        }
         let mut outputs = Vec::new();
         for (direction, weights) in weights.iter().enumerate() {
             let mut operands = vec![x];

@@ -1,17 +1,16 @@
-//! Activation functions, and dropout as it is in eval mode.
+//! Activation functions.
 
 use poptile_graph::{DType, Range, Result, Scalar, ValueId, ensure, invalid};
 use poptile_ir::composite::Activation;
-use poptile_ir::{BinaryOp, Builder};
+use poptile_ir::Builder;
 
 use super::arithmetic::check_bound;
-use crate::ops::Aliasing::View;
-use crate::ops::promotion::{Operand, check_range, floating, result_type, widened};
-use crate::ops::{Args, Entry, in_training_mode, many, op};
+use crate::ops::promotion::{Operand, check_range, widened};
+use crate::ops::{Args, Entry, op};
 
 /// From Klambauer et al., "Self-Normalizing Neural Networks".
-const SELU_ALPHA: f64 = 1.673_263_242_354_377_2;
-const SELU_SCALE: f64 = 1.050_700_987_355_480_5;
+pub(crate) const SELU_ALPHA: f64 = 1.673_263_242_354_377_2;
+pub(crate) const SELU_SCALE: f64 = 1.050_700_987_355_480_5;
 
 pub(crate) const OPS: &[Entry] = &[
     op("relu(Tensor self)", |b, a| b.op(Activation::Relu, &[a.this()?])),
@@ -39,16 +38,6 @@ pub(crate) const OPS: &[Entry] = &[
         ensure!(limit.to_f64() >= 0.0, "`lambd` must not be negative");
         b.op(Activation::Shrink { limit, bias: limit }, &[a.this()?])
     }),
-    op(
-        "rrelu(Tensor self, Scalar lower=0.125, Scalar upper=0.3333333333333333, \
-         bool training=False, Generator? generator=None)",
-        rrelu,
-    ),
-    many(
-        "rrelu_with_noise_functional(Tensor self, Tensor noise, Scalar lower=0.125, \
-         Scalar upper=0.3333333333333333, bool training=False, Generator? generator=None)",
-        |b, a| Ok(vec![rrelu(b, a)?, a.tensor("noise")?]),
-    ),
     op("silu(Tensor self)", |b, a| b.op(Activation::Swish, &[a.this()?])),
     op("mish(Tensor self)", |b, a| b.op(Activation::Mish, &[a.this()?])),
     op("hardsigmoid(Tensor self)", |b, a| b.op(Activation::HardSigmoid, &[a.this()?])),
@@ -75,32 +64,11 @@ pub(crate) const OPS: &[Entry] = &[
         b.op(Activation::Softplus { beta, threshold }, &[a.this()?])
     }),
     op("glu(Tensor self, int dim=-1)", glu),
-    op("dropout(Tensor input, float p, bool train)", dropout).with(View),
-    op("feature_dropout(Tensor input, float p, bool train)", dropout).with(View),
-    op("alpha_dropout(Tensor input, float p, bool train)", dropout).with(View),
-    op("feature_alpha_dropout(Tensor input, float p, bool train)", dropout).with(View),
-    op("native_dropout_backward(Tensor grad_output, Tensor mask, float scale)", |b, a| {
-        let operands = [a.operand("grad_output")?, a.operand("mask")?];
-        widened(b, operands, floating(result_type(b, &operands)?), |b, [gradient, mask]| {
-            let kept = b.mul(gradient, mask)?;
-            b.with(BinaryOp::Mul, kept, a.real("scale")?)
-        })
-    }),
 ];
 
 fn sigmoid(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let x = super::math::as_float(b, a)?;
     b.op(Activation::Sigmoid, &[x])
-}
-
-/// In eval mode, the slope is the mean of those that training draws.
-fn rrelu(b: &mut Builder, a: &Args) -> Result<ValueId> {
-    let (lower, upper): (f64, f64) = (a.get("lower")?, a.get("upper")?);
-    ensure!(lower <= upper, "`lower` is {lower}, which is above `upper`, {upper}");
-    if a.get("training")? {
-        return Err(in_training_mode());
-    }
-    b.op(Activation::LeakyRelu { slope: ((lower + upper) / 2.0).into() }, &[a.this()?])
 }
 
 /// Unlike `clamp`, it keeps the dtype.
@@ -141,11 +109,4 @@ fn glu(b: &mut Builder, a: &Args) -> Result<ValueId> {
         let gate = b.op(Activation::Sigmoid, &[gate])?;
         b.mul(value, gate)
     })
-}
-
-/// When it drops nothing, PyTorch returns the operand itself.
-fn dropout(_: &mut Builder, a: &Args) -> Result<ValueId> {
-    let (probability, is_training): (f64, bool) = (a.get("p")?, a.get("train")?);
-    ensure!((0.0..=1.0).contains(&probability), "the probability {probability} is not in [0, 1]");
-    if is_training && probability != 0.0 { Err(in_training_mode()) } else { a.this() }
 }

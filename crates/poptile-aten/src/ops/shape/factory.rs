@@ -76,7 +76,7 @@ fn check_strides(a: &Args) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn dtype(a: &Args, default: DType) -> Result<DType> {
+pub(crate) fn dtype(a: &Args, default: DType) -> Result<DType> {
     Ok(a.get::<Option<DType>>("dtype")?.unwrap_or(default))
 }
 

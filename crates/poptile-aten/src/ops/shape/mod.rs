@@ -2,7 +2,7 @@
 
 pub(super) mod assembly;
 mod enumeration;
-mod factory;
+pub(super) mod factory;
 mod matrix;
 mod padding;
 pub(super) mod restride;
