@@ -3,7 +3,7 @@
 use poptile_graph::{DType, Result, Scalar, ValueId, ensure};
 use poptile_ir::BinaryOp::LessOrEqual;
 use poptile_ir::Builder;
-use poptile_ir::composite::Product;
+use poptile_ir::composite::{Activation, Product};
 
 use crate::ops::Aliasing::AnyLayout;
 use crate::ops::random::dropout::dropped;
@@ -43,7 +43,8 @@ pub(crate) const OPS: &[Entry] = &[
             ensure!(b.ty(a.this()?).rank() == 4, "the query must have 4 axes");
             let attention = Attention::read(b, a, a.optional("attn_mask")?, true)?;
             ensure!(attention.dropout == 0.0, "has no dropout");
-            Ok(vec![attention.output(b)?, attention.weights(b)?[1]])
+            let [_, log_total] = attention.weights(b)?;
+            Ok(vec![attention.output(b)?, b.op(Activation::StopGradient, &[log_total])?])
         },
     )
     .with(AnyLayout),

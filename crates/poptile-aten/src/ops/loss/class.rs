@@ -2,7 +2,7 @@
 
 use poptile_graph::{DType, Result, Tensor, TensorType, ValueId, ensure};
 use poptile_ir::Builder;
-use poptile_ir::composite::{Loss, LossReduction};
+use poptile_ir::composite::{Impossible, Loss, LossReduction};
 
 use super::{promoted, reduction};
 use crate::ops::Aliasing::RowMajor;
@@ -175,26 +175,28 @@ impl Lengths {
         b: &mut Builder,
         a: &Args,
         x: ValueId,
-        zero_infinity: bool,
+        with_zero_infinity: Impossible,
         reduction: LossReduction,
     ) -> Result<ValueId> {
         let (blank, longest) = (a.get("blank")?, self.longest);
         let operands = [x, a.tensor("targets")?, self.inputs, self.targets];
-        b.op(Loss::CtcLoss { blank, longest, zero_infinity, reduction }, &operands)
+        let impossible =
+            if a.get("zero_infinity")? { with_zero_infinity } else { Impossible::Infinite };
+        b.op(Loss::CtcLoss { blank, longest, impossible, reduction }, &operands)
     }
 
     fn ctc(&self, b: &mut Builder, a: &Args, reduction: LossReduction) -> Result<ValueId> {
         let is_single = b.ty(a.this()?).rank() == 2;
         let x = if is_single { unsqueeze(b, a.this()?, 1)? } else { a.this()? };
-        let loss = self.loss(b, a, x, a.get("zero_infinity")?, reduction)?;
+        let loss = self.loss(b, a, x, Impossible::Zero, reduction)?;
         unbatched(b, loss, is_single)
     }
 
     /// Each sample's loss, and the table that PyTorch's gradient would read. Here `zero_infinity`
     /// bears on that gradient alone, so an infinite loss stays.
     fn raw_ctc(&self, b: &mut Builder, a: &Args) -> Result<Vec<ValueId>> {
-        let (x, _) = (a.this()?, a.get::<bool>("zero_infinity")?);
-        let loss = self.loss(b, a, x, false, LossReduction::None)?;
+        let x = a.this()?;
+        let loss = self.loss(b, a, x, Impossible::Detached, LossReduction::None)?;
         let table = [b.size(x, 1)?, b.size(x, 0)?, 2 * self.longest + 1];
         Ok(vec![loss, a.unused(b, 1, "`log_alpha`", TensorType::new(b.dtype(x), table))?])
     }

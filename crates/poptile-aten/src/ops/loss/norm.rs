@@ -7,7 +7,7 @@ use poptile_ir::composite::Distance;
 
 use crate::ops::Aliasing::AnyLayout;
 use crate::ops::promotion::{Operand, promote, widened};
-use crate::ops::{Args, Entry, many, op};
+use crate::ops::{Args, Entry, op};
 
 pub(crate) const OPS: &[Entry] = &[
     op(
@@ -52,12 +52,6 @@ pub(crate) const OPS: &[Entry] = &[
         named_matrix_norm,
     ),
     op("renorm(Tensor self, Scalar p, int dim, Scalar maxnorm)", renorm).with(AnyLayout),
-    op("norm_except_dim(Tensor v, int pow=2, int dim=0)", |b, a| {
-        slice_norms(b, a, a.this()?, a.get("pow")?)
-    }),
-    op("_weight_norm(Tensor v, Tensor g, int dim=0)", |b, a| Ok(weight_norm(b, a)?[0]))
-        .with(AnyLayout),
-    many("_weight_norm_interface(Tensor v, Tensor g, int dim=0)", weight_norm).with(AnyLayout),
 ];
 
 /// What `renorm` adds to a norm before it divides by it.
@@ -150,15 +144,6 @@ fn norms_across(b: &mut Builder, x: ValueId, axis: usize, order: f64) -> Result<
     norm(b, x, (0..b.ty(x).rank()).filter(|&other| other != axis).collect(), true, order)
 }
 
-/// The same across `dim`, where -1 means the whole tensor.
-fn slice_norms(b: &mut Builder, a: &Args, x: ValueId, order: f64) -> Result<ValueId> {
-    let rank = b.ty(x).rank();
-    if a.get::<i64>("dim")? == -1 {
-        return norm(b, x, (0..rank).collect(), false, order);
-    }
-    norms_across(b, x, a.axis("dim", rank)?, order)
-}
-
 /// Scales down each slice whose norm is over `maxnorm`.
 fn renorm(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let (x, order, most) = (a.this()?, a.get::<f64>("p")?, a.get::<f64>("maxnorm")?);
@@ -173,13 +158,4 @@ fn renorm(b: &mut Builder, a: &Args) -> Result<ValueId> {
         let factor = b.select(is_over, shrink, one)?;
         b.mul(x, factor)
     })
-}
-
-/// `v · g / ‖v‖`, and that norm before it is rounded.
-fn weight_norm(b: &mut Builder, a: &Args) -> Result<Vec<ValueId>> {
-    let (v, g) = (b.widen(a.this()?)?, b.widen(a.tensor("g")?)?);
-    let norms = slice_norms(b, a, v, 2.0)?;
-    let factor = b.div(g, norms)?;
-    let weight = b.mul(v, factor)?;
-    Ok(vec![b.cast(weight, b.dtype(a.this()?))?, norms])
 }

@@ -1,8 +1,9 @@
 //! Losses that compare tensors element by element or row by row.
 
 use poptile_graph::{Result, ValueId, ensure};
-use poptile_ir::Builder;
+use poptile_ir::BinaryOp::{And, GreaterOrEqual, LessOrEqual};
 use poptile_ir::composite::Loss;
+use poptile_ir::{Builder, UnaryOp};
 
 use super::{floats, promoted, reduction};
 use crate::ops::pointwise::math::absolute;
@@ -34,7 +35,7 @@ pub(crate) const OPS: &[Entry] = &[
     }),
     op(
         "binary_cross_entropy(Tensor self, Tensor target, Tensor? weight=None, int reduction=1)",
-        |b, a| binary(b, a, Loss::BceLoss { reduction: reduction(a)? }, None),
+        of_probabilities,
     ),
     op(
         "binary_cross_entropy_with_logits(Tensor self, Tensor target, Tensor? weight=None, \
@@ -113,6 +114,19 @@ fn of_one_rank(b: &mut Builder, a: &Args, names: &[&str]) -> Result<Vec<ValueId>
     let rank = b.ty(operands[0]).rank();
     ensure!(operands.iter().all(|&x| b.ty(x).rank() == rank), "the tensors must have one rank");
     Ok(operands)
+}
+
+/// An input or a target that is not from 0 to 1 is an error at run time.
+fn of_probabilities(b: &mut Builder, a: &Args) -> Result<ValueId> {
+    let loss = binary(b, a, Loss::BceLoss { reduction: reduction(a)? }, None)?;
+    for (name, role) in [("self", "an input"), ("target", "a target")] {
+        let x = a.tensor(name)?;
+        let (low, high) = (b.with(GreaterOrEqual, x, 0)?, b.with(LessOrEqual, x, 1)?);
+        let is_probability = b.binary(And, low, high)?;
+        let faults = b.unary(UnaryOp::Not, is_probability)?;
+        b.check(faults, &format!("{role} of the binary cross entropy is not between 0 and 1"))?;
+    }
+    Ok(loss)
 }
 
 /// A binary cross entropy. Its result has the dtype of the target.

@@ -114,7 +114,9 @@ fn inference(b: &mut Builder, a: &Args) -> Result<Vec<ValueId>> {
 fn by_batch_statistics(b: &mut Builder, a: &Args) -> Result<(ValueId, [ValueId; 2])> {
     let op = Normalization::BatchNormalizationTraining { epsilon: a.real("eps")? };
     let operands = with_affine(b, a, a.this()?)?;
-    b.op_with_results(op, &operands).map(|[result, mean, variance]| (result, [mean, variance]))
+    let [result, mean, variance] = b.op_with_results(op, &operands)?;
+    let mut detached = |moment| b.op(Activation::StopGradient, &[moment]);
+    Ok((result, [detached(mean)?, detached(variance)?]))
 }
 
 /// The result, and the two saved statistics.
@@ -135,6 +137,7 @@ fn instance_norm(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let (shape, result) = (b.shape(x), group_norm(b, a, x, b.size(x, 1)?)?);
     // The shape that the group norm works in, so that the two share their moments.
     let by_group = b.reshape(x, &[&shape[..2], &[1], &shape[2..]].concat())?;
+    let by_group = b.op(Activation::StopGradient, &[by_group])?;
     let axes: Vec<_> = (2..=shape.len()).collect();
     let over_batch = Reduction::ReduceMean { axes: [&[0], &axes[..]].concat(), keep: false };
     let [mean, variance] = b.op_with_results(Normalization::Moments { axes }, &[by_group])?;
@@ -156,7 +159,6 @@ fn track(b: &mut Builder, a: &Args, moments: [ValueId; 2], count: usize) -> Resu
         if b.ty(a.this()?).elements() == 0 {
             continue;
         }
-        let moment = b.op(Activation::StopGradient, &[moment])?;
         let new = b.with(BinaryOp::Mul, moment, momentum * correction)?;
         let old = b.cast(running, b.dtype(moment))?;
         let old = b.with(BinaryOp::Mul, old, 1.0 - momentum)?;

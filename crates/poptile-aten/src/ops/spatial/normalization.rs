@@ -1,7 +1,7 @@
 //! Layer, group, RMS and weight normalization.
 
 use poptile_graph::{DType, Dims, Result, ValueId, ensure};
-use poptile_ir::composite::{Activation, Distance, Normalization, Reduction};
+use poptile_ir::composite::{Activation, Distance, Normalization};
 use poptile_ir::{BinaryOp, Builder, ReduceOp};
 
 use crate::ops::Aliasing::{AnyLayout, RowMajor};
@@ -53,6 +53,7 @@ pub(crate) const OPS: &[Entry] = &[
         .with(AnyLayout),
     many("_weight_norm_interface(Tensor v, Tensor g, int dim=0)", |b, a| {
         let [weight, norm] = weight_norm(b, a)?;
+        let norm = b.op(Activation::StopGradient, &[norm])?;
         Ok(vec![weight, b.reshape(norm, &b.shape(a.tensor("g")?))?])
     })
     .with(AnyLayout),
@@ -114,7 +115,9 @@ fn layer_norm(b: &mut Builder, a: &Args) -> Result<ValueId> {
 fn native_layer_norm(b: &mut Builder, a: &Args) -> Result<Vec<ValueId>> {
     let (x, result) = (a.this()?, layer_norm(b, a)?);
     let axes = (first_normalized(b, a)?..b.ty(x).rank()).collect();
-    let moments = b.op_with_results(Normalization::Moments { axes }, &[x])?;
+    // Unlike those of a group norm, these statistics pass no gradient.
+    let detached = b.op(Activation::StopGradient, &[x])?;
+    let moments = b.op_with_results(Normalization::Moments { axes }, &[detached])?;
     let [mut mean, factor] = saved(b, a, moments, parameter(a)?)?;
     // PyTorch takes the mean of an empty row to be 0.
     if b.ty(x).elements() == 0 {
@@ -148,8 +151,6 @@ fn native_group_norm(b: &mut Builder, a: &Args) -> Result<Vec<ValueId>> {
 }
 
 /// The gradients for the input, the scale and the bias of a group norm of this [`grouped`] shape.
-/// With `z` the standardized input and `g = dy · scale`, the first is
-/// `rstd · (g - mean(g) - z · mean(g · z))`.
 fn backward(
     b: &mut Builder,
     a: &Args,
@@ -168,14 +169,10 @@ fn backward(
     let factor = read(a.tensor("rstd")?, &[batch, groups, 1, 1])?;
     let scale = weight.map(|weight| read(weight, &[groups, channels, 1])).transpose()?;
 
-    let average = || Reduction::ReduceMean { axes: vec![2, 3], keep: true };
     let centred = b.sub(x, mean)?;
-    let (z, g) = (b.mul(centred, factor)?, scale.map_or(Ok(dy), |scale| b.mul(dy, scale))?);
-    let product = b.mul(g, z)?;
-    let (offset, slope) = (b.op(average(), &[g])?, b.op(average(), &[product])?);
-    let (level, trend) = (b.sub(g, offset)?, b.mul(z, slope)?);
-    let residual = b.sub(level, trend)?;
-    let dx = b.mul(residual, factor)?;
+    let (z, dz) = (b.mul(centred, factor)?, scale.map_or(Ok(dy), |scale| b.mul(dy, scale))?);
+    let op = Normalization::StandardizationGradient { axes: vec![2, 3] };
+    let dx = b.op(op, &[dz, centred, factor])?;
     let dx = b.reshape(dx, &ty.shape)?;
 
     let mut gradients = vec![b.cast(dx, ty.dtype)?];

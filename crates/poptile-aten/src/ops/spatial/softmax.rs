@@ -1,10 +1,11 @@
 //! Softmax in its forms, and their gradients.
 
 use poptile_graph::{DType, Result, ValueId, ensure};
+use poptile_ir::Builder;
 use poptile_ir::composite::Normalization::{self, LogSoftmax, SafeSoftmax, Softmax};
-use poptile_ir::{Builder, ReduceOp, UnaryOp};
 
 use crate::ops::Aliasing::RowMajor;
+use crate::ops::indexing::positions::at_least_vector;
 use crate::ops::{Args, Entry, op};
 
 /// An op that converts its operand to `dtype` first.
@@ -34,26 +35,13 @@ pub(crate) const OPS: &[Entry] = &[
     .with(RowMajor),
     op(
         "_softmax_backward_data(Tensor grad_output, Tensor output, int dim, ScalarType input_dtype)",
-        |b, a| {
-            backward(b, a, |b, dy, y, axes| {
-                let weighted = b.mul(dy, y)?;
-                let mean = b.reduce(ReduceOp::Sum, weighted, axes)?;
-                let centred = b.sub(dy, mean)?;
-                b.mul(centred, y)
-            })
-        },
+        |b, a| backward(b, a, |axis| Normalization::SoftmaxGradient { axis }),
     )
     .with(RowMajor),
     op(
         "_log_softmax_backward_data(Tensor grad_output, Tensor output, int dim, \
          ScalarType input_dtype)",
-        |b, a| {
-            backward(b, a, |b, dy, y, axes| {
-                let (total, shares) = (b.reduce(ReduceOp::Sum, dy, axes)?, b.unary(UnaryOp::Exp, y)?);
-                let spread = b.mul(shares, total)?;
-                b.sub(dy, spread)
-            })
-        },
+        |b, a| backward(b, a, |axis| Normalization::LogSoftmaxGradient { axis }),
     )
     .with(RowMajor),
 ];
@@ -69,23 +57,18 @@ fn softmax(
     op: fn(usize) -> Normalization,
 ) -> Result<ValueId> {
     let x = b.cast(a.this()?, dtype.unwrap_or(b.dtype(a.this()?)))?;
-    let vector = if b.ty(x).rank() == 0 { b.reshape(x, &[1])? } else { x };
+    let vector = at_least_vector(b, x)?;
     let result = b.op(op(a.axis("dim", b.ty(vector).rank())?), &[vector])?;
     b.reshape(result, &b.shape(x))
 }
 
-/// `formula` takes the gradient, the output, and the axis unless they are scalars.
-fn backward(
-    b: &mut Builder,
-    a: &Args,
-    formula: fn(&mut Builder, ValueId, ValueId, &[usize]) -> Result<ValueId>,
-) -> Result<ValueId> {
+fn backward(b: &mut Builder, a: &Args, op: fn(usize) -> Normalization) -> Result<ValueId> {
     let (dy, y) = (a.this()?, a.tensor("output")?);
     let ty = b.ty(y).clone();
     ensure!(ty.dtype.is_float() && *b.ty(dy) == ty, "{} is not a gradient of {ty}", b.ty(dy));
-    let axis = Some(a.axis("dim", ty.rank().max(1))?).filter(|_| ty.rank() > 0);
-    let (dy, y) = (b.widen(dy)?, b.widen(y)?);
-    let dx = formula(b, dy, y, axis.as_slice())?;
+    let operands = [at_least_vector(b, dy)?, at_least_vector(b, y)?];
+    let dx = b.op(op(a.axis("dim", ty.rank().max(1))?), &operands)?;
+    let dx = b.reshape(dx, &ty.shape)?;
     // It differs from the output's only after `half_to_float`.
     let was_half = (a.get("input_dtype")?, ty.dtype) == (DType::F16, DType::F32);
     b.cast(dx, if was_half { DType::F16 } else { ty.dtype })

@@ -3,10 +3,11 @@
 use poptile_graph::{DType, Result, Scalar, ValueId, ensure};
 
 use super::{LossReduction, sum_along, weighted};
-use crate::BinaryOp::{Add, Equal, Mul};
-use crate::Builder;
-use crate::UnaryOp::Neg;
+use crate::BinaryOp::{Add, Equal, Mul, NotEqual};
+use crate::UnaryOp::{Exp, Neg};
+use crate::autodiff::Backward;
 use crate::composite::{Indexing, Normalization};
+use crate::{Builder, ReduceOp};
 
 /// A score for each class of each sample, and perhaps a weight for each class.
 pub(super) struct Scores {
@@ -49,13 +50,26 @@ impl Scores {
         self.weight.map(|weight| b.op(Indexing::Gather { axis: 0 }, &[weight, target])).transpose()
     }
 
-    /// The weighted sum over the classes of `terms`, which have the shape of the scores.
-    fn total(&self, b: &mut Builder, terms: ValueId) -> Result<ValueId> {
+    /// The weights, shaped to broadcast against the scores.
+    fn class_weights(&self, b: &mut Builder) -> Result<Option<ValueId>> {
         let mut shape = vec![1; b.ty(self.x).rank() - self.axis];
         shape[0] = self.classes;
-        let weight = self.weight.map(|weight| b.reshape(weight, &shape)).transpose()?;
+        self.weight.map(|weight| b.reshape(weight, &shape)).transpose()
+    }
+
+    /// The weighted sum over the classes of `terms`, which have the shape of the scores.
+    fn total(&self, b: &mut Builder, terms: ValueId) -> Result<ValueId> {
+        let weight = self.class_weights(b)?;
         let terms = weighted(b, terms, weight)?;
         sum_along(b, terms, self.axis)
+    }
+
+    fn targets(&self, b: &mut Builder, target: ValueId, ignore_index: i64) -> Result<Targets> {
+        ensure!(b.dtype(target).is_integer(), "the target {} holds no classes", b.ty(target));
+        let target = b.cast(target, DType::I64)?;
+        let is_ignored = b.with(Equal, target, ignore_index)?;
+        let class = b.masked(target, is_ignored, 0)?;
+        Ok(Targets { class, is_ignored, weight: self.weight_of(b, class)? })
     }
 
     /// The loss, for scores that are logarithms of probabilities.
@@ -67,12 +81,9 @@ impl Scores {
         smoothing: f64,
         reduction: LossReduction,
     ) -> Result<ValueId> {
-        ensure!(b.dtype(target).is_integer(), "the target {} holds no classes", b.ty(target));
-        let target = b.cast(target, DType::I64)?;
-        let is_ignored = b.with(Equal, target, ignore_index)?;
-        let target = b.masked(target, is_ignored, 0)?;
-        let (picked, weight) = (self.of(b, target)?, self.weight_of(b, target)?);
-        let mut gains = weighted(b, picked, weight)?;
+        let targets = self.targets(b, target, ignore_index)?;
+        let picked = self.of(b, targets.class)?;
+        let mut gains = weighted(b, picked, targets.weight)?;
         if smoothing > 0.0 {
             let all = self.total(b, self.x)?;
             let spread = b.with(Mul, all, smoothing / self.classes as f64)?;
@@ -80,15 +91,67 @@ impl Scores {
             gains = b.add(kept, spread)?;
         }
         let terms = b.unary(Neg, gains)?;
-        let terms = b.masked(terms, is_ignored, 0)?;
+        let terms = b.masked(terms, targets.is_ignored, 0)?;
         if reduction != LossReduction::Mean {
             return reduction.apply(b, terms);
         }
-        let weight = weight.map_or_else(|| b.scalar(1, b.dtype(terms)), Ok)?;
-        let weight = b.masked(weight, is_ignored, 0)?;
         let total = LossReduction::Sum.apply(b, terms)?;
-        let total_weight = LossReduction::Sum.apply(b, weight)?;
+        let total_weight = targets.total_weight(b, b.dtype(terms))?;
         b.div(total, total_weight)
+    }
+
+    /// How fast the loss falls with each score, and the sum of that over the classes. Comparing
+    /// positions with the targets makes it one map, where the expansion would need a scatter.
+    fn pulls(
+        &self,
+        b: &mut Builder,
+        g: &Backward,
+        ignore_index: i64,
+        smoothing: f64,
+        reduction: LossReduction,
+    ) -> Result<[ValueId; 2]> {
+        let (targets, mut dy) = (self.targets(b, g.operands[1], ignore_index)?, g.gradient());
+        if reduction == LossReduction::Mean {
+            let total_weight = targets.total_weight(b, b.dtype(dy))?;
+            dy = b.div(dy, total_weight)?;
+        }
+        let mut spaced = b.shape(self.x);
+        spaced[self.axis] = 1;
+        let dy = b.masked(dy, targets.is_ignored, 0)?;
+        let own = weighted(b, dy, targets.weight)?;
+        let own = b.reshape(own, &spaced)?;
+        let own = if smoothing > 0.0 { b.with(Mul, own, 1.0 - smoothing)? } else { own };
+        let (class, position) =
+            (b.reshape(targets.class, &spaced)?, b.positions(self.x, self.axis)?);
+        let is_other = b.binary(NotEqual, position, class)?;
+        let pulls = b.masked(own, is_other, 0)?;
+        if smoothing <= 0.0 {
+            return Ok([pulls, own]);
+        }
+        let dy = b.reshape(dy, &spaced)?;
+        let share = b.with(Mul, dy, smoothing / self.classes as f64)?;
+        let shares = b.broadcast(share, &b.shape(self.x))?;
+        let weight = self.class_weights(b)?;
+        let shares = weighted(b, shares, weight)?;
+        let pulls = b.add(pulls, shares)?;
+        Ok([pulls, b.reduce(ReduceOp::Sum, pulls, &[self.axis])?])
+    }
+}
+
+/// What each sample should be.
+struct Targets {
+    /// 0 for a sample that is ignored.
+    class: ValueId,
+    is_ignored: ValueId,
+    weight: Option<ValueId>,
+}
+
+impl Targets {
+    /// What the mean divides by.
+    fn total_weight(&self, b: &mut Builder, dtype: DType) -> Result<ValueId> {
+        let weight = self.weight.map_or_else(|| b.scalar(1, dtype), Ok)?;
+        let weight = b.masked(weight, self.is_ignored, 0)?;
+        LossReduction::Sum.apply(b, weight)
     }
 }
 
@@ -115,6 +178,31 @@ pub(super) fn cross_entropy(
 ) -> Result<ValueId> {
     let scores = Scores::new(b, x[0], x.get(2))?.log_softmax(b)?;
     scores.loss(b, x[1], ignore_index, share(smoothing)?, reduction)
+}
+
+pub(super) fn nll_gradient(
+    b: &mut Builder,
+    g: &Backward,
+    ignore_index: i64,
+    reduction: LossReduction,
+) -> Result<ValueId> {
+    let scores = Scores::new(b, g.operands[0], g.operands.get(2))?;
+    let [pulls, _] = scores.pulls(b, g, ignore_index, 0.0, reduction)?;
+    b.unary(Neg, pulls)
+}
+
+pub(super) fn cross_entropy_gradient(
+    b: &mut Builder,
+    g: &Backward,
+    ignore_index: i64,
+    smoothing: Scalar,
+    reduction: LossReduction,
+) -> Result<ValueId> {
+    let scores = Scores::new(b, g.operands[0], g.operands.get(2))?.log_softmax(b)?;
+    let [pulls, total] = scores.pulls(b, g, ignore_index, share(smoothing)?, reduction)?;
+    let probabilities = b.unary(Exp, scores.x)?;
+    let pushes = b.mul(probabilities, total)?;
+    b.sub(pushes, pulls)
 }
 
 pub(super) fn soft_cross_entropy(

@@ -5,12 +5,12 @@
 
 use poptile_graph::{DType, Range, Result, Scalar, ValueId, ensure, invalid};
 
-use super::LossReduction;
+use super::{Impossible, LossReduction};
 use crate::BinaryOp::{
     Add, Div, Equal, Greater, GreaterOrEqual, Less, Max, Min, Mul, Or, Rem, Sub,
 };
 use crate::UnaryOp::{Exp, Log, Neg};
-use crate::composite::{Activation, Indexing};
+use crate::composite::{Activation, Annotation, Indexing};
 use crate::{Builder, CoreOp, LoopInputs, LoopOutputs, Pads, ReduceOp};
 
 /// The logarithm of the probability 0.
@@ -21,7 +21,7 @@ pub(super) fn ctc(
     x: &[ValueId],
     blank: usize,
     longest: usize,
-    zero_infinity: bool,
+    impossible: Impossible,
     reduction: LossReduction,
 ) -> Result<ValueId> {
     let &[steps, batch, classes] = &b.shape(x[0])[..] else {
@@ -43,7 +43,9 @@ pub(super) fn ctc(
     let by_class = b.transpose(x[0], &[1, 2, 0])?;
     let emissions = b.op(CoreOp::Lookup, &[by_class, class])?;
     let emissions = b.transpose(emissions, &[2, 0, 1])?;
-    let reached = follow_paths(b, emissions, class, input_lengths)?;
+    let step = b.positions(emissions, 0)?;
+    let has_ended = b.binary(GreaterOrEqual, step, input_lengths)?;
+    let reached = follow_paths(b, emissions, class, has_ended)?;
 
     // A path ends in the last label or in the blank after it.
     let last_label = b.with(Sub, last, 1)?;
@@ -52,9 +54,12 @@ pub(super) fn ctc(
     let finished = b.masked(reached, is_unfinished, NEVER)?;
     let greatest = b.reduce(ReduceOp::Max, finished, &[1])?;
     let likelihood = log_sum_exp(b, &[finished], greatest, &[1])?;
-    let mut terms = b.unary(Neg, likelihood)?;
-    if zero_infinity {
-        let is_impossible = b.with(Equal, terms, f64::INFINITY)?;
+    let terms = b.unary(Neg, likelihood)?;
+    let is_impossible = b.with(Equal, terms, f64::INFINITY)?;
+    let mass = probability_mass(b, x[0], [has_ended, is_impossible], impossible)?;
+    let sloped = b.add(terms, mass)?;
+    let mut terms = b.op(Annotation::ReplaceValue, &[sloped, terms])?;
+    if impossible == Impossible::Zero {
         terms = b.masked(terms, is_impossible, 0)?;
     }
     if reduction == LossReduction::Mean {
@@ -64,6 +69,25 @@ pub(super) fn ctc(
     }
     let terms = b.reshape(terms, &[batch])?;
     reduction.apply(b, terms)
+}
+
+/// `Σ e^x` over the steps and classes of each sample, as a column. Only its gradient is used: PyTorch
+/// adds that to the loss's, since a `LogSoftmax` before it takes it away again. It is NaN where
+/// PyTorch's is: for a probability of 0, and for a sample whose infinite loss counts.
+fn probability_mass(
+    b: &mut Builder,
+    x: ValueId,
+    [has_ended, is_impossible]: [ValueId; 2],
+    impossible: Impossible,
+) -> Result<ValueId> {
+    let (mut is_unused, mut is_undefined) = (has_ended, b.with(Equal, x, NEVER)?);
+    let cause = if impossible == Impossible::Infinite { &mut is_undefined } else { &mut is_unused };
+    *cause = b.binary(Or, *cause, is_impossible)?;
+    let (used, one) = (b.masked(x, is_unused, NEVER)?, b.scalar(1, b.dtype(x))?);
+    let (probabilities, factors) = (b.unary(Exp, used)?, b.masked(one, is_undefined, f64::NAN)?);
+    let terms = b.mul(probabilities, factors)?;
+    let sums = b.reduce(ReduceOp::Sum, terms, &[0, 2])?;
+    b.reshape(sums, &b.shape(is_impossible))
 }
 
 /// `x`, by way of a lookup that fails at run time unless it is in `0..=most`.
@@ -123,12 +147,10 @@ fn follow_paths(
     b: &mut Builder,
     emissions: ValueId,
     class: ValueId,
-    input_lengths: ValueId,
+    has_ended: ValueId,
 ) -> Result<ValueId> {
     let earlier_class = shifted(b, class, 2, -1)?;
     let cannot_skip = b.binary(Equal, class, earlier_class)?;
-    let step = b.positions(emissions, 0)?;
-    let has_ended = b.binary(GreaterOrEqual, step, input_lengths)?;
 
     // Before the first step, every path is in the first state.
     let state = b.positions(class, 1)?;

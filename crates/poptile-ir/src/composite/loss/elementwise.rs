@@ -4,14 +4,11 @@ use std::f64::consts::TAU;
 
 use poptile_graph::{Result, Scalar, ValueId, ensure};
 
-use super::{LossReduction, weighted};
-use crate::BinaryOp::{Add, Equal, Less, LessOrEqual, Max, Mul, Sub};
+use super::LossReduction;
+use crate::BinaryOp::{Add, GreaterOrEqual, LessOrEqual, Mul, Sub};
 use crate::Builder;
 use crate::UnaryOp::{Abs, Exp, Log, Log1p, Neg};
-use crate::composite::Activation;
-
-/// The least logarithm of a probability that `BceLoss` uses.
-const LEAST_LOG: f64 = -100.0;
+use crate::composite::Special;
 
 fn distance(b: &mut Builder, x: &[ValueId]) -> Result<ValueId> {
     let difference = b.sub(x[0], x[1])?;
@@ -32,12 +29,13 @@ pub(super) fn mse(b: &mut Builder, x: &[ValueId], reduction: LossReduction) -> R
 /// A parabola of the distance up to `knee`, which goes on as a line of this slope.
 fn parabola_then_line(b: &mut Builder, x: &[ValueId], knee: f64, slope: f64) -> Result<ValueId> {
     let distance = distance(b, x)?;
-    let scaled = b.with(Mul, distance, 0.5 * slope / knee)?;
-    let parabola = b.mul(scaled, distance)?;
+    let is_far = b.with(GreaterOrEqual, distance, knee)?;
+    let near = b.masked(distance, is_far, 0)?;
+    let scaled = b.with(Mul, near, 0.5 * slope / knee)?;
+    let parabola = b.mul(scaled, near)?;
     let line = b.with(Sub, distance, 0.5 * knee)?;
     let line = b.with(Mul, line, slope)?;
-    let is_near = b.with(Less, distance, knee)?;
-    b.select(is_near, parabola, line)
+    b.select(is_far, line, parabola)
 }
 
 pub(super) fn huber(
@@ -63,53 +61,19 @@ pub(super) fn smooth_l1(
     reduction.apply(b, terms)
 }
 
-pub(super) fn bce(b: &mut Builder, x: &[ValueId], reduction: LossReduction) -> Result<ValueId> {
-    let negated = b.unary(Neg, x[0])?;
-    let (log_yes, log_no) = (b.unary(Log, x[0])?, b.unary(Log1p, negated)?);
-    let (log_yes, log_no) = (b.with(Max, log_yes, LEAST_LOG)?, b.with(Max, log_no, LEAST_LOG)?);
-    let lack = b.with(Sub, x[1], 1)?;
-    let (no, yes) = (b.mul(lack, log_no)?, b.mul(x[1], log_yes)?);
-    let terms = b.sub(no, yes)?;
-    let terms = weighted(b, terms, x.get(2).copied())?;
-    reduction.apply(b, terms)
-}
-
-/// `(1 - target) · x - (1 + (positive_weight - 1) · target) · log sigmoid(x)`
-pub(super) fn bce_with_logits(
-    b: &mut Builder,
-    x: &[ValueId],
-    reduction: LossReduction,
-) -> Result<ValueId> {
-    let mut log_yes = b.op(Activation::LogSigmoid, &[x[0]])?;
-    if let Some(&positive_weight) = x.get(3) {
-        let excess = b.with(Sub, positive_weight, 1)?;
-        let excess = b.mul(excess, x[1])?;
-        let factor = b.with(Add, excess, 1)?;
-        log_yes = weighted(b, log_yes, Some(factor))?;
-    }
-    let no = b.number_with(Sub, 1, x[1])?;
-    let no = b.mul(no, x[0])?;
-    let terms = b.sub(no, log_yes)?;
-    let terms = weighted(b, terms, x.get(2).copied())?;
-    reduction.apply(b, terms)
-}
-
 pub(super) fn kl_div(
     b: &mut Builder,
     x: &[ValueId],
     log_target: bool,
     reduction: LossReduction,
 ) -> Result<ValueId> {
-    let (target, log) = if log_target {
-        (b.unary(Exp, x[1])?, x[1])
+    let terms = if log_target {
+        let (target, log_ratio) = (b.unary(Exp, x[1])?, b.sub(x[1], x[0])?);
+        b.mul(target, log_ratio)?
     } else {
-        // 0 · log 0 counts as 0.
-        let is_zero = b.with(Equal, x[1], 0)?;
-        let safe = b.masked(x[1], is_zero, 1)?;
-        (x[1], b.unary(Log, safe)?)
+        let (own, cross) = (b.op(Special::Xlogy, &[x[1], x[1]])?, b.mul(x[1], x[0])?);
+        b.sub(own, cross)?
     };
-    let log_ratio = b.sub(log, x[0])?;
-    let terms = b.mul(target, log_ratio)?;
     reduction.apply(b, terms)
 }
 

@@ -4,19 +4,19 @@ use poptile_graph::{DType, Result, Scalar, ValueId, ensure};
 
 use super::class::Scores;
 use super::{LossReduction, sum_along, weighted};
-use crate::BinaryOp::{Add, Div, Equal, Greater, GreaterOrEqual, Less, Min, Sub};
+use crate::BinaryOp::{Add, Div, Equal, Greater, GreaterOrEqual, Less, Max, Min, Sub};
 use crate::UnaryOp::Sqrt;
 use crate::composite::distance::for_each_item;
-use crate::composite::{Distance, Indexing};
+use crate::composite::{Annotation, Distance, Indexing};
 use crate::{Builder, CoreOp, ReduceOp};
 
 /// What `CosineEmbeddingLoss` adds to each squared length.
 const COSINE_EPSILON: f64 = 1e-12;
 
-/// `max(x, 0)`, which keeps NaN and has the slope 1 at 0.
+/// `max(x, 0)`, which keeps NaN, and has a slope only where `x` is positive.
 fn clamped(b: &mut Builder, x: ValueId) -> Result<ValueId> {
-    let is_negative = b.with(Less, x, 0)?;
-    b.masked(x, is_negative, 0)
+    let (sloped, value) = (positive_part(b, x)?, b.with(Max, x, 0)?);
+    b.op(Annotation::ReplaceValue, &[sloped, value])
 }
 
 /// `x` where it is positive, and 0 elsewhere, even for NaN.

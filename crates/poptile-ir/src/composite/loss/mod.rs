@@ -1,5 +1,6 @@
 //! Losses. Each has one result and holds its reduction. A class out of range is an error at run time.
 
+mod binary;
 mod class;
 mod ctc;
 mod elementwise;
@@ -8,7 +9,7 @@ mod margin;
 use poptile_graph::{Result, Scalar, ValueId, named_attribute};
 
 use super::Reduction;
-use crate::Builder;
+use crate::{BinaryOp, Builder};
 
 composites! {
     /// A loss. Unless an entry says otherwise, its operands are `(x, target)`, which broadcast.
@@ -24,9 +25,11 @@ composites! {
     SmoothL1Loss { beta: Scalar, reduction: LossReduction }, 2..=2, Float => elementwise::smooth_l1;
     /// `(x, target, [weight])`: `-target · log x - (1 - target) · log(1 - x)`, with logarithms of
     /// at least -100.
-    BceLoss { reduction: LossReduction }, 2..=3, Float => elementwise::bce;
+    BceLoss { reduction: LossReduction }, 2..=3,
+        Float => binary::bce, binary::bce_gradient;
     /// `(x, target, [weight, [positive_weight]])`: the same of `sigmoid(x)`, without that bound.
-    BceWithLogitsLoss { reduction: LossReduction }, 2..=4, Float => elementwise::bce_with_logits;
+    BceWithLogitsLoss { reduction: LossReduction }, 2..=4,
+        Float => binary::with_logits, binary::with_logits_gradient;
     /// `target · (log target - x)`, where the target may be given as its logarithm.
     KlDivLoss { log_target: bool, reduction: LossReduction }, 2..=2, Float => elementwise::kl_div;
     /// `rate - target · log rate`, for a rate of `e^x` or of `x`. `full` adds Stirling's
@@ -38,10 +41,11 @@ composites! {
 
     /// `(x[n, classes, ...], target[n, ...], [weight[classes]])`: `-weight[target] · x[target]`, or
     /// 0 where the target is `ignore_index`. The mean is weighted. `x` may be a single vector.
-    NllLoss { ignore_index: i64, reduction: LossReduction }, 2..=3, Float => class::nll;
+    NllLoss { ignore_index: i64, reduction: LossReduction }, 2..=3,
+        Float => class::nll, class::nll_gradient;
     /// `NllLoss` of `LogSoftmax`, with a share `smoothing` of the target spread over all classes.
     CrossEntropyLoss { ignore_index: i64, smoothing: Scalar, reduction: LossReduction },
-        2..=3, Float => class::cross_entropy;
+        2..=3, Float => class::cross_entropy, class::cross_entropy_gradient;
     /// The same for a target of probabilities in the shape of `x`. The mean is not weighted.
     SoftCrossEntropyLoss { smoothing: Scalar, reduction: LossReduction },
         2..=3, Float => class::soft_cross_entropy;
@@ -69,9 +73,23 @@ composites! {
     /// `(log_probabilities[steps, n, classes], targets, input_lengths[n], target_lengths[n])`:
     /// connectionist temporal classification. The targets are rows, or one vector of them end to
     /// end, and none is longer than `longest`. The mean first divides by each target's length.
-    CtcLoss { blank: usize, longest: usize, zero_infinity: bool, reduction: LossReduction },
+    /// The gradient is PyTorch's, which is the true one only after it has passed a `LogSoftmax`.
+    CtcLoss { blank: usize, longest: usize, impossible: Impossible, reduction: LossReduction },
         4..=4, Float => ctc::ctc;
 }
+
+/// What `CtcLoss` gives a sample that no path fits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Impossible {
+    /// An infinite loss, whose gradient is NaN.
+    Infinite,
+    /// An infinite loss, whose gradient is 0.
+    Detached,
+    /// A loss of 0, whose gradient is 0.
+    Zero,
+}
+
+named_attribute!(Impossible: Infinite, Detached, Zero);
 
 /// How a loss joins its terms.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -94,6 +112,11 @@ impl LossReduction {
             LossReduction::Mean => b.op(Reduction::ReduceMean { axes, keep }, &[terms]),
             LossReduction::Sum => b.op(Reduction::ReduceSum { axes, keep }, &[terms]),
         }
+    }
+
+    /// The gradient of each of `count` terms, given that of the loss.
+    fn gradient(self, b: &mut Builder, dy: ValueId, count: usize) -> Result<ValueId> {
+        if self == LossReduction::Mean { b.with(BinaryOp::Div, dy, count as f64) } else { Ok(dy) }
     }
 }
 

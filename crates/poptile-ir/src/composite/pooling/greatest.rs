@@ -161,7 +161,7 @@ pub(super) fn greatest_at(
     let best = b.reduce(ReduceOp::Max, priorities, &taps)?;
     let best = regroup(b, best, axis..axis + rank, &[])?;
     let best = index_of(b, best, count)?;
-    // Picked again, so that a gradient goes to that element alone.
+    // Picked again, so that a zero has the sign of that element.
     Ok([pick(b, best, &b.shape(best))?, best])
 }
 

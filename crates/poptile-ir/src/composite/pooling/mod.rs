@@ -5,6 +5,7 @@
 
 mod adaptive;
 mod average;
+mod gradients;
 mod greatest;
 
 use poptile_graph::{Attribute, FromAttribute, Result, ValueId, ensure};
@@ -18,7 +19,7 @@ composites! {
     /// The greatest element of each window. With `ceil`, a last window that overhangs the padding
     /// counts, if it starts before the padding after.
     MaxPool { window: Vec<usize>, strides: Vec<usize>, dilations: Vec<usize>, pads: Pads, ceil: bool },
-        1..=1, Own => greatest::max;
+        1..=1, Own => greatest::max, gradients::max;
     /// The index of each element that `MaxPool` gives.
     MaxPoolIndices { window: Vec<usize>, strides: Vec<usize>, dilations: Vec<usize>, pads: Pads, ceil: bool },
         1..=1, Own => greatest::max_indices;
@@ -28,7 +29,8 @@ composites! {
     MaxUnpool { field: Vec<usize> }, 2..=2, Own => greatest::unpool;
     /// `(x, samples[..., axes])`, giving values and indices. The windows of each field are spread
     /// over it at steps that are rounded after a shift by its sample, from 0 to 1, for each axis.
-    FractionalMaxPool { window: Vec<usize>, sizes: Vec<usize> }, 2..=2, Own => greatest::fractional;
+    FractionalMaxPool { window: Vec<usize>, sizes: Vec<usize> }, 2..=2,
+        Own => greatest::fractional, gradients::fractional;
     /// The mean of each window. That of integers is truncated.
     AveragePool { window: Vec<usize>, strides: Vec<usize>, pads: Pads, ceil: bool, divisor: Divisor },
         1..=1, Widened => average::average;
@@ -41,7 +43,7 @@ composites! {
     /// The transpose of the `AdaptiveAveragePool` of such a `field`.
     AdaptiveAveragePoolGradient { field: Vec<usize> }, 1..=1, Float => adaptive::average_gradient;
     /// The greatest elements of the same windows, and their indices.
-    AdaptiveMaxPool { sizes: Vec<usize> }, 1..=1, Own => adaptive::max;
+    AdaptiveMaxPool { sizes: Vec<usize> }, 1..=1, Own => adaptive::max, gradients::adaptive;
 }
 
 /// What the sum of a window is divided by.

@@ -1,4 +1,8 @@
 //! Scaled dot-product attention.
+//!
+//! The division comes after the product with the values. The expansion's own derivative is then the
+//! cheap one: of all the tensors of the size of the scores it needs the powers alone, and since those
+//! of a hidden row are 0, so are its gradients.
 
 use poptile_graph::{Result, Scalar, ValueId, ensure};
 

@@ -1,71 +1,48 @@
 //! Softmax and the normalization layers.
 
+mod gradients;
+mod softmax;
+
 use poptile_graph::{Dims, Result, Scalar, ValueId, ensure};
 
-use super::{Activation, Reduction, per_channel};
-use crate::BinaryOp::{Add, Equal};
-use crate::UnaryOp::{Exp, Log, Sqrt};
-use crate::{Builder, ReduceOp};
+use super::{Reduction, per_channel};
+use crate::BinaryOp::Add;
+use crate::Builder;
+use crate::UnaryOp::Sqrt;
 
 composites! {
     /// Softmax, or a normalization layer.
     Normalization:
 
     /// `e^x / Σ e^x` along `axis`.
-    Softmax { axis: usize }, 1..=1, Float => softmax;
+    Softmax { axis: usize }, 1..=1, Float => softmax::softmax, softmax::gradient;
     /// The same, but zeros where every element along `axis` is -inf.
-    SafeSoftmax { axis: usize }, 1..=1, Float => safe_softmax;
+    SafeSoftmax { axis: usize }, 1..=1, Float => softmax::safe_softmax, softmax::gradient;
     /// `x - log Σ e^x` along `axis`.
-    LogSoftmax { axis: usize }, 1..=1, Float => log_softmax;
+    LogSoftmax { axis: usize }, 1..=1, Float => softmax::log_softmax, softmax::log_gradient;
+    /// `(dy, y)`: `y · (dy - Σ dy · y)`, the gradient of the `Softmax` that gave `y`.
+    SoftmaxGradient { axis: usize }, 2..=2, Float => softmax::backward;
+    /// `(dy, y)`: `dy - e^y · Σ dy`, likewise for `LogSoftmax`.
+    LogSoftmaxGradient { axis: usize }, 2..=2, Float => softmax::log_backward;
     /// `(x, scale, bias, mean, variance)`: with stored statistics, per channel on axis 1.
     BatchNormalization { epsilon: Scalar }, 5..=5, Float => batch;
     /// `(x, [scale, [bias]])`: with the statistics of each channel on axis 1. The results are the
-    /// normalized `x`, and the means and the biased variances in the accumulator type.
-    BatchNormalizationTraining { epsilon: Scalar }, 1..=3, Own => batch_training;
+    /// normalized `x`, and the means and the biased variances in the accumulator type. Those
+    /// two pass no gradient.
+    BatchNormalizationTraining { epsilon: Scalar }, 1..=3, Own => batch_training, gradients::batch;
     /// `(x, [scale, [bias]])`: over the axes from `axis` on.
-    LayerNormalization { axis: usize, epsilon: Scalar }, 1..=3, Float => layer;
+    LayerNormalization { axis: usize, epsilon: Scalar }, 1..=3, Float => layer, gradients::layer;
     /// `(x, [scale])`: `x / √(mean(x²) + epsilon)` over the axes from `axis` on.
     RmsNormalization { axis: usize, epsilon: Scalar }, 1..=2, Float => root_mean_square;
     /// `(x, [scale, [bias]])`: over each group of channels and the axes after them.
-    GroupNormalization { groups: usize, epsilon: Scalar }, 1..=3, Float => group;
+    GroupNormalization { groups: usize, epsilon: Scalar }, 1..=3,
+        Float => group, gradients::group;
+    /// `(dz, centred, factor)`: the gradient of standardizing over `axes`, which gave
+    /// `z = centred · factor`. It is `factor · (dz - mean(dz) - z · mean(dz · z))`.
+    StandardizationGradient { axes: Vec<usize> }, 3..=3, Float => gradients::standardization;
     /// The mean and the biased variance over `axes`, which stay with size 1, in the accumulator
     /// type. It expands as the layers do, so beside one of them it costs nothing.
     Moments { axes: Vec<usize> }, 1..=1, Own => moments;
-}
-
-/// The greatest element along `axis`. Softmax does not change with the shift that it serves for.
-fn greatest(b: &mut Builder, x: ValueId, axis: usize) -> Result<ValueId> {
-    let greatest = b.reduce(ReduceOp::Max, x, &[axis])?;
-    b.op(Activation::StopGradient, &[greatest])
-}
-
-/// `x - shift`, the exponential of that, and its sum.
-fn exponentials(b: &mut Builder, x: ValueId, shift: ValueId, axis: usize) -> Result<[ValueId; 3]> {
-    let shifted = b.sub(x, shift)?;
-    let powers = b.unary(Exp, shifted)?;
-    Ok([shifted, powers, b.reduce(ReduceOp::Sum, powers, &[axis])?])
-}
-
-fn softmax(b: &mut Builder, x: &[ValueId], axis: usize) -> Result<ValueId> {
-    let shift = greatest(b, x[0], axis)?;
-    let [_, powers, total] = exponentials(b, x[0], shift, axis)?;
-    b.div(powers, total)
-}
-
-fn safe_softmax(b: &mut Builder, x: &[ValueId], axis: usize) -> Result<ValueId> {
-    let shift = greatest(b, x[0], axis)?;
-    let is_hidden = b.with(Equal, shift, f64::NEG_INFINITY)?;
-    let shift = b.masked(shift, is_hidden, 0)?;
-    let [_, powers, total] = exponentials(b, x[0], shift, axis)?;
-    let total = b.masked(total, is_hidden, 1)?;
-    b.div(powers, total)
-}
-
-fn log_softmax(b: &mut Builder, x: &[ValueId], axis: usize) -> Result<ValueId> {
-    let shift = greatest(b, x[0], axis)?;
-    let [shifted, _, total] = exponentials(b, x[0], shift, axis)?;
-    let log_total = b.unary(Log, total)?;
-    b.sub(shifted, log_total)
 }
 
 /// `x / √(variance + epsilon)`
@@ -108,10 +85,15 @@ fn moments(b: &mut Builder, x: &[ValueId], axes: Vec<usize>) -> Result<[ValueId;
     centre(b, x, &axes).map(|[_, mean, variance]| [mean, variance])
 }
 
+/// `1 / √(variance + epsilon)`
+fn inverse_deviation(b: &mut Builder, variance: ValueId, epsilon: Scalar) -> Result<ValueId> {
+    let one = b.scalar(1, b.dtype(variance))?;
+    batch_norm_factor(b, one, variance, epsilon)
+}
+
 /// `x / √(variance + epsilon)`, with one division for each variance.
 fn rescale(b: &mut Builder, x: ValueId, variance: ValueId, epsilon: Scalar) -> Result<ValueId> {
-    let one = b.scalar(1, b.dtype(x))?;
-    let factor = batch_norm_factor(b, one, variance, epsilon)?;
+    let factor = inverse_deviation(b, variance, epsilon)?;
     b.mul(x, factor)
 }
 
@@ -124,6 +106,11 @@ fn standardize(b: &mut Builder, x: ValueId, first: usize, epsilon: Scalar) -> Re
 fn axes_from(b: &Builder, x: ValueId, first: usize) -> Result<Vec<usize>> {
     ensure!(first <= b.ty(x).rank(), "{} has no axis {first}", b.ty(x));
     Ok((first..b.ty(x).rank()).collect())
+}
+
+/// Every axis but that of the channels.
+fn axes_of_channel(b: &Builder, x: ValueId) -> Result<Vec<usize>> {
+    Ok([vec![0], axes_from(b, x, 2)?].concat())
 }
 
 fn scale_and_shift(b: &mut Builder, x: ValueId, affine: &[ValueId]) -> Result<ValueId> {
@@ -142,7 +129,7 @@ fn scale_and_shift_channels(b: &mut Builder, x: ValueId, affine: &[ValueId]) -> 
 fn batch_training(b: &mut Builder, operands: &[ValueId], epsilon: Scalar) -> Result<[ValueId; 3]> {
     let x: Vec<_> = operands.iter().map(|&v| b.widen(v)).collect::<Result<_>>()?;
     let channels = b.size(x[0], 1)?;
-    let axes = [vec![0], axes_from(b, x[0], 2)?].concat();
+    let axes = axes_of_channel(b, x[0])?;
     let [centred, mean, variance] = centre(b, x[0], &axes)?;
     let standard = rescale(b, centred, variance, epsilon)?;
     let result = scale_and_shift_channels(b, standard, &x[1..])?;
@@ -167,13 +154,17 @@ fn root_mean_square(
     scale_and_shift(b, standard, &x[1..])
 }
 
-fn group(b: &mut Builder, x: &[ValueId], groups: usize, epsilon: Scalar) -> Result<ValueId> {
-    let (shape, channels) = (b.shape(x[0]), b.size(x[0], 1)?);
+/// `x` as `[batch, groups, channels of a group, ...]`.
+fn in_groups(b: &mut Builder, x: ValueId, groups: usize) -> Result<ValueId> {
+    let (shape, channels) = (b.shape(x), b.size(x, 1)?);
     let divides = groups > 0 && channels.is_multiple_of(groups);
     ensure!(divides, "{channels} channels do not divide into {groups} groups");
-    let grouped =
-        b.reshape(x[0], &[&[shape[0], groups, channels / groups], &shape[2..]].concat())?;
+    b.reshape(x, &[&[shape[0], groups, channels / groups], &shape[2..]].concat())
+}
+
+fn group(b: &mut Builder, x: &[ValueId], groups: usize, epsilon: Scalar) -> Result<ValueId> {
+    let grouped = in_groups(b, x[0], groups)?;
     let standard = standardize(b, grouped, 2, epsilon)?;
-    let standard = b.reshape(standard, &shape)?;
+    let standard = b.reshape(standard, &b.shape(x[0]))?;
     scale_and_shift_channels(b, standard, &x[1..])
 }

@@ -1,9 +1,11 @@
 //! Norms and distances.
 
+mod norm;
+
 use poptile_graph::{DType, Result, Scalar, TensorType, ValueId, broadcast_shapes, ensure};
 
-use super::{Indexing, Product, Reduction};
-use crate::BinaryOp::{Add, Div, Less, Max, Mul, NotEqual, Pow, Sub};
+use super::{Annotation, Indexing, Product, Reduction};
+use crate::BinaryOp::{Add, Div, LessOrEqual, Max, Mul, NotEqual, Sub};
 use crate::UnaryOp::{Abs, Sqrt};
 use crate::{Builder, LoopInputs, LoopOutputs};
 
@@ -13,7 +15,8 @@ composites! {
 
     /// `(Σ |x|^order)^(1 / order)` over `axes`, which stay with size 1 if `keep` is set. Order 0
     /// counts what is not 0, and the infinite orders give the extreme magnitudes.
-    ReduceLp { axes: Vec<usize>, keep: bool, order: Scalar }, 1..=1, Float => norm;
+    ReduceLp { axes: Vec<usize>, keep: bool, order: Scalar }, 1..=1,
+        Float => norm::norm, norm::gradient;
     /// `(x, y)`, which broadcast: `Σ x̂ · ŷ` along `axis`, where `x̂ = x / max(‖x‖, epsilon)`.
     CosineSimilarity { axis: usize, epsilon: Scalar }, 2..=2, Float => cosine_similarity;
     /// `(x, y)`, which broadcast: the norm of `x - y + epsilon` along the last axis.
@@ -50,42 +53,6 @@ pub(super) fn for_each_item(
     Ok(results.stacked[0])
 }
 
-fn norm(
-    b: &mut Builder,
-    x: &[ValueId],
-    axes: Vec<usize>,
-    keep: bool,
-    order: Scalar,
-) -> Result<ValueId> {
-    let (x, order) = (x[0], order.to_f64());
-    let sizes = axes.iter().map(|&axis| b.size(x, axis)).collect::<Result<Vec<_>>>()?;
-    let sum = |b: &mut Builder, x| b.op(Reduction::ReduceSum { axes: axes.clone(), keep }, &[x]);
-    if order == 0.0 {
-        let counted = b.with(NotEqual, x, 0)?;
-        let counted = b.cast(counted, b.dtype(x))?;
-        return sum(b, counted);
-    }
-    // The norm of one element is its magnitude, even if its power overflows.
-    let is_single = sizes.iter().all(|&size| size == 1);
-    if order == 2.0 && !is_single {
-        let squares = b.mul(x, x)?;
-        let total = sum(b, squares)?;
-        return b.unary(Sqrt, total);
-    }
-    let magnitudes = b.unary(Abs, x)?;
-    if order == 1.0 || is_single || (order > 0.0 && sizes.contains(&0)) {
-        sum(b, magnitudes)
-    } else if order == f64::INFINITY {
-        b.op(Reduction::ReduceMax { axes, keep }, &[magnitudes])
-    } else if order == f64::NEG_INFINITY {
-        b.op(Reduction::ReduceMin { axes, keep }, &[magnitudes])
-    } else {
-        let powers = b.with(Pow, magnitudes, order)?;
-        let total = sum(b, powers)?;
-        b.with(Pow, total, 1.0 / order)
-    }
-}
-
 /// The norm along the last axis, if there is one.
 fn row_norm(b: &mut Builder, x: ValueId, order: Scalar, keep: bool) -> Result<ValueId> {
     let axes = b.ty(x).rank().checked_sub(1).into_iter().collect();
@@ -103,7 +70,9 @@ fn cosine_similarity(
         let x = b.broadcast(x, &shape)?;
         let length = Distance::ReduceLp { axes: vec![axis], keep: true, order: 2.0.into() };
         let length = b.op(length, &[x])?;
-        let length = b.with(Max, length, epsilon)?;
+        // PyTorch hides this bound from the gradient.
+        let bounded = b.with(Max, length, epsilon)?;
+        let length = b.op(Annotation::ReplaceValue, &[length, bounded])?;
         b.div(x, length)
     };
     let (x, y) = (direction(x[0])?, direction(x[1])?);
@@ -143,9 +112,26 @@ fn cross(b: &mut Builder, x: &[ValueId], order: Scalar) -> Result<ValueId> {
     let per_row = batch.iter().chain([&others, &length]).fold(1usize, |n, &s| n.saturating_mul(s));
     let distances = for_each_item(b, rows, &x[1..], per_row, |b, rows, others| {
         let differences = b.sub(rows, others[0])?;
-        row_norm(b, differences, order, false)
+        let norms = row_norm(b, differences, order, false)?;
+        if order.to_f64() == f64::INFINITY {
+            to_every_tie(b, differences, norms)
+        } else {
+            Ok(norms)
+        }
     })?;
     b.transpose(distances, &(1..=axis).chain([0, axis + 1]).collect::<Vec<_>>())
+}
+
+/// `greatest`, which holds the greatest magnitude of each row of `x`. Each element of that magnitude
+/// gets the whole gradient, as in PyTorch's `cdist`, where in a norm they would share it.
+fn to_every_tie(b: &mut Builder, x: ValueId, greatest: ValueId) -> Result<ValueId> {
+    let column = b.reshape(greatest, &[b.shape(greatest), vec![1]].concat())?;
+    let magnitudes = b.unary(Abs, x)?;
+    let is_less = b.binary(NotEqual, magnitudes, column)?;
+    let ties = b.masked(magnitudes, is_less, 0)?;
+    let sum = Reduction::ReduceSum { axes: vec![b.ty(greatest).rank()], keep: false };
+    let sloped = b.op(sum, &[ties])?;
+    b.op(Annotation::ReplaceValue, &[sloped, greatest])
 }
 
 /// `√(‖x‖² - 2 x · y + ‖y‖²)`
@@ -163,8 +149,9 @@ fn euclidean(b: &mut Builder, x: &[ValueId]) -> Result<ValueId> {
         let lengths = squared_lengths(b, side, back)?;
         total = b.add(total, lengths)?;
     }
-    let is_negative = b.with(Less, total, 0)?;
-    let total = b.masked(total, is_negative, 0)?;
+    // Rows that coincide get no gradient.
+    let is_zero = b.with(LessOrEqual, total, 0)?;
+    let total = b.masked(total, is_zero, 0)?;
     b.unary(Sqrt, total)
 }
 
