@@ -62,7 +62,7 @@ def cases() -> Iterator[Case]:
     # The model cases write their inputs there.
     os.environ["ONNX_MODELS"] = str(onnx_data.cached("onnx-models"))
     networks = onnx_data.installed_cases("real")
-    variants = {
+    variants: dict[str, dict[str, _Test]] = {
         "node": _tests("node", onnx_data.node_cases()),
         "simple": _tests("simple", onnx_data.installed_cases("simple")),
         "opset6": _tests("simple", onnx_data.opset6_cases()),

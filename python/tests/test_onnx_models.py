@@ -33,7 +33,9 @@ def check(path, inputs, folder):
 @pytest.fixture
 def open_sizes(tmp_path):
     text = """<ir_version: 10, opset_import: ["" : 18]>
-        g (int32[N,M] x, int64[1] axes) => (int32[?] y) { y = ReduceSum <keepdims = 0> (x, axes) }"""
+        g (int32[N,M] x, int64[1] axes) => (int32[?] y) {
+            y = ReduceSum <keepdims = 0> (x, axes)
+        }"""
     onnx.save(onnx.parser.parse_model(text), tmp_path / "sum.onnx")
     return tmp_path / "sum.onnx"
 
