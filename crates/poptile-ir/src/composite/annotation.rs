@@ -1,6 +1,6 @@
 //! Ops that compute nothing, and tell training something.
 
-use poptile_graph::{Result, ValueId, ensure};
+use poptile_graph::{Result, ValueId, ensure, unsupported};
 
 use crate::Builder;
 use crate::autodiff::Backward;
@@ -13,6 +13,9 @@ composites! {
     ComposedLoss, 1..=1, Own => identity;
     /// `(x, value)`: `value`, whose gradient goes to `x`. That is a write under `no_grad`.
     ReplaceValue, 2..=2, Own => replace_value, straight_through;
+    /// `(value, sources...)`: `value`, for which no gradient with respect to `sources` is defined.
+    /// To ask for one is an error, where it would otherwise be zero without a word.
+    Underived, 1..=usize::MAX, Own => identity, refuse;
 }
 
 fn identity(_: &mut Builder, x: &[ValueId]) -> Result<ValueId> {
@@ -26,4 +29,8 @@ fn replace_value(b: &mut Builder, x: &[ValueId]) -> Result<ValueId> {
 
 fn straight_through(_: &mut Builder, g: &Backward) -> Result<[Option<ValueId>; 2]> {
     Ok([Some(g.gradient()), None])
+}
+
+fn refuse(_: &mut Builder, _: &Backward) -> Result<ValueId> {
+    Err(unsupported!("the op has no gradient; detach what goes into it or comes out"))
 }

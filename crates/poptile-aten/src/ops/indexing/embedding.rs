@@ -1,8 +1,8 @@
 //! Embeddings, and bags of them.
 
 use poptile_graph::{DType, Range, Result, Scalar, TensorType, ValueId, ensure, invalid};
-use poptile_ir::BinaryOp::{Add, And, Div, Equal, Greater, NotEqual, Sub};
-use poptile_ir::composite::{Distance, Indexing};
+use poptile_ir::BinaryOp::{Add, And, Div, Equal, Greater, NotEqual, Or, Sub};
+use poptile_ir::composite::{Annotation, Distance, Indexing};
 use poptile_ir::{Builder, ReduceOp};
 
 use super::positions::{flattened, indices, leading, wrapped};
@@ -179,6 +179,29 @@ fn maxima(b: &mut Builder, ty: TensorType, owners: ValueId, rows: ValueId) -> Re
     let (is_ignored, lowest) = (b.binary(And, is_later, is_nan)?, Scalar::lowest(ty.dtype));
     let rows = b.masked(rows, is_ignored, lowest)?;
     let maxima = collect(b, (lowest, ty), owners, ReduceOp::Max, rows)?;
+    let maxima = from_first_holder(b, maxima, owners, rows)?;
     let is_empty = b.with(Equal, firsts, none)?;
     b.masked(maxima, is_empty, 0)
+}
+
+/// The bags' `maxima`, with the gradient of each going to the first of the `rows` that holds it.
+fn from_first_holder(
+    b: &mut Builder,
+    maxima: ValueId,
+    owners: ValueId,
+    rows: ValueId,
+) -> Result<ValueId> {
+    let count = b.size(rows, 0)?;
+    if count == 0 {
+        return Ok(maxima);
+    }
+    let own = b.op(Indexing::Gather { axis: 0 }, &[maxima, owners])?;
+    let (is_equal, is_nan) = (b.binary(Equal, rows, own)?, b.binary(NotEqual, rows, rows)?);
+    let (holds, last) = (b.binary(Or, is_equal, is_nan)?, Scalar::Int(count as i64 - 1));
+    let (positions, otherwise) = (b.positions(rows, 0)?, b.scalar(last, DType::I64)?);
+    let holders = b.select(holds, positions, otherwise)?;
+    let ty = TensorType::new(DType::I64, b.shape(maxima));
+    let firsts = collect(b, (last, ty), owners, ReduceOp::Min, holders)?;
+    let picked = b.op(Indexing::GatherElements { axis: 0 }, &[rows, firsts])?;
+    b.op(Annotation::ReplaceValue, &[picked, maxima])
 }

@@ -2,12 +2,12 @@
 
 use poptile_graph::{DType, Range, Result, Scalar, TensorType, ValueId, ViewOp, ensure, invalid};
 use poptile_ir::BinaryOp::{Equal, Less, Mul, Rem};
-use poptile_ir::composite::Indexing;
+use poptile_ir::composite::{Annotation, Indexing};
 use poptile_ir::{Builder, ReduceOp};
 
 use super::advanced::sum_or_replace;
 use super::gather::index_vector;
-use super::positions::{along, at_least_vector, flattened, indices, like_this, wrapped};
+use super::positions::{along, at_least_vector, flattened, indices, leading, like_this, wrapped};
 use crate::ops::Aliasing::AnyLayout;
 use crate::ops::promotion::{Operand, one_step};
 use crate::ops::{Args, Entry, op};
@@ -58,7 +58,13 @@ pub(super) const OPS: &[Entry] = &[
         let updates = a.operand("value")?.to_exactly(b, b.dtype(data))?;
         ensure!(b.ty(updates).rank() == 0, "the value is {}, not a scalar", b.ty(updates));
         let index = wrapped(b, index, b.size(data, axis)?)?;
-        Target { scatter: SLICES, axis, data, index, updates }.place(b, a, REPLACE)
+        // Through a mask, so that the value gets the gradient of a repeated index once.
+        let none = b.full(false, &TensorType::new(DType::Bool, [b.size(data, axis)?]))?;
+        let marks = [none, index, b.scalar(true, DType::Bool)?];
+        let is_filled = b.op(Indexing::ScatterSlices { axis: 0 }, &marks)?;
+        let is_filled = leading(b, is_filled, b.ty(data).rank() - axis)?;
+        let filled = b.select(is_filled, updates, data)?;
+        like_this(b, a, filled)
     }),
     op("put(Tensor self, Tensor index, Tensor source, bool accumulate=False)", |b, a| {
         let (data, updates) = (flattened(b, a.this()?)?, flattened(b, a.tensor("source")?)?);
@@ -131,6 +137,22 @@ impl Target {
         like_this(b, a, placed)
     }
 
+    /// `extremes`, which the updates made of `start`, with PyTorch's gradient: an old element that was
+    /// left out, but equals the extreme, still counts among the ties. Its share is lost.
+    fn counting_old_ties(
+        &self,
+        b: &mut Builder,
+        op: ReduceOp,
+        start: ValueId,
+        extremes: ValueId,
+    ) -> Result<ValueId> {
+        let is_tied = b.binary(Equal, self.data, extremes)?;
+        let rivals = b.select(is_tied, self.data, start)?;
+        let rivals = b.op(Annotation::ReplaceValue, &[start, rivals])?;
+        let shared = self.apply(b, Some(op), rivals, self.updates)?;
+        b.op(Annotation::ReplaceValue, &[shared, extremes])
+    }
+
     /// By the arguments `reduce` and `include_self`.
     fn reduce(&self, b: &mut Builder, a: &Args) -> Result<ValueId> {
         let (name, includes_self) = (a.get::<String>("reduce")?, a.get::<bool>("include_self")?);
@@ -141,7 +163,10 @@ impl Target {
             data = self.apply(b, REPLACE, data, identity)?;
         }
         if name != "mean" {
-            let reduced = self.apply(b, Some(op), data, self.updates)?;
+            let mut reduced = self.apply(b, Some(op), data, self.updates)?;
+            if !includes_self && dtype.is_float() && matches!(op, ReduceOp::Max | ReduceOp::Min) {
+                reduced = self.counting_old_ties(b, op, data, reduced)?;
+            }
             return like_this(b, a, reduced);
         }
         ensure!(dtype == b.dtype(self.updates), "cannot write {} to {dtype}", b.ty(self.updates));

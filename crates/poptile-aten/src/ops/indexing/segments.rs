@@ -1,7 +1,7 @@
 //! Reductions over runs of elements whose bounds are data.
 
 use poptile_graph::{DType, Range, Result, Scalar, TensorType, ValueId, ensure, invalid};
-use poptile_ir::BinaryOp::{Equal, Less, NotEqual};
+use poptile_ir::BinaryOp::{Equal, Greater, Less, NotEqual};
 use poptile_ir::composite::{Indexing, Reduction};
 use poptile_ir::{Builder, CoreOp, Pads, ReduceOp};
 
@@ -48,9 +48,16 @@ fn segment_reduce(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let (initial, mut ty) = (a.get::<Option<Scalar>>("initial")?, b.ty(x).clone());
     let (op, identity) = reduction(&name, ty.dtype)?;
     ty.shape[axis] = segments + 2;
-    let start = b.full(initial.unwrap_or(identity), &ty)?;
+    // An initial extreme is applied last, since it takes no share of a tie's gradient.
+    let is_extreme = matches!(op, ReduceOp::Max | ReduceOp::Min);
+    let bound = initial.filter(|initial| is_extreme && !initial.to_f64().is_nan());
+    let start = b.full(initial.filter(|_| bound.is_none()).unwrap_or(identity), &ty)?;
     let reduced = b.op(Indexing::ReduceIntoElements { axis, op }, &[start, owners, x])?;
     let mut reduced = b.slice(reduced, axis, Range::dense(1, segments))?;
+    if let Some(initial) = bound {
+        let loses = b.with(if op == ReduceOp::Max { Less } else { Greater }, reduced, initial)?;
+        reduced = b.masked(reduced, loses, initial)?;
+    }
     if name == "mean" {
         let lengths = difference(b, offsets, axis)?;
         let lengths = leading(b, lengths, given.rank())?;

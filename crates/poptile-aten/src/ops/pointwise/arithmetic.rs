@@ -1,11 +1,9 @@
 //! Arithmetic on two or more operands.
 
 use poptile_graph::{DType, Result, Scalar, ValueId, ensure, invalid};
-use poptile_ir::BinaryOp::{
-    self, Add, And, Div, Equal, Gcd, Greater, GreaterOrEqual, Less, LessOrEqual, Max, Min, Mul,
-    NotEqual, Or, Pow, Rem, Sub,
-};
-use poptile_ir::composite::{Activation, Special};
+use poptile_ir::BinaryOp::{self, Add, Div, Equal, Gcd, Max, Min, Mul, Pow, Rem, Sub};
+use poptile_ir::composite::Special::{self, ExtremeNumber};
+use poptile_ir::composite::{Activation, Annotation};
 use poptile_ir::{Builder, UnaryOp};
 
 use crate::ops::promotion::{
@@ -27,14 +25,13 @@ pub(crate) const OPS: &[Entry] = &[
     op("div(Operand self, Operand other, *, str? rounding_mode=None)", divide_in_mode),
     op("divide(Operand self, Operand other, *, str? rounding_mode=None)", divide_in_mode),
     op("true_divide(Operand self, Operand other)", |b, a| divide(b, a.pair()?, None)),
-    op("floor_divide(Operand self, Operand other)", |b, a| divide(b, a.pair()?, Some("floor"))),
-    op("fmod(Operand self, Operand other)", |b, a| exact(b, a, Rem)),
-    op("remainder(Operand self, Operand other)", |b, a| {
-        let [x, y] = unify(b, a.pair()?)?;
-        let rest = b.binary(Rem, x, y)?;
-        let (is_off, shifted) = (has_other_sign(b, rest, y)?, b.add(rest, y)?);
-        b.select(is_off, shifted, rest)
+    op("floor_divide(Operand self, Operand other)", |b, a| {
+        let quotient = divide(b, a.pair()?, Some("floor"))?;
+        // Unlike `div`, whose gradient is zero.
+        underived(b, quotient, &[])
     }),
+    op("fmod(Operand self, Operand other)", |b, a| exact(b, a, Rem)),
+    op("remainder(Operand self, Operand other)", |b, a| paired(b, a, Special::Remainder)),
     op("pow(Operand self, Operand exponent)", |b, a| {
         power(b, a.operand("self")?, a.operand("exponent")?)
     }),
@@ -57,8 +54,8 @@ pub(crate) const OPS: &[Entry] = &[
     op("minimum(Tensor self, Tensor other)", |b, a| exact(b, a, Min)),
     op("max(Tensor self, Tensor other)", |b, a| exact(b, a, Max)),
     op("min(Tensor self, Tensor other)", |b, a| exact(b, a, Min)),
-    op("fmax(Tensor self, Tensor other)", |b, a| prefer_numbers(b, a, GreaterOrEqual)),
-    op("fmin(Tensor self, Tensor other)", |b, a| prefer_numbers(b, a, LessOrEqual)),
+    op("fmax(Tensor self, Tensor other)", |b, a| paired(b, a, ExtremeNumber { least: false })),
+    op("fmin(Tensor self, Tensor other)", |b, a| paired(b, a, ExtremeNumber { least: true })),
     op("clamp(Tensor self, Operand? min=None, Operand? max=None)", clamp_both),
     op("clip(Tensor self, Operand? min=None, Operand? max=None)", clamp_both),
     op("clamp_min(Tensor self, Operand min)", |b, a| {
@@ -81,16 +78,23 @@ pub(crate) fn exact(b: &mut Builder, a: &Args, op: BinaryOp) -> Result<ValueId> 
     b.binary(op, x, y)
 }
 
+/// `value`, from an op that PyTorch refuses to differentiate. `sources` are those of its operands that
+/// reach it only through comparisons.
+pub(crate) fn underived(b: &mut Builder, value: ValueId, sources: &[ValueId]) -> Result<ValueId> {
+    if !b.dtype(value).is_float() {
+        return Ok(value);
+    }
+    b.op(Annotation::Underived, &[&[value], sources].concat())
+}
+
 fn multiply(b: &mut Builder, a: &Args) -> Result<ValueId> {
     one_step(b, a.pair()?, result_type(b, &a.pair()?)?, Mul)
 }
 
-/// `self` if it `beats` `other` or that is NaN, or else `other`.
-fn prefer_numbers(b: &mut Builder, a: &Args, beats: BinaryOp) -> Result<ValueId> {
-    let [x, y] = unify(b, a.pair()?)?;
-    let (wins, is_alone) = (b.binary(beats, x, y)?, b.binary(NotEqual, y, y)?);
-    let is_taken = b.binary(Or, wins, is_alone)?;
-    b.select(is_taken, x, y)
+/// A composite on the operands in their common dtype.
+fn paired(b: &mut Builder, a: &Args, op: Special) -> Result<ValueId> {
+    let pair = unify(b, a.pair()?)?;
+    b.op(op, &pair)
 }
 
 fn least_common_multiple(b: &mut Builder, a: &Args) -> Result<ValueId> {
@@ -140,48 +144,11 @@ fn divide(b: &mut Builder, pair: [Operand; 2], rounding: Option<&str>) -> Result
         (None, _) => one_step(b, pair, floating(dtype), Div),
         (Some("trunc"), false) => one_step(b, pair, dtype, Div),
         (Some("trunc"), true) => {
-            let quotient = one_step(b, pair, dtype, Div)?;
-            b.unary(UnaryOp::Trunc, quotient)
+            widened(b, pair, dtype, |b, x| b.op(Special::TruncateDivide { precision: dtype }, &x))
         }
-        (Some("floor"), false) => widened(b, pair, dtype, |b, [x, y]| {
-            let (quotient, rest) = (b.div(x, y)?, b.binary(Rem, x, y)?);
-            round_down(b, quotient, rest, y)
-        }),
-        (Some("floor"), true) => widened(b, pair, dtype, floor_divide_floats),
+        (Some("floor"), _) => widened(b, pair, dtype, |b, x| b.op(Special::FloorDivide, &x)),
         (Some(other), _) => Err(invalid!("there is no rounding mode `{other}`")),
     }
-}
-
-/// Python's `//`. Flooring the rounded quotient would make `1 // 0.1` ten rather than nine.
-fn floor_divide_floats(b: &mut Builder, [x, y]: [ValueId; 2]) -> Result<ValueId> {
-    let rest = b.binary(Rem, x, y)?;
-    let multiple = b.sub(x, rest)?;
-    let near = b.div(multiple, y)?;
-    let near = round_down(b, near, rest, y)?;
-    let floor = b.unary(UnaryOp::Floor, near)?;
-    let excess = b.sub(near, floor)?;
-    let (is_short, next) = (b.with(Greater, excess, 0.5)?, b.with(Add, floor, 1)?);
-    let whole = b.select(is_short, next, floor)?;
-    // A zero takes the sign of the true quotient, and a zero divisor gives that quotient.
-    let quotient = b.div(x, y)?;
-    let (is_zero, signed_zero) = (b.with(Equal, near, 0)?, b.with(Mul, quotient, 0)?);
-    let whole = b.select(is_zero, signed_zero, whole)?;
-    let by_zero = b.with(Equal, y, 0)?;
-    b.select(by_zero, quotient, whole)
-}
-
-/// Turns a quotient that was rounded towards zero, leaving `rest`, into one rounded down.
-fn round_down(b: &mut Builder, quotient: ValueId, rest: ValueId, y: ValueId) -> Result<ValueId> {
-    let (is_off, lower) = (has_other_sign(b, rest, y)?, b.with(Sub, quotient, 1)?);
-    b.select(is_off, lower, quotient)
-}
-
-/// Whether `rest` is not zero and its sign is not that of `y`.
-fn has_other_sign(b: &mut Builder, rest: ValueId, y: ValueId) -> Result<ValueId> {
-    let (rest_is_negative, y_is_negative) = (b.with(Less, rest, 0)?, b.with(Less, y, 0)?);
-    let differ = b.binary(NotEqual, rest_is_negative, y_is_negative)?;
-    let is_inexact = b.with(NotEqual, rest, 0)?;
-    b.binary(And, is_inexact, differ)
 }
 
 /// PyTorch works out the common exponents with products and roots.
@@ -194,6 +161,9 @@ pub(crate) fn power(b: &mut Builder, base: Operand, exponent: Operand) -> Result
     let exponent = number.to_f64();
     ensure!(dtype.part().is_float() || exponent >= 0.0, "an integer has no negative powers");
     widened(b, [base], dtype, |b, [x]| {
+        if exponent == -2.0 && dtype.is_float() {
+            return b.op(Special::InverseSquare, &[x]);
+        }
         let positive = match exponent.abs() {
             0.5 if dtype != DType::F16 => b.unary(UnaryOp::Sqrt, x)?,
             1.0 => x,
@@ -223,14 +193,22 @@ pub(crate) fn clamp(b: &mut Builder, x: ValueId, bounds: [Option<Operand>; 2]) -
     ensure!(operands.len() > 1, "`min` or `max` must be given");
     let dtype = result_type(b, &operands)?;
     let mut result = b.cast(x, dtype)?;
-    for (op, bound) in [Activation::ClampMin, Activation::ClampMax].into_iter().zip(bounds) {
-        if let Some(bound) = bound {
-            if let Operand::Number(number) = bound {
+    if let [Some(low @ Operand::Tensor(_)), Some(high @ Operand::Tensor(_))] = bounds {
+        let operands = [result, low.to(b, dtype)?, high.to(b, dtype)?];
+        return b.op(Activation::Clamp, &operands);
+    }
+    // At a tie, a tensor shares the gradient, whereas a number takes all of it.
+    let ops = [(Max, Activation::ClampMin), (Min, Activation::ClampMax)];
+    for ((by_tensor, by_number), bound) in ops.into_iter().zip(bounds) {
+        let Some(bound) = bound else { continue };
+        let limit = bound.to(b, dtype)?;
+        result = match bound {
+            Operand::Tensor(_) => b.binary(by_tensor, result, limit)?,
+            Operand::Number(number) => {
                 check_bound(number, dtype)?;
+                b.op(by_number, &[result, limit])?
             }
-            let bound = bound.to(b, dtype)?;
-            result = b.op(op, &[result, bound])?;
-        }
+        };
     }
     Ok(result)
 }

@@ -7,7 +7,7 @@ use poptile_ir::BinaryOp::{
 };
 use poptile_ir::{Builder, UnaryOp};
 
-use super::arithmetic::exact;
+use super::arithmetic::{exact, underived};
 use super::math::as_float;
 use crate::ops::promotion::{Operand, floating, one_step, result_type};
 use crate::ops::{Aliasing, Args, Entry, op};
@@ -62,7 +62,8 @@ pub(crate) const OPS: &[Entry] = &[
         let x = a.this()?;
         let (is_zero, is_positive) = (b.with(Equal, x, 0)?, b.with(Greater, x, 0)?);
         let step = b.cast(is_positive, b.dtype(x))?;
-        b.select(is_zero, a.tensor("values")?, step)
+        let step = b.select(is_zero, a.tensor("values")?, step)?;
+        underived(b, step, &[x])
     }),
     op("masked_fill(Tensor self, Tensor mask, Operand value)", |b, a| {
         let x = a.this()?;

@@ -58,7 +58,7 @@ const ADMITTED: &[&str] = &[
     "abs absolute add addcdiv addcmul div divide eq exp isnan masked_fill mul multiply ne neg \
      negative not_equal positive pow reciprocal rsub square sub subtract true_divide where",
     // Sums and products
-    "addmm bmm cumsum dot l1_loss linear matmul mm mv outer sum",
+    "addmm bmm cumsum dot l1_loss linear matmul mean mm mv outer sum",
     // Copies and factories
     "_to_copy clone contiguous copy detach empty empty_like fill full full_like lift_fresh_copy \
      new_empty new_full new_ones new_zeros ones ones_like scalar_tensor to type_as zero zeros \

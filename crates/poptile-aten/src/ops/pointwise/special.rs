@@ -4,7 +4,8 @@ use std::f64::consts::PI;
 
 use poptile_graph::{DType, Result, Scalar, ValueId, ensure};
 use poptile_ir::BinaryOp::{Add, Equal, Greater, Less, Mul};
-use poptile_ir::UnaryOp::{Abs, Erf, Erfc, Lgamma, Neg};
+use poptile_ir::UnaryOp::{Abs, Erf, Erfc, Lgamma};
+use poptile_ir::composite::Activation;
 use poptile_ir::composite::Special::{
     self, BesselI, BesselK, ErfInv, Erfcx, LogAddExp, LogNdtr, Logit, Ndtr, Ndtri, Polygamma, Sinc,
     Xlog1py, Xlogy, Zeta,
@@ -41,7 +42,7 @@ pub(crate) const OPS: &[Entry] = &[
     op("xlogy(Operand self, Operand other)", |b, a| binary(b, a, Xlogy)),
     op("special_xlogy(Operand self, Operand other)", |b, a| binary(b, a, Xlogy)),
     op("special_xlog1py(Operand self, Operand other)", |b, a| binary(b, a, Xlog1py)),
-    op("special_entr(Tensor self)", entropy),
+    op("special_entr(Tensor self)", |b, a| unary(b, a, Special::Entropy)),
     op("logit(Tensor self, float? eps=None)", logit),
     op("special_logit(Tensor self, float? eps=None)", logit),
     op("sinc(Tensor self)", sinc),
@@ -65,16 +66,22 @@ pub(crate) const OPS: &[Entry] = &[
         unary(b, a, BesselK { order: 1, scaled: false })
     }),
     op("special_scaled_modified_bessel_k0(Tensor x)", |b, a| {
-        unary(b, a, BesselK { order: 0, scaled: true })
+        detached(b, a, BesselK { order: 0, scaled: true })
     }),
     op("special_scaled_modified_bessel_k1(Tensor x)", |b, a| {
-        unary(b, a, BesselK { order: 1, scaled: true })
+        detached(b, a, BesselK { order: 1, scaled: true })
     }),
 ];
 
 fn unary(b: &mut Builder, a: &Args, function: Special) -> Result<ValueId> {
     let x = as_float(b, a)?;
     b.op(function, &[x])
+}
+
+/// A function whose result PyTorch does not track for gradients.
+fn detached(b: &mut Builder, a: &Args, function: Special) -> Result<ValueId> {
+    let y = unary(b, a, function)?;
+    b.op(Activation::StopGradient, &[y])
 }
 
 pub(super) fn binary(b: &mut Builder, a: &Args, function: Special) -> Result<ValueId> {
@@ -117,15 +124,6 @@ fn log_add_exp(b: &mut Builder, a: &Args, binary: bool) -> Result<ValueId> {
     b.op(LogAddExp { binary }, &pair)
 }
 
-/// `-x · log x`, and minus infinity below zero.
-fn entropy(b: &mut Builder, a: &Args) -> Result<ValueId> {
-    let x = as_float(b, a)?;
-    let (is_negative, negated) = (b.with(Less, x, 0)?, b.unary(Neg, x)?);
-    let magnitude = b.unary(Abs, x)?;
-    let entropy = b.op(Xlogy, &[negated, magnitude])?;
-    b.masked(entropy, is_negative, f64::NEG_INFINITY)
-}
-
 /// The operand is first brought within `eps` of 0 and 1, unless that is negative.
 fn logit(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let margin = a.get::<Option<f64>>("eps")?.filter(|&eps| eps >= 0.0);
@@ -150,7 +148,7 @@ fn sinc(b: &mut Builder, a: &Args) -> Result<ValueId> {
 /// `sin(x) / x`, with its limits at 0 and at the infinities.
 fn spherical_bessel(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let x = as_float(b, a)?;
-    let (magnitude, ratio) = (b.unary(Abs, x)?, b.op(Sinc, &[x])?);
+    let (magnitude, ratio) = (b.unary(Abs, x)?, detached(b, a, Sinc)?);
     let is_infinite = b.with(Equal, magnitude, f64::INFINITY)?;
     b.masked(ratio, is_infinite, 0)
 }

@@ -8,6 +8,7 @@ use poptile_ir::{Builder, ReduceOp, UnaryOp};
 use super::calculus::difference;
 use crate::ops::Aliasing::RowMajor;
 use crate::ops::indexing::positions::flattened;
+use crate::ops::pointwise::arithmetic::underived;
 use crate::ops::{Args, Entry, many, op};
 
 pub(super) const OPS: &[Entry] = &[
@@ -115,7 +116,11 @@ fn between_edges(b: &mut Builder, a: &Args, x: ValueId, edges: ValueId) -> Resul
         totals = b.div(totals, whole)?;
         totals = b.div(totals, widths)?;
     }
-    Ok(vec![b.cast(totals, given.dtype)?, b.cast(edges, given.dtype)?])
+    let finish = |result| {
+        let result = b.cast(result, given.dtype)?;
+        underived(b, result, &[x, edges])
+    };
+    [totals, edges].into_iter().map(finish).collect()
 }
 
 /// Adds `weights` up at `positions`. Those of elements outside the bounds go to a spare bin.

@@ -1,8 +1,10 @@
 //! Statistics that pick elements by their rank in sorted order, where NaN comes last.
 
 use poptile_graph::{DType, Range, Result, Scalar, ValueId, ensure, invalid};
-use poptile_ir::BinaryOp::{And, Div, Equal, GreaterOrEqual, Less, LessOrEqual, Max, Min, Sub};
-use poptile_ir::composite::{Indexing, Ordering, Reduction};
+use poptile_ir::BinaryOp::{
+    And, Div, Equal, GreaterOrEqual, Less, LessOrEqual, Max, Min, NotEqual, Sub,
+};
+use poptile_ir::composite::{Annotation, Indexing, Ordering, Reduction};
 use poptile_ir::{Builder, CoreOp, Pads, ReduceOp, UnaryOp};
 
 use super::calculus::neighbours;
@@ -91,7 +93,25 @@ fn whole_median(b: &mut Builder, a: &Args, nan: Nan) -> Result<ValueId> {
         return b.scalar(f64::NAN, b.dtype(x));
     }
     let lines = Lines::new(b, x, None, false)?;
-    Ok(median(b, &lines, nan)?[0])
+    let value = median(b, &lines, nan)?[0];
+    if b.dtype(x).is_float() { shared_among_ties(b, lines.x, value) } else { Ok(value) }
+}
+
+/// `value`, with the gradient of the mean of those elements of the vector `x` that hold it.
+fn shared_among_ties(b: &mut Builder, x: ValueId, value: ValueId) -> Result<ValueId> {
+    let x = b.widen(x)?;
+    let wanted = b.widen(value)?;
+    let (is_nan, wants_nan) = (b.binary(NotEqual, x, x)?, b.binary(NotEqual, wanted, wanted)?);
+    let is_equal = b.binary(Equal, x, wanted)?;
+    let holds = b.select(wants_nan, is_nan, is_equal)?;
+    let weights = b.cast(holds, b.dtype(x))?;
+    let terms = b.mul(x, weights)?;
+    let (total, count) =
+        (b.reduce(ReduceOp::Sum, terms, &[0])?, b.reduce(ReduceOp::Sum, weights, &[0])?);
+    let mean = b.div(total, count)?;
+    let mean = b.reshape(mean, &[])?;
+    let mean = b.cast(mean, b.dtype(value))?;
+    b.op(Annotation::ReplaceValue, &[mean, value])
 }
 
 /// The least of the most frequent values, and its last position: the end of the first longest run.

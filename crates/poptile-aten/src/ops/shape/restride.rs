@@ -3,6 +3,7 @@
 use poptile_graph::{
     DType, Result, Scalar, Tensor, TensorType, ValueId, ensure, invalid, unsupported,
 };
+use poptile_ir::composite::Activation;
 use poptile_ir::{BinaryOp, Builder, ReduceOp};
 
 use super::strided;
@@ -129,6 +130,8 @@ fn resize(b: &mut Builder, x: ValueId, shape: Vec<usize>) -> Result<ValueId> {
 fn retype(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let (x, to) = (a.this()?, a.get::<DType>("dtype")?);
     let (from, mut shape) = (b.dtype(x), b.shape(x));
+    // PyTorch detaches it, even if the dtype stays.
+    let x = if from.is_float() { b.op(Activation::StopGradient, &[x])? } else { x };
     if from.size() == to.size() {
         return same_bits(b, x, to);
     }

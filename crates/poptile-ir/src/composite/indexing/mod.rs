@@ -3,6 +3,7 @@
 //! No index may be negative. One that is out of range is an error at run time.
 
 mod gather;
+mod gradient;
 mod scatter;
 mod table;
 
@@ -19,16 +20,17 @@ composites! {
     /// `(table, indices)`: rows of a matrix. The attributes bear on the gradient alone: the row
     /// `padding`, unless that is -1, gets none, and with `by_frequency` each row's is divided by
     /// the number of times that it was picked.
-    Embedding { padding: i64, by_frequency: bool }, 2..=2, Own => gather::embedding;
+    Embedding { padding: i64, by_frequency: bool }, 2..=2, Own => gather::embedding, gradient::embedding;
     /// `(data, indices, updates)`: `data`, with `updates` in place of what `Gather` would pick. They
-    /// broadcast to its shape. Of several for one place, the last wins.
-    ScatterSlices { axis: usize }, 3..=3, Own => scatter::replace_slices;
+    /// broadcast to its shape. Of several for one place, the last wins, but each gets
+    /// its gradient.
+    ScatterSlices { axis: usize }, 3..=3, Own => scatter::replace_slices, gradient::replace_slices;
     /// The same for `GatherElements`.
-    ScatterElements { axis: usize }, 3..=3, Own => scatter::replace_elements;
+    ScatterElements { axis: usize }, 3..=3, Own => scatter::replace_elements, gradient::replace_elements;
     /// `ScatterSlices`, but each element is combined with all its updates.
-    ReduceIntoSlices { axis: usize, op: ReduceOp }, 3..=3, Own => scatter::slices;
+    ReduceIntoSlices { axis: usize, op: ReduceOp }, 3..=3, Own => scatter::slices, gradient::slices;
     /// The same for `ScatterElements`.
-    ReduceIntoElements { axis: usize, op: ReduceOp }, 3..=3, Own => scatter::elements;
+    ReduceIntoElements { axis: usize, op: ReduceOp }, 3..=3, Own => scatter::elements, gradient::elements;
 }
 
 impl Indexing {

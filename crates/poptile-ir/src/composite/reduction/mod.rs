@@ -6,6 +6,7 @@ use poptile_graph::{DType, Result, Scalar, ValueId, ensure};
 
 use super::Activation;
 use crate::BinaryOp::{Equal, NotEqual, Or};
+use crate::autodiff::Backward;
 use crate::{BinaryOp, Builder, ReduceOp, UnaryOp};
 
 composites! {
@@ -15,7 +16,7 @@ composites! {
     /// The sum over `axes`, which stay with size 1 if `keep` is set.
     ReduceSum { axes: Vec<usize>, keep: bool }, 1..=1, Widened => sum;
     /// The mean, likewise.
-    ReduceMean { axes: Vec<usize>, keep: bool }, 1..=1, Float => mean;
+    ReduceMean { axes: Vec<usize>, keep: bool }, 1..=1, Widened => mean;
     /// The product, likewise.
     ReduceProd { axes: Vec<usize>, keep: bool }, 1..=1, Widened => product;
     /// The greatest element, likewise.
@@ -24,7 +25,7 @@ composites! {
     ReduceMin { axes: Vec<usize>, keep: bool }, 1..=1, Own => min;
     /// `Σ (x - mean)² / max(count - correction, 0)`, likewise, or with `root` its square root.
     ReduceVariance { axes: Vec<usize>, keep: bool, correction: Scalar, root: bool }, 1..=1,
-        Float => variance;
+        Float => variance, variance_gradient;
     /// `log Σ e^x`, likewise. It is finite wherever the greatest element is.
     ReduceLogSumExp { axes: Vec<usize>, keep: bool }, 1..=1, Float => log_sum_exp;
     /// The first position of the greatest element along `axis`, or the `last`, in `i64`. NaN counts
@@ -84,9 +85,19 @@ pub(super) fn mean(
     axes: Vec<usize>,
     keep: bool,
 ) -> Result<ValueId> {
+    ensure!(b.dtype(x[0]).part().is_float(), "is not defined for {}", b.dtype(x[0]));
     let total = reduce(b, ReduceOp::Sum, x[0], &axes, keep)?;
-    let count: usize = axes.iter().map(|&axis| b.ty(x[0]).shape[axis]).product();
-    b.with(BinaryOp::Div, total, count as f64)
+    b.with(BinaryOp::Div, total, count(b, x[0], &axes))
+}
+
+/// How many elements go into each result.
+fn count(b: &Builder, x: ValueId, axes: &[usize]) -> f64 {
+    axes.iter().map(|&axis| b.ty(x).shape[axis]).product::<usize>() as f64
+}
+
+/// The degrees of freedom of a variance.
+fn freedom(b: &Builder, x: ValueId, axes: &[usize], correction: Scalar) -> f64 {
+    (count(b, x, axes) - correction.to_f64()).max(0.0)
 }
 
 fn variance(
@@ -101,13 +112,45 @@ fn variance(
     let centred = b.sub(x[0], centre)?;
     let squares = b.mul(centred, centred)?;
     let total = reduce(b, ReduceOp::Sum, squares, &axes, keep)?;
-    let count: usize = axes.iter().map(|&axis| b.ty(x[0]).shape[axis]).product();
-    let variance = b.with(BinaryOp::Div, total, (count as f64 - correction.to_f64()).max(0.0))?;
+    let variance = b.with(BinaryOp::Div, total, freedom(b, x[0], &axes, correction))?;
     if root { b.unary(UnaryOp::Sqrt, variance) } else { Ok(variance) }
+}
+
+/// `2 (x - mean) / freedom`. For the root it is `(x - mean) / (freedom · y)`, and 0 where all
+/// elements are equal.
+fn variance_gradient(
+    b: &mut Builder,
+    g: &Backward,
+    axes: Vec<usize>,
+    _: bool,
+    correction: Scalar,
+    root: bool,
+) -> Result<ValueId> {
+    let x = g.operands[0];
+    if b.ty(x).elements() == 0 {
+        return b.zeros_like(x);
+    }
+    let centre = mean(b, &[x], axes.clone(), true)?;
+    let dy = b.reshape(g.gradient(), &b.shape(centre))?;
+    let scale = if root {
+        // The rounding of the mean may leave equal elements a deviation, so they are compared.
+        let (high, low) = (b.reduce(ReduceOp::Max, x, &axes)?, b.reduce(ReduceOp::Min, x, &axes)?);
+        let (y, range) = (b.reshape(g.results[0], &b.shape(centre))?, b.sub(high, low)?);
+        let least = b.binary(BinaryOp::Min, y, range)?;
+        let is_flat = b.with(Equal, least, 0)?;
+        let divisor = b.masked(y, is_flat, f64::INFINITY)?;
+        b.div(dy, divisor)?
+    } else {
+        b.with(BinaryOp::Mul, dy, 2)?
+    };
+    let scale = b.with(BinaryOp::Div, scale, freedom(b, x, &axes, correction))?;
+    let centred = b.sub(x, centre)?;
+    b.mul(centred, scale)
 }
 
 fn log_sum_exp(b: &mut Builder, x: &[ValueId], axes: Vec<usize>, keep: bool) -> Result<ValueId> {
     let greatest = b.reduce(ReduceOp::Max, x[0], &axes)?;
+    let greatest = b.op(Activation::StopGradient, &[greatest])?;
     let shift = shift_for(b, greatest)?;
     let shifted = b.sub(x[0], shift)?;
     let powers = b.unary(UnaryOp::Exp, shifted)?;
@@ -119,7 +162,6 @@ fn log_sum_exp(b: &mut Builder, x: &[ValueId], axes: Vec<usize>, keep: bool) -> 
 
 /// What to take from exponents so that no power overflows: the `greatest`, unless that is infinite.
 fn shift_for(b: &mut Builder, greatest: ValueId) -> Result<ValueId> {
-    let greatest = b.op(Activation::StopGradient, &[greatest])?;
     let magnitude = b.unary(UnaryOp::Abs, greatest)?;
     let is_infinite = b.with(Equal, magnitude, f64::INFINITY)?;
     b.masked(greatest, is_infinite, 0)

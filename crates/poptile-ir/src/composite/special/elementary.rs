@@ -4,9 +4,11 @@ use std::f64::consts::{LN_2, LOG2_E};
 
 use poptile_graph::{Result, ValueId};
 
-use crate::BinaryOp::{And, Equal, Less, Max, Mul, Sub};
+use crate::BinaryOp::{
+    And, Div, Equal, GreaterOrEqual, Less, LessOrEqual, Max, Mul, NotEqual, Or, Sub,
+};
 use crate::Builder;
-use crate::UnaryOp::{self, Abs, Exp, Log, Log1p, Sin};
+use crate::UnaryOp::{self, Abs, Exp, Log, Log1p, Neg, Sin};
 
 /// `max(a, b) + log(1 + e^-|a - b|)`
 pub(super) fn log_add_exp(b: &mut Builder, x: &[ValueId], binary: bool) -> Result<ValueId> {
@@ -38,6 +40,13 @@ fn times_logarithm(b: &mut Builder, x: ValueId, log: UnaryOp, y: ValueId) -> Res
     b.mul(x, logarithm)
 }
 
+pub(super) fn entropy(b: &mut Builder, x: &[ValueId]) -> Result<ValueId> {
+    let (is_negative, negated) = (b.with(Less, x[0], 0)?, b.unary(Neg, x[0])?);
+    let magnitude = b.unary(Abs, x[0])?;
+    let entropy = xlogy(b, &[negated, magnitude])?;
+    b.masked(entropy, is_negative, f64::NEG_INFINITY)
+}
+
 pub(super) fn logit(b: &mut Builder, x: &[ValueId]) -> Result<ValueId> {
     let rest = b.number_with(Sub, 1, x[0])?;
     let odds = b.div(x[0], rest)?;
@@ -61,4 +70,21 @@ pub(super) fn lerp(b: &mut Builder, x: &[ValueId]) -> Result<ValueId> {
     let (fraction, span) = (b.select(is_near_start, weight, from_end)?, b.sub(end, start)?);
     let step = b.mul(fraction, span)?;
     b.add(base, step)
+}
+
+pub(super) fn inverse_square(b: &mut Builder, x: &[ValueId]) -> Result<ValueId> {
+    let square = b.mul(x[0], x[0])?;
+    b.number_with(Div, 1, square)
+}
+
+pub(super) fn extreme_number(b: &mut Builder, x: &[ValueId], least: bool) -> Result<ValueId> {
+    let is_first = takes_first(b, x, least)?;
+    b.select(is_first, x[0], x[1])
+}
+
+/// Whether the first operand is at least as extreme as the second, or that is NaN.
+pub(super) fn takes_first(b: &mut Builder, x: &[ValueId], least: bool) -> Result<ValueId> {
+    let wins = b.binary(if least { LessOrEqual } else { GreaterOrEqual }, x[0], x[1])?;
+    let is_alone = b.binary(NotEqual, x[1], x[1])?;
+    b.binary(Or, wins, is_alone)
 }

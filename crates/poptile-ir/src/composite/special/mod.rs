@@ -5,12 +5,15 @@
 
 mod bessel;
 mod bits;
+mod division;
 mod elementary;
 mod gamma;
+mod gradient;
 mod normal;
 
 use poptile_graph::{DType, Result, ValueId};
 
+pub(super) use self::normal::{density as normal_density, ndtr as normal_distribution};
 use crate::BinaryOp::Add;
 use crate::Builder;
 
@@ -19,45 +22,58 @@ composites! {
     Special:
 
     /// `log(e^a + e^b)`, or the same in base 2.
-    LogAddExp { binary: bool }, 2..=2, Float => elementary::log_add_exp;
+    LogAddExp { binary: bool }, 2..=2, Float => elementary::log_add_exp, gradient::log_add_exp;
     /// `x · log y`, which is 0 where `x` is, unless `y` is NaN.
-    Xlogy, 2..=2, Float => elementary::xlogy;
+    Xlogy, 2..=2, Float => elementary::xlogy, gradient::xlogy;
     /// `x · log(1 + y)`, likewise.
-    Xlog1py, 2..=2, Float => elementary::xlog1py;
+    Xlog1py, 2..=2, Float => elementary::xlog1py, gradient::xlog1py;
+    /// `-x · log x`, which is 0 at 0 and minus infinity below.
+    Entropy, 1..=1, Float => elementary::entropy, gradient::entropy;
     /// `log(x / (1 - x))`
-    Logit, 1..=1, Float => elementary::logit;
+    Logit, 1..=1, Float => elementary::logit, gradient::logit;
     /// `sin(x) / x`, and 1 at 0.
-    Sinc, 1..=1, Float => elementary::sinc;
+    Sinc, 1..=1, Float => elementary::sinc, gradient::sinc;
     /// `start + weight · (end - start)`, which is exact at both ends.
     Lerp, 3..=3, Float => elementary::lerp;
+    /// `1 / x²`
+    InverseSquare, 1..=1, Float => elementary::inverse_square, gradient::inverse_square;
+    /// The greater operand, or the `least`; but if one is NaN, the other.
+    ExtremeNumber { least: bool }, 2..=2, Own => elementary::extreme_number, gradient::extreme_number;
+    /// Python's `//`.
+    FloorDivide, 2..=2, Widened => division::floor_divide, gradient::floor_divide;
+    /// The quotient, rounded to the nearest number of `precision` and then towards 0.
+    TruncateDivide { precision: DType }, 2..=2,
+        Float => division::truncate_divide, gradient::truncate_divide;
+    /// Python's `%`, which has the sign of the divisor.
+    Remainder, 2..=2, Own => division::remainder, gradient::remainder;
     /// Whether the sign bit is set.
     SignBit, 1..=1, Own => bits::sign_bit;
     /// The magnitude of the first operand with the sign of the second.
-    CopySign, 2..=2, Own => bits::copy_sign;
+    CopySign, 2..=2, Own => bits::copy_sign, gradient::copy_sign;
     /// The neighbour of the first operand in the direction of the second.
-    NextAfter, 2..=2, Own => bits::next_after;
+    NextAfter, 2..=2, Own => bits::next_after, gradient::next_after;
     /// The fraction, of magnitude in `[1/2, 1)`, and the `i32` power of two that make the operand.
-    Frexp, 1..=1, Float => bits::frexp;
+    Frexp, 1..=1, Float => bits::frexp, gradient::frexp;
     /// `x · 2^n` for an integer `n`.
     Ldexp, 2..=2, Float => bits::ldexp;
     /// The derivative of `log Γ` of order `order + 1`.
-    Polygamma { order: usize }, 1..=1, Float => gamma::polygamma;
+    Polygamma { order: usize }, 1..=1, Float => gamma::polygamma, gradient::polygamma;
     /// Hurwitz's `ζ(s, q)`, the sum of `(q + k)^-s` over `k ≥ 0`.
-    Zeta, 2..=2, Float => gamma::zeta;
+    Zeta, 2..=2, Float => gamma::zeta, gradient::zeta;
     /// `e^(x²) · erfc x`
-    Erfcx, 1..=1, Float => normal::erfcx;
+    Erfcx, 1..=1, Float => normal::erfcx, gradient::erfcx;
     /// The inverse of `erf`.
-    ErfInv, 1..=1, Float => normal::erf_inv;
+    ErfInv, 1..=1, Float => normal::erf_inv, gradient::erf_inv;
     /// `Φ(x)`, the standard normal distribution function.
-    Ndtr, 1..=1, Float => normal::ndtr;
+    Ndtr, 1..=1, Float => normal::ndtr, gradient::ndtr;
     /// `log Φ(x)`
-    LogNdtr, 1..=1, Float => normal::log_ndtr;
+    LogNdtr, 1..=1, Float => normal::log_ndtr, gradient::log_ndtr;
     /// The inverse of `Φ`.
-    Ndtri, 1..=1, Float => normal::ndtri;
+    Ndtri, 1..=1, Float => normal::ndtri, gradient::ndtri;
     /// The modified Bessel function of the first kind, of order 0 or 1; times `e^-|x|` if scaled.
-    BesselI { order: usize, scaled: bool }, 1..=1, Float => bessel::first_kind;
+    BesselI { order: usize, scaled: bool }, 1..=1, Float => bessel::first_kind, gradient::bessel_i;
     /// That of the second kind; times `e^x` if scaled.
-    BesselK { order: usize, scaled: bool }, 1..=1, Float => bessel::second_kind;
+    BesselK { order: usize, scaled: bool }, 1..=1, Float => bessel::second_kind, gradient::bessel_k;
 }
 
 /// `single` if `x` is an `f32`, or `double` if it is an `f64`.

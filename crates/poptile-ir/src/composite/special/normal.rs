@@ -1,6 +1,6 @@
 //! The normal distribution and the error function: their tails and their inverses.
 
-use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, PI, SQRT_2};
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, PI, SQRT_2, TAU};
 
 use poptile_graph::{Result, ValueId};
 
@@ -40,8 +40,21 @@ pub(super) fn erfcx(b: &mut Builder, x: &[ValueId]) -> Result<ValueId> {
     b.select(is_near, product, fraction)
 }
 
+/// `scale · e^(rate · x²)`
+pub(super) fn bell(b: &mut Builder, x: ValueId, scale: f64, rate: f64) -> Result<ValueId> {
+    let square = b.mul(x, x)?;
+    let exponent = b.with(Mul, square, rate)?;
+    let power = b.unary(Exp, exponent)?;
+    b.with(Mul, power, scale)
+}
+
+/// `φ(x)`, the slope of `Φ`.
+pub(crate) fn density(b: &mut Builder, x: ValueId) -> Result<ValueId> {
+    bell(b, x, 1.0 / TAU.sqrt(), -0.5)
+}
+
 /// `erfc(-x / √2) / 2`
-pub(super) fn ndtr(b: &mut Builder, x: &[ValueId]) -> Result<ValueId> {
+pub(crate) fn ndtr(b: &mut Builder, x: &[ValueId]) -> Result<ValueId> {
     let scaled = b.with(Mul, x[0], -FRAC_1_SQRT_2)?;
     let twice = b.unary(Erfc, scaled)?;
     b.with(Mul, twice, 0.5)

@@ -1,5 +1,7 @@
 //! Functions of one element.
 
+mod gradient;
+
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 
 use poptile_graph::{Result, Scalar, ValueId};
@@ -13,46 +15,52 @@ composites! {
     Activation:
 
     /// `max(x, 0)`
-    Relu, 1..=1, Own => relu;
+    Relu, 1..=1, Own => relu, gradient::relu;
     /// `min(max(x, min), max)`, whose gradient at a bound is 0.
-    HardTanh { min: Scalar, max: Scalar }, 1..=1, Own => hard_tanh;
-    /// `max(x, bound)`, whose gradient at a tie goes to `x`.
-    ClampMin, 2..=2, Own => clamp_min;
+    HardTanh { min: Scalar, max: Scalar }, 1..=1, Own => hard_tanh, gradient::hard_tanh;
+    /// `max(x, bound)`, whose gradient at a tie goes to the bound.
+    ClampMin, 2..=2, Own => clamp_min, gradient::clamp_min;
     /// `min(x, bound)`, likewise.
-    ClampMax, 2..=2, Own => clamp_max;
+    ClampMax, 2..=2, Own => clamp_max, gradient::clamp_max;
+    /// `(x, low, high)`: `min(max(x, low), high)`. On a bound, `x` shares the gradient with it, or
+    /// has all of it if the bounds are equal.
+    Clamp, 3..=3, Own => clamp, gradient::clamp;
     /// `value` where `x` is at most the threshold, or else `x`.
     Threshold { threshold: Scalar, value: Scalar }, 1..=1, Widened => at_threshold;
     /// 0 where `|x|` is at most the limit, or else `x` moved towards 0 by the bias.
     Shrink { limit: Scalar, bias: Scalar }, 1..=1, Float => shrink;
     /// `log sigmoid(x)`
-    LogSigmoid, 1..=1, Float => log_sigmoid;
+    LogSigmoid, 1..=1, Float => log_sigmoid, gradient::log_sigmoid;
     /// `1 / (1 + e^-x)`
-    Sigmoid, 1..=1, Float => sigmoid;
+    Sigmoid, 1..=1, Float => sigmoid, gradient::sigmoid;
     /// `x · sigmoid(x)`
-    Swish, 1..=1, Float => swish;
+    Swish, 1..=1, Float => swish, gradient::swish;
     /// `x · Φ(x)`, or its tanh approximation.
-    Gelu { approximate: bool }, 1..=1, Float => gelu;
+    Gelu { approximate: bool }, 1..=1, Float => gelu, gradient::gelu;
     /// `x` where it is positive, or else `slope · x`.
-    LeakyRelu { slope: Scalar }, 1..=1, Float => leaky_relu;
+    LeakyRelu { slope: Scalar }, 1..=1, Float => leaky_relu, gradient::leaky_relu;
     /// The same, with slopes that broadcast against `x` as the second operand.
-    PRelu, 2..=2, Own => prelu;
+    PRelu, 2..=2, Own => prelu, gradient::prelu;
     /// `scale · x` where `x` is positive, or else `scale · alpha · (e^(input_scale · x) - 1)`.
-    Elu { alpha: Scalar, scale: Scalar, input_scale: Scalar }, 1..=1, Float => elu;
+    Elu { alpha: Scalar, scale: Scalar, input_scale: Scalar }, 1..=1, Float => elu, gradient::elu;
     /// `log(1 + e^(beta · x)) / beta`, or `x` where `beta · x` is over the threshold.
-    Softplus { beta: Scalar, threshold: Scalar }, 1..=1, Float => softplus;
+    Softplus { beta: Scalar, threshold: Scalar }, 1..=1, Float => softplus, gradient::softplus;
     /// `x · tanh(log(1 + e^x))`
-    Mish, 1..=1, Float => mish;
+    Mish, 1..=1, Float => mish, gradient::mish;
     /// `clamp(x + 3, 0, 6) / 6`
-    HardSigmoid, 1..=1, Float => hard_sigmoid;
+    HardSigmoid, 1..=1, Float => hard_sigmoid, gradient::hard_sigmoid;
     /// `x · clamp(x + 3, 0, 6) / 6`
-    HardSwish, 1..=1, Float => hard_swish;
+    HardSwish, 1..=1, Float => hard_swish, gradient::hard_swish;
     /// `1 / √x`
-    Rsqrt, 1..=1, Float => rsqrt;
+    Rsqrt, 1..=1, Float => rsqrt, gradient::rsqrt;
     /// The operand.
     Identity, 1..=1, Own => identity;
     /// The operand, through which no gradient flows.
     StopGradient, 1..=1, Own => identity;
 }
+
+/// The weight of `x³` in the tanh approximation of GELU.
+const GELU_CUBIC: f64 = 0.044715;
 
 fn identity(_: &mut Builder, x: &[ValueId]) -> Result<ValueId> {
     Ok(x[0])
@@ -75,6 +83,11 @@ fn clamp_max(b: &mut Builder, x: &[ValueId]) -> Result<ValueId> {
     b.binary(Min, x[0], x[1])
 }
 
+fn clamp(b: &mut Builder, x: &[ValueId]) -> Result<ValueId> {
+    let floored = clamp_min(b, x)?;
+    clamp_max(b, &[floored, x[2]])
+}
+
 fn at_threshold(b: &mut Builder, x: &[ValueId], limit: Scalar, value: Scalar) -> Result<ValueId> {
     let is_low = b.with(LessOrEqual, x[0], limit)?;
     b.masked(x[0], is_low, value)
@@ -91,8 +104,7 @@ fn shrink(b: &mut Builder, x: &[ValueId], limit: Scalar, bias: Scalar) -> Result
     b.masked(moved, is_small, 0)
 }
 
-/// Whether `x` is negative, and `e^-|x|`, which cannot overflow. A select stands for `Abs`, which
-/// has no slope at 0.
+/// Whether `x` is negative, and `e^-|x|`, which cannot overflow.
 fn decay(b: &mut Builder, x: ValueId) -> Result<(ValueId, ValueId)> {
     let (is_negative, negated) = (b.with(Less, x, 0)?, b.unary(Neg, x)?);
     let exponent = b.select(is_negative, x, negated)?;
@@ -127,18 +139,22 @@ fn swish(b: &mut Builder, x: &[ValueId]) -> Result<ValueId> {
 fn gelu(b: &mut Builder, x: &[ValueId], approximate: bool) -> Result<ValueId> {
     let x = x[0];
     if approximate {
-        // (1 + tanh u) / 2 = sigmoid 2u, with u = √(2/π) · (x + 0.044715 x³).
-        let scale = 2.0 * FRAC_2_PI.sqrt();
-        let square = b.mul(x, x)?;
-        let cubic = b.with(Mul, square, scale * 0.044715)?;
-        let slope = b.with(Add, cubic, scale)?;
-        let argument = b.mul(x, slope)?;
+        let argument = gelu_argument(b, x)?;
         return gated(b, x, argument);
     }
     let scaled = b.with(Mul, x, -FRAC_1_SQRT_2)?;
     let twice_phi = b.unary(Erfc, scaled)?;
     let half = b.with(Mul, x, 0.5)?;
     b.mul(half, twice_phi)
+}
+
+/// `2u` for `u = √(2/π) · (x + 0.044715 x³)`, since `(1 + tanh u) / 2 = sigmoid 2u`.
+fn gelu_argument(b: &mut Builder, x: ValueId) -> Result<ValueId> {
+    let scale = 2.0 * FRAC_2_PI.sqrt();
+    let square = b.mul(x, x)?;
+    let cubic = b.with(Mul, square, scale * GELU_CUBIC)?;
+    let slope = b.with(Add, cubic, scale)?;
+    b.mul(x, slope)
 }
 
 fn leaky_relu(b: &mut Builder, x: &[ValueId], slope: Scalar) -> Result<ValueId> {
@@ -183,11 +199,15 @@ fn softplus(b: &mut Builder, x: &[ValueId], beta: Scalar, threshold: Scalar) -> 
 }
 
 fn mish(b: &mut Builder, x: &[ValueId]) -> Result<ValueId> {
-    // From 20 on the gate is 1, even in f64.
-    let bounded = b.with(Min, x[0], 20)?;
-    let soft = log1p_exp(b, bounded)?;
-    let gate = b.unary(Tanh, soft)?;
+    let gate = mish_gate(b, x[0])?;
     b.mul(x[0], gate)
+}
+
+fn mish_gate(b: &mut Builder, x: ValueId) -> Result<ValueId> {
+    // From 20 on it is 1, even in f64.
+    let bounded = b.with(Min, x, 20)?;
+    let soft = log1p_exp(b, bounded)?;
+    b.unary(Tanh, soft)
 }
 
 fn hard_sigmoid(b: &mut Builder, x: &[ValueId]) -> Result<ValueId> {
