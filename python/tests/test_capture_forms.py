@@ -64,3 +64,12 @@ def test_results_that_are_masked_out():
         return torch.ops.aten.convolution_backward(gradient, x, weight, *settings)[1]
 
     check(weight_gradient, (torch.randn(1, 2, 3), torch.randn(1, 3, 4), torch.randn(2, 3, 2)))
+
+
+def test_arguments_that_pytorch_hides_from_a_mode_count():
+    def forward(x, y):
+        product = torch.empty(3, 3)
+        torch.chain_matmul(x, y, out=product)
+        return torch.nn.functional.l1_loss(x, y, weight=y.abs()), product
+
+    check(forward, (torch.randn(3, 3), torch.randn(3, 3)))

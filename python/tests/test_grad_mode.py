@@ -1,12 +1,14 @@
 """Grad mode, `detach` and `requires_grad` within a training `forward` mean what they do eagerly."""
 
 import copy
+import re
 
 import poptile
 import pytest
 import torch
 import torch.nn.functional as F
 from gradient_checks import Trained, check_training
+from test_command import command
 from torch import nn
 from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import checkpoint
@@ -245,3 +247,23 @@ def test_a_loss_masked_with_where_has_finite_gradients():
     model = Scored(masked)
     check_training(model)
     assert model.layer.weight.isfinite().all()
+
+
+def test_an_exported_no_grad_block_detaches_all_but_what_it_writes_to(tmp_path):
+    def forward(m, x):
+        with torch.no_grad():
+            m.a.weight.clamp_(-0.2, 0.2)
+            scale = m.b.bias.exp()
+        return m.a(x) * scale
+
+    path = tmp_path / "model.pt2"
+    torch.export.save(torch.export.export(Trained(forward).body, (torch.ones(3, 4),)), path)
+    text = command("show", path, "--stage", "functional").stdout
+
+    def source(op, operand):
+        """The op that gives an operand of `op`."""
+        name = re.findall(r"%[\w.]+", text.partition(f"= {op}(")[2])[operand]
+        return re.search(rf"{re.escape(name)}\b[^=\n]*= ([\w.]+)\(", text)[1]
+
+    assert source("aten.exp", 0) == "aten.detach", text
+    assert source("aten.linear", 1) == "poptile.replace_value", text

@@ -10,7 +10,7 @@ from torch import nn
 
 pytest.importorskip("suites", reason="it is in the checkout, not in the wheel")
 
-from suites import inference, refused, unspecified, workers
+from suites import gradients, inference, refused, unspecified, workers
 from suites.case import Case, Key, Outcome, Result, Sample, Verdict
 from suites.compare import BY_F64
 
@@ -113,3 +113,22 @@ def test_a_stale_list(tmp_path, monkeypatch):
     assert is_stale(result(Outcome.REFUSED, "c"))
     assert is_stale(result(Outcome.PASS))
     assert is_stale(known=[CASE.key._replace(name="other")])
+
+
+@pytest.mark.parametrize(
+    ("factor", "outcome"),
+    [(2, Outcome.PASS), (2.001, Outcome.WRONG), (float("nan"), Outcome.WRONG)],
+)
+def test_gradients_are_compared(factor, outcome):
+    def target(x):
+        return 2 * x.detach() + (factor if poptile.isRunningOnIpu() else 2) * (x - x.detach())
+
+    case = gradients.case("ops", "made_up", list)
+    assert case.check(case, Sample(target, [torch.ones(3, requires_grad=True)])).outcome is outcome
+
+
+@pytest.mark.parametrize("target", [torch.argmax, lambda x: x * torch.rand(3)])
+def test_a_sample_without_a_fixed_gradient_is_left_out(target):
+    case = gradients.case("ops", "made_up", list)
+    sample = Sample(target, [torch.ones(3, requires_grad=True)])
+    assert case.check(case, sample).outcome is Outcome.UNRUNNABLE

@@ -12,6 +12,7 @@ from torch._ops import OpOverload
 from torch.nn.modules import module as nn_module
 from torch.overrides import TorchFunctionMode
 
+from poptile._capture.dropped_arguments import restored
 from poptile._capture.gradient_flow import GradientFlow
 from poptile._capture.nests import tensors_in
 from poptile._capture.places import source_line
@@ -48,7 +49,7 @@ class AutogradCalls(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> object:
-        tracer, flow, kwargs = self._tracer, self._flow, kwargs or {}
+        tracer, flow, kwargs = self._tracer, self._flow, restored(func, kwargs)
         if active() is not tracer:
             return func(*args, **kwargs)
         if func in _HOOKS:

@@ -22,6 +22,7 @@ from torch.overrides import TorchFunctionMode
 from poptile._capture import control_flow, custom_gradients, scalar_indices, torch_settings
 from poptile._capture.aten_calls import READS_VALUE, OpHook
 from poptile._capture.autograd_calls import AutogradCalls
+from poptile._capture.dropped_arguments import restored
 from poptile._capture.function_hook import taking_functions
 from poptile._capture.nests import tensors_in
 from poptile._capture.stand_ins import memory_of, on_host
@@ -94,7 +95,7 @@ class _Functions(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> object:
-        tracer, kwargs = self._tracer, kwargs or {}
+        tracer, kwargs = self._tracer, restored(func, kwargs)
         if isinstance(func, HigherOrderOperator):
             if func.name() != "cond" or active() is not tracer:
                 raise tracer.refuse(
