@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-
 INEXACT = "inexact"
 """The allowance of a case that misses its tolerance by rounding alone. It is no pass."""
 

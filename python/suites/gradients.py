@@ -15,6 +15,7 @@ from unittest import mock
 import poptile
 import torch
 from poptile import _program
+from poptile._capture import Capture, capture
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -70,8 +71,8 @@ class _GradientJudge(Judge):
 
     def _reference(self, in_f64: bool) -> Observed:
         call, inputs = instantiate(self._sample, in_f64)
-        leaves = {f"call.{name}": p for name, p in call.named_parameters() if p.requires_grad}
-        parameters = set(leaves)
+        parameters = {f"call.{name}": p for name, p in call.named_parameters() if p.requires_grad}
+        leaves: dict[str, Tensor] = dict(parameters)
         for at, given in enumerate(inputs_of(self._sample)):
             if given.requires_grad and given.is_floating_point():
                 leaves[f"inputs[{at}]"] = inputs[at].requires_grad_()
@@ -127,7 +128,7 @@ def _scaled_to(gradients: list[Tensor]) -> Tolerance:
 def _check(case: Case, sample: Sample) -> Verdict:
     call, _ = instantiate(sample)
     state = copy.deepcopy(call.state_dict())
-    capture, captures = _program.capture, []  # type: ignore[attr-defined]
+    captures: list[Capture] = []
 
     def capture_once(*args: Any, **kwargs: Any) -> Any:
         if not captures:

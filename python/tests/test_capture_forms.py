@@ -66,6 +66,7 @@ def test_results_that_are_masked_out():
     check(weight_gradient, (torch.randn(1, 2, 3), torch.randn(1, 3, 4), torch.randn(2, 3, 2)))
 
 
+@pytest.mark.filterwarnings("ignore:torch.chain_matmul is deprecated")
 def test_arguments_that_pytorch_hides_from_a_mode_count():
     def forward(x, y):
         product = torch.empty(3, 3)

@@ -22,15 +22,15 @@ from poptile._capture.tracer import Tracer
 class Context(FunctionCtx):
     """The `ctx` of forward and backward."""
 
-    to_save: Sequence[Tensor | None] = ()
-    dirty_tensors: Sequence[Tensor] = ()
-    non_differentiable: Sequence[Tensor] = ()
+    to_save: tuple[Tensor, ...] = ()
+    dirty_tensors: tuple[Tensor, ...] = ()
+    non_differentiable: tuple[Tensor, ...] = ()
     materialize_grads = True
     needs_input_grad: tuple[bool, ...] = ()
 
     @property
     def saved_tensors(self) -> tuple[Tensor | None, ...]:
-        return tuple(self.to_save)
+        return self.to_save
 
 
 def function(tracer: Tracer, cls: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -63,7 +63,9 @@ def library_definition(op: object) -> Any:
     if definition is None or definition._backward_fn is None:
         return None
     schema = definition._opoverload._schema
-    has_lists = any(utils.is_tensorlist_like_type(x.type) for x in schema.arguments + schema.returns)
+    has_lists = any(
+        utils.is_tensorlist_like_type(x.type) for x in schema.arguments + schema.returns
+    )
     return None if has_lists else definition
 
 
