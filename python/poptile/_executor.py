@@ -3,15 +3,14 @@
 import json
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import Any, NoReturn, Self
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from poptile import _hooks
+from poptile import _hooks, optim
 from poptile._arguments import Arguments, Parameters
 from poptile._device import Device
 from poptile._errors import Error, error_context
@@ -21,7 +20,8 @@ from poptile._logging import logger
 from poptile._options import Options, frozen
 from poptile._program import Program
 from poptile._progress import progress_bar
-from poptile._training_plan import TrainingPlan
+from poptile._random_state import checked_state
+from poptile._training_device import TrainingDevice
 from poptile.enums import ConnectionType
 from poptile.ops import isRunningOnIpu
 
@@ -62,6 +62,8 @@ class PoplarExecutor(InertExecutor):
             model = model.model
         if not isinstance(model, nn.Module):
             raise Error(f"the model must be a torch.nn.Module, but is a {type(model).__name__}")
+        if optimizer is not None and not training:
+            raise Error("an inference model takes no optimizer")
         if isinstance(options, Options):
             _ensure_options_suit(model, options, training)
         self._options = frozen(Options() if options is None else options)
@@ -71,10 +73,14 @@ class PoplarExecutor(InertExecutor):
         self._parameters_of_forward = Parameters(model.forward)
         self._lock = threading.RLock()
         if training and optimizer is None:
-            optimizer = torch.optim.SGD([{"params": list(model.parameters())}], lr=0.01)
-        self._plan = optimizer and TrainingPlan(self._module, optimizer, self._options)
+            optimizer = optim.SGD([{"params": list(model.parameters())}], lr=0.01)
         self._anchored: dict[str, Tensor] = {}
-        self._device = Device(self._module, self._options)
+        self._is_training = training
+        self._device = (
+            Device(self._module, self._options)
+            if optimizer is None
+            else TrainingDevice(self._module, self._options, optimizer)
+        )
         # The one that was used last comes first.
         self._programs: list[Program] = []
         self._compilation_time = timedelta()
@@ -115,7 +121,8 @@ class PoplarExecutor(InertExecutor):
 
     def train(self, mode: bool = True) -> Self:
         """Sets the mode of the user's module and of this wrapper's copy, for the next compile."""
-        if self._programs and mode != self._module.training:
+        # A training model's mode is checked in a call, so that it can be left for an evaluation.
+        if self._programs and mode != self._module.training and not self._is_training:
             raise Error("the mode is compiled in; call destroy() before changing it")
         self._user_module.train(mode)
         self._module.training = mode
@@ -135,9 +142,9 @@ class PoplarExecutor(InertExecutor):
         return bool(self._programs)
 
     def destroy(self) -> None:
-        """Frees the device, its state and the compiled programs. A later call compiles again."""
+        """Frees the device and the compiled programs. What was trained stays, on the host."""
         with self._lock:
-            self._device = Device(self._module, self._options)
+            self._device.destroy()
             self._programs = []
 
     def isAttachedToDevice(self) -> bool:
@@ -190,6 +197,27 @@ class PoplarExecutor(InertExecutor):
             self._device.upload(keep={name for name, _ in buffers if name not in state_dict})
             return keys
 
+    def setOptimizer(self, optimizer: Optimizer) -> None:
+        """Gives the device the optimizer's settings as they are now, as after a scheduler's step.
+
+        Changed numbers need no compile. Anything else compiles again in the next call.
+        """
+        if not isinstance(self._device, TrainingDevice):
+            raise Error("setOptimizer needs a training model")
+        with self._lock:
+            self._device.set_optimizer(optimizer)
+
+    @property
+    def rng_state(self) -> list[int]:
+        """The seed of the device's generator, and how many batches it has drawn for."""
+        with self._lock:
+            return self._device.random_state(self._compiled("rng_state")).tolist()
+
+    @rng_state.setter
+    def rng_state(self, state: Sequence[int]) -> None:
+        with self._lock:
+            self._device.set_random_state(checked_state(state))
+
     def getTensorNames(self) -> list[str]:
         """The long names that `Options.anchorTensor` takes."""
         return self._compiled("getTensorNames").executable.tensor_names
@@ -231,6 +259,11 @@ class PoplarExecutor(InertExecutor):
     def _program_for(self, arguments: Arguments) -> Program:
         for index, program in enumerate(self._programs):
             if program.fits(arguments):
+                self._ensure_mode(self._module.training, self._user_module.training)
+                if not program.adopt(self._device.plan()):
+                    replacement = self._compile(arguments)
+                    self._programs.remove(program)
+                    return replacement
                 if index:
                     self._programs.insert(0, self._programs.pop(index))
                 return program
@@ -246,6 +279,9 @@ class PoplarExecutor(InertExecutor):
     def _compile(self, arguments: Arguments) -> Program:
         options = self._options
         _hooks.pre_compile.call()
+        if self._is_training:
+            self._ensure_mode(self._user_module.training)
+            self._module.training = self._user_module.training
         if self._module.training != self._user_module.training:
             logger.warning(
                 "%s changed between training and evaluation after it was wrapped. Its layers "
@@ -257,7 +293,7 @@ class PoplarExecutor(InertExecutor):
             error_context(f"the compile of {self._name}"),
             progress_bar(f"Compiling {self._name}", options.show_compilation_progress_bar) as bar,
         ):
-            program = Program(self._module, arguments, options, self._plan, bar)
+            program = Program(self._module, arguments, options, self._device.plan(), bar)
             if options.connection_type is ConnectionType.Always:
                 self._device.attach(program, bar)
         self._programs.insert(0, program)
@@ -265,6 +301,15 @@ class PoplarExecutor(InertExecutor):
         logger.info("Compiled %s in %.3f s", self._name, self._compilation_time.total_seconds())
         _hooks.post_compile.call()
         return program
+
+    def _ensure_mode(self, *modes: bool) -> None:
+        """A training model goes on only if it was compiled in one of these modes."""
+        if self._is_training and any(p.is_in_training_mode not in modes for p in self._programs):
+            mode = "eval()" if modes[0] else "train()"
+            raise Error(
+                f"{self._name} was compiled in the mode {mode}, and each call updates its weights. "
+                f"Call {mode} again to go on; evaluate with poptile.inferenceModel"
+            )
 
     def _compiled(self, action: str) -> Program:
         if not self._programs:

@@ -1,6 +1,6 @@
 """Every name of PopTorch that Poptile has but does not act on.
 
-A name that could not change a simulated inference is `Ignored`: accepted, and logged once. One that
+A name that could not change a simulated run is `Ignored`: accepted, and logged once. One that
 could is `Refused`, except for the values that ask for nothing. To build a name, take it out of this
 file and move it in docs/poptorch-names.md, to which a test holds it.
 """
@@ -20,7 +20,6 @@ _Group = TypeVar("_Group", bound=OptionGroup)
 
 SIMULATED = "the chip is simulated"
 _ONE_CHIP = "a model runs on one chip"
-_TRAINING = "it concerns training"
 _NO_POPART = "Poptile does not use PopART"
 NO_CACHE = "executables are not cached, so each process compiles"
 
@@ -120,7 +119,9 @@ class InertOptions(OptionGroup):
     broadcastBuffers = Ignored("broadcast_buffers", True, _ONE_CHIP)
     enableExecutableCaching = Ignored("cache_path", None, NO_CACHE)
     enableStableNorm = Ignored("enable_stable_norm", False, "norms always use the stable formula")
-    relaxOptimizerAttributesChecks = Ignored("relax_optimizer_attributes_checks", False, _TRAINING)
+    relaxOptimizerAttributesChecks = Ignored(
+        "relax_optimizer_attributes_checks", False, "any setting of an optimizer may change"
+    )
     syncPattern = Ignored("sync_pattern", SyncPattern.Full, SIMULATED)
     useIpuId = Ignored("ipu_id", None, SIMULATED)
     useIpuModel = Ignored("use_model", False, SIMULATED)
@@ -137,11 +138,11 @@ class InertOptions(OptionGroup):
 class InertTrainingOptions(OptionGroup):
     """The part of `Options.Training` that is not acted on."""
 
-    setAutomaticLossScaling = Ignored("automatic_loss_scaling", False, _TRAINING)
+    setAutomaticLossScaling = Refused("automatic_loss_scaling", False)
     setMeanAccumulationAndReplicationReductionStrategy = Ignored(
         "mean_accumulation_and_replication_reduction_strategy",
         MeanReductionStrategy.Post,
-        _TRAINING,
+        "each gradient is always divided before it is added",
     )
 
 
@@ -156,8 +157,8 @@ class PrecisionOptions(OptionGroup):
 class TensorLocationOptions(OptionGroup):
     """`Options.TensorLocations`."""
 
-    setAccumulatorLocation = Ignored("location_accumulator", _ON_CHIP, _TRAINING)
-    setOptimizerLocation = Ignored("location_optimizer", _ON_CHIP, _TRAINING)
+    setAccumulatorLocation = Refused("location_accumulator", _ON_CHIP)
+    setOptimizerLocation = Refused("location_optimizer", _ON_CHIP)
     setActivationLocation = Refused("location_activation", _ON_CHIP)
     setWeightLocation = Refused("location_weight", _ON_CHIP)
     numIOTiles = Refused("num_io_tiles", 0)
@@ -229,8 +230,6 @@ class InertExecutor:
     getPerfCounters = refused("getPerfCounters")
     loadExecutable = refused("loadExecutable")
     save = refused("save")
-    setOptimizer = refused("setOptimizer")
-    rng_state = property(refused("rng_state"), refused("rng_state"))
 
 
 load = refused("load")

@@ -144,6 +144,10 @@ class Executable:
     @property
     def output_names(self) -> list[str]: ...
     @property
+    def weight_types(self) -> dict[str, tuple[str, list[int]]]:
+        """The dtype and shape of each."""
+
+    @property
     def updated_weights(self) -> list[str]:
         """Those of them that a call changes."""
 

@@ -125,7 +125,7 @@ class Options(InertOptions):
         return self._set(ipu_version=ipu_version, connection_type=ConnectionType.Never)
 
     def randomSeed(self, random_seed: int) -> Self:
-        """Seeds PyTorch."""
+        """Seeds the generator on the device, and PyTorch's."""
         seed = checked_integer("randomSeed", random_seed, -(2**63), 2**64 - 1)
         self._set(random_seed=seed)
         torch.manual_seed(seed)

@@ -4,7 +4,7 @@ import itertools
 import logging
 import os
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -17,8 +17,9 @@ from poptile._inert import NO_CACHE
 from poptile._logging import backend_logger, log_no_effect, logger
 from poptile._options import Options
 from poptile._progress import Progress
+from poptile._random_state import RANDOM_STATE
 from poptile._target import default_target_text
-from poptile._tensors import from_native, to_native
+from poptile._tensors import from_native, to_native, write
 from poptile._training_plan import TrainingPlan
 from poptile.enums import OutputMode
 
@@ -68,17 +69,21 @@ class Program:
             self._inputs,
             training=plan is not None,
         )
-        self._training = None
+        self.is_in_training_mode = module.training
+        self._plan, self._graph_weights = plan, frozenset(captured.weights)
+        self.training = None
+        """The optimizer's settings, for a session."""
         if plan is not None:
-            plan.warn_of_lacking(captured.weights)
-            self._training = plan.json(captured.weights)
+            _ensure_apart(module, plan)
+            plan.warn_of_lacking(self._graph_weights)
+            self.training = plan.json(self._graph_weights)
         self.executable = captured.graph.compile(
             target,
             iterations=options.device_iterations,
             output_mode=_OUTPUT_MODES.get(options.output_mode, "all" if plan is None else "final"),
             period=options.output_return_period,
             finest_split=options.finest_split,
-            training=self._training,
+            training=self.training,
             anchors=[
                 (name, _OUTPUT_MODES.get(mode), period)
                 for name, mode, period in options.anchored_tensors.values()
@@ -87,6 +92,7 @@ class Program:
         )
         names = (name for name in self.executable.weights if name in captured.weights)
         self.weights = {name: captured.weights[name] for name in names}
+        self.draws = RANDOM_STATE in self.executable.weights
         self._anchors = list(options.anchored_tensors)
         self.host_functions = captured.host_functions
         self.decomposed = captured.decomposed
@@ -102,6 +108,15 @@ class Program:
     def fits(self, arguments: Arguments) -> bool:
         """Whether this program computes the call."""
         return arguments.fits(self.signature) and not self._newly_strided(arguments)
+
+    def adopt(self, plan: TrainingPlan | None) -> bool:
+        """Takes the plan's settings, unless they need another program."""
+        if plan is not None and plan is not self._plan:
+            training = plan.json(self._graph_weights)
+            if self.training is None or not _native.has_same_form(self.training, training):
+                return False
+            self._plan, self.training = plan, training
+        return True
 
     def differences(self, arguments: Arguments) -> list[str]:
         """A line for each way in which the call does not fit."""
@@ -124,6 +139,9 @@ class Program:
         for position, array in changes:
             write(tensors[position], from_native(array))
         results = [from_native(array) for array in outputs]
+        for result in results:
+            # A subclass would be no plain tensor. The second attribute keeps both out of pickles.
+            vars(result).update(backward=_refuse_backward, __getstate__=dict)
         count = len(results) - len(self._anchors)
         anchored = dict(zip(self._anchors, results[count:], strict=True))
         return Results(self._rebuild(results[:count]), anchored)
@@ -137,10 +155,25 @@ class Program:
         ]
 
 
-def write(tensor: Tensor, value: Tensor) -> None:
-    """Overwrites a user's tensor, whether it needs gradients or was made in inference mode."""
-    with torch.inference_mode() if tensor.is_inference() else torch.no_grad():
-        tensor.copy_(value)
+def _refuse_backward(*args: object, **kwargs: object) -> NoReturn:
+    raise Error(
+        "backward() cannot be called explicitly on the outputs of a model on the device: "
+        "a training model does the backward pass and the update itself, in each call"
+    )
+
+
+def _ensure_apart(module: nn.Module, plan: TrainingPlan) -> None:
+    """PyTorch gives each `Parameter` a gradient and a step of its own, even if memory is shared."""
+    named = itertools.chain(module.named_parameters(), module.named_buffers())
+    dense = ((_addresses(x), name) for name, x in named if x.layout is torch.strided)
+    end, last = 0, ""
+    for addresses, name in sorted(dense, key=lambda pair: pair[0].start):
+        if 0 < addresses.start < end and plan.parameters.keys() & {last, name}:
+            raise Error(
+                f"`{last}` and `{name}` share memory, so they cannot be trained. To tie weights, "
+                "assign the same Parameter to both, rather than its `data`"
+            )
+        end, last = max((end, last), (addresses.stop, name))
 
 
 def _input_spec(name: str, tensor: Tensor, batches: int, requires_grad: bool) -> InputSpec:

@@ -66,6 +66,12 @@ def to_native(tensor: Tensor) -> tuple[str, Sequence[int], memoryview]:
     return name, tensor.shape, memoryview(elements).cast("B")
 
 
+def write(tensor: Tensor, value: Tensor) -> None:
+    """Overwrites a user's tensor, whether it needs gradients or was made in inference mode."""
+    with torch.inference_mode() if tensor.is_inference() else torch.no_grad():
+        tensor.copy_(value)
+
+
 def from_native(array: _native.Array) -> Tensor:
     """A tensor that owns the memory of `array`."""
     dtype, shape = DTYPES[array.dtype], array.shape

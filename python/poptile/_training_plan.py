@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from poptile import optim
 from poptile._errors import Error, not_built
 from poptile._logging import logger
 from poptile._options import Options
@@ -16,6 +17,7 @@ from poptile._tensors import dtype_name
 from poptile.enums import ReductionType
 
 _Settings = dict[str, Any]
+_OWN_STEP = optim._Extended.step
 
 
 class TrainingPlan:
@@ -23,6 +25,7 @@ class TrainingPlan:
 
     def __init__(self, module: nn.Module, optimizer: Optimizer, options: Options) -> None:
         self.kind, read = _reader(optimizer)
+        self.optimizer, self._param_groups = optimizer, optimizer.param_groups
         names = {id(parameter): name for name, parameter in module.named_parameters()}
         self.parameters: dict[str, Tensor] = {}
         """Those to train, by name."""
@@ -33,6 +36,9 @@ class TrainingPlan:
             for key in ("maximize", "differentiable"):
                 if group.get(key):
                     raise not_built(f"the optimizer's setting `{key}`")
+            for key in ("loss_scaling", "max_grad_norm"):
+                if key in group:
+                    raise Error(f"`{key}` belongs to a poptile.optim optimizer, not to a group")
             own = {names[id(p)]: p for p in group["params"] if id(p) in names and p.requires_grad}
             settings = read(group, optimizer)
             self._groups.append((list(own), settings))
@@ -47,7 +53,7 @@ class TrainingPlan:
         self._strangers = sum(
             id(p) not in names for group in optimizer.param_groups for p in group["params"]
         )
-        max_grad_norm = getattr(optimizer, "max_grad_norm", None)
+        is_clipped = getattr(optimizer, "max_grad_norm", None) not in (None, float("inf"))
         reduction = options.Training.accumulation_and_replication_reduction_type
         self._shared = {
             "optimizer": None,
@@ -56,8 +62,13 @@ class TrainingPlan:
             "sum_gradients": reduction is ReductionType.Sum,
             "accumulator_type": _dtype(optimizer, "accum_type"),
             "loss_scaling": _number(vars(optimizer), "loss_scaling", 1),
-            "max_grad_norm": max_grad_norm and _number(vars(optimizer), "max_grad_norm"),
+            "max_grad_norm": _number(vars(optimizer), "max_grad_norm") if is_clipped else None,
         }
+
+    @property
+    def is_reloaded(self) -> bool:
+        """Whether the optimizer has loaded a state dict since, which replaces its groups."""
+        return self.optimizer.param_groups is not self._param_groups
 
     def json(self, weights: Collection[str]) -> str:
         """The native module's `Training`, for a graph with these weights."""
@@ -106,6 +117,10 @@ def _rms_prop(group: Mapping[str, Any], optimizer: Optimizer) -> _Settings:
     }
 
 
+def _lamb(group: Mapping[str, Any], optimizer: Optimizer) -> _Settings:
+    return {**_moments(group, optimizer), "max_weight_norm": _number(group, "max_weight_norm")}
+
+
 def _moments(group: Mapping[str, Any], optimizer: Optimizer) -> _Settings:
     return {
         **_numbers(group, "lr", "eps", "weight_decay"),
@@ -122,6 +137,7 @@ _READERS: list[tuple[type[Optimizer], str, _Reader]] = [
     (torch.optim.AdamW, "Adam", _adam),
     (torch.optim.Adam, "Adam", _adam),
     (torch.optim.RMSprop, "RmsProp", _rms_prop),
+    (optim.LAMB, "Lamb", _lamb),
 ]
 
 
@@ -131,7 +147,7 @@ def _reader(optimizer: Optimizer) -> tuple[str, _Reader]:
         if not isinstance(optimizer, base):
             continue
         # PyTorch wraps the `step` of each class when it makes the first instance.
-        if inspect.unwrap(type(optimizer).step) is not inspect.unwrap(base.step):
+        if inspect.unwrap(type(optimizer).step) not in (inspect.unwrap(base.step), _OWN_STEP):
             raise Error(
                 f"{name} has a `step` of its own, which the device would not run; "
                 f"use {base.__name__} itself"
@@ -164,4 +180,7 @@ def _moment_types(optimizer: Optimizer) -> list[str]:
 
 
 def _dtype(optimizer: Optimizer, attribute: str) -> str:
-    return dtype_name(getattr(optimizer, attribute, torch.float32))
+    dtype = getattr(optimizer, attribute, torch.float32)
+    if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
+        raise Error(f"the optimizer's `{attribute}` must be a float dtype, but is {dtype!r}")
+    return dtype_name(dtype)

@@ -3,6 +3,7 @@
 The parameters of a use are pytest's fixtures.
 """
 
+import copy
 import io
 import logging
 import sys
@@ -14,6 +15,7 @@ import torch
 from poptile import Options
 from small_models import RunningTotal, module_of, on_device
 from torch.testing import assert_close
+from trained_models import Regression, batch, step_on_cpu
 
 USES = {}
 X = torch.arange(12.0).reshape(4, 3)
@@ -108,10 +110,46 @@ def offline():
         assert model.isCompiled() and not model.isAttachedToDevice()
 
 
-@uses("Options.randomSeed")
+@uses("Options.randomSeed PoplarExecutor.rng_state")
 def seed():
-    Options().randomSeed(17)
+    options = Options().randomSeed(17)
     assert torch.initial_seed() == 17
+    model = on_device(lambda x: x + 1, options)
+    model.compile(X)
+    assert model.rng_state == [17, 0]
+    model.rng_state = [3, 4]
+    assert model.rng_state == [3, 4]
+
+
+def trains_with(kind):
+    def use():
+        module, data = Regression(), batch()
+        expected = copy.deepcopy(module)
+        model = poptile.trainingModel(module)
+        model.setOptimizer(kind(module.parameters(), lr=0.1))
+        assert_close(model(*data), step_on_cpu(expected, kind(expected.parameters(), 0.1), data))
+        assert_close(module.state_dict(), expected.state_dict())
+
+    return use
+
+
+USES |= {f"optim.{n}": trains_with(getattr(poptile.optim, n)) for n in poptile.optim.__all__}
+uses("trainingModel PoplarExecutor.setOptimizer")(trains_with(torch.optim.SGD))
+
+
+@uses("Options.anchorTensor PoplarExecutor.getAnchoredTensor PoplarExecutor.getTensorNames")
+@uses("Options.Training.accumulationAndReplicationReductionType ReductionType")
+def anchors():
+    module, data = Regression(), batch()
+    (2 * module(*data)).backward()
+    expected = module.head.bias - 0.01 * module.head.bias.grad
+    options = Options().anchorTensor("new", "UpdatedVar___head.bias")
+    options.Training.gradientAccumulation(2)
+    options.Training.accumulationAndReplicationReductionType(poptile.ReductionType.Sum)
+    model = poptile.trainingModel(module, options)
+    model(*data)
+    assert "UpdatedVar___head.bias" in model.getTensorNames()
+    assert_close(model.getAnchoredTensor("new"), expected)
 
 
 @uses("Options.showCompilationProgressBar")

@@ -91,7 +91,7 @@ def test_a_file_of_options(tmp_path):
         "  outputMode(poptorch.OutputMode.EveryN, output_return_period=2)\n\n"
         "Training.gradientAccumulation(3)\n"
         "Precision.setPartialsType(torch.float)\n"
-        "TensorLocations.setOptimizerLocation(\n"
+        "_Popart.set('location',\n"
         "    poptorch.TensorLocationSettings().useOnChipStorage(False))\n"
         "_Popart.set('key', [1, -2])\n",
         encoding="utf-8",
@@ -99,7 +99,7 @@ def test_a_file_of_options(tmp_path):
     expected = Options().deviceIterations(4).modelName("net").outputMode(OutputMode.EveryN, 2)
     expected.Training.gradientAccumulation(3)
     off_chip = poptile.TensorLocationSettings().useOnChipStorage(False)
-    expected.TensorLocations.setOptimizerLocation(off_chip)
+    expected._Popart.set("location", off_chip)
     expected._Popart.set("key", [1, -2])
     assert Options().loadFromFile(path).toDict() == expected.toDict()
 

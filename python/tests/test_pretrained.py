@@ -3,6 +3,7 @@
 The larger ones run if `POPTILE_ALL_MODELS` is set.
 """
 
+import copy
 import os
 
 import poptile
@@ -11,6 +12,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from trained_models import step_on_cpu
 
 IMAGE = 1, 3, 224, 224
 DECODERS = {"distilgpt2": "distilbert/distilgpt2", "gpt2": "openai-community/gpt2"}
@@ -103,3 +105,39 @@ def test_a_model_matches_pytorch(name):
         torch.testing.assert_close(found[key], tensor, rtol=0, atol=1e-4 * largest)
         worst = max(worst, (found[key] - tensor).abs().max().item() / largest)
     print(f"{name}: within {worst:.1e} of the largest output")
+
+
+class FineTuned(nn.Module):
+    """A pretrained model with a loss: on its own classes, or on a new head over its pooled text."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+        is_text = isinstance(model, pretrained.Encoder)
+        self.head = nn.Linear(model.model.config.hidden_size, 4) if is_text else None
+
+    def forward(self, labels, *inputs):
+        output = self.model(*inputs)
+        return nn.functional.cross_entropy(self.head(output[1]) if self.head else output, labels)
+
+
+@pytest.mark.skipif(not os.environ.get("POPTILE_ALL_MODELS"), reason="it needs a release build")
+@pytest.mark.parametrize("name", ["resnet18", "minilm"])
+def test_fine_tuning_follows_pytorch(name):
+    model, inputs = pretrained.load(name)
+    if name in pretrained.IMAGE_MODELS:
+        module, data = FineTuned(model).train(), (torch.arange(4), torch.randn(4, *IMAGE[1:]))
+        kind, settings = torch.optim.SGD, {"lr": 1e-3, "momentum": 0.9}
+    else:
+        # In eval mode, dropout is off.
+        module, data = FineTuned(model).eval(), (torch.tensor([1]), *inputs)
+        kind, settings = torch.optim.AdamW, {"lr": 2e-5}
+    reference = copy.deepcopy(module)
+    optimizer = kind(reference.parameters(), **settings)
+    expected = torch.stack([step_on_cpu(reference, optimizer, data) for _ in range(5)])
+    assert expected[0] - expected[-1] > 0.02, "the loss falls too little to prove anything"
+    options = poptile.Options().target("mk2")
+    training = poptile.trainingModel(module, options, kind(module.parameters(), **settings))
+    found = torch.stack([training(*data) for _ in range(5)])
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-3)
+    print(f"{name}: five losses within {(found - expected).abs().max():.1e}")

@@ -92,6 +92,12 @@ impl Executable {
     }
 
     #[getter]
+    fn weight_types(&self) -> BTreeMap<&str, (String, Vec<usize>)> {
+        let ports = self.0.weights().iter();
+        ports.map(|p| (&*p.name, (p.ty.dtype.to_string(), p.ty.shape.to_vec()))).collect()
+    }
+
+    #[getter]
     fn output_names(&self) -> Vec<&str> {
         self.0.outputs().iter().map(|port| &*port.name).collect()
     }
