@@ -31,6 +31,7 @@ pub struct AtenOp {
 impl AtenOp {
     /// The first overload of `name` that the arguments fit.
     pub(crate) fn resolve(name: &str, arguments: &[Argument]) -> Result<AtenOp> {
+        ops::refuse_packed(name, arguments)?;
         let (overloads, is_in_place) = ops::find(name)?;
         let bound = overloads.iter().find_map(|o| Some((o, o.schema.bind(arguments)?)));
         let (overload, values) = bound.ok_or_else(|| {

@@ -244,6 +244,8 @@ fn wrong_calls_are_errors() {
         ("aten.hsplit(%n, 2)", "no 2 equal sections"),
         ("aten.reflection_pad1d(%n, [3, 0])", "cannot reflect 3 elements"),
         ("aten._pad_circular(%n, [0, 4])", "wraps more than once"),
+        ("aten._pack_padded_sequence(%n, %n, false)", "packed sequences"),
+        ("aten.gru(%n, %n, %n, [%n, %n], false, 1, 0.0, false, false)", "packed sequences"),
         ("aten.one_hot(%n)", "give `num_classes`"),
         ("aten.resize(%n, [7])", "only an empty tensor"),
         ("aten.relu(%n, inplace=true)", "no overload that takes (Tensor, inplace=True)"),

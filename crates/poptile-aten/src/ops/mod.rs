@@ -36,6 +36,7 @@ use crate::strides::Geometry;
 
 pub(crate) use self::aliasing::Aliasing;
 pub(crate) use self::device::{EFFECTS, HOST_CALL};
+pub(crate) use self::linear::refuse_packed;
 pub(crate) use self::promotion::can_cast;
 pub(crate) use self::sketch::Sketch;
 

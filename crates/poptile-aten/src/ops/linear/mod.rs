@@ -6,6 +6,7 @@ mod product;
 mod recurrent;
 mod transformer;
 
+pub(crate) use self::recurrent::refuse_packed;
 use super::Family;
 
 pub(super) const FAMILIES: &[Family] = &[

@@ -1,6 +1,6 @@
 //! Recurrent layers and their cells.
 
-use poptile_graph::{Range, Result, TensorType, ValueId, ensure};
+use poptile_graph::{Argument, Attribute, Range, Result, TensorType, ValueId, ensure, unsupported};
 use poptile_ir::composite::Recurrent;
 use poptile_ir::{Builder, CoreOp};
 
@@ -42,6 +42,25 @@ pub(crate) const OPS: &[Entry] = &[
     op(cell!("gru_cell", "Tensor"), |b, a| Ok(step(b, a, Kind::Gru)?[0])).with(AnyLayout),
     many(cell!("lstm_cell", "Tensor[]"), |b, a| step(b, a, Kind::Lstm)).with(AnyLayout),
 ];
+
+/// Refuses a call that packs sequences, unpacks them or runs a layer on them.
+pub(crate) fn refuse_packed(name: &str, arguments: &[Argument]) -> Result<()> {
+    let is_packed = match name {
+        "aten._pack_padded_sequence" | "aten._pad_packed_sequence" => true,
+        // The batch sizes come second, which makes the list of weights the fourth.
+        "aten.rnn_tanh" | "aten.rnn_relu" | "aten.gru" | "aten.lstm" => {
+            arguments.get(3).is_some_and(|fourth| matches!(fourth.value, Attribute::List(_)))
+        }
+        _ => false,
+    };
+    if is_packed {
+        return Err(unsupported!(
+            "packed sequences are not supported, since their shapes depend on the lengths; run the \
+             padded batch and mask or gather its outputs"
+        ));
+    }
+    Ok(())
+}
 
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {

@@ -2,7 +2,7 @@
 
 mod norm;
 
-use poptile_graph::{DType, Result, Scalar, TensorType, ValueId, broadcast_shapes, ensure};
+use poptile_graph::{DType, Range, Result, Scalar, ValueId, broadcast_shapes, ensure};
 
 use super::{Annotation, Indexing, Product, Reduction};
 use crate::BinaryOp::{Add, Div, LessOrEqual, Max, Mul, NotEqual, Sub};
@@ -159,7 +159,9 @@ fn condensed(b: &mut Builder, x: &[ValueId], order: Scalar) -> Result<ValueId> {
     ensure!(b.ty(x[0]).rank() == 2, "{} is not a matrix", b.ty(x[0]));
     let n = b.size(x[0], 0)?;
     if n < 2 {
-        return b.full(0, &TensorType::new(b.dtype(x[0]), [0]));
+        // An empty part of `x`, so that its gradient is zeros rather than missing.
+        let none = b.slice(x[0], 0, Range::dense(0, 0))?;
+        return b.reshape(none, &[0]);
     }
     let table = b.op(Distance::CrossDistance { order }, &[x[0], x[0]])?;
     let table = b.reshape(table, &[n * n])?;

@@ -3,7 +3,7 @@
 //! Each repeats the first steps of its expansion, with which they merge. The centred input is then
 //! the only large tensor that lives from the forward pass to the backward one.
 
-use poptile_graph::{Result, Scalar, ValueId};
+use poptile_graph::{Result, Scalar, ValueId, unsupported};
 
 use super::{
     Normalization, axes_from, axes_of_channel, centre, in_groups, inverse_deviation, mean,
@@ -42,6 +42,11 @@ pub(super) fn standardization(b: &mut Builder, x: &[ValueId], axes: Vec<usize>) 
     let means = [mean(b, x[0], &axes)?, mean(b, products, &axes)?];
     let residual = residual(b, [x[0], x[1], x[2]], means)?;
     b.mul(residual, x[2])
+}
+
+/// PyTorch's takes the statistics for functions of the input, which the operands do not show.
+pub(super) fn second(_: &mut Builder, _: &Backward, _axes: Vec<usize>) -> Result<ValueId> {
+    Err(unsupported!("the gradient of a normalization layer cannot be differentiated again"))
 }
 
 /// The gradient of the input, and the terms of that of the scale, which broadcasts to `x`.

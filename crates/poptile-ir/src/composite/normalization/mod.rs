@@ -39,7 +39,8 @@ composites! {
         Float => group, gradients::group;
     /// `(dz, centred, factor)`: the gradient of standardizing over `axes`, which gave
     /// `z = centred · factor`. It is `factor · (dz - mean(dz) - z · mean(dz · z))`.
-    StandardizationGradient { axes: Vec<usize> }, 3..=3, Float => gradients::standardization;
+    StandardizationGradient { axes: Vec<usize> }, 3..=3,
+        Float => gradients::standardization, gradients::second;
     /// The mean and the biased variance over `axes`, which stay with size 1, in the accumulator
     /// type. It expands as the layers do, so beside one of them it costs nothing.
     Moments { axes: Vec<usize> }, 1..=1, Own => moments;
