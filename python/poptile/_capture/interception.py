@@ -17,6 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch.nn.utils.rnn import PackedSequence
 from torch.overrides import TorchFunctionMode
 
 from poptile._capture import control_flow, custom_gradients, scalar_indices, torch_settings
@@ -38,6 +39,7 @@ _MEMORY_ACCESSES = {Tensor.data_ptr, Tensor.__dlpack__, Tensor.apply_, Tensor.ma
 _CONSTRUCTORS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new}
 _INDEXINGS = {Tensor.__getitem__, Tensor.__setitem__}
 _DIFFERENTIATIONS = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
+_PACKINGS = {torch._pack_padded_sequence, torch._pad_packed_sequence}
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 _CHUNKED_LOSS = getattr(F, "linear_cross_entropy", None)
@@ -109,8 +111,13 @@ class _Functions(TorchFunctionMode):
         if is_op and (definition := custom_gradients.library_definition(func)) is not None:
             with self, _answering_autograd(tracer):
                 return custom_gradients.library_op(tracer, definition, args, kwargs)
-        if func is Tensor.__bool__ and _asks_for_a_hint(sys._getframe(1)):
+        if func is Tensor.__bool__ and _asks_for_a_hint(_caller()):
             return False
+        if func in _PACKINGS or (func is Tensor.__getitem__ and _runs_packed(_caller())):
+            raise tracer.refuse(
+                "packed sequences are not supported, since their shapes depend on the lengths; "
+                "run the padded batch and mask or gather its outputs"
+            )
         if func in _CHECKS:
             with self._ops.checking(_CHECKS[func]):
                 return func(*args, **kwargs)
@@ -178,13 +185,25 @@ class _Functions(TorchFunctionMode):
             raise self._tracer.refuse("assigning to `.data` is not supported; use `.data.copy_`")
 
 
+def _caller() -> FrameType:
+    """The frame whose call the modes are handling."""
+    frame = sys._getframe(1)
+    while frame.f_code.co_name == "__torch_function__" and frame.f_back is not None:
+        frame = frame.f_back
+    return frame
+
+
+def _runs_packed(frame: FrameType) -> bool:
+    """Whether it is a recurrent layer's, with a packed sequence."""
+    is_recurrent = frame.f_globals.get("__name__") == "torch.nn.modules.rnn"
+    return is_recurrent and isinstance(frame.f_locals.get("orig_input"), PackedSequence)
+
+
 def _asks_for_a_hint(frame: FrameType) -> bool:
     """Whether `nn.Transformer` is asking if its mask is causal.
 
     On a no it applies the mask as given, which is right for every mask.
     """
-    if frame.f_code.co_name == "__torch_function__" and frame.f_back is not None:
-        frame = frame.f_back
     name = frame.f_globals.get("__name__"), frame.f_code.co_name
     return name == ("torch.nn.modules.transformer", "_detect_is_causal_mask")
 

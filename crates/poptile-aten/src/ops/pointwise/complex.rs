@@ -62,7 +62,7 @@ const ADMITTED: &[&str] = &[
     // Copies and factories
     "_to_copy clone contiguous copy detach empty empty_like fill full full_like lift_fresh_copy \
      new_empty new_full new_ones new_zeros ones ones_like scalar_tensor to type_as zero zeros \
-     zeros_like poptile.replace_value",
+     zeros_like constant poptile.replace_value",
     // Views
     "_unsafe_view alias broadcast_tensors broadcast_to chunk diagonal expand expand_as flatten \
      movedim mT narrow numpy_T permute reshape reshape_as select slice split split_with_sizes \
