@@ -1,7 +1,7 @@
 """The suite `modules`: `module_db` in f32.
 
-The variants `train` and `grad-train` have the modules that differ in training mode, on the samples
-that draw nothing.
+The variants `train` and `grad-train` have the modules that differ in training mode. The second has
+only the samples that draw nothing.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-from suites import gradients, inference
+from suites import gradients, random_draws
 from suites.case import Case, Key, Sample
 
 
@@ -25,7 +25,7 @@ def cases() -> Iterator[Case]:
             if not training or info.train_and_eval_differ:
                 name, samples = info.name.removeprefix("nn."), partial(_samples, info, training)
                 key = Key("modules", "train" if training else "f32", name)
-                yield Case(key, partial(samples, False), inference.check, may_use_f64=True)
+                yield Case(key, partial(samples, False), random_draws.check, may_use_f64=True)
                 variant = "grad-train" if training else gradients.VARIANT
                 yield gradients.case("modules", name, partial(samples, True), variant)
 
@@ -42,5 +42,5 @@ def _samples(info: Any, training: bool, requires_grad: bool) -> Iterator[Sample]
             module(*called.args, **called.kwargs)
         fixed = [x.batch_sizes for x in called.args if isinstance(x, PackedSequence)]
         sample = Sample(module, called.args, called.kwargs, fixed)
-        if not (training and gradients.draws(sample)):
+        if not (training and requires_grad and gradients.draws(sample)):
             yield sample

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from suites import gradients, inference
+from suites import gradients, random_draws
 from suites.case import Case, Key, Sample, Tolerance, seed
 
 # Its sums have 175,616 terms.
@@ -28,7 +28,7 @@ def cases() -> Iterator[Case]:
             filter(None, [test["module_name"], test.get("desc")])
         )
         key = Key("nn", "f32", name)
-        yield Case(key, partial(_samples, test), inference.check, _TOLERANCES.get(name))
+        yield Case(key, partial(_samples, test), random_draws.check, _TOLERANCES.get(name))
         yield gradients.case("nn", name, partial(_samples, test, requires_grad=True))
 
 

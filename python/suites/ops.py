@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from suites import gradients, inference, unspecified
+from suites import gradients, random_draws, unspecified
 from suites.case import Case, Key, Sample, Tolerance
 
 DTYPES = {"f32": torch.float32, "i64": torch.int64, "bool": torch.bool}
@@ -25,7 +25,7 @@ def cases() -> Iterator[Case]:
                 yield Case(
                     Key("ops", variant, op.full_name),
                     partial(_samples, op, dtype),
-                    inference.check,
+                    random_draws.check,
                     may_use_f64=True,
                     declared_tolerance=_declared_tolerance(op),
                 )

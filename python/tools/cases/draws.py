@@ -64,8 +64,8 @@ def discrete_draws(x: Tensor) -> object:
     ]
 
 
-# PyTorch cannot decompose a graph with the argument `from`, which is a keyword of Python.
-@CASES.add(lambda: (normal(8, 9),), UNDECOMPOSED)
+# PyTorch cannot export the overload `from`, which is a keyword of Python.
+@CASES.add(lambda: (normal(8, 9),), ("model.pt",))
 def random_in_place(x: Tensor) -> object:
     return [
         described(x.to(torch.int16).random_(), 0, 2**15 - 0.5),
