@@ -1,8 +1,8 @@
 //! Activation functions.
 
 use poptile_graph::{DType, Range, Result, Scalar, ValueId, ensure, invalid};
-use poptile_ir::composite::Activation;
 use poptile_ir::Builder;
+use poptile_ir::composite::Activation;
 
 use super::arithmetic::check_bound;
 use crate::ops::promotion::{Operand, check_range, widened};

@@ -5,8 +5,8 @@ mod discrete;
 pub(super) mod dropout;
 
 use poptile_graph::{DType, Result, TensorType, ValueId, unsupported};
-use poptile_ir::{Builder, UnaryOp};
 use poptile_ir::composite::Random;
+use poptile_ir::{Builder, UnaryOp};
 
 use super::shape::factory::dtype;
 use super::{Args, Family};

@@ -35,12 +35,7 @@ pub(super) fn more_bits(b: &mut Builder, bits: ValueId) -> Result<ValueId> {
 
 /// The lowest `count` bits, of at most 63, as a float below 1. It may round to 1 if `dtype` has
 /// fewer digits.
-fn fraction(
-    b: &mut Builder,
-    bits: ValueId,
-    count: u32,
-    dtype: DType,
-) -> Result<ValueId> {
+fn fraction(b: &mut Builder, bits: ValueId, count: u32, dtype: DType) -> Result<ValueId> {
     let whole = b.with(And, bits, i64::MAX >> (63 - count))?;
     let whole = b.cast(whole, dtype)?;
     b.with(Mul, whole, 0.5f64.powi(count as i32))

@@ -1,11 +1,12 @@
 //! Draws of floats.
 
-use std::f64::consts::TAU;
+use std::f64::consts::PI;
 
 use poptile_graph::{DType, Result, Scalar, TensorType, ValueId, ensure};
 
 use super::bits::{above_zero, below_one, more_bits, random_bits};
 use crate::BinaryOp::{Add, And, Equal, GreaterOrEqual, Max, Mul};
+use crate::composite::special::polynomial;
 use crate::{Builder, UnaryOp};
 
 /// The least positive `f16`.
@@ -46,7 +47,8 @@ pub(super) fn uniform(
     b.masked(drawn, is_at_end, low)
 }
 
-/// Box and Muller's `√(-2 log u) · cos(2π v)`. In `f32`, 40 bits of `u` reach 7.4 deviations.
+/// Box and Muller's `√(-2 log u) · sin θ`, with `θ` uniform in `±π/2`. In `f32`, the 40 bits of `u`
+/// reach 7.4 deviations.
 pub(super) fn normal(
     b: &mut Builder,
     x: &[ValueId],
@@ -60,11 +62,20 @@ pub(super) fn normal(
     let (u, v) = (above_zero(b, bits, count, wide)?, below_one(b, others, wide)?);
     let log = b.unary(UnaryOp::Log, u)?;
     let square = b.with(Mul, log, -2)?;
-    let angle = b.with(Mul, v, TAU)?;
-    let (radius, cosine) = (b.unary(UnaryOp::Sqrt, square)?, b.unary(UnaryOp::Cos, angle)?);
-    let z = b.mul(radius, cosine)?;
+    let angle = stretched(b, v, -PI / 2.0, PI)?;
+    let (radius, sine) = (b.unary(UnaryOp::Sqrt, square)?, small_sine(b, angle)?);
+    let z = b.mul(radius, sine)?;
     let drawn = stretched(b, z, mean.to_f64(), scale.to_f64())?;
     b.cast(drawn, ty.dtype)
+}
+
+/// The sine within `±π/2` by Taylor's series, at a hundredth of the cycles of the general one.
+fn small_sine(b: &mut Builder, angle: ValueId) -> Result<ValueId> {
+    let last = if b.dtype(angle) == DType::F64 { 10 } else { 5 };
+    let term = |k: i32| (-1f64).powi(k) / (1..=2 * k + 1).map(f64::from).product::<f64>();
+    let square = b.mul(angle, angle)?;
+    let sum = polynomial(b, square, &(0..=last).map(term).collect::<Vec<_>>())?;
+    b.mul(sum, angle)
 }
 
 /// One bit chooses between `-log u` and `-log(1 - u)` for `u` up to ½, so both tails are fine.

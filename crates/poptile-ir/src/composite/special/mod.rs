@@ -82,7 +82,7 @@ fn by_precision<T>(b: &Builder, x: ValueId, single: T, double: T) -> T {
 }
 
 /// The polynomial in `x` with these coefficients, the constant first.
-fn polynomial(b: &mut Builder, x: ValueId, coefficients: &[f64]) -> Result<ValueId> {
+pub(super) fn polynomial(b: &mut Builder, x: ValueId, coefficients: &[f64]) -> Result<ValueId> {
     let (&highest, rest) = coefficients.split_last().unwrap_or((&0.0, &[]));
     let highest = b.scalar(highest, b.dtype(x))?;
     rest.iter().rev().try_fold(highest, |sum, &coefficient| {
