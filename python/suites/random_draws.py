@@ -8,7 +8,6 @@ test's bound holds for every op.
 
 from __future__ import annotations
 
-import copy
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -19,6 +18,7 @@ import poptile
 import torch
 from torch import Tensor
 from torch.testing._comparison import default_tolerances
+from torch.utils import _pytree as pytree
 
 from suites import gradients, inference
 from suites.call import Call, Observed, as_reference, instantiate
@@ -62,8 +62,9 @@ def check(case: Case, sample: Sample) -> Verdict:
 def _runs(
     call: Call, inputs: list[Tensor], run: Callable[[list[Tensor]], object], count: int
 ) -> list[Observed]:
-    copies = (copy.deepcopy(inputs) for _ in range(count))
-    return [copy.deepcopy(call.observed(run(given), given)) for given in copies]
+    copies = ([x.clone() for x in inputs] for _ in range(count))
+    runs = (call.observed(run(given), given) for given in copies)
+    return [pytree.tree_map_only(Tensor, Tensor.clone, each) for each in runs]
 
 
 class _DistributionJudge(Judge):

@@ -7,7 +7,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 from capturing import refusal
-from drawing import assert_follows, assert_frequencies, assert_mean, assert_moments, drawn, on_device, seeded
+from drawing import (
+    assert_follows,
+    assert_frequencies,
+    assert_mean,
+    assert_moments,
+    drawn,
+    on_device,
+    seeded,
+)
 from torch import distributions as D
 
 SHAPE = (200, 500)

@@ -99,7 +99,13 @@ def save_all(folder: Path) -> None:
     torch.save(linear, path("legacy.pt", "torch.save", how), _use_new_zipfile_serialization=False)
 
     with torch.no_grad():
-        names = ("3 ops", "aten.special_airy_ai", "aten.special_bessel_j0", "aten.special_bessel_y0", ".py:")
+        names = (
+            "3 ops",
+            "aten.special_airy_ai",
+            "aten.special_bessel_j0",
+            "aten.special_bessel_y0",
+            ".py:",
+        )
         save("several_unsupported", several_unsupported, FORMS, *names)
         save("mask", lambda x: x[x > 0], UNDECOMPOSED, "depends on data")
         save("value", lambda x: x[(x.sum() > 0).long()], traced, "read into a Python number")

@@ -73,7 +73,7 @@ impl Case {
         for (port, input) in executable.inputs().iter().zip(&self.inputs) {
             results.push(outputs.updated_input(&port.name).unwrap_or(input).clone());
         }
-        for port in executable.weights() {
+        for port in self.model.weights() {
             results.push(session.weight(&port.name)?);
         }
         Ok(results)
