@@ -29,7 +29,7 @@ use crate::record::record;
 /// - Tensors that `forward` closes over and that are not in `store`, views of variables among them,
 ///   are captured by value. They must not need gradients, and must not be written to.
 /// - There are no source lines. An op's scope is the path of the variable that it reads, if any.
-/// - `tch::no_grad` within `forward` leaves no mark; use `detach`.
+/// - `tch::no_grad` within `forward` leaves no mark, so gradients pass it; use `detach`.
 ///
 /// ```
 /// use tch::nn::{self, Module};
@@ -83,13 +83,14 @@ pub fn trace_module(module: &impl ModuleT, store: &VarStore, input: &Tensor) -> 
     trace(|inputs| vec![module.forward_t(&inputs[0], false)], store, std::slice::from_ref(input))
 }
 
-/// The variables in the order of their names, as Poptile and as libtorch hold them.
+/// The variables in the order of their names, as Poptile and as libtorch hold them. One that is
+/// frozen counts as a buffer, so training leaves it alone.
 fn variables_of(store: &VarStore) -> Result<(Vec<Variable>, Vec<Tensor>)> {
     let trainable: HashSet<_> = store.trainable_variables().iter().map(Tensor::data_ptr).collect();
     let mut named: Vec<_> = store.variables().into_iter().collect();
     named.sort_by(|(one, _), (other, _)| one.cmp(other));
     let describe = |(name, tensor): (String, Tensor)| {
-        let is_parameter = trainable.contains(&tensor.data_ptr());
+        let is_parameter = trainable.contains(&tensor.data_ptr()) && tensor.requires_grad();
         let kind = if is_parameter { InputKind::Parameter } else { InputKind::Buffer };
         let value = from_tch(&tensor).map_err(|error| error.context(&name))?;
         Ok((Variable { name, kind, value, is_contiguous: tensor.is_contiguous() }, tensor))

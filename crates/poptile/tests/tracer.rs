@@ -1,8 +1,8 @@
-//! A model traced through `tch` runs on the tiles.
+//! A model traced through `tch` runs and trains on the tiles.
 
 use poptile::trace::{from_tch, to_tch};
-use poptile::{Model, Options};
-use tch::nn::{ModuleT, VarStore};
+use poptile::{Adam, Model, Options, Sgd, Training};
+use tch::nn::{self, ModuleT, OptimizerConfig, VarStore};
 use tch::{Device, Kind, Tensor};
 
 #[test]
@@ -27,4 +27,62 @@ fn resnet18_from_tch_fits_one_mk2_and_matches() {
     let report = session.report();
     let large: Vec<_> = report.ops.iter().filter(|op| op.macs >= 10_000_000).collect();
     assert!(large.len() == 17 && large.iter().all(|op| op.tiles >= 1000), "{large:#?}");
+}
+
+/// Five steps on the tiles give the losses, weights and statistics that `tch` gives.
+fn follows(config: impl OptimizerConfig, rate: f64, training: Training) {
+    let store = VarStore::new(Device::Cpu);
+    let root = store.root();
+    // Before a batch norm, a bias's gradient is all rounding error, which Adam would follow.
+    let unbiased = nn::ConvConfig { bias: false, ..Default::default() };
+    let net = nn::seq_t()
+        .add(nn::conv2d(&root / "conv", 2, 4, 3, unbiased))
+        .add(nn::batch_norm2d(&root / "norm", 4, Default::default()))
+        .add_fn(|x| x.tanh().flatten(1, -1))
+        .add(nn::linear(&root / "fc", 4 * 4 * 4, 3, Default::default()));
+    let _frozen = store.variables()["fc.bias"].set_requires_grad(false);
+    let loss =
+        |batch: &[Tensor]| net.forward_t(&batch[0], true).cross_entropy_for_logits(&batch[1]);
+    let batch = || {
+        let images = Tensor::randn([8, 2, 6, 6], (Kind::Float, Device::Cpu));
+        [images, Tensor::randint(3, [8], (Kind::Int64, Device::Cpu))]
+    };
+    let model = Model::trace(|batch| vec![loss(batch)], &store, &batch()).unwrap();
+    let mut session = model.compile(&Options::new().training(training)).unwrap().session().unwrap();
+
+    let mut optimizer = config.build(&store, rate).unwrap();
+    for _ in 0..5 {
+        let batch = batch();
+        let [images, labels] = batch.each_ref().map(|tensor| from_tch(tensor).unwrap());
+        let ours = session.run(&[images.view(), labels.view()]).unwrap()[0].to_f64_vec()[0];
+        let theirs = loss(&batch);
+        optimizer.backward_step(&theirs);
+        assert!((ours - theirs.double_value(&[])).abs() < 1e-4, "{ours} is not {theirs}");
+    }
+    for (name, theirs) in store.variables() {
+        let ours = to_tch(&session.weight(&name).unwrap()).unwrap();
+        assert!(ours.allclose(&theirs, 1e-4, 1e-5, false), "{name}: {ours} is not {theirs}");
+    }
+}
+
+#[test]
+fn training_follows_the_optimizers_of_tch() {
+    let sgd = nn::Sgd { momentum: 0.9, wd: 0.01, ..Default::default() };
+    follows(sgd, 0.05, Training::new(Sgd::new(0.05).momentum(0.9).weight_decay(0.01)));
+    follows(nn::Adam::default(), 0.001, Training::new(Adam::new(0.001)));
+}
+
+#[test]
+fn a_traced_dropout_draws_anew_in_each_call() {
+    let ones = [Tensor::ones([10_000], (Kind::Float, Device::Cpu))];
+    let store = VarStore::new(Device::Cpu);
+    let model = Model::trace(|x| vec![x[0].dropout(0.5, true)], &store, &ones).unwrap();
+    let mut session = model.compile(&Options::new()).unwrap().session().unwrap();
+    let input = from_tch(&ones[0]).unwrap();
+    let calls = [(); 2].map(|()| session.run(&[input.view()]).unwrap()[0].to_f64_vec());
+    assert_ne!(calls[0], calls[1]);
+    for call in calls {
+        assert!(call.iter().all(|&value| value == 0.0 || value == 2.0));
+        assert!((call.iter().sum::<f64>() - 10_000.0).abs() < 500.0);
+    }
 }
