@@ -16,6 +16,9 @@ composites! {
     /// `(value, sources...)`: `value`, for which no gradient with respect to `sources` is defined.
     /// To ask for one is an error, where it would otherwise be zero without a word.
     Underived, 1..=usize::MAX, Own => identity, refuse;
+    /// `(value, source)`: `value`, which does not vary with `source`. That gets a gradient of zeros
+    /// rather than none, so a weight behind it still decays.
+    Regardless, 2..=2, Own => identity, zeros_for_source;
 }
 
 fn identity(_: &mut Builder, x: &[ValueId]) -> Result<ValueId> {
@@ -33,4 +36,8 @@ fn straight_through(_: &mut Builder, g: &Backward) -> Result<[Option<ValueId>; 2
 
 fn refuse(_: &mut Builder, _: &Backward) -> Result<ValueId> {
     Err(unsupported!("the op has no gradient; detach what goes into it or comes out"))
+}
+
+fn zeros_for_source(b: &mut Builder, g: &Backward) -> Result<[ValueId; 2]> {
+    Ok([g.gradient(), b.zeros_like(g.operands[1])?])
 }

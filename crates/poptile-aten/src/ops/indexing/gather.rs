@@ -7,6 +7,7 @@ use poptile_ir::composite::Indexing;
 use super::positions::{along, at_least_vector, flattened, indices, wrapped};
 use crate::ops::Aliasing::RowMajor;
 use crate::ops::arguments::wrap_axis;
+use crate::ops::pointwise::marks::regardless;
 use crate::ops::{Args, Entry, op};
 
 pub(super) const OPS: &[Entry] = &[
@@ -21,7 +22,8 @@ pub(super) const OPS: &[Entry] = &[
         // An empty index may have any shape and dtype.
         if given.elements() == 0 {
             let nothing = b.scalar(0, b.dtype(x))?;
-            return b.broadcast(nothing, &given.shape);
+            let nothing = b.broadcast(nothing, &given.shape)?;
+            return regardless(b, nothing, x);
         }
         let index = at_least_vector(b, indices(b, a, "index")?)?;
         let picked = b.op(Indexing::GatherElements { axis }, &[x, index])?;

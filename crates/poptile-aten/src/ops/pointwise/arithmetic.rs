@@ -2,10 +2,11 @@
 
 use poptile_graph::{DType, Result, Scalar, ValueId, ensure, invalid};
 use poptile_ir::BinaryOp::{self, Add, Div, Equal, Gcd, Max, Min, Mul, Pow, Rem, Sub};
+use poptile_ir::composite::Activation;
 use poptile_ir::composite::Special::{self, ExtremeNumber};
-use poptile_ir::composite::{Activation, Annotation};
 use poptile_ir::{Builder, UnaryOp};
 
+use super::marks::underived;
 use crate::ops::promotion::{
     Operand, check_range, floating, one_step, result_type, unify, widened,
 };
@@ -76,15 +77,6 @@ pub(crate) const OPS: &[Entry] = &[
 pub(crate) fn exact(b: &mut Builder, a: &Args, op: BinaryOp) -> Result<ValueId> {
     let [x, y] = unify(b, a.pair()?)?;
     b.binary(op, x, y)
-}
-
-/// `value`, from an op that PyTorch refuses to differentiate. `sources` are those of its operands that
-/// reach it only through comparisons.
-pub(crate) fn underived(b: &mut Builder, value: ValueId, sources: &[ValueId]) -> Result<ValueId> {
-    if !b.dtype(value).is_float() {
-        return Ok(value);
-    }
-    b.op(Annotation::Underived, &[&[value], sources].concat())
 }
 
 fn multiply(b: &mut Builder, a: &Args) -> Result<ValueId> {
@@ -161,8 +153,9 @@ pub(crate) fn power(b: &mut Builder, base: Operand, exponent: Operand) -> Result
     let exponent = number.to_f64();
     ensure!(dtype.part().is_float() || exponent >= 0.0, "an integer has no negative powers");
     widened(b, [base], dtype, |b, [x]| {
-        if exponent == -2.0 && dtype.is_float() {
-            return b.op(Special::InverseSquare, &[x]);
+        let root = exponent == -0.5 && dtype != DType::F16;
+        if dtype.is_float() && (root || exponent == -2.0) {
+            return b.op(Special::InversePower { root }, &[x]);
         }
         let positive = match exponent.abs() {
             0.5 if dtype != DType::F16 => b.unary(UnaryOp::Sqrt, x)?,

@@ -7,7 +7,8 @@ use poptile_ir::BinaryOp::{
 };
 use poptile_ir::{Builder, UnaryOp};
 
-use super::arithmetic::{exact, underived};
+use super::arithmetic::exact;
+use super::marks::underived;
 use super::math::as_float;
 use crate::ops::promotion::{Operand, floating, one_step, result_type};
 use crate::ops::{Aliasing, Args, Entry, op};

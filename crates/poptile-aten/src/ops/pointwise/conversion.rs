@@ -4,6 +4,7 @@ use poptile_graph::{DType, Result, ValueId, ensure};
 use poptile_ir::Builder;
 
 use super::complex::real_part;
+use super::marks::regardless;
 use crate::ops::Aliasing::Convert;
 use crate::ops::promotion::Operand;
 use crate::ops::{Args, Entry, op};
@@ -50,9 +51,13 @@ pub(crate) const OPS: &[Entry] = &[
         let ty = b.ty(a.this()?).clone();
         let value = a.operand("value")?.to_exactly(b, ty.dtype)?;
         ensure!(b.ty(value).rank() == 0, "the value is {}, but must be a scalar", b.ty(value));
-        b.broadcast(value, &ty.shape)
+        let filled = b.broadcast(value, &ty.shape)?;
+        regardless(b, filled, a.this()?)
     }),
-    op("zero(Tensor self)", |b, a| b.full(0, &b.ty(a.this()?).clone())),
+    op("zero(Tensor self)", |b, a| {
+        let zeros = b.zeros_like(a.this()?)?;
+        regardless(b, zeros, a.this()?)
+    }),
 ];
 
 fn to(b: &mut Builder, a: &Args) -> Result<ValueId> {

@@ -5,6 +5,7 @@ pub(super) mod arithmetic;
 pub(super) mod comparison;
 pub(super) mod complex;
 pub(super) mod conversion;
+pub(super) mod marks;
 pub(super) mod math;
 mod representation;
 mod special;

@@ -10,6 +10,7 @@ use super::split::grid;
 use super::view::unsqueeze;
 use crate::ops::Aliasing::{MaybeSame, RowMajor};
 use crate::ops::arguments::wrap_axis;
+use crate::ops::pointwise::marks::regardless;
 use crate::ops::{Args, Entry, op};
 
 /// The most elements in a combination, for each of which there are a few nodes.
@@ -149,7 +150,9 @@ fn combinations(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let length = b.size(x, 0)?;
     let symbols = if may_repeat { length } else { (length + 1).saturating_sub(r) };
     if r == 0 || symbols == 0 {
-        return b.full(0, &TensorType::new(b.dtype(x), if r == 0 { vec![0] } else { vec![0, r] }));
+        let shape = if r == 0 { vec![0] } else { vec![0, r] };
+        let nothing = b.full(0, &TensorType::new(b.dtype(x), shape))?;
+        return regardless(b, nothing, x);
     }
     if r > MAX_CHOSEN {
         return Err(unsupported!("a combination may have at most {MAX_CHOSEN} elements"));

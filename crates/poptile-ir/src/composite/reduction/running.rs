@@ -3,8 +3,8 @@
 use poptile_graph::{DType, Range, Result, ValueId};
 
 use super::{candidates, shift_for};
-use crate::UnaryOp::{Exp, Log1p};
-use crate::composite::Indexing;
+use crate::UnaryOp::{Exp, Log};
+use crate::composite::{Activation, Indexing};
 use crate::{BinaryOp, Builder, CoreOp, ReduceOp};
 
 pub(super) fn sum(b: &mut Builder, x: &[ValueId], axis: usize) -> Result<ValueId> {
@@ -32,25 +32,30 @@ fn extreme(b: &mut Builder, op: ReduceOp, x: ValueId, axis: usize) -> Result<[Va
     Ok([values, b.cast(positions, DType::I64)?])
 }
 
-/// No one shift suits every prefix, so this is no `Scan`. It goes in rounds that double the
-/// distance: after each, an element stands for twice as many.
+/// `m + log Σ e^(x - m)`, where `m` is the greatest element so far. No one shift suits every prefix,
+/// so the sum is no `Scan`. It goes in rounds that double the distance: after each, an element stands
+/// for twice as many. Only the result is rounded at the size of `m`, which keeps the gradient precise.
 pub(super) fn log_sum_exp(b: &mut Builder, x: &[ValueId], axis: usize) -> Result<ValueId> {
-    let (mut totals, length) = (x[0], b.size(x[0], axis)?);
+    let (length, fixed) = (b.size(x[0], axis)?, b.op(Activation::StopGradient, x)?);
+    let greatest = b.op(CoreOp::Scan { op: ReduceOp::Max, axis }, &[fixed])?;
+    let shift = shift_for(b, greatest)?;
+    let shifted = b.sub(x[0], shift)?;
+    let mut totals = b.unary(Exp, shifted)?;
     for distance in (0..usize::BITS).map(|round| 1 << round).take_while(|&d| d < length) {
         let ranges = b.ranges(totals, axis, Range::dense(distance, length - distance))?;
-        let earlier = b.slice(totals, axis, Range::dense(0, length - distance))?;
-        let later = b.slice(totals, axis, ranges[axis])?;
-        let joined = log_add_exp(b, earlier, later)?;
+        let mut ends = |x| -> Result<_> {
+            let earlier = b.slice(x, axis, Range::dense(0, length - distance))?;
+            Ok([earlier, b.slice(x, axis, ranges[axis])?])
+        };
+        let ([earlier, later], [old, new]) = (ends(totals)?, ends(greatest)?);
+        // Equal infinities have no difference.
+        let (are_equal, gap) = (b.binary(BinaryOp::Equal, old, new)?, b.sub(old, new)?);
+        let gap = b.masked(gap, are_equal, 0)?;
+        let factor = b.unary(Exp, gap)?;
+        let rescaled = b.mul(earlier, factor)?;
+        let joined = b.add(later, rescaled)?;
         totals = b.op(CoreOp::UpdateSlice { ranges }, &[totals, joined])?;
     }
-    Ok(totals)
-}
-
-fn log_add_exp(b: &mut Builder, x: ValueId, y: ValueId) -> Result<ValueId> {
-    let (high, low) = (b.binary(BinaryOp::Max, x, y)?, b.binary(BinaryOp::Min, x, y)?);
-    let shift = shift_for(b, high)?;
-    let gap = b.sub(low, shift)?;
-    let share = b.unary(Exp, gap)?;
-    let gain = b.unary(Log1p, share)?;
-    b.add(high, gain)
+    let logarithm = b.unary(Log, totals)?;
+    b.add(greatest, logarithm)
 }

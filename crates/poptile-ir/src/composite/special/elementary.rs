@@ -72,9 +72,9 @@ pub(super) fn lerp(b: &mut Builder, x: &[ValueId]) -> Result<ValueId> {
     b.add(base, step)
 }
 
-pub(super) fn inverse_square(b: &mut Builder, x: &[ValueId]) -> Result<ValueId> {
-    let square = b.mul(x[0], x[0])?;
-    b.number_with(Div, 1, square)
+pub(super) fn inverse_power(b: &mut Builder, x: &[ValueId], root: bool) -> Result<ValueId> {
+    let power = if root { b.unary(UnaryOp::Sqrt, x[0])? } else { b.mul(x[0], x[0])? };
+    b.number_with(Div, 1, power)
 }
 
 pub(super) fn extreme_number(b: &mut Builder, x: &[ValueId], least: bool) -> Result<ValueId> {

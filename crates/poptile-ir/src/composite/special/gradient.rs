@@ -5,7 +5,7 @@ use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI, FRAC_2_SQRT_PI, LN_2, TAU};
 use poptile_graph::{DType, Result, ValueId, unsupported};
 
 use super::{Special, by_precision, normal, polynomial};
-use crate::BinaryOp::{Add, And, Equal, Less, LessOrEqual, Mul, Sub};
+use crate::BinaryOp::{Add, And, Equal, Less, LessOrEqual, Mul, Pow, Sub};
 use crate::Builder;
 use crate::UnaryOp::{Abs, Cos, Log, Neg, Sign};
 use crate::autodiff::Backward;
@@ -81,10 +81,12 @@ pub(super) fn sinc(b: &mut Builder, g: &Backward) -> Result<ValueId> {
     b.mul(g.gradient(), slope)
 }
 
-/// `-2y / x`
-pub(super) fn inverse_square(b: &mut Builder, g: &Backward) -> Result<ValueId> {
-    let (scaled, slope) = (b.with(Mul, g.gradient(), -2)?, b.div(g.results[0], g.operands[0])?);
-    b.mul(scaled, slope)
+/// `n · xⁿ⁻¹`
+pub(super) fn inverse_power(b: &mut Builder, g: &Backward, root: bool) -> Result<ValueId> {
+    let exponent = if root { -0.5 } else { -2.0 };
+    let lower = b.with(Pow, g.operands[0], exponent - 1.0)?;
+    let slope = b.with(Mul, lower, exponent)?;
+    b.mul(g.gradient(), slope)
 }
 
 /// Equal operands get half each.

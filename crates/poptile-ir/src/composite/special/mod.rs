@@ -35,8 +35,8 @@ composites! {
     Sinc, 1..=1, Float => elementary::sinc, gradient::sinc;
     /// `start + weight · (end - start)`, which is exact at both ends.
     Lerp, 3..=3, Float => elementary::lerp;
-    /// `1 / x²`
-    InverseSquare, 1..=1, Float => elementary::inverse_square, gradient::inverse_square;
+    /// `1 / x²`, or with `root` `1 / √x`, whose gradient is that of a power.
+    InversePower { root: bool }, 1..=1, Float => elementary::inverse_power, gradient::inverse_power;
     /// The greater operand, or the `least`; but if one is NaN, the other.
     ExtremeNumber { least: bool }, 2..=2, Own => elementary::extreme_number, gradient::extreme_number;
     /// Python's `//`.
