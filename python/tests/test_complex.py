@@ -74,3 +74,8 @@ def test_a_write_through_a_part_is_refused(view):
 
     with pytest.raises(poptile.Error):
         poptile.inferenceModel(Calls(write))(plane(4))
+
+
+def test_a_mean_of_complex_numbers():
+    model, z = Calls(lambda z: (z.mean(), z.mean(1, keepdim=True))), plane(2, 3)
+    torch.testing.assert_close(poptile.inferenceModel(model)(z), model(z))
