@@ -1,5 +1,53 @@
-//! Products, and the layers that are built on them.
+//! The layers of networks.
 
-use super::Family;
+mod attention;
+mod heads;
+mod loss;
+mod normalization;
+mod product;
+mod quantization;
+mod random;
+mod recurrent;
+mod rotary;
 
-pub(super) const FAMILIES: &[Family] = &[];
+use poptile_graph::{Result, ValueId};
+use poptile_ir::Builder;
+
+use super::{Args, Family};
+
+pub(super) const FAMILIES: &[Family] = &[
+    ("product", product::OPS),
+    ("normalization", normalization::OPS),
+    ("attention", attention::OPS),
+    ("attention", rotary::OPS),
+    ("recurrent", recurrent::OPS),
+    ("loss", loss::OPS),
+    ("quantization", quantization::OPS),
+    ("random", random::OPS),
+];
+
+/// The first two inputs, and the third if there is one.
+fn two_or_three(a: &Args) -> Result<Vec<ValueId>> {
+    Ok([a.input(0)?, a.input(1)?].into_iter().chain(a.optional(2)).collect())
+}
+
+/// A vector, shaped to broadcast along `axis` of `x`.
+fn along(b: &mut Builder, vector: ValueId, x: ValueId, axis: usize) -> Result<ValueId> {
+    let size = b.size(x, axis)?;
+    b.reshape(vector, &[vec![size], vec![1; b.ty(x).rank() - 1 - axis]].concat())
+}
+
+/// Each element `times` times in a row along `axis`.
+fn repeated(b: &mut Builder, x: ValueId, axis: usize, times: usize) -> Result<ValueId> {
+    let (size, mut shape) = (b.size(x, axis)?, b.shape(x));
+    if times == 1 {
+        return Ok(x);
+    }
+    shape.insert(axis + 1, 1);
+    let spaced = b.reshape(x, &shape)?;
+    shape[axis + 1] = times;
+    let copies = b.broadcast(spaced, &shape)?;
+    shape.remove(axis + 1);
+    shape[axis] = size * times;
+    b.reshape(copies, &shape)
+}

@@ -1,5 +1,35 @@
-//! Ops over the spatial axes of images.
+//! Ops over the spatial axes of images. Those follow the batch and the channels.
 
+mod convolution;
+mod pooling;
+mod regions;
+mod resize;
+mod sampling;
+mod sliding;
+
+use poptile_graph::{Result, ValueId};
+use poptile_ir::Builder;
+
+pub(super) use self::convolution::convolve;
 use super::Family;
 
-pub(super) const FAMILIES: &[Family] = &[];
+pub(super) const FAMILIES: &[Family] = &[
+    ("convolution", convolution::OPS),
+    ("pooling", pooling::OPS),
+    ("pooling", regions::OPS),
+    ("resampling", resize::OPS),
+    ("resampling", sampling::OPS),
+];
+
+/// The sizes of the spatial axes.
+fn field(b: &Builder, x: ValueId) -> Result<Vec<usize>> {
+    b.size(x, 1)?;
+    Ok(b.shape(x).split_off(2))
+}
+
+/// `0, 1, ...` in the dtype of `like`, followed by `ones` axes of size 1.
+fn counting(b: &mut Builder, count: usize, like: ValueId, ones: usize) -> Result<ValueId> {
+    let numbers = b.iota(count)?;
+    let numbers = b.cast(numbers, b.dtype(like))?;
+    b.reshape(numbers, &[vec![count], vec![1; ones]].concat())
+}

@@ -1,0 +1,168 @@
+//! `RNN`, `GRU` and `LSTM`.
+//!
+//! A plain layer is the IR's own. One with lengths, peepholes, clipping or other activations is a
+//! `Repeat` of the step in `cell`.
+
+mod activation;
+mod cell;
+
+use poptile_graph::{DType, Range, Result, TensorType, ValueId, ensure, invalid};
+use poptile_ir::composite::{Product, Recurrent};
+use poptile_ir::{BinaryOp, Builder, CoreOp, LoopInputs, LoopOutputs};
+
+use self::activation::Function;
+use self::cell::{Cell, Kind};
+use crate::ops::{Args, Entry, many};
+
+pub(super) const OPS: &[Entry] = &[
+    many("RNN", 1, |b, a| layer(b, a, Kind::Rnn)),
+    many("GRU", 3, |b, a| {
+        layer(b, a, Kind::Gru { linear_before_reset: a.or("linear_before_reset", false)? })
+    }),
+    many("LSTM", 1, |b, a| layer(b, a, Kind::Lstm { is_coupled: a.or("input_forget", false)? })),
+];
+
+/// One direction of a layer.
+struct Pass<'a> {
+    cell: Cell<'a>,
+    reverse: bool,
+    states: Vec<ValueId>,
+    /// The input's weight, the hidden state's, and a bias for each.
+    weights: [ValueId; 4],
+    peepholes: Option<ValueId>,
+}
+
+fn layer(b: &mut Builder, a: &Args, kind: Kind) -> Result<Vec<ValueId>> {
+    if a.opset() < 7 {
+        a.ignore("output_sequence");
+    }
+    let (dtype, is_batch_first) = (b.dtype(a.input(0)?), a.or("layout", false)?);
+    let in_layout = |b: &mut Builder, x| if is_batch_first { b.swap_axes(x, 0, 1) } else { Ok(x) };
+    let x = in_layout(b, a.input(0)?)?;
+    let x = b.widen(x)?;
+    let &[steps, batch, inputs] = &b.shape(x)[..] else {
+        return Err(invalid!("{} is not a batch of sequences", b.ty(x)));
+    };
+    let choices: [(_, &[bool]); 3] =
+        [("forward", &[false]), ("reverse", &[true]), ("bidirectional", &[false, true])];
+    let (directions, size) = (a.choice("direction", &choices)?, b.size(a.input(2)?, 2)?);
+    ensure!(a.or("hidden_size", size)? == size, "`hidden_size` is not that of the weights");
+    let (rows, clip) = (kind.order().len() * size, a.maybe("clip")?);
+    let functions = Function::read(a, kind.functions(), directions.len())?;
+
+    let mut passes = Vec::new();
+    for (i, (&reverse, functions)) in
+        directions.iter().zip(functions.chunks(kind.functions().len())).enumerate()
+    {
+        // This direction's part of an input, or zeros.
+        let own = |b: &mut Builder, all: Option<ValueId>, shape: &[usize]| {
+            let Some(all) = all else { return b.full(0, &TensorType::new(b.dtype(x), shape)) };
+            let expected = [&[directions.len()], shape].concat();
+            ensure!(b.shape(all) == expected, "{} must have the shape {expected:?}", b.ty(all));
+            let part = b.slice(all, 0, Range::dense(i, 1))?;
+            let part = b.reshape(part, shape)?;
+            b.widen(part)
+        };
+        let biases = own(b, a.optional(3), &[2 * rows])?;
+        let weights = [
+            own(b, Some(a.input(1)?), &[rows, inputs])?,
+            own(b, Some(a.input(2)?), &[rows, size])?,
+            b.slice(biases, 0, Range::dense(0, rows))?,
+            b.slice(biases, 0, Range::dense(rows, rows))?,
+        ];
+        let (is_lstm, mut states) = (matches!(kind, Kind::Lstm { .. }), Vec::new());
+        for index in 5..6 + usize::from(is_lstm) {
+            let all = a.optional(index).map(|all| in_layout(b, all)).transpose()?;
+            states.push(own(b, all, &[batch, size])?);
+        }
+        let peepholes = if is_lstm { a.optional(7) } else { None };
+        let peepholes = peepholes.map(|all| own(b, Some(all), &[3 * size])).transpose()?;
+        let pass =
+            Pass { cell: Cell { kind, functions, clip }, reverse, states, weights, peepholes };
+        passes.push(match (pass.composite(), a.optional(4)) {
+            (Some(op), None) => pass.plain(b, op, x, size)?,
+            (_, lengths) => pass.stepwise(b, x, lengths)?,
+        });
+    }
+
+    let mut results = Vec::new();
+    for index in 0..passes[0].len() {
+        let (axis, shape) =
+            if index == 0 { (1, vec![steps, 1, batch, size]) } else { (0, vec![1, batch, size]) };
+        let parts = passes.iter().map(|pass| b.reshape(pass[index], &shape));
+        let parts = parts.collect::<Result<Vec<_>>>()?;
+        let joined = b.op(CoreOp::Concat { axis }, &parts)?;
+        let joined = match index {
+            0 if is_batch_first => b.transpose(joined, &[2, 0, 1, 3])?,
+            _ => in_layout(b, joined)?,
+        };
+        results.push(b.cast(joined, dtype)?);
+    }
+    Ok(results)
+}
+
+impl Pass<'_> {
+    fn composite(&self) -> Option<Recurrent> {
+        let (Cell { kind, functions, clip }, reverse) = (self.cell, self.reverse);
+        let is_usual = functions == kind.functions();
+        let op = match kind {
+            Kind::Rnn if is_usual || functions == [Function::Relu] => {
+                Recurrent::Rnn { relu: !is_usual, reverse }
+            }
+            Kind::Gru { linear_before_reset } if is_usual => {
+                Recurrent::Gru { linear_before_reset, reverse }
+            }
+            Kind::Lstm { is_coupled: false } if is_usual => Recurrent::Lstm { reverse },
+            _ => return None,
+        };
+        (clip.is_none() && self.peepholes.is_none()).then_some(op)
+    }
+
+    /// The hidden state at every step, and then the last states.
+    fn plain(
+        &self,
+        b: &mut Builder,
+        op: Recurrent,
+        x: ValueId,
+        size: usize,
+    ) -> Result<Vec<ValueId>> {
+        let mut operands = [&[x], &self.states[..]].concat();
+        for weight in self.weights {
+            let block = |&gate: &usize| b.slice(weight, 0, Range::dense(gate * size, size));
+            let blocks = self.cell.kind.order().iter().map(block).collect::<Result<Vec<_>>>()?;
+            operands.push(b.op(CoreOp::Concat { axis: 0 }, &blocks)?);
+        }
+        Ok(b.node(op.into(), &operands, Vec::new())?.to_vec())
+    }
+
+    /// The same. Beyond its length, a sample keeps its states and gives zeros.
+    fn stepwise(
+        &self,
+        b: &mut Builder,
+        x: ValueId,
+        lengths: Option<ValueId>,
+    ) -> Result<Vec<ValueId>> {
+        let [input_weight, hidden_weight, input_bias, hidden_bias] = self.weights;
+        let mut scanned = vec![b.op(Product::Linear, &[x, input_weight, input_bias])?];
+        if let Some(lengths) = lengths {
+            let (steps, lengths) = (b.positions(x, 0)?, b.cast(lengths, DType::I64)?);
+            let lengths = b.reshape(lengths, &[b.size(x, 1)?, 1])?;
+            scanned.push(b.binary(BinaryOp::GreaterOrEqual, steps, lengths)?);
+        }
+        let fixed: Vec<_> =
+            [hidden_weight, hidden_bias].into_iter().chain(self.peepholes).collect();
+        let operands = LoopInputs { carried: &self.states, fixed: &fixed, scanned: &scanned };
+        let results = b.repeat(b.size(x, 0)?, self.reverse, operands, |b, round| {
+            let mut carried = self.cell.step(b, round.scanned[0], round.carried, round.fixed)?;
+            let mut output = carried[0];
+            if let Some(&is_over) = round.scanned.get(1) {
+                output = b.masked(output, is_over, 0)?;
+                for (new, &old) in carried.iter_mut().zip(round.carried) {
+                    *new = b.select(is_over, old, *new)?;
+                }
+            }
+            Ok(LoopOutputs { carried, stacked: vec![output] })
+        })?;
+        Ok([results.stacked, results.carried].concat())
+    }
+}

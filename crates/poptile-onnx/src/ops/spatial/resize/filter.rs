@@ -1,0 +1,148 @@
+//! How the value at a coordinate is made of the elements around it.
+
+use poptile_graph::{DType, Result, ValueId};
+use poptile_ir::BinaryOp::{Add, Greater, Less, Max, Min, Mul, NotEqual, Sub};
+use poptile_ir::composite::Indexing;
+use poptile_ir::{Builder, ReduceOp, UnaryOp};
+
+use super::coordinates::Stretch;
+use crate::ops::Args;
+use crate::ops::spatial::counting;
+
+#[derive(Clone, Copy)]
+pub(super) enum Rounding {
+    HalfDown,
+    HalfUp,
+    Down,
+    Up,
+    /// Down when enlarging and up when shrinking, as before opset 11.
+    Inwards,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Kernel {
+    Nearest(Rounding),
+    Linear,
+    /// Keys' cubic with this coefficient.
+    Cubic(f64),
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Filter {
+    pub kernel: Kernel,
+    /// Whether the kernel widens as the axis shrinks.
+    pub antialias: bool,
+    /// Whether taps beyond the edges are dropped, rather than repeating the edge.
+    pub exclude_outside: bool,
+}
+
+impl Filter {
+    pub fn read(a: &Args) -> Result<Filter> {
+        let roundings = [
+            ("round_prefer_floor", Rounding::HalfDown),
+            ("round_prefer_ceil", Rounding::HalfUp),
+            ("floor", Rounding::Down),
+            ("ceil", Rounding::Up),
+        ];
+        let kernels = [
+            ("nearest", Kernel::Nearest(a.choice("nearest_mode", &roundings)?)),
+            ("linear", Kernel::Linear),
+            ("cubic", Kernel::Cubic(a.or("cubic_coeff_a", -0.75)?)),
+        ];
+        Ok(Filter {
+            kernel: a.choice("mode", &kernels)?,
+            antialias: a.or("antialias", false)?,
+            exclude_outside: a.or("exclude_outside", false)?,
+        })
+    }
+
+    /// `x` at the coordinates `at` of the stretched axis.
+    pub fn sample(
+        self,
+        b: &mut Builder,
+        x: ValueId,
+        stretch: &Stretch,
+        at: ValueId,
+    ) -> Result<ValueId> {
+        let reach = match self.kernel {
+            Kernel::Nearest(rounding) => return nearest(b, x, stretch, at, rounding),
+            Kernel::Linear => 1.0,
+            Kernel::Cubic(_) => 2.0,
+        };
+        let scale = if self.antialias && stretch.to > 0 { stretch.scale().min(1.0) } else { 1.0 };
+        let side = (reach / scale).ceil() as usize;
+        // `[taps, to]`
+        let (base, offsets) =
+            (b.unary(UnaryOp::Floor, at)?, counting(b, side.saturating_mul(2), at, 1)?);
+        let offsets = b.with(Sub, offsets, side as i64 - 1)?;
+        let elements = b.add(base, offsets)?;
+        let distance = b.sub(elements, at)?;
+        let distance = b.unary(UnaryOp::Abs, distance)?;
+        let distance = b.with(Mul, distance, scale)?;
+        let weights = match self.kernel {
+            Kernel::Cubic(a) => cubic(b, distance, a)?,
+            _ => b.number_with(Sub, 1, distance)?,
+        };
+        let is_beyond = b.with(Greater, distance, reach)?;
+        let mut weights = b.masked(weights, is_beyond, 0)?;
+        let inside = confined(b, elements, stretch)?;
+        if self.exclude_outside {
+            let is_outside = b.binary(NotEqual, inside, elements)?;
+            weights = b.masked(weights, is_outside, 0)?;
+        }
+        if self.exclude_outside || self.antialias {
+            let total = b.reduce(ReduceOp::Sum, weights, &[0])?;
+            weights = b.div(weights, total)?;
+        }
+
+        let (axis, mut shape) = (stretch.axis, b.shape(x));
+        let (indices, weights) = (b.cast(inside, DType::I64)?, b.cast(weights, b.dtype(x))?);
+        let weights =
+            b.reshape(weights, &[b.shape(weights), vec![1; shape.len() - 1 - axis]].concat())?;
+        let taps = b.op(Indexing::Gather { axis }, &[x, indices])?;
+        let terms = b.mul(taps, weights)?;
+        let sums = b.reduce(ReduceOp::Sum, terms, &[axis])?;
+        shape[axis] = stretch.to;
+        b.reshape(sums, &shape)
+    }
+}
+
+fn confined(b: &mut Builder, elements: ValueId, stretch: &Stretch) -> Result<ValueId> {
+    let raised = b.with(Max, elements, 0)?;
+    b.with(Min, raised, stretch.from as i64 - 1)
+}
+
+fn nearest(
+    b: &mut Builder,
+    x: ValueId,
+    stretch: &Stretch,
+    at: ValueId,
+    rounding: Rounding,
+) -> Result<ValueId> {
+    let (shift, whole) = match rounding {
+        Rounding::HalfDown => (-0.5, UnaryOp::Ceil),
+        Rounding::HalfUp => (0.5, UnaryOp::Floor),
+        Rounding::Inwards if stretch.scale() < 1.0 => (0.0, UnaryOp::Ceil),
+        Rounding::Down | Rounding::Inwards => (0.0, UnaryOp::Floor),
+        Rounding::Up => (0.0, UnaryOp::Ceil),
+    };
+    let shifted = b.with(Add, at, shift)?;
+    let elements = b.unary(whole, shifted)?;
+    let elements = confined(b, elements, stretch)?;
+    let indices = b.cast(elements, DType::I64)?;
+    b.op(Indexing::Gather { axis: stretch.axis }, &[x, indices])
+}
+
+/// Keys' kernel at distances from 0 to 2.
+fn cubic(b: &mut Builder, distance: ValueId, a: f64) -> Result<ValueId> {
+    let mut polynomial = |coefficients: [f64; 4]| {
+        coefficients.into_iter().try_fold(b.scalar(0, DType::F64)?, |sum, coefficient| {
+            let product = b.mul(sum, distance)?;
+            b.with(Add, product, coefficient)
+        })
+    };
+    let near = polynomial([a + 2.0, -(a + 3.0), 0.0, 1.0])?;
+    let far = polynomial([a, -5.0 * a, 8.0 * a, -4.0 * a])?;
+    let is_near = b.with(Less, distance, 1)?;
+    b.select(is_near, near, far)
+}
