@@ -1,7 +1,10 @@
 //! The layers of networks.
 
 mod attention;
+mod determinant;
+mod fourier;
 mod heads;
+mod linear_attention;
 mod loss;
 mod normalization;
 mod product;
@@ -17,9 +20,12 @@ use super::{Args, Family};
 
 pub(super) const FAMILIES: &[Family] = &[
     ("product", product::OPS),
+    ("product", determinant::OPS),
+    ("signal", fourier::OPS),
     ("normalization", normalization::OPS),
     ("attention", attention::OPS),
     ("attention", rotary::OPS),
+    ("attention", linear_attention::OPS),
     ("recurrent", recurrent::OPS),
     ("loss", loss::OPS),
     ("quantization", quantization::OPS),
