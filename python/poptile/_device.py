@@ -162,6 +162,12 @@ class Device:
             return self._loaded[1].report()
         return program.executable.report()
 
+    def export_onnx(self, program: Program) -> bytes:
+        """`program` as ONNX, with the weights that loading it would upload."""
+        self._follow_training()
+        weights = {name: to_native(self._value(program, name)) for name in program.weights}
+        return program.executable.export_onnx(weights)
+
     def inject_fault(self, kind: FaultKind, step: int, tile: int) -> None:
         if self._loaded is None:
             raise Error("a fault needs a model that is attached to a device")

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, NoReturn, Self
 
 from torch import Tensor, nn
@@ -235,6 +236,11 @@ class PoplarExecutor(InertExecutor):
         """The text of "aten", "functional", "ir", "optimized", "tiles" or "profile"."""
         with self._lock:
             return self._compiled("stage").executable.stage(name)
+
+    def exportONNX(self, path: str | Path) -> None:
+        """Writes the compiled graph and the weights as a standard ONNX file."""
+        with self._lock:
+            Path(path).write_bytes(self._device.export_onnx(self._compiled("exportONNX")))
 
     def report(self) -> dict[str, Any]:
         """The cycles, memory and ops of a call, as `poptile run --json` prints them."""

@@ -163,6 +163,7 @@ class Executable:
     def steps(self) -> int:
         """How many steps the tile program has."""
 
+    def export_onnx(self, weights: Mapping[str, _Data]) -> bytes: ...
     def stage(self, name: str) -> str: ...
     def report(self) -> str:
         """JSON."""

@@ -85,6 +85,14 @@ def measurements(caplog):
     assert "Compiled net" in caplog.text and f"cycles: {model.cycleCount()}" in caplog.text
 
 
+@uses("PoplarExecutor.exportONNX")
+def exported(tmp_path):
+    model = on_device(lambda x: x.tanh())
+    model.compile(X)
+    model.exportONNX(tmp_path / "model.onnx")
+    assert b"Tanh" in (tmp_path / "model.onnx").read_bytes()
+
+
 @uses("Options Options.clone Options.toDict Options.loadFromFile")
 def options(tmp_path):
     (tmp_path / "options").write_text("deviceIterations(3)")

@@ -26,6 +26,8 @@ pub enum Command {
     Run(Run),
     /// Print one stage of the compilation
     Show(Show),
+    /// Write a model as a standard ONNX file
+    Export(Export),
 }
 
 #[derive(Args)]
@@ -96,4 +98,14 @@ pub struct Show {
     /// Add each op's file and line
     #[arg(long)]
     pub source_lines: bool,
+}
+
+#[derive(Args)]
+pub struct Export {
+    #[command(flatten)]
+    pub common: Common,
+
+    /// The file to write
+    #[arg(short, long, value_name = "FILE.onnx")]
+    pub out: PathBuf,
 }

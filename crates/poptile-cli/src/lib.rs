@@ -9,7 +9,7 @@ use std::io::{ErrorKind, Write};
 use clap::Parser;
 use poptile::{Model, Options, Outputs, Session, Target, Tensor, TensorType};
 
-use crate::arguments::{Cli, Command, Common, Run};
+use crate::arguments::{Cli, Command, Common, Export, Run};
 
 /// Why a command ended early.
 #[derive(Debug, thiserror::Error)]
@@ -34,6 +34,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     };
     let result = match command {
         Command::Run(arguments) => run(&arguments),
+        Command::Export(arguments) => export(&arguments),
         Command::Show(show) => load(&show.common).and_then(|Job { model, options, .. }| {
             print(&model.stage(show.stage, &options.source_lines(show.source_lines))?)
         }),
@@ -109,6 +110,12 @@ fn run(arguments: &Run) -> Result<(), Failure> {
     } else {
         print(&summary(&session, &outputs))
     }
+}
+
+fn export(Export { common, out }: &Export) -> Result<(), Failure> {
+    let Job { model, options, .. } = load(common)?;
+    std::fs::write(out, model.export_onnx(&options)?)
+        .map_err(|error| Failure::Refused(format!("cannot write {}: {error}", out.display())))
 }
 
 fn summary(session: &Session, outputs: &Outputs) -> String {

@@ -126,6 +126,11 @@ impl Executable {
         guarded(|| Ok(self.0.stage(name.parse()?)))
     }
 
+    fn export_onnx(&self, weights: BTreeMap<String, Data>) -> PyResult<Vec<u8>> {
+        let weights = borrow_all(weights)?.into_iter().collect();
+        guarded(|| self.0.export_onnx(&weights))
+    }
+
     fn report(&self) -> PyResult<String> {
         guarded(|| json(&self.0.report()))
     }

@@ -108,6 +108,12 @@ impl Executable {
         self.0.stages.text(stage, &self.0.options)
     }
 
+    /// [`Model::export_onnx`], for a front end that holds all the weights itself.
+    #[doc(hidden)]
+    pub fn export_onnx(&self, weights: &poptile_graph::Weights) -> Result<Vec<u8>> {
+        self.0.stages.export_onnx(weights, &self.0.options)
+    }
+
     /// Cycles and memory. They do not depend on the data, so nothing has to run.
     pub fn report(&self) -> Report {
         self.0.report.clone()

@@ -147,6 +147,12 @@ impl Model {
             .in_pool(|| pipeline::Stages::up_to(stage, self, options))
             .map(|stages| stages.text(stage, options))
     }
+
+    /// The bytes of a standard ONNX file that holds the `ir` stage and the weights.
+    pub fn export_onnx(&self, options: &Options) -> Result<Vec<u8>> {
+        let stages = options.in_pool(|| pipeline::Stages::up_to(Stage::Ir, self, options))?;
+        stages.export_onnx(&self.weights.values, options)
+    }
 }
 
 impl Source {

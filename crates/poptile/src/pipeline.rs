@@ -155,6 +155,11 @@ impl Stages {
         Ok(stages)
     }
 
+    pub fn export_onnx(&self, weights: &Weights, options: &Options) -> Result<Vec<u8>> {
+        ensure!(options.purpose.training.is_none(), "training cannot be exported to ONNX");
+        poptile_onnx::export(self.ir.as_ref().expect("the `ir` stage has been made"), weights)
+    }
+
     fn log(&self, stage: Stage, options: &Options) {
         tracing::debug!(target: "ir", "stage {stage}:\n{}", self.text(stage, options));
     }

@@ -1,0 +1,52 @@
+//! Loops and branches. A subgraph reads the values around it by their names.
+
+use poptile_graph::{DType, Result, TensorType};
+use poptile_ir::{Graph, Loop};
+
+use super::core_ops::reversed;
+use super::inline;
+use super::writer::{Value, Writer};
+
+pub(super) fn branch(w: &mut Writer, regions: &[Graph], x: &[Value]) -> Result<Vec<String>> {
+    let count = regions[0].outputs().len();
+    let branch = |(name, region)| w.subgraph(name, &[], |w| inline(w, region, &x[1..]));
+    let branches = ["then_branch", "else_branch"].into_iter().zip(regions).map(branch);
+    let branches = branches.collect::<Result<_>>()?;
+    Ok(if count == 0 { Vec::new() } else { w.node("If", &[&x[0].name], branches, count) })
+}
+
+pub(super) fn repeat(
+    w: &mut Writer,
+    rounds: &Loop,
+    body: &Graph,
+    x: &[Value],
+) -> Result<Vec<String>> {
+    let count = body.outputs().len();
+    if count == 0 {
+        return Ok(Vec::new());
+    }
+    let (whole, sequences) = x.split_at(x.len() - rounds.scanned);
+    let (carried, fixed) = whole.split_at(count - rounds.stacked);
+    let types = [DType::I64, DType::Bool].map(|dtype| TensorType::new(dtype, []));
+    let types = types.into_iter().chain(carried.iter().map(|x| x.ty.clone()));
+    let inputs: Vec<_> = types.map(|ty| Value { name: w.fresh("carried"), ty }).collect();
+    let in_order =
+        |w: &mut Writer, x: &str| if rounds.reverse { reversed(w, x, &[0]) } else { x.to_owned() };
+    let ordered: Vec<_> = sequences.iter().map(|x| in_order(w, &x.name)).collect();
+
+    let graph = w.subgraph("body", &inputs, |w| {
+        let mut arguments = [&inputs[2..], fixed].concat();
+        for (name, Value { ty, .. }) in ordered.iter().zip(sequences) {
+            let name = w.op("Gather", &[name, &inputs[0].name]);
+            arguments.push(Value { name, ty: TensorType::new(ty.dtype, &ty.shape[1..]) });
+        }
+        Ok([vec![inputs[1].clone()], inline(w, body, &arguments)?].concat())
+    })?;
+    let (trips, always) = (w.scalar(rounds.count as i64, DType::I64), w.scalar(true, DType::Bool));
+    let operands = [&*trips, &*always].into_iter().chain(carried.iter().map(|x| &*x.name));
+    let mut results = w.node("Loop", &operands.collect::<Vec<_>>(), vec![graph], count);
+    for stacked in &mut results[carried.len()..] {
+        *stacked = in_order(w, stacked);
+    }
+    Ok(results)
+}

@@ -1,0 +1,133 @@
+//! From the `ir` stage of an inference graph to a standard ONNX model.
+//!
+//! A composite that ONNX has an op for becomes that op, and any other goes through its expansion.
+//! ONNX has no way to fail a call, so run-time checks are left out.
+
+mod composites;
+mod control;
+mod core_ops;
+mod elementwise;
+mod layers;
+mod writer;
+
+use poptile_graph::{InputKind, Result, Weights, ensure, invalid, unsupported};
+use poptile_ir::passes::{expand, remove_dead_code};
+use poptile_ir::{Graph, Node, Op};
+use prost::Message;
+
+use self::writer::{Value, Writer};
+use crate::proto::{GraphProto, ModelProto, OperatorSetId};
+
+/// The opset that is written, and the first version of the file format that has it.
+const OPSET: i64 = 23;
+const IR_VERSION: i64 = 11;
+
+/// The most that one protocol buffer can hold.
+const LARGEST_FILE: usize = i32::MAX as usize;
+
+/// The bytes of an ONNX file that computes `graph`, with `weights` as initializers.
+pub fn export(graph: &Graph, weights: &Weights) -> Result<Vec<u8>> {
+    let graph = &remove_dead_code(graph)?;
+    let (mut w, uses) = (Writer::default(), graph.use_counts());
+    let (mut arguments, mut input) = (Vec::new(), Vec::new());
+    for port in graph.inputs() {
+        let value = Value { name: w.fresh(&port.name), ty: graph.ty(port.value).clone() };
+        if port.kind == InputKind::Data {
+            input.push(value.declared());
+        } else if uses[port.value.index()] > 0 {
+            let name = &port.name;
+            let tensor =
+                weights.get(name).ok_or_else(|| invalid!("the weight `{name}` has no value"))?;
+            ensure!(*tensor.ty() == value.ty, "the weight `{name}` must be {}", value.ty);
+            w.initializer(&value.name, tensor);
+        }
+        arguments.push(value);
+    }
+    let name = |(position, output): (usize, &poptile_graph::Output)| {
+        w.fresh(&output.name.clone().unwrap_or_else(|| format!("output{position}")))
+    };
+    let names: Vec<_> = graph.outputs().iter().enumerate().map(name).collect();
+    let results = inline(&mut w, graph, &arguments)?;
+    let output = names.into_iter().zip(&results).map(|(name, x)| w.output(name, x)).collect();
+
+    let (node, initializer) = w.finish();
+    let name = "main".to_owned();
+    let model = ModelProto {
+        ir_version: IR_VERSION,
+        producer_name: "poptile".to_owned(),
+        producer_version: env!("CARGO_PKG_VERSION").to_owned(),
+        graph: Some(GraphProto { node, name, initializer, input, output, ..GraphProto::default() }),
+        opset_import: vec![OperatorSetId { domain: String::new(), version: OPSET }],
+        functions: Vec::new(),
+    };
+    match model.encoded_len() {
+        ..=LARGEST_FILE => Ok(model.encode_to_vec()),
+        bytes => Err(unsupported!("the model takes {bytes} bytes, but an ONNX file holds 2 GiB")),
+    }
+}
+
+/// Writes the nodes of `graph`, on `arguments`, and gives its outputs.
+fn inline(w: &mut Writer, graph: &Graph, arguments: &[Value]) -> Result<Vec<Value>> {
+    let mut names = vec![String::new(); graph.value_count()];
+    for (input, argument) in graph.inputs().iter().zip(arguments) {
+        names[input.value.index()].clone_from(&argument.name);
+    }
+    let value = |names: &[String], id: poptile_graph::ValueId| Value {
+        name: names[id.index()].clone(),
+        ty: graph.ty(id).clone(),
+    };
+    for node in graph.nodes() {
+        let operands: Vec<_> = node.operands.iter().map(|&id| value(&names, id)).collect();
+        node.location.scope().clone_into(&mut w.scope);
+        let results =
+            translate(w, graph, node, &operands).map_err(|error| error.at(&node.origin()))?;
+        for (id, name) in node.results.iter().zip(results) {
+            names[id.index()] = name;
+        }
+    }
+    Ok(graph.outputs().iter().map(|output| value(&names, output.value)).collect())
+}
+
+/// The names of the node's results.
+fn translate(w: &mut Writer, graph: &Graph, node: &Node, x: &[Value]) -> Result<Vec<String>> {
+    let types = graph.types(&node.results);
+    if x.iter().map(|x| &x.ty).chain(types.iter().copied()).any(|ty| ty.dtype.is_complex()) {
+        return Err(refusal("complex numbers"));
+    }
+    let names = |values: &[Value]| values.iter().map(|value| value.name.clone()).collect();
+    Ok(match &node.op {
+        Op::Constant(tensor) => vec![w.constant(tensor)],
+        Op::Core(op) => vec![core_ops::translate(w, op, x, types[0])?],
+        Op::Composite(op) => match composites::translate(w, op, x, types[0]) {
+            Some(results) => results,
+            None => names(&inline(w, &expansion(node, x)?, x)?),
+        },
+        Op::Repeat(rounds) => control::repeat(w, rounds, &node.regions[0], x)?,
+        Op::If => control::branch(w, &node.regions, x)?,
+        Op::Call => names(&inline(w, &node.regions[0], x)?),
+        Op::CustomGradient { .. } | Op::Objective | Op::Check { .. } => names(&x[..types.len()]),
+        Op::RandomKey => return Err(refusal("random draws")),
+        Op::VarUpdate => return Err(refusal("a change to an input or a weight")),
+        Op::HostCall { .. } => return Err(refusal("a call to the host")),
+        Op::Accumulate { .. } => return Err(refusal("training")),
+    })
+}
+
+/// A graph of core ops that computes `node` alone.
+fn expansion(node: &Node, operands: &[Value]) -> Result<Graph> {
+    let mut graph = Graph::default();
+    let input = |x: &Value| {
+        graph.add_input(&format!("operand{}", graph.inputs().len()), InputKind::Data, x.ty.clone())
+    };
+    let inputs = operands.iter().map(input).collect::<Result<Vec<_>>>()?;
+    for result in
+        graph.add_node(node.op.clone(), &inputs, Vec::new(), node.location.clone())?.to_vec()
+    {
+        graph.add_output(None, result);
+    }
+    remove_dead_code(&expand(&graph)?)
+}
+
+fn refusal(what: &str) -> poptile_graph::Error {
+    unsupported!("{what} cannot be exported to ONNX")
+}
