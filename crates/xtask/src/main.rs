@@ -126,7 +126,7 @@ fn test(python: &Python, accept: bool) -> Result<()> {
         .env("INSTA_UPDATE", if accept { "always" } else { "no" })
         .env("INSTA_SNAPSHOT_REFERENCES_FILE", references.path()))?;
     snapshots::check_orphans(references.path(), accept)?;
-    for example in ["embed", "stages", "trace"] {
+    for example in ["embed", "stages", "trace", "train"] {
         run(python
             .with_libtorch(target().join("debug/examples").join(example))
             .stdout(Stdio::null()))?;
