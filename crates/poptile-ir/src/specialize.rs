@@ -6,7 +6,7 @@
 use std::collections::HashSet;
 
 use poptile_graph::text::value_names;
-use poptile_graph::{InputKind, Result, Tensor, ValueId, Weights, invalid};
+use poptile_graph::{InputKind, Monitor, Result, Tensor, ValueId, Weights, invalid};
 
 use crate::Graph;
 use crate::op::verify;
@@ -62,7 +62,7 @@ fn named_values(graph: &Graph) -> impl Iterator<Item = (ValueId, String)> {
 }
 
 /// The graph to optimize and run.
-pub fn specialize(model: &Graph, purpose: &Purpose) -> Result<Specialized> {
+pub fn specialize(model: &Graph, purpose: &Purpose, monitor: &Monitor) -> Result<Specialized> {
     let _span = tracing::debug_span!("pass", name = "specialize").entered();
     verify(model)?;
     let (mut graph, anchored) = with_anchors(model, purpose)?;
@@ -72,7 +72,7 @@ pub fn specialize(model: &Graph, purpose: &Purpose) -> Result<Specialized> {
         state.insert(RANDOM_STATE.to_owned(), Tensor::new(&[2], &[purpose.seed as i64, 0])?);
     }
     if let Some(training) = &purpose.training {
-        graph = train(&graph, training, &anchored, &mut state)?;
+        graph = train(&graph, training, &anchored, &mut state, monitor)?;
     }
     Ok(Specialized { graph, state })
 }

@@ -4,12 +4,18 @@
 //! above the resident ones on its tiles, that is free for its whole life.
 
 use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::ops::Range;
 
 use poptile_graph::{Error, LiveVariable, Monitor, OutOfMemory, Result};
 use poptile_ipu::{Action, Lifetime, Program, Variable, lifetimes};
 
 /// How many variables an out-of-memory error lists.
 const LISTED: usize = 8;
+
+/// How many of the highest live variables a quick search looks between. Training keeps values from
+/// every layer, so looking between all of them would take time quadratic in the depth.
+const NEARBY: usize = 512;
 
 pub(crate) fn assign_addresses(program: &mut Program, monitor: &Monitor) -> Result<()> {
     let floor = stack_resident(program);
@@ -26,8 +32,8 @@ pub(crate) fn assign_addresses(program: &mut Program, monitor: &Monitor) -> Resu
         _ => lifetime,
     };
     let relaxed: Vec<_> = exact.iter().map(|lifetime| lifetime.map(relax)).collect();
-    for lifetimes in [&relaxed, &exact] {
-        place_temporaries(&mut program.variables, lifetimes, &floor, monitor)?;
+    for (lifetimes, reach) in [(&relaxed, NEARBY), (&relaxed, usize::MAX), (&exact, usize::MAX)] {
+        place_temporaries(&mut program.variables, lifetimes, &floor, reach, monitor)?;
         if program.variables.iter().all(|v| v.addresses().end <= program.target.bytes_per_tile) {
             return Ok(());
         }
@@ -35,10 +41,10 @@ pub(crate) fn assign_addresses(program: &mut Program, monitor: &Monitor) -> Resu
     Err(Error::DoesNotFit(Box::new(explain(program, &exact))))
 }
 
-/// The lowest address from `from` on that suits the variable. Large blocks start on a boundary of
+/// The lowest address from `from` on that suits a block. Large blocks start on a boundary of
 /// 64 bytes, which costs little and lets the host's vector loads run at full speed.
-fn aligned(variable: &Variable, from: usize) -> usize {
-    from.next_multiple_of(if variable.bytes_per_tile() >= 256 { 64 } else { 8 })
+fn aligned(bytes: usize, from: usize) -> usize {
+    from.next_multiple_of(if bytes >= 256 { 64 } else { 8 })
 }
 
 fn highest(marks: &[usize], variable: &Variable) -> usize {
@@ -51,35 +57,63 @@ fn stack_resident(program: &mut Program) -> Vec<usize> {
     let mut resident: Vec<_> = program.variables.iter_mut().filter(|v| v.is_resident()).collect();
     resident.sort_by_key(|variable| Reverse(variable.layout.tiles));
     for variable in resident {
-        variable.address = aligned(variable, highest(&floor, variable));
+        variable.address = aligned(variable.bytes_per_tile(), highest(&floor, variable));
         floor[variable.layout.tile_range()].fill(variable.addresses().end);
     }
     floor
+}
+
+/// The memory of a live variable.
+struct Block {
+    id: usize,
+    tiles: Range<usize>,
+    addresses: Range<usize>,
 }
 
 fn place_temporaries(
     variables: &mut [Variable],
     lifetimes: &[Option<Lifetime>],
     floor: &[usize],
+    reach: usize,
     monitor: &Monitor,
 ) -> Result<()> {
     let mut born: Vec<_> =
         lifetimes.iter().enumerate().filter_map(|(id, life)| Some((id, (*life)?))).collect();
     born.sort_by_key(|&(id, lifetime)| (lifetime.first, Reverse(variables[id].bytes_per_tile())));
-    // The live variables with their last steps, by address.
-    let mut live: Vec<(usize, usize)> = Vec::new();
+    // By address.
+    let mut live: Vec<Block> = Vec::new();
+    let (mut deaths, mut largest) = (BinaryHeap::<Reverse<(usize, usize)>>::new(), 0);
+    let position = |live: &[Block], address: usize, id: usize| {
+        live.partition_point(|block| (block.addresses.start, block.id) < (address, id))
+    };
     for (done, &(id, lifetime)) in born.iter().enumerate() {
         monitor.report("allocate", done, born.len())?;
-        live.retain(|&(_, last)| last >= lifetime.first);
-        variables[id].address = aligned(&variables[id], highest(floor, &variables[id]));
-        for &(other, _) in &live {
-            if variables[id].overlaps(&variables[other]) {
-                variables[id].address = aligned(&variables[id], variables[other].addresses().end);
-            }
+        while let Some(&Reverse((_, dead))) = deaths.peek().filter(|next| next.0.0 < lifetime.first)
+        {
+            live.remove(position(&live, variables[dead].address, dead));
+            deaths.pop();
         }
-        let position =
-            live.partition_point(|&(other, _)| variables[other].address <= variables[id].address);
-        live.insert(position, (id, lifetime.last));
+        let variable = &mut variables[id];
+        let (tiles, bytes) = (variable.layout.tile_range(), variable.bytes_per_tile());
+        let (skipped, nearby) = live.split_at(live.len().saturating_sub(reach));
+        let above_skipped =
+            skipped.last().map_or(0, |block| block.addresses.start.saturating_add(largest));
+        let mut address = aligned(bytes, highest(floor, variable).max(above_skipped));
+        for other in nearby
+            .iter()
+            .filter(|other| other.tiles.start < tiles.end && tiles.start < other.tiles.end)
+        {
+            if other.addresses.start >= address.saturating_add(bytes) {
+                break;
+            }
+            address = aligned(bytes, address.max(other.addresses.end));
+        }
+        (variable.address, largest) = (address, largest.max(bytes));
+        live.insert(
+            position(&live, address, id),
+            Block { id, tiles, addresses: variable.addresses() },
+        );
+        deaths.push(Reverse((lifetime.last, id)));
     }
     Ok(())
 }

@@ -189,12 +189,11 @@ fn update(
     updates: Vec<Update>,
     batches: usize,
 ) -> Result<()> {
-    let mut assignments = Vec::new();
+    let (data, mut assignments): (Vec<_>, _) =
+        (graph.data_inputs().enumerate().collect(), Vec::new());
     for Update { input, target, value, location } in updates {
         emitter.location = location;
-        if let Some((position, input)) =
-            graph.data_inputs().enumerate().find(|(_, i)| i.value == input)
-        {
+        if let Some(&(position, input)) = data.iter().find(|(_, i)| i.value == input) {
             emitter.program.updated_inputs.push(position);
             emitter.program.outputs.push(Port::new(&input.name, joined(&value.ty, batches)?));
             stream_out(emitter, emitter.program.outputs.len() - 1, &value)?;

@@ -1,6 +1,7 @@
 //! The program under construction, and the steps that only move data.
 
 use std::cmp::Reverse;
+use std::collections::HashSet;
 
 use poptile_graph::text::Namer;
 use poptile_graph::{
@@ -166,12 +167,13 @@ impl<'a> Emitter<'a> {
     /// Gives each variable its value, all at once: a value may be a view of any of the variables.
     pub fn assign(&mut self, assignments: &[(VariableId, Value)]) -> Result<()> {
         let mut deliveries = Vec::new();
+        let written: HashSet<_> = assignments.iter().map(|(to, _)| *to).collect();
         for (to, value) in assignments {
             let mut held = self.held(value)?;
             if held.variable == *to && held.view == View::contiguous(&value.ty.shape) {
                 continue;
             }
-            if assignments.iter().any(|(other, _)| *other == held.variable) {
+            if written.contains(&held.variable) {
                 let copy = self.copy(value)?;
                 held = self.held(&copy)?;
             }

@@ -138,7 +138,8 @@ impl Stages {
             {
                 model.weights.port(name)?;
             }
-            let Specialized { graph, state } = poptile_ir::specialize(ir, &options.purpose)?;
+            let Specialized { graph, state } =
+                poptile_ir::specialize(ir, &options.purpose, &options.monitor)?;
             stages.optimized = Some(poptile_ir::optimize(&graph, &options.monitor)?);
             let inputs = graph.data_inputs().map(|input| graph.ty(input.value).clone());
             let outputs = graph.outputs().iter().map(|output| graph.ty(output.value).clone());

@@ -48,24 +48,40 @@ pub(super) fn check_upload(from: &TensorType, mapping: &Mapping, to: &TensorType
 pub(super) fn check_overlaps(program: &Program, monitor: &Monitor) -> Result<()> {
     check_resident(program)?;
     let floor = program.high_water(Variable::is_resident);
-    let temporaries = program.variables.iter().zip(lifetimes(program));
-    let mut temporaries: Vec<_> = temporaries.filter_map(|(v, life)| Some((v, life?))).collect();
-    temporaries.sort_by_key(|(_, lifetime)| lifetime.first);
+    let mut events = Vec::new();
+    for (variable, lifetime) in program.variables.iter().zip(lifetimes(program)) {
+        let Some(Lifetime { first, last }) = lifetime else { continue };
+        events.extend([(first, false, variable), (last, true, variable)]);
+    }
+    events.sort_by_key(|&(step, dies, _)| (step, dies));
 
-    let mut live: Vec<(&Variable, Lifetime)> = Vec::new();
-    for (variable, lifetime) in temporaries {
-        monitor.report("verify", lifetime.first, program.steps.len())?;
-        let highest = floor[variable.layout.tile_range()].iter().copied().max().unwrap_or(0);
+    // The live variables by their tiles, and then by address. Few ranges of tiles are in use, and
+    // those of one range are apart, so a new variable can only meet its nearest neighbour in each.
+    let mut live: BTreeMap<(usize, usize), BTreeMap<usize, &Variable>> = BTreeMap::new();
+    for (step, dies, variable) in events {
+        let tiles = variable.layout.tile_range();
+        let key = (tiles.start, tiles.end);
+        if dies {
+            let others = live.entry(key).or_default();
+            others.remove(&variable.address);
+            if others.is_empty() {
+                live.remove(&key);
+            }
+            continue;
+        }
+        monitor.report("verify", step, program.steps.len())?;
+        let highest = floor[tiles].iter().copied().max().unwrap_or(0);
         ensure!(
             variable.address >= highest,
             "%{} lies among the resident variables",
             variable.name
         );
-        live.retain(|(_, other)| other.last >= lifetime.first);
-        if let Some((other, _)) = live.iter().find(|(other, _)| other.overlaps(variable)) {
+        let end = variable.addresses().end;
+        let mut nearest = live.values().filter_map(|others| others.range(..end).next_back());
+        if let Some((_, other)) = nearest.find(|(_, other)| other.overlaps(variable)) {
             return Err(overlap(other, variable));
         }
-        live.push((variable, lifetime));
+        live.entry(key).or_default().insert(variable.address, variable);
     }
     Ok(())
 }

@@ -3,7 +3,7 @@
 //! A region's values do not outlive it, so its gradient computes them again. A loop keeps only the
 //! carried values that each round starts with.
 
-use poptile_graph::{Error, Location, Result, TensorType, ValueId};
+use poptile_graph::{Error, Location, Monitor, Result, TensorType, ValueId};
 
 use super::{Backward, Tape};
 use crate::{Builder, Graph, Loop, LoopInputs, LoopOutputs, Node, Op};
@@ -49,7 +49,7 @@ fn pull_back(
     let mut tape = Tape { is_recomputing: true, ..Tape::new(chosen(arguments, wanted)) };
     let outputs = tape.replay(b, region, arguments)?;
     let seeds = outputs.into_iter().zip(gradients).filter_map(|(output, g)| Some((output, (*g)?)));
-    let totals = tape.backward(b, seeds)?;
+    let totals = tape.backward(b, seeds, &Monitor::default())?;
     Ok(arguments.iter().map(|argument| totals.get(argument).copied()).collect())
 }
 

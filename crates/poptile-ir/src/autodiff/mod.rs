@@ -10,7 +10,7 @@ mod scalar;
 
 use std::collections::{HashMap, HashSet};
 
-use poptile_graph::{Error, Operation, Result, ValueId, broadcast_shapes, unsupported};
+use poptile_graph::{Error, Monitor, Operation, Result, ValueId, broadcast_shapes, unsupported};
 
 use crate::composite::{Activation, Annotation};
 use crate::{Builder, Composite, Graph, Node, Op, ReduceOp};
@@ -152,13 +152,15 @@ impl Tape {
         &self,
         b: &mut Builder,
         seeds: impl IntoIterator<Item = (ValueId, ValueId)>,
+        monitor: &Monitor,
     ) -> Result<HashMap<ValueId, ValueId>> {
         let mut totals = HashMap::new();
         for (value, gradient) in seeds.into_iter().filter(|&(value, _)| self.is_active(value)) {
             accumulate(b, &mut totals, value, gradient)?;
         }
         let mut refusals = Vec::new();
-        for entry @ Entry { node, .. } in self.entries.iter().rev() {
+        for (done, entry @ Entry { node, .. }) in self.entries.iter().rev().enumerate() {
+            monitor.report("differentiate", done, self.entries.len())?;
             let backward = Backward {
                 operands: node.operands.to_vec(),
                 results: node.results.to_vec(),

@@ -11,7 +11,7 @@ mod update;
 use std::collections::HashMap;
 
 use poptile_graph::{
-    DType, Error, InputKind, Location, Result, Rewriter, ValueId, Weights, ensure, invalid,
+    DType, Error, InputKind, Location, Monitor, Result, Rewriter, ValueId, Weights, ensure, invalid,
 };
 
 pub use self::optimizer::{Adam, Lamb, Optimizer, RmsProp, Sgd};
@@ -48,13 +48,14 @@ pub(crate) fn train(
     training: &Training,
     anchored: &[Anchored],
     state: &mut Weights,
+    monitor: &Monitor,
 ) -> Result<Graph> {
     let mut rewriter = Rewriter::new(model)?;
-    let mut trained = Vec::new();
+    let (optimizer_of, mut trained) = (training.optimizers(), Vec::new());
     for input in model.inputs().iter().filter(|input| input.kind == InputKind::Parameter) {
         let dtype = model.ty(input.value).dtype;
         if let Some((group, optimizer)) =
-            training.optimizer_of(&input.name).filter(|_| dtype.is_float() || dtype.is_complex())
+            optimizer_of(&input.name).filter(|_| dtype.is_float() || dtype.is_complex())
         {
             let value = rewriter.get(input.value)?;
             trained.push(Trained {
@@ -82,7 +83,7 @@ pub(crate) fn train(
     let watched: Vec<_> =
         watched.map(|(anchor, _)| rewriter.get(anchor.value)).collect::<Result<_>>()?;
     let mut tape = Tape::new(trained.iter().map(|parameter| parameter.input).chain(watched));
-    forward(&mut rewriter, &mut tape, &mut trained)?;
+    forward(&mut rewriter, &mut tape, &mut trained, monitor)?;
 
     let outputs: Vec<_> = outputs.iter().map(|output| output.value).collect();
     let is_active = |value| rewriter.get(value).is_ok_and(|value| tape.is_active(value));
@@ -101,7 +102,7 @@ pub(crate) fn train(
     let b = &mut Builder::new(&mut graph, Location::default().within("Gradients"));
     let scale = settings[LOSS_SCALING];
     let seed = b.cast(scale, b.dtype(objective))?;
-    let gradients = tape.backward(b, [(objective, seed)])?;
+    let gradients = tape.backward(b, [(objective, seed)], monitor)?;
     for (result, _) in results[outputs.len()..]
         .iter_mut()
         .zip(anchored)
@@ -136,9 +137,10 @@ pub(crate) fn train(
         steps = clipped(b, steps, settings[MAX_GRAD_NORM])?;
     }
 
-    for (Trained { name, group, optimizer, input, written }, gradient) in
-        trained.into_iter().zip(steps)
-    {
+    let count = trained.len();
+    for (done, (parameter, gradient)) in trained.into_iter().zip(steps).enumerate() {
+        monitor.report("update", done, count)?;
+        let Trained { name, group, optimizer, input, written } = parameter;
         let location =
             Location::new(name.rsplit_once('.').unwrap_or_default().0, "").within("Optimizer");
         let b = &mut Builder::new(&mut graph, location.clone());
@@ -170,13 +172,19 @@ pub(crate) fn train(
 }
 
 /// Copies the model's nodes. A write to a trained parameter waits, since the update must follow it.
-fn forward(rewriter: &mut Rewriter<Op>, tape: &mut Tape, trained: &mut [Trained]) -> Result<()> {
-    for node in rewriter.old.nodes() {
+fn forward(
+    rewriter: &mut Rewriter<Op>,
+    tape: &mut Tape,
+    trained: &mut [Trained],
+    monitor: &Monitor,
+) -> Result<()> {
+    for (done, node) in rewriter.old.nodes().iter().enumerate() {
+        monitor.report("differentiate", done, rewriter.old.nodes().len())?;
         let operands = rewriter.operands(node)?;
         if node.op == Op::VarUpdate
-            && let Some(parameter) = trained.iter_mut().find(|p| p.input == operands[0])
+            && let Ok(position) = trained.binary_search_by_key(&operands[0], |p| p.input)
         {
-            parameter.written = Some((operands[1], node.origin()));
+            trained[position].written = Some((operands[1], node.origin()));
             continue;
         }
         let results = tape.record(

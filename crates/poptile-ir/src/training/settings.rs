@@ -1,6 +1,6 @@
 //! What to train, and how.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use poptile_graph::{DType, Result, Tensor, Weights, ensure};
 use serde::Deserialize;
@@ -114,11 +114,16 @@ impl Training {
         form(self) == form(other)
     }
 
-    /// The optimizer of a parameter, unless it is frozen, with the number of its group from 1, or 0.
-    pub(super) fn optimizer_of(&self, parameter: &str) -> Option<(usize, &Optimizer)> {
-        match self.groups.iter().position(|(names, _)| names.iter().any(|name| name == parameter)) {
-            Some(position) => Some((position + 1, self.groups[position].1.as_ref()?)),
-            None => Some((0, self.optimizer.as_ref()?)),
+    /// Gives the optimizer of a parameter, unless it is frozen, with the number of its group from
+    /// 1, or 0.
+    pub(super) fn optimizers<'a>(&'a self) -> impl Fn(&str) -> Option<(usize, &'a Optimizer)> {
+        let mut groups = HashMap::new();
+        for (group, (names, optimizer)) in (1..).zip(&self.groups) {
+            groups.extend(names.iter().map(|name| (name.as_str(), (group, optimizer))));
+        }
+        move |parameter| {
+            let (group, optimizer) = groups.get(parameter).copied().unwrap_or((0, &self.optimizer));
+            Some((group, optimizer.as_ref()?))
         }
     }
 

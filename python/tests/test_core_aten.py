@@ -1,0 +1,33 @@
+"""Every op of core ATen whose result has a static shape has a rule."""
+
+import torch
+from poptile import _native
+
+# Their results are Python numbers or have shapes that depend on data, or they are FFTs.
+WITHOUT_RULE = {
+    "_fft_c2r",
+    "_fft_r2c",
+    "_local_scalar_dense",
+    "nonzero",
+    "sym_is_contiguous",
+    "sym_numel",
+    "sym_size",
+    "sym_storage_offset",
+    "sym_stride",
+}
+
+
+def core_ops():
+    for qualified in torch._C._dispatch_get_all_op_names():
+        namespace, _, rest = qualified.partition("::")
+        name, _, overload = rest.partition(".")
+        if namespace == "aten":
+            op = getattr(getattr(torch.ops.aten, name), overload or "default")
+            if torch.Tag.core in op.tags:
+                yield name
+
+
+def test_core_aten_has_rules():
+    names = set(core_ops())
+    assert len(names) > 150
+    assert {name for name in names if not _native.Recorder.has_rule(f"aten.{name}")} <= WITHOUT_RULE
