@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -36,6 +37,19 @@ _LEAST_ATOL = 1e-6
 
 def case(suite: str, name: str, samples: Callable[[], Any], variant: str = VARIANT) -> Case:
     return Case(Key(suite, variant, name), samples, _check, may_use_f64=True, is_optional=True)
+
+
+def doubting_pytorch(case: Case) -> Case:
+    """`case`, without a verdict on the samples where PyTorch fails its own finite differences."""
+
+    def check(case: Case, sample: Sample) -> Verdict:
+        call, inputs = instantiate(sample, True)
+        leaves = tuple(x.requires_grad_(x.is_floating_point()) for x in inputs)
+        if torch.autograd.gradcheck(call, leaves, raise_exception=False):
+            return _check(case, sample)
+        return Verdict(Outcome.UNRUNNABLE, "PyTorch's gradient is not that of its forward")
+
+    return replace(case, check=check)
 
 
 class _Loss(nn.Module):

@@ -31,7 +31,8 @@ def cases() -> Iterator[Case]:
                 )
     for op in entries:
         if op.supports_autograd and torch.float32 in op.supported_backward_dtypes("cpu"):
-            yield gradients.case("ops", op.full_name, partial(_samples, op, torch.float32, True))
+            case = gradients.case("ops", op.full_name, partial(_samples, op, torch.float32, True))
+            yield gradients.doubting_pytorch(case) if op.name == "as_strided_scatter" else case
 
 
 def _samples(op: Any, dtype: torch.dtype, requires_grad: bool = False) -> Iterator[Sample]:
