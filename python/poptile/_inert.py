@@ -9,9 +9,7 @@ import copy
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn, Self, TypeVar
 
-import torch
-
-from poptile._errors import not_built
+from poptile._errors import Error, not_built
 from poptile._logging import log_no_effect
 from poptile._option_group import OptionGroup, checked_flag, checked_integer
 from poptile.enums import MeanReductionStrategy, SyncPattern
@@ -146,14 +144,6 @@ class InertTrainingOptions(OptionGroup):
     )
 
 
-class PrecisionOptions(OptionGroup):
-    """`Options.Precision`."""
-
-    enableFloatingPointExceptions = Refused("enable_floating_point_exceptions", False)
-    enableStochasticRounding = Refused("enable_stochastic_rounding", False)
-    setPartialsType = Refused("partials_type", torch.float32)
-
-
 class TensorLocationOptions(OptionGroup):
     """`Options.TensorLocations`."""
 
@@ -194,7 +184,7 @@ class DistributedOptions(OptionGroup):
 class PopartOptions(OptionGroup):
     """`Options._Popart`."""
 
-    # The keys that stand for a refused setter, each with the value that asks for nothing.
+    # The keys that would change a run, each with the value that asks for nothing.
     _REFUSED_KEYS: Mapping[str, object] = {
         "enableFloatingPointChecks": False,
         "enableReplicatedGraphs": False,
@@ -202,6 +192,12 @@ class PopartOptions(OptionGroup):
         "partialsTypeMatMuls": "float",
         "replicatedGraphCount": 1,
         "syntheticDataMode": 0,
+    }
+
+    _PRECISION_SETTERS: Mapping[str, str] = {
+        "enableFloatingPointChecks": "enableFloatingPointExceptions",
+        "enableStochasticRounding": "enableStochasticRounding",
+        "partialsTypeMatMuls": "setPartialsType",
     }
 
     popart_options: Mapping[str, Any] = {}
@@ -212,7 +208,10 @@ class PopartOptions(OptionGroup):
         if key not in self._REFUSED_KEYS:
             log_no_effect(f"_Popart.set({key!r})", _NO_POPART)
         elif value != self._REFUSED_KEYS[key]:
-            raise not_built(f"_Popart.set({key!r}, {value!r})")
+            call = f"_Popart.set({key!r}, {value!r})"
+            if setter := self._PRECISION_SETTERS.get(key):
+                raise Error(f"{call} is not built; use Options.Precision.{setter}")
+            raise not_built(call)
         return self._set(popart_options={**self.popart_options, key: value})
 
     def setPatterns(self, patterns: Mapping[str, bool], level: int = 2) -> Self:

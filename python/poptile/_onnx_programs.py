@@ -88,7 +88,8 @@ class Programs:
 
     def _compile(self, inputs: Sequence[Array]) -> Program:
         graph, positions = self._model.specialize([_data(array) for array in inputs])
-        executable = graph.compile(self._chip, finest_split=self._is_finest)
+        # ONNX defines its floats by IEEE 754.
+        executable = graph.compile(self._chip, finest_split=self._is_finest, overflow="ieee")
         session = executable.session({}, {}, strict=self._strict)
         fixed = {position: inputs[position].tobytes() for position in positions}
         return Program(_types(inputs), fixed, executable, session)

@@ -12,11 +12,11 @@ from poptile._inert import (
     InertOptions,
     InertTrainingOptions,
     PopartOptions,
-    PrecisionOptions,
     TensorLocationOptions,
 )
 from poptile._option_group import checked_flag, checked_integer, checked_member
 from poptile._options_file import apply_file
+from poptile._precision import PrecisionOptions
 from poptile._target import CHIP_OF_VERSION, target_text
 from poptile.enums import ConnectionType, OutputMode, ReductionType
 

@@ -83,6 +83,10 @@ class Program:
             output_mode=_OUTPUT_MODES.get(options.output_mode, "all" if plan is None else "final"),
             period=options.output_return_period,
             finest_split=options.finest_split,
+            overflow=options.Precision.overflow,
+            traps=options.Precision.enable_floating_point_exceptions,
+            stochastic_rounding=options.Precision.enable_stochastic_rounding,
+            partials="f16" if options.Precision.partials_type == torch.float16 else "f32",
             training=self.training,
             anchors=[
                 (name, _OUTPUT_MODES.get(mode), period)

@@ -36,6 +36,7 @@ def check(case: Case, sample: Sample) -> Verdict:
 
 def options(is_finest: bool) -> poptile.Options:
     quiet = poptile.Options().showCompilationProgressBar(False)
+    quiet.Precision.setOverflow("ieee")
     return quiet.finestSplit(is_finest).strictMode(is_finest)
 
 

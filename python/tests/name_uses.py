@@ -93,6 +93,17 @@ def exported(tmp_path):
     assert b"Tanh" in (tmp_path / "model.onnx").read_bytes()
 
 
+@uses("enableFloatingPointExceptions enableStochasticRounding", "Options.Precision.")
+@uses("setOverflow setPartialsType", "Options.Precision.")
+def precision():
+    options, x = Options(), torch.full((2, 2), 200.0).half()
+    options.Precision.enableStochasticRounding(True).setPartialsType(torch.half).setOverflow("nan")
+    assert on_device(lambda x: x @ x, options.clone())(x).isnan().all()
+    options.Precision.enableFloatingPointExceptions(True)
+    with pytest.raises(poptile.Error, match="overflow"):
+        on_device(lambda x: x @ x, options)(x)
+
+
 @uses("Options Options.clone Options.toDict Options.loadFromFile")
 def options(tmp_path):
     (tmp_path / "options").write_text("deviceIterations(3)")

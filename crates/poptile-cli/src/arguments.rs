@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
-use poptile::{Mode, Stage};
+use poptile::{Mode, Overflow, Partials, Stage};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -58,6 +58,22 @@ pub struct Common {
     /// Run an f32 model in f16; not supported yet
     #[arg(long, value_parser = ["f16"], hide = true)]
     pub precision: Option<String>,
+
+    /// What too large an f16 result becomes: 65504, NaN or infinity
+    #[arg(long, value_name = "saturate|nan|ieee", default_value = "saturate")]
+    pub overflow: Overflow,
+
+    /// Stop at an invalid operation, a division by zero or an overflow
+    #[arg(long)]
+    pub traps: bool,
+
+    /// Round f16 results up or down at random, without bias
+    #[arg(long)]
+    pub stochastic_rounding: bool,
+
+    /// The type of the running sums of f16 products
+    #[arg(long, value_name = "f32|f16", default_value = "f32")]
+    pub partials: Partials,
 
     /// Cut every op over as many tiles as it can use, to test a small model's exchanges
     #[arg(long)]

@@ -76,8 +76,14 @@ fn load(common: &Common) -> Result<Job, Failure> {
         // They are the same in every call, so they may fix shapes.
         model = model.specialize(inputs)?.0;
     }
-    let options =
-        Options::new().target(target).finest_split(common.finest_split).input_types(types);
+    let options = Options::new()
+        .target(target)
+        .overflow(common.overflow)
+        .floating_point_exceptions(common.traps)
+        .stochastic_rounding(common.stochastic_rounding)
+        .partials(common.partials)
+        .finest_split(common.finest_split)
+        .input_types(types);
     Ok(Job { model, options, inputs })
 }
 

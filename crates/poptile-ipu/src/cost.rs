@@ -1,7 +1,9 @@
 //! The cost model, which the planner and the profile share. `docs/simulator.md` gives its basis.
 
 use poptile_graph::DType;
-use poptile_kernels::{BinaryOp, Instruction, Kernel, MapProgram, ScalarOp, UnaryOp, Window};
+use poptile_kernels::{
+    BinaryOp, Instruction, Kernel, MapProgram, Partials, ScalarOp, UnaryOp, Window,
+};
 
 use crate::Target;
 
@@ -15,7 +17,9 @@ pub fn vertex(target: &Target, kernel: &Kernel, extents: &[usize], dtype: DType)
         Kernel::Map(program) => points * per_element(program),
         Kernel::Reduce(..) => points * width,
         Kernel::Window(_, window) => points * product(&window.sizes) * 3.0 * width,
-        Kernel::Contract(window) => contraction(target, window, extents, dtype),
+        Kernel::Contract(window, partials) => {
+            contraction(target, window, extents, dtype, *partials)
+        }
         Kernel::Gather(_) => product(&extents[1..3]) * (19.0 + extents[3] as f64),
         Kernel::Scatter(..) => {
             let cleared = product(&extents[1..]) * width;
@@ -58,9 +62,12 @@ pub struct MatrixUnit {
 
 impl MatrixUnit {
     /// The unit that multiplies `dtype`, if the chip has one. `bf16` is charged as `f16`.
-    pub fn of(target: &Target, dtype: DType) -> Option<MatrixUnit> {
+    pub fn of(target: &Target, dtype: DType, partials: Partials) -> Option<MatrixUnit> {
         let (inputs, row_cycles, macs) = match dtype {
             DType::F32 => (8, 8, target.f32_macs_per_cycle),
+            DType::F16 if partials == Partials::F16 => {
+                (16, 4, target.f16_partials_macs_per_cycle.max(target.f16_macs_per_cycle))
+            }
             DType::F16 | DType::BF16 => (16, 4, target.f16_macs_per_cycle),
             _ => return None,
         };
@@ -69,12 +76,18 @@ impl MatrixUnit {
 }
 
 /// The matrix unit's cycles, or the vector unit's where few channels make those fewer.
-fn contraction(target: &Target, window: &Window, extents: &[usize], dtype: DType) -> f64 {
+fn contraction(
+    target: &Target,
+    window: &Window,
+    extents: &[usize],
+    dtype: DType,
+    partials: Partials,
+) -> f64 {
     let (channels, groups, outputs) = (extents[0], extents[2], extents[3]);
     let rows = extents[1] as f64 * product(&extents[4..]);
     let taps = product(&window.sizes);
     let macs = product(extents) * taps;
-    let Some(unit) = MatrixUnit::of(target, dtype) else {
+    let Some(unit) = MatrixUnit::of(target, dtype, partials) else {
         return macs * (scalar(BinaryOp::Mul.into(), dtype) + scalar(BinaryOp::Add.into(), dtype));
     };
     let blocks = product(&[groups, channels.div_ceil(unit.inputs), outputs.div_ceil(unit.outputs)]);

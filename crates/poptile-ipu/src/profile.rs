@@ -231,7 +231,7 @@ fn by_op(program: &Program, cycles: &[Cycles], runs: &[u64]) -> Vec<OpProfile> {
         let op = &mut ops[position];
         op.cycles = op.cycles.saturating_add(cycles[at].total);
         let Action::Compute(compute) = &step.action else { continue };
-        if let Kernel::Contract(window) = &compute.kernel {
+        if let Kernel::Contract(window, _) = &compute.kernel {
             op.tiles = compute.split.tiles().max(if op.macs > 0 { op.tiles } else { 0 });
             let sizes = compute.split.extents.iter().chain(&window.sizes).map(|&size| size as u64);
             op.macs = op.macs.saturating_add(sizes.fold(runs[at], u64::saturating_mul));

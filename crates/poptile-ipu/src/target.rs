@@ -25,6 +25,8 @@ pub struct Target {
     pub f32_macs_per_cycle: usize,
     /// The same for `f16` operands with `f32` partial sums.
     pub f16_macs_per_cycle: usize,
+    /// The same with `f16` partial sums, where that is more.
+    pub f16_partials_macs_per_cycle: usize,
     /// Loading one block of weights into the matrix unit, and starting the workers on it.
     pub weight_load_cycles: usize,
     /// Starting a vertex.
@@ -46,6 +48,7 @@ impl Default for Target {
             clock_ghz: 1.33,
             f32_macs_per_cycle: 16,
             f16_macs_per_cycle: 32,
+            f16_partials_macs_per_cycle: 64,
             weight_load_cycles: 200,
             vertex_start_cycles: 180,
             sync_cycles: 240,
@@ -65,6 +68,7 @@ impl Target {
                 bytes_per_tile: 262_144,
                 clock_ghz: 1.6,
                 f32_macs_per_cycle: 8,
+                f16_partials_macs_per_cycle: 32,
                 ..mk2
             },
             "mk2" => mk2,
@@ -114,6 +118,7 @@ impl Target {
             ("bytes_per_tile", self.bytes_per_tile, 1, 1 << 40),
             ("f32_macs_per_cycle", self.f32_macs_per_cycle, 1, PLENTY),
             ("f16_macs_per_cycle", self.f16_macs_per_cycle, 1, PLENTY),
+            ("f16_partials_macs_per_cycle", self.f16_partials_macs_per_cycle, 1, PLENTY),
             ("weight_load_cycles", self.weight_load_cycles, 0, PLENTY),
             ("vertex_start_cycles", self.vertex_start_cycles, 0, PLENTY),
             ("sync_cycles", self.sync_cycles, 0, PLENTY),

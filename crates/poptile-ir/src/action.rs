@@ -5,8 +5,8 @@
 
 use std::sync::Arc;
 
-use poptile_graph::{Location, Range, Result, Scalar, TensorType, ViewOp};
-use poptile_kernels::{Kernel, MapProgram, ReduceOp, Window};
+use poptile_graph::{DType, Location, Range, Result, Scalar, TensorType, ViewOp};
+use poptile_kernels::{Kernel, MapProgram, Partials, ReduceOp, Window};
 
 use crate::core_op::filter_window;
 use crate::{CoreOp, Pads};
@@ -110,7 +110,11 @@ impl CoreOp {
                 };
                 let swap = || ViewOp::Transpose(vec![1, 0, 2]);
                 let feeds = vec![Feed::of([swap()]), Feed::of([ViewOp::Transpose(vec![0, 2, 1])])];
-                let task = Task::new(Kernel::Contract(Window::default()), vec![k, m, g, n], feeds);
+                let task = Task::new(
+                    Kernel::Contract(Window::default(), partials(result)),
+                    vec![k, m, g, n],
+                    feeds,
+                );
                 Action::Compute(Task {
                     result: vec![ViewOp::Reshape(vec![m, g, n]), swap()],
                     ..task
@@ -165,6 +169,11 @@ impl CoreOp {
     }
 }
 
+/// Those of a product with this result.
+fn partials(result: &TensorType) -> Partials {
+    if result.dtype == DType::F16 { Partials::F16 } else { Partials::F32 }
+}
+
 fn map(program: Arc<MapProgram>, operands: &[&TensorType], result: &TensorType) -> Action {
     let feeds = operands.iter().map(|_| Feed::of([ViewOp::Broadcast(result.shape.clone())]));
     Action::Compute(Task::new(Kernel::Map(program), result.shape.clone(), feeds.collect()))
@@ -205,6 +214,6 @@ fn convolve(
         Feed::of([ViewOp::Reshape([&[groups, outputs], &w.shape[1..]].concat())]),
     ];
     let extents = [&[channels, batch, groups, outputs], field].concat();
-    let result = vec![ViewOp::Reshape(result.shape.clone())];
-    Task { result, ..Task::new(Kernel::Contract(window), extents, feeds) }
+    let task = Task::new(Kernel::Contract(window, partials(result)), extents, feeds);
+    Task { result: vec![ViewOp::Reshape(result.shape.clone())], ..task }
 }

@@ -19,9 +19,11 @@ pub enum CoreOp {
     /// Reduces these axes to size 1.
     Reduce { op: ReduceOp, axes: Vec<usize> },
     /// `[g,m,k]` times `[g,k,n]`, giving `[g,m,n]` in the accumulator type.
+    ///
+    /// A third operand, an `f16` zero for the sums to start from, makes them and the result `f16`.
     Dot,
     /// `[n,c,field...]` with filters `[o,c/groups,window...]`, giving `[n,o,field...]` in the
-    /// accumulator type.
+    /// accumulator type. It may have a third operand, as `Dot` may.
     Convolve { strides: Vec<usize>, dilations: Vec<usize>, pads: Pads, groups: usize },
     /// Reduces a sliding window over the last axes. Padding holds the reduction's identity.
     ReduceWindow { op: ReduceOp, window: Window, pads: Pads },
@@ -107,6 +109,11 @@ impl CoreOp {
             (CoreOp::Elementwise(op), _) => (op.infer(&dtypes())?, broadcast()?),
             (CoreOp::Map(program), _) => (program.infer(&dtypes())?, broadcast()?),
             (CoreOp::Reduce { axes, .. }, [x]) => (x.dtype, reduced_shape(&x.shape, axes)?),
+            (CoreOp::Dot | CoreOp::Convolve { .. }, [a, b, zero]) => {
+                let suits = a.dtype == DType::F16 && **zero == TensorType::new(DType::F16, []);
+                ensure!(suits, "the sums of a product of {a} cannot start from {zero}");
+                (DType::F16, self.infer(&[a, b])?.shape)
+            }
             (CoreOp::Dot, [a, b]) => match (&a.shape[..], &b.shape[..]) {
                 (&[g, m, k], &[h, l, n]) if (g, k) == (h, l) => {
                     (product_dtype(a, b)?, vec![g, m, n])

@@ -25,7 +25,9 @@ pub use evaluate::{Evaluation, evaluate, evaluate_with_host};
 pub use loops::{Loop, LoopInputs, LoopOutputs};
 pub use op::Op;
 pub use passes::{Optimized, optimize};
-pub use poptile_kernels::{BinaryOp, ReduceOp, ScalarOp, UnaryOp, Window};
+pub use poptile_kernels::{
+    BinaryOp, FloatControl, FloatState, Overflow, Partials, ReduceOp, ScalarOp, UnaryOp, Window,
+};
 pub use specialize::{Purpose, RANDOM_STATE, Specialized, specialize, tensor_names};
 
 /// A graph of the `ir` or `optimized` stage.

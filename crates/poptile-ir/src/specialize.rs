@@ -8,10 +8,10 @@ use std::collections::HashSet;
 use poptile_graph::text::value_names;
 use poptile_graph::{InputKind, Monitor, Result, Tensor, ValueId, Weights, invalid};
 
-use crate::Graph;
 use crate::op::verify;
-use crate::passes::derive_keys;
+use crate::passes::{derive_keys, in_core_ops, narrow_partials, round_stochastically};
 use crate::training::{Anchored, Training, train};
+use crate::{Graph, Partials};
 
 /// The weight that holds the generator's seed and the number of steps so far, as two `i64`.
 pub const RANDOM_STATE: &str = "poptile.random_state";
@@ -28,6 +28,10 @@ pub struct Purpose {
     pub anchors: Vec<String>,
     /// What the generator starts from.
     pub seed: u64,
+    /// Whether `f16` results are rounded up or down at random.
+    pub stochastic_rounding: bool,
+    /// For products of `f16` operands.
+    pub partials: Partials,
 }
 
 /// A graph for one purpose.
@@ -67,14 +71,24 @@ pub fn specialize(model: &Graph, purpose: &Purpose, monitor: &Monitor) -> Result
     verify(model)?;
     let (mut graph, anchored) = with_anchors(model, purpose)?;
     let mut state = Weights::new();
-    if let Some(keyed) = derive_keys(&graph, RANDOM_STATE)? {
-        graph = keyed;
-        state.insert(RANDOM_STATE.to_owned(), Tensor::new(&[2], &[purpose.seed as i64, 0])?);
-    }
+    graph = with_keys(graph, purpose, &mut state)?;
     if let Some(training) = &purpose.training {
         graph = train(&graph, training, &anchored, &mut state, monitor)?;
     }
+    if purpose.partials == Partials::F16 {
+        graph = narrow_partials(&in_core_ops(&graph)?)?;
+    }
+    if purpose.stochastic_rounding {
+        graph = with_keys(round_stochastically(&in_core_ops(&graph)?)?, purpose, &mut state)?;
+    }
     Ok(Specialized { graph, state })
+}
+
+/// The graph with a key for each draw. If it has any, `state` gets the generator's.
+fn with_keys(graph: Graph, purpose: &Purpose, state: &mut Weights) -> Result<Graph> {
+    let Some(keyed) = derive_keys(&graph, RANDOM_STATE)? else { return Ok(graph) };
+    state.insert(RANDOM_STATE.to_owned(), Tensor::new(&[2], &[purpose.seed as i64, 0])?);
+    Ok(keyed)
 }
 
 /// The graph with one more output for each anchor: the value that it is, or is about.

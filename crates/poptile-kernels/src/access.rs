@@ -50,6 +50,11 @@ impl Access {
             .flat_map(move |row| (0..self.row_length).map(move |i| row + i * self.stride))
     }
 
+    /// The position of the element with this number.
+    pub fn position(&self, number: usize) -> usize {
+        self.rows[number / self.row_length] + number % self.row_length * self.stride
+    }
+
     /// Copies the elements from number `start` on into `lanes`, with the block moved by `base`.
     #[inline(always)]
     pub fn load<L: Lane>(&self, bytes: &[u8], base: usize, start: usize, lanes: &mut [L]) {

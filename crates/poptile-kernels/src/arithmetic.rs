@@ -7,7 +7,7 @@ use pulp::Arch;
 
 use crate::lane::{GROUP, Lane};
 use crate::threefry::threefry;
-use crate::{BinaryOp, UnaryOp, math, vectorized};
+use crate::{BinaryOp, UnaryOp, binary16, math, vectorized};
 
 const TYPE_CHECKED: &str = "`ScalarOp::infer` refuses this op for this dtype";
 
@@ -76,6 +76,10 @@ pub(crate) fn select<L: Lane>(arch: Arch, condition: &[u8], a: &[L], b: &[L], ou
 
 pub(crate) fn cast<From: Lane, To: Lane>(arch: Arch, a: &[From], out: &mut [To]) {
     each!(arch, out, |a| a.cast());
+}
+
+pub(crate) fn round_stochastically(arch: Arch, bits: &[i64], a: &[f32], out: &mut [f32]) {
+    each!(arch, out, |bits, a| binary16::round_stochastically(a, bits));
 }
 
 /// The binary ops that mean the same for every lane type.

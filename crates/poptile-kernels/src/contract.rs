@@ -5,13 +5,15 @@
 //! result is summed in depth order, whatever the strides.
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use poptile_graph::DType;
+use poptile_graph::{DType, Result};
 
 use crate::access::positions;
 use crate::arithmetic::Arithmetic;
+use crate::exceptions::{Terms, are_in_range, element};
+use crate::half_partials::HalfSums;
 use crate::lane::{Chunk, GROUP, Lane, with_lane};
 use crate::microkernel::{self, Offsets, PANEL};
-use crate::{Block, Scratch, Window};
+use crate::{Block, FloatUnit, Scratch, Window, binary16};
 
 pub(crate) struct ContractPlan {
     dtype: DType,
@@ -27,6 +29,8 @@ pub(crate) struct ContractPlan {
     depth: Offsets,
     /// Offsets in `x` and a packed panel, if the microkernel cannot read `w` where it lies.
     packed_depth: Option<Offsets>,
+    /// Set if the partial sums are `f16`.
+    half_sums: Option<HalfSums>,
 }
 
 impl ContractPlan {
@@ -48,15 +52,55 @@ impl ContractPlan {
             Offsets::new(depth.pairs().iter().enumerate().map(|(k, [x, _])| [*x, k * pitch]))
         });
         let (group_strides, column_strides) = ([x[1], w[0], out[2]], [w[1], out[3]]);
-        Self { dtype, groups, group_strides, columns, column_strides, rows, depth, packed_depth }
+        let half_sums = packed_depth.as_ref().filter(|_| output.dtype == DType::F16);
+        let half_sums = half_sums.map(|depth| HalfSums::new(&rows, depth, channels, columns));
+        Self {
+            dtype,
+            groups,
+            group_strides,
+            columns,
+            column_strides,
+            rows,
+            depth,
+            packed_depth,
+            half_sums,
+        }
     }
 
-    pub fn run(&self, x: &[u8], w: &[u8], output: &mut [u8], scratch: &mut Scratch) {
+    pub fn run(&self, x: &[u8], w: &[u8], output: &mut [u8], scratch: &mut Scratch) -> Result<()> {
         if self.dtype.accumulator() == DType::F32 {
-            self.run_f32(x, w, cast_slice_mut(output), scratch);
+            self.run_f32(x, w, output, scratch)?;
         } else {
             with_lane!(self.dtype, L => self.run_plain::<L>(x, w, output));
         }
+        match self.dtype {
+            _ if !scratch.floats.control.traps || !self.dtype.is_float() => Ok(()),
+            DType::F64 => self.find_traps::<f64>([x, w, output], &mut scratch.floats),
+            _ => self.find_traps::<f32>([x, w, output], &mut scratch.floats),
+        }
+    }
+
+    /// Fails if a result is not finite for a reason of this product's own.
+    fn find_traps<L: Lane>(&self, [x, w, output]: [&[u8]; 3], unit: &mut FloatUnit) -> Result<()> {
+        let dtype = if self.half_sums.is_some() { DType::F16 } else { self.dtype.accumulator() };
+        let [w_stride, out_stride] = self.column_strides;
+        let mut sums = vec![L::zeroed(); self.columns];
+        for group in 0..self.groups {
+            let [x_at, w_at, out_at] = self.group_strides.map(|stride| group * stride);
+            for [x_row, out_row] in self.rows.pairs() {
+                L::load(dtype, output, out_at + out_row, out_stride, &mut sums);
+                if are_in_range(dtype, &sums) {
+                    continue;
+                }
+                unit.settle("a product", dtype, &mut sums, &|column| {
+                    Terms::NONE.with(self.depth.pairs().iter().flat_map(|[in_x, in_w]| {
+                        let factor = element(self.dtype, x, x_at + x_row + in_x);
+                        [factor, element(self.dtype, w, w_at + column * w_stride + in_w)]
+                    }))
+                })?;
+            }
+        }
+        Ok(())
     }
 
     /// How many elements of `x` there are from the first read to the last.
@@ -64,14 +108,17 @@ impl ContractPlan {
         (self.groups - 1) * self.group_strides[0] + self.rows.last()[0] + self.depth.last()[0] + 1
     }
 
-    fn run_f32(&self, x: &[u8], w: &[u8], output: &mut [f32], scratch: &mut Scratch) {
+    fn run_f32(&self, x: &[u8], w: &[u8], output: &mut [u8], scratch: &mut Scratch) -> Result<()> {
         let arch = scratch.arch;
         let pitch = panel_pitch(self.columns);
         let panel_length =
             self.packed_depth.as_ref().map_or(0, |depth| depth.pairs().len() * pitch);
         let widened_length = if self.dtype == DType::F32 { 0 } else { self.x_span() };
-        let chunks = (4 * (panel_length + widened_length)).div_ceil(size_of::<Chunk>());
-        let (panel, widened) = cast_slice_mut(scratch.chunks(chunks)).split_at_mut(panel_length);
+        let sums_length = self.half_sums.as_ref().map_or(0, HalfSums::room);
+        let bytes = 4 * (panel_length + sums_length + widened_length);
+        let (room, unit) = scratch.parts(bytes.div_ceil(size_of::<Chunk>()));
+        let (panel, rest) = cast_slice_mut::<_, f32>(room).split_at_mut(panel_length);
+        let (sums, widened) = rest.split_at_mut(sums_length);
         let x: &[f32] = if self.dtype == DType::F32 {
             cast_slice(x)
         } else {
@@ -88,23 +135,44 @@ impl ContractPlan {
                 let (w, depth) = match &self.packed_depth {
                     None => (&cast_slice(w)[w_at..], &self.depth),
                     Some(packed_depth) => {
-                        for (row, [_, at]) in panel.chunks_mut(pitch).zip(self.depth.pairs()) {
-                            f32::load(self.dtype, w, w_at + at, w_stride, &mut row[..columns]);
-                            row[columns..].fill(0.0);
-                        }
+                        self.pack(w, w_at, columns, panel);
                         (&*panel, packed_depth)
                     }
                 };
+                let out_at = out_at + first * out_stride;
+                if let Some(half_sums) = &self.half_sums {
+                    let rows = half_sums.run(arch, [&x[x_at..], w], columns, sums, unit)?;
+                    for (row, [_, at]) in rows.zip(self.rows.pairs()) {
+                        f32::store(DType::F16, output, out_at + at, out_stride, row);
+                    }
+                    continue;
+                }
                 arch.dispatch(microkernel::Product {
                     x: &x[x_at..],
                     w,
-                    output: &mut output[out_at + first * out_stride..],
+                    output: &mut cast_slice_mut(output)[out_at..],
                     rows: &self.rows,
                     depth,
                     columns,
                     column_stride: out_stride,
                 });
             }
+        }
+        Ok(())
+    }
+
+    /// Fills `panel` with `columns` of `w`, from the one at `first`.
+    fn pack(&self, w: &[u8], first: usize, columns: usize, panel: &mut [f32]) {
+        let (pitch, stride) = (panel_pitch(self.columns), self.column_strides[0]);
+        if columns < pitch {
+            panel.fill(0.0);
+        }
+        let starts = self.depth.pairs().iter().map(|[_, at]| first + at);
+        let rows = starts.zip(panel.chunks_exact_mut(pitch));
+        if self.dtype == DType::F16 && stride == 1 {
+            binary16::load_rows(cast_slice(w), columns, rows);
+        } else {
+            rows.for_each(|(at, row)| f32::load(self.dtype, w, at, stride, &mut row[..columns]));
         }
     }
 
@@ -172,7 +240,8 @@ mod tests {
             for &arch in &arches {
                 let mut product = vec![f32::NAN; m * n];
                 let scratch = &mut Scratch::with_arch(arch);
-                plan.run(cast_slice(&x), cast_slice(&w), cast_slice_mut(&mut product), scratch);
+                plan.run(cast_slice(&x), cast_slice(&w), cast_slice_mut(&mut product), scratch)
+                    .unwrap();
                 assert_eq!(product, expected, "{m}x{n} on {arch:?}");
             }
         }

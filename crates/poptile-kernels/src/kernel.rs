@@ -5,10 +5,11 @@
 //! checks them against it.
 
 use std::fmt;
+use std::str::FromStr;
 use std::sync::Arc;
 
 use poptile_graph::text::join;
-use poptile_graph::{DType, Dims, Result, Scalar, TensorType, ensure};
+use poptile_graph::{DType, Dims, Error, Result, Scalar, TensorType, ensure, invalid};
 
 use crate::scalar_op::named_enum;
 use crate::{BinaryOp, MapProgram};
@@ -25,9 +26,9 @@ pub enum Kernel {
     /// A grouped convolution without padding; with no window, a batch of matrix products.
     ///
     /// Iterates over `[c, n, g, o, position...]`, reads `x[n, g, c, field...]` and
-    /// `w[g, o, c, window...]`, and writes `[part of c, n, g, o, position...]` in the accumulator
-    /// type.
-    Contract(Window),
+    /// `w[g, o, c, window...]`, and writes `[part of c, n, g, o, position...]` in the type of
+    /// the partial sums.
+    Contract(Window, Partials),
     /// Looks up rows of a table that has this many in all.
     ///
     /// Iterates over `[r, b, n, c]`, reads `table[b, r, c]` and `indices[b, n]`, and writes
@@ -44,6 +45,37 @@ pub enum Kernel {
     Sort,
     /// Counts from 0 in `i64`.
     Iota,
+}
+
+/// The type of the running sums of a product of `f16` operands.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Partials {
+    /// The result is rounded once.
+    #[default]
+    F32,
+    /// Sums are rounded after each block of 16 input channels. The chip is then twice as fast.
+    F16,
+}
+
+impl Partials {
+    /// The dtype of the sums for operands of `dtype`.
+    #[doc(hidden)]
+    pub fn dtype(self, dtype: DType) -> DType {
+        if self == Partials::F16 && dtype == DType::F16 { dtype } else { dtype.accumulator() }
+    }
+}
+
+impl FromStr for Partials {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Partials> {
+        match name {
+            "f32" => Ok(Partials::F32),
+            "f16" => Ok(Partials::F16),
+            _ => Err(invalid!("partials are f32 or f16, not `{name}`")),
+        }
+    }
 }
 
 named_enum! {
@@ -71,6 +103,11 @@ impl ReduceOp {
             ReduceOp::Max => Scalar::lowest(dtype),
             ReduceOp::Min => Scalar::highest(dtype),
         }
+    }
+
+    /// Whether results are rounded, rather than picked from the elements.
+    pub fn rounds(self) -> bool {
+        matches!(self, ReduceOp::Sum | ReduceOp::Prod)
     }
 
     /// The same for two operands. `Merge` has that for integers alone.
@@ -231,7 +268,7 @@ impl Kernel {
                 let operand = all().take(first).chain(window.indices(first)).collect();
                 (vec![operand], all().collect(), input.dtype)
             }
-            (Kernel::Contract(window), [x, w])
+            (Kernel::Contract(window, partials), [x, w])
                 if rank == 4 + window.rank() && w.shape.get(3..) == Some(&window.sizes) =>
             {
                 window.check()?;
@@ -248,7 +285,7 @@ impl Kernel {
                     ordered(field.collect(), &[0], 3, &[1, 2]),
                     ordered(filter.collect(), &[0], 3, &[2, 1]),
                 ];
-                (inputs, ordered(parted(), &[0, 1], 4, &[2, 3]), x.dtype.accumulator())
+                (inputs, ordered(parted(), &[0, 1], 4, &[2, 3]), partials.dtype(x.dtype))
             }
             (Kernel::Gather(_), [table, indices]) if rank == 4 && indices.dtype.is_integer() => {
                 let rows = [Axis(1), Axis(0), Axis(3)].into_iter().collect();
@@ -269,7 +306,7 @@ impl Kernel {
             (Kernel::Iota, []) if rank == 1 => (Vec::new(), all().collect(), DType::I64),
             _ => {
                 let (over, inputs) = (Dims(extents), join(inputs, ", "));
-                return Err(poptile_graph::invalid!("{self} over {over} cannot read ({inputs})"));
+                return Err(invalid!("{self} over {over} cannot read ({inputs})"));
             }
         };
         Ok(Signature { inputs, output, dtype })
@@ -282,8 +319,12 @@ impl fmt::Display for Kernel {
             Kernel::Map(program) => write!(f, "map<{program}>"),
             Kernel::Reduce(op, axes) => write!(f, "reduce<{}, axes={}>", op.name(), Dims(axes)),
             Kernel::Window(op, window) => write!(f, "window<{}, {window}>", op.name()),
-            Kernel::Contract(window) if window.rank() == 0 => f.write_str("matmul"),
-            Kernel::Contract(window) => write!(f, "conv<{window}>"),
+            Kernel::Contract(window, partials) => match (window.rank(), partials) {
+                (0, Partials::F32) => f.write_str("matmul"),
+                (0, Partials::F16) => f.write_str("matmul<partials=f16>"),
+                (_, Partials::F32) => write!(f, "conv<{window}>"),
+                (_, Partials::F16) => write!(f, "conv<{window}, partials=f16>"),
+            },
             Kernel::Gather(_) => f.write_str("gather"),
             Kernel::Scatter(op, _) => write!(f, "scatter<{}>", op.name()),
             Kernel::Scan(op) => write!(f, "scan<{}>", op.name()),

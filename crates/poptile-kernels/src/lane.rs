@@ -4,8 +4,9 @@
 //! `u64` as `i64`, and `bool` as a `u8` of 0 or 1.
 
 use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
-use half::slice::HalfFloatSliceExt;
-use poptile_graph::{DType, Scalar, bf16, f16};
+use poptile_graph::{DType, Scalar, bf16};
+
+use crate::binary16;
 
 /// How many elements are worked on at a time: enough to hide dispatch, few enough for L1.
 pub(crate) const CHUNK: usize = 256;
@@ -170,6 +171,17 @@ macro_rules! native_lane {
 native_lane!(f64, F64, from_f64);
 native_lane!(u64, U64, from_u64);
 
+// These stay out of line, since every kernel would otherwise hold copies of them.
+#[inline(never)]
+fn load_bf16(bytes: &[u8], at: usize, stride: usize, lanes: &mut [f32]) {
+    load_as(bytes, at, stride, lanes, bf16::to_f32);
+}
+
+#[inline(never)]
+fn store_bf16(bytes: &mut [u8], at: usize, stride: usize, lanes: &[f32]) {
+    store_as(bytes, at, stride, lanes, bf16::from_f32);
+}
+
 impl Lane for f32 {
     const NATIVE: Option<DType> = Some(DType::F32);
 
@@ -177,11 +189,8 @@ impl Lane for f32 {
     fn load(dtype: DType, bytes: &[u8], at: usize, stride: usize, lanes: &mut [f32]) {
         match dtype {
             DType::F32 => load_as(bytes, at, stride, lanes, |value| value),
-            DType::F16 if stride == 1 => {
-                cast_slice::<u8, f16>(bytes)[at..][..lanes.len()].convert_to_f32_slice(lanes);
-            }
-            DType::F16 => load_as(bytes, at, stride, lanes, f16::to_f32),
-            _ => load_as(bytes, at, stride, lanes, bf16::to_f32),
+            DType::F16 => binary16::load(&cast_slice(bytes)[at..], stride, lanes),
+            _ => load_bf16(bytes, at, stride, lanes),
         }
     }
 
@@ -189,22 +198,15 @@ impl Lane for f32 {
     fn store(dtype: DType, bytes: &mut [u8], at: usize, stride: usize, lanes: &[f32]) {
         match dtype {
             DType::F32 => store_as(bytes, at, stride, lanes, |value| value),
-            DType::F16 if stride == 1 => {
-                cast_slice_mut::<u8, f16>(bytes)[at..][..lanes.len()].convert_from_f32_slice(lanes);
-            }
-            DType::F16 => store_as(bytes, at, stride, lanes, f16::from_f32),
-            _ => store_as(bytes, at, stride, lanes, bf16::from_f32),
+            DType::F16 => binary16::store(&mut cast_slice_mut(bytes)[at..], stride, lanes),
+            _ => store_bf16(bytes, at, stride, lanes),
         }
     }
 
     #[inline(always)]
     fn narrow(dtype: DType, lanes: &mut [f32]) {
         match dtype {
-            DType::F16 => {
-                let halves = &mut [f16::ZERO; CHUNK][..lanes.len()];
-                halves.convert_from_f32_slice(lanes);
-                halves.convert_to_f32_slice(lanes);
-            }
+            DType::F16 => _ = binary16::round(lanes),
             DType::BF16 => lanes.iter_mut().for_each(|lane| *lane = bf16::from_f32(*lane).into()),
             _ => {}
         }
@@ -232,10 +234,12 @@ macro_rules! with_integer {
 impl Lane for i64 {
     const NATIVE: Option<DType> = Some(DType::I64);
 
+    #[inline(never)]
     fn load(dtype: DType, bytes: &[u8], at: usize, stride: usize, lanes: &mut [i64]) {
         with_integer!(dtype, S => load_as(bytes, at, stride, lanes, |value: S| value as i64));
     }
 
+    #[inline(never)]
     fn store(dtype: DType, bytes: &mut [u8], at: usize, stride: usize, lanes: &[i64]) {
         with_integer!(dtype, S => store_as(bytes, at, stride, lanes, |value| value as S));
     }

@@ -9,12 +9,16 @@
 
 mod access;
 mod arithmetic;
+mod binary16;
 mod contract;
 mod copy;
+mod exceptions;
 mod gather;
+mod half_partials;
 mod kernel;
 mod lane;
 mod map;
+mod map_exceptions;
 mod math;
 mod microkernel;
 mod ordered;
@@ -27,7 +31,8 @@ mod simd;
 mod threefry;
 
 pub use copy::{copy, fill};
-pub use kernel::{Index, Kernel, Operand, ReduceOp, Signature, Window};
+pub use exceptions::{FloatControl, FloatState, FloatUnit, Overflow};
+pub use kernel::{Index, Kernel, Operand, Partials, ReduceOp, Signature, Window};
 pub use plan::{Block, Plan, Scratch};
 pub use program::{Instruction, MapProgram, Register};
 pub use scalar_op::{BinaryOp, ScalarOp, UnaryOp};

@@ -7,9 +7,11 @@ use poptile_graph::{DType, Error, Result};
 use pulp::Arch;
 
 use crate::access::Access;
-use crate::arithmetic::{Arithmetic, cast, compare, select};
+use crate::arithmetic::{Arithmetic, cast, compare, round_stochastically, select};
+use crate::exceptions::are_in_range;
 use crate::lane::{CHUNK, Chunk, GROUP, Lane, with_lane};
 use crate::{BinaryOp, Block, Instruction, MapProgram, Register, ScalarOp, Scratch, vectorized};
+use crate::{binary16, map_exceptions};
 
 pub(crate) struct MapPlan {
     program: Arc<MapProgram>,
@@ -45,7 +47,8 @@ impl MapPlan {
     fn interpret(&self, inputs: &[&[u8]], output: &mut [u8], scratch: &mut Scratch) -> Result<()> {
         let arch = scratch.arch;
         let instructions = self.program.instructions();
-        let registers = scratch.chunks(instructions.len());
+        let (registers, unit) = scratch.parts(instructions.len());
+        let mut raised = Vec::new();
         let total = self.output.len();
         for start in (0..total).step_by(CHUNK) {
             let count = CHUNK.min(total - start);
@@ -67,8 +70,15 @@ impl MapPlan {
                         let step = Step { arch, earlier, operands, from, to: *dtype, count };
                         with_lane!(from, L => step.apply::<L>(*op, result))
                             .map_err(|error| error.at(location))?;
+                        if !round(*op, *dtype, result, count, unit.control.traps) {
+                            let so_far = &mut registers[..=index];
+                            map_exceptions::raise(&self.program, so_far, count, unit, &mut raised);
+                        }
                     }
                 }
+            }
+            if !raised.is_empty() {
+                map_exceptions::report(&self.program, registers, unit, &mut raised)?;
             }
             let result = &registers[instructions.len() - 1];
             with_lane!(self.output.dtype, L => {
@@ -112,6 +122,10 @@ impl Step<'_> {
                 let condition = &operand(0).lanes()[..length];
                 select(arch, condition, lanes(1), lanes(2), &mut result.lanes_mut()[..length]);
             }
+            ScalarOp::Cast(_) if self.operands.len() == 2 => {
+                let (bits, x) = (&operand(0).lanes()[..length], &operand(1).lanes()[..length]);
+                round_stochastically(arch, bits, x, &mut result.lanes_mut()[..length]);
+            }
             ScalarOp::Cast(_) => with_lane!(self.to, To => {
                 cast::<L, To>(arch, lanes(0), &mut result.lanes_mut()[..length]);
             }),
@@ -124,10 +138,24 @@ impl Step<'_> {
                 });
             }
         }
-        if self.to != DType::F32 {
-            narrow(self.to, result, length);
-        }
         Ok(())
+    }
+}
+
+/// Rounds the results of `op` to `dtype`. Gives false if some may have raised an exception that
+/// matters.
+#[inline(always)]
+fn round(op: ScalarOp, dtype: DType, result: &mut Chunk, count: usize, traps: bool) -> bool {
+    let length = count.next_multiple_of(GROUP);
+    match dtype {
+        DType::F16 => return op.is_exact() || binary16::round(&mut result.lanes_mut()[..length]),
+        DType::F32 => {}
+        _ => narrow(dtype, result, length),
+    }
+    match dtype {
+        _ if !traps || !dtype.is_float() || op.is_exact() => true,
+        DType::F64 => are_in_range::<f64>(dtype, &result.lanes()[..count]),
+        _ => are_in_range::<f32>(dtype, &result.lanes()[..count]),
     }
 }
 

@@ -13,7 +13,7 @@ use crate::lane::GROUP;
 pub(crate) const PANEL: usize = 64;
 
 /// The most multiply-adds in one chain. A longer one would lose its later terms to rounding.
-const CHAIN: usize = 1024;
+const CHAIN: usize = 128;
 
 /// Positions in two blocks, with the greatest in each.
 pub(crate) struct Offsets {

@@ -1,7 +1,8 @@
 //! The kernels that go along whole rows in order: running reductions and sorting.
 
-use poptile_graph::DType;
+use poptile_graph::{DType, Result};
 
+use crate::exceptions::Terms;
 use crate::lane::{CHUNK, Lane};
 use crate::reduce::with_combiner;
 use crate::scatter::chunks;
@@ -20,37 +21,52 @@ impl Rows {
         Rows { count: extents[0], length: extents[1], input: input.clone(), output: output.clone() }
     }
 
-    pub fn scan(&self, op: ReduceOp, input: &[u8], output: &mut [u8], scratch: &mut Scratch) {
-        let (dtype, chunk) = (self.input.dtype, &mut scratch.chunks(1)[0]);
-        with_combiner!(op, dtype, L, combine => {
-            let identity = L::from_scalar(op.identity(dtype));
-            self.scan_with(combine, identity, input, output, chunk.lanes_mut());
-        });
+    pub fn scan(
+        &self,
+        op: ReduceOp,
+        input: &[u8],
+        output: &mut [u8],
+        scratch: &mut Scratch,
+    ) -> Result<()> {
+        with_combiner!(op, self.input.dtype, L, combine => {
+            self.scan_with::<L>(op, combine, input, output, scratch)
+        })
     }
 
     /// Each chunk starts afresh and then takes the total before it, which keeps a long sum's error
     /// small.
     fn scan_with<L: Lane>(
         &self,
-        op: fn(L, L) -> L,
-        identity: L,
+        op: ReduceOp,
+        combine: fn(L, L) -> L,
         input: &[u8],
         output: &mut [u8],
-        lanes: &mut [L],
-    ) {
+        scratch: &mut Scratch,
+    ) -> Result<()> {
+        let dtype = self.input.dtype;
+        let ([loaded, totals], unit) = scratch.parts(2) else { unreachable!() };
+        let identity = L::from_scalar(op.identity(dtype));
         for row in 0..self.count {
-            let mut before = identity;
+            let (mut before, mut earlier) = (identity, Terms::NONE);
             for (start, length) in chunks(self.length) {
-                let (lanes, mut running) = (&mut lanes[..length], identity);
-                self.load(input, row, start, lanes);
-                for lane in lanes.iter_mut() {
-                    running = op(running, *lane);
-                    *lane = op(before, running);
+                let loaded = &mut loaded.lanes_mut::<L>()[..length];
+                let (totals, mut running) = (&mut totals.lanes_mut()[..length], identity);
+                self.load(input, row, start, loaded);
+                for (total, &lane) in totals.iter_mut().zip(&*loaded) {
+                    running = combine(running, lane);
+                    *total = combine(before, running);
                 }
-                before = lanes[length - 1];
-                self.store(output, row, start, lanes);
+                before = totals[length - 1];
+                if op.rounds() && unit.watches(dtype) {
+                    let terms =
+                        |last: usize| earlier.with(loaded[..=last].iter().map(|x| x.cast()));
+                    unit.settle(op.name(), dtype, totals, &terms)?;
+                    earlier = terms(length - 1);
+                }
+                self.store(output, row, start, totals);
             }
         }
+        Ok(())
     }
 
     pub fn sort(&self, input: &[u8], output: &mut [u8], scratch: &mut Scratch) {

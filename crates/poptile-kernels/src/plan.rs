@@ -10,7 +10,7 @@ use crate::map::MapPlan;
 use crate::ordered::Rows;
 use crate::reduce::ReducePlan;
 use crate::scatter::ScatterPlan;
-use crate::{Kernel, ReduceOp};
+use crate::{FloatUnit, Kernel, ReduceOp};
 
 /// How an operand's elements lie in a slice of bytes that starts with the first of them.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -48,7 +48,7 @@ impl Plan {
             Kernel::Window(op, window) => {
                 Kind::Reduce(ReducePlan::over_window(*op, window, extents, &inputs[0], output))
             }
-            Kernel::Contract(window) => {
+            Kernel::Contract(window, _) => {
                 Kind::Contract(ContractPlan::new(window, extents, inputs, output))
             }
             Kernel::Gather(rows) => Kind::Gather(GatherPlan::new(*rows, extents, inputs, output)),
@@ -74,19 +74,21 @@ impl Plan {
             Kind::Map(plan) => return plan.run(inputs, output, scratch),
             Kind::Gather(plan) => return plan.run(origin, inputs[0], inputs[1], output),
             Kind::Scatter(plan) => return plan.run(origin, inputs, output, scratch),
-            Kind::Scan(op, rows) => rows.scan(*op, inputs[0], output, scratch),
+            Kind::Scan(op, rows) => return rows.scan(*op, inputs[0], output, scratch),
             Kind::Sort(rows) => rows.sort(inputs[0], output, scratch),
-            Kind::Reduce(plan) => plan.run(inputs[0], output, scratch),
-            Kind::Contract(plan) => plan.run(inputs[0], inputs[1], output, scratch),
+            Kind::Reduce(plan) => return plan.run(inputs[0], output, scratch),
+            Kind::Contract(plan) => return plan.run(inputs[0], inputs[1], output, scratch),
             Kind::Iota(length) => iota(origin, *length, output),
         }
         Ok(())
     }
 }
 
-/// One thread's working memory. It holds nothing from one call to the next.
+/// One thread's working memory. No result depends on what earlier calls left in it.
 #[derive(Default)]
 pub struct Scratch {
+    /// The control bits that kernels obey, and the overflows that they count.
+    pub floats: FloatUnit,
     pub(crate) arch: Arch,
     chunks: Vec<Chunk>,
 }
@@ -95,13 +97,17 @@ impl Scratch {
     /// Working memory for running on a given instruction set.
     #[cfg(test)]
     pub(crate) fn with_arch(arch: Arch) -> Scratch {
-        Scratch { arch, chunks: Vec::new() }
+        Scratch { arch, ..Scratch::default() }
     }
 
     pub(crate) fn chunks(&mut self, count: usize) -> &mut [Chunk] {
+        self.parts(count).0
+    }
+
+    pub(crate) fn parts(&mut self, count: usize) -> (&mut [Chunk], &mut FloatUnit) {
         if self.chunks.len() < count {
             self.chunks.resize(count, bytemuck::Zeroable::zeroed());
         }
-        &mut self.chunks[..count]
+        (&mut self.chunks[..count], &mut self.floats)
     }
 }

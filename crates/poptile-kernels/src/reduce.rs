@@ -4,11 +4,14 @@
 
 use std::cmp::Reverse;
 
-use poptile_graph::{DType, Scalar};
+use poptile_graph::{DType, Result, Scalar};
+use pulp::Arch;
 
 use crate::access::Access;
 use crate::arithmetic::Arithmetic;
-use crate::lane::{CHUNK, Chunk, GROUP};
+use crate::exceptions::{Terms, element};
+use crate::lane::{CHUNK, Chunk, GROUP, with_lane};
+use crate::scatter::chunks;
 use crate::{Block, ReduceOp, Scratch, Window, vectorized};
 
 /// How many terms a level of a sum takes before it is added to the next, and how many levels.
@@ -104,37 +107,57 @@ impl ReducePlan {
         ReducePlan { op, identity: op.identity(dtype), kept, reduced, offsets, output, along }
     }
 
-    pub fn run(&self, input: &[u8], output: &mut [u8], scratch: &mut Scratch) {
-        with_combiner!(self.op, self.output.dtype, L, op => self.run_with::<L>(op, input, output, scratch));
+    pub fn run(&self, input: &[u8], output: &mut [u8], scratch: &mut Scratch) -> Result<()> {
+        let (arch, dtype) = (scratch.arch, self.output.dtype);
+        let ([results, room @ ..], unit) = scratch.parts(2 + LEVELS) else { unreachable!() };
+        for (start, length) in chunks(self.kept.len()) {
+            with_combiner!(self.op, dtype, L, op => {
+                self.results::<L>(arch, op, input, start, &mut results.lanes_mut()[..length], room);
+            });
+            let terms = |number: usize| {
+                let first = self.kept.position(start + number);
+                Terms::NONE
+                    .with(self.reduced.positions().map(|at| element(dtype, input, first + at)))
+            };
+            with_lane!(dtype, L => {
+                let results = &mut results.lanes_mut::<L>()[..length];
+                if self.op.rounds() {
+                    unit.settle(self.op.name(), dtype, results, &terms)?;
+                }
+                vectorized(arch, #[inline(always)] || self.output.store(output, start, results));
+            });
+        }
+        Ok(())
     }
 
-    fn run_with<L: Arithmetic>(
+    /// Computes the results from number `start` on.
+    #[inline(never)]
+    fn results<L: Arithmetic>(
         &self,
+        arch: Arch,
         op: impl Fn(L, L) -> L + Copy,
         input: &[u8],
-        output: &mut [u8],
-        scratch: &mut Scratch,
+        start: usize,
+        results: &mut [L],
+        room: &mut [Chunk],
     ) {
-        let arch = scratch.arch;
-        let [results, loaded, levels @ ..] = scratch.chunks(2 + LEVELS) else { unreachable!() };
-        let mut firsts = self.kept.positions();
-        for start in (0..self.kept.len()).step_by(CHUNK) {
-            let results = &mut results.lanes_mut::<L>()[..CHUNK.min(self.kept.len() - start)];
-            vectorized(
-                arch,
-                #[inline(always)]
-                || {
-                    if self.along {
-                        for (result, first) in results.iter_mut().zip(&mut firsts) {
-                            *result = self.one_result(op, input, first, loaded);
-                        }
-                    } else {
-                        self.many_results(op, input, start, results, loaded, levels);
+        let [loaded, levels @ ..] = room else { unreachable!() };
+        // Each lane type, op and instruction set is a copy of these loops, which is slow to
+        // compile. Rare lane types make do with the baseline.
+        let is_common = matches!(L::NATIVE, Some(DType::F32 | DType::I64));
+        vectorized(
+            if is_common { arch } else { Arch::Scalar },
+            #[inline(always)]
+            || {
+                if self.along {
+                    for (number, result) in (start..).zip(results) {
+                        *result = self.one_result(op, input, self.kept.position(number), loaded);
                     }
-                    self.output.store(output, start, results);
-                },
-            );
-        }
+                } else {
+                    self.many_results(op, input, start, results, loaded, levels);
+                }
+            },
+        );
     }
 
     /// Reduces the elements of one result into [`GROUP`] lanes, and those pairwise into one.

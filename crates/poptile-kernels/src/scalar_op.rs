@@ -16,6 +16,9 @@ pub enum ScalarOp {
     Where,
     /// Converts as PyTorch does: floats truncate towards zero, integers wrap. A complex
     /// number cannot become a real one, which would drop a part unnoticed.
+    ///
+    /// An `f32` that becomes an `f16` may follow an `i64` of random bits, which make its rounding
+    /// stochastic.
     Cast(DType),
     /// Takes the stored bits for another dtype of the same size. Neither may be `bool` or complex.
     Bitcast(DType),
@@ -146,8 +149,23 @@ impl ScalarOp {
         }
     }
 
+    /// Whether a float result never needs rounding, and never raises an exception.
+    pub fn is_exact(self) -> bool {
+        use {BinaryOp::*, ScalarOp::*, UnaryOp::*};
+        matches!(
+            self,
+            Unary(Neg | Abs | Sign | Floor | Ceil | Round | Trunc)
+                | Binary(Max | Min)
+                | Where
+                | Bitcast(_)
+        )
+    }
+
     /// The dtype of the result, or why these operands are wrong.
     pub fn infer(self, operands: &[DType]) -> Result<DType> {
+        if self == ScalarOp::Cast(DType::F16) && operands == [DType::I64, DType::F32] {
+            return Ok(DType::F16);
+        }
         let arity = match self {
             ScalarOp::Unary(_) | ScalarOp::Cast(_) | ScalarOp::Bitcast(_) => 1,
             ScalarOp::Binary(_) => 2,

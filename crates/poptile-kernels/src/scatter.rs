@@ -3,6 +3,7 @@
 use poptile_graph::Result;
 
 use crate::access::Access;
+use crate::exceptions::Terms;
 use crate::gather::checked_row;
 use crate::lane::{CHUNK, Lane};
 use crate::reduce::with_combiner;
@@ -62,7 +63,7 @@ impl ScatterPlan {
     ) -> Result<()> {
         let ([count, batch, rows, columns], dtype) = (self.extents, self.output.dtype);
         let (from, by, to) = (&self.updates.strides, &self.indices.strides, &self.output.strides);
-        let [indices, old, new] = scratch.chunks(3) else { unreachable!() };
+        let ([indices, old, new, both], unit) = scratch.parts(4) else { unreachable!() };
         let (old, new) = (old.lanes_mut::<L>(), new.lanes_mut::<L>());
         old.fill(L::from_scalar(self.op.identity(dtype)));
         for (start, length) in chunks(self.table.len()) {
@@ -84,8 +85,15 @@ impl ScatterPlan {
                         from[2],
                         new,
                     );
-                    old.iter_mut().zip(&*new).for_each(|(old, &new)| *old = op(*old, new));
-                    L::store(dtype, out, at, to[3], old);
+                    let both = &mut both.lanes_mut::<L>()[..length];
+                    for ((both, &old), &new) in both.iter_mut().zip(&*old).zip(&*new) {
+                        *both = op(old, new);
+                    }
+                    if self.op.rounds() {
+                        let terms = |i: usize| Terms::NONE.with([old[i].cast(), new[i].cast()]);
+                        unit.settle(self.op.name(), dtype, both, &terms)?;
+                    }
+                    L::store(dtype, out, at, to[3], both);
                 }
             }
         }

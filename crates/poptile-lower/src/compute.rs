@@ -73,7 +73,7 @@ impl Emitter<'_> {
             }
             Kernel::Scan(op) => self.scan(*op, &inputs[0].value)?,
             Kernel::Sort => self.sort(&inputs[0].value)?,
-            Kernel::Contract(_) | Kernel::Gather(_) | Kernel::Scatter(..) => {
+            Kernel::Contract(..) | Kernel::Gather(_) | Kernel::Scatter(..) => {
                 let problem = self.problem(kernel, extents, &inputs);
                 match self.in_slices(&problem, combine, &inputs)? {
                     Some(result) => result,

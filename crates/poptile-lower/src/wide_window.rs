@@ -23,7 +23,7 @@ impl Emitter<'_> {
         inputs: &[Input],
     ) -> Result<Option<Value>> {
         let (window, combine) = match kernel {
-            Kernel::Contract(window) => (window, BinaryOp::Add),
+            Kernel::Contract(window, _) => (window, BinaryOp::Add),
             Kernel::Window(op, window) if *op != ReduceOp::Merge => (window, op.pairwise()),
             _ => return Ok(None),
         };
@@ -57,10 +57,11 @@ impl Emitter<'_> {
             let mut operands = vec![self.sliced(&padded, from_end, field)?.into()];
             let half = match kernel {
                 Kernel::Window(op, _) => Kernel::Window(*op, half),
-                _ => {
+                Kernel::Contract(_, partials) => {
                     operands.push(self.sliced(&inputs[1].value, from_end, taps)?.into());
-                    Kernel::Contract(half)
+                    Kernel::Contract(half, *partials)
                 }
+                _ => unreachable!("no other kernel has a window"),
             };
             halves.push(self.kernel(&half, extents, ReduceOp::Sum, operands)?);
         }

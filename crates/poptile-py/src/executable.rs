@@ -26,7 +26,8 @@ pub struct Graph(pub Model);
 #[pymethods]
 impl Graph {
     #[pyo3(signature = (
-        target, *, iterations=1, output_mode="all", period=1, finest_split=false, training=None,
+        target, *, iterations=1, output_mode="all", period=1, finest_split=false,
+        overflow="saturate", traps=false, stochastic_rounding=false, partials="f32", training=None,
         anchors=Vec::new(), progress=None,
     ))]
     #[allow(clippy::too_many_arguments, reason = "they are keywords in Python")]
@@ -38,6 +39,10 @@ impl Graph {
         output_mode: &str,
         period: usize,
         finest_split: bool,
+        overflow: &str,
+        traps: bool,
+        stochastic_rounding: bool,
+        partials: &str,
         training: Option<&str>,
         anchors: Vec<(String, Option<String>, usize)>,
         progress: Option<Py<PyAny>>,
@@ -49,6 +54,8 @@ impl Graph {
             let mut options =
                 Options::new().target(Target::from_toml(target)?).finest_split(finest_split);
             options = options.device_iterations(iterations).output_mode(mode(output_mode, period)?);
+            options = options.overflow(overflow.parse()?).floating_point_exceptions(traps);
+            options = options.stochastic_rounding(stochastic_rounding).partials(partials.parse()?);
             if let Some(json) = training {
                 options = options.training(parse_training(json)?);
             }

@@ -6,10 +6,12 @@ use poptile_graph::{
     Buffer, DeviceFault, Error, HostFunctions, Monitor, Result, SharedBytes, Tensor, TensorView,
 };
 use poptile_ipu::{Action, HostCall, Port, VariableId};
+use poptile_kernels::FloatState;
 
 use crate::chip::Chip;
 use crate::route::Receiver;
 use crate::simulator::Prepared;
+use crate::workers::Worker;
 use crate::{Mode, Simulator};
 
 /// What dead memory holds in strict mode: NaN as any float, and -1 as any signed integer.
@@ -19,6 +21,7 @@ pub(crate) struct Call<'a> {
     pub simulator: &'a Simulator,
     pub chip: &'a mut Chip,
     pub host: &'a HostFunctions,
+    pub floats: &'a mut FloatState,
     pub mode: Mode,
     pub fault: Option<DeviceFault>,
 }
@@ -85,11 +88,18 @@ impl Call<'_> {
                     _ => None,
                 };
                 let Chip { memory, workers } = &mut *self.chip;
-                // SAFETY: all three are of one program, and the threads get disjoint tiles.
-                let job = |worker: &mut _, tiles| unsafe {
-                    vertices.run(memory, exchange, worker, tiles)
+                let control = self.floats.control;
+                let job = |worker: &mut Worker, tiles| {
+                    worker.kernels.floats.control = control;
+                    // SAFETY: all three are of one program, and the threads get disjoint tiles.
+                    unsafe { vertices.run(memory, exchange, worker, tiles) }
                 };
-                workers.for_tiles(vertices.tiles, vertices.work, job)?;
+                let result = workers.for_tiles(vertices.tiles, vertices.work, job);
+                // How far a failing step gets depends on the threads, so it counts nothing.
+                let floats =
+                    if result.is_ok() { &mut *self.floats } else { &mut FloatState::default() };
+                floats.absorb(workers.float_units(), &program.steps[at].location);
+                result?;
             }
             (Action::StreamIn { input, to, .. }, Prepared::Copies(receivers)) => {
                 let part;

@@ -10,6 +10,7 @@ use poptile_graph::{
     ensure, invalid,
 };
 use poptile_ipu::{Contents, Port};
+use poptile_kernels::FloatState;
 
 use crate::Simulator;
 use crate::call::Call;
@@ -130,6 +131,7 @@ impl Machine {
         inputs: &[TensorView],
         mode: Mode,
         host: &HostFunctions,
+        floats: &mut FloatState,
         monitor: &Monitor,
     ) -> Result<Vec<Tensor>> {
         let ports = &self.simulator.program.inputs;
@@ -143,7 +145,7 @@ impl Machine {
             ensure!(given.ty() == ty, "the input `{name}` must be {ty}, but is {}", given.ty());
         }
         let (simulator, fault) = (&*self.simulator, self.coming_fault()?);
-        let mut call = Call { simulator, chip: &mut self.chip, host, mode, fault };
+        let mut call = Call { simulator, chip: &mut self.chip, host, floats, mode, fault };
         let result = in_pool(simulator, || call.run(inputs, monitor));
         if let Err(Error::Device(fault)) = result {
             tracing::error!(target: "device", "{fault}");

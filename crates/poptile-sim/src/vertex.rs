@@ -87,7 +87,7 @@ impl Vertices {
         let bytes: usize =
             inputs.iter().chain([output]).map(|&id| program[id].bytes_per_tile()).sum();
         let products =
-            if let Kernel::Contract(_) = kernel { split.block.iter().product() } else { 0 };
+            if let Kernel::Contract(..) = kernel { split.block.iter().product() } else { 0 };
         let first = cuts.get(kernel.origin_axis()).copied().unwrap_or(Cut::whole(1));
         Vertices {
             first_tile: split.first_tile,
@@ -160,6 +160,7 @@ impl Vertices {
             let output = unsafe { memory.block_mut(self.first_tile + tile, &self.output) };
             let is_last = |digit: &Digit| usize::from(digit.of(tile) + 1 == digit.parts);
             let plan = self.ragged.iter().rev().fold(0, |bits, digit| bits << 1 | is_last(digit));
+            scratch.floats.tile = Some(self.first_tile + tile);
             self.plans[plan].run(
                 self.origin.0.of(tile) * self.origin.1,
                 &inputs,

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use bytemuck::{Pod, Zeroable};
 use poptile_graph::Result;
-use poptile_kernels::Scratch;
+use poptile_kernels::{FloatUnit, Scratch};
 use rayon::prelude::*;
 
 /// The least work, in rough nanoseconds, that repays waking other threads.
@@ -36,6 +36,11 @@ impl Worker {
 pub(crate) struct Workers(Vec<Worker>);
 
 impl Workers {
+    /// What each thread has counted.
+    pub fn float_units(&mut self) -> impl Iterator<Item = &mut FloatUnit> {
+        self.0.iter_mut().map(|worker| &mut worker.kernels.floats)
+    }
+
     /// Calls `job` on ranges that together are `0..tiles`, on the current rayon pool if `work` is
     /// enough. If some fail, the lowest one's error is given, however the threads interleave.
     pub fn for_tiles(

@@ -46,7 +46,8 @@ pub use poptile_graph::{
 };
 pub use poptile_ipu::{Cycles, Memory, OpProfile, Port, Target};
 pub use poptile_ir::training::{Adam, Lamb, Optimizer, RmsProp, Sgd, Training};
+pub use poptile_ir::{Overflow, Partials};
 pub use poptile_lower::OutputMode;
 pub use rayon::{ThreadPool, ThreadPoolBuilder};
-pub use report::Report;
+pub use report::{OpOverflows, Report};
 pub use session::{Mode, Outputs, Session};

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use poptile_graph::text::Style;
 use poptile_graph::{Error, HostFunctions, Monitor, Progress, Tensor, TensorType};
 use poptile_ipu::Target;
-use poptile_ir::Purpose;
 use poptile_ir::training::Training;
+use poptile_ir::{FloatControl, Overflow, Partials, Purpose};
 use poptile_lower::OutputMode;
 use rayon::ThreadPool;
 
@@ -28,6 +28,7 @@ pub struct Options {
     pub(crate) lowering: poptile_lower::Options,
     pub(crate) input_types: Option<Vec<TensorType>>,
     pub(crate) purpose: Purpose,
+    pub(crate) floats: FloatControl,
     pub(crate) style: Style,
     pub(crate) monitor: Monitor,
     pool: Option<Arc<ThreadPool>>,
@@ -84,6 +85,33 @@ impl Options {
     /// target or on how ops are cut.
     pub fn random_seed(mut self, seed: u64) -> Options {
         self.purpose.seed = seed;
+        self
+    }
+
+    /// What an `f16` result becomes when it is too large; ±65504 by default. A session's report
+    /// counts such results, whichever is chosen.
+    pub fn overflow(mut self, overflow: Overflow) -> Options {
+        self.floats.overflow = overflow;
+        self
+    }
+
+    /// Makes an invalid operation, a division by zero or an overflow end the call with an
+    /// [`Error::Runtime`] that gives the op, the tile and the operands.
+    pub fn floating_point_exceptions(mut self, enabled: bool) -> Options {
+        self.floats.traps = enabled;
+        self
+    }
+
+    /// Rounds `f16` results up or down at random, without bias, drawing from
+    /// [`Options::random_seed`].
+    pub fn stochastic_rounding(mut self, enabled: bool) -> Options {
+        self.purpose.stochastic_rounding = enabled;
+        self
+    }
+
+    /// The type of the running sums of `f16` matrix products and convolutions; `f32` by default.
+    pub fn partials(mut self, partials: Partials) -> Options {
+        self.purpose.partials = partials;
         self
     }
 

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
+use poptile_graph::Location;
 use poptile_ipu::{Cycles, Memory, OpProfile, Profile, Program};
 use serde::Serialize;
 
@@ -30,6 +31,33 @@ pub struct Report {
     pub run_seconds: Option<f64>,
     /// The cycles of each op, in the order that they run.
     pub ops: Vec<OpProfile>,
+    /// The ops whose `f16` results have overflowed in the session, in the order that they first did.
+    pub overflows: Vec<OpOverflows>,
+}
+
+/// How many `f16` results of one op have overflowed.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct OpOverflows {
+    /// The op's name in the `ir` stage.
+    pub op: String,
+    /// Its module path.
+    pub scope: String,
+    /// Its file and line, if they are known.
+    pub source: Option<String>,
+    /// The elements, over all calls and uploads.
+    pub count: u64,
+}
+
+impl OpOverflows {
+    pub(crate) fn new(location: &Location, count: u64) -> OpOverflows {
+        OpOverflows {
+            op: location.op().unwrap_or_default().to_owned(),
+            scope: location.scope().to_owned(),
+            source: location.source().map(str::to_owned),
+            count,
+        }
+    }
 }
 
 impl Report {
@@ -44,6 +72,7 @@ impl Report {
             compile_seconds: compile_time.as_secs_f64(),
             run_seconds: None,
             ops: profile.ops.clone(),
+            overflows: Vec::new(),
         }
     }
 }
@@ -70,6 +99,10 @@ impl fmt::Display for Report {
             share(sync),
             share(host_io),
         )?;
+        for OpOverflows { op, scope, source, count } in &self.overflows {
+            let location = Location::new(scope, source.as_deref().unwrap_or("")).within(op);
+            writeln!(f, "overflow {count} f16 results of {location}")?;
+        }
         write!(f, "host     compiled in {}", time(self.compile_seconds))?;
         self.run_seconds.map_or(Ok(()), |seconds| write!(f, ", ran in {}", time(seconds)))
     }

@@ -10,12 +10,12 @@ use poptile_graph::{
     DeviceFault, Error, HostFunctions, Monitor, Result, Tensor, TensorView, Weights, ensure,
     invalid, unsupported,
 };
-use poptile_ir::{evaluate, evaluate_with_host};
+use poptile_ir::{FloatState, Overflow, evaluate_with_host};
 use poptile_sim::Machine;
 
 use crate::boundary::{Ports, real_weights, restored};
 use crate::executable::Compiled;
-use crate::{Executable, Report, SessionOptions, Training};
+use crate::{Executable, OpOverflows, Report, SessionOptions, Training};
 
 /// How many calls the median run time is taken over.
 const TIMED_CALLS: usize = 1024;
@@ -56,6 +56,7 @@ pub struct Session {
     weights: Weights,
     engine: Engine,
     host: HostFunctions,
+    floats: FloatState,
     monitor: Monitor,
     load_time: Duration,
     run_times: VecDeque<Duration>,
@@ -110,7 +111,8 @@ impl Session {
         let mut weights = compiled.weights.values.clone();
         weights.extend(compiled.weights.checked(given)?);
         let mut loaded = real_weights(&weights)?;
-        loaded.extend(prepared(&compiled.optimized().prepare, &weights, &monitor)?);
+        let mut floats = FloatState::new(compiled.options.floats);
+        loaded.extend(prepared(&compiled.optimized().prepare, &weights, &mut floats, &monitor)?);
         let machine = || Machine::new(compiled.simulator.clone(), &loaded, &monitor);
         let engine = match mode {
             Mode::Tiles => Engine::Chip(machine()?, poptile_sim::Mode::Tiles),
@@ -129,6 +131,7 @@ impl Session {
             weights,
             engine,
             host,
+            floats,
             monitor,
             load_time,
             run_times: VecDeque::new(),
@@ -145,9 +148,10 @@ impl Session {
     pub fn run(&mut self, inputs: &[TensorView]) -> Result<Outputs> {
         let (compiled, start) = (&*self.executable.0, Instant::now());
         let inputs = &compiled.ports.real_inputs(inputs, compiled.simulator.program())?;
-        let outputs = compiled
-            .options
-            .in_pool(|| self.engine.run(compiled, inputs, &self.host, &self.monitor))?;
+        let outputs = warning_of_overflow(&mut self.floats, |floats| {
+            let run = || self.engine.run(compiled, inputs, &self.host, floats, &self.monitor);
+            compiled.options.in_pool(run)
+        })?;
         tracing::debug!(target: "session", "ran in {:.1?}", start.elapsed());
         if self.run_times.len() == TIMED_CALLS {
             self.run_times.pop_front();
@@ -180,7 +184,7 @@ impl Session {
         all.extend(given);
         compiled.options.in_pool(|| {
             let stale = compiled.optimized().prepare_after(|name| changed.contains_key(name))?;
-            changed.extend(prepared(&stale, &all, &self.monitor)?);
+            changed.extend(prepared(&stale, &all, &mut self.floats, &self.monitor)?);
             match &mut self.engine {
                 Engine::Chip(machine, _) => machine.upload(&changed)?,
                 Engine::Evaluator(loaded) => loaded.extend(changed),
@@ -212,13 +216,15 @@ impl Session {
         }
     }
 
-    /// The executable's report, with this session's times.
+    /// The executable's report, with this session's times and overflows.
     pub fn report(&self) -> Report {
         let mut times = Vec::from(self.run_times.clone());
         times.sort_unstable();
         let mut report = self.executable.report();
         report.compile_seconds += self.load_time.as_secs_f64();
         report.run_seconds = times.get(times.len() / 2).map(Duration::as_secs_f64);
+        let overflows = self.floats.overflows.iter();
+        report.overflows = overflows.map(|(at, count)| OpOverflows::new(at, *count)).collect();
         report
     }
 }
@@ -230,9 +236,34 @@ impl fmt::Debug for Session {
 }
 
 /// The outputs of a prepare graph, by name.
-fn prepared(graph: &poptile_ir::Graph, weights: &Weights, monitor: &Monitor) -> Result<Weights> {
-    let values = evaluate(graph, &[], &real_weights(weights)?, monitor)?.outputs;
+fn prepared(
+    graph: &poptile_ir::Graph,
+    weights: &Weights,
+    floats: &mut FloatState,
+    monitor: &Monitor,
+) -> Result<Weights> {
+    let (weights, host) = (real_weights(weights)?, HostFunctions::default());
+    let run = |floats: &mut _| evaluate_with_host(graph, &[], &weights, &host, floats, monitor);
+    let values = warning_of_overflow(floats, run)?.outputs;
     Ok(graph.outputs().iter().filter_map(|output| output.name.clone()).zip(values).collect())
+}
+
+/// Does `work`, and logs a warning if it has the session's first overflow.
+fn warning_of_overflow<T>(floats: &mut FloatState, work: impl FnOnce(&mut FloatState) -> T) -> T {
+    let had_none = floats.overflows.is_empty();
+    let result = work(floats);
+    if let Some((location, _)) = floats.overflows.first().filter(|_| had_none) {
+        let outcome = match floats.control.overflow {
+            Overflow::Saturate => "saturated at 65504",
+            Overflow::Nan => "became NaN",
+            _ => "became infinite",
+        };
+        tracing::warn!(
+            target: "session",
+            "{location}: an f16 result overflowed and {outcome}; the report counts all overflows"
+        );
+    }
+    result
 }
 
 impl Engine {
@@ -241,12 +272,13 @@ impl Engine {
         compiled: &Compiled,
         inputs: &[TensorView],
         host: &HostFunctions,
+        floats: &mut FloatState,
         monitor: &Monitor,
     ) -> Result<Outputs> {
         let program = compiled.simulator.program();
         match self {
             Engine::Chip(machine, mode) => {
-                let mut tensors = machine.run(inputs, *mode, host, monitor)?;
+                let mut tensors = machine.run(inputs, *mode, host, floats, monitor)?;
                 let updated = tensors.split_off(tensors.len() - program.updated_inputs.len());
                 let names =
                     program.updated_inputs.iter().map(|&input| program.inputs[input].name.clone());
@@ -255,8 +287,14 @@ impl Engine {
             Engine::Evaluator(loaded) => {
                 let inputs: Vec<_> =
                     inputs.iter().map(TensorView::to_tensor).collect::<Result<_>>()?;
-                let result =
-                    evaluate_with_host(&compiled.optimized().main, &inputs, loaded, host, monitor)?;
+                let result = evaluate_with_host(
+                    &compiled.optimized().main,
+                    &inputs,
+                    loaded,
+                    host,
+                    floats,
+                    monitor,
+                )?;
                 let is_input = |(name, _): &(String, Tensor)| {
                     program.inputs.iter().any(|port| port.name == *name)
                 };

@@ -1,7 +1,7 @@
 //! Running a kernel on whole tensors, in slabs on several threads.
 
 use poptile_graph::{Buffer, Location, Result, SharedBytes, TensorType, View, ordered_strides};
-use poptile_kernels::{Block, Index, Kernel, Operand, Plan, Scratch};
+use poptile_kernels::{Block, FloatState, Index, Kernel, Operand, Plan, Scratch};
 use rayon::prelude::*;
 
 use super::value::Value;
@@ -10,7 +10,12 @@ use crate::{Feed, Task};
 /// The fewest iteration points that are worth a thread.
 const SLAB_WORK: usize = 1 << 16;
 
-pub(super) fn run(task: &Task, operands: &[Value], location: &Location) -> Result<Value> {
+pub(super) fn run(
+    task: &Task,
+    operands: &[Value],
+    location: &Location,
+    floats: &mut FloatState,
+) -> Result<Value> {
     let Task { kernel, extents, .. } = task;
     let inputs: Vec<_> = task.feeds.iter().zip(operands).map(fed).collect::<Result<_>>()?;
     let signature = kernel.signature(extents, &inputs.iter().map(|v| &v.ty).collect::<Vec<_>>())?;
@@ -49,15 +54,14 @@ pub(super) fn run(task: &Task, operands: &[Value], location: &Location) -> Resul
         };
         let slices: Vec<_> = (0..inputs.len()).map(slice).collect();
         let origin = if along == kernel.origin_axis() { start } else { 0 };
-        Plan::new(kernel, &extents, &blocks, &output).run(
-            origin,
-            &slices,
-            bytes,
-            &mut Scratch::default(),
-        )
+        let mut scratch = Scratch::default();
+        scratch.floats.control = floats.control;
+        Plan::new(kernel, &extents, &blocks, &output).run(origin, &slices, bytes, &mut scratch)?;
+        Ok(scratch.floats)
     };
     let results: Vec<_> = buffer.par_chunks_mut(slab_bytes).enumerate().map(slab).collect();
-    results.into_iter().collect::<Result<()>>().map_err(|error| error.or_at(location))?;
+    let units: Result<Vec<_>> = results.into_iter().collect();
+    floats.absorb(&mut units.map_err(|error| error.or_at(location))?, location);
 
     let view = View::strided(0, &shape, &output.strides);
     Value::new(output.dtype, SharedBytes::new(buffer), view).viewed(&task.result)
@@ -82,7 +86,7 @@ fn slab_count(task: &Task) -> usize {
     // Each slab of a product packs the weights again, so there are few. Its bits do not depend on
     // the cut; those of a reduction may, so its cut must not depend on the threads.
     let most =
-        if let Kernel::Contract(_) = task.kernel { rayon::current_num_threads() } else { 16 };
+        if let Kernel::Contract(..) = task.kernel { rayon::current_num_threads() } else { 16 };
     (work / SLAB_WORK).clamp(1, most)
 }
 

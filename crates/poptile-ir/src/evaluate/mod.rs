@@ -12,7 +12,7 @@ use poptile_graph::{
 };
 
 use self::value::Value;
-use crate::{Action, CoreOp, Graph, Loop, Node, Op, passes};
+use crate::{Action, CoreOp, FloatControl, FloatState, Graph, Loop, Node, Op, passes};
 
 /// What one call of a graph gives.
 #[derive(Clone, Debug)]
@@ -30,15 +30,17 @@ pub fn evaluate(
     weights: &Weights,
     monitor: &Monitor,
 ) -> Result<Evaluation> {
-    evaluate_with_host(graph, inputs, weights, &HostFunctions::default(), monitor)
+    let (host, mut floats) = Default::default();
+    evaluate_with_host(graph, inputs, weights, &host, &mut floats, monitor)
 }
 
-/// [`evaluate`], for a graph that calls host functions.
+/// [`evaluate`], with host functions to call, and floating-point control bits to obey.
 pub fn evaluate_with_host(
     graph: &Graph,
     inputs: &[Tensor],
     weights: &Weights,
     host: &HostFunctions,
+    floats: &mut FloatState,
     monitor: &Monitor,
 ) -> Result<Evaluation> {
     let count = graph.data_inputs().count();
@@ -52,24 +54,27 @@ pub fn evaluate_with_host(
         ensure!(given.ty() == ty, "`{name}` must be {ty}, but is {}", given.ty());
         arguments.push(Value::from(given));
     }
-    let mut evaluator = Evaluator { host, monitor, updates: Vec::new() };
+    let mut evaluator = Evaluator { host, floats, monitor, updates: Vec::new() };
     let outputs = evaluator.call(&passes::expand(graph)?, arguments)?;
     let outputs = outputs.iter().map(Value::to_tensor).collect::<Result<_>>()?;
     Ok(Evaluation { outputs, updates: evaluator.updates })
 }
 
-/// The result of one core op of `graph` on `operands`.
+/// The result of one core op of `graph` on `operands`. Any floating-point exception is an error.
 pub(crate) fn evaluate_core(
     graph: &Graph,
     node: &Node,
     op: &CoreOp,
     operands: &[&Tensor],
 ) -> Result<Tensor> {
-    core(graph, node, op, operands.iter().map(|&tensor| tensor.into()).collect())?.to_tensor()
+    let floats = &mut FloatState::new(FloatControl { traps: true, ..FloatControl::default() });
+    core(graph, node, op, operands.iter().map(|&tensor| tensor.into()).collect(), floats)?
+        .to_tensor()
 }
 
 struct Evaluator<'a> {
     host: &'a HostFunctions,
+    floats: &'a mut FloatState,
     monitor: &'a Monitor,
     updates: Vec<(String, Tensor)>,
 }
@@ -100,7 +105,7 @@ impl Evaluator<'_> {
     fn node(&mut self, graph: &Graph, node: &Node, mut operands: Vec<Value>) -> Result<Vec<Value>> {
         match &node.op {
             Op::Constant(tensor) => Ok(vec![tensor.into()]),
-            Op::Core(op) => Ok(vec![core(graph, node, op, operands)?]),
+            Op::Core(op) => Ok(vec![core(graph, node, op, operands, self.floats)?]),
             Op::Composite(_) | Op::Call | Op::CustomGradient { .. } | Op::Objective => {
                 unreachable!("{} has been expanded", node.op.name())
             }
@@ -175,7 +180,13 @@ impl Evaluator<'_> {
     }
 }
 
-fn core(graph: &Graph, node: &Node, op: &CoreOp, operands: Vec<Value>) -> Result<Value> {
+fn core(
+    graph: &Graph,
+    node: &Node,
+    op: &CoreOp,
+    operands: Vec<Value>,
+    floats: &mut FloatState,
+) -> Result<Value> {
     let (ty, location) = (graph.ty(node.results[0]), node.origin());
     match op.action(&graph.types(&node.operands), ty, &location)? {
         Action::Fill(value) => Value::splat(ty, value),
@@ -183,6 +194,6 @@ fn core(graph: &Graph, node: &Node, op: &CoreOp, operands: Vec<Value>) -> Result
         Action::Assemble { fill, pieces } => {
             Value::assemble(ty, fill, pieces.iter().map(|(i, ranges)| (&operands[*i], &ranges[..])))
         }
-        Action::Compute(task) => compute::run(&task, &operands, &location),
+        Action::Compute(task) => compute::run(&task, &operands, &location, floats),
     }
 }

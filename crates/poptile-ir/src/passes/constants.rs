@@ -23,6 +23,7 @@ pub fn fold_constants(graph: &Graph) -> Result<Graph> {
             {
                 match evaluate_core(graph, node, op, &operands) {
                     // The op may be in a branch that is never taken, so it fails only if it runs.
+                    // What a floating-point exception does is also decided then.
                     Err(Error::Runtime(_)) => None,
                     result => Some(result?),
                 }

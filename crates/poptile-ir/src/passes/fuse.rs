@@ -12,6 +12,10 @@ use crate::{Builder, CoreOp, Graph, Node, Op};
 /// The most ops in one map, which bounds its registers and operands.
 const MAX_OPS: usize = 24;
 
+/// The most that it takes to keep an expansion whole. The map can then tell which of the
+/// expansion's floating-point exceptions show in its result.
+const MAX_OPS_OF_EXPANSION: usize = 96;
+
 /// Turns each elementwise op into a map, together with those before it that nothing else reads.
 ///
 /// An op joins only a map with its own shape, so that nothing is computed once per broadcast copy,
@@ -61,10 +65,13 @@ fn groups(graph: &Graph) -> Vec<Vec<usize>> {
     for (index, node) in nodes.iter().enumerate().rev() {
         let mut reader = Readers::Several;
         if scalar_op(node).is_some() {
+            let has_room = |group: &[usize]| {
+                let is_sibling = |&member: &usize| nodes[member].location == node.location;
+                let is_part = || node.location.op().is_some() && group.iter().any(is_sibling);
+                group.len() < MAX_OPS || (group.len() < MAX_OPS_OF_EXPANSION && is_part())
+            };
             let last = match readers[node.results[0].index()] {
-                Readers::Group(last)
-                    if kind(last) == kind(index) && groups[last].len() < MAX_OPS =>
-                {
+                Readers::Group(last) if kind(last) == kind(index) && has_room(&groups[last]) => {
                     last
                 }
                 _ => index,

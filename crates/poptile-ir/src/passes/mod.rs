@@ -10,8 +10,10 @@ mod dead_code;
 mod expand;
 mod frozen;
 mod fuse;
+mod half_partials;
 mod prepare;
 mod random_keys;
+mod stochastic;
 
 use poptile_graph::text::{Style, print};
 use poptile_graph::{Monitor, Result, Rewriter};
@@ -23,8 +25,10 @@ pub use self::cse::merge_common;
 pub use self::dead_code::remove_dead_code;
 pub use self::expand::expand;
 pub use self::fuse::fuse_elementwise;
+pub(crate) use self::half_partials::narrow_partials;
 pub use self::prepare::split_prepare;
 pub(crate) use self::random_keys::derive_keys;
+pub(crate) use self::stochastic::round_stochastically;
 use crate::Graph;
 use crate::op::verify;
 
@@ -80,6 +84,11 @@ impl Optimized {
         let prepare = has_work.then(|| print("prepare", &self.prepare, style) + "\n");
         prepare.unwrap_or_default() + &print("optimized", &self.main, style)
     }
+}
+
+/// The graph in core ops, for a rewrite that must see each rounding.
+pub(crate) fn in_core_ops(graph: &Graph) -> Result<Graph> {
+    WHOLE.iter().try_fold(graph.clone(), |graph, (_, pass)| pass(&graph))
 }
 
 /// Runs every pass, with the verifier after each.

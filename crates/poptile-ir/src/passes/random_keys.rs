@@ -12,18 +12,30 @@ use crate::BinaryOp::Threefry;
 use crate::{Builder, Graph, Node, Op};
 
 /// The graph without `RandomKey`s and with a buffer named `state`, if it has any.
+///
+/// If the graph has that buffer already, its new draws get keys apart from the earlier ones.
 pub fn derive_keys(graph: &Graph, state: &str) -> Result<Option<Graph>> {
     if !graph.nodes().iter().any(draws) {
         return Ok(None);
     }
     let mut rewriter = Rewriter::new(graph)?;
-    let state =
-        rewriter.new.add_input(state, InputKind::Buffer, TensorType::new(DType::I64, [2]))?;
+    let existing = graph.inputs().iter().find(|input| input.name == state);
+    let state = match existing {
+        Some(input) => rewriter.get(input.value)?,
+        None => {
+            rewriter.new.add_input(state, InputKind::Buffer, TensorType::new(DType::I64, [2]))?
+        }
+    };
     let b = &mut Builder::new(&mut rewriter.new, Location::default().within("RandomKey"));
     let (seed, step) =
         (b.slice(state, 0, Range::dense(0, 1))?, b.slice(state, 0, Range::dense(1, 1))?);
     let key = b.binary(Threefry, seed, step)?;
     let key = b.reshape(key, &[])?;
+    if existing.is_some() {
+        // No node has the position -2.
+        let key = b.with(Threefry, key, -2)?;
+        return keyed(rewriter, key).map(Some);
+    }
     let one_step = b.constant(Tensor::new(&[2], &[0i64, 1])?)?;
     let next = b.add(state, one_step)?;
     b.node(Op::VarUpdate, &[state, next], Vec::new())?;

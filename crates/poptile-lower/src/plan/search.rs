@@ -68,8 +68,8 @@ pub(super) fn cheapest(planner: &Planner, problem: &Problem) -> Result<Choice> {
     };
     // Channels come in whole blocks of the matrix unit, unless nothing fits that way.
     let mut multiples = vec![1; extents.len()];
-    if let (Kernel::Contract(_), Some(unit)) =
-        (kernel, MatrixUnit::of(planner.target, inputs[0].dtype))
+    if let Kernel::Contract(_, partials) = kernel
+        && let Some(unit) = MatrixUnit::of(planner.target, inputs[0].dtype, *partials)
     {
         (multiples[0], multiples[3]) = (unit.inputs, unit.outputs);
     }

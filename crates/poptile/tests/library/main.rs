@@ -3,6 +3,7 @@
 mod compiling;
 mod damage;
 mod files;
+mod floats;
 mod gradients;
 mod host;
 mod iterations;

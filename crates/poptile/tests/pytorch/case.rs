@@ -62,6 +62,8 @@ impl Case {
     }
 
     pub fn compile(&self, options: Options) -> Result<Executable> {
+        // The expected values are PyTorch's, whose `f16` overflows to infinity.
+        let options = options.overflow(poptile::Overflow::Ieee);
         self.model.compile(&options.input_types(self.inputs.iter().map(|input| input.ty().clone())))
     }
 

@@ -1,0 +1,26 @@
+//! Products whose partial sums are `f16`.
+
+use poptile_graph::{DType, Result, Rewriter};
+
+use crate::{Builder, CoreOp, Graph, Op};
+
+/// Makes each product of `f16` operands in a graph of core ops keep its sums in `f16`.
+pub fn narrow_partials(graph: &Graph) -> Result<Graph> {
+    let mut rewriter = Rewriter::new(graph)?;
+    for node in graph.nodes() {
+        match (&node.op, &rewriter.operands(node)?[..]) {
+            (Op::Core(op @ (CoreOp::Dot | CoreOp::Convolve { .. })), &[x, w])
+                if rewriter.new.ty(x).dtype == DType::F16 =>
+            {
+                let b = &mut Builder::new(&mut rewriter.new, node.origin());
+                let zero = b.scalar(0, DType::F16)?;
+                let sums = b.op(op.clone(), &[x, w, zero])?;
+                // This fuses with the bias and the rounding that follow.
+                let sums = b.widen(sums)?;
+                rewriter.replace(&node.results, &[sums])?;
+            }
+            _ => rewriter.copy(node, narrow_partials)?,
+        }
+    }
+    rewriter.finish()
+}

@@ -1,0 +1,41 @@
+"""The chip's floating-point arithmetic. docs/half-precision.md describes it."""
+
+from typing import Literal, Self, get_args
+
+import torch
+
+from poptile._errors import Error
+from poptile._option_group import OptionGroup, checked_flag
+
+_Overflow = Literal["saturate", "nan", "ieee"]
+
+
+class PrecisionOptions(OptionGroup):
+    """`Options.Precision`."""
+
+    enable_floating_point_exceptions = False
+    enable_stochastic_rounding = False
+    overflow: _Overflow = "saturate"
+    partials_type = torch.float32
+
+    def enableFloatingPointExceptions(self, enabled: bool) -> Self:
+        """Makes an invalid operation, a division by zero or an overflow raise an `Error`."""
+        enabled = checked_flag("enableFloatingPointExceptions", enabled)
+        return self._set(enable_floating_point_exceptions=enabled)
+
+    def enableStochasticRounding(self, enabled: bool) -> Self:
+        """Rounds `float16` results up or down at random, without bias, as `randomSeed` fixes."""
+        enabled = checked_flag("enableStochasticRounding", enabled)
+        return self._set(enable_stochastic_rounding=enabled)
+
+    def setOverflow(self, overflow: _Overflow) -> Self:
+        """What too large a `float16` result becomes: 65504, NaN, or infinity as in PyTorch."""
+        if overflow not in get_args(_Overflow):
+            raise Error(f'setOverflow takes "saturate", "nan" or "ieee", but got {overflow!r}')
+        return self._set(overflow=overflow)
+
+    def setPartialsType(self, dtype: torch.dtype) -> Self:
+        """The type of the running sums of `float16` matrix products and convolutions."""
+        if dtype not in (torch.float32, torch.float16):
+            raise Error(f"setPartialsType takes torch.float32 or torch.float16, but got {dtype!r}")
+        return self._set(partials_type=dtype)
