@@ -152,7 +152,9 @@ pub(crate) fn power(b: &mut Builder, base: Operand, exponent: Operand) -> Result
     };
     let exponent = number.to_f64();
     ensure!(dtype.part().is_float() || exponent >= 0.0, "an integer has no negative powers");
-    widened(b, [base], dtype, |b, [x]| {
+    // Its steps are one op, which a floating-point trap should name.
+    let location = b.location().within("Pow");
+    widened(&mut b.at(location), [base], dtype, |b, [x]| {
         let root = exponent == -0.5 && dtype != DType::F16;
         if dtype.is_float() && (root || exponent == -2.0) {
             return b.op(Special::InversePower { root }, &[x]);

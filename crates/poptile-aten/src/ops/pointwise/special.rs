@@ -127,14 +127,19 @@ fn log_add_exp(b: &mut Builder, a: &Args, binary: bool) -> Result<ValueId> {
 /// The operand is first brought within `eps` of 0 and 1, unless that is negative.
 fn logit(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let margin = a.get::<Option<f64>>("eps")?.filter(|&eps| eps >= 0.0);
-    float_formula(b, a, |b, mut x| {
-        if let Some(low) = margin {
-            let high = 1.0 - Scalar::Float(low).cast(b.dtype(x)).to_f64();
-            let (is_low, is_high) = (b.with(Less, x, low)?, b.with(Greater, x, high)?);
-            x = b.masked(x, is_high, high)?;
-            x = b.masked(x, is_low, low)?;
+    let is_half = b.dtype(a.this()?) == DType::F16;
+    float_formula(b, a, |b, x| {
+        let Some(low) = margin else { return b.op(Logit, &[x]) };
+        let high = 1.0 - Scalar::Float(low).cast(b.dtype(x)).to_f64();
+        let (is_low, is_high) = (b.with(Less, x, low)?, b.with(Greater, x, high)?);
+        let x = b.masked(x, is_high, high)?;
+        let x = b.masked(x, is_low, low)?;
+        let result = b.op(Logit, &[x])?;
+        if is_half && low > 0.0 && low <= 0.5 {
+            // `high` has lost most of a small margin's digits, which would cost over an ULP.
+            return b.masked(result, is_high, ((1.0 - low) / low).ln());
         }
-        b.op(Logit, &[x])
+        Ok(result)
     })
 }
 
