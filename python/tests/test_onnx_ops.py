@@ -42,6 +42,7 @@ def recurrent(op, gates, *more, **attributes):
 IMAGE = floats(2, 3, 7, 6)
 BOXES = np.float32([[0.3, 1, 5, 6.5], [-3, -2, 2.2, 9], [2, 2, 2.4, 2.1]])
 REGIONS = [IMAGE, BOXES, [1, 0, 1]]
+OVERHANG = {"ceil_mode": 1, "count_include_pad": 1}
 CASES = {
     "lstm_peepholes": recurrent("LSTM", 4, floats(2, 2, 3), floats(2, 9), clip=1.5),
     "lstm_coupled": recurrent("LSTM", 4, input_forget=1),
@@ -60,6 +61,9 @@ CASES = {
     "pool_indices": case("MaxPool", 12, [IMAGE], 2, kernel_shape=[2, 3], storage_order=1),
     "pool_dilated": case(
         "AveragePool", 19, [IMAGE], kernel_shape=[2, 3], dilations=[2, 2], pads=[1, 0, 1, 2]
+    ),
+    "pool_overhang": case(
+        "AveragePool", 19, [IMAGE], kernel_shape=[2, 3], strides=[2, 2], **OVERHANG
     ),
     "transposed_same": case(
         "ConvTranspose", 11, [IMAGE, floats(3, 2, 3, 4)], strides=[2, 3], auto_pad="SAME_LOWER"

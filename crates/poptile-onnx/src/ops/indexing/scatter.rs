@@ -1,6 +1,6 @@
 //! Placing by index.
 
-use poptile_graph::{DType, Result, TensorType, ValueId, ensure};
+use poptile_graph::{DType, Result, TensorType, ValueId, ensure, invalid};
 use poptile_ir::composite::Indexing;
 use poptile_ir::{BinaryOp, Builder, ReduceOp};
 
@@ -15,29 +15,56 @@ pub(super) const OPS: &[Entry] = &[
     op("TensorScatter", 24, into_cache),
 ];
 
-fn reduction(a: &Args) -> Result<Option<ReduceOp>> {
+/// The scatter of `(data, indices, updates)` that `op` makes for the node's `reduction`.
+fn scatter(
+    b: &mut Builder,
+    a: &Args,
+    op: impl Fn(Option<ReduceOp>) -> Indexing,
+    [data, indices, updates]: [ValueId; 3],
+) -> Result<ValueId> {
     use ReduceOp::*;
-    let choices = [
-        ("none", None),
-        ("add", Some(Sum)),
-        ("mul", Some(Prod)),
-        ("max", Some(Max)),
-        ("min", Some(Min)),
-    ];
-    a.choice("reduction", &choices)
+    if a.or("reduction", "none")? != "mean" {
+        let choices = [
+            ("none", None),
+            ("add", Some(Sum)),
+            ("mul", Some(Prod)),
+            ("max", Some(Max)),
+            ("min", Some(Min)),
+        ];
+        return b.op(op(a.choice("reduction", &choices)?), &[data, indices, updates]);
+    }
+    // The element that was there counts too. The mean of integers is rounded down.
+    let dtype = b.dtype(data);
+    let wide = match dtype {
+        DType::Bool => return Err(invalid!("there is no mean of {dtype}")),
+        _ if dtype.is_float() || dtype == DType::U64 => dtype.accumulator(),
+        _ => DType::I64,
+    };
+    let (data, updates) = (b.cast(data, wide)?, b.cast(updates, wide)?);
+    let ones = [b.full(1, &b.ty(data).clone())?, indices, b.scalar(1, wide)?];
+    let (sums, counts) =
+        (b.op(op(Some(Sum)), &[data, indices, updates])?, b.op(op(Some(Sum)), &ones)?);
+    let mut means = b.div(sums, counts)?;
+    if wide == DType::I64 {
+        let rest = b.binary(BinaryOp::Rem, sums, counts)?;
+        let (is_above, lower) =
+            (b.with(BinaryOp::Less, rest, 0)?, b.with(BinaryOp::Sub, means, 1)?);
+        means = b.select(is_above, lower, means)?;
+    }
+    b.cast(means, dtype)
 }
 
 fn elements(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let data = a.input(0)?;
     let axis = axis(a.or("axis", 0)?, b.ty(data).rank())?;
     let indices = wrapped(b, a.input(1)?, b.size(data, axis)?)?;
-    b.op(Indexing::scatter_elements(axis, reduction(a)?), &[data, indices, a.input(2)?])
+    scatter(b, a, |op| Indexing::scatter_elements(axis, op), [data, indices, a.input(2)?])
 }
 
 fn slices(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let data = a.input(0)?;
     let [rows, positions] = linearized(b, data, a.input(1)?, 0)?;
-    let rows = b.op(Indexing::scatter_slices(0, reduction(a)?), &[rows, positions, a.input(2)?])?;
+    let rows = scatter(b, a, |op| Indexing::scatter_slices(0, op), [rows, positions, a.input(2)?])?;
     b.reshape(rows, &b.shape(data))
 }
 

@@ -1,7 +1,7 @@
 //! Matrix products.
 
 use poptile_graph::{DType, Result, ValueId, ensure};
-use poptile_ir::composite::Product;
+use poptile_ir::composite::{Indexing, Product};
 use poptile_ir::{BinaryOp, Builder};
 
 use crate::ops::{Args, Entry, op};
@@ -9,6 +9,7 @@ use crate::ops::{Args, Entry, op};
 pub(super) const OPS: &[Entry] = &[
     op("MatMul", 1, |b, a| b.op(Product::MatMul, &[a.input(0)?, a.input(1)?])),
     op("Gemm", 6, gemm),
+    op("GroupedMatMul", 29, grouped),
     op("Einsum", 12, |b, a| {
         let (first, equation) = (a.input(0)?, a.attribute::<&str>("equation")?.to_owned());
         let sums = b.op(Product::Einsum { equation, path: Vec::new() }, &a.inputs_from(0)?)?;
@@ -19,12 +20,15 @@ pub(super) const OPS: &[Entry] = &[
 /// `alpha · left · right + beta · bias`
 fn gemm(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let (left, right) = (a.input(0)?, a.input(1)?);
-    let are_matrices = b.ty(left).rank() == 2 && b.ty(right).rank() == 2;
+    // From opset 29 on, the left may be a vector or a batch.
+    let rank = b.ty(left).rank();
+    let are_matrices = (rank == 2 || a.opset() >= 29) && b.ty(right).rank() == 2;
     ensure!(are_matrices, "{} and {} must be matrices", b.ty(left), b.ty(right));
     if a.opset() < 7 {
         a.ignore("broadcast");
     }
-    let left = if a.or("transA", false)? { b.swap_axes(left, 0, 1)? } else { left };
+    let is_transposed = a.or("transA", false)? && rank > 1;
+    let left = if is_transposed { b.swap_axes(left, rank - 2, rank - 1)? } else { left };
     let weight = if a.or("transB", false)? { right } else { b.swap_axes(right, 0, 1)? };
     let (alpha, beta): (f64, f64) = (a.or("alpha", 1.0)?, a.or("beta", 1.0)?);
     let bias = a.optional(2).filter(|_| beta != 0.0);
@@ -45,4 +49,23 @@ fn gemm(b: &mut Builder, a: &Args) -> Result<ValueId> {
         sum = b.add(sum, bias)?;
     }
     b.cast(sum, dtype)
+}
+
+/// Each row times the matrices that it selects, plus their biases.
+fn grouped(b: &mut Builder, a: &Args) -> Result<ValueId> {
+    let (x, groups) = (a.input(0)?, a.input(2)?);
+    let suits = b.ty(x).rank() == 2 && b.ty(groups).rank() == 2;
+    ensure!(suits, "{} and {} must be matrices", b.ty(x), b.ty(groups));
+    let selected = |b: &mut Builder, all| {
+        let picked = b.op(Indexing::Gather { axis: 0 }, &[all, groups])?;
+        b.widen(picked)
+    };
+    let equation = if a.or("transB", false)? { "mk,msnk->msn" } else { "mk,mskn->msn" }.to_owned();
+    let operands = [b.widen(x)?, selected(b, a.input(1)?)?];
+    let mut y = b.op(Product::Einsum { equation, path: Vec::new() }, &operands)?;
+    if let Some(biases) = a.optional(3) {
+        let biases = selected(b, biases)?;
+        y = b.add(y, biases)?;
+    }
+    b.cast(y, b.dtype(x))
 }

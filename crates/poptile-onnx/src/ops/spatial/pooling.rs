@@ -3,7 +3,7 @@
 use poptile_graph::{Result, TensorType, ValueId, ensure, invalid};
 use poptile_ir::BinaryOp::{Div, Mul, Pow, Rem};
 use poptile_ir::composite::{Divisor, Pooling, Reduction};
-use poptile_ir::{Builder, CoreOp, ReduceOp, UnaryOp, Window};
+use poptile_ir::{Builder, ReduceOp, UnaryOp, Window};
 
 use super::sliding::Sliding;
 use super::{counting, field};
@@ -87,6 +87,9 @@ fn unpool(b: &mut Builder, a: &Args) -> Result<ValueId> {
     b.reshape(result, &ty.shape)
 }
 
+/// ONNX does not say whether the overhang of `ceil_mode` counts as padding. To PyTorch and ONNX
+/// Runtime it does not, which plain windows follow. To `onnx.reference` it does, which dilated ones
+/// follow: PyTorch has none, and the standard's cases expect that of them.
 fn average(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let (x, counts_pads) = (a.input(0)?, a.or("count_include_pad", false)?);
     let field = field(b, x)?;
@@ -97,13 +100,13 @@ fn average(b: &mut Builder, a: &Args) -> Result<ValueId> {
         return b.op(Pooling::AveragePool { window, strides, pads, ceil, divisor }, &[x]);
     }
     widened(b, x, |b, x| {
-        // The divisor is the same sum over a field of ones.
-        let (pads, value) = (sliding.pads.clone(), i64::from(counts_pads).into());
-        let ones = b.full(1, &TensorType::new(b.dtype(x), field.clone()))?;
-        let ones = b.op(CoreOp::Pad { pads, value }, &[ones])?;
-        let (window, pads) = (sliding.window.clone(), sliding.overhang(&field));
-        let counts = b.op(CoreOp::ReduceWindow { op: ReduceOp::Sum, window, pads }, &[ones])?;
         let sums = sliding.sums(b, x)?;
+        if counts_pads {
+            let taps: f64 = sliding.window.sizes.iter().map(|&taps| taps as f64).product();
+            return b.with(Div, sums, taps);
+        }
+        let ones = b.full(1, &TensorType::new(b.dtype(x), [&[1, 1], &field[..]].concat()))?;
+        let counts = sliding.sums(b, ones)?;
         b.div(sums, counts)
     })
 }

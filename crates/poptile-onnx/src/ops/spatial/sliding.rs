@@ -90,7 +90,7 @@ impl Sliding {
     }
 
     /// The padding that a last window needs beyond the pads. It must start before those after.
-    pub fn overhang(&self, field: &[usize]) -> Pads {
+    fn overhang(&self, field: &[usize]) -> Pads {
         let axis = |(i, (size, [before, after])): (usize, (&usize, &[usize; 2]))| {
             let (span, stride) = (self.window.span(i), self.window.strides[i]);
             let padded = before + size + after;
