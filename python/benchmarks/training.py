@@ -31,7 +31,9 @@ class Classifier(nn.Module):
 
     def forward(self, labels: Tensor, *inputs: Tensor) -> Tensor:
         output = self.model(*inputs)
-        return nn.functional.cross_entropy(output[-1] if isinstance(output, tuple) else output, labels)
+        return nn.functional.cross_entropy(
+            output[-1] if isinstance(output, tuple) else output, labels
+        )
 
 
 def seconds(step: Callable[[], object]) -> float:
@@ -46,7 +48,10 @@ def compare(name: str) -> str:
     # Batch norm is in training mode, and dropout is off.
     ours = Classifier(model).train(name == "resnet18")
     theirs = copy.deepcopy(ours)
-    inputs = [torch.arange(BATCH), *(torch.cat([x.roll(i, -1) for i in range(BATCH)]) for x in example)]
+    inputs = [
+        torch.arange(BATCH),
+        *(torch.cat([x.roll(i, -1) for i in range(BATCH)]) for x in example),
+    ]
     optimizer = OPTIMIZERS[name](theirs.parameters())
     executor = poptile.trainingModel(ours, optimizer=OPTIMIZERS[name](ours.parameters()))
 
@@ -70,7 +75,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="+", choices=OPTIMIZERS)
     names = parser.parse_args().names
-    print("\n| Model | First call | Training step | Eager | Slower by | Bytes on the fullest tile |")
+    print(
+        "\n| Model | First call | Training step | Eager | Slower by | Bytes on the fullest tile |"
+    )
     print("|---" * 6 + "|")
     for name in names:
         print(compare(name), flush=True)

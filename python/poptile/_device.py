@@ -56,7 +56,7 @@ class Device:
     def is_attached(self) -> bool:
         return self._loaded is not None
 
-    def plan(self) -> TrainingPlan | None:
+    def plan(self, is_first: bool = False) -> TrainingPlan | None:
         """How the model is to be trained."""
         return None
 

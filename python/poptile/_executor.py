@@ -299,7 +299,8 @@ class PoplarExecutor(InertExecutor):
             error_context(f"the compile of {self._name}"),
             progress_bar(f"Compiling {self._name}", options.show_compilation_progress_bar) as bar,
         ):
-            program = Program(self._module, arguments, options, self._device.plan(), bar)
+            plan = self._device.plan(is_first=not self._programs)
+            program = Program(self._module, arguments, options, plan, bar)
             if options.connection_type is ConnectionType.Always:
                 self._device.attach(program, bar)
         self._programs.insert(0, program)

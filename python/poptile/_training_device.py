@@ -28,7 +28,6 @@ class TrainingDevice(Device):
         self._options = options
         self._needs_copies = bool(options.updatable_named_buffers)
         self._plan = TrainingPlan(module, optimizer, options)
-        self._is_plan_in_use = False
         self._state: OptimizerState | None = None
         self._sent_settings: str | None = None
         # The host's tensors that a call changes, each with the function that fetches it.
@@ -36,11 +35,10 @@ class TrainingDevice(Device):
         # TorchScript reads its weights without Python, so nothing would notice.
         self._is_scripted = any(isinstance(part, jit.ScriptModule) for part in module.modules())
 
-    def plan(self) -> TrainingPlan:
+    def plan(self, is_first: bool = False) -> TrainingPlan:
         """The settings as of the first compile, `set_optimizer` or the optimizer's last load."""
-        if not self._is_plan_in_use or self._plan.is_reloaded:
+        if is_first or self._plan.is_reloaded:
             self.set_optimizer(self._plan.optimizer)
-            self._is_plan_in_use = True
         return self._plan
 
     def set_optimizer(self, optimizer: Optimizer) -> None:

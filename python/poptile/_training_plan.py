@@ -88,6 +88,12 @@ class TrainingPlan:
                 ", ".join(lacking),
                 strangers,
             )
+        elif self._strangers:
+            logger.warning(
+                "The optimizer has %d parameters that the model lacks, so they are not trained. "
+                "Register each that forward reads with the module",
+                self._strangers,
+            )
 
 
 def _sgd(group: Mapping[str, Any], optimizer: Optimizer) -> _Settings:

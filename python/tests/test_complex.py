@@ -1,10 +1,9 @@
 """Complex tensors at the boundary, and what is refused for them."""
 
+import poptile
 import pytest
 import torch
 from torch import nn
-
-import poptile
 
 
 class Scale(nn.Module):

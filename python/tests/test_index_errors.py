@@ -50,7 +50,9 @@ def test_a_value_out_of_range_is_an_error(name):
     for values in map(torch.tensor, wrong):
         with pytest.raises((IndexError, RuntimeError)):
             function(X, values)
-        with pytest.raises(poptile.Error, match="out of range|must|cannot be|do not suit|not finite"):
+        with pytest.raises(
+            poptile.Error, match=r"out of range|must|cannot be|do not suit|not finite"
+        ):
             model(X, values)
 
 

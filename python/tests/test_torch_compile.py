@@ -156,7 +156,7 @@ def test_gradients_are_refused_not_dropped():
 
 def test_an_unsupported_op_is_refused_with_its_line():
     def function(x):
-        return torch.special.zeta(x, x)
+        return torch.special.airy_ai(x)
 
     with pytest.raises(poptile.Error, match=line_of(function, 1)):
         torch.compile(function, backend=backend)(torch.ones(2))

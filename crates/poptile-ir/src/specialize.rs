@@ -6,7 +6,7 @@
 use std::collections::HashSet;
 
 use poptile_graph::text::value_names;
-use poptile_graph::{InputKind, Monitor, Result, Tensor, ValueId, Weights, invalid};
+use poptile_graph::{InputKind, Monitor, Result, Tensor, TensorType, ValueId, Weights, invalid};
 
 use crate::op::verify;
 use crate::passes::{derive_keys, in_core_ops, narrow_partials, round_stochastically};
@@ -41,6 +41,8 @@ pub struct Specialized {
     pub graph: Graph,
     /// The weights that it has beyond the model's, with their first values.
     pub state: Weights,
+    /// The types of the inputs and the outputs of one batch, before complex numbers become pairs.
+    pub declared: [Vec<TensorType>; 2],
 }
 
 /// What can be anchored: each value by its name in the `ir` stage and, in training, the gradient
@@ -75,13 +77,16 @@ pub fn specialize(model: &Graph, purpose: &Purpose, monitor: &Monitor) -> Result
     if let Some(training) = &purpose.training {
         graph = train(&graph, training, &anchored, &mut state, monitor)?;
     }
+    let inputs = graph.data_inputs().map(|input| graph.ty(input.value).clone());
+    let outputs = graph.outputs().iter().map(|output| graph.ty(output.value).clone());
+    let declared = [inputs.collect(), outputs.collect()];
     if purpose.partials == Partials::F16 {
         graph = narrow_partials(&in_core_ops(&graph)?)?;
     }
     if purpose.stochastic_rounding {
         graph = with_keys(round_stochastically(&in_core_ops(&graph)?)?, purpose, &mut state)?;
     }
-    Ok(Specialized { graph, state })
+    Ok(Specialized { graph, state, declared })
 }
 
 /// The graph with a key for each draw. If it has any, `state` gets the generator's.

@@ -13,11 +13,15 @@ pub(crate) fn schedule(graph: &Graph) -> Vec<usize> {
     let before =
         |node: usize| dependencies.neighbors_directed(NodeIndex::new(node), Direction::Incoming);
     let end = graph.nodes().len();
-    let mut waiting: Vec<_> = (0..=end).map(|node| before(node).next().is_none()).collect();
+    let is_barrier = |node: usize| {
+        graph.nodes().get(node).is_some_and(|node| matches!(node.op, Op::Accumulate { .. }))
+    };
+    let waits = |node: usize| before(node).next().is_none() && !is_barrier(node);
+    let mut waiting: Vec<_> = (0..=end).map(waits).collect();
     let mut order = Vec::with_capacity(end + 1);
-    for node in (0..=end).filter(|&node| before(node).next().is_some()) {
+    for node in (0..=end).filter(|&node| !waits(node)) {
         let mut needed: Vec<_> = before(node).map(NodeIndex::index).collect();
-        if graph.nodes().get(node).is_some_and(|node| matches!(node.op, Op::Accumulate { .. })) {
+        if is_barrier(node) {
             // What comes before it runs for each batch, so none of that may wait until after.
             needed.extend(0..node);
         }

@@ -138,12 +138,10 @@ impl Stages {
             {
                 model.weights.port(name)?;
             }
-            let Specialized { graph, state } =
+            let Specialized { graph, state, declared } =
                 poptile_ir::specialize(ir, &options.purpose, &options.monitor)?;
             stages.optimized = Some(poptile_ir::optimize(&graph, &options.monitor)?);
-            let inputs = graph.data_inputs().map(|input| graph.ty(input.value).clone());
-            let outputs = graph.outputs().iter().map(|output| graph.ty(output.value).clone());
-            (stages.state, stages.declared) = (state, [inputs.collect(), outputs.collect()]);
+            (stages.state, stages.declared) = (state, declared);
             stages.log(Stage::Optimized, options);
         }
         if let Some(optimized) = stages.optimized.as_ref().filter(|_| wants(Stage::Tiles)) {

@@ -144,7 +144,7 @@ impl Session {
     }
 
     /// Calls the model on one tensor for each of [`Executable::inputs`]. If that fails or is
-    /// cancelled, the weights are as the last whole device iteration left them.
+    /// cancelled, the weights are as the last whole batch left them.
     pub fn run(&mut self, inputs: &[TensorView]) -> Result<Outputs> {
         let (compiled, start) = (&*self.executable.0, Instant::now());
         let inputs = &compiled.ports.real_inputs(inputs, compiled.simulator.program())?;

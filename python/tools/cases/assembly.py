@@ -72,7 +72,11 @@ def combinations_and_moving_starts(v: Tensor, start: Tensor) -> object:
 def padding_modes(x: Tensor, n: Tensor) -> object:
     amounts = [(n, (3, 1)), (x, (2, 0, 1, 3)), (x[0], (-1, 2, 2, -1)), (x, (1, 1, 0, 2, 2, 1))]
     return (
-        [F.pad(y, pad, mode) for y, pad in amounts for mode in ("reflect", "replicate", "circular")],
+        [
+            F.pad(y, pad, mode)
+            for y, pad in amounts
+            for mode in ("reflect", "replicate", "circular")
+        ],
         [F.pad(x[0], (-3, 4), "reflect"), F.pad(x[0], (7, -6), "replicate")],
         [F.pad(n, (4, 4), "circular"), aten._pad_circular(x, [1, 2, 0, 1])],
         [aten.reflection_pad1d(x[0], [1, 2]), aten.replication_pad1d(x[0], [9, 0])],

@@ -19,7 +19,12 @@ def complex_parts(z: Tensor, pairs: Tensor, x: Tensor) -> object:
     return (
         [z.real, z.imag, torch.view_as_real(z), torch.view_as_complex(pairs), z.conj().imag],
         [torch.complex(pairs[..., 0], x), torch.polar(x.abs(), pairs[..., 1]), z.conj() * 1],
-        [z.conj_physical(), z.conj().resolve_conj(), torch._conj_physical(z), torch.ops.aten.conj(z) + 1],
+        [
+            z.conj_physical(),
+            z.conj().resolve_conj(),
+            torch._conj_physical(z),
+            torch.ops.aten.conj(z) + 1,
+        ],
         [with_zero.abs(), with_zero.angle(), with_zero.sgn(), with_zero.isreal(), z.isnan()],
         [torch._neg_view(x) * 1],
         [x.cfloat(), x.long().cfloat(), z.double(), with_zero.bool(), z.cdouble().imag],

@@ -70,6 +70,11 @@ impl Tape {
         Tape { active: sources.into_iter().collect(), entries: Vec::new(), is_recomputing: false }
     }
 
+    /// Makes `value` one more source, for the nodes that are yet to come.
+    pub fn watch(&mut self, value: ValueId) {
+        self.active.insert(value);
+    }
+
     /// Whether a gradient could flow from `value` to a source.
     pub fn is_active(&self, value: ValueId) -> bool {
         self.active.contains(&value)

@@ -8,7 +8,7 @@ mod optimizer;
 mod settings;
 mod update;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use poptile_graph::{
     DType, Error, InputKind, Location, Monitor, Result, Rewriter, ValueId, Weights, ensure, invalid,
@@ -78,12 +78,9 @@ pub(crate) fn train(
 
     let (outputs, anchors) = model.outputs().split_at(model.outputs().len() - anchored.len());
     let watched = anchors.iter().zip(anchored).filter(|(_, kind)| **kind == Anchored::Gradient);
-    // A data input has a gradient only if that is asked for.
-    let watched = watched.filter(|(anchor, _)| model.as_input(anchor.value).is_some());
-    let watched: Vec<_> =
-        watched.map(|(anchor, _)| rewriter.get(anchor.value)).collect::<Result<_>>()?;
-    let mut tape = Tape::new(trained.iter().map(|parameter| parameter.input).chain(watched));
-    forward(&mut rewriter, &mut tape, &mut trained, monitor)?;
+    let watched: HashSet<_> = watched.map(|(anchor, _)| anchor.value).collect();
+    let mut tape = Tape::new(trained.iter().map(|parameter| parameter.input));
+    forward(&mut rewriter, &mut tape, &mut trained, &watched, monitor)?;
 
     let outputs: Vec<_> = outputs.iter().map(|output| output.value).collect();
     let is_active = |value| rewriter.get(value).is_ok_and(|value| tape.is_active(value));
@@ -100,8 +97,9 @@ pub(crate) fn train(
     let mut graph = rewriter.new;
 
     let b = &mut Builder::new(&mut graph, Location::default().within("Gradients"));
-    let scale = settings[LOSS_SCALING];
-    let seed = b.cast(scale, b.dtype(objective))?;
+    let seed = b.cast(settings[LOSS_SCALING], b.dtype(objective))?;
+    // An `f16` loss may not hold the setting, and gradients must be divided by what it did hold.
+    let scale = b.cast(seed, DType::F64)?;
     let gradients = tape.backward(b, [(objective, seed)], monitor)?;
     for (result, _) in results[outputs.len()..]
         .iter_mut()
@@ -172,12 +170,17 @@ pub(crate) fn train(
 }
 
 /// Copies the model's nodes. A write to a trained parameter waits, since the update must follow it.
+/// The `watched` values get gradients even if no trained parameter feeds them.
 fn forward(
     rewriter: &mut Rewriter<Op>,
     tape: &mut Tape,
     trained: &mut [Trained],
+    watched: &HashSet<ValueId>,
     monitor: &Monitor,
 ) -> Result<()> {
+    for input in rewriter.old.inputs().iter().filter(|input| watched.contains(&input.value)) {
+        tape.watch(rewriter.get(input.value)?);
+    }
     for (done, node) in rewriter.old.nodes().iter().enumerate() {
         monitor.report("differentiate", done, rewriter.old.nodes().len())?;
         let operands = rewriter.operands(node)?;
@@ -193,6 +196,8 @@ fn forward(
             &operands,
         )?;
         rewriter.replace(&node.results, &results)?;
+        let own = node.results.iter().zip(results).filter(|(old, _)| watched.contains(old));
+        own.for_each(|(_, new)| tape.watch(new));
     }
     Ok(())
 }

@@ -13,7 +13,7 @@ use poptile_graph::{
 use super::settings::weight_name;
 use super::{Adam, Lamb, Optimizer, RmsProp, Sgd};
 use crate::BinaryOp::{Add, Div, Equal, Max, Min, Mul, Or, Pow, Sub};
-use crate::UnaryOp::Sqrt;
+use crate::UnaryOp::{Abs, Sqrt};
 use crate::{Builder, Graph, Op, ReduceOp};
 
 /// The update of one parameter.
@@ -152,9 +152,14 @@ impl Update<'_> {
         b.div(x, divisor)
     }
 
-    /// `x + weight_decay · weight`
+    /// `x + weight_decay · weight`. An infinite weight, such as a forbidden class's bias, is left
+    /// out, so that it stays as it is.
     fn decayed(&mut self, x: ValueId) -> Result<ValueId> {
-        let decay = self.times(self.setting("weight_decay"), self.weight)?;
+        let (weight, b) = (self.weight, &mut self.b());
+        let magnitude = b.unary(Abs, weight)?;
+        let is_infinite = b.with(Equal, magnitude, f64::INFINITY)?;
+        let finite = b.masked(weight, is_infinite, 0)?;
+        let decay = self.times(self.setting("weight_decay"), finite)?;
         self.b().add(x, decay)
     }
 

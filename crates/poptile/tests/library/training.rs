@@ -146,3 +146,26 @@ fn what_cannot_be_trained_is_refused() {
         assert!(error.to_string().contains(why), "{error}");
     }
 }
+
+#[test]
+fn an_infinite_weight_stays_and_a_constant_gradient_accumulates() -> Result<()> {
+    let text = "ir { input %x: f32[2] parameter %w: f32[2] parameter %v: f32[2]
+        %negated = Neg(%x) Objective(%w) return %negated }";
+    let mut model = model(text)?;
+    model.set_weights([("w", vector(&[f32::NEG_INFINITY, 2.0]))])?;
+    let training = Training::new(Sgd::new(1.0)).gradient_accumulation(2);
+    let mut session = model.compile(&Options::new().training(training))?.session()?;
+    assert_eq!(step(&mut session, &[1.0, 2.0, 3.0, 4.0])?, [[-1.0, -2.0, -3.0, -4.0]]);
+    assert_eq!(weight(&mut session, "w"), [f64::NEG_INFINITY, 1.0]);
+    Ok(())
+}
+
+#[test]
+fn a_value_that_no_trained_parameter_feeds_has_its_gradient_anchored() -> Result<()> {
+    let text =
+        LINEAR.replace("%product = Mul(%both, %x)", "%n = Neg(%x) %product = Mul(%both, %n)");
+    let options = Options::new().training(Training::new(Sgd::new(1.0)));
+    let mut session = model(&text)?.compile(&options.anchor("Gradient___neg", None))?.session()?;
+    assert_eq!(step(&mut session, &[3.0, 4.0])?[1], [1.0, 2.0]);
+    Ok(())
+}
