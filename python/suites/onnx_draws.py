@@ -19,18 +19,21 @@ _Way = dict[str, Any]
 def checker(model: onnx.ModelProto, inputs: Sequence[Any]) -> Callable[[_Way], str | None] | None:
     """If the model draws at random, a function that says what is wrong with its draws."""
     ops = {node.op_type for node in model.graph.node}
-    if ops & {"Bernoulli", "RandomUniformLike"}:
-        return partial(_bernoulli, model, inputs)
+    if ops == {"Bernoulli"}:
+        return partial(_bernoulli, model, inputs, inputs[0])
+    # The standard expands that op to `uniform > p`, which holds with the opposite chance.
+    if ops == {"RandomUniformLike", "Greater", "Cast"}:
+        return partial(_bernoulli, model, inputs, 1 - inputs[0])
     if ops == {"Dropout"} and len(inputs) == 3 and inputs[1] > 0 and inputs[2]:
         return partial(_dropout, model, inputs)
     return None
 
 
-def _bernoulli(model: onnx.ModelProto, inputs: Sequence[Any], way: _Way) -> str | None:
+def _bernoulli(model: onnx.ModelProto, inputs: Sequence[Any], chance: Any, way: _Way) -> str | None:
     (draws,) = _on_copies(model, inputs, way)
     if not numpy.isin(draws, (0, 1)).all():
         return "a draw is neither 0 nor 1"
-    return _frequency_fault(draws, inputs[0])
+    return _frequency_fault(draws, chance)
 
 
 def _dropout(model: onnx.ModelProto, inputs: Sequence[Any], way: _Way) -> str | None:

@@ -27,6 +27,7 @@ from suites.inference import first_line
 
 _TOLERANCE = {"rtol": 1e-3, "atol": 1e-5}
 _BY_STATISTICS = "random draws checked by their statistics"
+_TOO_LARGE = "the model does not fit"
 _CONTRADICTED = "onnx.reference gives the same bits as Poptile, and not the expected output"
 
 _Test = Callable[..., None]
@@ -93,7 +94,10 @@ def _both_ways(case: Case, sample: Sample) -> Verdict:
     finest = _one_way(case, sample.target, True)
     if finest.outcome is Outcome.PASS:
         return verdict
-    return Verdict(Outcome.WRONG, f"with the finest split: {finest.reason}")
+    # A whole network may fit one way alone.
+    is_too_large = finest.reason == _TOO_LARGE and case.key.variant in ("model", "weighted")
+    outcome = Outcome.REFUSED if is_too_large else Outcome.WRONG
+    return Verdict(outcome, f"with the finest split: {finest.reason}")
 
 
 def _one_way(case: Case, test: _Test, is_finest: bool) -> Verdict:
@@ -126,6 +130,6 @@ def _judge_mismatch(case: Case, mismatch: str, way: dict[str, bool]) -> Verdict:
 def _one_line(error: poptile.Error) -> str:
     op = f"{error.location.split()[0]}: " if error.location else ""
     lines = [line.strip() for line in f"{op}{error.message}".splitlines()]
-    if error.message.startswith("the model does not fit"):
-        return "the model does not fit"
+    if error.message.startswith(_TOO_LARGE):
+        return _TOO_LARGE
     return "; ".join(dict.fromkeys(x for x in lines if not x.endswith("ops cannot be compiled:")))
