@@ -21,8 +21,8 @@ from onnx.backend.test.case.test_case import TestCase
 from onnx.reference import ReferenceEvaluator
 from poptile import onnx_backend
 
-from suites import onnx_data, onnx_draws, onnx_networks
-from suites.case import Case, Key, Outcome, Sample, Verdict
+from suites import onnx_data, onnx_draws, onnx_networks, onnx_rounding
+from suites.case import INEXACT, Case, Key, Outcome, Sample, Verdict
 from suites.inference import first_line
 
 _TOLERANCE = {"rtol": 1e-3, "atol": 1e-5}
@@ -93,7 +93,7 @@ def _both_ways(case: Case, sample: Sample) -> Verdict:
         return verdict
     finest = _one_way(case, sample.target, True)
     if finest.outcome is Outcome.PASS:
-        return verdict
+        return Verdict(Outcome.PASS, allowances=verdict.allowances | finest.allowances)
     # A whole network may fit one way alone.
     is_too_large = finest.reason == _TOO_LARGE and case.key.variant in ("model", "weighted")
     outcome = Outcome.REFUSED if is_too_large else Outcome.WRONG
@@ -122,6 +122,10 @@ def _judge_mismatch(case: Case, mismatch: str, way: dict[str, bool]) -> Verdict:
         mismatch = fault
     elif case.key.variant == "node" and _BACKEND.agrees_with_reference():
         return Verdict(Outcome.UNRUNNABLE, _CONTRADICTED)
+    elif case.key.variant == "node" and onnx_rounding.is_as_exact(
+        _BACKEND.model, _BACKEND.inputs, _BACKEND.outputs
+    ):
+        return Verdict(Outcome.PASS, allowances=frozenset([INEXACT]))
     path = onnx_data.cached("onnx-mismatches") / f"{case.key.name}.txt"
     path.write_text("\n".join(map(_BACKEND.prepared.stage, ("ir", "optimized", "tiles"))), "utf-8")
     return Verdict(Outcome.WRONG, f"{mismatch}; the program is in {path}")

@@ -16,12 +16,14 @@ import importlib
 import logging
 import pkgutil
 import warnings
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache
 from pathlib import Path
 
 import cases
 import torch
 from cases import refused
-from cases.harness import save_case
+from cases.harness import Case, save_case
 
 
 def main() -> None:
@@ -29,21 +31,40 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True, help="gets one folder per case")
     parser.add_argument("--only", nargs="+", metavar="CASE", help="just these cases or files")
     arguments = parser.parse_args()
-    # The cases do on purpose much that PyTorch warns of.
+    wanted = [
+        name
+        for name, (family, _) in all_cases().items()
+        if arguments.only is None or {name, family} & set(arguments.only)
+    ]
+    with ProcessPoolExecutor(initializer=quieten) as pool:
+        jobs = [pool.submit(save, name, arguments.out) for name in wanted]
+        if arguments.only is None or "refused" in arguments.only:
+            jobs.append(pool.submit(refused.save_all, arguments.out / "refused"))
+        for job in jobs:
+            job.result()
+
+
+@cache
+def all_cases() -> dict[str, tuple[str, Case]]:
+    """Each case by its name, with the name of its file."""
+    found = {}
+    for _, family, _ in pkgutil.iter_modules(cases.__path__):
+        for case in getattr(importlib.import_module(f"cases.{family}"), "CASES", []):
+            if case.name in found:
+                raise SystemExit(f"two cases are named {case.name}")
+            found[case.name] = family, case
+    return found
+
+
+def quieten() -> None:
+    """The cases do on purpose much that PyTorch warns of."""
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     torch.set_num_threads(1)
 
-    names: set[str] = set()
-    for _, family, _ in pkgutil.iter_modules(cases.__path__):
-        for case in getattr(importlib.import_module(f"cases.{family}"), "CASES", []):
-            if case.name in names:
-                raise SystemExit(f"two cases are named {case.name}")
-            names.add(case.name)
-            if arguments.only is None or {case.name, family} & set(arguments.only):
-                save_case(case, arguments.out / case.name)
-    if arguments.only is None or "refused" in arguments.only:
-        refused.save_all(arguments.out / "refused")
+
+def save(name: str, folder: Path) -> None:
+    save_case(all_cases()[name][1], folder / name)
 
 
 if __name__ == "__main__":
