@@ -39,8 +39,8 @@ class CachedBlock(nn.Module):
         self.values.index_copy_(1, position, value)
         heads = F.scaled_dot_product_attention(query, self.keys, self.values, is_visible)
         x = x + attention.c_proj(heads.reshape(1, -1))
-        change: Tensor = block.mlp(block.ln_2(x))
-        return x + change
+        result: Tensor = x + block.mlp(block.ln_2(x))
+        return result
 
 
 class Decoder(nn.Module):

@@ -26,7 +26,7 @@ _METADATA = frozenset(
 )
 
 _LOCK = threading.RLock()
-_SOURCES: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_SOURCES: Any = WeakIdKeyDictionary()
 
 
 def mark(tensors: Iterable[tuple[Tensor, Callable[[], Tensor]]]) -> None:

@@ -12,7 +12,7 @@ from onnx.reference import ReferenceEvaluator
 
 
 def is_as_exact(model: onnx.ModelProto, inputs: Sequence[Any], outputs: Sequence[Any]) -> bool:
-    """Whether `f16` outputs are as close to the model in `f32` as `onnx.reference` gets in `f16`."""
+    """Whether `f16` outputs are as close to the model in `f32` as `onnx.reference` gets."""
     if any(output.dtype != np.float16 for output in outputs):
         return False
     widened = [x.astype(np.float32) if x.dtype == np.float16 else x for x in inputs]

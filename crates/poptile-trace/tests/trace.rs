@@ -107,7 +107,7 @@ fn a_failure_leaves_the_tracer_usable() {
         (&|_| panic!("on purpose"), "on purpose"),
         (&|x| x[0].view([3]), "is invalid for input of size 2"),
         (&|x| &x[0] * &foreign, "requires grad"),
-        (&|x| x[0].special_airy_ai(), "aten.special_airy_ai"),
+        (&|x| Tensor::special_airy_ai(&x[0]), "aten.special_airy_ai"),
     ];
     for (closure, why) in failures {
         let error = trace(|x| vec![closure(x)], &store, &inputs).unwrap_err().to_string();

@@ -195,6 +195,9 @@ fn bench(python: &Python, models: &[String]) -> Result<()> {
     if !trained.is_empty() {
         run(python.command().arg("python/benchmarks/training.py").args(trained))?;
     }
+    if models.is_empty() {
+        run(python.command().arg("python/benchmarks/half_speed.py"))?;
+    }
     Ok(())
 }
 

@@ -27,7 +27,8 @@ def complex_parts(z: Tensor, pairs: Tensor, x: Tensor) -> object:
         ],
         [with_zero.abs(), with_zero.angle(), with_zero.sgn(), with_zero.isreal(), z.isnan()],
         [torch._neg_view(x) * 1],
-        [x.cfloat(), x.long().cfloat(), z.double(), with_zero.bool(), z.cdouble().imag],
+        [x.to(torch.cfloat), x.long().to(torch.cfloat), z.to(torch.cdouble).imag],
+        [z.double(), with_zero.bool()],
     )
 
 

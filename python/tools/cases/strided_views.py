@@ -103,6 +103,6 @@ def copies_of_views(x: Tensor) -> object:
         *(torch.t_copy(y), torch.view_copy(y, (2, 6)), torch.diagonal_copy(y)),
         y.narrow_copy(1, 1, 2),
         *(torch.expand_copy(y, (2, 3, 4)), torch.unfold_copy(y, 1, 2, 1), torch.alias_copy(y)),
-        *torch.unbind_copy(y),
+        *torch.ops.aten.unbind_copy(y),
     ]
     return y, [copy.mul_(2) for copy in copies]

@@ -100,7 +100,6 @@ macro_rules! composites {
             $($(#[$doc])* $name $({ $($field: $ty),* })?,)*
         }
 
-        #[allow(unused, unreachable_code, reason = "a family may be empty")]
         const _: () = {
             use poptile_graph::{Argument, Arguments, Result, ValueId};
 

@@ -48,7 +48,10 @@ fn machine(program: Program) -> Machine {
 
 fn run(machine: &mut Machine, mode: Mode) -> Tensor {
     let x = tensor(&[4, 6], |i| 1.0 + i as f32);
-    machine.run(&[x.view()], mode, &Default::default(), &Monitor::default()).unwrap().remove(0)
+    machine
+        .run(&[x.view()], mode, &Default::default(), &mut Default::default(), &Monitor::default())
+        .unwrap()
+        .remove(0)
 }
 
 fn right_answer() -> Tensor {

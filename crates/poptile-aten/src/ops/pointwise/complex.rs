@@ -129,7 +129,8 @@ mod tests {
     #[test]
     fn every_admitted_op_has_a_rule() {
         for name in super::ADMITTED.iter().flat_map(|names| names.split(' ')) {
-            assert!(crate::ops::find(&format!("aten.{name}")).is_ok(), "{name} has no rule");
+            let space = if name.contains('.') { "" } else { "aten." };
+            assert!(crate::ops::find(&format!("{space}{name}")).is_ok(), "{name} has no rule");
         }
     }
 }
