@@ -1,5 +1,6 @@
 """The chip's floating-point arithmetic. docs/half-precision.md describes it."""
 
+from collections.abc import Iterable
 from typing import Literal, Self, get_args
 
 import torch
@@ -17,6 +18,20 @@ class PrecisionOptions(OptionGroup):
     enable_stochastic_rounding = False
     overflow: _Overflow = "saturate"
     partials_type = torch.float32
+    compute_type = torch.float32
+    keep_float32: tuple[str, ...] = ()
+
+    def setComputeType(self, dtype: torch.dtype, keep_float32: Iterable[str] = ()) -> Self:
+        """With `float16`, runs a `float32` model in that. Inputs and outputs keep their dtypes.
+
+        `keep_float32` exempts ops by their name in the `ir` stage, and modules by their path.
+        """
+        if dtype not in (torch.float32, torch.float16):
+            raise Error(f"setComputeType takes torch.float32 or torch.float16, but got {dtype!r}")
+        names = tuple(keep_float32) if isinstance(keep_float32, Iterable) else (None,)
+        if isinstance(keep_float32, str) or not all(isinstance(name, str) for name in names):
+            raise Error(f"keep_float32 takes a list of names, but got {keep_float32!r}")
+        return self._set(compute_type=dtype, keep_float32=names)
 
     def enableFloatingPointExceptions(self, enabled: bool) -> Self:
         """Makes an invalid operation, a division by zero or an overflow raise an `Error`."""

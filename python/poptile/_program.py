@@ -88,6 +88,8 @@ class Program:
             stochastic_rounding=options.Precision.enable_stochastic_rounding,
             partials="f16" if options.Precision.partials_type == torch.float16 else "f32",
             training=self.training,
+            half=options.Precision.compute_type == torch.float16,
+            keep_f32=options.Precision.keep_float32,
             anchors=[
                 (name, _OUTPUT_MODES.get(mode), period)
                 for name, mode, period in options.anchored_tensors.values()

@@ -55,9 +55,13 @@ pub struct Common {
     #[arg(long, value_name = "N", default_value = "1")]
     pub ipus: NonZeroUsize,
 
-    /// Run an f32 model in f16; not supported yet
-    #[arg(long, value_parser = ["f16"], hide = true)]
+    /// Run an f32 model in f16, with f32 inputs and outputs
+    #[arg(long, value_parser = ["f16"])]
     pub precision: Option<String>,
+
+    /// An op, by its name in the ir stage, or a module, by its path, that stays in f32
+    #[arg(long, value_name = "NAME", requires = "precision")]
+    pub keep_f32: Vec<String>,
 
     /// What too large an f16 result becomes: 65504, NaN or infinity
     #[arg(long, value_name = "saturate|nan|ieee", default_value = "saturate")]

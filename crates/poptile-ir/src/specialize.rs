@@ -6,10 +6,12 @@
 use std::collections::HashSet;
 
 use poptile_graph::text::value_names;
-use poptile_graph::{InputKind, Monitor, Result, Tensor, TensorType, ValueId, Weights, invalid};
+use poptile_graph::{
+    DType, InputKind, Monitor, Result, Tensor, TensorType, ValueId, Weights, ensure, invalid,
+};
 
 use crate::op::verify;
-use crate::passes::{derive_keys, in_core_ops, narrow_partials, round_stochastically};
+use crate::passes::{derive_keys, in_core_ops, narrow_partials, round_stochastically, run_in_half};
 use crate::training::{Anchored, Training, train};
 use crate::{Graph, Partials};
 
@@ -32,6 +34,10 @@ pub struct Purpose {
     pub stochastic_rounding: bool,
     /// For products of `f16` operands.
     pub partials: Partials,
+    /// What the model's `f32` ops run in, if that is chosen.
+    pub precision: Option<DType>,
+    /// The names of ops, and the paths of modules, that stay in `f32`.
+    pub keep_f32: Vec<String>,
 }
 
 /// A graph for one purpose.
@@ -72,6 +78,16 @@ pub fn specialize(model: &Graph, purpose: &Purpose, monitor: &Monitor) -> Result
     let _span = tracing::debug_span!("pass", name = "specialize").entered();
     verify(model)?;
     let (mut graph, anchored) = with_anchors(model, purpose)?;
+    match purpose.precision {
+        Some(DType::F16) => graph = run_in_half(&graph, &purpose.keep_f32)?,
+        None | Some(DType::F32) => {
+            ensure!(
+                purpose.keep_f32.is_empty(),
+                "ops are kept in f32 only if the precision is f16"
+            );
+        }
+        Some(other) => return Err(invalid!("the precision must be f16 or f32, but is {other}")),
+    }
     let mut state = Weights::new();
     graph = with_keys(graph, purpose, &mut state)?;
     if let Some(training) = &purpose.training {

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 use std::time::{Duration, Instant};
 
 use poptile::{
-    DeviceFault, Error, FaultKind, Mode, Model, Options, OutputMode, Report, SessionOptions,
+    DType, DeviceFault, Error, FaultKind, Mode, Model, Options, OutputMode, Report, SessionOptions,
     Target, Tensor, Training,
 };
 use poptile_graph::invalid;
@@ -28,7 +28,7 @@ impl Graph {
     #[pyo3(signature = (
         target, *, iterations=1, output_mode="all", period=1, finest_split=false,
         overflow="saturate", traps=false, stochastic_rounding=false, partials="f32", training=None,
-        anchors=Vec::new(), progress=None,
+        half=false, keep_f32=Vec::new(), anchors=Vec::new(), progress=None,
     ))]
     #[allow(clippy::too_many_arguments, reason = "they are keywords in Python")]
     fn compile(
@@ -44,6 +44,8 @@ impl Graph {
         stochastic_rounding: bool,
         partials: &str,
         training: Option<&str>,
+        half: bool,
+        keep_f32: Vec<String>,
         anchors: Vec<(String, Option<String>, usize)>,
         progress: Option<Py<PyAny>>,
     ) -> PyResult<Executable> {
@@ -56,6 +58,8 @@ impl Graph {
             options = options.device_iterations(iterations).output_mode(mode(output_mode, period)?);
             options = options.overflow(overflow.parse()?).floating_point_exceptions(traps);
             options = options.stochastic_rounding(stochastic_rounding).partials(partials.parse()?);
+            options = options.precision(if half { DType::F16 } else { DType::F32 });
+            options = options.keep_f32(keep_f32);
             if let Some(json) = training {
                 options = options.training(parse_training(json)?);
             }

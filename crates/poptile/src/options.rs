@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use poptile_graph::text::Style;
-use poptile_graph::{Error, HostFunctions, Monitor, Progress, Tensor, TensorType};
+use poptile_graph::{DType, Error, HostFunctions, Monitor, Progress, Tensor, TensorType};
 use poptile_ipu::Target;
 use poptile_ir::training::Training;
 use poptile_ir::{FloatControl, Overflow, Partials, Purpose};
@@ -85,6 +85,20 @@ impl Options {
     /// target or on how ops are cut.
     pub fn random_seed(mut self, seed: u64) -> Options {
         self.purpose.seed = seed;
+        self
+    }
+
+    /// With [`DType::F16`], runs the model's `f32` ops in `f16`. Inputs, outputs and weights keep
+    /// their types.
+    pub fn precision(mut self, precision: DType) -> Options {
+        self.purpose.precision = Some(precision);
+        self
+    }
+
+    /// Exempts ops from [`Options::precision`], by their name in the `ir` stage or by the path of a
+    /// module that holds them. A name that matches nothing is an error.
+    pub fn keep_f32(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Options {
+        self.purpose.keep_f32.extend(names.into_iter().map(Into::into));
         self
     }
 
