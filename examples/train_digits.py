@@ -2,7 +2,7 @@
 
 import poptile as poptorch
 import torch
-from sklearn.datasets import load_digits
+from sklearn.datasets import load_digits  # type: ignore[import-untyped]
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 from tqdm import tqdm

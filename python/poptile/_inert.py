@@ -136,7 +136,6 @@ class InertOptions(OptionGroup):
 class InertTrainingOptions(OptionGroup):
     """The part of `Options.Training` that is not acted on."""
 
-    setAutomaticLossScaling = Refused("automatic_loss_scaling", False)
     setMeanAccumulationAndReplicationReductionStrategy = Ignored(
         "mean_accumulation_and_replication_reduction_strategy",
         MeanReductionStrategy.Post,

@@ -26,6 +26,11 @@ class TrainingOptions(InertTrainingOptions):
 
     gradient_accumulation = 1
     accumulation_and_replication_reduction_type = ReductionType.Mean
+    automatic_loss_scaling = False
+
+    def setAutomaticLossScaling(self, enabled: bool = True) -> Self:
+        """Lets the device adjust the loss scaling, and skip the steps whose gradients overflow."""
+        return self._set(automatic_loss_scaling=checked_flag("setAutomaticLossScaling", enabled))
 
     def gradientAccumulation(self, gradient_accumulation: int) -> Self:
         """Makes each update from this many batches. An inference model refuses more than 1."""

@@ -1,6 +1,7 @@
 """A model compiled for one signature."""
 
 import itertools
+import json
 import logging
 import os
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ from typing import Literal, NamedTuple, NoReturn
 import torch
 from torch import Tensor, nn
 
-from poptile import _native
+from poptile import _loss_scale, _native
 from poptile._arguments import Arguments
 from poptile._capture import InputSpec, capture
 from poptile._errors import Error, error_context
@@ -71,12 +72,13 @@ class Program:
         )
         self.is_in_training_mode = module.training
         self._plan, self._graph_weights = plan, frozenset(captured.weights)
+        self._scales_loss = options.Training.automatic_loss_scaling
         self.training = None
         """The optimizer's settings, for a session."""
         if plan is not None:
             _ensure_apart(module, plan)
             plan.warn_of_lacking(self._graph_weights)
-            self.training = plan.json(self._graph_weights)
+            self.training = self._settings(plan)
         self.executable = captured.graph.compile(
             target,
             iterations=options.device_iterations,
@@ -118,7 +120,7 @@ class Program:
     def adopt(self, plan: TrainingPlan | None) -> bool:
         """Takes the plan's settings, unless they need another program."""
         if plan is not None and plan is not self._plan:
-            training = plan.json(self._graph_weights)
+            training = self._settings(plan)
             if self.training is None or not _native.has_same_form(self.training, training):
                 return False
             self._plan, self.training = plan, training
@@ -141,7 +143,8 @@ class Program:
             self._layout_needs.check(arguments.names, tensors)
         for position in self._changed_inputs:
             _ensure_writable(position, arguments.names, tensors)
-        outputs, changes = session.run([to_native(tensor) for tensor in tensors])
+        with _loss_scale.kept_in(self._plan if self._scales_loss else None, session):
+            outputs, changes = session.run([to_native(tensor) for tensor in tensors])
         for position, array in changes:
             write(tensors[position], from_native(array))
         results = [from_native(array) for array in outputs]
@@ -151,6 +154,10 @@ class Program:
         count = len(results) - len(self._anchors)
         anchored = dict(zip(self._anchors, results[count:], strict=True))
         return Results(self._rebuild(results[:count]), anchored)
+
+    def _settings(self, plan: TrainingPlan) -> str:
+        settings = json.loads(plan.json(self._graph_weights))
+        return json.dumps({**settings, "automatic_loss_scaling": self._scales_loss})
 
     def _newly_strided(self, arguments: Arguments) -> list[str]:
         # Whether a write through `reshape` or `contiguous` reaches an input depends on its strides.

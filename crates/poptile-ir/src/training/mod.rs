@@ -3,6 +3,7 @@
 //! Rates and the like are weights, so that they can change without a compile. The optimizer's state
 //! is weights too: `poptile.KEY.PARAMETER`, with PyTorch's keys.
 
+mod loss_scale;
 mod objective;
 mod optimizer;
 mod settings;
@@ -96,8 +97,12 @@ pub(crate) fn train(
         model.outputs().iter().map(|output| rewriter.get(output.value)).collect::<Result<_>>()?;
     let mut graph = rewriter.new;
 
-    let b = &mut Builder::new(&mut graph, Location::default().within("Gradients"));
-    let seed = b.cast(settings[LOSS_SCALING], b.dtype(objective))?;
+    let declare = || loss_scale::declare(&mut graph, training.loss_scaling, state);
+    let automatic = training.automatic_loss_scaling.then(declare).transpose()?;
+    let location = Location::default().within("Gradients");
+    let b = &mut Builder::new(&mut graph, location.clone());
+    let scale = automatic.map_or(Ok(settings[LOSS_SCALING]), |x| loss_scale::scale(b, x))?;
+    let seed = b.cast(scale, b.dtype(objective))?;
     // An `f16` loss may not hold the setting, and gradients must be divided by what it did hold.
     let scale = b.cast(seed, DType::F64)?;
     let gradients = tape.backward(b, [(objective, seed)], monitor)?;
@@ -129,8 +134,13 @@ pub(crate) fn train(
         )
         .at(location));
     }
-    let mut steps =
-        combined(b, training, trained.iter().map(|p| gradients[&p.input]).collect(), scale)?;
+    let scaled: Vec<_> = trained.iter().map(|p| gradients[&p.input]).collect();
+    let watched = automatic.map(|_| loss_scale::half_gradients(&graph, scale, &scaled));
+    let b = &mut Builder::new(&mut graph, location);
+    let (mut steps, is_good) = combined(b, training, scaled, scale, watched.transpose()?)?;
+    if let Some((automatic, is_good)) = automatic.zip(is_good) {
+        loss_scale::adjust(b, automatic, is_good)?;
+    }
     if training.max_grad_norm.is_some() {
         steps = clipped(b, steps, settings[MAX_GRAD_NORM])?;
     }
@@ -152,6 +162,7 @@ pub(crate) fn train(
             group,
             name,
             weight,
+            is_good,
         };
         let new = update.apply(optimizer, gradient)?;
         update.store(input, new)?;
@@ -209,13 +220,16 @@ fn unscaled(b: &mut Builder, gradient: ValueId, scale: ValueId) -> Result<ValueI
     b.mul(gradient, inverse)
 }
 
-/// The gradients of all the batches of one update, without the loss scaling.
+/// The gradients of all the batches of one update, without the loss scaling; and, if values are
+/// `watched` for saturation, whether the step is good.
 fn combined(
     b: &mut Builder,
     training: &Training,
     mut gradients: Vec<ValueId>,
     scale: ValueId,
-) -> Result<Vec<ValueId>> {
+    watched: Option<Vec<ValueId>>,
+) -> Result<(Vec<ValueId>, Option<ValueId>)> {
+    let mut saturated = watched.map(|x| loss_scale::count_saturated(b, &x)).transpose()?;
     let count = training.accumulation;
     if count > 1 {
         for gradient in &mut gradients {
@@ -229,9 +243,19 @@ fn combined(
                 b.cast(share, training.accumulator_type)?
             };
         }
+        gradients.extend(saturated);
         gradients = b.node(Op::Accumulate { count }, &gradients, Vec::new())?.to_vec();
+        saturated = saturated.and_then(|_| gradients.pop());
+        if let Some(total) = saturated.as_mut().filter(|_| training.accumulator_type == DType::F16)
+        {
+            let in_sums = loss_scale::count_saturated(b, &gradients)?;
+            *total = b.add(*total, in_sums)?;
+        }
     }
-    gradients.into_iter().map(|gradient| unscaled(b, gradient, scale)).collect()
+    let gradients = gradients.into_iter().map(|gradient| unscaled(b, gradient, scale));
+    let gradients: Vec<_> = gradients.collect::<Result<_>>()?;
+    let is_good = saturated.map(|count| loss_scale::is_good(b, count, &gradients)).transpose()?;
+    Ok((gradients, is_good))
 }
 
 /// As `torch.nn.utils.clip_grad_norm_`.

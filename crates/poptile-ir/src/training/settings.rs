@@ -19,7 +19,9 @@ pub struct Training {
     pub(super) accumulation: usize,
     pub(super) sum_gradients: bool,
     pub(super) accumulator_type: DType,
-    loss_scaling: f64,
+    pub(super) loss_scaling: f64,
+    #[serde(default)]
+    pub(super) automatic_loss_scaling: bool,
     pub(super) max_grad_norm: Option<f64>,
 }
 
@@ -34,6 +36,7 @@ impl Training {
             sum_gradients: false,
             accumulator_type: DType::F32,
             loss_scaling: 1.0,
+            automatic_loss_scaling: false,
             max_grad_norm: None,
         }
     }
@@ -80,6 +83,14 @@ impl Training {
     /// Multiplies the loss by this, and divides the gradients by it, so that small ones survive `f16`.
     pub fn loss_scaling(self, loss_scaling: f64) -> Training {
         Training { loss_scaling, ..self }
+    }
+
+    /// Lets the device choose the loss scaling, starting from [`Training::loss_scaling`].
+    ///
+    /// A step whose gradients overflow is skipped and halves the scale, and 1,000 good steps in a
+    /// row double it. The weight `poptile.loss_scale` holds the scale and that count.
+    pub fn automatic_loss_scaling(self, automatic_loss_scaling: bool) -> Training {
+        Training { automatic_loss_scaling, ..self }
     }
 
     /// Scales the gradients down so that their norm, taken over all of them, is at most this.

@@ -28,6 +28,8 @@ pub(super) struct Update<'a> {
     pub name: &'a str,
     /// The parameter, in its accumulator type.
     pub weight: ValueId,
+    /// Whether the step counts, if it may be skipped.
+    pub is_good: Option<ValueId>,
 }
 
 impl Update<'_> {
@@ -40,7 +42,12 @@ impl Update<'_> {
             Optimizer::Lamb(settings) => self.lamb(settings, gradient),
         }?;
         let (weight, step) = (self.weight, self.times(self.setting("lr"), direction)?);
-        self.b().sub(weight, step)
+        let new = self.b().sub(weight, step)?;
+        self.unless_skipped(new, weight)
+    }
+
+    fn unless_skipped(&mut self, new: ValueId, old: ValueId) -> Result<ValueId> {
+        self.is_good.map_or(Ok(new), |is_good| self.b().select(is_good, new, old))
     }
 
     fn sgd(&mut self, settings: &Sgd, gradient: ValueId) -> Result<ValueId> {
@@ -190,14 +197,16 @@ impl Update<'_> {
         let stored = self.declare(key, TensorType::new(dtype, ty.shape.clone()), first)?;
         let old = self.rounded(stored)?;
         let new = next(self, old)?;
-        self.store(stored, new).map(|()| new)
+        let kept = self.unless_skipped(new, old)?;
+        self.store(stored, kept).map(|()| new)
     }
 
     /// The number of this step, from 1.
     fn count_step(&mut self) -> Result<ValueId> {
         let before = self.declare("step", TensorType::new(DType::F64, []), 0.0)?;
         let step = self.b().with(Add, before, 1)?;
-        self.store(before, step).map(|()| step)
+        let kept = self.unless_skipped(step, before)?;
+        self.store(before, kept).map(|()| step)
     }
 
     fn declare(&mut self, key: &str, ty: TensorType, first: f64) -> Result<ValueId> {
