@@ -19,7 +19,7 @@ class Refusal(Exception):
     """Poptile declined the sample, and said why."""
 
 
-def check(case: Case, sample: Sample) -> Verdict:
+def check(case: Case, sample: Sample, judge_type: type[Judge] = Judge) -> Verdict:
     decomposed: set[str] = set()
 
     def run(judge: Judge, is_finest: bool) -> Observed:
@@ -30,7 +30,7 @@ def check(case: Case, sample: Sample) -> Verdict:
         decomposed.update(model._programs[0].decomposed)
         return call.observed(result, inputs)
 
-    verdict = both_ways(partial(Judge, case, sample), run)
+    verdict = both_ways(partial(judge_type, case, sample), run)
     return Verdict(verdict.outcome, verdict.reason, verdict.allowances, frozenset(decomposed))
 
 

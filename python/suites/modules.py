@@ -1,4 +1,4 @@
-"""The suite `modules`: `module_db` in f32.
+"""The suite `modules`: `module_db` in f32 and f16.
 
 The variants `train` and `grad-train` have the modules that differ in training mode. The second has
 only the samples that draw nothing.
@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-from suites import gradients, random_draws
+from suites import gradients, half, random_draws
 from suites.case import Case, Key, Sample
 
 
@@ -26,6 +26,8 @@ def cases() -> Iterator[Case]:
                 name, samples = info.name.removeprefix("nn."), partial(_samples, info, training)
                 key = Key("modules", "train" if training else "f32", name)
                 yield Case(key, partial(samples, False), random_draws.check, may_use_f64=True)
+                half_variant = "f16-train" if training else "f16"
+                yield half.case("modules", name, partial(samples, False), half_variant)
                 variant = "grad-train" if training else gradients.VARIANT
                 yield gradients.case("modules", name, partial(samples, True), variant)
 

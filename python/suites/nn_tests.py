@@ -1,4 +1,4 @@
-"""The suite `nn`: `get_all_nn_module_tests()`, in f32 and in evaluation mode."""
+"""The suite `nn`: `get_all_nn_module_tests()`, in evaluation mode."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from suites import gradients, random_draws
+from suites import gradients, half, random_draws
 from suites.case import Case, Key, Sample, Tolerance, seed
 
 # Its sums have 175,616 terms.
@@ -29,6 +29,7 @@ def cases() -> Iterator[Case]:
         )
         key = Key("nn", "f32", name)
         yield Case(key, partial(_samples, test), random_draws.check, _TOLERANCES.get(name))
+        yield half.case("nn", name, partial(_samples, test))
         yield gradients.case("nn", name, partial(_samples, test, requires_grad=True))
 
 

@@ -32,13 +32,17 @@ RUNS = 256
 _FALSE_ALARM = 1e-7
 
 
+def is_random(sample: Sample) -> bool:
+    """Whether PyTorch runs the sample, and draws in it."""
+    try:
+        return gradients.draws(sample)
+    except Exception:
+        return False
+
+
 def check(case: Case, sample: Sample) -> Verdict:
     """`inference.check`, unless the sample draws."""
-    try:
-        is_random = gradients.draws(sample)
-    except Exception:
-        is_random = False
-    if not is_random:
+    if not is_random(sample):
         return inference.check(case, sample)
 
     def run(judge: Judge, is_finest: bool) -> Observed:

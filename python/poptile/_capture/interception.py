@@ -141,7 +141,7 @@ class _Functions(TorchFunctionMode):
         elif func is _CHUNKED_LOSS and _only_saves_memory(kwargs.get("options"), args[0]):
             log_no_effect("linear_cross_entropy's options", "the logits are computed whole")
             tracer.decomposed.add("linear_cross_entropy")
-            kwargs = {**kwargs, "options": None}
+            return _in_one_chunk(func, args, kwargs)
         elif func is Tensor.__deepcopy__:
             return args[0].clone()
         elif func is Tensor.contiguous and tracer.has_strided_input:
@@ -209,9 +209,22 @@ def _asks_for_a_hint(frame: FrameType) -> bool:
 
 
 def _only_saves_memory(options: Any, features: Tensor) -> bool:
-    """Whether these options choose chunks, but no precision of their own."""
-    is_wide = features.dtype in (torch.float32, torch.float64)
-    return options is not None and is_wide and options.acc_dtype in (None, features.dtype)
+    """Whether these options choose chunks, but no precision beyond that of `_in_one_chunk`."""
+    wide = torch.promote_types(features.dtype, torch.float32)
+    return options is not None and options.acc_dtype in (None, features.dtype, wide)
+
+
+def _in_one_chunk(loss: Callable[..., Tensor], args: Sequence[Any], kwargs: Any) -> Tensor:
+    """The loss without its options. On 16-bit floats it computes in f32, and rounds once."""
+    dtype = args[0].dtype
+
+    def widened(value: object) -> object:
+        if isinstance(value, Tensor) and value.dtype is dtype:
+            return value.to(torch.promote_types(dtype, torch.float32))
+        return value
+
+    named = {key: widened(value) for key, value in kwargs.items() if key != "options"}
+    return loss(*map(widened, args), **named).to(dtype)
 
 
 def _is_hidden() -> bool:
