@@ -168,6 +168,13 @@ class Device:
         weights = {name: to_native(self._value(program, name)) for name in program.weights}
         return program.executable.export_onnx(weights)
 
+    def current_values(self, program: Program) -> dict[str, Tensor]:
+        """The weights that loading `program` would upload, with what calls have changed."""
+        self._ensure_healthy()
+        self._follow_training()
+        self._read_changed()
+        return self._first_values(program)
+
     def inject_fault(self, kind: FaultKind, step: int, tile: int) -> None:
         if self._loaded is None:
             raise Error("a fault needs a model that is attached to a device")

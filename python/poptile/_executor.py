@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from poptile import _hooks, optim
 from poptile._arguments import Arguments, Parameters
+from poptile._check import Check, check
 from poptile._device import Device
 from poptile._errors import Error, error_context
 from poptile._forwarding import forwarded
@@ -247,6 +248,22 @@ class PoplarExecutor(InertExecutor):
         with self._lock:
             report: dict[str, Any] = json.loads(self._device.report(self._compiled("report")))
         return report
+
+    def check(
+        self, *args: Any, expect: object = None, tolerance: float | None = None, **kwargs: Any
+    ) -> Check:
+        """Compares a call with the same in f64, op by op, to find where accuracy is lost.
+
+        `expect` holds the caller's own outputs, to compare with too. No buffer or input changes.
+        """
+        if self._is_training:
+            raise Error("a training model cannot be checked; check poptile.inferenceModel(model)")
+        self._ensure_may_attach()
+        arguments = Arguments(self._parameters_of_forward, args, kwargs)
+        with self._lock:
+            program = self._program_for(arguments)
+            weights = self._device.current_values(program)
+            return check(program, weights, arguments, expect, tolerance, self._options.strict_mode)
 
     def cycleCount(self) -> int:
         """The chip's cycles for one call."""

@@ -213,6 +213,18 @@ class OnnxModel:
     def specialize(self, inputs: Sequence[_Data]) -> tuple[Graph, list[int]]:
         """The graph for the types of `inputs`, and for the values of those at these positions."""
 
+def check(
+    executable: Executable,
+    weights: Mapping[str, _Data],
+    host_functions: Mapping[str, _HostFunction],
+    inputs: Sequence[_Data],
+    *,
+    expected: Sequence[_Data],
+    tolerance: float | None,
+    strict: bool,
+) -> tuple[str, str]:
+    """Compares a call with the same in f64. It gives the findings as JSON, and as a table."""
+
 def has_same_form(compiled: str, other: str) -> bool:
     """Whether a program that was compiled for the first training can take the second's numbers."""
 

@@ -107,6 +107,22 @@ def test_a_model_matches_pytorch(name):
     print(f"{name}: within {worst:.1e} of the largest output")
 
 
+def test_check_finds_an_overflow_planted_in_minilm():
+    model, _, inputs = load("minilm")
+    model, inputs = model.half(), {name: tensor[:, :16] for name, tensor in inputs.items()}
+    sound = poptile.inferenceModel(model).check(**inputs)
+    assert sound.passed and sound.first_jump is None
+    assert not any(op["overflows"] for op in sound.ops)
+
+    layer = "encoder.layer.3.intermediate.dense"
+    weight = model.get_submodule(layer).weight.data
+    weight *= 30000 / weight.abs().max()
+    found = poptile.inferenceModel(model).check(**inputs)
+    assert not found.passed
+    assert found.first_jump is next(op for op in found.ops if op["overflows"])
+    assert (found.first_jump["op"], found.first_jump["scope"]) == ("Linear", layer)
+
+
 class FineTuned(nn.Module):
     """A pretrained model with a loss: on its own classes, or on a new head over its pooled text."""
 

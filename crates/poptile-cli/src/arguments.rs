@@ -24,6 +24,8 @@ pub struct Cli {
 pub enum Command {
     /// Compile a model, run it, and report cycles and memory
     Run(Run),
+    /// Compare a run with the same in f64, op by op, to find where accuracy is lost
+    Check(crate::check::Check),
     /// Print one stage of the compilation
     Show(Show),
     /// Write a model as a standard ONNX file

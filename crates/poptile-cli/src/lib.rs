@@ -1,6 +1,7 @@
 //! The `poptile` command. It does nothing that the library cannot.
 
 mod arguments;
+mod check;
 mod inputs;
 
 use std::ffi::OsString;
@@ -34,6 +35,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     };
     let result = match command {
         Command::Run(arguments) => run(&arguments),
+        Command::Check(arguments) => check::check(&arguments),
         Command::Export(arguments) => export(&arguments),
         Command::Show(show) => load(&show.common).and_then(|Job { model, options, .. }| {
             print(&model.stage(show.stage, &options.source_lines(show.source_lines))?)
@@ -87,14 +89,18 @@ fn load(common: &Common) -> Result<Job, Failure> {
     Ok(Job { model, options, inputs })
 }
 
-fn run(arguments: &Run) -> Result<(), Failure> {
-    let Job { model, options, inputs } = load(&arguments.common)?;
-    let inputs = inputs.ok_or_else(|| {
+fn values_to_run(model: &Model, inputs: Option<Vec<Tensor>>) -> Result<Vec<Tensor>, Failure> {
+    inputs.ok_or_else(|| {
         let names = model.input_names().join(", ");
         Failure::Usage(format!(
             "running needs a value for each input ({names}); give them with --input FILE.npy"
         ))
-    })?;
+    })
+}
+
+fn run(arguments: &Run) -> Result<(), Failure> {
+    let Job { model, options, inputs } = load(&arguments.common)?;
+    let inputs = values_to_run(&model, inputs)?;
     let mut session = model.compile(&options)?.session_with(arguments.mode)?;
     let views: Vec<_> = inputs.iter().map(Tensor::view).collect();
     let mut outputs = session.run(&views)?;
@@ -111,8 +117,7 @@ fn run(arguments: &Run) -> Result<(), Failure> {
         }
     }
     if arguments.json {
-        let json = serde_json::to_string_pretty(&session.report());
-        print(&(json.map_err(|error| Failure::Refused(error.to_string()))? + "\n"))
+        print_json(serde_json::to_string_pretty(&session.report()))
     } else {
         print(&summary(&session, &outputs))
     }
@@ -141,6 +146,10 @@ fn summary(session: &Session, outputs: &Outputs) -> String {
     let lines: String =
         session.executable().outputs().iter().zip(outputs.iter()).map(line).collect();
     format!("{lines}{}\n", session.report())
+}
+
+fn print_json(json: serde_json::Result<String>) -> Result<(), Failure> {
+    print(&(json.map_err(|error| Failure::Refused(error.to_string()))? + "\n"))
 }
 
 /// Writes to standard output. A reader that has seen enough, as `head` has, is no error.

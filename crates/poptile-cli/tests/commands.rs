@@ -138,3 +138,30 @@ fn a_wrong_call_exits_with_2_and_a_failure_with_1() {
         );
     }
 }
+
+#[test]
+fn check_names_the_op_that_loses_accuracy() {
+    let folder = tempfile::tempdir().unwrap();
+    let text = "ir { input %x: f32[2] %h = Cast(%x, to=f16) %y = Mul(%h, %h) @square return %y }";
+    fs::write(folder.path().join("m.txt"), text).unwrap();
+    for (name, values) in [("small", [2f32, 3.0]), ("squares", [4.0, 9.0]), ("large", [2.0, 300.0])]
+    {
+        let path = folder.path().join(format!("{name}.npy"));
+        npy::write(path, &Tensor::new(&[2], &values).unwrap()).unwrap();
+    }
+    let check = |rest: &str| poptile(folder.path(), &format!("check m.txt --input {rest}"));
+
+    let (status, table, _) = check("large.npy");
+    assert!(status == 1 && table.contains("jump     first in Mul in square"), "{table}");
+    let json: serde_json::Value = serde_json::from_str(&check("large.npy --json").1).unwrap();
+    assert_eq!((&json["first_jump"], &json["ops"][1]["overflows"]), (&1.into(), &1.into()));
+    for (rest, status) in [
+        ("large.npy --tolerance 0.3", 0),
+        ("small.npy --expect squares.npy --tolerance 0", 0),
+        ("small.npy --expect small.npy", 1),
+        ("small.npy --expect squares.npy --expect squares.npy", 2),
+        ("small.npy --tolerance nan", 2),
+    ] {
+        assert_eq!(check(rest).0, status, "{rest}");
+    }
+}

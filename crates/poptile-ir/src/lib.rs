@@ -13,6 +13,7 @@ mod evaluate;
 mod loops;
 mod op;
 pub mod passes;
+mod probes;
 mod specialize;
 mod syntax;
 pub mod training;
@@ -28,6 +29,7 @@ pub use passes::{Optimized, optimize};
 pub use poptile_kernels::{
     BinaryOp, FloatControl, FloatState, Overflow, Partials, ReduceOp, ScalarOp, UnaryOp, Window,
 };
+pub use probes::{Probe, Probed};
 pub use specialize::{Purpose, RANDOM_STATE, Specialized, specialize, tensor_names};
 
 /// A graph of the `ir` or `optimized` stage.

@@ -93,7 +93,7 @@ pub fn has_same_form(compiled: &str, other: &str) -> PyResult<bool> {
 }
 
 #[pyclass(frozen, module = "poptile._native")]
-pub struct Executable(poptile::Executable);
+pub struct Executable(pub poptile::Executable);
 
 #[pymethods]
 impl Executable {
@@ -156,14 +156,8 @@ impl Executable {
         progress: Option<Py<PyAny>>,
     ) -> PyResult<Session> {
         let watch = Arc::<Watch>::default();
-        let mode = if strict { Mode::Strict } else { Mode::Tiles };
-        let mut options =
-            SessionOptions::from(mode).weights(borrow_all(weights)?).on_progress(watch.watcher());
         let calls_host = !host_functions.is_empty();
-        for (name, function) in host_functions {
-            options =
-                options.host_function(name, move |arguments| Ok(call_host(&function, arguments)?));
-        }
+        let options = session_options(weights, host_functions, strict, &watch)?;
         let session = watch.supervise(py, progress.as_ref(), || self.0.session_with(options))?;
         Ok(Session {
             state: Mutex::new(State { session, last_call: Duration::MAX }),
@@ -171,6 +165,22 @@ impl Executable {
             calls_host,
         })
     }
+}
+
+pub fn session_options(
+    weights: BTreeMap<String, Data>,
+    host_functions: BTreeMap<String, Py<PyAny>>,
+    strict: bool,
+    watch: &Arc<Watch>,
+) -> PyResult<SessionOptions> {
+    let mode = if strict { Mode::Strict } else { Mode::Tiles };
+    let mut options =
+        SessionOptions::from(mode).weights(borrow_all(weights)?).on_progress(watch.watcher());
+    for (name, function) in host_functions {
+        options =
+            options.host_function(name, move |arguments| Ok(call_host(&function, arguments)?));
+    }
+    Ok(options)
 }
 
 fn json(report: &Report) -> poptile::Result<String> {

@@ -3,6 +3,7 @@
 //! It knows nothing of PyTorch, so one wheel works with any version of that. Its interface is
 //! private to the package, and is described in `python/poptile/_native.pyi`.
 
+mod check;
 mod errors;
 mod executable;
 mod fork;
@@ -35,6 +36,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<executable::Executable>()?;
     module.add_class::<executable::Session>()?;
     module.add_class::<onnx::OnnxModel>()?;
+    module.add_function(wrap_pyfunction!(check::check, module)?)?;
     module.add_function(wrap_pyfunction!(executable::has_same_form, module)?)?;
     module.add_function(wrap_pyfunction!(logging::set_log_sink, module)?)?;
     module.add_function(wrap_pyfunction!(command, module)?)

@@ -28,6 +28,10 @@ pub(crate) struct Compiled {
 }
 
 impl Compiled {
+    pub fn ir(&self) -> &poptile_ir::Graph {
+        self.stages.ir.as_ref().expect("an executable has every stage from `ir` on")
+    }
+
     pub fn optimized(&self) -> &Optimized {
         self.stages.optimized.as_ref().expect("an executable has every stage from `ir` on")
     }
@@ -75,8 +79,7 @@ impl Executable {
     /// What [`Options::anchor`] may name: each value by its name in the `ir` stage and, in training,
     /// also `Gradient___NAME` and a parameter's `UpdatedVar___NAME`.
     pub fn tensor_names(&self) -> Vec<String> {
-        let ir = self.0.stages.ir.as_ref().expect("an executable has every stage from `ir` on");
-        poptile_ir::tensor_names(ir, self.0.options.purpose.training.is_some())
+        poptile_ir::tensor_names(self.0.ir(), self.0.options.purpose.training.is_some())
     }
 
     /// The parameters and buffers, in order of name. Those whose names start with `poptile.` hold

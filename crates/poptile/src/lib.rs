@@ -25,6 +25,7 @@
 //! libtorch.
 
 mod boundary;
+mod check;
 mod executable;
 mod model;
 pub mod npy;
@@ -36,6 +37,7 @@ mod session;
 #[cfg(feature = "tch")]
 pub mod trace;
 
+pub use check::{Check, CheckOptions, OpCheck, OutputCheck};
 pub use executable::Executable;
 pub use model::Model;
 pub use options::{Options, SessionOptions};

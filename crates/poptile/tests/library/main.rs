@@ -1,5 +1,6 @@
 //! The library as its users see it, and the simulator's honesty. None of this needs Python.
 
+mod checking;
 mod compiling;
 mod damage;
 mod files;
