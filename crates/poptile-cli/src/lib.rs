@@ -58,10 +58,6 @@ fn load(common: &Common) -> Result<Job, Failure> {
     if common.ipus.get() > 1 {
         return Err(Failure::Refused("programs across several chips are not supported yet".into()));
     }
-    if common.precision.is_some() {
-        let advice = "--precision is not supported yet; export the model after .half() instead";
-        return Err(Failure::Refused(advice.into()));
-    }
     let target = match Target::named(&common.target.to_string_lossy()) {
         Ok(target) => target,
         Err(_) if common.target.extension().is_some() || common.target.exists() => {
@@ -78,7 +74,7 @@ fn load(common: &Common) -> Result<Job, Failure> {
         // They are the same in every call, so they may fix shapes.
         model = model.specialize(inputs)?.0;
     }
-    let options = Options::new()
+    let mut options = Options::new()
         .target(target)
         .overflow(common.overflow)
         .floating_point_exceptions(common.traps)
@@ -86,6 +82,9 @@ fn load(common: &Common) -> Result<Job, Failure> {
         .partials(common.partials)
         .finest_split(common.finest_split)
         .input_types(types);
+    if let Some(precision) = &common.precision {
+        options = options.precision(precision.parse()?).keep_f32(&common.keep_f32);
+    }
     Ok(Job { model, options, inputs })
 }
 

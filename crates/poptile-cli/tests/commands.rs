@@ -165,3 +165,22 @@ fn check_names_the_op_that_loses_accuracy() {
         assert_eq!(check(rest).0, status, "{rest}");
     }
 }
+
+#[test]
+fn check_sees_what_precision_narrows() {
+    let folder = tempfile::tempdir().unwrap();
+    let text = "ir { input %x: f32[2] %s = Mul(%x, %x) @square %y = Sqrt(%s) @root return %y }";
+    fs::write(folder.path().join("m.txt"), text).unwrap();
+    npy::write(folder.path().join("x.npy"), &Tensor::new(&[2], &[2f32, 300.0]).unwrap()).unwrap();
+    for (flags, status, dtype, overflows) in [
+        ("", 0, "f32", 0),
+        (" --precision f16", 1, "f16", 1),
+        (" --precision f16 --keep-f32 square --keep-f32 Sqrt", 0, "f32", 0),
+    ] {
+        let found = poptile(folder.path(), &format!("check m.txt --input x.npy --json{flags}"));
+        let json: serde_json::Value = serde_json::from_str(&found.1).unwrap();
+        let square = &json["ops"][0];
+        assert_eq!(found.0, status, "{flags}");
+        assert_eq!((&square["dtype"], &square["overflows"]), (&dtype.into(), &overflows.into()));
+    }
+}
