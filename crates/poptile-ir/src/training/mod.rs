@@ -101,8 +101,8 @@ pub(crate) fn train(
     let automatic = training.automatic_loss_scaling.then(declare).transpose()?;
     let location = Location::default().within("Gradients");
     let b = &mut Builder::new(&mut graph, location.clone());
-    let scale = automatic.map_or(Ok(settings[LOSS_SCALING]), |x| loss_scale::scale(b, x))?;
-    let seed = b.cast(scale, b.dtype(objective))?;
+    let setting = automatic.map_or(Ok(settings[LOSS_SCALING]), |x| loss_scale::scale(b, x))?;
+    let seed = b.cast(setting, b.dtype(objective))?;
     // An `f16` loss may not hold the setting, and gradients must be divided by what it did hold.
     let scale = b.cast(seed, DType::F64)?;
     let gradients = tape.backward(b, [(objective, seed)], monitor)?;
@@ -135,7 +135,7 @@ pub(crate) fn train(
         .at(location));
     }
     let scaled: Vec<_> = trained.iter().map(|p| gradients[&p.input]).collect();
-    let watched = automatic.map(|_| loss_scale::half_gradients(&graph, scale, &scaled));
+    let watched = automatic.map(|_| loss_scale::half_gradients(&graph, setting, &scaled));
     let b = &mut Builder::new(&mut graph, location);
     let (mut steps, is_good) = combined(b, training, scaled, scale, watched.transpose()?)?;
     if let Some((automatic, is_good)) = automatic.zip(is_good) {
