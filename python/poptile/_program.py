@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from poptile import _loss_scale, _native
 from poptile._arguments import Arguments
-from poptile._capture import InputSpec, capture
+from poptile._capture import InputSpec, autocast, capture
 from poptile._errors import Error, error_context
 from poptile._inert import NO_CACHE
 from poptile._logging import backend_logger, log_no_effect, logger
@@ -57,7 +57,7 @@ class Program:
         if target is None:
             target = default_target_text(options.ipu_version)
 
-        self.signature = arguments.signature
+        self.signature, self._autocast = arguments.signature, autocast.current()
         batches = options.device_iterations * options.Training.gradient_accumulation
         anchored = {name for name, _, _ in options.anchored_tensors.values()}
         self._inputs = [
@@ -115,7 +115,8 @@ class Program:
 
     def fits(self, arguments: Arguments) -> bool:
         """Whether this program computes the call."""
-        return arguments.fits(self.signature) and not self._newly_strided(arguments)
+        is_alike = arguments.fits(self.signature) and autocast.current() == self._autocast
+        return is_alike and not self._newly_strided(arguments)
 
     def adopt(self, plan: TrainingPlan | None) -> bool:
         """Takes the plan's settings, unless they need another program."""
@@ -130,6 +131,8 @@ class Program:
         """A line for each way in which the call does not fit."""
         if not arguments.fits(self.signature):
             return arguments.differences(self.signature)
+        if (dtype := autocast.current()) != self._autocast:
+            return [f"autocast: compiled for {self._autocast or 'none'}, but got {dtype or 'none'}"]
         return [
             f"{name}: the model changes it in place, and was compiled for a contiguous tensor, "
             "but got one that is not"

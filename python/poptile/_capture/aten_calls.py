@@ -15,7 +15,7 @@ from torch._subclasses import fake_tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from poptile import _native
-from poptile._capture import autograd_calls, decomposition, host_calls
+from poptile._capture import autocast, autograd_calls, decomposition, host_calls
 from poptile._capture.nests import tensors_in
 from poptile._capture.stand_ins import is_stand_in, on_host
 from poptile._capture.tracer import Tracer, active
@@ -79,6 +79,16 @@ class OpHook(TorchDispatchMode):
         # The result of the last op, if that had no tensor arguments.
         self._just_made: Any = None
         self._check: str | None = None
+        self._autocast: torch.dtype | None = None
+
+    @contextmanager
+    def under_autocast(self, dtype: torch.dtype | None) -> Iterator[None]:
+        """Notes the caller's autocast, which PyTorch switches off before it calls the hook."""
+        outer, self._autocast = self._autocast, dtype
+        try:
+            yield
+        finally:
+            self._autocast = outer
 
     @contextmanager
     def checking(self, message: str) -> Iterator[None]:
@@ -98,8 +108,24 @@ class OpHook(TorchDispatchMode):
     ) -> object:
         if func is _DEVICE and is_stand_in(args[0]):
             return args[0].fake_device
+        kwargs, dtype = kwargs or {}, self._autocast
         with torch._C.DisableTorchFunction():
-            return self._dispatch(func, args, kwargs or {})
+            if dtype is None:
+                return self._dispatch(func, args, kwargs)
+            if self._is_cast_in_parts(func, args, kwargs):
+                self._tracer.decomposed.add(_schema(func).name)
+                with self, torch.autocast("cpu", dtype):
+                    return autocast.in_parts(func, args, kwargs)
+            with self.under_autocast(None):
+                return self._dispatch(func, args, kwargs)
+
+    def _is_cast_in_parts(
+        self, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> bool:
+        if not autocast.may_reach_parts(op) or op in _SCALAR_READS:
+            return False
+        kwargs = {key: self._prepare(value) for key, value in kwargs.items()}
+        return autocast.reaches_parts(op, self._prepare(args), kwargs)
 
     def _dispatch(self, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> object:
         tracer, schema = self._tracer, _schema(op)

@@ -35,6 +35,11 @@ def effect(tracer: Tracer, name: str, function: Callable[[Tensor], None], tensor
 
 def block(tracer: Tracer, name: str, function: Callable[..., object], arguments: object) -> object:
     """Records `function(*args, **kwargs)`, where `arguments` is that pair."""
+    if torch.is_autocast_enabled("cpu"):
+        raise tracer.refuse(
+            f"the CPU block `{name}` is called under autocast, which does not reach the host; "
+            "call it within torch.autocast('cpu', enabled=False)"
+        )
     inputs, signature = split(arguments)
 
     def flat(tensors: list[Tensor]) -> tuple[list[Tensor], Structure]:

@@ -20,7 +20,13 @@ from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch.nn.utils.rnn import PackedSequence
 from torch.overrides import TorchFunctionMode
 
-from poptile._capture import control_flow, custom_gradients, scalar_indices, torch_settings
+from poptile._capture import (
+    autocast,
+    control_flow,
+    custom_gradients,
+    scalar_indices,
+    torch_settings,
+)
 from poptile._capture.aten_calls import READS_VALUE, OpHook
 from poptile._capture.autograd_calls import AutogradCalls
 from poptile._capture.dropped_arguments import restored
@@ -119,7 +125,7 @@ class _Functions(TorchFunctionMode):
                 "run the padded batch and mask or gather its outputs"
             )
         if func in _CHECKS:
-            with self._ops.checking(_CHECKS[func]):
+            with self._ops.checking(_CHECKS[func]), self._ops.under_autocast(autocast.current()):
                 return func(*args, **kwargs)
         if func in _ELEMENT_READS or (func in _CONVERSIONS and _is_hidden()):
             return self._read(func, args, kwargs)
@@ -147,7 +153,8 @@ class _Functions(TorchFunctionMode):
         elif func is Tensor.contiguous and tracer.has_strided_input:
             # The method would trust the stand-in's strides, and return it without any op.
             return aten.contiguous(*args, **kwargs)
-        return func(*args, **kwargs)
+        with self._ops.under_autocast(autocast.current()):
+            return func(*args, **kwargs)
 
     def _read(self, func: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> object:
         constant = self._tracer.constant(args[0])

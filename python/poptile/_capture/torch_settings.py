@@ -20,6 +20,11 @@ def for_capture() -> Iterator[None]:
         stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
         mha.set_fastpath_enabled(False)
 
+        # A cached cast would outlive the capture, or the region that made it.
+        stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        torch.set_autocast_cache_enabled(False)
+        stack.callback(torch.clear_autocast_cache)
+
         # Fake tensors log the traceback of each exception that they then raise.
         log = logging.getLogger("torch._subclasses.fake_tensor")
         log.addFilter(_has_no_exception)
