@@ -66,6 +66,8 @@ class Graph:
         traps: bool = False,
         stochastic_rounding: bool = False,
         partials: Literal["f32", "f16"] = "f32",
+        half: bool = False,
+        keep_f32: Sequence[str] = (),
         training: str | None = None,
         anchors: Sequence[tuple[str, _OutputMode | None, int]] = (),
         progress: _Progress | None = None,

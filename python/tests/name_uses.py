@@ -104,6 +104,18 @@ def precision():
         on_device(lambda x: x @ x, options)(x)
 
 
+@uses("Options.Precision.setComputeType Options.Training.setAutomaticLossScaling")
+def half_training():
+    module, options = Regression(), Options()
+    options.Precision.setComputeType(torch.half)
+    options.Training.setAutomaticLossScaling(True)
+    optimizer = poptile.optim.SGD(module.parameters(), lr=0.01)
+    model = poptile.trainingModel(module, options, optimizer)
+    assert model(*batch()).dtype == torch.float32
+    assert "f16[" in model.stage("optimized")
+    assert optimizer.state[next(module.parameters())]["loss_scale"] == [1.0, 1.0]
+
+
 @uses("Options Options.clone Options.toDict Options.loadFromFile")
 def options(tmp_path):
     (tmp_path / "options").write_text("deviceIterations(3)")
