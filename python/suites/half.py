@@ -44,7 +44,7 @@ def _converted(sample: Sample, old: torch.dtype, new: torch.dtype) -> Sample:
 
     target = sample.target
     if isinstance(target, nn.Module):
-        target = copy.deepcopy(target)._apply(convert)  # type: ignore[no-untyped-call]
+        target = copy.deepcopy(target)._apply(convert)
     args, kwargs = pytree.tree_map_only(Tensor, convert, (sample.args, sample.kwargs))
     return replace(sample, target=target, args=args, kwargs=kwargs)
 

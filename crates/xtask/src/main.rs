@@ -197,6 +197,7 @@ fn bench(python: &Python, models: &[String]) -> Result<()> {
     }
     if models.is_empty() {
         run(python.command().arg("python/benchmarks/half_speed.py"))?;
+        run(python.command().arg("python/benchmarks/depth.py"))?;
     }
     Ok(())
 }
