@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.testing._comparison import default_tolerances
+from torch.utils import _pytree as pytree
 
 from suites.call import Observed, run_eagerly
 from suites.case import INEXACT, Case, Sample, Tolerance
 
 BY_F64 = "judged against f64"
 BY_DECLARED = "PyTorch's declared tolerance"
+
+_NUDGES = 8
 
 
 class Mismatch(Exception):
@@ -79,7 +84,7 @@ class Judge:
             if is_right.all():
                 self.allowances.add(allowance)
                 return
-        if exact is not None and _is_as_exact(ours, theirs, exact, is_right):
+        if exact is not None and self._is_rounding(path, ours, exact, is_right):
             self.allowances.add(INEXACT)
             return
         wrong = (~is_right).nonzero()
@@ -89,14 +94,29 @@ class Judge:
             f"{ours[at].item()!r}, but PyTorch has {theirs[at].item()!r}"
         )
 
+    def _is_rounding(self, path: str, ours: Tensor, exact: Tensor, is_right: Tensor) -> bool:
+        """Whether the elements that differ are as near the `f64` result as PyTorch's own `f32`
+        results stay when each argument moves by one unit in its last place."""
+        if exact.shape != ours.shape or not exact.isfinite().all():
+            return False
+        errors = []
+        for seed in range(_NUDGES):
+            nudge = partial(_nudged, generator=torch.Generator().manual_seed(seed))
+            other = copy.copy(self)
+            args = pytree.tree_map_only(Tensor, nudge, self._sample.args)
+            other._sample = replace(self._sample, args=args)
+            errors.append((other._canonical(other._reference(False))[path] - exact).abs().max())
+        # A larger change is a step of the function, which excuses nothing.
+        reach = max((e for e in errors if e <= 1e-5 * exact.abs().max()), default=0)
+        return bool((ours - exact).abs()[~is_right].max() <= reach)
 
-def _is_as_exact(ours: Tensor, theirs: Tensor, exact: Tensor, is_right: Tensor) -> bool:
-    """Whether the elements that differ are within twice PyTorch's own greatest rounding error."""
-    if exact.shape != theirs.shape or not exact.isfinite().all():
-        return False
-    theirs_error = (theirs - exact).abs().max()
-    is_rounding = theirs_error <= 1e-5 * exact.abs().max()
-    return bool(is_rounding and (ours - exact).abs()[~is_right].max() <= 2 * theirs_error)
+
+def _nudged(x: Tensor, generator: torch.Generator) -> Tensor:
+    if x.dtype is not torch.float32 or x.layout is not torch.strided:
+        return x
+    sides = torch.randn(x.shape, generator=generator, dtype=x.dtype) * torch.inf
+    moved = x.detach().nextafter(sides).where(x.isfinite() & (x != 0), x.detach())
+    return moved.requires_grad_(x.requires_grad)
 
 
 def _is_close(ours: Tensor, theirs: Tensor, tolerance: Tolerance) -> Tensor:

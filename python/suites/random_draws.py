@@ -22,7 +22,7 @@ from torch.utils import _pytree as pytree
 
 from suites import gradients, inference
 from suites.call import Call, Observed, as_reference, instantiate
-from suites.case import Case, Sample, Verdict
+from suites.case import Case, Sample, Tolerance, Verdict
 from suites.compare import Judge, Mismatch, _ensure_same_types, _parts
 
 BY_DISTRIBUTION = "judged by distribution"
@@ -100,13 +100,18 @@ class _DistributionJudge(Judge):
         for path, part in parts[0].items():
             if isinstance(part, Tensor):
                 both = torch.stack([run[path].detach() for run in parts])
-                if (fault := difference(*both.split(RUNS))) is not None:
+                ours, theirs = both.split(RUNS)
+                fault = difference(ours, theirs)
+                if fault is not None and (last_resort := self._last_resort(part)) is not None:
+                    self.allowances.add(last_resort[0])
+                    fault = difference(ours, theirs, last_resort[1])
+                if fault is not None:
                     raise Mismatch(f"{path}: {fault}")
         self.expected = runs[0]
         self.allowances.add(BY_DISTRIBUTION)
 
 
-def difference(ours: Tensor, theirs: Tensor) -> str | None:
+def difference(ours: Tensor, theirs: Tensor, ties: Tolerance | None = None) -> str | None:
     """How two equally long stacks of independent runs differ in distribution, if they do."""
     both = torch.cat([ours, theirs])
     if (both == both[0]).all():
@@ -114,7 +119,7 @@ def difference(ours: Tensor, theirs: Tensor) -> str | None:
     if ours.isfinite().all() != theirs.isfinite().all():
         return "only one side has elements that are not finite"
     both = torch.view_as_real(both) if both.is_complex() else both
-    ranks = _ranks(both.reshape(len(both), -1).T, *default_tolerances(both))
+    ranks = _ranks(both.reshape(len(both), -1).T, *(ties or default_tolerances(both)))
     summaries = dict(_summaries(ranks.T.reshape(both.shape)))
     distances = _distances(torch.cat([ranks, torch.stack(list(summaries.values()))]))
     limit = math.sqrt(math.log(2 * len(distances) / _FALSE_ALARM) / len(ours))

@@ -85,6 +85,12 @@ def measurements(caplog):
     assert "Compiled net" in caplog.text and f"cycles: {model.cycleCount()}" in caplog.text
 
 
+@uses("PoplarExecutor.check")
+def checked():
+    model = on_device(lambda x: x.tanh())
+    assert model.check(X, expect=X.tanh()) and not model.check(X, expect=X.sin())
+
+
 @uses("PoplarExecutor.exportONNX")
 def exported(tmp_path):
     model = on_device(lambda x: x.tanh())

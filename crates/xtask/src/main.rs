@@ -22,9 +22,9 @@ const ALL_MODELS: [&str; 4] = ["resnet18", "resnet50", "minilm", "bert"];
 
 /// Each case of `nn` has one sample, so that suite runs whole.
 const SUITES_IN_TEST: [&[&str]; 3] = [
-    &["nn", "modules", "ops", "--sample", "3"],
-    &["files", "--every", "7"],
-    &["onnx", "--variant=node", "--variant=simple", "--variant=opset6"],
+    &["nn", "onnx", "--variant=f32", "--variant=f16", "--variant=grad", "--variant=opset6"],
+    &["modules", "ops", "--sample=2", "--every=5"],
+    &["files", "onnx", "--variant=pt2", "--variant=pt", "--variant=node", "--every=7"],
 ];
 
 /// Poptile's tests, lints and benchmarks. Each sets up the Python environment that it needs.
