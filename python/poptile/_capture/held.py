@@ -105,16 +105,19 @@ class HeldTensors:
 
     def check_writes(self, is_written: Callable[[Tensor], bool]) -> None:
         """The graph keeps tensors apart, so no write may show that two of them share memory."""
-        used = [held for held in self._all if held.is_used]
-        for held in filter(lambda held: is_written(held.stand_in), used):
-            start, end = _extent(held.tensor)
-            for other in used:
-                other_start, other_end = _extent(other.tensor)
-                if other is not held and max(start, other_start) < min(end, other_end):
-                    raise Error(
-                        f"forward writes to `{held.name}`, which shares memory with "
-                        f"`{other.name}`; clone one of them, or take the view within forward"
-                    )
+        used = [(_extent(held.tensor), held) for held in self._all if held.is_used]
+        # Going up the addresses: those that reach past the current one, each with its end.
+        reaching: list[tuple[int, Held]] = []
+        for (start, end), later in sorted(used, key=lambda each: each[0]):
+            reaching = [each for each in reaching if each[0] > start]
+            for _, earlier in reaching:
+                for held, other in ((earlier, later), (later, earlier)):
+                    if is_written(held.stand_in):
+                        raise Error(
+                            f"forward writes to `{held.name}`, which shares memory with "
+                            f"`{other.name}`; clone one of them, or take the view within forward"
+                        )
+            reaching.append((end, later))
         for path, (module, key, tensor) in self._attributes.items():
             attribute = self.get(tensor)
             if attribute is None or attribute.is_weight or not attribute.is_used:
