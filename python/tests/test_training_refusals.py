@@ -33,8 +33,6 @@ REFUSED = [
     (lambda m, x: m.a(x).register_hook(hook), "register_hook"),
     (lambda m, x: m.a.bias.register_post_accumulate_grad_hook(hook), "no hooks"),
     (lambda m, x: m.a(x).grad_fn.register_prehook(hook), "grad_fn.register_prehook"),
-    (lambda m, x: F.embedding(x.long(), m.a.weight, sparse=True), "sparse gradients"),
-    (lambda m, x: m.a(x).gather(0, x.long(), sparse_grad=True), "sparse gradients"),
     (lambda m, x: m.a.weight.mul_(2), "within torch.no_grad()"),
     (lambda m, x: m.a(x).requires_grad_(False), "use detach()"),
     (lambda m, x: poptile.CPU(m.a, "host")(x), "uses parameters"),

@@ -163,7 +163,7 @@ class OpHook(TorchDispatchMode):
             offset = [*args[schema.offset :], kwargs.get("storage_offset")][0]
             tracer.note_addressing(schema.name, args[0], is_from_start=offset is not None)
         if active() is tracer:
-            autograd_calls.check_op(tracer, op, args, kwargs)
+            autograd_calls.check_op(tracer, args)
         operands = [*args, *kwargs.values()]
         if not schema.has_rule and (parts := decomposition.find(tracer, schema.name, op, operands)):
             # A mode is off while it handles a call, and the parts need it.

@@ -8,7 +8,6 @@ from typing import Any, NoReturn
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch._ops import OpOverload
 from torch.nn.modules import module as nn_module
 from torch.overrides import TorchFunctionMode
 
@@ -92,16 +91,10 @@ class _Node:
         raise self._tracer.refuse(f"grad_fn.{name}: there is no autograd graph, and {_NO_HOOKS}")
 
 
-def check_op(
-    tracer: Tracer, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> None:
-    """Refuses an op whose gradient PyTorch would give another form or other values."""
+def check_op(tracer: Tracer, args: Sequence[Any]) -> None:
+    """Refuses an op whose gradient PyTorch would give other values."""
     if tracer.flow is None or not tracer.flow.reaches(list(tensors_in(args))):
         return
-    given = dict(zip((each.name for each in op._schema.arguments), args, strict=False), **kwargs)
-    for flag in ("sparse", "sparse_grad"):
-        if given.get(flag) is True and tracer.flow.requires_grad(args[0]):
-            raise tracer.refuse(f"sparse gradients are not supported; use {flag}=False")
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
     # PyTorch's own only move or recompute what is saved.
     if hooks is not None and not getattr(hooks[0], "__module__", "").startswith("torch."):
