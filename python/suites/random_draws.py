@@ -22,7 +22,7 @@ from torch.utils import _pytree as pytree
 
 from suites import gradients, inference
 from suites.call import Call, Observed, as_reference, instantiate
-from suites.case import Case, Sample, Tolerance, Verdict
+from suites.case import INEXACT, Case, Sample, Tolerance, Verdict
 from suites.compare import Judge, Mismatch, _ensure_same_types, _parts
 
 BY_DISTRIBUTION = "judged by distribution"
@@ -30,6 +30,8 @@ BY_DISTRIBUTION = "judged by distribution"
 RUNS = 256
 # The chance that one tensor of a faultless op fails.
 _FALSE_ALARM = 1e-7
+# The rounding of a sum that cancels, as a share of the tensor's largest value: 8 units in `f32`.
+_CANCELLING = 1e-6
 
 
 def is_random(sample: Sample) -> bool:
@@ -47,20 +49,24 @@ def check(case: Case, sample: Sample) -> Verdict:
 
     def run(judge: Judge, is_finest: bool) -> Observed:
         assert isinstance(judge, _DistributionJudge)
-        call, inputs = instantiate(sample)
-        model = poptile.inferenceModel(call, inference.options(is_finest).randomSeed(0))
-
-        def on_device(given: list[Tensor]) -> object:
-            result = inference.call_or_refuse(model, given)
-            model.copyWeightsToHost()
-            return result
-
-        runs = _runs(call, inputs, on_device, 1 if is_finest else RUNS)
+        runs = _on_device(sample, is_finest, 1 if is_finest else RUNS)
         if not is_finest:
             judge.check_distribution(runs)
         return runs[0]
 
     return inference.both_ways(partial(_DistributionJudge, case, sample), run)
+
+
+def _on_device(sample: Sample, is_finest: bool, count: int) -> list[Observed]:
+    call, inputs = instantiate(sample)
+    model = poptile.inferenceModel(call, inference.options(is_finest).randomSeed(0))
+
+    def run(given: list[Tensor]) -> object:
+        result = inference.call_or_refuse(model, given)
+        model.copyWeightsToHost()
+        return result
+
+    return _runs(call, inputs, run, count)
 
 
 def _runs(
@@ -94,6 +100,9 @@ class _DistributionJudge(Judge):
             self._theirs = _runs(call, inputs, on_host, RUNS)
         return self._theirs[0]
 
+    def _repeated(self) -> Observed:
+        return _on_device(self._sample, False, 1)[0]
+
     def check_distribution(self, runs: list[Observed]) -> None:
         parts: list[dict[str, Any]] = [dict(_parts(run, "")) for run in runs + self._theirs]
         _ensure_same_types(parts[0], parts[-1])
@@ -105,6 +114,10 @@ class _DistributionJudge(Judge):
                 if fault is not None and (last_resort := self._last_resort(part)) is not None:
                     self.allowances.add(last_resort[0])
                     fault = difference(ours, theirs, last_resort[1])
+                if fault is not None and part.dtype is torch.float32 and theirs.isfinite().all():
+                    self.allowances.add(INEXACT)
+                    ties = Tolerance(0, _CANCELLING * float(theirs.abs().max()))
+                    fault = difference(ours, theirs, ties)
                 if fault is not None:
                     raise Mismatch(f"{path}: {fault}")
         self.expected = runs[0]
