@@ -127,7 +127,6 @@ class InertOptions(OptionGroup):
     replication_factor: int
     replicationFactor = Refused("replication_factor", 1)
     enableSyntheticData = Refused("synthetic_data", False)
-    setAvailableMemoryProportion = Refused("available_memory_proportion", {})
     enableProfiling = refused("enableProfiling")
     inputReplicaGrouping = refused("inputReplicaGrouping")
     setExecutionStrategy = refused("setExecutionStrategy")

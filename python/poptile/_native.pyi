@@ -66,6 +66,7 @@ class Graph:
         traps: bool = False,
         stochastic_rounding: bool = False,
         partials: Literal["f32", "f16"] = "f32",
+        memory_proportion: float | None = None,
         half: bool = False,
         keep_f32: Sequence[str] = (),
         training: str | None = None,

@@ -87,6 +87,13 @@ def checked_integer(name: str, value: object, least: int = 1, most: int = _LARGE
     raise Error(f"{name} must be an integer from {least} to {most}, but is {value!r}")
 
 
+def checked_proportion(name: str, value: object) -> float:
+    """`value` as a float from 0 to 1."""
+    if isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value <= 1:
+        return float(value)
+    raise Error(f"{name} must be a number from 0 to 1, but is {value!r}")
+
+
 def checked_flag(name: str, value: object) -> bool:
     """`value` as a bool. A string such as "false" is refused, since it would count as true."""
     if isinstance(value, int) and value in (0, 1):

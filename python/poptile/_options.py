@@ -1,6 +1,7 @@
 """The settings that Poptile acts on. The others are in `_inert`."""
 
 import os
+import re
 from collections.abc import Iterable, Mapping
 from typing import Self
 
@@ -14,7 +15,7 @@ from poptile._inert import (
     PopartOptions,
     TensorLocationOptions,
 )
-from poptile._option_group import checked_flag, checked_integer, checked_member
+from poptile._option_group import checked_flag, checked_integer, checked_member, checked_proportion
 from poptile._options_file import apply_file
 from poptile._precision import PrecisionOptions
 from poptile._target import CHIP_OF_VERSION, target_text
@@ -64,6 +65,7 @@ class Options(InertOptions):
     output_mode = OutputMode.Default
     output_return_period = 1
     anchored_tensors: Mapping[str, tuple[str, OutputMode, int]] = {}
+    available_memory_proportion: Mapping[int, float] = {}
     connection_type = ConnectionType.Always
     ipu_version: int | None = None
     random_seed: int | None = None
@@ -117,6 +119,18 @@ class Options(InertOptions):
             checked_integer("output_return_period", output_return_period),
         )
         return self._set(anchored_tensors={**self.anchored_tensors, short_name: anchor})
+
+    def setAvailableMemoryProportion(self, available_memory_proportion: Mapping[str, float]) -> Self:
+        """The share of each tile for one op's temporary memory, by chip: `{"IPU0": 0.3}`.
+
+        Without one, the compiler searches for a way to make the model fit.
+        """
+        given, proportions = available_memory_proportion, {}
+        for key in given if isinstance(given, Mapping) else [None]:
+            if not isinstance(key, str) or not re.fullmatch("IPU[0-9]+", key):
+                raise Error(f'memory proportions must be like {{"IPU0": 0.3}}, but are {given!r}')
+            proportions[int(key[3:])] = checked_proportion(f"the proportion of {key}", given[key])
+        return self._set(available_memory_proportion=proportions)
 
     def connectionType(self, connection_type: ConnectionType) -> Self:
         """When to attach to a chip. With `Never`, a model compiles but cannot run."""

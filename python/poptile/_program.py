@@ -90,6 +90,7 @@ class Program:
             stochastic_rounding=options.Precision.enable_stochastic_rounding,
             partials="f16" if options.Precision.partials_type == torch.float16 else "f32",
             training=self.training,
+            memory_proportion=options.available_memory_proportion.get(0),
             half=options.Precision.compute_type == torch.float16,
             keep_f32=options.Precision.keep_float32,
             anchors=[

@@ -5,16 +5,19 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
 from poptile._capture import control_flow, host_calls
 from poptile._capture.stand_ins import describe
 from poptile._capture.tracer import Tracer, activated, active
 from poptile._errors import Error, not_built
 from poptile._logging import log_no_effect
+from poptile._option_group import checked_proportion
 from poptile.enums import MatMulSerializationMode, OverlapMode
 
 __all__ = [
@@ -263,8 +266,14 @@ class MultiConv:
 
 
 def recomputationCheckpoint(*tensors: Any) -> Any:
-    """Returns its argument, or a tuple of several. It has no effect."""
-    _without_effect("recomputationCheckpoint", "no activation is recomputed")
+    """Returns its argument, or a tuple of several. Training keeps the tensors among them.
+
+    What the forward pass computes before its last checkpoint is otherwise not kept, but computed
+    again in the backward pass.
+    """
+    if (tracer := active()) is not None:
+        mark = partial(_marked, tracer, "poptile.checkpoint")
+        tensors = pytree.tree_map_only(Tensor, mark, tensors)
     return tensors[0] if len(tensors) == 1 else tensors
 
 
@@ -279,9 +288,18 @@ def set_overlap_for_output(output_tensors: Any, mode: OverlapMode) -> Any:
 
 
 def set_available_memory(tensor: Tensor, available_memory_proportion: float) -> Tensor:
-    """Not built: it returns `tensor` on the CPU, and is refused in compiling."""
+    """Returns `tensor`, whose op then keeps its temporary memory within this share of each tile.
+
+    That is the last op before it that is neither a view nor elementwise.
+    """
+    if not isinstance(tensor, Tensor):
+        raise _error(f"set_available_memory takes a tensor, not a {type(tensor).__name__}")
+    try:
+        proportion = checked_proportion("available_memory_proportion", available_memory_proportion)
+    except Error as error:
+        raise _error(error.message) from None
     if (tracer := active()) is not None:
-        _refuse_not_built(tracer, "set_available_memory")
+        return _marked(tracer, "poptile.set_available_memory", tensor, proportion)
     return tensor
 
 
@@ -308,6 +326,14 @@ def _record(
     result = tracer.stand_ins.new(example.dtype, example.shape)
     tracer.call(name, arguments, {}, [result])
     return result
+
+
+def _marked(tracer: Tracer, name: str, tensor: Tensor, *arguments: object) -> Tensor:
+    """An alias of `tensor`, made by an op that only tells the compiler something."""
+    with activated(None):
+        alias: Tensor = torch.ops.aten.alias(tensor)
+    tracer.call(name, [tensor, *arguments], {}, [alias])
+    return alias
 
 
 def _error(message: str) -> Error:

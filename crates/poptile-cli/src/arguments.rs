@@ -81,6 +81,10 @@ pub struct Common {
     #[arg(long, value_name = "f32|f16", default_value = "f32")]
     pub partials: Partials,
 
+    /// The share of a tile for one op's temporary memory; searched for by default
+    #[arg(long, value_name = "0..1")]
+    pub available_memory_proportion: Option<f64>,
+
     /// Cut every op over as many tiles as it can use, to test a small model's exchanges
     #[arg(long)]
     pub finest_split: bool,

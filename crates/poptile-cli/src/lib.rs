@@ -82,6 +82,9 @@ fn load(common: &Common) -> Result<Job, Failure> {
         .partials(common.partials)
         .finest_split(common.finest_split)
         .input_types(types);
+    if let Some(proportion) = common.available_memory_proportion {
+        options = options.available_memory_proportion(proportion);
+    }
     if let Some(precision) = &common.precision {
         options = options.precision(precision.parse()?).keep_f32(&common.keep_f32);
     }

@@ -182,10 +182,39 @@ pub struct OutOfMemory {
     pub tile: usize,
     /// The bytes that the program needs on it.
     pub needed: usize,
+    /// The part of those that is an estimate for code, exchange tables and stacks.
+    pub overhead: usize,
     /// The bytes that it has.
     pub available: usize,
     /// The largest variables that are live on it then, largest first.
     pub largest: Vec<LiveVariable>,
+    /// The changes that would each make it fit.
+    pub remedies: Vec<Remedy>,
+}
+
+/// A change that makes a model fit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Remedy {
+    /// Leaving memory proportions and checkpoints to the compiler. It has been tried.
+    AutomaticFit,
+    /// Running in `f16`. It has been tried.
+    HalfPrecision,
+    /// Inputs of at most this size on axis 0. It is an estimate.
+    Batch(usize),
+    /// This many chips. It is an estimate.
+    Ipus(usize),
+}
+
+impl fmt::Display for Remedy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Remedy::AutomaticFit => f.write_str("with no memory proportion or checkpoint given"),
+            Remedy::HalfPrecision => f.write_str("in f16"),
+            Remedy::Batch(size) => write!(f, "at a batch of about {size} or less"),
+            Remedy::Ipus(count) => write!(f, "on about {count} chips"),
+        }
+    }
 }
 
 /// A variable's share of one tile.
@@ -204,8 +233,12 @@ pub struct LiveVariable {
 
 impl fmt::Display for OutOfMemory {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let OutOfMemory { tile, needed, available, largest } = self;
+        let OutOfMemory { tile, needed, overhead, available, largest, remedies } = self;
         write!(f, "the model does not fit: tile {tile} needs {needed} bytes and has {available}")?;
+        write!(f, " ({overhead} are for code and stacks)")?;
+        if !remedies.is_empty() {
+            write!(f, "\nit would fit {}", crate::text::join(remedies, ", or "))?;
+        }
         write!(f, "\nthe largest variables live on it:")?;
         for LiveVariable { name, ty, bytes, location } in largest {
             write!(f, "\n  {}", format!("{bytes:>9} bytes  {name}: {ty}  {location}").trim_end())?;

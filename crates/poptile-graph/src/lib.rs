@@ -20,7 +20,7 @@ mod view;
 
 pub use attribute::{Argument, Arguments, Attribute, FromAttribute};
 pub use dtype::{DType, Element};
-pub use error::{Diagnostic, Error, LiveVariable, OutOfMemory, Result};
+pub use error::{Diagnostic, Error, LiveVariable, OutOfMemory, Remedy, Result};
 pub use fault::{DeviceFault, FaultKind};
 pub use graph::{Graph, Input, InputKind, Node, Operation, Output, ValueId};
 pub use half::{bf16, f16};

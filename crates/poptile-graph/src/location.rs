@@ -11,6 +11,7 @@ pub struct Location {
     source: Option<Arc<str>>,
     op: Option<Arc<str>>,
     attributes: Option<Arc<[(String, String)]>>,
+    is_gradient: bool,
 }
 
 impl Location {
@@ -57,7 +58,14 @@ impl Location {
     /// This location, for the gradient of its op: `ConvGrad` for `Conv`.
     #[doc(hidden)]
     pub fn of_gradient(&self) -> Location {
-        Location { op: self.op().map(|op| format!("{op}Grad").into()), ..self.clone() }
+        let op = self.op().map(|op| format!("{op}Grad").into());
+        Location { op, is_gradient: true, ..self.clone() }
+    }
+
+    /// Whether it is in the backward pass.
+    #[doc(hidden)]
+    pub fn is_gradient(&self) -> bool {
+        self.is_gradient
     }
 }
 

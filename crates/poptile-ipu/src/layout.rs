@@ -87,6 +87,12 @@ impl Layout {
         self.tiles / self.cuts.iter().map(|cut| cut.parts).product::<usize>()
     }
 
+    /// Whether the tiles of each aligned group of `count` hold one block.
+    pub fn is_shared_by(&self, count: usize) -> bool {
+        let strides = self.cuts.iter().filter(|cut| cut.parts > 1).map(|cut| cut.tile_stride);
+        strides.chain([self.first_tile, self.tiles]).all(|tiles| tiles.is_multiple_of(count))
+    }
+
     /// Whether each element of a tensor of `shape` is in exactly one block.
     pub fn partitions(&self, shape: &[usize]) -> bool {
         let tiles =

@@ -6,6 +6,9 @@
 pub mod cost;
 mod layout;
 mod lifetime;
+mod loads;
+mod movement;
+mod overhead;
 mod print;
 mod profile;
 mod program;

@@ -39,8 +39,7 @@ impl Program {
                         .for_each(|l| line(depth + 1, &l));
                 }
                 Action::HostCall(call) => self.host_call(call).for_each(|l| line(depth + 1, &l)),
-                Action::Repeat { .. } | Action::If { .. } | Action::Else => depth += 1,
-                _ => {}
+                other => depth += usize::from(other.opens()),
             }
         }
         text + "}\n"
@@ -49,8 +48,9 @@ impl Program {
     fn head(&self, action: &Action, place: &str) -> String {
         match action {
             Action::Exchange(_) => format!("exchange{place}"),
-            Action::Compute(Compute { kernel, split, inputs, output }) => format!(
-                "compute {} = {kernel}({}) over {} in {}{place}",
+            Action::Compute(Compute { kernel, split, inputs, output, is_fused }) => format!(
+                "{} {} = {kernel}({}) over {} in {}{place}",
+                if *is_fused { "then" } else { "compute" },
                 self.name(*output),
                 join(inputs.iter().map(|&id| self.name(id)), ", "),
                 Dims(&split.extents),
@@ -76,6 +76,7 @@ impl Program {
             }
             Action::HostCall(call) => format!("call host.{}{place}", Name(&call.function)),
             Action::Repeat { count } => format!("repeat {count}{place} {{"),
+            Action::Call { function } => format!("call {}{place} {{", Name(function)),
             Action::If { condition } => format!("if {}{place} {{", self.name(*condition)),
             Action::Check { condition, message } => {
                 format!("fail if {}: {message:?}{place}", self.name(*condition))

@@ -9,7 +9,7 @@ use poptile_graph::text::{Name, Style};
 use poptile_kernels::Kernel;
 use serde::Serialize;
 
-use crate::{Action, Delivery, HostCall, Program, Transfer, Variable, Verified, cost};
+use crate::{Action, HostCall, Program, Transfer, cost};
 
 /// What one call of a program costs.
 #[derive(Clone, Debug)]
@@ -38,7 +38,7 @@ pub struct Cycles {
     pub exchange: u64,
     /// Synchronising.
     pub sync: u64,
-    /// Streaming inputs and outputs.
+    /// Streaming inputs and outputs, with the syncs that this takes.
     pub host_io: u64,
 }
 
@@ -59,7 +59,7 @@ impl Cycles {
     }
 }
 
-/// Tile memory that variables take, including the gaps between them.
+/// Tile memory: variables with the gaps between them, code, exchange tables and stacks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Memory {
@@ -67,6 +67,8 @@ pub struct Memory {
     pub max_tile_bytes: usize,
     /// On all tiles together.
     pub total_bytes: usize,
+    /// The part of the fullest tile that is an estimate for code, exchange tables and stacks.
+    pub overhead_tile_bytes: usize,
     /// What each tile has.
     pub available_tile_bytes: usize,
 }
@@ -90,17 +92,21 @@ pub struct OpProfile {
 }
 
 impl Profile {
-    /// Works out the profile. Nothing runs: no cost depends on the data.
-    pub fn of(program: &Verified) -> Profile {
+    /// Works out the profile of a well-formed program, which need not fit. Nothing runs: no cost
+    /// depends on the data.
+    pub fn of(program: &Program) -> Profile {
         let runs = run_counts(program);
         let scaled = |(step, &runs): (&crate::Step, &u64)| {
             Cycles::new(step_cycles(program, &step.action).parts().map(|n| n.saturating_mul(runs)))
         };
         let steps: Vec<_> = program.steps.iter().zip(&runs).map(scaled).collect();
-        let tile_bytes = program.high_water(|_| true);
+        let (data, overhead) = (program.high_water(|_| true), program.overhead());
+        let tile_bytes: Vec<_> = data.iter().zip(&overhead).map(|(a, b)| a.saturating_add(*b)).collect();
+        let fullest = (0..tile_bytes.len()).max_by_key(|&tile| tile_bytes[tile]).unwrap_or(0);
         let memory = Memory {
-            max_tile_bytes: tile_bytes.iter().copied().max().unwrap_or(0),
-            total_bytes: tile_bytes.iter().sum(),
+            max_tile_bytes: tile_bytes[fullest],
+            total_bytes: tile_bytes.iter().copied().fold(0, usize::saturating_add),
+            overhead_tile_bytes: overhead[fullest],
             available_tile_bytes: program.target.bytes_per_tile,
         };
         let ops = by_op(program, &steps, &runs);
@@ -115,11 +121,11 @@ impl Profile {
     /// The text of the `profile` stage.
     pub fn text(&self, program: &Program, style: Style) -> String {
         let Cycles { total, compute, exchange, sync, host_io } = self.cycles;
-        let Memory { max_tile_bytes, total_bytes, available_tile_bytes } = self.memory;
+        let Memory { max_tile_bytes, total_bytes, overhead_tile_bytes, available_tile_bytes } = self.memory;
         let mut text = format!(
             "profile on {}\n\
              cycles: {total} = {compute} compute + {exchange} exchange + {sync} sync + {host_io} host_io\n\
-             memory: {max_tile_bytes} of {available_tile_bytes} bytes on the fullest tile, {total_bytes} in all\n\
+             memory: {max_tile_bytes} of {available_tile_bytes} bytes on the fullest tile ({overhead_tile_bytes} for code and stacks), {total_bytes} in all\n\
              tiles: {} of {}\n\n    cycles  tiles  op\n",
             Name(&program.target.name),
             self.tiles_used(),
@@ -163,56 +169,28 @@ fn step_cycles(program: &Program, action: &Action) -> Cycles {
     Cycles::new(match action {
         Action::Compute(step) => {
             let dtype = program[*step.inputs.first().unwrap_or(&step.output)].ty.dtype;
-            [cost::vertex(target, &step.kernel, &step.split.block, dtype), 0, 0, 0]
+            let cycles = if step.is_fused { cost::fused } else { cost::vertex };
+            [cycles(target, &step.kernel, &step.split.block, dtype), 0, 0, 0]
         }
         Action::Take(slot) | Action::Put(slot) => {
             [cost::local_copy(target, program[slot.item].bytes_per_tile()), 0, 0, 0]
         }
         Action::Exchange(deliveries) => {
-            [0, cost::exchange(target, busiest_tile(program, deliveries)), sync, 0]
+            let cost::Exchange { rearranging, crossing, sync } = cost::Exchange::of(program, deliveries);
+            [rearranging, crossing, sync, 0]
         }
-        Action::StreamIn { to, .. } => [0, 0, sync, cost::stream(target, program[*to].ty.bytes())],
+        Action::StreamIn { to, .. } => [0, 0, 0, cost::stream(target, program[*to].ty.bytes())],
         Action::StreamOut { transfer: Transfer { from, mapping }, .. } => {
-            [0, 0, sync, cost::stream(target, mapping.elements() * program[*from].ty.dtype.size())]
+            [0, 0, 0, cost::stream(target, mapping.elements() * program[*from].ty.dtype.size())]
         }
         // The host's own time is not the chip's to know.
         Action::HostCall(HostCall { arguments, results, .. }) => {
             let types = arguments.iter().map(|(ty, _)| ty).chain(results.iter().map(|(ty, _)| ty));
-            [0, 0, 2 * sync, cost::stream(target, types.map(|ty| ty.bytes()).sum())]
+            [0, 0, 0, sync + cost::stream(target, types.map(|ty| ty.bytes()).sum())]
         }
         Action::If { .. } | Action::Check { .. } => [0, 0, sync, 0],
-        Action::Repeat { .. } | Action::Else | Action::End => [0; 4],
+        Action::Repeat { .. } | Action::Call { .. } | Action::Else | Action::End => [0; 4],
     })
-}
-
-/// The most bytes that a tile sends or receives. What several tiles need is sent once, as a
-/// broadcast. It is an upper bound: a block counts in full even if part of it stays on its tile.
-fn busiest_tile(program: &Program, deliveries: &[Delivery]) -> usize {
-    let (mut sent, mut received) = (Vec::new(), Vec::new());
-    let add = |changes: &mut Vec<(usize, i128)>, variable: &Variable, elements: usize| {
-        let bytes =
-            (elements.min(variable.layout.block_elements()) * variable.ty.dtype.size()) as i128;
-        let tiles = variable.layout.tile_range();
-        changes.extend([(tiles.start, bytes), (tiles.end, -bytes)]);
-    };
-    for delivery in deliveries {
-        for transfer in &delivery.transfers {
-            add(&mut sent, &program[transfer.from], transfer.mapping.elements());
-        }
-        add(
-            &mut received,
-            &program[delivery.to],
-            delivery.transfers.iter().map(|t| t.mapping.elements()).sum(),
-        );
-    }
-    let peak = |mut changes: Vec<(usize, i128)>| {
-        changes.sort_unstable();
-        let step = |(now, peak): (i128, i128), &(_, change): &(usize, i128)| {
-            (now + change, peak.max(now + change))
-        };
-        changes.iter().fold((0, 0), step).1 as usize
-    };
-    peak(sent).max(peak(received))
 }
 
 fn by_op(program: &Program, cycles: &[Cycles], runs: &[u64]) -> Vec<OpProfile> {

@@ -84,6 +84,11 @@ impl Variable {
         self.layout.block_elements().saturating_mul(self.ty.dtype.size())
     }
 
+    /// The most bytes that one tile has of so many of its elements.
+    pub(crate) fn share_of(&self, elements: usize) -> usize {
+        elements.saturating_mul(self.ty.dtype.size()).min(self.bytes_per_tile())
+    }
+
     /// The bytes that it takes on each of its tiles.
     pub fn addresses(&self) -> Range<usize> {
         self.address..self.address.saturating_add(self.bytes_per_tile())
@@ -139,7 +144,10 @@ pub enum Action {
     If { condition: VariableId },
     /// Ends the first branch of an `If`.
     Else,
-    /// Ends a `Repeat`, or the second branch of an `If`.
+    /// Runs the steps up to the matching `End` once. Each call lists them with its own variables
+    /// and layers; on the chip, those of one function share their code.
+    Call { function: String },
+    /// Ends a `Repeat`, a `Call`, or the second branch of an `If`.
     End,
 }
 
@@ -174,6 +182,8 @@ pub struct Compute {
     pub inputs: Vec<VariableId>,
     /// The variable written, which is none of those.
     pub output: VariableId,
+    /// Whether the vertices of the step before, on the same tiles, go on to do this one.
+    pub is_fused: bool,
 }
 
 /// The place in a sequence that the current round of the innermost loop has.
@@ -216,9 +226,8 @@ impl Action {
                 call.arguments.iter().filter_map(|(_, t)| Some(t.as_ref()?.from)).collect()
             }
             Action::If { condition } | Action::Check { condition, .. } => vec![*condition],
-            Action::StreamIn { .. } | Action::Repeat { .. } | Action::Else | Action::End => {
-                Vec::new()
-            }
+            Action::StreamIn { .. } | Action::Repeat { .. } | Action::Call { .. } => Vec::new(),
+            Action::Else | Action::End => Vec::new(),
         }
     }
 
@@ -232,14 +241,24 @@ impl Action {
             Action::StreamIn { to, .. } => vec![*to],
             Action::HostCall(call) => call.results.iter().filter_map(|(_, to)| *to).collect(),
             Action::StreamOut { .. } | Action::Repeat { .. } | Action::If { .. } => Vec::new(),
-            Action::Check { .. } | Action::Else | Action::End => Vec::new(),
+            Action::Check { .. } | Action::Call { .. } | Action::Else | Action::End => Vec::new(),
         }
+    }
+
+    /// Whether it starts a bracket.
+    pub fn opens(&self) -> bool {
+        matches!(self, Action::Repeat { .. } | Action::If { .. } | Action::Call { .. } | Action::Else)
+    }
+
+    /// Whether it is a compute step in the vertices of the step before.
+    pub fn is_fused(&self) -> bool {
+        matches!(self, Action::Compute(Compute { is_fused: true, .. }))
     }
 }
 
 impl Program {
-    /// For each `Repeat`, `If` and `Else`, the position of the `Else` or `End` that closes it; for
-    /// an `End`, that of the `Repeat` or `Else` that it closes. The brackets must match.
+    /// For each step that opens a bracket, the position of the `Else` or `End` that closes it; for
+    /// an `End`, that of the step that it closes. The brackets must match.
     pub fn partners(&self) -> Vec<usize> {
         let mut partners: Vec<_> = (0..self.steps.len()).collect();
         let mut open = Vec::new();
@@ -249,11 +268,31 @@ impl Program {
             {
                 (partners[start], partners[position]) = (position, start);
             }
-            if matches!(step.action, Action::Repeat { .. } | Action::If { .. } | Action::Else) {
+            if step.action.opens() {
                 open.push(position);
             }
         }
         partners
+    }
+
+    /// The inputs of a step that its output could take the memory of: a map reads each element before
+    /// it writes the same one, or a narrower one.
+    pub fn overwritable(&self, action: &Action) -> Vec<VariableId> {
+        let Action::Compute(Compute { kernel: Kernel::Map(_), inputs, output, .. }) = action else {
+            return Vec::new();
+        };
+        let Variable { ty, layout, .. } = &self[*output];
+        let suits = |&id: &VariableId| {
+            self[id].layout == *layout && self[id].ty.dtype.size() >= ty.dtype.size()
+        };
+        inputs.iter().copied().filter(suits).collect()
+    }
+
+    /// The input that a step does overwrite, and its output.
+    pub fn overwritten(&self, action: &Action) -> Option<[VariableId; 2]> {
+        let Action::Compute(Compute { output, .. }) = action else { return None };
+        let is_there = |&id: &VariableId| self[id].address == self[*output].address;
+        Some([self.overwritable(action).into_iter().find(is_there)?, *output])
     }
 
     /// For each tile, the end of the highest block among the variables that `counts` picks.

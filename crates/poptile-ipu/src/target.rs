@@ -27,16 +27,34 @@ pub struct Target {
     pub f16_macs_per_cycle: usize,
     /// The same with `f16` partial sums, where that is more.
     pub f16_partials_macs_per_cycle: usize,
-    /// Loading one block of weights into the matrix unit, and starting the workers on it.
-    pub weight_load_cycles: usize,
+    /// The threads of a tile, which take turns cycle by cycle.
+    pub workers: usize,
+    /// What the matrix unit loads of a block of weights in a cycle.
+    pub weight_bytes_per_cycle: usize,
+    /// Starting the workers on a block of weights, and waiting for them to end.
+    pub pass_start_cycles: usize,
+    /// Starting an inner loop again: for a line of a convolution's field, or for a dot product.
+    pub run_start_cycles: usize,
     /// Starting a vertex.
     pub vertex_start_cycles: usize,
     /// Synchronising all tiles before an exchange.
     pub sync_cycles: usize,
     /// What a tile can send, and receive, in a cycle.
     pub exchange_bytes_per_cycle: usize,
+    /// Turning to another tile, for each message that is sent or received.
+    pub message_cycles: usize,
+    /// How many neighbours join their buses when they receive the same data.
+    pub tiles_per_shared_bus: usize,
     /// What the whole chip can stream from or to the host in a cycle.
     pub host_bytes_per_cycle: usize,
+    /// The stacks of a tile's threads together.
+    pub stack_bytes: usize,
+    /// The machine code of one kernel.
+    pub codelet_bytes: usize,
+    /// The state of one vertex and the code that starts it, without its operands' addresses.
+    pub vertex_bytes: usize,
+    /// The exchange code that sends, or receives, one message.
+    pub message_bytes: usize,
 }
 
 impl Default for Target {
@@ -49,11 +67,20 @@ impl Default for Target {
             f32_macs_per_cycle: 16,
             f16_macs_per_cycle: 32,
             f16_partials_macs_per_cycle: 64,
-            weight_load_cycles: 200,
-            vertex_start_cycles: 180,
-            sync_cycles: 240,
+            workers: 6,
+            weight_bytes_per_cycle: 16,
+            pass_start_cycles: 155,
+            run_start_cycles: 18,
+            vertex_start_cycles: 235,
+            sync_cycles: 264,
             exchange_bytes_per_cycle: 4,
+            message_cycles: 24,
+            tiles_per_shared_bus: 2,
             host_bytes_per_cycle: 6,
+            stack_bytes: 1024,
+            codelet_bytes: 256,
+            vertex_bytes: 24,
+            message_bytes: 8,
         }
     }
 }
@@ -69,6 +96,7 @@ impl Target {
                 clock_ghz: 1.6,
                 f32_macs_per_cycle: 8,
                 f16_partials_macs_per_cycle: 32,
+                weight_bytes_per_cycle: 8,
                 ..mk2
             },
             "mk2" => mk2,
@@ -119,11 +147,20 @@ impl Target {
             ("f32_macs_per_cycle", self.f32_macs_per_cycle, 1, PLENTY),
             ("f16_macs_per_cycle", self.f16_macs_per_cycle, 1, PLENTY),
             ("f16_partials_macs_per_cycle", self.f16_partials_macs_per_cycle, 1, PLENTY),
-            ("weight_load_cycles", self.weight_load_cycles, 0, PLENTY),
+            ("workers", self.workers, 1, PLENTY),
+            ("weight_bytes_per_cycle", self.weight_bytes_per_cycle, 1, PLENTY),
+            ("pass_start_cycles", self.pass_start_cycles, 0, PLENTY),
+            ("run_start_cycles", self.run_start_cycles, 0, PLENTY),
             ("vertex_start_cycles", self.vertex_start_cycles, 0, PLENTY),
             ("sync_cycles", self.sync_cycles, 0, PLENTY),
             ("exchange_bytes_per_cycle", self.exchange_bytes_per_cycle, 1, PLENTY),
+            ("message_cycles", self.message_cycles, 0, PLENTY),
+            ("tiles_per_shared_bus", self.tiles_per_shared_bus, 1, MAX_TILES),
             ("host_bytes_per_cycle", self.host_bytes_per_cycle, 1, PLENTY),
+            ("stack_bytes", self.stack_bytes, 0, PLENTY),
+            ("codelet_bytes", self.codelet_bytes, 0, PLENTY),
+            ("vertex_bytes", self.vertex_bytes, 0, PLENTY),
+            ("message_bytes", self.message_bytes, 0, PLENTY),
         ];
         for (key, value, least, most) in ranges {
             ensure!(

@@ -149,6 +149,7 @@ impl CoreOp {
             CoreOp::Sort { axis } => along_rows(Kernel::Sort, *axis, result),
             CoreOp::Iota { .. } => Action::Compute(Task::new(Kernel::Iota, shape(), Vec::new())),
             CoreOp::View(op) => Action::View(op.clone()),
+            CoreOp::Checkpoint => Action::View(ViewOp::Reshape(shape())),
             CoreOp::Concat { axis } => {
                 let mut end = 0;
                 let piece = |(index, ty): (usize, &&TensorType)| {

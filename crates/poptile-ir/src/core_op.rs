@@ -47,6 +47,8 @@ pub enum CoreOp {
     Pad { pads: Pads, value: Scalar },
     /// The first operand, with the second written over `ranges` of it.
     UpdateSlice { ranges: Vec<Range> },
+    /// The operand, which training keeps. The backward pass computes what led to it again.
+    Checkpoint,
 }
 
 /// Elements added before and after each of the last few axes.
@@ -97,6 +99,7 @@ impl CoreOp {
             CoreOp::Concat { .. } => "Concat",
             CoreOp::Pad { .. } => "Pad",
             CoreOp::UpdateSlice { .. } => "UpdateSlice",
+            CoreOp::Checkpoint => "RecomputationCheckpoint",
         }
     }
 
@@ -157,6 +160,7 @@ impl CoreOp {
                 (x.dtype, x.shape.clone())
             }
             (CoreOp::Iota { size }, []) => (DType::I64, vec![*size]),
+            (CoreOp::Checkpoint, [x]) => (x.dtype, x.shape.clone()),
             (CoreOp::View(op), [x]) => (x.dtype, op.infer(&x.shape)?),
             (CoreOp::Concat { axis }, [first, ..]) => (first.dtype, joined_shape(operands, *axis)?),
             (CoreOp::Pad { pads, .. }, [x]) => {

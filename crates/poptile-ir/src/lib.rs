@@ -5,6 +5,7 @@
 //! lowering both carry out. This crate knows nothing of PyTorch or of tiles.
 
 mod action;
+pub mod arrange;
 mod autodiff;
 mod builder;
 pub mod composite;
@@ -25,7 +26,7 @@ pub use core_op::{CoreOp, Pads};
 pub use evaluate::{Evaluation, evaluate, evaluate_with_host};
 pub use loops::{Loop, LoopInputs, LoopOutputs};
 pub use op::Op;
-pub use passes::{Optimized, optimize};
+pub use passes::{Optimized, available_memory, optimize};
 pub use poptile_kernels::{
     BinaryOp, FloatControl, FloatState, Overflow, Partials, ReduceOp, ScalarOp, UnaryOp, Window,
 };

@@ -24,8 +24,9 @@ pub enum Op {
     /// Runs its first region if the first operand, one `bool`, is true, or else its second. Each
     /// takes the other operands.
     If,
-    /// Runs its region once, on its operands.
-    Call,
+    /// Runs its region once, on its operands. Outlining names the function of calls that are alike.
+    #[allow(missing_docs)]
+    Call { function: String },
     /// Gives its first `results` operands, with a gradient of the user's own.
     ///
     /// The next operands are the inputs that those were computed from, and the rest are saved for
@@ -60,7 +61,7 @@ impl Operation for Op {
             Op::Composite(op) => op.name(),
             Op::Repeat(_) => "Repeat",
             Op::If => "If",
-            Op::Call => "Call",
+            Op::Call { .. } => "Call",
             Op::CustomGradient { .. } => "CustomGradient",
             Op::RandomKey => "RandomKey",
             Op::Check { .. } => "Check",
@@ -88,7 +89,7 @@ impl Operation for Op {
                 ensure!(results == call(otherwise, rest)?, "the branches return different types");
                 Ok(results)
             }
-            (Op::Call, _, [body]) => call(body, operands),
+            (Op::Call { .. }, _, [body]) => call(body, operands),
             (Op::CustomGradient { results }, _, [backward]) => {
                 let saved = results.saturating_add(backward.outputs().len());
                 ensure!(saved <= operands.len(), "needs an operand for each result and gradient");

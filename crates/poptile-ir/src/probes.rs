@@ -218,14 +218,14 @@ fn union<'a>(sets: impl Iterator<Item = &'a Vec<usize>>) -> Vec<usize> {
 
 /// Whether the op makes new numbers, rather than showing or moving others.
 fn computes(op: &Op) -> bool {
-    use CoreOp::{Concat, Iota, Pad, UpdateSlice, View};
+    use CoreOp::{Checkpoint, Concat, Iota, Pad, UpdateSlice, View};
     !matches!(
         op,
         Op::Constant(_)
             | Op::RandomKey
-            | Op::Call
+            | Op::Call { .. }
             | Op::CustomGradient { .. }
-            | Op::Core(View(_) | Iota { .. } | Concat { .. } | Pad { .. } | UpdateSlice { .. })
+            | Op::Core(View(_) | Checkpoint | Iota { .. } | Concat { .. } | Pad { .. } | UpdateSlice { .. })
     )
 }
 

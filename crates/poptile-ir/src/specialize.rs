@@ -11,7 +11,7 @@ use poptile_graph::{
 };
 
 use crate::op::verify;
-use crate::passes::{derive_keys, in_core_ops, narrow_partials, round_stochastically, run_in_half};
+use crate::passes::{derive_keys, in_core_ops, narrow_partials, place_memory_hints, round_stochastically, run_in_half};
 use crate::training::{Anchored, Training, train};
 use crate::{Graph, Partials};
 
@@ -78,6 +78,7 @@ pub fn specialize(model: &Graph, purpose: &Purpose, monitor: &Monitor) -> Result
     let _span = tracing::debug_span!("pass", name = "specialize").entered();
     verify(model)?;
     let (mut graph, anchored) = with_anchors(model, purpose)?;
+    graph = place_memory_hints(&graph)?;
     match purpose.precision {
         Some(DType::F16) => graph = run_in_half(&graph, &purpose.keep_f32)?,
         None | Some(DType::F32) => {

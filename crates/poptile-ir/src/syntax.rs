@@ -23,7 +23,9 @@ pub(crate) fn arguments(op: &Op, operands: usize) -> Vec<Argument> {
         Op::CustomGradient { results } => vec![Argument::named("results", *results)],
         Op::Check { message } => vec![Argument::named("message", message.clone())],
         Op::Accumulate { count } => vec![Argument::named("count", *count)],
-        Op::If | Op::Call | Op::RandomKey | Op::Objective | Op::VarUpdate => Vec::new(),
+        Op::Call { function } if function.is_empty() => Vec::new(),
+        Op::Call { function } => vec![Argument::named("function", function.clone())],
+        Op::If | Op::RandomKey | Op::Objective | Op::VarUpdate => Vec::new(),
     };
     (0..operands).map(|i| Argument::positional(Attribute::Operand(i))).chain(attributes).collect()
 }
@@ -36,7 +38,7 @@ fn core_attributes(op: &CoreOp) -> Vec<Argument> {
         CoreOp::Elementwise(ScalarOp::Cast(to) | ScalarOp::Bitcast(to)) => {
             vec![Argument::named("to", *to)]
         }
-        CoreOp::Elementwise(_) | CoreOp::Dot | CoreOp::Lookup => Vec::new(),
+        CoreOp::Elementwise(_) | CoreOp::Dot | CoreOp::Lookup | CoreOp::Checkpoint => Vec::new(),
         CoreOp::Map(program) => vec![Argument::named("body", program.to_string())],
         CoreOp::Reduce { op, axes } => vec![reduction(op), list("axes", axes)],
         CoreOp::Convolve { strides, dilations, pads, groups } => {
@@ -76,7 +78,7 @@ impl ParseOperation for Op {
             "Constant" => Op::Constant(arguments.take("value")?),
             "Repeat" => Op::Repeat(Loop::parse(&mut arguments)?),
             "If" => Op::If,
-            "Call" => Op::Call,
+            "Call" => Op::Call { function: arguments.take_optional("function")?.unwrap_or_default() },
             "CustomGradient" => Op::CustomGradient { results: arguments.take("results")? },
             "RandomKey" => Op::RandomKey,
             "Check" => Op::Check { message: arguments.take("message")? },
@@ -122,6 +124,7 @@ fn parse_core(name: &str, a: &mut Arguments) -> Result<CoreOp> {
             },
             pads: a.take("pads")?,
         },
+        "RecomputationCheckpoint" => CoreOp::Checkpoint,
         "Lookup" => CoreOp::Lookup,
         "Scatter" => CoreOp::Scatter { op: a.take("op")?, rows: a.take("rows")? },
         "Scan" => CoreOp::Scan { op: a.take("op")?, axis: a.take("axis")? },

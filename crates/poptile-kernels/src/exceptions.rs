@@ -79,7 +79,7 @@ impl FloatState {
         location: &Location,
     ) {
         let mut counts: Vec<_> = units.into_iter().flat_map(|unit| unit.counts.drain(..)).collect();
-        counts.sort_by_key(|count| count.instruction);
+        counts.sort_by_key(|count| count.position);
         for Count { location: own, overflows, .. } in counts {
             let location = own.as_ref().unwrap_or(location);
             match self.overflows.iter_mut().find(|(known, _)| known == location) {
@@ -97,11 +97,14 @@ pub struct FloatUnit {
     pub control: FloatControl,
     /// The tile that a trap names.
     pub tile: Option<usize>,
+    /// Which of the kernels of a fused vertex is running.
+    pub stage: usize,
     counts: Vec<Count>,
 }
 
 struct Count {
-    instruction: usize,
+    /// The stage and the instruction.
+    position: (usize, usize),
     /// That of an instruction of a map. Other kernels belong to one op.
     location: Option<Location>,
     overflows: u64,
@@ -122,10 +125,11 @@ impl FloatUnit {
     }
 
     pub(crate) fn count_overflow(&mut self, instruction: usize, location: Option<&Location>) {
-        match self.counts.iter_mut().find(|count| count.instruction == instruction) {
+        let position = (self.stage, instruction);
+        match self.counts.iter_mut().find(|count| count.position == position) {
             Some(count) => count.overflows += 1,
             None => {
-                self.counts.push(Count { instruction, location: location.cloned(), overflows: 1 });
+                self.counts.push(Count { position, location: location.cloned(), overflows: 1 });
             }
         }
     }

@@ -1,44 +1,48 @@
 //! Addresses from lifetimes.
 //!
 //! Resident variables are stacked from address 0. Each temporary one then takes the lowest gap,
-//! above the resident ones on its tiles, that is free for its whole life.
+//! above the resident ones on its tiles, that is free for its whole life. The result of a map
+//! takes the memory of an operand that it is the last to read.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::ops::Range;
 
-use poptile_graph::{Error, LiveVariable, Monitor, OutOfMemory, Result};
-use poptile_ipu::{Action, Lifetime, Program, Variable, lifetimes};
-
-/// How many variables an out-of-memory error lists.
-const LISTED: usize = 8;
+use poptile_graph::{Monitor, Result};
+use poptile_ipu::{Action, Lifetime, Program, Variable, VariableId, lifetimes};
 
 /// How many of the highest live variables a quick search looks between. Training keeps values from
 /// every layer, so looking between all of them would take time quadratic in the depth.
 const NEARBY: usize = 512;
 
+/// If the program does not fit, some addresses lie beyond the tile.
 pub(crate) fn assign_addresses(program: &mut Program, monitor: &Monitor) -> Result<()> {
     let floor = stack_resident(program);
     let exact = lifetimes(program);
-    // Where memory allows, what an exchange reads is kept until the compute step after it ends.
-    // Tiles then never overwrite what a slower tile has yet to receive, so the simulator can do
-    // both steps for one tile at a time.
+    // Where memory allows, what an exchange reads is kept until the vertices after it end. Tiles
+    // then never overwrite what a slower tile has yet to receive, so the simulator can do both
+    // for one tile at a time.
     let relax = |lifetime: Lifetime| match &program.steps[lifetime.last..] {
-        [a, b, ..]
+        [a, b, rest @ ..]
             if matches!((&a.action, &b.action), (Action::Exchange(_), Action::Compute(_))) =>
         {
-            Lifetime { last: lifetime.last + 1, ..lifetime }
+            let fused = rest.iter().take_while(|step| step.action.is_fused()).count();
+            Lifetime { last: lifetime.last + 1 + fused, ..lifetime }
         }
         _ => lifetime,
     };
     let relaxed: Vec<_> = exact.iter().map(|lifetime| lifetime.map(relax)).collect();
+    let overhead = program.overhead();
     for (lifetimes, reach) in [(&relaxed, NEARBY), (&relaxed, usize::MAX), (&exact, usize::MAX)] {
-        place_temporaries(&mut program.variables, lifetimes, &floor, reach, monitor)?;
-        if program.variables.iter().all(|v| v.addresses().end <= program.target.bytes_per_tile) {
-            return Ok(());
+        place_temporaries(program, lifetimes, &floor, reach, monitor)?;
+        let fits = |(data, overhead): (&usize, &usize)| {
+            data.saturating_add(*overhead) <= program.target.bytes_per_tile
+        };
+        if program.high_water(|_| true).iter().zip(&overhead).all(fits) {
+            break;
         }
     }
-    Err(Error::DoesNotFit(Box::new(explain(program, &exact))))
+    Ok(())
 }
 
 /// The lowest address from `from` on that suits a block. Large blocks start on a boundary of
@@ -71,7 +75,7 @@ struct Block {
 }
 
 fn place_temporaries(
-    variables: &mut [Variable],
+    program: &mut Program,
     lifetimes: &[Option<Lifetime>],
     floor: &[usize],
     reach: usize,
@@ -79,7 +83,7 @@ fn place_temporaries(
 ) -> Result<()> {
     let mut born: Vec<_> =
         lifetimes.iter().enumerate().filter_map(|(id, life)| Some((id, (*life)?))).collect();
-    born.sort_by_key(|&(id, lifetime)| (lifetime.first, Reverse(variables[id].bytes_per_tile())));
+    born.sort_by_key(|&(id, lifetime)| (lifetime.first, Reverse(program.variables[id].bytes_per_tile())));
     // By address.
     let mut live: Vec<Block> = Vec::new();
     let (mut deaths, mut largest) = (BinaryHeap::<Reverse<(usize, usize)>>::new(), 0);
@@ -90,24 +94,27 @@ fn place_temporaries(
         monitor.report("allocate", done, born.len())?;
         while let Some(&Reverse((_, dead))) = deaths.peek().filter(|next| next.0.0 < lifetime.first)
         {
-            live.remove(position(&live, variables[dead].address, dead));
+            // One that has handed its memory on is gone already.
+            let at = position(&live, program.variables[dead].address, dead);
+            if live.get(at).is_some_and(|block| block.id == dead) {
+                live.remove(at);
+            }
             deaths.pop();
         }
-        let variable = &mut variables[id];
+        let ends_here = |input: &VariableId| lifetimes[input.0].is_some_and(|life| life.last == lifetime.first);
+        let reused = program.overwritable(&program.steps[lifetime.first].action).into_iter().find(ends_here);
+        let variable = &program.variables[id];
         let (tiles, bytes) = (variable.layout.tile_range(), variable.bytes_per_tile());
-        let (skipped, nearby) = live.split_at(live.len().saturating_sub(reach));
-        let above_skipped =
-            skipped.last().map_or(0, |block| block.addresses.start.saturating_add(largest));
-        let mut address = aligned(bytes, highest(floor, variable).max(above_skipped));
-        for other in nearby
-            .iter()
-            .filter(|other| other.tiles.start < tiles.end && tiles.start < other.tiles.end)
-        {
-            if other.addresses.start >= address.saturating_add(bytes) {
-                break;
+        let address = match reused {
+            Some(input) => live.remove(position(&live, program[input].address, input.0)).addresses.start,
+            None => {
+                let (skipped, nearby) = live.split_at(live.len().saturating_sub(reach));
+                let above_skipped =
+                    skipped.last().map_or(0, |block| block.addresses.start.saturating_add(largest));
+                lowest_gap(nearby, &tiles, bytes, highest(floor, variable).max(above_skipped))
             }
-            address = aligned(bytes, address.max(other.addresses.end));
-        }
+        };
+        let variable = &mut program.variables[id];
         (variable.address, largest) = (address, largest.max(bytes));
         live.insert(
             position(&live, address, id),
@@ -118,34 +125,14 @@ fn place_temporaries(
     Ok(())
 }
 
-/// Describes the step at which the highest variable is born, on the fullest of its tiles.
-fn explain(program: &Program, lifetimes: &[Option<Lifetime>]) -> OutOfMemory {
-    let mut report = OutOfMemory::default();
-    report.available = program.target.bytes_per_tile;
-    let all = || program.variables.iter().zip(lifetimes);
-    let Some((top, born)) = all().max_by_key(|(variable, _)| variable.addresses().end) else {
-        return report;
-    };
-    let step = born.map_or(0, |lifetime| lifetime.first);
-    let is_live =
-        |life: &Option<Lifetime>| life.is_some_and(|life| (life.first..=life.last).contains(&step));
-    let live: Vec<_> =
-        all().filter(|(v, life)| v.is_resident() || is_live(life)).map(|(v, _)| v).collect();
-    let on = |tile: usize| {
-        live.iter().filter(move |variable| variable.layout.tile_range().contains(&tile))
-    };
-    let emptiness =
-        |&tile: &usize| Reverse(on(tile).map(|variable| variable.bytes_per_tile()).sum::<usize>());
-    report.tile = top.layout.tile_range().min_by_key(emptiness).unwrap_or(0);
-    report.needed = top.addresses().end;
-
-    let mut largest: Vec<_> = on(report.tile).collect();
-    largest.sort_by_key(|variable| Reverse(variable.bytes_per_tile()));
-    for variable in largest.into_iter().take(LISTED) {
-        let mut entry = LiveVariable::default();
-        (entry.name, entry.ty) = (variable.name.clone(), variable.ty.to_string());
-        (entry.bytes, entry.location) = (variable.bytes_per_tile(), variable.location.clone());
-        report.largest.push(entry);
+/// The lowest address from `from` on with `bytes` free on `tiles`. `live` is in order of address.
+fn lowest_gap(live: &[Block], tiles: &Range<usize>, bytes: usize, from: usize) -> usize {
+    let mut address = aligned(bytes, from);
+    for other in live.iter().filter(|other| other.tiles.start < tiles.end && tiles.start < other.tiles.end) {
+        if other.addresses.start >= address.saturating_add(bytes) {
+            break;
+        }
+        address = aligned(bytes, address.max(other.addresses.end));
     }
-    report
+    address
 }

@@ -63,9 +63,7 @@ impl Emitter<'_> {
             }
             Kernel::Reduce(op, axes) => self.reduce(*op, axes, &inputs[0].value)?,
             Kernel::Window(_, window) => {
-                let order = self.memory_order(&inputs[0].value);
-                let split =
-                    self.planner.spread(extents, order.clone(), window.sizes.iter().product());
+                let (split, order) = self.near(extents, Some(&inputs[0].value), window.sizes.iter().product());
                 self.emit(kernel, split, &order, inputs)?
             }
             Kernel::Iota => {
@@ -113,11 +111,12 @@ impl Emitter<'_> {
                 (split, layout.order, anchor.backward(&[]).to_vec())
             }
             None => {
-                let on_tiles =
-                    operands.iter().find(|value| Alignment::of(&self.program, value).is_some());
-                let order =
-                    on_tiles.map_or_else(|| (0..extents.len()).collect(), |v| self.memory_order(v));
-                (self.planner.spread(extents, order.clone(), 1), order, Vec::new())
+                let stored = |value: &&Value| match &value.storage {
+                    Storage::Tiles(held) => held.view.without_repeats().shape() == extents,
+                    _ => false,
+                };
+                let (split, order) = self.near(extents, operands.iter().find(stored), 1);
+                (split, order, Vec::new())
             }
         };
         let inputs = operands.iter().map(|value| Ok(self.without_repeats(value)?.into()));
@@ -172,6 +171,8 @@ impl Emitter<'_> {
             extents: extents.to_vec(),
             inputs: inputs.iter().map(Input::padded_type).collect(),
             are_new_weights: inputs.iter().map(stays).collect(),
+            sources: inputs.iter().map(|input| self.pieces(&input.value)).collect(),
+            budget: self.planner.budget(&self.location),
         }
     }
 
@@ -182,10 +183,24 @@ impl Emitter<'_> {
         combine: ReduceOp,
         inputs: Vec<Input>,
     ) -> Result<Value> {
-        let mut split = self.planner.search(problem)?.split;
+        let mut best = self.planner.search(problem)?;
         if problem.are_new_weights.contains(&true) {
-            split.first_tile = self.hosts.emptiest(split.tiles());
+            best.split.first_tile = self.hosts.choose_tiles(best.split.tiles());
         }
+        // A split that leaves an operand where the op before put it saves that operand's exchange.
+        for (position, input) in inputs.iter().enumerate().filter(|(_, input)| input.fill.is_none()) {
+            if let Storage::Tiles(Held { variable, view }) = &input.value.storage
+                && let Some(layout) = self.program[*variable].in_place_as(&view.copy_out(), &view.shape())
+                && let Some(staying) = self.planner.staying(problem, position, &layout)?
+                && staying.score < best.score
+            {
+                best = staying;
+            }
+        }
+        if !best.is_within_budget() {
+            tracing::info!(target: "ir", "{} needs more than its share of tile memory", self.location);
+        }
+        let split = best.split;
         let parts = self.emit(&problem.kernel, split, &[], inputs)?;
         self.reduce(combine, &[0], &parts)
     }
@@ -223,6 +238,7 @@ impl Emitter<'_> {
                 }
             });
         }
+        let is_fused = matches!(kernel, Kernel::Map(_)) && self.fuse(&split, &variables, &mut deliveries);
         self.exchange(deliveries);
 
         let shape = split.output_shape(&output);
@@ -236,6 +252,7 @@ impl Emitter<'_> {
             split,
             inputs: variables,
             output,
+            is_fused,
         }));
         Ok(self.whole(output))
     }
@@ -248,9 +265,7 @@ impl Emitter<'_> {
             if input.fill.is_none() && self.planner.can_keep(ty, wanted, unplaced.is_resident) {
                 return Ok(Some(self.place(unplaced, wanted.clone())));
             }
-            let source =
-                Some(wanted).filter(|wanted| input.fill.is_none() && wanted.partitions(&ty.shape));
-            let layout = self.planner.storage(ty, source, wanted.order.clone());
+            let layout = self.planner.storage(ty, wanted);
             self.place_anywhere(unplaced, layout);
             return Ok(None);
         }

@@ -1,4 +1,4 @@
-//! Walking a graph: its nodes, loops and branches.
+//! Walking a graph: its nodes, loops, branches and calls.
 //!
 //! A loop's carried values and a branch's results live in variables of their own, whose layouts
 //! are fixed at the boundary. Other operands are used inside the region where they lie.
@@ -9,7 +9,6 @@ use poptile_ir::{Action, BinaryOp, Graph, Node, Op};
 
 use crate::emit::Emitter;
 use crate::host::Origin;
-use crate::schedule::schedule;
 use crate::value::Value;
 
 pub(crate) struct Walker<'a> {
@@ -30,14 +29,14 @@ pub(crate) struct Update {
 pub(crate) struct Frame<'g> {
     graph: &'g Graph,
     values: Vec<Option<Value>>,
-    /// The positions of the nodes that are yet to come.
-    schedule: std::vec::IntoIter<usize>,
+    /// The nodes that are yet to come.
+    nodes: std::slice::Iter<'g, Node>,
 }
 
 impl<'g> Frame<'g> {
     pub fn new(graph: &'g Graph, arguments: Vec<Value>) -> Self {
         let values = vec![None; graph.value_count()];
-        let mut frame = Frame { graph, values, schedule: schedule(graph).into_iter() };
+        let mut frame = Frame { graph, values, nodes: graph.nodes().iter() };
         frame.define(graph.inputs().iter().map(|input| &input.value), arguments);
         frame
     }
@@ -47,7 +46,7 @@ impl<'g> Frame<'g> {
     }
 
     pub fn value(&self, id: ValueId) -> Value {
-        self.values[id.index()].clone().expect("the schedule puts definitions before uses")
+        self.values[id.index()].clone().expect("definitions come before uses")
     }
 
     pub fn operands(&self, node: &Node) -> Vec<Value> {
@@ -65,12 +64,12 @@ impl Walker<'_> {
     /// Lowers the nodes up to the end, or up to an `Accumulate`, which is the caller's to lower.
     pub fn walk(&mut self, frame: &mut Frame) -> Result<()> {
         let (graph, outer) = (frame.graph, self.emitter.location.clone());
-        while let Some(node) = frame.schedule.next().map(|position| &graph.nodes()[position]) {
+        while let Some(node) = frame.nodes.next() {
             if let Op::Accumulate { .. } = node.op {
                 break;
             }
             let total = graph.nodes().len();
-            self.monitor.report("lower", total - frame.schedule.len() - 1, total)?;
+            self.monitor.report("lower", total - frame.nodes.len() - 1, total)?;
             self.emitter.location = node.origin();
             let results = self.node(graph, node, frame.operands(node));
             frame.define(
@@ -106,7 +105,6 @@ impl Walker<'_> {
                 }])
             }
             Op::Composite(_)
-            | Op::Call
             | Op::CustomGradient { .. }
             | Op::RandomKey
             | Op::Objective
@@ -114,6 +112,14 @@ impl Walker<'_> {
                 Err(Error::internal(format!("no pass has replaced {}", node.op.name())))
             }
             Op::Repeat(rounds) => self.repeat(rounds, &node.regions[0], operands, &results),
+            Op::Call { function } => {
+                emitter.step(Step::Call { function: function.clone() });
+                emitter.hosts.enter(function);
+                let results = self.region(&node.regions[0], operands)?;
+                self.emitter.hosts.leave();
+                self.emitter.step(Step::End);
+                Ok(results)
+            }
             Op::If => {
                 operands.iter().for_each(|operand| emitter.stream_now(operand));
                 let condition = emitter.flag(&operands.remove(0))?;

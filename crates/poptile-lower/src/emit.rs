@@ -5,10 +5,10 @@ use std::collections::HashSet;
 
 use poptile_graph::text::Namer;
 use poptile_graph::{
-    Error, Location, Range, Result, Scalar, TensorType, View, ViewOp, row_major_strides,
+    Error, Factor, Location, Range, Result, Scalar, TensorType, View, ViewOp, row_major_strides,
 };
 use poptile_ipu::{
-    Action, Contents, Delivery, Layout, Program, Step, Transfer, Variable, VariableId,
+    Action, Contents, Delivery, Layout, Program, Split, Step, Transfer, Variable, VariableId,
 };
 
 use crate::Options;
@@ -35,7 +35,7 @@ impl<'a> Emitter<'a> {
             variables: Vec::new(),
             steps: Vec::new(),
         };
-        let (planner, hosts) = (Planner::new(options), Hosts::new(options.target.tiles));
+        let (planner, hosts) = (Planner::new(options), Hosts::new(&options.target));
         Emitter { program, planner, hosts, location: Location::default(), namer: Namer::default() }
     }
 
@@ -134,10 +134,12 @@ impl<'a> Emitter<'a> {
         fill: Option<Scalar>,
         pieces: &[(&Value, Vec<Range>)],
     ) -> Result<Value> {
-        let largest = pieces.iter().map(|(piece, _)| piece).max_by_key(|piece| piece.ty.elements());
-        let order =
-            largest.map_or_else(|| (0..ty.rank()).collect(), |piece| self.memory_order(piece));
-        let to = self.spread(ty, order);
+        let mut largest = None;
+        if let Some((piece, _)) = pieces.iter().max_by_key(|(piece, _)| piece.ty.elements()) {
+            largest = Some(self.settled((*piece).clone())?);
+        }
+        let (split, order) = self.near(&ty.shape, largest.as_ref(), 1);
+        let to = self.temporary("", ty.clone(), split.own_layout(order));
         let transfers =
             pieces.iter().map(|(piece, ranges)| self.transfer(piece, &ty.shape, ranges));
         let transfers = transfers.collect::<Result<_>>()?;
@@ -182,6 +184,21 @@ impl<'a> Emitter<'a> {
         }
         self.exchange(deliveries);
         Ok(())
+    }
+
+    /// An even split of `extents` that is cut where `source` is, so that few tiles talk to each other,
+    /// and the order of that source's axes. `work` is as for [`Planner::spread`].
+    pub fn near(&self, extents: &[usize], source: Option<&Value>, work: usize) -> (Split, Vec<usize>) {
+        let order = source.map_or_else(|| (0..extents.len()).collect(), |x| self.memory_order(x));
+        let pieces = source.and_then(|source| self.pieces(source)).unwrap_or_default();
+        (self.planner.spread_like(extents, &pieces, order.clone(), work), order)
+    }
+
+    /// About how many blocks of its variable each axis of `value` runs through, if it has one.
+    pub fn pieces(&self, value: &Value) -> Option<Vec<usize>> {
+        let Storage::Tiles(Held { variable, view }) = &value.storage else { return None };
+        let met = |factor: &Factor| self.program[*variable].pieces(factor.stride.unsigned_abs(), factor.size);
+        Some((0..value.ty.rank()).map(|axis| view.factors(axis).iter().map(met).product()).collect())
     }
 
     /// The axes of `value` as they lie in memory, outermost first. Keeping that order makes an

@@ -1,9 +1,9 @@
 //! Placing inputs, weights and constants on the tiles, each once and where its first user wants it.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 
 use poptile_graph::{Mapping, Result, Scalar, Tensor, TensorType, View, ViewOp};
-use poptile_ipu::{Action, Contents, Layout, Port, VariableId};
+use poptile_ipu::{Action, Contents, Layout, Port, Target, VariableId};
 
 use crate::emit::Emitter;
 use crate::value::{Held, HostId, Storage, Value};
@@ -12,6 +12,12 @@ pub(crate) struct Hosts {
     tensors: Vec<HostTensor>,
     /// The resident bytes of each tile so far.
     load: Vec<usize>,
+    /// Ranges of tiles start at multiples of this, so that neighbours can share their bus.
+    alignment: usize,
+    /// For each function, the `(count, first)` of the ranges that its first call chose, in order.
+    choices: HashMap<String, Vec<(usize, usize)>>,
+    /// The function being lowered, and how many ranges this call has chosen.
+    call: Option<(String, usize)>,
 }
 
 struct HostTensor {
@@ -44,8 +50,19 @@ pub(crate) struct Unplaced {
 }
 
 impl Hosts {
-    pub fn new(tiles: usize) -> Hosts {
-        Hosts { tensors: Vec::new(), load: vec![0; tiles] }
+    pub fn new(target: &Target) -> Hosts {
+        let (load, alignment) = (vec![0; target.tiles], target.tiles_per_shared_bus);
+        Hosts { tensors: Vec::new(), load, alignment, choices: HashMap::new(), call: None }
+    }
+
+    /// Starts a call. Its weights go to the same tiles as those of the function's first call, since
+    /// calls can share their code only then.
+    pub fn enter(&mut self, function: &str) {
+        self.call = Some((function.to_owned(), 0));
+    }
+
+    pub fn leave(&mut self) {
+        self.call = None;
     }
 
     /// The value of a tensor from the host.
@@ -92,8 +109,21 @@ impl Hosts {
         is_whole.then(|| Unplaced { host: *host, ops: ops.clone(), view, is_resident })
     }
 
+    /// The first of `count` tiles in a row to put a weight on.
+    pub fn choose_tiles(&mut self, count: usize) -> usize {
+        let emptiest = self.emptiest(count);
+        let Some((function, chosen)) = &mut self.call else { return emptiest };
+        let choices = self.choices.entry(function.clone()).or_default();
+        if choices.len() == *chosen {
+            choices.push((count, emptiest));
+        }
+        let (earlier_count, first) = choices[*chosen];
+        *chosen += 1;
+        if earlier_count == count { first } else { emptiest }
+    }
+
     /// The first of `count` tiles in a row whose fullest one holds the least.
-    pub fn emptiest(&self, count: usize) -> usize {
+    fn emptiest(&self, count: usize) -> usize {
         // The tiles of the window that no later one is as full as, fullest first.
         let mut fullest: VecDeque<usize> = VecDeque::new();
         let mut best = (usize::MAX, 0);
@@ -106,7 +136,9 @@ impl Hosts {
                 if fullest[0] < first {
                     fullest.pop_front();
                 }
-                best = best.min((self.load[fullest[0]], first));
+                if first.is_multiple_of(self.alignment) {
+                    best = best.min((self.load[fullest[0]], first));
+                }
             }
         }
         best.1
@@ -140,7 +172,7 @@ impl Emitter<'_> {
 
     /// Places `value` in `layout`, moved to the emptiest tiles if it is to stay there.
     pub fn place_anywhere(&mut self, value: Unplaced, layout: Layout) -> VariableId {
-        let first_tile = if value.is_resident { self.hosts.emptiest(layout.tiles) } else { 0 };
+        let first_tile = if value.is_resident { self.hosts.choose_tiles(layout.tiles) } else { 0 };
         self.place(value, Layout { first_tile, ..layout })
     }
 

@@ -1,11 +1,11 @@
-//! Lookups and scatters with more indices than the tiles have room to work on at once.
+//! Products, lookups and scatters that are within their memory budget only in slices, one after
+//! another.
 //!
-//! Every part of the table needs every index, so temporary memory grows with the product of the two.
-//! The indices are then taken in slices, one after another.
+//! A product's operands are each held on many tiles. Every part of a table needs every index.
 
 use poptile_graph::{Range, Result, ViewOp};
 use poptile_ir::ReduceOp;
-use poptile_kernels::{Index, Kernel, Operand};
+use poptile_kernels::{Index, Kernel, Operand, Signature};
 
 use crate::compute::Input;
 use crate::emit::Emitter;
@@ -24,28 +24,31 @@ impl Emitter<'_> {
         inputs: &[Input],
     ) -> Result<Option<Value>> {
         let Problem { kernel, extents, .. } = problem;
-        let axis = match kernel {
-            Kernel::Gather(_) => 2,
-            Kernel::Scatter(..) => 0,
-            _ => return Ok(None),
+        if self.planner.search(problem)?.is_within_budget() {
+            return Ok(None);
+        }
+        let axes: &[usize] = match kernel {
+            Kernel::Gather(_) => &[2],
+            Kernel::Scatter(..) => &[0],
+            _ => &[3, 1, 2, 0],
         };
         let signature = kernel.signature(extents, &problem.inputs.iter().collect::<Vec<_>>())?;
-        let own_axis =
-            |operand: &Operand| operand.axes.iter().position(|&i| i == Index::Axis(axis));
-        let own_axes: Vec<_> = signature.inputs.iter().map(own_axis).collect();
-        let total = extents[axis];
-        let Some(size) = self.slice_size(problem, axis, &own_axes)?.filter(|&size| size < total)
-        else {
+        let mut ways = Vec::new();
+        for &axis in axes {
+            ways.extend(self.slice_size(problem, &signature, axis)?.map(|way| (way, axis)));
+        }
+        let Some(((_, size), axis)) = ways.into_iter().min_by_key(|&((cycles, _), _)| cycles) else {
             return Ok(None);
         };
+        let (total, own_axis) = (extents[axis], |operand| own_axis(operand, axis));
 
         let mut pieces: Vec<(Value, Range)> = Vec::new();
         for range in (0..total).step_by(size).map(|at| Range::dense(at, size.min(total - at))) {
             let mut sliced = Vec::new();
-            for (Input { value, .. }, own_axis) in inputs.iter().zip(&own_axes) {
-                let cut = own_axis.map(|axis| ViewOp::Slice(along(&value.ty.shape, axis, range)));
+            for (Input { value, pads, fill }, operand) in inputs.iter().zip(&signature.inputs) {
+                let cut = own_axis(operand).map(|axis| ViewOp::Slice(along(&value.ty.shape, axis, range)));
                 let slice = self.viewed(value, cut.as_slice())?;
-                sliced.push(self.settled(slice)?.into());
+                sliced.push(Input { value: self.settled(slice)?, pads: pads.clone(), fill: *fill });
             }
             let mut extents = extents.clone();
             extents[axis] = range.size;
@@ -66,26 +69,35 @@ impl Emitter<'_> {
         self.assemble(&ty, None, &pieces).map(Some)
     }
 
-    /// The first size within the budget, as `axis` is halved again and again.
+    /// The cycles of all slices, and the first size within the budget as `axis` is halved.
     fn slice_size(
         &mut self,
         whole: &Problem,
+        signature: &Signature,
         axis: usize,
-        own_axes: &[Option<usize>],
-    ) -> Result<Option<usize>> {
-        let mut slice = whole.clone();
-        for halvings in 0..=MAX_SLICES.ilog2() {
-            let size = whole.extents[axis].div_ceil(1 << halvings);
+    ) -> Result<Option<(u64, usize)>> {
+        let (mut slice, total) = (whole.clone(), whole.extents[axis]);
+        // A weight that is read in slices cannot lie where each of them wants it.
+        slice.are_new_weights.fill(false);
+        while slice.extents[axis] > total.div_ceil(MAX_SLICES) {
+            let size = slice.extents[axis].div_ceil(2);
             slice.extents[axis] = size;
-            for (ty, own_axis) in slice.inputs.iter_mut().zip(own_axes) {
-                own_axis.iter().for_each(|&axis| ty.shape[axis] = size);
+            for (ty, operand) in slice.inputs.iter_mut().zip(&signature.inputs) {
+                own_axis(operand, axis).iter().for_each(|&axis| ty.shape[axis] = size);
             }
-            if self.planner.search(&slice)?.is_within_budget {
-                return Ok(Some(size));
+            let choice = self.planner.search(&slice)?;
+            if choice.is_within_budget() {
+                let cycles = choice.score.cycles.saturating_mul(total.div_ceil(size) as u64);
+                return Ok(Some((cycles, size)));
             }
         }
         Ok(None)
     }
+}
+
+/// The axis of `operand` that is this axis of the iteration space.
+fn own_axis(operand: &Operand, axis: usize) -> Option<usize> {
+    operand.axes.iter().position(|&index| index == Index::Axis(axis))
 }
 
 /// The ranges that take all of `shape` but for `range` on `axis`.

@@ -28,7 +28,7 @@ impl Graph {
     #[pyo3(signature = (
         target, *, iterations=1, output_mode="all", period=1, finest_split=false,
         overflow="saturate", traps=false, stochastic_rounding=false, partials="f32", training=None,
-        half=false, keep_f32=Vec::new(), anchors=Vec::new(), progress=None,
+        memory_proportion=None, half=false, keep_f32=Vec::new(), anchors=Vec::new(), progress=None,
     ))]
     #[allow(clippy::too_many_arguments, reason = "they are keywords in Python")]
     fn compile(
@@ -44,6 +44,7 @@ impl Graph {
         stochastic_rounding: bool,
         partials: &str,
         training: Option<&str>,
+        memory_proportion: Option<f64>,
         half: bool,
         keep_f32: Vec<String>,
         anchors: Vec<(String, Option<String>, usize)>,
@@ -60,6 +61,9 @@ impl Graph {
             options = options.stochastic_rounding(stochastic_rounding).partials(partials.parse()?);
             options = options.precision(if half { DType::F16 } else { DType::F32 });
             options = options.keep_f32(keep_f32);
+            if let Some(proportion) = memory_proportion {
+                options = options.available_memory_proportion(proportion);
+            }
             if let Some(json) = training {
                 options = options.training(parse_training(json)?);
             }

@@ -82,25 +82,7 @@ impl Call<'_> {
                     }
                 }
             }
-            (Action::Compute(_), Prepared::Compute(vertices)) => {
-                let exchange = match steps[..at].last() {
-                    Some(Prepared::Copies(receivers)) if is_fast => Some(&receivers[..]),
-                    _ => None,
-                };
-                let Chip { memory, workers } = &mut *self.chip;
-                let control = self.floats.control;
-                let job = |worker: &mut Worker, tiles| {
-                    worker.kernels.floats.control = control;
-                    // SAFETY: all three are of one program, and the threads get disjoint tiles.
-                    unsafe { vertices.run(memory, exchange, worker, tiles) }
-                };
-                let result = workers.for_tiles(vertices.tiles, vertices.work, job);
-                // How far a failing step gets depends on the threads, so it counts nothing.
-                let floats =
-                    if result.is_ok() { &mut *self.floats } else { &mut FloatState::default() };
-                floats.absorb(workers.float_units(), &program.steps[at].location);
-                result?;
-            }
+            (Action::Compute(_), _) => self.compute(at)?,
             (Action::StreamIn { input, to, .. }, Prepared::Copies(receivers)) => {
                 let part;
                 (part, state.inputs[*input]) =
@@ -134,6 +116,7 @@ impl Call<'_> {
                     tile.copy_within(from..from + bytes, to);
                 }
             }
+            (Action::Call { .. }, _) => {}
             (Action::Repeat { count }, _) => state.rounds.push(*count),
             (Action::Check { condition, message }, _) => {
                 if self.is_true(*condition) {
@@ -157,6 +140,35 @@ impl Call<'_> {
             _ => unreachable!("each step is prepared as its own kind"),
         }
         Ok(at + 1)
+    }
+
+    /// In `tiles` mode, the first step of a chain does all of them for each tile.
+    fn compute(&mut self, at: usize) -> Result<()> {
+        let Simulator { program, steps, .. } = self.simulator;
+        let (stage, chain) = (steps[..=at].iter().rev().enumerate())
+            .find_map(|(back, step)| match step {
+                Prepared::Compute(chain) => Some((back, chain)),
+                _ => None,
+            })
+            .expect("the verifier has found a step to fuse into");
+        let (stages, exchange) = match (self.mode, steps[..at].last()) {
+            (Mode::Strict, _) => (stage..stage + 1, None),
+            (Mode::Tiles, _) if stage > 0 => return Ok(()),
+            (Mode::Tiles, Some(Prepared::Copies(all))) => (0..chain.len(), Some(&all[..])),
+            (Mode::Tiles, _) => (0..chain.len(), None),
+        };
+        let Chip { memory, workers } = &mut *self.chip;
+        let control = self.floats.control;
+        let job = |worker: &mut Worker, tiles| {
+            worker.kernels.floats.control = control;
+            // SAFETY: all three are of one program, and the threads get disjoint tiles.
+            unsafe { chain.run(stages.clone(), memory, exchange, worker, tiles) }
+        };
+        let result = workers.for_tiles(chain.tiles, chain.work(), job);
+        // How far a failing step gets depends on the threads, so it counts nothing.
+        let floats = if result.is_ok() { &mut *self.floats } else { &mut FloatState::default() };
+        floats.absorb(workers.float_units(), &program.steps[at].location);
+        result
     }
 
     fn is_true(&mut self, condition: VariableId) -> bool {

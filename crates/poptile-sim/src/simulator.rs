@@ -9,7 +9,7 @@ use rayon::prelude::*;
 
 use crate::memory::Geometry;
 use crate::route::Receiver;
-use crate::vertex::Vertices;
+use crate::vertex::Chain;
 use crate::workers::PARALLEL_WORK;
 
 /// A program that is ready to run. It holds no tile memory, so any number of machines can share it.
@@ -28,7 +28,10 @@ pub(crate) enum Prepared {
     /// One for each delivery of an exchange, one for a stream, or one for each argument and then
     /// each result of a host call that is not empty.
     Copies(Vec<Receiver>),
-    Compute(Vertices),
+    /// A compute step, and those fused into it.
+    Compute(Chain),
+    /// One of those.
+    Fused,
     Nothing,
 }
 
@@ -52,6 +55,13 @@ impl Simulator {
             births[lifetime.first].push(VariableId(id));
             deaths[lifetime.last].push(VariableId(id));
         }
+        for (at, step) in program.steps.iter().enumerate() {
+            // Memory that is handed from an input to the output is never dead.
+            if let Some([input, output]) = program.overwritten(&step.action) {
+                births[at].retain(|&id| id != output);
+                deaths[at].retain(|&id| id != input);
+            }
+        }
         Ok(Simulator { geometry, steps, partners: program.partners(), births, deaths, program })
     }
 
@@ -64,7 +74,7 @@ impl Simulator {
     pub(crate) fn is_parallel(&self) -> bool {
         self.steps
             .iter()
-            .any(|step| matches!(step, Prepared::Compute(v) if v.work >= PARALLEL_WORK))
+            .any(|step| matches!(step, Prepared::Compute(v) if v.work() >= PARALLEL_WORK))
     }
 }
 
@@ -95,23 +105,32 @@ fn prepare(program: &Program, at: usize, lifetimes: &[Option<Lifetime>], pitch: 
             });
             Prepared::Copies(sent.chain(received).collect())
         }
-        Action::Compute(compute) => {
-            // A variable can be received tile by tile if it lives for these two steps alone, and no
-            // tile's output overwrites what another tile has yet to receive.
-            let late = |id: VariableId| {
-                let before = at.checked_sub(1)?;
-                let Action::Exchange(deliveries) = &program.steps[before].action else {
-                    return None;
-                };
-                let position = deliveries.iter().position(|delivery| delivery.to == id)?;
-                let mut sources = deliveries[position].transfers.iter().map(|t| &program[t.from]);
-                let is_safe = !sources.any(|source| source.overlaps(&program[compute.output]));
-                (is_safe && lifetimes[id.0] == Some(Lifetime { first: before, last: at }))
-                    .then_some(position)
-            };
-            Prepared::Compute(Vertices::new(program, compute, late))
-        }
-        Action::Take(_) | Action::Put(_) | Action::Check { .. } => Prepared::Nothing,
+        Action::Compute(compute) if compute.is_fused => Prepared::Fused,
+        Action::Compute(_) => Prepared::Compute(chain(program, at, lifetimes)),
+        Action::Take(_) | Action::Put(_) | Action::Check { .. } | Action::Call { .. } => Prepared::Nothing,
         Action::Repeat { .. } | Action::If { .. } | Action::Else | Action::End => Prepared::Nothing,
     }
+}
+
+fn chain(program: &Program, at: usize, lifetimes: &[Option<Lifetime>]) -> Chain {
+    let fused = program.steps[at + 1..].iter().take_while(|step| step.action.is_fused()).count();
+    let computes = program.steps[at..=at + fused].iter().filter_map(|step| match &step.action {
+        Action::Compute(compute) => Some(compute),
+        _ => None,
+    });
+    let computes: Vec<_> = computes.collect();
+    // A variable can be received tile by tile if it lives only until one of these steps reads it,
+    // and no tile's output overwrites what another tile has yet to receive.
+    let late = |id: VariableId, stage: usize| {
+        let before = at.checked_sub(1)?;
+        let Action::Exchange(deliveries) = &program.steps[before].action else { return None };
+        let position = deliveries.iter().position(|delivery| delivery.to == id)?;
+        let mut sources = deliveries[position].transfers.iter().map(|t| &program[t.from]);
+        let is_safe =
+            !sources.any(|source| computes.iter().any(|c| source.overlaps(&program[c.output])));
+        let is_alone = !computes[..stage].iter().any(|earlier| earlier.inputs.contains(&id));
+        let is_brief = lifetimes[id.0] == Some(Lifetime { first: before, last: at + stage });
+        (is_safe && is_alone && is_brief).then_some(position)
+    };
+    Chain::new(program, &computes, late)
 }

@@ -1,4 +1,4 @@
-//! A compute step, prepared to run its vertex on any of its tiles.
+//! Compute steps, prepared to run their vertices on any of their tiles.
 
 #![allow(unsafe_code, reason = "each thread acts as its own tiles, in the shared tile memory")]
 
@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use poptile_graph::Result;
 use poptile_ipu::{Compute, Cut, Program, VariableId};
-use poptile_kernels::{Block, Kernel, Plan};
+use poptile_kernels::{Block, Kernel, Plan, Scratch};
 use smallvec::SmallVec;
 
 use crate::digit::{Digit, number};
@@ -14,9 +14,16 @@ use crate::memory::TileMemory;
 use crate::route::Receiver;
 use crate::workers::Worker;
 
-pub(crate) struct Vertices {
-    first_tile: usize,
+/// A compute step and those fused into it, which are all on the same tiles.
+pub(crate) struct Chain {
     pub tiles: usize,
+    stages: Vec<Vertices>,
+    /// What they need of a worker's inbox.
+    inbox_bytes: usize,
+}
+
+struct Vertices {
+    first_tile: usize,
     /// The axes whose last box is smaller than the others.
     ragged: Vec<Digit>,
     /// One for each size of box: bit `i` of the position is set for the last box of `ragged[i]`.
@@ -26,13 +33,15 @@ pub(crate) struct Vertices {
     inputs: Vec<Input>,
     output: Range<usize>,
     /// Roughly how many nanoseconds the step takes on the host.
-    pub work: usize,
+    work: usize,
 }
 
 struct Input {
     addresses: Range<usize>,
     /// Set if the tile can receive this variable just before it computes.
     late: Option<Late>,
+    /// Where in the inbox it is read from, if the output takes its memory.
+    spare: Option<Range<usize>>,
 }
 
 /// A variable that the exchange before writes and this step uses up.
@@ -45,14 +54,71 @@ struct Late {
     blocks: Option<Vec<Digit>>,
 }
 
-impl Vertices {
-    /// `late` gives the position in the exchange before of each variable that can be received late.
+impl Chain {
+    /// `late` gives the position in the exchange before of each variable that a stage can receive late.
     pub fn new(
         program: &Program,
+        computes: &[&Compute],
+        late: impl Fn(VariableId, usize) -> Option<usize>,
+    ) -> Chain {
+        let mut inbox_bytes = 0;
+        let stage = |(stage, compute): (usize, &&Compute)| {
+            Vertices::new(program, compute, &mut inbox_bytes, |id| late(id, stage))
+        };
+        let stages = computes.iter().enumerate().map(stage).collect();
+        Chain { tiles: computes[0].split.tiles(), stages, inbox_bytes }
+    }
+
+    /// Roughly how many nanoseconds it takes on the host.
+    pub fn work(&self) -> usize {
+        self.stages.iter().map(|stage| stage.work).fold(0, usize::saturating_add)
+    }
+
+    /// Whether the delivery at this position of the exchange before can wait for these steps.
+    pub fn receives(&self, delivery: usize) -> bool {
+        let inputs = self.stages.iter().flat_map(|stage| &stage.inputs);
+        inputs.filter_map(|input| input.late.as_ref()).any(|late| late.delivery == delivery)
+    }
+
+    /// Runs some `stages` on each of `tiles`, which are counted from the first. If `exchange` is given,
+    /// each tile receives its late variables as it needs them, into the worker's inbox.
+    ///
+    /// # Safety
+    /// `memory` and `exchange` must be those of the verified program that these steps are from. While
+    /// this runs, other threads may do nothing to `memory` but run other tiles of the same stages.
+    pub unsafe fn run(
+        &self,
+        stages: Range<usize>,
+        memory: &TileMemory,
+        exchange: Option<&[Receiver]>,
+        worker: &mut Worker,
+        tiles: Range<usize>,
+    ) -> Result<()> {
+        let (inbox, scratch) = worker.parts(self.inbox_bytes);
+        for tile in tiles.clone() {
+            for stage in stages.clone() {
+                scratch.floats.stage = stage;
+                // SAFETY: the caller upholds the same.
+                unsafe { self.stages[stage].run(memory, exchange, inbox, scratch, &tiles, tile) }?;
+            }
+        }
+        Ok(())
+    }
+
+    /// How many steps it has.
+    pub fn len(&self) -> usize {
+        self.stages.len()
+    }
+}
+
+impl Vertices {
+    fn new(
+        program: &Program,
         compute: &Compute,
+        inbox_end: &mut usize,
         late: impl Fn(VariableId) -> Option<usize>,
     ) -> Vertices {
-        let Compute { kernel, split, inputs, output } = compute;
+        let Compute { kernel, split, inputs, output, .. } = compute;
         let block = |&id: &VariableId| {
             let layout = &program[id].layout;
             let strides = layout.strides().into_iter().zip(&layout.cuts);
@@ -72,17 +138,20 @@ impl Vertices {
             Plan::new(kernel, &extents, &input_blocks, &output_block)
         };
 
-        let mut inbox_end = 0usize;
+        let mut reserve = |bytes: usize| {
+            let start = inbox_end.next_multiple_of(64);
+            *inbox_end = start + bytes;
+            start..*inbox_end
+        };
         let input = |&id: &VariableId| {
             let (addresses, layout) = (program[id].addresses(), &program[id].layout);
             let late = late(id).map(|delivery| {
-                let start = inbox_end.next_multiple_of(64);
-                inbox_end = start + addresses.len();
                 let cut = layout.cuts.iter().filter(|cut| cut.parts > 1);
                 let blocks = (layout.copies() > 1).then(|| cut.map(Digit::new).collect());
-                Late { delivery, inbox: start..inbox_end, blocks }
+                Late { delivery, inbox: reserve(addresses.len()), blocks }
             });
-            Input { addresses, late }
+            let spare = program[id].overlaps(&program[*output]).then(|| reserve(addresses.len()));
+            Input { addresses, late, spare }
         };
         let bytes: usize =
             inputs.iter().chain([output]).map(|&id| program[id].bytes_per_tile()).sum();
@@ -91,7 +160,6 @@ impl Vertices {
         let first = cuts.get(kernel.origin_axis()).copied().unwrap_or(Cut::whole(1));
         Vertices {
             first_tile: split.first_tile,
-            tiles: split.tiles(),
             ragged: ragged.iter().map(|&axis| Digit::new(&cuts[axis])).collect(),
             plans: (0..1 << ragged.len()).map(plan).collect(),
             origin: (Digit::new(&first), first.step),
@@ -101,73 +169,55 @@ impl Vertices {
         }
     }
 
-    /// Whether the delivery at this position of the exchange before can wait for this step.
-    pub fn receives(&self, delivery: usize) -> bool {
-        self.inputs
-            .iter()
-            .filter_map(|input| input.late.as_ref())
-            .any(|late| late.delivery == delivery)
-    }
-
-    /// Runs the vertices of `tiles`, which are counted from the first. If `exchange` is given, each
-    /// tile first receives its late variables, into the worker's inbox.
+    /// Runs the vertex of one of `tiles`, which are taken in order.
     ///
     /// # Safety
-    /// `memory` and `exchange` must be those of the verified program that this step is from. While
-    /// this runs, other threads may do nothing to `memory` but run other tiles of the same step.
-    pub unsafe fn run(
+    /// As for [`Chain::run`].
+    #[inline(always)]
+    unsafe fn run(
         &self,
         memory: &TileMemory,
         exchange: Option<&[Receiver]>,
-        worker: &mut Worker,
-        tiles: Range<usize>,
+        inbox: &mut [u8],
+        scratch: &mut Scratch,
+        tiles: &Range<usize>,
+        tile: usize,
     ) -> Result<()> {
-        let late = || self.inputs.iter().filter_map(|input| input.late.as_ref().zip(exchange));
-        let (inbox, scratch) =
-            worker.parts(late().map(|(late, _)| late.inbox.end).max().unwrap_or(0));
-        for tile in tiles.clone() {
-            for (late, receivers) in late() {
+        let own = self.first_tile + tile;
+        for input in &self.inputs {
+            if let Some((late, receivers)) = input.late.as_ref().zip(exchange) {
                 // A broadcast that the tile before also got is still in the inbox.
-                let repeats =
-                    |digits: &Vec<Digit>| number(digits, tile) == number(digits, tile - 1);
+                let repeats = |digits: &Vec<_>| number(digits, tile) == number(digits, tile - 1);
                 if tile == tiles.start || !late.blocks.as_ref().is_some_and(repeats) {
-                    // SAFETY: this step writes only its output, and a variable is received late
-                    // only if its sources do not overlap that.
-                    unsafe {
-                        receivers[late.delivery].receive(
-                            tile,
-                            memory.base(),
-                            &mut inbox[late.inbox.clone()],
-                        )
-                    };
+                    let block = &mut inbox[late.inbox.clone()];
+                    // SAFETY: these steps write only their outputs, and a variable is received late
+                    // only if its sources do not overlap those.
+                    unsafe { receivers[late.delivery].receive(tile, memory.base(), block) };
                 }
+            } else if let Some(spare) = &input.spare {
+                // SAFETY: only this thread acts as this tile.
+                inbox[spare.clone()].copy_from_slice(unsafe { memory.block(own, &input.addresses) });
             }
-            if tile + 1 < tiles.end {
-                let in_place = self.inputs.iter().filter(|input| input.late.is_none());
-                for addresses in in_place.map(|input| &input.addresses).chain([&self.output]) {
-                    memory.prefetch(self.first_tile + tile + 1, addresses);
-                }
-            }
-            let mut inputs = SmallVec::<[&[u8]; 6]>::new();
-            for input in &self.inputs {
-                inputs.push(match (&input.late, exchange) {
-                    (Some(late), Some(_)) => &inbox[late.inbox.clone()],
-                    // SAFETY: the verifier has found the inputs apart from the output.
-                    _ => unsafe { memory.block(self.first_tile + tile, &input.addresses) },
-                });
-            }
-            // SAFETY: only this thread acts as this tile, and nothing reads the output in this step.
-            let output = unsafe { memory.block_mut(self.first_tile + tile, &self.output) };
-            let is_last = |digit: &Digit| usize::from(digit.of(tile) + 1 == digit.parts);
-            let plan = self.ragged.iter().rev().fold(0, |bits, digit| bits << 1 | is_last(digit));
-            scratch.floats.tile = Some(self.first_tile + tile);
-            self.plans[plan].run(
-                self.origin.0.of(tile) * self.origin.1,
-                &inputs,
-                output,
-                scratch,
-            )?;
         }
-        Ok(())
+        if tile + 1 < tiles.end {
+            let in_place = self.inputs.iter().filter(|input| input.late.is_none());
+            for addresses in in_place.map(|input| &input.addresses).chain([&self.output]) {
+                memory.prefetch(own + 1, addresses);
+            }
+        }
+        let mut inputs = SmallVec::<[&[u8]; 6]>::new();
+        for input in &self.inputs {
+            inputs.push(match (&input.late, exchange, &input.spare) {
+                (Some(Late { inbox: at, .. }), Some(_), _) | (_, _, Some(at)) => &inbox[at.clone()],
+                // SAFETY: an input without a spare is apart from the output.
+                _ => unsafe { memory.block(own, &input.addresses) },
+            });
+        }
+        // SAFETY: only this thread acts as this tile, and nothing reads the output in this step.
+        let output = unsafe { memory.block_mut(own, &self.output) };
+        let is_last = |digit: &Digit| usize::from(digit.of(tile) + 1 == digit.parts);
+        let plan = self.ragged.iter().rev().fold(0, |bits, digit| bits << 1 | is_last(digit));
+        scratch.floats.tile = Some(own);
+        self.plans[plan].run(self.origin.0.of(tile) * self.origin.1, &inputs, output, scratch)
     }
 }

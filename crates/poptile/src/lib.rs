@@ -27,6 +27,7 @@
 mod boundary;
 mod check;
 mod executable;
+mod fit;
 mod model;
 pub mod npy;
 mod options;
@@ -39,12 +40,13 @@ pub mod trace;
 
 pub use check::{Check, CheckOptions, OpCheck, OutputCheck};
 pub use executable::Executable;
+pub use fit::{Fit, SlicedChain};
 pub use model::Model;
 pub use options::{Options, SessionOptions};
 pub use pipeline::Stage;
 pub use poptile_graph::{
     DType, DeviceFault, Diagnostic, Element, Error, FaultKind, LiveVariable, Location, OutOfMemory,
-    Progress, Result, Tensor, TensorType, TensorView, bf16, f16,
+    Progress, Remedy, Result, Tensor, TensorType, TensorView, bf16, f16,
 };
 pub use poptile_ipu::{Cycles, Memory, OpProfile, Port, Target};
 pub use poptile_ir::training::{Adam, Lamb, Optimizer, RmsProp, Sgd, Training};

@@ -27,6 +27,7 @@ use crate::Mode;
 pub struct Options {
     pub(crate) lowering: poptile_lower::Options,
     pub(crate) input_types: Option<Vec<TensorType>>,
+    pub(crate) memory_proportion: Option<f64>,
     pub(crate) purpose: Purpose,
     pub(crate) floats: FloatControl,
     pub(crate) style: Style,
@@ -126,6 +127,14 @@ impl Options {
     /// The type of the running sums of `f16` matrix products and convolutions; `f32` by default.
     pub fn partials(mut self, partials: Partials) -> Options {
         self.purpose.partials = partials;
+        self
+    }
+
+    /// The share of each tile, from 0 to 1, that one op's temporary variables should stay within. Ops and
+    /// chains of ops that need more run in slices. Without it, the compiler starts from 0.6, and
+    /// searches for a [`Fit`](crate::Fit) if the model needs one.
+    pub fn available_memory_proportion(mut self, proportion: f64) -> Options {
+        self.memory_proportion = Some(proportion);
         self
     }
 

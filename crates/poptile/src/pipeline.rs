@@ -6,13 +6,14 @@ use std::sync::Arc;
 
 use poptile_aten::{AtenGraph, canonicalize, functionalize};
 use poptile_graph::text::{join, print};
-use poptile_graph::{Error, Result, TensorType, Weights, ensure, invalid};
+use poptile_graph::{DType, Error, Remedy, Result, TensorType, Weights, ensure, invalid};
 use poptile_ipu::{Profile, Verified};
 use poptile_ir::{Optimized, Specialized};
 use poptile_onnx::Given;
 
+use crate::fit::Fitter;
 use crate::model::Source;
-use crate::{Model, Options};
+use crate::{Fit, Model, Options};
 
 /// A form that a model passes through. Each has a text that depends only on the graph and the
 /// options: never on weights, paths, time or the host.
@@ -25,7 +26,7 @@ pub enum Stage {
     Functional,
     /// The PopART-like IR.
     Ir,
-    /// The IR after folding, expansion and fusion, with the graph that prepares its weights.
+    /// The IR after folding, expansion, fusion, scheduling and outlining, with the graph that prepares its weights.
     Optimized,
     /// The tile program: variables with layouts and addresses, and steps.
     Tiles,
@@ -85,6 +86,7 @@ pub(crate) struct Stages {
     /// The types of the inputs and the outputs of one batch, before complex numbers become pairs.
     pub declared: [Vec<TensorType>; 2],
     pub optimized: Option<Optimized>,
+    pub fit: Option<Fit>,
     pub tiles: Option<(Arc<Verified>, Profile)>,
 }
 
@@ -93,7 +95,6 @@ impl Stages {
     pub fn up_to(last: Stage, model: &Model, options: &Options) -> Result<Stages> {
         let mut stages = Stages::default();
         let wants = |stage: Stage| stage as u8 <= last as u8;
-        let span = |name| tracing::debug_span!("pass", name);
         options.monitor.report("capture", 0, 1)?;
         let types = options.input_types.clone().or_else(|| model.input_types());
         let types = types.ok_or_else(|| {
@@ -140,16 +141,23 @@ impl Stages {
             }
             let Specialized { graph, state, declared } =
                 poptile_ir::specialize(ir, &options.purpose, &options.monitor)?;
-            stages.optimized = Some(poptile_ir::optimize(&graph, &options.monitor)?);
-            (stages.state, stages.declared) = (state, declared);
+            let Optimized { prepare, main } = poptile_ir::optimize(&graph, &options.monitor)?;
+            // What is sliced and recomputed depends on what fits, so this stage ends only with the next.
+            let fitter = Fitter { graph: &main, options };
+            let plan = fitter.plan()?;
+            if wants(Stage::Tiles) && !plan.fits() {
+                let mut why = fitter.refuse(plan)?;
+                why.remedies.extend(fits_in_half(ir, options)?.then_some(Remedy::HalfPrecision));
+                return Err(Error::DoesNotFit(Box::new(why)));
+            }
+            stages.optimized = Some(Optimized { prepare, main: plan.graph });
+            (stages.state, stages.declared, stages.fit) = (state, declared, plan.fit);
             stages.log(Stage::Optimized, options);
-        }
-        if let Some(optimized) = stages.optimized.as_ref().filter(|_| wants(Stage::Tiles)) {
-            let program =
-                poptile_lower::lower(&optimized.main, &options.lowering, &options.monitor)?;
-            let profile = span("profile").in_scope(|| Profile::of(&program));
-            stages.tiles = Some((Arc::new(program), profile));
-            [Stage::Tiles, Stage::Profile].into_iter().for_each(|stage| stages.log(stage, options));
+            if wants(Stage::Tiles) {
+                let program = poptile_lower::finish(plan.program, &options.monitor)?;
+                stages.tiles = Some((Arc::new(program), plan.profile));
+                [Stage::Tiles, Stage::Profile].into_iter().for_each(|stage| stages.log(stage, options));
+            }
         }
         Ok(stages)
     }
@@ -176,5 +184,21 @@ impl Stages {
             }
         };
         text.unwrap_or_else(|| format!("// This model starts at a later stage than `{name}`.\n"))
+    }
+}
+
+/// Whether `f16` would make a model fit that does not as it is.
+fn fits_in_half(ir: &poptile_ir::Graph, options: &Options) -> Result<bool> {
+    if options.purpose.precision == Some(DType::F16) {
+        return Ok(false);
+    }
+    let options = &options.clone().precision(DType::F16);
+    let attempt = || {
+        let Specialized { graph, .. } = poptile_ir::specialize(ir, &options.purpose, &options.monitor)?;
+        Fitter { graph: &poptile_ir::optimize(&graph, &options.monitor)?.main, options }.plan()
+    };
+    match attempt() {
+        Err(Error::Cancelled) => Err(Error::Cancelled),
+        result => Ok(result.is_ok_and(|plan| plan.fits())),
     }
 }

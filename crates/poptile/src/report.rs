@@ -7,6 +7,8 @@ use poptile_graph::Location;
 use poptile_ipu::{Cycles, Memory, OpProfile, Profile, Program};
 use serde::Serialize;
 
+use crate::Fit;
+
 /// The cycles and memory of one call. It serializes to what `poptile run --json` prints, and
 /// displays as a short summary.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -24,6 +26,8 @@ pub struct Report {
     pub device_seconds: f64,
     /// Tile memory.
     pub memory: Memory,
+    /// What was chosen to make the model fit, if it did not at first.
+    pub fit: Option<Fit>,
     /// Wall time on the host from the file or graph to the executable; in a session's report,
     /// until the weights were on the tiles.
     pub compile_seconds: f64,
@@ -61,7 +65,7 @@ impl OpOverflows {
 }
 
 impl Report {
-    pub(crate) fn new(program: &Program, profile: &Profile, compile_time: Duration) -> Report {
+    pub(crate) fn new(program: &Program, profile: &Profile, fit: Option<Fit>, compile_time: Duration) -> Report {
         Report {
             target: program.target.name.clone(),
             ipus: 1,
@@ -69,6 +73,7 @@ impl Report {
             cycles: profile.cycles,
             device_seconds: profile.cycles.total as f64 / (program.target.clock_ghz * 1e9),
             memory: profile.memory,
+            fit,
             compile_seconds: compile_time.as_secs_f64(),
             run_seconds: None,
             ops: profile.ops.clone(),
@@ -99,6 +104,9 @@ impl fmt::Display for Report {
             share(sync),
             share(host_io),
         )?;
+        if let Some(fit) = &self.fit {
+            writeln!(f, "fit      {fit}")?;
+        }
         for OpOverflows { op, scope, source, count } in &self.overflows {
             let location = Location::new(scope, source.as_deref().unwrap_or("")).within(op);
             writeln!(f, "overflow {count} f16 results of {location}")?;

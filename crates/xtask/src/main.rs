@@ -64,6 +64,12 @@ enum Task {
         #[arg(value_parser = ALL_MODELS)]
         models: Vec<String>,
     },
+    /// Compare cycles with poplibs' layer benchmarks, given the path of their CSV file
+    #[command(disable_help_flag = true)]
+    Calibrate {
+        #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<OsString>,
+    },
     /// Run cargo with libtorch and the tests' files, as in `torch run --features tch --example trace`
     Torch {
         #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
@@ -72,9 +78,18 @@ enum Task {
 }
 
 fn main() -> Result<()> {
-    let task = Task::parse();
-    let python = Python::set_up()?;
+    match Task::parse() {
+        Task::Calibrate { arguments } => {
+            let example = ["run", "--release", "--package=poptile", "--example=calibrate", "--"];
+            run(Command::new(cargo()).args(example).args(arguments).current_dir(std::env::current_dir()?))
+        }
+        task => with_python(task, Python::set_up()?),
+    }
+}
+
+fn with_python(task: Task, python: Python) -> Result<()> {
     match task {
+        Task::Calibrate { .. } => unreachable!("it needs no Python"),
         Task::Test { accept } => test(&python, accept),
         Task::Pytest { arguments } => {
             package::build_in_place(&python, Profile::Dev)?;
@@ -200,6 +215,10 @@ fn bench(python: &Python, models: &[String]) -> Result<()> {
         run(python.command().arg("python/benchmarks/depth.py"))?;
     }
     Ok(())
+}
+
+fn cargo() -> OsString {
+    std::env::var_os("CARGO").unwrap_or_else(|| "cargo".into())
 }
 
 /// Where cargo builds.

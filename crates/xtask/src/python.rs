@@ -12,7 +12,7 @@ use std::{env, fs};
 use anyhow::{Context, Result, ensure};
 use walkdir::WalkDir;
 
-use crate::{root, run};
+use crate::{cargo, root, run};
 
 const REQUIREMENTS: &str = "python/requirements.txt";
 
@@ -79,7 +79,7 @@ impl Python {
 
     /// Cargo, set up to build `tch` and the native module against this environment.
     pub fn cargo(&self) -> Command {
-        let mut cargo = self.with_libtorch(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
+        let mut cargo = self.with_libtorch(cargo());
         cargo
             .env("PATH", &self.path)
             .env("VIRTUAL_ENV", &self.venv)

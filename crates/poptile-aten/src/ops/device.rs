@@ -6,7 +6,7 @@ use poptile_ir::BinaryOp::{Equal, Max, Min, Mul, NotEqual};
 use poptile_ir::composite::{Activation, Annotation, Indexing, Product};
 use poptile_ir::{Builder, CoreOp, Graph, Loop, Op};
 
-use super::Aliasing::{AnyLayout, RowMajor};
+use super::Aliasing::{AnyLayout, RowMajor, View};
 use super::{Args, Entry, many, op};
 
 pub(crate) const HOST_CALL: &str = "poptile.host_call";
@@ -47,6 +47,11 @@ pub(super) const OPS: &[Entry] = &[
         b.op(Annotation::ReplaceValue, &[a.this()?, a.tensor("value")?])
     }),
     op("poptile.nop(Tensor self)", |b, a| b.op(Activation::Identity, &[a.this()?])),
+    op("poptile.checkpoint(Tensor self)", |b, a| b.op(CoreOp::Checkpoint, &[a.this()?])).with(View),
+    op("poptile.set_available_memory(Tensor self, Scalar proportion)", |b, a| {
+        b.op(Annotation::AvailableMemory { proportion: a.get("proportion")? }, &[a.this()?])
+    })
+    .with(View),
     op("poptile.dynamic_slice(Tensor self, int dim, Tensor start, int size, int step)", slice).with(AnyLayout),
     op("poptile.dynamic_update(Tensor self, Tensor src, int dim, Tensor start, int size)", update),
     op(

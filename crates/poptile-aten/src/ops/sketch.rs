@@ -1,7 +1,7 @@
 //! An op's rule, run on types alone.
 
 use poptile_graph::{InputKind, Location, Result, TensorType, ValueId, ViewOp};
-use poptile_ir::composite::Activation;
+use poptile_ir::composite::{Activation, Annotation};
 use poptile_ir::{Builder, Composite, CoreOp, Graph, Op};
 
 use super::Args;
@@ -50,7 +50,11 @@ impl Sketch {
                 Op::Core(CoreOp::View(step)) => {
                     steps.push((step.clone(), self.graph.ty(node.operands[0]).shape.clone()));
                 }
-                Op::Composite(Composite::Activation(Activation::StopGradient)) => {}
+                Op::Core(CoreOp::Checkpoint)
+                | Op::Composite(
+                    Composite::Activation(Activation::StopGradient)
+                    | Composite::Annotation(Annotation::AvailableMemory { .. }),
+                ) => {}
                 _ => return None,
             }
             value = node.operands[0];

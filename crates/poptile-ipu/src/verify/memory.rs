@@ -48,8 +48,18 @@ pub(super) fn check_upload(from: &TensorType, mapping: &Mapping, to: &TensorType
 pub(super) fn check_overlaps(program: &Program, monitor: &Monitor) -> Result<()> {
     check_resident(program)?;
     let floor = program.high_water(Variable::is_resident);
+    let mut lifetimes = lifetimes(program);
+    for (at, step) in program.steps.iter().enumerate() {
+        // An input may hand its memory to an output that starts to live as it ends.
+        if let Some([input, output]) = program.overwritten(&step.action)
+            && lifetimes[output.0].is_some_and(|life| life.first == at)
+            && let Some(life) = lifetimes[input.0].as_mut().filter(|life| life.last == at)
+        {
+            life.last -= 1;
+        }
+    }
     let mut events = Vec::new();
-    for (variable, lifetime) in program.variables.iter().zip(lifetimes(program)) {
+    for (variable, lifetime) in program.variables.iter().zip(lifetimes) {
         let Some(Lifetime { first, last }) = lifetime else { continue };
         events.extend([(first, false, variable), (last, true, variable)]);
     }

@@ -19,7 +19,7 @@ pub(super) fn check(program: &Program) -> Result<()> {
     };
     for (position, step) in program.steps.iter().enumerate() {
         checker
-            .step(&step.action)
+            .step(&step.action, program.steps[..position].last().map(|before| &before.action))
             .map_err(|error| error.context(format!("step {position}")).at(&step.location))?;
     }
     ensure!(checker.open.is_empty(), "a loop or branch has no end");
@@ -54,10 +54,11 @@ enum Bracket {
     Then(Vec<bool>),
     /// In the second branch, with what was written after the first.
     Else(Vec<bool>),
+    Call,
 }
 
 impl Checker<'_> {
-    fn step(&mut self, action: &Action) -> Result<()> {
+    fn step(&mut self, action: &Action, before: Option<&Action>) -> Result<()> {
         let program = self.program;
         let (reads, writes) = (action.reads(), action.writes());
         ensure!(
@@ -77,7 +78,13 @@ impl Checker<'_> {
 
         match action {
             Action::Exchange(deliveries) => deliveries.iter().try_for_each(|d| self.delivery(d))?,
-            Action::Compute(compute) => self.compute(compute)?,
+            Action::Compute(compute) => {
+                self.compute(compute)?;
+                let tiles = |compute: &Compute| program[compute.output].layout.tile_range();
+                let follows = matches!(before, Some(Action::Compute(b)) if tiles(b) == tiles(compute));
+                ensure!(follows || !compute.is_fused, "there are no vertices to fuse it into");
+            }
+            Action::Call { .. } => self.open.push(Bracket::Call),
             Action::Take(slot) => _ = self.slot(slot)?,
             Action::Put(slot) => self.slot(slot)?.push(slot.sequence),
             Action::StreamIn { input, to, mapping } => {
@@ -118,6 +125,7 @@ impl Checker<'_> {
                 (Action::End, Some(Bracket::Loop(_, filled))) => {
                     filled.iter().for_each(|id| self.written[id.0] = true);
                 }
+                (Action::End, Some(Bracket::Call)) => {}
                 _ => return Err(invalid!("it closes nothing")),
             },
         }
@@ -150,6 +158,7 @@ impl Checker<'_> {
         ensure!(!std::mem::replace(&mut self.streamed[position], true), "`{name}` has two streams");
         let runs = self.open.iter().try_fold(1, |runs, bracket| match bracket {
             Bracket::Loop(count, _) => Ok(count.saturating_mul(runs)),
+            Bracket::Call => Ok(runs),
             _ => Err(invalid!("`{name}` is streamed within a branch")),
         })?;
         ensure!(ty.elements().is_multiple_of(runs), "`{name}` does not have {runs} equal parts");
@@ -180,7 +189,7 @@ impl Checker<'_> {
         Ok(())
     }
 
-    fn compute(&self, Compute { kernel, split, inputs, output }: &Compute) -> Result<()> {
+    fn compute(&self, Compute { kernel, split, inputs, output, .. }: &Compute) -> Result<()> {
         split.check()?;
         let types: Vec<_> = inputs.iter().map(|&id| &self.program[id].ty).collect();
         let signature = kernel.signature(&split.extents, &types)?;

@@ -53,6 +53,7 @@ pub(super) fn gradients(
         CoreOp::Scatter { op, rows } => vec![scatter(b, *op, *rows, x, g.operands[1], y, dy)?],
         CoreOp::Scan { op, axis } => vec![scan(b, *op, *axis, x, y, dy)?],
         CoreOp::View(op) => vec![view(b, op, x, dy)?],
+        CoreOp::Checkpoint => vec![dy],
         CoreOp::Concat { axis } => {
             let mut end = 0;
             let piece = |&operand: &ValueId| {

@@ -99,7 +99,7 @@ impl Tape {
         let is_active = differentiable.iter().any(|&operand| self.is_active(operand));
         let mut history = Vec::new();
         let results = match &node.op {
-            Op::Call => return self.replay(b, &node.regions[0], operands),
+            Op::Call { .. } => return self.replay(b, &node.regions[0], operands),
             Op::HostCall { .. } if self.is_recomputing && node.results.is_empty() => Vec::new(),
             Op::HostCall { .. } if self.is_recomputing => {
                 let why = "a loop or branch that calls the host cannot be differentiated";
@@ -220,7 +220,7 @@ fn rule(b: &mut Builder, entry: &Entry, backward: &Backward) -> Result<Vec<Optio
             ));
         }
         Op::Constant(_)
-        | Op::Call
+        | Op::Call { .. }
         | Op::Check { .. }
         | Op::RandomKey
         | Op::Objective

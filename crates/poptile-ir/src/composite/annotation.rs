@@ -1,6 +1,6 @@
-//! Ops that compute nothing, and tell training something.
+//! Ops that compute nothing, and tell training or the planner something.
 
-use poptile_graph::{Result, ValueId, ensure, unsupported};
+use poptile_graph::{Result, Scalar, ValueId, ensure, unsupported};
 
 use crate::Builder;
 use crate::autodiff::Backward;
@@ -19,6 +19,14 @@ composites! {
     /// `(value, source)`: `value`, which does not vary with `source`. That gets a gradient of zeros
     /// rather than none, so a weight behind it still decays.
     Regardless, 2..=2, Own => identity, zeros_for_source;
+    /// The operand, whose op should keep its temporary variables within this share of a tile.
+    AvailableMemory { proportion: Scalar }, 1..=1, Own => available_memory;
+}
+
+fn available_memory(_: &mut Builder, x: &[ValueId], proportion: Scalar) -> Result<ValueId> {
+    let proportion = proportion.to_f64();
+    ensure!((0.0..=1.0).contains(&proportion), "the proportion {proportion} is not from 0 to 1");
+    Ok(x[0])
 }
 
 fn identity(_: &mut Builder, x: &[ValueId]) -> Result<ValueId> {

@@ -106,7 +106,7 @@ impl Evaluator<'_> {
         match &node.op {
             Op::Constant(tensor) => Ok(vec![tensor.into()]),
             Op::Core(op) => Ok(vec![core(graph, node, op, operands, self.floats)?]),
-            Op::Composite(_) | Op::Call | Op::CustomGradient { .. } | Op::Objective => {
+            Op::Composite(_) | Op::Call { .. } | Op::CustomGradient { .. } | Op::Objective => {
                 unreachable!("{} has been expanded", node.op.name())
             }
             Op::Check { message } => match operands[0].to_tensor()?.as_bytes() {

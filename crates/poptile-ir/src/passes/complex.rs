@@ -144,6 +144,7 @@ fn product(b: &mut Builder, op: &CoreOp, x: &[[ValueId; 2]]) -> Result<[ValueId;
 fn linear(b: &mut Builder, op: &CoreOp, x: &[[ValueId; 2]]) -> Result<Option<[ValueId; 2]>> {
     Ok(Some(match op {
         CoreOp::View(_)
+        | CoreOp::Checkpoint
         | CoreOp::Concat { .. }
         | CoreOp::UpdateSlice { .. }
         | CoreOp::Lookup

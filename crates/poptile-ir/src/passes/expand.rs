@@ -14,7 +14,7 @@ pub fn expand(graph: &Graph) -> Result<Graph> {
             Op::Composite(op) => {
                 op.expand(&mut Builder::new(&mut rewriter.new, node.origin()), &operands)?
             }
-            Op::Call => rewriter.new.inline(&node.regions[0], &operands)?,
+            Op::Call { .. } => rewriter.new.inline(&node.regions[0], &operands)?,
             Op::CustomGradient { .. } | Op::Objective => operands[..node.results.len()].to_vec(),
             _ => {
                 rewriter.copy(node, expand)?;
@@ -30,7 +30,7 @@ pub fn expand(graph: &Graph) -> Result<Graph> {
 
 fn is_expanded(graph: &Graph) -> bool {
     let is_final = |node: &Node| {
-        !matches!(node.op, Op::Composite(_) | Op::Call | Op::CustomGradient { .. })
+        !matches!(node.op, Op::Composite(_) | Op::Call { .. } | Op::CustomGradient { .. })
             && node.regions.iter().all(is_expanded)
     };
     graph.nodes().iter().all(is_final)

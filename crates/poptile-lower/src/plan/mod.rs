@@ -8,15 +8,18 @@ mod search;
 use std::cmp::Reverse;
 use std::collections::HashMap;
 
-use poptile_graph::{Result, TensorType};
+use poptile_graph::{Location, Result, TensorType};
 use poptile_ipu::{Layout, Split, Target};
+use poptile_ir::available_memory;
 
+use self::search::Search;
 pub(crate) use self::search::{Choice, Problem};
 use crate::Options;
 
 pub(crate) struct Planner<'a> {
     target: &'a Target,
     finest: bool,
+    memory_proportion: f64,
     /// The fewest elements worth a vertex, which takes about as long to start as they take to add.
     grain: usize,
     searched: HashMap<Problem, Choice>,
@@ -24,39 +27,56 @@ pub(crate) struct Planner<'a> {
 
 impl<'a> Planner<'a> {
     pub fn new(options: &'a Options) -> Self {
-        let Options { target, finest_split, .. } = options;
+        let &Options { ref target, finest_split: finest, memory_proportion, .. } = options;
         let grain = (target.bytes_per_tile / 512).clamp(2, 256);
-        Planner { target, finest: *finest_split, grain, searched: HashMap::new() }
+        Planner { target, finest, memory_proportion, grain, searched: HashMap::new() }
+    }
+
+    /// The bytes of a tile that the temporary variables of the op at `location` should stay within.
+    pub fn budget(&self, location: &Location) -> usize {
+        let proportion = available_memory(location).unwrap_or(self.memory_proportion);
+        (self.target.bytes_per_tile as f64 * proportion) as usize
     }
 
     /// The split that costs least. Each distinct problem is solved once.
     pub fn search(&mut self, problem: &Problem) -> Result<Choice> {
         if !self.searched.contains_key(problem) {
-            let choice = match self.finest {
-                true => Choice {
-                    split: self.finest(&problem.extents, problem.tile_order(), None),
-                    is_within_budget: true,
-                },
-                false => search::cheapest(self, problem)?,
-            };
+            let search = Search::new(self, problem)?;
+            let finest = || search.rate(self.finest(&problem.extents, problem.tile_order(3), None), None);
+            let finest = self.finest.then(finest).filter(Choice::is_within_budget);
+            let choice = finest.unwrap_or_else(|| search.cheapest());
             self.searched.insert(problem.clone(), choice);
         }
         Ok(self.searched[problem].clone())
     }
 
+    /// The split under which the input at `position` can stay in `layout`, if there is one.
+    pub fn staying(&self, problem: &Problem, position: usize, layout: &Layout) -> Result<Option<Choice>> {
+        let search = Search::new(self, problem)?;
+        let split = search.following(position, layout).filter(|_| !self.finest);
+        Ok(split.map(|split| search.rate(split, Some(position))))
+    }
+
     /// An even split for a kernel that reads `work` elements at each point. Axes are cut from the
     /// outermost in `order`, so that blocks are long runs.
     pub fn spread(&self, extents: &[usize], order: Vec<usize>, work: usize) -> Split {
+        self.spread_like(extents, &[], order, work)
+    }
+
+    /// The same, starting from so many `pieces` of each axis unless those are too many.
+    pub fn spread_like(&self, extents: &[usize], pieces: &[usize], order: Vec<usize>, work: usize) -> Split {
         if self.finest {
             return self.finest(extents, order, None);
         }
-        let mut split = uncut(extents, order.clone());
-        refine(
-            &mut split,
-            &order,
-            self.tiles_for(extents.iter().product::<usize>().saturating_mul(work)),
-        );
-        split
+        let tiles = self.tiles_for(extents.iter().product::<usize>().saturating_mul(work));
+        let mut even = uncut(extents, order.clone());
+        let mut like = even.clone();
+        like.block.iter_mut().zip(pieces).for_each(|(block, &count)| *block = block.div_ceil(count));
+        refine(&mut even, &order, tiles);
+        refine(&mut like, &order, tiles);
+        let size = |split: &Split| split.block.iter().product::<usize>();
+        let suits = like.tiles() <= self.target.tiles.min(2 * tiles) && 2 * size(&like) <= 3 * size(&even);
+        if suits { like } else { even }
     }
 
     /// Into how many pieces to cut each row of a matrix, for a kernel that goes along it.
@@ -138,12 +158,15 @@ impl<'a> Planner<'a> {
 
     /// Where to keep a host tensor that is sent to `wanted`: in the same blocks, so that each is
     /// one broadcast, but with a single copy of each and cut further if it is large.
-    pub fn storage(&self, ty: &TensorType, wanted: Option<&Layout>, order: Vec<usize>) -> Layout {
-        let Some(wanted) = wanted else {
-            return self.spread(&ty.shape, order.clone(), 1).own_layout(order);
-        };
-        let mut split = Split { first_tile: 0, ..split_of(&ty.shape, wanted) };
-        let pieces = (wanted.block_elements() * ty.dtype.size()).div_ceil(self.fair_share(ty));
+    pub fn storage(&self, ty: &TensorType, wanted: &Layout) -> Layout {
+        let (mut split, order) = (Split { first_tile: 0, ..split_of(&ty.shape, wanted) }, wanted.order.clone());
+        for ((block, cut), size) in split.block.iter_mut().zip(&wanted.cuts).zip(&ty.shape) {
+            // The blocks that are wanted may have halos and padding.
+            if cut.step != cut.extent || cut.parts * cut.step < *size || cut.step > *size {
+                *block = size.div_ceil(cut.parts);
+            }
+        }
+        let pieces = (split.block.iter().product::<usize>() * ty.dtype.size()).div_ceil(self.fair_share(ty));
         let tiles = split.tiles().saturating_mul(2 * pieces - 1).min(self.target.tiles);
         if pieces > 1 {
             refine(&mut split, &order, tiles);
@@ -155,7 +178,7 @@ impl<'a> Planner<'a> {
     /// small part of the tile.
     fn fair_share(&self, ty: &TensorType) -> usize {
         let even = ty.bytes().div_ceil(self.target.tiles);
-        (even + even / 4).max(self.target.bytes_per_tile / 64)
+        (even + even / 4).max(self.target.bytes_per_tile / 256)
     }
 
     fn tiles_for(&self, elements: usize) -> usize {

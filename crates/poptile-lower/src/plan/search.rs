@@ -1,18 +1,17 @@
 //! The search for the split of a product, a lookup or a scatter.
 //!
 //! A split costs the exchange of its operands, its slowest vertex, and joining its partial results.
-//! Splits whose temporary memory is within a share of the tile come first; if there is none, the
-//! one that needs least is taken, and the allocator has the last word.
+//! Splits whose temporary memory is within the budget come first; if there is none, the one that
+//! needs least is taken, and the allocator has the last word.
+
+use std::cmp::Reverse;
 
 use poptile_graph::{Result, TensorType};
-use poptile_ipu::Split;
 use poptile_ipu::cost::{self, MatrixUnit};
+use poptile_ipu::{Layout, Split};
 use poptile_kernels::{Index, Kernel, Operand, ReduceOp, Signature};
 
 use super::Planner;
-
-/// The share of a tile that one op's temporary variables should stay within, as in poplibs.
-const MEMORY_PROPORTION: f64 = 0.6;
 
 /// A kernel whose first iteration axis gives partial results when it is cut.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -22,75 +21,208 @@ pub(crate) struct Problem {
     pub inputs: Vec<TensorType>,
     /// For each input, whether it is a weight that can still be placed where the split wants it.
     pub are_new_weights: Vec<bool>,
+    /// For each input that is on the tiles, about how many pieces each of its axes lies in.
+    pub sources: Vec<Option<Vec<usize>>>,
+    /// The bytes of a tile that its temporary variables should stay within.
+    pub budget: usize,
 }
 
 impl Problem {
-    /// Neighbouring tiles differ in output channels or columns, and so receive the same data.
-    pub fn tile_order(&self) -> Vec<usize> {
-        (0..self.extents.len()).filter(|&axis| axis != 3).chain([3]).collect()
+    /// Neighbouring tiles differ on the axis `last`, and so get the same of operands without it.
+    pub fn tile_order(&self, last: usize) -> Vec<usize> {
+        (0..self.extents.len()).filter(|&axis| axis != last).chain([last]).collect()
     }
 }
 
-/// The split that a search has found.
+/// A split with its cost.
 #[derive(Clone, Debug)]
 pub(crate) struct Choice {
     pub split: Split,
-    /// Whether its temporary memory is within the share of a tile that one op should take.
-    pub is_within_budget: bool,
+    pub score: Score,
 }
 
-/// Bytes over the memory budget, then cycles, then tiles: less is better in that order.
-type Score = (usize, u64, usize);
+impl Choice {
+    pub fn is_within_budget(&self) -> bool {
+        self.score.excess == 0
+    }
+}
 
-struct Search<'a> {
+/// Less is better, in the order of the fields.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Score {
+    /// The bytes over the budget.
+    pub excess: usize,
+    pub cycles: u64,
+    tiles: usize,
+}
+
+/// A split in the making.
+#[derive(Clone)]
+struct Grid {
+    block: Vec<usize>,
+    parts: Vec<usize>,
+}
+
+/// The best grid so far, with the axis on which neighbouring tiles differ.
+type Best = (Score, Vec<usize>, usize);
+
+pub(super) struct Search<'a> {
     planner: &'a Planner<'a>,
     problem: &'a Problem,
     signature: Signature,
     join: Kernel,
-    /// For each axis, the `(block, parts)` to try, with the fewest parts first.
-    choices: Vec<Vec<(usize, usize)>>,
-    block: Vec<usize>,
-    parts: Vec<usize>,
-    best: (Score, Vec<usize>),
+    unit: Option<MatrixUnit>,
+    /// No split beats this many cycles, divided by its tiles.
+    work: u64,
 }
 
-pub(super) fn cheapest(planner: &Planner, problem: &Problem) -> Result<Choice> {
-    let Problem { kernel, extents, inputs, .. } = problem;
-    let mut search = Search {
-        planner,
-        problem,
-        signature: kernel.signature(extents, &inputs.iter().collect::<Vec<_>>())?,
-        join: Kernel::Reduce(ReduceOp::Sum, vec![0]),
-        choices: Vec::new(),
-        block: extents.clone(),
-        parts: vec![1; extents.len()],
-        best: ((usize::MAX, u64::MAX, usize::MAX), extents.clone()),
-    };
-    // Channels come in whole blocks of the matrix unit, unless nothing fits that way.
-    let mut multiples = vec![1; extents.len()];
-    if let Kernel::Contract(_, partials) = kernel
-        && let Some(unit) = MatrixUnit::of(planner.target, inputs[0].dtype, *partials)
-    {
-        (multiples[0], multiples[3]) = (unit.inputs, unit.outputs);
+impl<'a> Search<'a> {
+    pub fn new(planner: &'a Planner<'a>, problem: &'a Problem) -> Result<Self> {
+        let Problem { kernel, extents, inputs, .. } = problem;
+        let (mut unit, mut work) = (None, 0);
+        if let Kernel::Contract(window, partials) = kernel {
+            unit = MatrixUnit::of(planner.target, inputs[0].dtype, *partials);
+            let macs = extents.iter().chain(&window.sizes).fold(1, |n, &size| size.saturating_mul(n));
+            work = unit.map_or(0, |unit| macs / (unit.inputs * unit.outputs) * unit.row_cycles);
+        }
+        let signature = kernel.signature(extents, &inputs.iter().collect::<Vec<_>>())?;
+        let join = Kernel::Reduce(ReduceOp::Sum, vec![0]);
+        Ok(Search { planner, problem, signature, join, unit, work: work as u64 })
     }
-    for multiples in [multiples, vec![1; extents.len()]] {
-        let axis = |(&size, multiple)| choices(size, multiple, planner.target.tiles);
-        search.choices = extents.iter().zip(multiples).map(axis).collect();
-        search.visit(0, 1);
-        if search.best.0.0 == 0 {
-            break;
+
+    pub fn cheapest(&self) -> Choice {
+        let extents = &self.problem.extents;
+        let worst = Score { excess: usize::MAX, cycles: u64::MAX, tiles: usize::MAX };
+        let mut best = (worst, extents.clone(), 3);
+        // Channels come in whole blocks of the matrix unit, unless nothing fits that way.
+        let mut multiples = vec![1; extents.len()];
+        if let Some(unit) = self.unit {
+            (multiples[0], multiples[3]) = (unit.inputs, unit.outputs.min(8));
+        }
+        for multiples in [multiples, vec![1; extents.len()]] {
+            let axis = |(&size, multiple)| choices(size, multiple, self.planner.target.tiles);
+            let choices: Vec<_> = extents.iter().zip(multiples).map(axis).collect();
+            let mut grid = Grid { block: extents.clone(), parts: vec![1; extents.len()] };
+            self.visit(&choices, &mut grid, 1, &mut best);
+            if best.0.excess == 0 || self.unit.is_none() {
+                break;
+            }
+        }
+        let (score, block, last) = best;
+        let order = self.problem.tile_order(last);
+        Choice { split: Split { first_tile: 0, extents: extents.clone(), block, order }, score }
+    }
+
+    /// The split that has the input at `position` in `layout`, if there is one.
+    pub fn following(&self, position: usize, layout: &Layout) -> Option<Split> {
+        let extents = self.problem.extents.clone();
+        let (mut block, mut strides) = (extents.clone(), vec![usize::MAX; extents.len()]);
+        let axes = self.signature.inputs[position].axes.iter().zip(&layout.cuts);
+        for (index, cut) in axes.filter(|(_, cut)| cut.parts > 1) {
+            let (Index::Axis(axis) | Index::Window { axis, stride: 1, span: 1 }) = *index else {
+                return None;
+            };
+            (block[axis], strides[axis]) = (cut.step, cut.tile_stride);
+        }
+        let mut order: Vec<_> = (0..extents.len()).collect();
+        order.sort_by_key(|&axis| Reverse(strides[axis]));
+        let split = Split { first_tile: layout.first_tile, extents, block, order };
+        (split.tiles() == layout.tiles).then_some(split)
+    }
+
+    /// `split` with its cost, if the input at the position `staying` is on its tiles already.
+    pub fn rate(&self, split: Split, staying: Option<usize>) -> Choice {
+        let grid = Grid { block: split.block.clone(), parts: split.parts() };
+        let last = split.order.iter().copied().rfind(|&axis| grid.parts[axis] > 1).unwrap_or(3);
+        Choice { score: self.score(&grid, split.tiles(), [last], staying).0, split }
+    }
+
+    /// Tries every way to cut the last axes, of which `choices` are left, after `tiles` pieces of the
+    /// earlier ones.
+    fn visit(&self, choices: &[Vec<(usize, usize)>], grid: &mut Grid, tiles: usize, best: &mut Best) {
+        let Some((own, later)) = choices.split_first() else {
+            if best.0.excess > 0 || self.work / (tiles as u64) < best.0.cycles {
+                let axes = [3, 1].into_iter().chain(4..grid.block.len());
+                let (score, last) = self.score(grid, tiles, axes, None);
+                if score < best.0 {
+                    *best = (score, grid.block.clone(), last);
+                }
+            }
+            return;
+        };
+        let axis = grid.block.len() - choices.len();
+        let possible = own.partition_point(|(_, parts)| tiles * parts <= self.planner.target.tiles);
+        // The most parts come first, since a good split rules out all those on far fewer tiles.
+        for &(block, parts) in own[..possible].iter().rev() {
+            (grid.block[axis], grid.parts[axis]) = (block, parts);
+            self.visit(later, grid, tiles * parts, best);
         }
     }
-    let split = Split {
-        first_tile: 0,
-        extents: extents.clone(),
-        block: search.best.1,
-        order: problem.tile_order(),
-    };
-    Ok(Choice { split, is_within_budget: search.best.0.0 == 0 })
+
+    /// The score with the best of `lasts` as the axis on which neighbouring tiles differ, and that axis.
+    fn score(
+        &self,
+        grid: &Grid,
+        tiles: usize,
+        lasts: impl IntoIterator<Item = usize>,
+        staying: Option<usize>,
+    ) -> (Score, usize) {
+        let (target, problem) = (self.planner.target, self.problem);
+        let (mut received, mut sending, mut cycles, mut bytes) = ([(0, 0); 2], 0, 0u64, 0usize);
+        for (position, (operand, ty)) in self.signature.inputs.iter().zip(&problem.inputs).enumerate() {
+            let (elements, blocks) = share(grid, operand, &ty.shape);
+            let block = elements.saturating_mul(ty.dtype.size());
+            let is_placed = problem.are_new_weights[position]
+                && blocks == tiles
+                && block <= self.planner.fair_share(ty);
+            if staying == Some(position) {
+                cycles += cost::local_copy(target, block);
+            } else if !is_placed {
+                let [outgoing, incoming] = match &problem.sources[position] {
+                    Some(pieces) => messages(grid, operand, pieces),
+                    None => [1, block.div_ceil(self.planner.fair_share(ty))],
+                };
+                received[position] = (block, incoming);
+                sending += cost::send(target, ty.bytes() / self.planner.tiles_for(ty.elements()), outgoing);
+            }
+            bytes = bytes.saturating_add(if is_placed { 0 } else { block });
+        }
+        let exchange = |last: usize| {
+            let has_pairs = grid.parts[last].is_multiple_of(target.tiles_per_shared_bus);
+            let receive = |(operand, (bytes, messages)): (&Operand, _)| {
+                cost::receive(target, bytes, messages, has_pairs && !follows(operand, last))
+            };
+            (self.signature.inputs.iter().zip(received).map(receive).sum::<u64>(), last)
+        };
+        let (receiving, last) =
+            lasts.into_iter().map(exchange).min_by_key(|&(cycles, _)| cycles).unwrap_or((0, 3));
+        let sync = target.sync_cycles as u64;
+        cycles = cycles
+            .saturating_add(if receiving > 0 { receiving.max(sending) + sync } else { 0 })
+            .saturating_add(cost::vertex(target, &problem.kernel, &grid.block, problem.inputs[0].dtype));
+
+        let dtype = self.signature.dtype;
+        let results = grid.block[1..].iter().product::<usize>().saturating_mul(dtype.size());
+        let all_results = problem.extents[1..].iter().product::<usize>();
+        if grid.parts[0] > 1 {
+            let joiners = self.planner.tiles_for(all_results.saturating_mul(grid.parts[0]));
+            let joined = all_results.div_ceil(joiners).saturating_mul(grid.parts[0]);
+            let pieces = (joiners * grid.parts[0]).div_ceil(tiles);
+            let arriving = joined.saturating_mul(dtype.size());
+            cycles = cycles
+                .saturating_add(sync)
+                .saturating_add(cost::send(target, results, pieces).max(cost::receive(target, arriving, grid.parts[0], false)))
+                .saturating_add(cost::vertex(target, &self.join, &[joined], dtype));
+            bytes = bytes.max(arriving);
+        }
+        // The result is no temporary, as far as it is a tile's even share.
+        let even = all_results.saturating_mul(dtype.size()) / target.tiles;
+        let excess = bytes.saturating_add(results).saturating_sub(even + problem.budget);
+        (Score { excess, cycles, tiles }, last)
+    }
 }
 
-/// The smallest block, in multiples, for each number of parts that one gives.
+/// The smallest block, in multiples, for each number of parts that one gives, with the fewest first.
 fn choices(size: usize, multiple: usize, tiles: usize) -> Vec<(usize, usize)> {
     let block = |parts: usize| size.div_ceil(parts).next_multiple_of(multiple).min(size);
     let mut blocks: Vec<_> = (1..=size.min(tiles)).map(block).collect();
@@ -98,76 +230,33 @@ fn choices(size: usize, multiple: usize, tiles: usize) -> Vec<(usize, usize)> {
     blocks.into_iter().map(|block| (block, size.div_ceil(block))).collect()
 }
 
-impl Search<'_> {
-    /// Tries every way to cut the axes from `axis` on, after `tiles` pieces of the earlier ones.
-    fn visit(&mut self, axis: usize, tiles: usize) {
-        if axis == self.block.len() {
-            let score = self.score(tiles);
-            if score < self.best.0 {
-                self.best = (score, self.block.clone());
-            }
-            return;
-        }
-        for index in 0..self.choices[axis].len() {
-            (self.block[axis], self.parts[axis]) = self.choices[axis][index];
-            if tiles * self.parts[axis] > self.planner.target.tiles {
-                break;
-            }
-            self.visit(axis + 1, tiles * self.parts[axis]);
-        }
-    }
+fn follows(operand: &Operand, iterated: usize) -> bool {
+    operand.axes.iter().any(|index| match *index {
+        Index::Axis(axis) | Index::Part(axis) | Index::Window { axis, .. } => axis == iterated,
+        Index::Whole => false,
+    })
+}
 
-    fn score(&self, tiles: usize) -> Score {
-        let (target, problem) = (self.planner.target, self.problem);
-        let mut received = 0;
-        for ((operand, ty), &is_new) in
-            self.signature.inputs.iter().zip(&problem.inputs).zip(&problem.are_new_weights)
-        {
-            let (elements, blocks) = self.share(operand, &ty.shape);
-            let bytes = elements * ty.dtype.size();
-            if !(is_new && blocks == tiles && bytes <= self.planner.fair_share(ty)) {
-                received += bytes;
-            }
-        }
-        let dtype = self.signature.dtype;
-        let results = self.block[1..].iter().product::<usize>();
-        let mut bytes = received + results * dtype.size();
-        let mut cycles = cost::exchange(target, received).saturating_add(cost::vertex(
-            target,
-            &problem.kernel,
-            &self.block,
-            problem.inputs[0].dtype,
-        ));
+/// How many messages a tile sends of an operand that lies in these `pieces`, and how many one receives.
+fn messages(grid: &Grid, operand: &Operand, pieces: &[usize]) -> [usize; 2] {
+    operand.axes.iter().zip(pieces).fold([1, 1], |[sent, received], (index, &sources)| {
+        let receivers = match *index {
+            Index::Axis(axis) | Index::Part(axis) | Index::Window { axis, .. } => grid.parts[axis],
+            Index::Whole => 1,
+        };
+        [sent * cost::partners(sources, receivers), received * cost::partners(receivers, sources)]
+    })
+}
 
-        if self.parts[0] > 1 {
-            let all_results = problem.extents[1..].iter().product::<usize>();
-            let joiners = self.planner.tiles_for(all_results.saturating_mul(self.parts[0]));
-            let joined = all_results.div_ceil(joiners).saturating_mul(self.parts[0]);
-            cycles = cycles
-                .saturating_add(target.sync_cycles as u64)
-                .saturating_add(cost::exchange(
-                    target,
-                    joined.max(results).saturating_mul(dtype.size()),
-                ))
-                .saturating_add(cost::vertex(target, &self.join, &[joined], dtype));
-            bytes = bytes.max(joined.saturating_add(results).saturating_mul(dtype.size()));
-        }
-        let budget = (target.bytes_per_tile as f64 * MEMORY_PROPORTION) as usize;
-        (bytes.saturating_sub(budget), cycles, tiles)
-    }
-
-    /// The elements of one block of an operand, and the number of distinct blocks.
-    fn share(&self, operand: &Operand, shape: &[usize]) -> (usize, usize) {
-        operand.axes.iter().zip(shape).fold((1, 1), |(elements, blocks), (index, &size)| {
-            let (extent, parts) = match *index {
-                Index::Whole => (size, 1),
-                Index::Axis(axis) => (self.block[axis], self.parts[axis]),
-                Index::Part(axis) => (1, self.parts[axis]),
-                Index::Window { axis, stride, span } => {
-                    ((self.block[axis] - 1) * stride + span, self.parts[axis])
-                }
-            };
-            (elements * extent, blocks * parts)
-        })
-    }
+/// The elements of one block of an operand, and the number of distinct blocks.
+fn share(Grid { block, parts }: &Grid, operand: &Operand, shape: &[usize]) -> (usize, usize) {
+    operand.axes.iter().zip(shape).fold((1, 1), |(elements, blocks), (index, &size)| {
+        let (extent, parts) = match *index {
+            Index::Whole => (size, 1),
+            Index::Axis(axis) => (block[axis], parts[axis]),
+            Index::Part(axis) => (1, parts[axis]),
+            Index::Window { axis, stride, span } => ((block[axis] - 1) * stride + span, parts[axis]),
+        };
+        (elements * extent, blocks * parts)
+    })
 }

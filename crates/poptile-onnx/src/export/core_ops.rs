@@ -29,6 +29,7 @@ pub(super) fn translate(
     Ok(match op {
         CoreOp::Iota { size } => iota(w, *size),
         CoreOp::View(op) => view(w, op, names[0]),
+        CoreOp::Checkpoint => w.op("Identity", &names),
         CoreOp::Concat { axis } => w.with("Concat", &names, vec![int("axis", *axis)]),
         CoreOp::Elementwise(ScalarOp::Cast(to)) => w.cast(names[0], x[0].ty.dtype, *to),
         CoreOp::Elementwise(ScalarOp::Unary(UnaryOp::Not)) if is_logic => w.op("Not", &names),

@@ -104,7 +104,7 @@ fn translate(w: &mut Writer, graph: &Graph, node: &Node, x: &[Value]) -> Result<
         },
         Op::Repeat(rounds) => control::repeat(w, rounds, &node.regions[0], x)?,
         Op::If => control::branch(w, &node.regions, x)?,
-        Op::Call => names(&inline(w, &node.regions[0], x)?),
+        Op::Call { .. } => names(&inline(w, &node.regions[0], x)?),
         Op::CustomGradient { .. } | Op::Objective | Op::Check { .. } => names(&x[..types.len()]),
         Op::RandomKey => return Err(refusal("random draws")),
         Op::VarUpdate => return Err(refusal("a change to an input or a weight")),

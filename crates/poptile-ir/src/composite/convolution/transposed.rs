@@ -77,15 +77,18 @@ pub(super) fn conv_transpose(
     let split = |i: usize| Phases::new(axes[i], pads.0[i][0], field[i]);
     let axes: Vec<_> = (0..axes.len()).map(split).collect();
     let filters = b.reshape(x[1], &[&[groups, w.shape[0] / groups], &w.shape[1..]].concat())?;
-    let mut sums = all_phases(b, x[0], filters, &axes, 0)?;
+    // Where nothing is added to a phase, it is rounded before it is moved.
+    let rounds = x.len() == 2 && dilations.iter().all(|&dilation| dilation == 1);
+    let mut sums = all_phases(b, x[0], filters, &axes, 0, rounds)?;
     for (i, Phases { landing, first, .. }) in axes.iter().enumerate() {
         let start = pads.0[i][0] as i64 - (first * landing.stride) as i64;
+        sums = b.swap_axes(sums, 2 + i, 3 + i)?;
         sums = landing.fold(b, sums, 2 + i, start, field[i])?;
     }
     with_bias(b, sums, x)
 }
 
-/// `[n, c, phases, positions, phases, positions, ...]`. The filters are `[groups, o, c, window...]`,
+/// `[n, c, positions, phases, positions, phases, ...]`. The filters are `[groups, o, c, window...]`,
 /// with the first `done` axes of the window split into `[phases, taps]`.
 fn all_phases(
     b: &mut Builder,
@@ -93,14 +96,18 @@ fn all_phases(
     filters: ValueId,
     axes: &[Phases],
     done: usize,
+    rounds: bool,
 ) -> Result<ValueId> {
-    let Some(phases) = axes.get(done) else { return convolve_phases(b, y, filters, axes) };
+    let Some(phases) = axes.get(done) else {
+        let sums = convolve_phases(b, y, filters, axes)?;
+        return if rounds { b.cast(sums, b.dtype(y)) } else { Ok(sums) };
+    };
     let mut runs = Vec::new();
     for (first, run) in phases.runs() {
         let filters = run.unfold(b, filters, 3 + 2 * done, first)?;
-        runs.push(all_phases(b, y, filters, axes, done + 1)?);
+        runs.push(all_phases(b, y, filters, axes, done + 1, rounds)?);
     }
-    concat(b, &runs, 2 + 2 * done)
+    concat(b, &runs, 3 + 2 * done)
 }
 
 /// The same, once every axis of the window is split.
@@ -137,6 +144,6 @@ fn convolve_phases(
 
     let result = b.shape(sums);
     let sums = b.reshape(sums, &[&[result[0], channels], &phases[..], &result[2..]].concat())?;
-    let pairs = (2..2 + rank).flat_map(|axis| [axis, axis + rank]);
+    let pairs = (2..2 + rank).flat_map(|axis| [axis + rank, axis]);
     b.transpose(sums, &(0..2).chain(pairs).collect::<Vec<_>>())
 }

@@ -4,7 +4,7 @@ use poptile_graph::{DType, Scalar};
 
 use crate::UnaryOp::{Ceil, Floor, Round, Trunc};
 use crate::composite::{
-    Activation, Indexing, Normalization, Ordering, Product, Resampling, Special,
+    Activation, Annotation, Indexing, Normalization, Ordering, Product, Resampling, Special,
 };
 use crate::{Composite, CoreOp, Graph, Node, Op, ScalarOp};
 
@@ -47,7 +47,7 @@ pub(super) fn role(graph: &Graph, node: &Node) -> Role {
 
 fn core_role(op: &CoreOp, source: Option<DType>) -> Role {
     match op {
-        CoreOp::View(_) => Role::View,
+        CoreOp::View(_) | CoreOp::Checkpoint => Role::View,
         CoreOp::Dot | CoreOp::Convolve { .. } => Role::Product,
         CoreOp::Pad { value, .. } if is_extreme(*value) => Role::Fragile,
         CoreOp::Elementwise(ScalarOp::Cast(to)) if to.is_integer() => Role::Exacting,
@@ -77,7 +77,8 @@ fn composite_role(op: &Composite) -> Role {
             Activation::HardTanh { min: a, max: b }
             | Activation::Threshold { threshold: a, value: b },
         ) if is_extreme(*a) || is_extreme(*b) => Role::Fragile,
-        Composite::Activation(Activation::Identity | Activation::StopGradient) => Role::View,
+        Composite::Activation(Activation::Identity | Activation::StopGradient)
+        | Composite::Annotation(Annotation::AvailableMemory { .. }) => Role::View,
         Composite::Ordering(Ordering::SearchSorted { .. })
         | Composite::Resampling(Resampling::GridSample { .. })
         | Composite::Special(
