@@ -74,7 +74,8 @@ impl Layer {
     }
 
     fn convolution(&self) -> Option<String> {
-        let (t, g, c, o) = (&self.dtype, self.groups?, self.in_ch_per_group?, self.out_ch_per_group?);
+        let (t, g, c, o) =
+            (&self.dtype, self.groups?, self.in_ch_per_group?, self.out_ch_per_group?);
         let Geometry { inputs, field, window, sliding } = self.geometry()?;
         Some(format!(
             "{inputs}  input %w: {t}[{},{c},{window}]
@@ -98,14 +99,18 @@ impl Layer {
     }
 
     fn reduction(&self) -> Option<String> {
-        let (shape, axes) = (self.reduce_shape.replace('x', ","), self.reduce_dims.replace(';', ","));
+        let (shape, axes) =
+            (self.reduce_shape.replace('x', ","), self.reduce_dims.replace(';', ","));
         let reduced = match &*self.op {
             "ADD" => "%y = ReduceSum(%x",
             "MAX" => "%y = ReduceMax(%x",
             "SQUARE_ADD" => "%squares = Mul(%x, %x)  %y = ReduceSum(%squares",
             _ => return None,
         };
-        Some(format!("input %x: {}[{shape}]  {reduced}, axes=[{axes}], keep=false)  return %y", self.dtype))
+        Some(format!(
+            "input %x: {}[{shape}]  {reduced}, axes=[{axes}], keep=false)  return %y",
+            self.dtype
+        ))
     }
 
     fn geometry(&self) -> Option<Geometry> {
@@ -114,7 +119,9 @@ impl Layer {
         let (c, o) = (self.groups? * self.in_ch_per_group?, self.groups? * self.out_ch_per_group?);
         let positions = pair(self.out_h, self.out_w)?;
         Some(Geometry {
-            inputs: format!("input %x: {t}[{batch},{c},{field}]  input %dy: {t}[{batch},{o},{positions}]"),
+            inputs: format!(
+                "input %x: {t}[{batch},{c},{field}]  input %dy: {t}[{batch},{o},{positions}]"
+            ),
             field,
             window: pair(self.k_h, self.k_w)?,
             sliding: format!(

@@ -34,7 +34,8 @@ struct Arguments {
 
 fn main() -> Result<(), Box<dyn Error + Send + Sync>> {
     let arguments = Arguments::parse();
-    let mut layers: Vec<Layer> = csv::Reader::from_path(&arguments.file)?.deserialize().collect::<Result<_, _>>()?;
+    let mut layers: Vec<Layer> =
+        csv::Reader::from_path(&arguments.file)?.deserialize().collect::<Result<_, _>>()?;
     let names: BTreeSet<_> = layers.iter().map(|layer| layer.name.clone()).collect();
     let held_out: BTreeSet<_> = names.into_iter().skip(1).step_by(2).collect();
     layers.retain(|layer| !(arguments.tuning && held_out.contains(&layer.name)));
@@ -47,7 +48,9 @@ fn main() -> Result<(), Box<dyn Error + Send + Sync>> {
         let half = if held_out.contains(name) { "held out" } else { "tuning" };
         let ratio = ours as f64 / *theirs as f64;
         if arguments.rows {
-            println!("{name:<40} {kind:<6} {target:<4} {half:<8} {ours:>9} {theirs:>9} {ratio:>6.2}");
+            println!(
+                "{name:<40} {kind:<6} {target:<4} {half:<8} {ours:>9} {theirs:>9} {ratio:>6.2}"
+            );
         }
         let together = PRODUCTS.contains(&&**kind).then_some("all products");
         for kind in together.into_iter().chain([&**kind]) {
@@ -58,8 +61,11 @@ fn main() -> Result<(), Box<dyn Error + Send + Sync>> {
     for ((half, kind, chip), ratios) in ratios {
         let (rows, error) = (ratios.len(), median(ratios.iter().map(|ratio| (ratio - 1.0).abs())));
         let near = ratios.iter().filter(|ratio| (1.0 / 1.3..=1.3).contains(*ratio)).count();
-        let (ratio, error, near) = (median(ratios.into_iter()), 100.0 * error, 100.0 * near as f64 / rows as f64);
-        println!("{half:<9} {kind:<13} {chip:<5} {rows:>4} {ratio:>12.2} {error:>12.1}% {near:>11.0}%");
+        let (ratio, error, near) =
+            (median(ratios.into_iter()), 100.0 * error, 100.0 * near as f64 / rows as f64);
+        println!(
+            "{half:<9} {kind:<13} {chip:<5} {rows:>4} {ratio:>12.2} {error:>12.1}% {near:>11.0}%"
+        );
     }
     Ok(())
 }
@@ -67,7 +73,8 @@ fn main() -> Result<(), Box<dyn Error + Send + Sync>> {
 /// Ours, without host I/O.
 fn cycles(layer: &Layer, settings: &[String]) -> Result<u64, Box<dyn Error + Send + Sync>> {
     let graph = layer.graph().ok_or("the row does not describe a known kind of layer")?;
-    let chip = format!("base = {:?}\ntiles = {}\n{}", layer.target, layer.tiles, settings.join("\n"));
+    let chip =
+        format!("base = {:?}\ntiles = {}\n{}", layer.target, layer.tiles, settings.join("\n"));
     let options = Options::new().target(Target::from_toml(&chip)?);
     let cycles = Model::from_bytes(graph)?.compile(&options)?.report().cycles;
     Ok(cycles.total - cycles.host_io)

@@ -54,7 +54,8 @@ fn inner_stride(Variable { ty, layout, .. }: &Variable) -> Option<usize> {
 impl Variable {
     /// About how many blocks are met in `size` steps of `stride` row-major positions.
     pub fn pieces(&self, stride: usize, size: usize) -> usize {
-        let axes = self.ty.shape.iter().zip(row_major_strides(&self.ty.shape)).zip(&self.layout.cuts);
+        let axes =
+            self.ty.shape.iter().zip(row_major_strides(&self.ty.shape)).zip(&self.layout.cuts);
         let met = |((&length, by), cut): ((&usize, usize), &Cut)| {
             (stride * size).min(by * length).div_ceil(stride.max(by * cut.step)).max(1)
         };

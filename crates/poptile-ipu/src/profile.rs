@@ -101,7 +101,8 @@ impl Profile {
         };
         let steps: Vec<_> = program.steps.iter().zip(&runs).map(scaled).collect();
         let (data, overhead) = (program.high_water(|_| true), program.overhead());
-        let tile_bytes: Vec<_> = data.iter().zip(&overhead).map(|(a, b)| a.saturating_add(*b)).collect();
+        let tile_bytes: Vec<_> =
+            data.iter().zip(&overhead).map(|(a, b)| a.saturating_add(*b)).collect();
         let fullest = (0..tile_bytes.len()).max_by_key(|&tile| tile_bytes[tile]).unwrap_or(0);
         let memory = Memory {
             max_tile_bytes: tile_bytes[fullest],
@@ -121,7 +122,8 @@ impl Profile {
     /// The text of the `profile` stage.
     pub fn text(&self, program: &Program, style: Style) -> String {
         let Cycles { total, compute, exchange, sync, host_io } = self.cycles;
-        let Memory { max_tile_bytes, total_bytes, overhead_tile_bytes, available_tile_bytes } = self.memory;
+        let Memory { max_tile_bytes, total_bytes, overhead_tile_bytes, available_tile_bytes } =
+            self.memory;
         let mut text = format!(
             "profile on {}\n\
              cycles: {total} = {compute} compute + {exchange} exchange + {sync} sync + {host_io} host_io\n\
@@ -176,7 +178,8 @@ fn step_cycles(program: &Program, action: &Action) -> Cycles {
             [cost::local_copy(target, program[slot.item].bytes_per_tile()), 0, 0, 0]
         }
         Action::Exchange(deliveries) => {
-            let cost::Exchange { rearranging, crossing, sync } = cost::Exchange::of(program, deliveries);
+            let cost::Exchange { rearranging, crossing, sync } =
+                cost::Exchange::of(program, deliveries);
             [rearranging, crossing, sync, 0]
         }
         Action::StreamIn { to, .. } => [0, 0, 0, cost::stream(target, program[*to].ty.bytes())],

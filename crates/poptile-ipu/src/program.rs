@@ -247,7 +247,10 @@ impl Action {
 
     /// Whether it starts a bracket.
     pub fn opens(&self) -> bool {
-        matches!(self, Action::Repeat { .. } | Action::If { .. } | Action::Call { .. } | Action::Else)
+        matches!(
+            self,
+            Action::Repeat { .. } | Action::If { .. } | Action::Call { .. } | Action::Else
+        )
     }
 
     /// Whether it is a compute step in the vertices of the step before.

@@ -225,7 +225,14 @@ fn computes(op: &Op) -> bool {
             | Op::RandomKey
             | Op::Call { .. }
             | Op::CustomGradient { .. }
-            | Op::Core(View(_) | Checkpoint | Iota { .. } | Concat { .. } | Pad { .. } | UpdateSlice { .. })
+            | Op::Core(
+                View(_)
+                    | Checkpoint
+                    | Iota { .. }
+                    | Concat { .. }
+                    | Pad { .. }
+                    | UpdateSlice { .. }
+            )
     )
 }
 

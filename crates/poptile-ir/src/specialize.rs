@@ -11,7 +11,10 @@ use poptile_graph::{
 };
 
 use crate::op::verify;
-use crate::passes::{derive_keys, in_core_ops, narrow_partials, place_memory_hints, round_stochastically, run_in_half};
+use crate::passes::{
+    derive_keys, in_core_ops, narrow_partials, place_memory_hints, round_stochastically,
+    run_in_half,
+};
 use crate::training::{Anchored, Training, train};
 use crate::{Graph, Partials};
 

@@ -78,7 +78,9 @@ impl ParseOperation for Op {
             "Constant" => Op::Constant(arguments.take("value")?),
             "Repeat" => Op::Repeat(Loop::parse(&mut arguments)?),
             "If" => Op::If,
-            "Call" => Op::Call { function: arguments.take_optional("function")?.unwrap_or_default() },
+            "Call" => {
+                Op::Call { function: arguments.take_optional("function")?.unwrap_or_default() }
+            }
             "CustomGradient" => Op::CustomGradient { results: arguments.take("results")? },
             "RandomKey" => Op::RandomKey,
             "Check" => Op::Check { message: arguments.take("message")? },

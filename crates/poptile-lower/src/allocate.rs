@@ -83,7 +83,9 @@ fn place_temporaries(
 ) -> Result<()> {
     let mut born: Vec<_> =
         lifetimes.iter().enumerate().filter_map(|(id, life)| Some((id, (*life)?))).collect();
-    born.sort_by_key(|&(id, lifetime)| (lifetime.first, Reverse(program.variables[id].bytes_per_tile())));
+    born.sort_by_key(|&(id, lifetime)| {
+        (lifetime.first, Reverse(program.variables[id].bytes_per_tile()))
+    });
     // By address.
     let mut live: Vec<Block> = Vec::new();
     let (mut deaths, mut largest) = (BinaryHeap::<Reverse<(usize, usize)>>::new(), 0);
@@ -101,12 +103,16 @@ fn place_temporaries(
             }
             deaths.pop();
         }
-        let ends_here = |input: &VariableId| lifetimes[input.0].is_some_and(|life| life.last == lifetime.first);
-        let reused = program.overwritable(&program.steps[lifetime.first].action).into_iter().find(ends_here);
+        let ends_here =
+            |input: &VariableId| lifetimes[input.0].is_some_and(|life| life.last == lifetime.first);
+        let reused =
+            program.overwritable(&program.steps[lifetime.first].action).into_iter().find(ends_here);
         let variable = &program.variables[id];
         let (tiles, bytes) = (variable.layout.tile_range(), variable.bytes_per_tile());
         let address = match reused {
-            Some(input) => live.remove(position(&live, program[input].address, input.0)).addresses.start,
+            Some(input) => {
+                live.remove(position(&live, program[input].address, input.0)).addresses.start
+            }
             None => {
                 let (skipped, nearby) = live.split_at(live.len().saturating_sub(reach));
                 let above_skipped =
@@ -128,7 +134,9 @@ fn place_temporaries(
 /// The lowest address from `from` on with `bytes` free on `tiles`. `live` is in order of address.
 fn lowest_gap(live: &[Block], tiles: &Range<usize>, bytes: usize, from: usize) -> usize {
     let mut address = aligned(bytes, from);
-    for other in live.iter().filter(|other| other.tiles.start < tiles.end && tiles.start < other.tiles.end) {
+    for other in
+        live.iter().filter(|other| other.tiles.start < tiles.end && tiles.start < other.tiles.end)
+    {
         if other.addresses.start >= address.saturating_add(bytes) {
             break;
         }

@@ -63,7 +63,8 @@ impl Emitter<'_> {
             }
             Kernel::Reduce(op, axes) => self.reduce(*op, axes, &inputs[0].value)?,
             Kernel::Window(_, window) => {
-                let (split, order) = self.near(extents, Some(&inputs[0].value), window.sizes.iter().product());
+                let (split, order) =
+                    self.near(extents, Some(&inputs[0].value), window.sizes.iter().product());
                 self.emit(kernel, split, &order, inputs)?
             }
             Kernel::Iota => {
@@ -188,9 +189,11 @@ impl Emitter<'_> {
             best.split.first_tile = self.hosts.choose_tiles(best.split.tiles());
         }
         // A split that leaves an operand where the op before put it saves that operand's exchange.
-        for (position, input) in inputs.iter().enumerate().filter(|(_, input)| input.fill.is_none()) {
+        for (position, input) in inputs.iter().enumerate().filter(|(_, input)| input.fill.is_none())
+        {
             if let Storage::Tiles(Held { variable, view }) = &input.value.storage
-                && let Some(layout) = self.program[*variable].in_place_as(&view.copy_out(), &view.shape())
+                && let Some(layout) =
+                    self.program[*variable].in_place_as(&view.copy_out(), &view.shape())
                 && let Some(staying) = self.planner.staying(problem, position, &layout)?
                 && staying.score < best.score
             {
@@ -238,7 +241,8 @@ impl Emitter<'_> {
                 }
             });
         }
-        let is_fused = matches!(kernel, Kernel::Map(_)) && self.fuse(&split, &variables, &mut deliveries);
+        let is_fused =
+            matches!(kernel, Kernel::Map(_)) && self.fuse(&split, &variables, &mut deliveries);
         self.exchange(deliveries);
 
         let shape = split.output_shape(&output);

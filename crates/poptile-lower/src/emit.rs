@@ -188,7 +188,12 @@ impl<'a> Emitter<'a> {
 
     /// An even split of `extents` that is cut where `source` is, so that few tiles talk to each other,
     /// and the order of that source's axes. `work` is as for [`Planner::spread`].
-    pub fn near(&self, extents: &[usize], source: Option<&Value>, work: usize) -> (Split, Vec<usize>) {
+    pub fn near(
+        &self,
+        extents: &[usize],
+        source: Option<&Value>,
+        work: usize,
+    ) -> (Split, Vec<usize>) {
         let order = source.map_or_else(|| (0..extents.len()).collect(), |x| self.memory_order(x));
         let pieces = source.and_then(|source| self.pieces(source)).unwrap_or_default();
         (self.planner.spread_like(extents, &pieces, order.clone(), work), order)
@@ -197,8 +202,12 @@ impl<'a> Emitter<'a> {
     /// About how many blocks of its variable each axis of `value` runs through, if it has one.
     pub fn pieces(&self, value: &Value) -> Option<Vec<usize>> {
         let Storage::Tiles(Held { variable, view }) = &value.storage else { return None };
-        let met = |factor: &Factor| self.program[*variable].pieces(factor.stride.unsigned_abs(), factor.size);
-        Some((0..value.ty.rank()).map(|axis| view.factors(axis).iter().map(met).product()).collect())
+        let met = |factor: &Factor| {
+            self.program[*variable].pieces(factor.stride.unsigned_abs(), factor.size)
+        };
+        Some(
+            (0..value.ty.rank()).map(|axis| view.factors(axis).iter().map(met).product()).collect(),
+        )
     }
 
     /// The axes of `value` as they lie in memory, outermost first. Keeping that order makes an

@@ -24,14 +24,18 @@ impl Emitter<'_> {
         };
         let stages = 1 + steps.iter().rev().take_while(|step| step.action.is_fused()).count();
         let tiles = |split: &Split| (split.first_tile, split.tiles());
-        if tiles(&last.split) != tiles(split) || !inputs.contains(&last.output) || stages == MAX_STAGES {
+        if tiles(&last.split) != tiles(split)
+            || !inputs.contains(&last.output)
+            || stages == MAX_STAGES
+        {
             return false;
         }
         if deliveries.is_empty() {
             return true;
         }
         let first = steps.len() - stages;
-        let has_exchange = matches!(steps[..first].last(), Some(Step { action: Action::Exchange(_), .. }));
+        let has_exchange =
+            matches!(steps[..first].last(), Some(Step { action: Action::Exchange(_), .. }));
         let start = first - usize::from(has_exchange);
         let written: Vec<_> = steps[start..].iter().flat_map(|step| step.action.writes()).collect();
         if deliveries.iter().flat_map(|d| &d.transfers).any(|t| written.contains(&t.from)) {

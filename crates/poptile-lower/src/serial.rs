@@ -37,7 +37,8 @@ impl Emitter<'_> {
         for &axis in axes {
             ways.extend(self.slice_size(problem, &signature, axis)?.map(|way| (way, axis)));
         }
-        let Some(((_, size), axis)) = ways.into_iter().min_by_key(|&((cycles, _), _)| cycles) else {
+        let Some(((_, size), axis)) = ways.into_iter().min_by_key(|&((cycles, _), _)| cycles)
+        else {
             return Ok(None);
         };
         let (total, own_axis) = (extents[axis], |operand| own_axis(operand, axis));
@@ -46,7 +47,8 @@ impl Emitter<'_> {
         for range in (0..total).step_by(size).map(|at| Range::dense(at, size.min(total - at))) {
             let mut sliced = Vec::new();
             for (Input { value, pads, fill }, operand) in inputs.iter().zip(&signature.inputs) {
-                let cut = own_axis(operand).map(|axis| ViewOp::Slice(along(&value.ty.shape, axis, range)));
+                let cut = own_axis(operand)
+                    .map(|axis| ViewOp::Slice(along(&value.ty.shape, axis, range)));
                 let slice = self.viewed(value, cut.as_slice())?;
                 sliced.push(Input { value: self.settled(slice)?, pads: pads.clone(), fill: *fill });
             }

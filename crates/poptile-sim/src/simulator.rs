@@ -107,7 +107,9 @@ fn prepare(program: &Program, at: usize, lifetimes: &[Option<Lifetime>], pitch: 
         }
         Action::Compute(compute) if compute.is_fused => Prepared::Fused,
         Action::Compute(_) => Prepared::Compute(chain(program, at, lifetimes)),
-        Action::Take(_) | Action::Put(_) | Action::Check { .. } | Action::Call { .. } => Prepared::Nothing,
+        Action::Take(_) | Action::Put(_) | Action::Check { .. } | Action::Call { .. } => {
+            Prepared::Nothing
+        }
         Action::Repeat { .. } | Action::If { .. } | Action::Else | Action::End => Prepared::Nothing,
     }
 }

@@ -196,7 +196,8 @@ impl Vertices {
                 }
             } else if let Some(spare) = &input.spare {
                 // SAFETY: only this thread acts as this tile.
-                inbox[spare.clone()].copy_from_slice(unsafe { memory.block(own, &input.addresses) });
+                inbox[spare.clone()]
+                    .copy_from_slice(unsafe { memory.block(own, &input.addresses) });
             }
         }
         if tile + 1 < tiles.end {

@@ -44,7 +44,8 @@ impl Executable {
         let (program, profile) = stages.tiles.as_ref().expect("the last stage has been made");
         let simulator = tracing::debug_span!("pass", name = "resolve")
             .in_scope(|| Simulator::new(program.clone(), &options.monitor))?;
-        let report = Report::new(program, profile, stages.fit.clone(), model.load_time + start.elapsed());
+        let report =
+            Report::new(program, profile, stages.fit.clone(), model.load_time + start.elapsed());
         tracing::info!(
             target: "ir",
             "compiled {} steps for {} in {:.3} s: {} cycles, {} bytes on the fullest tile",

@@ -51,7 +51,9 @@ pub struct SlicedChain {
 impl fmt::Display for Fit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "memory proportion {}", self.memory_proportion)?;
-        for (count, what) in [(self.sliced.len(), "chains in slices"), (self.recomputed_ops, "ops recomputed")] {
+        for (count, what) in
+            [(self.sliced.len(), "chains in slices"), (self.recomputed_ops, "ops recomputed")]
+        {
             if count > 0 {
                 write!(f, ", {what}: {count}")?;
             }
@@ -79,7 +81,10 @@ impl Plan {
 
     /// Among plans that fit the fastest is best, and among the others the smallest.
     fn rating(&self) -> (usize, u64) {
-        (if self.fits() { 0 } else { self.profile.memory.max_tile_bytes }, self.profile.cycles.total)
+        (
+            if self.fits() { 0 } else { self.profile.memory.max_tile_bytes },
+            self.profile.cycles.total,
+        )
     }
 }
 
@@ -93,14 +98,18 @@ impl Fitter<'_> {
     /// best that a search finds.
     pub fn plan(&self) -> Result<Plan> {
         let proportion = self.options.memory_proportion.unwrap_or(PROPORTIONS[0]);
-        ensure!((0.0..=1.0).contains(&proportion), "the memory proportion {proportion} is not from 0 to 1");
+        ensure!(
+            (0.0..=1.0).contains(&proportion),
+            "the memory proportion {proportion} is not from 0 to 1"
+        );
         let first = self.lower(self.arrange(self.options.memory_proportion, None)?, proportion)?;
         if first.fits() || self.is_fixed() { Ok(first) } else { self.search(first) }
     }
 
     /// Why `plan` does not fit, and what would, as far as the graph tells.
     pub fn refuse(&self, mut plan: Plan) -> Result<OutOfMemory> {
-        let mut why = poptile_lower::overflow(&plan.program).ok_or_else(|| Error::internal("it fits"))?;
+        let mut why =
+            poptile_lower::overflow(&plan.program).ok_or_else(|| Error::internal("it fits"))?;
         if self.is_fixed() {
             plan = self.search(plan)?;
             if plan.fits() {
@@ -113,7 +122,9 @@ impl Fitter<'_> {
         let fixed = resident.into_iter().max().unwrap_or(0) + memory.overhead_tile_bytes;
         let share = memory.available_tile_bytes.saturating_sub(fixed) as f64
             / memory.max_tile_bytes.saturating_sub(fixed).max(1) as f64;
-        why.remedies.extend(arrange::largest_batch(&plan.arranged.graph, share * USABLE).map(Remedy::Batch));
+        why.remedies.extend(
+            arrange::largest_batch(&plan.arranged.graph, share * USABLE).map(Remedy::Batch),
+        );
         // More chips do not help where one value is too large for any.
         let is_held = |variable: &poptile_ipu::Variable| variable.ty.bytes() < self.chip_bytes();
         if plan.program.variables.iter().all(is_held) {
@@ -130,10 +141,12 @@ impl Fitter<'_> {
 
     fn search(&self, first: Plan) -> Result<Plan> {
         let weights = self.graph.inputs().iter().filter(|input| input.kind != InputKind::Data);
-        let weights = weights.fold(0, |sum, input| self.graph.ty(input.value).bytes().saturating_add(sum));
+        let weights =
+            weights.fold(0, |sum, input| self.graph.ty(input.value).bytes().saturating_add(sum));
         let Some(room) = self.chip_bytes().checked_sub(weights) else { return Ok(first) };
         let (first_cycles, mut best) = (first.profile.cycles.total, first);
-        let segments = if arrange::has_backward_pass(self.graph) { &SEGMENTS[..] } else { &SEGMENTS[..1] };
+        let segments =
+            if arrange::has_backward_pass(self.graph) { &SEGMENTS[..] } else { &SEGMENTS[..1] };
         let last = (segments[segments.len() - 1], PROPORTIONS[PROPORTIONS.len() - 1]);
         'search: for &segments in segments {
             for proportion in PROPORTIONS {
@@ -177,15 +190,20 @@ impl Fitter<'_> {
     fn arrange(&self, proportion: Option<f64>, segments: Option<usize>) -> Result<Arranged> {
         // An op has an operand and a result, which share the proportion.
         let share = |proportion: f64| proportion.max(PROPORTIONS[PROPORTIONS.len() - 1]) / 2.0;
-        let largest_value = proportion.map_or(usize::MAX, |p| (self.chip_bytes() as f64 * share(p)) as usize);
+        let largest_value =
+            proportion.map_or(usize::MAX, |p| (self.chip_bytes() as f64 * share(p)) as usize);
         arrange::arrange(self.graph, Arrangement { largest_value, segments }, &self.options.monitor)
     }
 
     fn lower(&self, arranged: Arranged, proportion: f64) -> Result<Plan> {
         let graph = arrange::outline(&arranged.graph)?;
-        let lowering = poptile_lower::Options { memory_proportion: proportion, ..self.options.lowering.clone() };
+        let lowering = poptile_lower::Options {
+            memory_proportion: proportion,
+            ..self.options.lowering.clone()
+        };
         let program = poptile_lower::draft(&graph, &lowering, &self.options.monitor)?;
-        let profile = tracing::debug_span!("pass", name = "profile").in_scope(|| Profile::of(&program));
+        let profile =
+            tracing::debug_span!("pass", name = "profile").in_scope(|| Profile::of(&program));
         Ok(Plan { graph, program, profile, fit: None, arranged, proportion })
     }
 }

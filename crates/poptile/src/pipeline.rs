@@ -156,7 +156,9 @@ impl Stages {
             if wants(Stage::Tiles) {
                 let program = poptile_lower::finish(plan.program, &options.monitor)?;
                 stages.tiles = Some((Arc::new(program), plan.profile));
-                [Stage::Tiles, Stage::Profile].into_iter().for_each(|stage| stages.log(stage, options));
+                [Stage::Tiles, Stage::Profile]
+                    .into_iter()
+                    .for_each(|stage| stages.log(stage, options));
             }
         }
         Ok(stages)
@@ -194,7 +196,8 @@ fn fits_in_half(ir: &poptile_ir::Graph, options: &Options) -> Result<bool> {
     }
     let options = &options.clone().precision(DType::F16);
     let attempt = || {
-        let Specialized { graph, .. } = poptile_ir::specialize(ir, &options.purpose, &options.monitor)?;
+        let Specialized { graph, .. } =
+            poptile_ir::specialize(ir, &options.purpose, &options.monitor)?;
         Fitter { graph: &poptile_ir::optimize(&graph, &options.monitor)?.main, options }.plan()
     };
     match attempt() {

@@ -65,7 +65,12 @@ impl OpOverflows {
 }
 
 impl Report {
-    pub(crate) fn new(program: &Program, profile: &Profile, fit: Option<Fit>, compile_time: Duration) -> Report {
+    pub(crate) fn new(
+        program: &Program,
+        profile: &Profile,
+        fit: Option<Fit>,
+        compile_time: Duration,
+    ) -> Report {
         Report {
             target: program.target.name.clone(),
             ipus: 1,

@@ -81,7 +81,10 @@ fn main() -> Result<()> {
     match Task::parse() {
         Task::Calibrate { arguments } => {
             let example = ["run", "--release", "--package=poptile", "--example=calibrate", "--"];
-            run(Command::new(cargo()).args(example).args(arguments).current_dir(std::env::current_dir()?))
+            run(Command::new(cargo())
+                .args(example)
+                .args(arguments)
+                .current_dir(std::env::current_dir()?))
         }
         task => with_python(task, Python::set_up()?),
     }

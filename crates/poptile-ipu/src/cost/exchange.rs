@@ -45,7 +45,8 @@ impl Exchange {
             let (mut arriving, mut messages) = (0usize, 0);
             for transfers in transfers.chunk_by(|a, b| a.from == b.from) {
                 let from = &program[transfers[0].from];
-                let elements = transfers.iter().map(|t| t.mapping.elements()).fold(0, usize::saturating_add);
+                let elements =
+                    transfers.iter().map(|t| t.mapping.elements()).fold(0, usize::saturating_add);
                 // Slices of one variable are taken to be spread over its tiles as it is.
                 let times = transfers.len().min(elements.div_ceil(from.ty.elements()));
                 let bytes = from.share_of(elements).saturating_mul(times);
@@ -59,11 +60,15 @@ impl Exchange {
                 if !is_local {
                     let [outgoing, incoming] = movement.messages();
                     sent.add(from.layout.tile_range(), send(target, bytes, outgoing * times));
-                    (arriving, messages) = (arriving.saturating_add(elements), messages.max(incoming));
+                    (arriving, messages) =
+                        (arriving.saturating_add(elements), messages.max(incoming));
                 }
             }
             let is_shared = to.layout.is_shared_by(target.tiles_per_shared_bus);
-            received.add(to.layout.tile_range(), receive(target, to.share_of(arriving), messages, is_shared));
+            received.add(
+                to.layout.tile_range(),
+                receive(target, to.share_of(arriving), messages, is_shared),
+            );
         }
         let crossing = sent.peak().max(received.peak());
         let sync = if crossing > 0 { target.sync_cycles as u64 } else { 0 };

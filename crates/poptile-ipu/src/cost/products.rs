@@ -66,12 +66,16 @@ pub(super) fn contraction(
     let loaded = channels.next_multiple_of(DATA_PATH / dtype.size());
     let together = (unit.inputs / loaded).clamp(1, widest);
     let depth = (channels.div_ceil(unit.inputs) * widest.div_ceil(together)) as f64;
-    let passes = |held: f64| groups * depth * taps / widest as f64 * (held / unit.outputs as f64).ceil();
+    let passes =
+        |held: f64| groups * depth * taps / widest as f64 * (held / unit.outputs as f64).ceil();
     let results = rows * groups * outputs as f64;
     // Halos lie between the lines of a field, so each line is a run of its own.
     let lines = rows / extents[4..].iter().copied().max().unwrap_or(1) as f64;
     let (matrix, runs) = if taps > 1.0 {
-        (passes(outputs as f64) * unit.pass(target, dtype, rows, lines), lines * groups * outputs as f64)
+        (
+            passes(outputs as f64) * unit.pass(target, dtype, rows, lines),
+            lines * groups * outputs as f64,
+        )
     } else {
         // Without a window, the unit can hold either operand.
         let holding = |held, streamed| passes(held) * unit.pass(target, dtype, streamed, 1.0);

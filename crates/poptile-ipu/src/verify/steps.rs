@@ -81,7 +81,8 @@ impl Checker<'_> {
             Action::Compute(compute) => {
                 self.compute(compute)?;
                 let tiles = |compute: &Compute| program[compute.output].layout.tile_range();
-                let follows = matches!(before, Some(Action::Compute(b)) if tiles(b) == tiles(compute));
+                let follows =
+                    matches!(before, Some(Action::Compute(b)) if tiles(b) == tiles(compute));
                 ensure!(follows || !compute.is_fused, "there are no vertices to fuse it into");
             }
             Action::Call { .. } => self.open.push(Bracket::Call),

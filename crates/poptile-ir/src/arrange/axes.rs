@@ -31,7 +31,13 @@ pub(super) struct Sliced {
 type Labels = Vec<Option<usize>>;
 
 /// The node in `count` slices, if the operand at `position` has this cut.
-pub(super) fn forward(graph: &Graph, node: &Node, position: usize, cut: Cut, count: usize) -> Option<Sliced> {
+pub(super) fn forward(
+    graph: &Graph,
+    node: &Node,
+    position: usize,
+    cut: Cut,
+    count: usize,
+) -> Option<Sliced> {
     if let Op::Core(CoreOp::View(ViewOp::Reshape(to))) = &node.op {
         let result = reshaped(&graph.ty(node.operands[0]).shape, cut, count, to)?;
         return Some(Sliced { operands: vec![Some(cut)], result: Part::Slice(result) });
@@ -63,11 +69,20 @@ pub(super) fn narrowed(op: &Op, axis: usize, shape: &[usize]) -> Op {
     op.into()
 }
 
-fn along(node: &Node, operands: &[Labels], result: &Labels, label: usize, run: usize) -> Option<Sliced> {
-    let cut = |labels: &Labels| Some(Cut { axis: labels.iter().position(|&l| l == Some(label))?, run });
+fn along(
+    node: &Node,
+    operands: &[Labels],
+    result: &Labels,
+    label: usize,
+    run: usize,
+) -> Option<Sliced> {
+    let cut =
+        |labels: &Labels| Some(Cut { axis: labels.iter().position(|&l| l == Some(label))?, run });
     let result = match (cut(result), &node.op) {
         (Some(cut), _) => Part::Slice(cut),
-        (None, Op::Core(CoreOp::Reduce { op, .. } | CoreOp::Scatter { op, .. })) => Part::Partial(*op),
+        (None, Op::Core(CoreOp::Reduce { op, .. } | CoreOp::Scatter { op, .. })) => {
+            Part::Partial(*op)
+        }
         (None, Op::Core(CoreOp::Dot)) => Part::Partial(ReduceOp::Sum),
         (None, _) => return None,
     };
@@ -78,7 +93,8 @@ fn along(node: &Node, operands: &[Labels], result: &Labels, label: usize, run: u
 fn reshaped(from: &[usize], cut: Cut, count: usize, to: &[usize]) -> Option<Cut> {
     let (stride, strides) = (row_major_strides(from)[cut.axis] * cut.run, row_major_strides(to));
     let holds = |&axis: &usize| {
-        stride.is_multiple_of(strides[axis]) && (strides[axis] * to[axis]).is_multiple_of(stride * count)
+        stride.is_multiple_of(strides[axis])
+            && (strides[axis] * to[axis]).is_multiple_of(stride * count)
     };
     (0..to.len()).find(holds).map(|axis| Cut { axis, run: stride / strides[axis] })
 }
@@ -109,22 +125,30 @@ fn labels(graph: &Graph, node: &Node) -> Option<(Vec<Labels>, Labels)> {
             (node.operands.iter().map(operand).collect(), all())
         }
         CoreOp::Reduce { axes, .. } => (vec![all()], where_true(&|axis| !axes.contains(&axis))),
-        CoreOp::Dot => (vec![named(&[0, 1, 3]), named(&[0, 3, 2]), Vec::new()][..node.operands.len()].to_vec(), all()),
+        CoreOp::Dot => (
+            vec![named(&[0, 1, 3]), named(&[0, 3, 2]), Vec::new()][..node.operands.len()].to_vec(),
+            all(),
+        ),
         CoreOp::Convolve { .. } => {
             let batch = where_true(&|axis| axis == 0);
             let operands = [batch.clone(), where_true(&|_| false), Vec::new()];
             (operands[..node.operands.len()].to_vec(), batch)
         }
         CoreOp::Lookup => (vec![vec![Some(0), None, Some(2)], named(&[0, 1])], all()),
-        CoreOp::Scatter { .. } => (vec![named(&[0, 1, 2]), named(&[0, 1])], where_true(&|axis| axis != 1)),
+        CoreOp::Scatter { .. } => {
+            (vec![named(&[0, 1, 2]), named(&[0, 1])], where_true(&|axis| axis != 1))
+        }
         CoreOp::View(ViewOp::Transpose(order)) => (vec![all()], named(order)),
         CoreOp::ReduceWindow { window, .. } => alike(&|axis| axis + window.rank() < result.len()),
-        CoreOp::Scan { axis, .. } | CoreOp::Sort { axis } | CoreOp::Concat { axis } => alike(&|other| other != *axis),
+        CoreOp::Scan { axis, .. } | CoreOp::Sort { axis } | CoreOp::Concat { axis } => {
+            alike(&|other| other != *axis)
+        }
         CoreOp::View(ViewOp::Reverse(axes)) => alike(&|axis| !axes.contains(&axis)),
         CoreOp::UpdateSlice { ranges } => alike(&|axis| ranges[axis].size == result[axis]),
-        CoreOp::View(ViewOp::Slice(_)) | CoreOp::Pad { .. } | CoreOp::Iota { .. } | CoreOp::Checkpoint => {
-            alike(&|axis| first[axis] == result[axis])
-        }
+        CoreOp::View(ViewOp::Slice(_))
+        | CoreOp::Pad { .. }
+        | CoreOp::Iota { .. }
+        | CoreOp::Checkpoint => alike(&|axis| first[axis] == result[axis]),
         CoreOp::View(ViewOp::Reshape(_)) => return None,
     })
 }

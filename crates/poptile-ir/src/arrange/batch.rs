@@ -15,12 +15,16 @@ pub fn largest_batch(graph: &Graph, share: f64) -> Option<usize> {
     }
     // For each value that grows with the batch, where it has that, if this is known.
     let mut growing: Vec<Option<Option<Cut>>> = vec![None; graph.value_count()];
-    for input in graph.data_inputs().filter(|input| graph.ty(input.value).shape.first() == Some(&batch)) {
+    for input in
+        graph.data_inputs().filter(|input| graph.ty(input.value).shape.first() == Some(&batch))
+    {
         growing[input.value.index()] = Some(Some(Cut { axis: 0, run: 1 }));
     }
     for node in graph.nodes() {
         let grown: Vec<_> = node.operands.iter().map(|value| growing[value.index()]).collect();
-        let follow = |(position, cut): (usize, &Option<Option<Cut>>)| forward(graph, node, position, (*cut)??, batch);
+        let follow = |(position, cut): (usize, &Option<Option<Cut>>)| {
+            forward(graph, node, position, (*cut)??, batch)
+        };
         let part = grown.iter().enumerate().find_map(follow).map(|sliced| sliced.result);
         for &result in node.results.iter().filter(|_| grown.iter().any(Option::is_some)) {
             growing[result.index()] = match part {

@@ -56,7 +56,8 @@ pub(super) fn peak(graph: &Graph, order: &[usize], bytes: &dyn Fn(ValueId) -> us
     let roots = Roots::new(graph);
     let nodes = || order.iter().map(|&at| &graph.nodes()[at]).filter(|node| !is_view(node));
     let mut is_needed = vec![false; graph.value_count()];
-    let mut first_need = |root: ValueId| match std::mem::replace(&mut is_needed[root.index()], true) {
+    let mut first_need = |root: ValueId| match std::mem::replace(&mut is_needed[root.index()], true)
+    {
         true => 0,
         false => bytes(root) as u128,
     };

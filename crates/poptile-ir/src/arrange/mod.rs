@@ -45,7 +45,9 @@ pub struct Arranged {
 /// Recomputes, slices and schedules, with the verifier after each.
 pub fn arrange(graph: &Graph, arrangement: Arrangement, monitor: &Monitor) -> Result<Arranged> {
     let (mut sliced, mut recomputed) = (Vec::new(), 0);
-    let graph = checked("recompute", || recompute::recompute(graph, arrangement.segments, &mut recomputed))?;
+    let graph = checked("recompute", || {
+        recompute::recompute(graph, arrangement.segments, &mut recomputed)
+    })?;
     let graph = checked("slice_chains", || {
         slices::slice_chains(graph, arrangement.largest_value, &mut sliced, monitor)
     })?;

@@ -40,8 +40,10 @@ fn repeated_layers(graph: &Graph) -> BTreeMap<usize, (Layer<'_>, String)> {
     let (mut found, mut namer) = (BTreeMap::new(), Namer::default());
     let mut open = Vec::from([Range { start: 0, end: graph.nodes().len() }]);
     for depth in 1.. {
-        let runs = std::mem::take(&mut open).into_iter().flat_map(|range| runs(graph, range, depth));
-        let layers: Vec<_> = runs.filter_map(|(scope, range)| Layer::new(graph, &uses, scope, range)).collect();
+        let runs =
+            std::mem::take(&mut open).into_iter().flat_map(|range| runs(graph, range, depth));
+        let layers: Vec<_> =
+            runs.filter_map(|(scope, range)| Layer::new(graph, &uses, scope, range)).collect();
         let forms: Vec<_> = layers.iter().map(|layer| layer.form(graph)).collect();
         let mut functions: HashMap<_, (usize, Option<String>)> = HashMap::new();
         forms.iter().for_each(|form| functions.entry(form).or_default().0 += 1);
@@ -156,11 +158,13 @@ impl<'a> Layer<'a> {
         }
         for node in self.members.iter().map(|&at| &graph.nodes()[at]) {
             let operands: Vec<_> = node.operands.iter().map(|value| inner[value]).collect();
-            let results = region.add_node(node.op.clone(), &operands, Vec::new(), node.location.clone())?;
+            let results =
+                region.add_node(node.op.clone(), &operands, Vec::new(), node.location.clone())?;
             inner.insert(node.results[0], results[0]);
         }
         self.results.iter().for_each(|value| region.add_output(None, inner[value]));
-        let arguments: Vec<_> = self.arguments.iter().map(|&value| rewriter.get(value)).collect::<Result<_>>()?;
+        let arguments: Vec<_> =
+            self.arguments.iter().map(|&value| rewriter.get(value)).collect::<Result<_>>()?;
         let (op, location) = (Op::Call { function }, Location::new(self.scope, ""));
         let results = rewriter.new.add_node(op, &arguments, vec![region], location)?.to_vec();
         rewriter.replace(&self.results, &results)

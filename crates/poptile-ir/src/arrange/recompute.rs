@@ -29,7 +29,11 @@ fn is_checkpoint(node: &Node) -> bool {
 }
 
 /// Adds the number of ops that run twice to `count`.
-pub(super) fn recompute(graph: &Graph, segments: Option<usize>, count: &mut usize) -> Result<Graph> {
+pub(super) fn recompute(
+    graph: &Graph,
+    segments: Option<usize>,
+    count: &mut usize,
+) -> Result<Graph> {
     let nodes = graph.nodes();
     let forward = &nodes[..nodes.iter().position(|node| node.location.is_gradient()).unwrap_or(0)];
     let roots = Roots::new(graph);
@@ -46,7 +50,9 @@ pub(super) fn recompute(graph: &Graph, segments: Option<usize>, count: &mut usiz
         let read = roots.read_by(node).into_iter().map(bytes).max().unwrap_or(0);
         is_dropped[node.results[0].index()] = bytes(node.results[0]) >= read / NEGLIGIBLE;
     }
-    for (at, node) in forward.iter().enumerate().filter(|(_, node)| is_checkpoint(node) || !is_view(node)) {
+    for (at, node) in
+        forward.iter().enumerate().filter(|(_, node)| is_checkpoint(node) || !is_view(node))
+    {
         for root in roots.read_by(node) {
             let crosses = graph.producer_index(root).map(segment) != Some(segment(at));
             is_dropped[root.index()] &= !crosses && !is_checkpoint(node);
@@ -60,9 +66,13 @@ pub(super) fn recompute(graph: &Graph, segments: Option<usize>, count: &mut usiz
     for (at, node) in nodes.iter().enumerate() {
         if at >= forward.len() {
             // Views that the backward pass takes are of the new values already.
-            let is_earlier = |value| graph.producer_index(value).is_some_and(|at| at < forward.len());
-            let at_hand = |value| !is_earlier(value) || !is_dropped(value) || again.contains(&value);
-            for earlier in ancestors(graph, &node.operands, at_hand).into_iter().map(|at| &nodes[at]) {
+            let is_earlier =
+                |value| graph.producer_index(value).is_some_and(|at| at < forward.len());
+            let at_hand =
+                |value| !is_earlier(value) || !is_dropped(value) || again.contains(&value);
+            for earlier in
+                ancestors(graph, &node.operands, at_hand).into_iter().map(|at| &nodes[at])
+            {
                 // From here on, the old value stands for its copy.
                 rewriter.copy(earlier, |region| Ok(region.clone()))?;
                 again.insert(earlier.results[0]);
@@ -80,7 +90,9 @@ fn even_starts(graph: &Graph, roots: &Roots, end: usize, segments: usize) -> Vec
     let (mut stashed, mut last_read) = (vec![0.0; end], HashMap::new());
     for (at, node) in graph.nodes().iter().enumerate().filter(|(_, node)| !is_view(node)) {
         for root in roots.read_by(node) {
-            let Some(producer) = graph.producer_index(root).filter(|&at| at < end) else { continue };
+            let Some(producer) = graph.producer_index(root).filter(|&at| at < end) else {
+                continue;
+            };
             if at < end {
                 last_read.insert(root, (producer, at));
             } else {

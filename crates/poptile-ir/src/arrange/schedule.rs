@@ -90,7 +90,8 @@ impl<'a> Scheduler<'a> {
             }
         }
         let outputs = self.graph.outputs().iter();
-        let producers: Vec<_> = outputs.filter_map(|o| self.graph.producer_index(o.value)).collect();
+        let producers: Vec<_> =
+            outputs.filter_map(|o| self.graph.producer_index(o.value)).collect();
         producers.into_iter().for_each(|at| self.emit(at));
         self.order
     }

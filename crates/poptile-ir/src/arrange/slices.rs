@@ -20,7 +20,9 @@ pub(super) fn slice_chains(
     let mut next = 0;
     loop {
         let (finder, end) = (Finder::new(&graph, largest), graph.nodes().len());
-        let Some((start, chain)) = (next..end).find_map(|at| Some((at, finder.best(at)?))) else { break };
+        let Some((start, chain)) = (next..end).find_map(|at| Some((at, finder.best(at)?))) else {
+            break;
+        };
         monitor.report("slice", start, end)?;
         sliced.push((graph.nodes()[start].origin(), chain.count));
         let looped = with_loop(&graph, &chain)?;
@@ -43,7 +45,8 @@ fn with_loop(graph: &Graph, chain: &Chain) -> Result<Graph> {
     let (nodes, mut rewriter) = (graph.nodes(), Rewriter::new(graph)?);
     let end = chain.replaced.last().map_or(0, |last| last + 1);
     let (mut delayed, mut has_delayed_effect) = (Vec::new(), false);
-    for (at, node) in nodes[..end].iter().enumerate().filter(|(at, _)| !chain.replaced.contains(at)) {
+    for (at, node) in nodes[..end].iter().enumerate().filter(|(at, _)| !chain.replaced.contains(at))
+    {
         if rewriter.operands(node).is_err() || (has_delayed_effect && node.has_effect()) {
             has_delayed_effect |= node.has_effect();
             delayed.push(at);
@@ -65,9 +68,11 @@ fn emit_loop(rewriter: &mut Rewriter<Op>, chain: &Chain) -> Result<()> {
     let (graph, count) = (rewriter.old, chain.count);
     let mut read = BTreeSet::new();
     for ((at, _), sliced) in &chain.body {
-        let operands = graph.nodes()[*at].operands.iter().copied().zip(sliced.operands.iter().copied());
+        let operands =
+            graph.nodes()[*at].operands.iter().copied().zip(sliced.operands.iter().copied());
         let is_inside = |&(value, cut): &(ValueId, Option<Cut>)| {
-            cut.is_some() && graph.producer_index(value).is_some_and(|at| chain.body.contains_key(&(at, cut)))
+            cut.is_some()
+                && graph.producer_index(value).is_some_and(|at| chain.body.contains_key(&(at, cut)))
         };
         read.extend(operands.filter(|operand| !is_inside(operand)));
     }
@@ -86,15 +91,22 @@ fn emit_loop(rewriter: &mut Rewriter<Op>, chain: &Chain) -> Result<()> {
         }
     }
 
-    let fixed: Vec<_> = read_whole.iter().map(|&value| rewriter.get(value)).collect::<Result<_>>()?;
-    let wholes: Vec<_> = read_sliced.iter().map(|&(value, _)| rewriter.get(value)).collect::<Result<_>>()?;
-    let first = chain.replaced.first().map_or_else(Location::default, |&at| graph.nodes()[at].origin());
+    let fixed: Vec<_> =
+        read_whole.iter().map(|&value| rewriter.get(value)).collect::<Result<_>>()?;
+    let wholes: Vec<_> =
+        read_sliced.iter().map(|&(value, _)| rewriter.get(value)).collect::<Result<_>>()?;
+    let first =
+        chain.replaced.first().map_or_else(Location::default, |&at| graph.nodes()[at].origin());
     let b = &mut Builder::new(&mut rewriter.new, first);
-    let carried = totals.iter().map(|&(value, op)| b.full(op.identity(graph.ty(value).dtype), graph.ty(value)));
+    let carried = totals
+        .iter()
+        .map(|&(value, op)| b.full(op.identity(graph.ty(value).dtype), graph.ty(value)));
     let carried: Vec<_> = carried.collect::<Result<_>>()?;
-    let scanned = wholes.iter().zip(&read_sliced).map(|(&value, &(_, cut))| deal(b, value, cut, count));
+    let scanned =
+        wholes.iter().zip(&read_sliced).map(|(&value, &(_, cut))| deal(b, value, cut, count));
     let mut scanned: Vec<_> = scanned.collect::<Result<_>>()?;
-    let counts = |&(at, _): &(usize, _)| matches!(graph.nodes()[at].op, Op::Core(CoreOp::Iota { .. }));
+    let counts =
+        |&(at, _): &(usize, _)| matches!(graph.nodes()[at].op, Op::Core(CoreOp::Iota { .. }));
     if chain.body.keys().any(counts) {
         scanned.push(b.iota(count)?);
     }
@@ -103,11 +115,13 @@ fn emit_loop(rewriter: &mut Rewriter<Op>, chain: &Chain) -> Result<()> {
     let results = b.repeat(count, false, operands, |b, inputs| {
         let keys = read_whole.iter().map(|&value| (value, None));
         let keys = keys.chain(read_sliced.iter().map(|&(value, cut)| (value, Some(cut))));
-        let mut values: HashMap<_, _> = keys.zip(inputs.fixed.iter().chain(inputs.scanned).copied()).collect();
+        let mut values: HashMap<_, _> =
+            keys.zip(inputs.fixed.iter().chain(inputs.scanned).copied()).collect();
         for (&(at, cut), sliced) in &chain.body {
             let node = &graph.nodes()[at];
             let b = &mut b.at(node.origin());
-            let operands = node.operands.iter().zip(&sliced.operands).map(|(&v, &cut)| values[&(v, cut)]);
+            let operands =
+                node.operands.iter().zip(&sliced.operands).map(|(&v, &cut)| values[&(v, cut)]);
             let operands: Vec<_> = operands.collect();
             let result = match (cut, &node.op) {
                 (Some(cut), Op::Core(CoreOp::Iota { size })) => {
@@ -121,7 +135,9 @@ fn emit_loop(rewriter: &mut Rewriter<Op>, chain: &Chain) -> Result<()> {
             };
             values.insert((node.results[0], cut), result);
         }
-        let add = |(&(value, op), &total): (&(_, ReduceOp), _)| b.binary(op.pairwise(), total, values[&(value, None)]);
+        let add = |(&(value, op), &total): (&(_, ReduceOp), _)| {
+            b.binary(op.pairwise(), total, values[&(value, None)])
+        };
         let carried = totals.iter().zip(inputs.carried).map(add).collect::<Result<_>>()?;
         let stacked = stacks.iter().map(|&(value, cut)| values[&(value, Some(cut))]).collect();
         Ok(LoopOutputs { carried, stacked })
@@ -135,7 +151,8 @@ fn emit_loop(rewriter: &mut Rewriter<Op>, chain: &Chain) -> Result<()> {
         let joined = b.swap_axes(stack, 0, 1)?;
         new.push(b.reshape(joined, shape)?);
     }
-    let old: Vec<_> = totals.iter().map(|total| total.0).chain(stacks.iter().map(|stack| stack.0)).collect();
+    let old: Vec<_> =
+        totals.iter().map(|total| total.0).chain(stacks.iter().map(|stack| stack.0)).collect();
     rewriter.replace(&old, &new)
 }
 
@@ -148,7 +165,13 @@ fn deal(b: &mut Builder, value: ValueId, cut: Cut, count: usize) -> Result<Value
 }
 
 /// The slice of `0..size` that `round` has.
-fn positions(b: &mut Builder, size: usize, run: usize, count: usize, round: ValueId) -> Result<ValueId> {
+fn positions(
+    b: &mut Builder,
+    size: usize,
+    run: usize,
+    count: usize,
+    round: ValueId,
+) -> Result<ValueId> {
     let (turns, within) = (b.iota(size / count / run)?, b.iota(run)?);
     let turns = b.with(BinaryOp::Mul, turns, count as i64)?;
     let runs = b.add(turns, round)?;

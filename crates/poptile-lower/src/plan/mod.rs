@@ -42,7 +42,8 @@ impl<'a> Planner<'a> {
     pub fn search(&mut self, problem: &Problem) -> Result<Choice> {
         if !self.searched.contains_key(problem) {
             let search = Search::new(self, problem)?;
-            let finest = || search.rate(self.finest(&problem.extents, problem.tile_order(3), None), None);
+            let finest =
+                || search.rate(self.finest(&problem.extents, problem.tile_order(3), None), None);
             let finest = self.finest.then(finest).filter(Choice::is_within_budget);
             let choice = finest.unwrap_or_else(|| search.cheapest());
             self.searched.insert(problem.clone(), choice);
@@ -51,7 +52,12 @@ impl<'a> Planner<'a> {
     }
 
     /// The split under which the input at `position` can stay in `layout`, if there is one.
-    pub fn staying(&self, problem: &Problem, position: usize, layout: &Layout) -> Result<Option<Choice>> {
+    pub fn staying(
+        &self,
+        problem: &Problem,
+        position: usize,
+        layout: &Layout,
+    ) -> Result<Option<Choice>> {
         let search = Search::new(self, problem)?;
         let split = search.following(position, layout).filter(|_| !self.finest);
         Ok(split.map(|split| search.rate(split, Some(position))))
@@ -64,18 +70,28 @@ impl<'a> Planner<'a> {
     }
 
     /// The same, starting from so many `pieces` of each axis unless those are too many.
-    pub fn spread_like(&self, extents: &[usize], pieces: &[usize], order: Vec<usize>, work: usize) -> Split {
+    pub fn spread_like(
+        &self,
+        extents: &[usize],
+        pieces: &[usize],
+        order: Vec<usize>,
+        work: usize,
+    ) -> Split {
         if self.finest {
             return self.finest(extents, order, None);
         }
         let tiles = self.tiles_for(extents.iter().product::<usize>().saturating_mul(work));
         let mut even = uncut(extents, order.clone());
         let mut like = even.clone();
-        like.block.iter_mut().zip(pieces).for_each(|(block, &count)| *block = block.div_ceil(count));
+        like.block
+            .iter_mut()
+            .zip(pieces)
+            .for_each(|(block, &count)| *block = block.div_ceil(count));
         refine(&mut even, &order, tiles);
         refine(&mut like, &order, tiles);
         let size = |split: &Split| split.block.iter().product::<usize>();
-        let suits = like.tiles() <= self.target.tiles.min(2 * tiles) && 2 * size(&like) <= 3 * size(&even);
+        let suits =
+            like.tiles() <= self.target.tiles.min(2 * tiles) && 2 * size(&like) <= 3 * size(&even);
         if suits { like } else { even }
     }
 
@@ -159,14 +175,16 @@ impl<'a> Planner<'a> {
     /// Where to keep a host tensor that is sent to `wanted`: in the same blocks, so that each is
     /// one broadcast, but with a single copy of each and cut further if it is large.
     pub fn storage(&self, ty: &TensorType, wanted: &Layout) -> Layout {
-        let (mut split, order) = (Split { first_tile: 0, ..split_of(&ty.shape, wanted) }, wanted.order.clone());
+        let (mut split, order) =
+            (Split { first_tile: 0, ..split_of(&ty.shape, wanted) }, wanted.order.clone());
         for ((block, cut), size) in split.block.iter_mut().zip(&wanted.cuts).zip(&ty.shape) {
             // The blocks that are wanted may have halos and padding.
             if cut.step != cut.extent || cut.parts * cut.step < *size || cut.step > *size {
                 *block = size.div_ceil(cut.parts);
             }
         }
-        let pieces = (split.block.iter().product::<usize>() * ty.dtype.size()).div_ceil(self.fair_share(ty));
+        let pieces =
+            (split.block.iter().product::<usize>() * ty.dtype.size()).div_ceil(self.fair_share(ty));
         let tiles = split.tiles().saturating_mul(2 * pieces - 1).min(self.target.tiles);
         if pieces > 1 {
             refine(&mut split, &order, tiles);

@@ -82,7 +82,8 @@ impl<'a> Search<'a> {
         let (mut unit, mut work) = (None, 0);
         if let Kernel::Contract(window, partials) = kernel {
             unit = MatrixUnit::of(planner.target, inputs[0].dtype, *partials);
-            let macs = extents.iter().chain(&window.sizes).fold(1, |n, &size| size.saturating_mul(n));
+            let macs =
+                extents.iter().chain(&window.sizes).fold(1, |n, &size| size.saturating_mul(n));
             work = unit.map_or(0, |unit| macs / (unit.inputs * unit.outputs) * unit.row_cycles);
         }
         let signature = kernel.signature(extents, &inputs.iter().collect::<Vec<_>>())?;
@@ -139,7 +140,13 @@ impl<'a> Search<'a> {
 
     /// Tries every way to cut the last axes, of which `choices` are left, after `tiles` pieces of the
     /// earlier ones.
-    fn visit(&self, choices: &[Vec<(usize, usize)>], grid: &mut Grid, tiles: usize, best: &mut Best) {
+    fn visit(
+        &self,
+        choices: &[Vec<(usize, usize)>],
+        grid: &mut Grid,
+        tiles: usize,
+        best: &mut Best,
+    ) {
         let Some((own, later)) = choices.split_first() else {
             if best.0.excess > 0 || self.work / (tiles as u64) < best.0.cycles {
                 let axes = [3, 1].into_iter().chain(4..grid.block.len());
@@ -169,7 +176,9 @@ impl<'a> Search<'a> {
     ) -> (Score, usize) {
         let (target, problem) = (self.planner.target, self.problem);
         let (mut received, mut sending, mut cycles, mut bytes) = ([(0, 0); 2], 0, 0u64, 0usize);
-        for (position, (operand, ty)) in self.signature.inputs.iter().zip(&problem.inputs).enumerate() {
+        for (position, (operand, ty)) in
+            self.signature.inputs.iter().zip(&problem.inputs).enumerate()
+        {
             let (elements, blocks) = share(grid, operand, &ty.shape);
             let block = elements.saturating_mul(ty.dtype.size());
             let is_placed = problem.are_new_weights[position]
@@ -183,7 +192,11 @@ impl<'a> Search<'a> {
                     None => [1, block.div_ceil(self.planner.fair_share(ty))],
                 };
                 received[position] = (block, incoming);
-                sending += cost::send(target, ty.bytes() / self.planner.tiles_for(ty.elements()), outgoing);
+                sending += cost::send(
+                    target,
+                    ty.bytes() / self.planner.tiles_for(ty.elements()),
+                    outgoing,
+                );
             }
             bytes = bytes.saturating_add(if is_placed { 0 } else { block });
         }
@@ -199,7 +212,12 @@ impl<'a> Search<'a> {
         let sync = target.sync_cycles as u64;
         cycles = cycles
             .saturating_add(if receiving > 0 { receiving.max(sending) + sync } else { 0 })
-            .saturating_add(cost::vertex(target, &problem.kernel, &grid.block, problem.inputs[0].dtype));
+            .saturating_add(cost::vertex(
+                target,
+                &problem.kernel,
+                &grid.block,
+                problem.inputs[0].dtype,
+            ));
 
         let dtype = self.signature.dtype;
         let results = grid.block[1..].iter().product::<usize>().saturating_mul(dtype.size());
@@ -211,7 +229,12 @@ impl<'a> Search<'a> {
             let arriving = joined.saturating_mul(dtype.size());
             cycles = cycles
                 .saturating_add(sync)
-                .saturating_add(cost::send(target, results, pieces).max(cost::receive(target, arriving, grid.parts[0], false)))
+                .saturating_add(cost::send(target, results, pieces).max(cost::receive(
+                    target,
+                    arriving,
+                    grid.parts[0],
+                    false,
+                )))
                 .saturating_add(cost::vertex(target, &self.join, &[joined], dtype));
             bytes = bytes.max(arriving);
         }
@@ -255,7 +278,9 @@ fn share(Grid { block, parts }: &Grid, operand: &Operand, shape: &[usize]) -> (u
             Index::Whole => (size, 1),
             Index::Axis(axis) => (block[axis], parts[axis]),
             Index::Part(axis) => (1, parts[axis]),
-            Index::Window { axis, stride, span } => ((block[axis] - 1) * stride + span, parts[axis]),
+            Index::Window { axis, stride, span } => {
+                ((block[axis] - 1) * stride + span, parts[axis])
+            }
         };
         (elements * extent, blocks * parts)
     })

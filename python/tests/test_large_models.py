@@ -1,0 +1,114 @@
+"""Cycles and memory of large models. They run if `POPTILE_ALL_MODELS` is set."""
+
+import copy
+import os
+
+import poptile
+import pretrained
+import pytest
+import torch
+import transformers
+from capturing import plain
+from test_pretrained import IMAGE, FineTuned, fitted, tokens
+from torch import nn
+
+pytestmark = pytest.mark.skipif(not os.environ.get("POPTILE_ALL_MODELS"), reason="they are slow")
+
+
+def on_mk2(model):
+    return poptile.inferenceModel(model.eval(), poptile.Options().target("mk2"))
+
+
+def summary(executor):
+    report = executor.report()
+    return f"{report['memory']['max_tile_bytes']} bytes, {report['cycles']['total']} cycles, {report['fit']}"
+
+
+def error(found, expected):
+    return ((found - expected).abs().max() / expected.abs().max()).item()
+
+
+# ByteMLPerf's IPU report has 7,062 and 13,542 images a second on one C600.
+@pytest.mark.parametrize(("batch", "on_hardware"), [(4, 212_000), (32, 111_000)])
+def test_resnet50_takes_about_the_cycles_of_the_hardware(batch, on_hardware):
+    options = poptile.Options().target("c600")
+    options.Precision.setPartialsType(torch.half)
+    executor = poptile.inferenceModel(pretrained.load("resnet50")[0].half(), options)
+    executor.compile(torch.zeros(batch, *IMAGE[1:]).half())
+    cycles = executor.report()["cycles"]
+    per_image = (cycles["total"] - cycles["host_io"]) / batch
+    print(f"batch {batch}: {per_image:.0f} cycles an image, {per_image / on_hardware:.2f}x")
+    assert 1 / 1.5 <= per_image / on_hardware <= 1.5
+
+
+@pytest.mark.parametrize("name", ["resnet50", "bert"])
+def test_tiles_are_evenly_full(name):
+    model, inputs = pretrained.load(name)
+    executor = on_mk2(model)
+    executor.compile(*inputs)
+    memory = executor.report()["memory"]
+    ratio = memory["max_tile_bytes"] / (memory["total_bytes"] / 1472)
+    print(f"{name}: the fullest tile holds {ratio:.2f}x the mean")
+    assert ratio <= 1.3
+
+
+class Logits(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.model = transformers.AutoModelForCausalLM.from_pretrained("openai-community/gpt2")
+
+    def forward(self, ids):
+        return self.model(ids).logits
+
+
+def gpt2():
+    model = Logits()
+    return model, (tokens(model.model, 128),)
+
+
+def vgg19():
+    return fitted("vgg19"), (torch.randn(IMAGE),)
+
+
+def resnext50():
+    return fitted("resnext50_32x4d"), (torch.randn(20, *IMAGE[1:]),)
+
+
+def attention():
+    return plain(nn.functional.scaled_dot_product_attention), torch.randn(3, 1, 12, 8192, 64)
+
+
+@pytest.mark.parametrize("case", [gpt2, vgg19, resnext50, attention])
+def test_inference_fits_one_chip_with_no_options(case):
+    model, inputs = case()
+    executor = on_mk2(model)
+    with torch.no_grad():
+        found = error(executor(*inputs), model(*inputs))
+    print(f"{case.__name__}: within {found:.1e}, {summary(executor)}")
+    assert found <= 1e-4
+
+
+def test_training_resnet50_in_f16_fits_one_chip_with_no_options():
+    reference = FineTuned(pretrained.load("resnet50")[0]).train()
+    labels, images = torch.arange(4), torch.randn(4, *IMAGE[1:])
+    on_chip, on_cpu = copy.deepcopy(reference).half(), copy.deepcopy(reference).half()
+    start = {name: weight.detach().float() for name, weight in on_chip.named_parameters()}
+    reference.load_state_dict(on_chip.state_dict())
+
+    optimizer = poptile.optim.SGD(on_chip.parameters(), lr=0.1, momentum=0.9)
+    training = poptile.trainingModel(on_chip, poptile.Options().target("mk2"), optimizer)
+    losses = [training(labels, images.half())]
+    for model, dtype in [(on_cpu, torch.half), (reference, torch.float)]:
+        losses.append(model(labels, images.half().to(dtype)))
+        losses[-1].backward()
+        torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9).step()
+
+    def step(model):
+        moves = [weight.detach().float() - start[name] for name, weight in model.named_parameters()]
+        return torch.cat([move.flatten() for move in moves])
+
+    ours, theirs = ((step(m) - step(reference)).norm() / step(reference).norm() for m in (on_chip, on_cpu))
+    print(f"losses {[float(loss) for loss in losses]}; the step is {ours:.3f} from f32's, and PyTorch's in f16 {theirs:.3f}")
+    print(summary(training))
+    torch.testing.assert_close(losses[0].float(), losses[2], rtol=1e-2, atol=0)
+    assert ours <= 1.5 * theirs
