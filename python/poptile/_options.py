@@ -120,7 +120,9 @@ class Options(InertOptions):
         )
         return self._set(anchored_tensors={**self.anchored_tensors, short_name: anchor})
 
-    def setAvailableMemoryProportion(self, available_memory_proportion: Mapping[str, float]) -> Self:
+    def setAvailableMemoryProportion(
+        self, available_memory_proportion: Mapping[str, float]
+    ) -> Self:
         """The share of each tile for one op's temporary memory, by chip: `{"IPU0": 0.3}`.
 
         Without one, the compiler searches for a way to make the model fit.

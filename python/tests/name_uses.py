@@ -384,6 +384,18 @@ def checkpoint():
     matches_the_cpu(lambda x: poptile.recomputationCheckpoint(x + 1), X + 1)
 
 
+@uses("set_available_memory Options.setAvailableMemoryProportion")
+def memory_proportions():
+    def peak(options, forward):
+        model, x = poptile.inferenceModel(module_of(forward), options), torch.randn(512, 512)
+        assert_close(model(x), x @ x, rtol=1e-4, atol=1e-4)
+        return model.report()["memory"]["max_tile_bytes"]
+
+    roomy = peak(Options(), lambda x: x @ x)
+    assert peak(Options(), lambda x: poptile.set_available_memory(x @ x, 0.01)) < roomy
+    assert peak(Options().setAvailableMemoryProportion({"IPU0": 0.01}), lambda x: x @ x) < roomy
+
+
 @uses("MultiConv")
 def multi_conv():
     def forward(x):
@@ -416,5 +428,4 @@ USES["Options._Popart.set"] = lambda: Options()._Popart.set("autoRecomputation",
 USES["Options.Distributed.configureProcessId"] = lambda: Options().Distributed.configureProcessId(
     0, 2
 )
-USES["set_available_memory"] = lambda: on_device(lambda x: poptile.set_available_memory(x, 0.3))(X)
 USES["custom_op"] = lambda: on_device(lambda x: poptile.custom_op([x], "Op", "domain", 1, [x]))(X)

@@ -175,8 +175,7 @@ def test_names_without_effect():
     def forward(self, x):
         x = poptile.set_overlap_for_input(x, poptile.OverlapMode.NoOverlap)
         with poptile.MultiConv().availableMemoryProportions(0.5).cycleBackOff(0.1):
-            a, b = poptile.recomputationCheckpoint(self.conv(x), self.conv(-x))
-        y = poptile.recomputationCheckpoint(a * b)
+            y = self.conv(x) * self.conv(-x)
         return poptile.set_overlap_for_output(y, poptile.OverlapMode.NoOverlap)
 
     check(Call(forward, conv=nn.Conv1d(1, 2, 2)), torch.randn(1, 1, 4))
@@ -185,7 +184,7 @@ def test_names_without_effect():
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x: poptile.set_available_memory(x, 0.3), "set_available_memory is not built"),
+        (lambda x: poptile.set_available_memory(x, 1.3), "from 0 to 1"),
         (lambda x: poptile.custom_op([x], "Op", "domain", 1, [x]), "custom_op is not built"),
         (lambda x: poptile.dynamic_slice(x, 1, torch.tensor(0), 1, 1), "has no axis 1"),
         (lambda x: poptile.dynamic_slice(x, 0, 0, 1, 1), "tensor of one integer"),

@@ -107,8 +107,12 @@ def test_training_resnet50_in_f16_fits_one_chip_with_no_options():
         moves = [weight.detach().float() - start[name] for name, weight in model.named_parameters()]
         return torch.cat([move.flatten() for move in moves])
 
-    ours, theirs = ((step(m) - step(reference)).norm() / step(reference).norm() for m in (on_chip, on_cpu))
-    print(f"losses {[float(loss) for loss in losses]}; the step is {ours:.3f} from f32's, and PyTorch's in f16 {theirs:.3f}")
+    ours, theirs = (
+        (step(m) - step(reference)).norm() / step(reference).norm() for m in (on_chip, on_cpu)
+    )
+    print(
+        f"losses {[float(loss) for loss in losses]}; the step is {ours:.3f} from f32's, and PyTorch's in f16 {theirs:.3f}"
+    )
     print(summary(training))
     torch.testing.assert_close(losses[0].float(), losses[2], rtol=1e-2, atol=0)
     assert ours <= 1.5 * theirs

@@ -116,7 +116,11 @@ impl Emitter<'_> {
                     Storage::Tiles(held) => held.view.without_repeats().shape() == extents,
                     _ => false,
                 };
-                let (split, order) = self.near(extents, operands.iter().find(stored), 1);
+                let (mut split, order) = self.near(extents, operands.iter().find(stored), 1);
+                // Small weights would otherwise all lie on the first tiles.
+                if !extents.is_empty() && operands.iter().all(|value| self.is_new_weight(value)) {
+                    split.first_tile = self.hosts.choose_tiles(split.tiles());
+                }
                 (split, order, Vec::new())
             }
         };
@@ -156,22 +160,29 @@ impl Emitter<'_> {
             None => (axes.to_vec(), value.clone(), None, Vec::new()),
         };
         let order = self.memory_order(&input);
-        let split = self.planner.reduction(&input.ty.shape, &own_axes, &order, source.as_ref());
+        let mut split = self.planner.reduction(&input.ty.shape, &own_axes, &order, source.as_ref());
+        // Small results, with the code that uses them, would otherwise crowd the first tiles.
+        if source.is_some_and(|source| split.tiles() * 8 <= source.tiles) {
+            split.first_tile = self.hosts.choose_tiles(split.tiles());
+        }
         let parts =
             self.emit(&Kernel::Reduce(op, own_axes.clone()), split, &order, vec![input.into()])?;
         let result = self.reduce(op, &own_axes, &parts)?;
         self.viewed(&result, &back)
     }
 
+    /// Whether `value` is to stay on the tiles, and can still be given any layout.
+    fn is_new_weight(&self, value: &Value) -> bool {
+        self.hosts.unplaced(value).is_some_and(|unplaced| unplaced.is_resident)
+    }
+
     /// What the planner needs to know of a kernel, to search for its split.
     pub fn problem(&self, kernel: &Kernel, extents: &[usize], inputs: &[Input]) -> Problem {
-        let stays =
-            |input: &Input| self.hosts.unplaced(&input.value).is_some_and(|v| v.is_resident);
         Problem {
             kernel: kernel.clone(),
             extents: extents.to_vec(),
             inputs: inputs.iter().map(Input::padded_type).collect(),
-            are_new_weights: inputs.iter().map(stays).collect(),
+            are_new_weights: inputs.iter().map(|input| self.is_new_weight(&input.value)).collect(),
             sources: inputs.iter().map(|input| self.pieces(&input.value)).collect(),
             budget: self.planner.budget(&self.location),
         }

@@ -79,6 +79,16 @@ impl Plan {
         self.profile.memory.max_tile_bytes <= self.profile.memory.available_tile_bytes
     }
 
+    /// An estimate of the largest batch that would fit.
+    fn largest_batch(&self) -> Option<usize> {
+        let memory = self.profile.memory;
+        let resident = self.program.high_water(|variable| variable.is_resident());
+        let fixed = resident.into_iter().max().unwrap_or(0) + memory.overhead_tile_bytes;
+        let share = memory.available_tile_bytes.saturating_sub(fixed) as f64
+            / memory.max_tile_bytes.saturating_sub(fixed).max(1) as f64;
+        arrange::largest_batch(&self.arranged.graph, share * USABLE)
+    }
+
     /// Among plans that fit the fastest is best, and among the others the smallest.
     fn rating(&self) -> (usize, u64) {
         (
@@ -117,14 +127,10 @@ impl Fitter<'_> {
                 return Ok(why);
             }
         }
+        // The slices of a loop do not shrink with the batch, so a plan without them may promise more.
+        let unsliced = self.lower(self.arrange(None, Some(SEGMENTS[3]))?, PROPORTIONS[0])?;
+        why.remedies.extend(plan.largest_batch().max(unsliced.largest_batch()).map(Remedy::Batch));
         let memory = plan.profile.memory;
-        let resident = plan.program.high_water(|variable| variable.is_resident());
-        let fixed = resident.into_iter().max().unwrap_or(0) + memory.overhead_tile_bytes;
-        let share = memory.available_tile_bytes.saturating_sub(fixed) as f64
-            / memory.max_tile_bytes.saturating_sub(fixed).max(1) as f64;
-        why.remedies.extend(
-            arrange::largest_batch(&plan.arranged.graph, share * USABLE).map(Remedy::Batch),
-        );
         // More chips do not help where one value is too large for any.
         let is_held = |variable: &poptile_ipu::Variable| variable.ty.bytes() < self.chip_bytes();
         if plan.program.variables.iter().all(is_held) {
@@ -146,27 +152,15 @@ impl Fitter<'_> {
         let Some(room) = self.chip_bytes().checked_sub(weights) else { return Ok(first) };
         let (first_cycles, mut best) = (first.profile.cycles.total, first);
         let segments =
-            if arrange::has_backward_pass(self.graph) { &SEGMENTS[..] } else { &SEGMENTS[..1] };
-        let last = (segments[segments.len() - 1], PROPORTIONS[PROPORTIONS.len() - 1]);
-        'search: for &segments in segments {
-            for proportion in PROPORTIONS {
-                let arranged = self.arrange(Some(proportion), Some(segments))?;
-                // The last is lowered in any case, so that an error can show how near it comes.
-                if arrange::peak_bytes(&arranged.graph) > room && (segments, proportion) != last {
-                    continue;
-                }
-                let plan = self.lower(arranged, proportion)?;
-                let (fits, cycles) = (plan.fits(), plan.profile.cycles.total);
-                tracing::debug!(target: "ir", "{segments} segments at a proportion of {proportion}: {:?}, {cycles} cycles", plan.profile.memory);
-                // Cycles only grow as either knob is turned.
-                if best.fits() && cycles >= best.profile.cycles.total {
-                    break 'search;
-                }
-                best = std::cmp::min_by_key(best, plan, Plan::rating);
-                if fits {
-                    break;
-                }
-            }
+            if arrange::has_backward_pass(self.graph) { &SEGMENTS[1..] } else { &SEGMENTS[..0] };
+        // Each knob is turned alone, and then segments at the proportion that came nearest.
+        best = self.turn(best, room, &PROPORTIONS.map(|proportion| (proportion, SEGMENTS[0])))?;
+        let at =
+            |proportion: f64| Vec::from_iter(segments.iter().map(|&count| (proportion, count)));
+        let nearest = best.proportion;
+        best = self.turn(best, room, &at(PROPORTIONS[0]))?;
+        if !best.fits() && nearest != PROPORTIONS[0] {
+            best = self.turn(best, room, &at(nearest))?;
         }
         let chain = |(location, slices): &(Location, usize)| SlicedChain {
             op: location.op().unwrap_or_default().to_owned(),
@@ -179,6 +173,31 @@ impl Fitter<'_> {
             recomputed_ops: best.arranged.recomputed,
             extra_cycles: best.profile.cycles.total.wrapping_sub(first_cycles) as i64,
         });
+        Ok(best)
+    }
+
+    /// The better of `best` and the first plan that fits among `settings`, each of which has a
+    /// proportion and segments. Values may take `room` bytes.
+    fn turn(&self, mut best: Plan, room: usize, settings: &[(f64, usize)]) -> Result<Plan> {
+        for (position, &(proportion, segments)) in settings.iter().enumerate() {
+            let arranged = self.arrange(Some(proportion), Some(segments))?;
+            // The last is lowered in any case, so that an error can show how near it comes.
+            if arrange::peak_bytes(&arranged.graph) > room && position + 1 < settings.len() {
+                continue;
+            }
+            let plan = self.lower(arranged, proportion)?;
+            let (fits, cycles) = (plan.fits(), plan.profile.cycles.total);
+            tracing::debug!(
+                target: "ir",
+                "{segments} segments at a proportion of {proportion}: {:?}, {cycles} cycles",
+                plan.profile.memory
+            );
+            best = std::cmp::min_by_key(best, plan, Plan::rating);
+            // Cycles only grow as a knob is turned.
+            if fits || (best.fits() && cycles >= best.profile.cycles.total) {
+                break;
+            }
+        }
         Ok(best)
     }
 

@@ -121,6 +121,7 @@ fn with_python(task: Task, python: Python) -> Result<()> {
             package::build_in_place(&python, Profile::Release)?;
             let tests = [
                 "python/tests/test_pretrained.py",
+                "python/tests/test_large_models.py",
                 "python/tests/test_large_ops.py",
                 "python/tests/test_onnx_models.py",
             ];

@@ -71,7 +71,11 @@ fn groups(graph: &Graph) -> Vec<Vec<usize>> {
                 group.len() < MAX_OPS || (group.len() < MAX_OPS_OF_EXPANSION && is_part())
             };
             let last = match readers[node.results[0].index()] {
-                Readers::Group(last) if kind(last) == kind(index) && has_room(&groups[last]) => {
+                Readers::Group(last)
+                    if kind(last) == kind(index)
+                        && has_room(&groups[last])
+                        && !would_wait_wide(graph, node, &nodes[last]) =>
+                {
                     last
                 }
                 _ => index,
@@ -86,6 +90,13 @@ fn groups(graph: &Graph) -> Vec<Vec<usize>> {
         }
     }
     groups
+}
+
+/// Whether `node` narrows a value that `reader` needs only in a later pass of training.
+fn would_wait_wide(graph: &Graph, node: &Node, reader: &Node) -> bool {
+    matches!(scalar_op(node), Some(ScalarOp::Cast(_)))
+        && graph.ty(node.results[0]).bytes() < graph.ty(node.operands[0]).bytes()
+        && node.location.is_gradient() != reader.location.is_gradient()
 }
 
 /// The program for a group's nodes, and the values that it reads.

@@ -16,6 +16,9 @@ use self::search::Search;
 pub(crate) use self::search::{Choice, Problem};
 use crate::Options;
 
+/// The most tiles whose small pieces one round of a reduction joins.
+const FAN_IN: usize = 32;
+
 pub(crate) struct Planner<'a> {
     target: &'a Target,
     finest: bool,
@@ -146,10 +149,20 @@ impl<'a> Planner<'a> {
         if let Some(source) = source {
             // Reducing in place pays if it finishes the job, or shrinks what must then be sent.
             let in_place = split_of(shape, source);
-            if length(&in_place.block) >= length(shape).min(32)
+            if length(&in_place.block) >= length(shape).min(4)
                 && self.is_spread_enough(source, shape)
             {
                 return in_place;
+            }
+            // Many small pieces are joined in a tree, since each costs its receiver a message.
+            if length(&in_place.parts()) > FAN_IN && source.block_elements() <= self.grain {
+                let (mut tree, mut room) = (in_place, FAN_IN / 2);
+                for &axis in reduced.iter().rev() {
+                    let joined = tree.parts()[axis].min(room);
+                    tree.block[axis] = shape[axis].min(tree.block[axis] * joined);
+                    room /= joined;
+                }
+                return tree;
             }
             let mut seeded = split.clone();
             kept.iter().for_each(|&axis| seeded.block[axis] = in_place.block[axis]);

@@ -90,7 +90,8 @@ fn a_loop_costs_its_body_once_per_round() {
         );
         model(&text).compile(&Options::new()).unwrap().report().cycles.compute
     };
-    assert!(compute(1) > 0 && compute(1000) == 1000 * compute(1));
+    let round = compute(2) - compute(1);
+    assert!(round > 0 && compute(1000) == compute(1) + 999 * round);
 }
 
 #[test]

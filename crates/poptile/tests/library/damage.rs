@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use poptile::{Target, Tensor};
 use poptile_graph::{Monitor, Weights};
-use poptile_ipu::{Action, Contents, Delivery, Program, VariableId, verify};
+use poptile_ipu::{Action, Contents, Delivery, Program, Step, VariableId, verify};
 use poptile_sim::{Machine, Mode, Simulator};
 
 use crate::tensor;
@@ -103,6 +103,11 @@ fn overlapping_a_result_with_any_live_operand_is_refused() {
     for (inputs, output) in operands(&program()) {
         for input in inputs {
             let mut damaged = program();
+            // A map may overwrite the operand that it reads last.
+            let handed_on = |step: &Step| damaged.overwritten(&step.action);
+            if damaged.steps.iter().any(|step| handed_on(step) == Some([input, output])) {
+                continue;
+            }
             damaged[output].address = damaged[input].address;
             let message = refusal(damaged);
             assert!(

@@ -4,6 +4,7 @@ mod checking;
 mod compiling;
 mod damage;
 mod files;
+mod fitting;
 mod floats;
 mod gradients;
 mod host;

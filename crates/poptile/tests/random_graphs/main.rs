@@ -4,6 +4,7 @@
 //! be equal, not merely close. `PROPTEST_CASES` runs more graphs; `PROPTEST_RNG_SEED` runs others.
 
 mod generator;
+mod peaks;
 
 use std::sync::{Arc, LazyLock};
 

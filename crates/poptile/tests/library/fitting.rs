@@ -1,0 +1,217 @@
+//! Trading cycles for memory: slices, recomputation, outlining, and the advice when nothing fits.
+
+use std::fmt::Write;
+
+use poptile::{
+    DType, Error, Executable, Mode, Model, Options, Remedy, Sgd, Stage, Tensor, Training,
+};
+
+use crate::{assert_close, chip, tensor};
+
+fn noise(shape: &[usize], seed: usize) -> Tensor {
+    tensor(shape, |i| (((i + seed) * 7919 % 1009) as f32 - 504.0) / 2000.0)
+}
+
+/// The model of `text`, with noise for its weights.
+fn with_weights(text: &str) -> Model {
+    let mut model = crate::model(text);
+    let weights = model.weights().iter().enumerate();
+    let weights: Vec<_> =
+        weights.map(|(i, port)| (port.name.clone(), noise(&port.ty.shape, i))).collect();
+    model.set_weights(weights).unwrap();
+    model
+}
+
+/// The outputs of one call, and then the weights that it leaves.
+fn results(executable: &Executable) -> Vec<Tensor> {
+    let input = |port: &poptile::Port| match (port.ty.dtype, &port.ty.shape) {
+        (DType::I64, shape) => Tensor::new(shape, &Vec::from_iter(0..shape[0] as i64)).unwrap(),
+        (_, shape) => noise(shape, port.name.len()),
+    };
+    let inputs: Vec<_> = executable.inputs().iter().map(input).collect();
+    let mut session = executable.session_with(Mode::Strict).unwrap();
+    let mut all = session.run(&Vec::from_iter(inputs.iter().map(Tensor::view))).unwrap().to_vec();
+    let parameters = executable.weights().iter().filter(|port| port.ty.dtype == DType::F32);
+    all.extend(parameters.map(|port| session.weight(&port.name).unwrap()));
+    all
+}
+
+/// Compiles for 16 tiles of so many bytes, and holds the results to those of a roomy chip.
+fn squeezed(text: &str, bytes: usize, options: impl Fn(Options) -> Options) -> Executable {
+    let compile = |bytes| with_weights(text).compile(&options(tiles_of(bytes))).unwrap();
+    let (tight, roomy) = (compile(bytes), compile(1 << 26));
+    assert_eq!(roomy.report().fit, None);
+    results(&tight).iter().zip(results(&roomy)).for_each(|(a, b)| assert_close(a, &b));
+    tight
+}
+
+fn tiles_of(bytes: usize) -> Options {
+    chip(&format!("tiles = 16\nbytes_per_tile = {bytes}"))
+}
+
+fn trained(options: Options) -> Options {
+    options.training(Training::new(Sgd::new(0.5)))
+}
+
+fn remedies(text: &str, options: &Options) -> Vec<Remedy> {
+    match with_weights(text).compile(options) {
+        Err(Error::DoesNotFit(why)) => why.remedies,
+        other => panic!("{other:?}"),
+    }
+}
+
+/// Its scores take 4 MiB.
+const ATTENTION: &str = "ir {
+  input %q: f32[1024,8]
+  parameter %k: f32[8,1024]
+  parameter %v: f32[1024,8]
+  %scores = MatMul(%q, %k) @scores
+  %weights = Softmax(%scores, axis=1) @softmax
+  %mixed = MatMul(%weights, %v) @mix
+  %square = Mul(%mixed, %mixed)
+  %loss = ReduceSum(%square, axes=[0,1], keep=false)
+  Objective(%loss)
+  return %mixed
+}";
+
+#[test]
+fn attention_scores_larger_than_the_chip_never_exist_whole() {
+    for options in [std::convert::identity, trained] {
+        let executable = squeezed(ATTENTION, 128 << 10, options);
+        let fit = executable.report().fit.unwrap();
+        assert_eq!(fit.sliced[0].scope, "scores");
+        assert!(!executable.stage(Stage::Optimized).contains("[1024,1024]"));
+    }
+}
+
+#[test]
+fn logits_larger_than_the_chip_feed_their_loss_in_slices() {
+    let text = "ir {
+      input %h: f32[512,8]
+      input %labels: i64[512]
+      parameter %w: f32[2048,8]
+      %logits = Linear(%h, %w) @head
+      %loss = CrossEntropyLoss(%logits, %labels, ignore_index=3, smoothing=0.0, reduction=\"Mean\")
+      Objective(%loss)
+      return %loss
+    }";
+    let fit = squeezed(text, 128 << 10, trained).report().fit.unwrap();
+    assert!(fit.sliced.iter().all(|chain| chain.slices > 1) && !fit.sliced.is_empty(), "{fit}");
+}
+
+#[test]
+fn a_proportion_from_the_user_is_kept_and_the_search_is_offered() {
+    let fixed = |proportion| tiles_of(128 << 10).available_memory_proportion(proportion);
+    assert_eq!(with_weights(ATTENTION).compile(&fixed(0.3)).unwrap().report().fit, None);
+    let deep = tower(32, 256, None);
+    assert_eq!(remedies(&deep, &trained(fixed(0.6)))[0], Remedy::AutomaticFit);
+    let error = with_weights(ATTENTION).compile(&fixed(1.5)).unwrap_err();
+    assert_eq!(error.to_string(), "the memory proportion 1.5 is not from 0 to 1");
+}
+
+/// Layers that each keep `256 * batch` bytes for the backward pass, with a checkpoint after every so many.
+fn tower(depth: usize, batch: usize, checkpoints: Option<usize>) -> String {
+    let mut text = format!("ir {{ input %h0: f32[{batch},64] parameter %w: f32[64,64]\n");
+    for i in 1..=depth {
+        let last = if checkpoints.is_some_and(|every| i % every == 0) {
+            format!("%t{i} = Tanh(%l{i}) @layers.{i}\n%h{i} = RecomputationCheckpoint(%t{i})")
+        } else {
+            format!("%h{i} = Tanh(%l{i}) @layers.{i}")
+        };
+        writeln!(text, "%l{i} = Linear(%h{}, %w) @layers.{i}\n{last}", i - 1).unwrap();
+    }
+    format!(
+        "{text} %loss = ReduceMean(%h{depth}, axes=[0,1], keep=false) Objective(%loss) return %loss }}"
+    )
+}
+
+#[test]
+fn activations_that_do_not_fit_are_computed_again_at_a_reported_cost() {
+    let text = tower(32, 256, None);
+    let report = squeezed(&text, 128 << 10, trained).report();
+    let fit = report.fit.unwrap();
+    assert!(fit.recomputed_ops > 0 && fit.extra_cycles > 0, "{fit}");
+}
+
+#[test]
+fn checkpoints_save_memory_and_change_no_result() {
+    let [plain, marked] = [None, Some(4)].map(|checkpoints| {
+        with_weights(&tower(32, 256, checkpoints)).compile(&trained(tiles_of(1 << 20))).unwrap()
+    });
+    results(&plain).iter().zip(results(&marked)).for_each(|(a, b)| assert_close(a, &b));
+    let [plain, marked] = [plain.report(), marked.report()];
+    assert!(marked.memory.max_tile_bytes * 3 < plain.memory.max_tile_bytes * 2, "{marked}{plain}");
+    assert!(marked.cycles.compute > plain.cycles.compute);
+}
+
+#[test]
+fn the_batch_and_the_precision_that_a_refusal_advises_do_fit() {
+    let options = trained(tiles_of(128 << 10));
+    let advised = remedies(&tower(4, 8192, None), &options);
+    let [Remedy::Batch(batch), ..] = advised[..] else { panic!("{advised:?}") };
+    assert!(with_weights(&tower(4, batch, None)).compile(&options).is_ok(), "{batch}");
+    assert!(batch >= 8192 / 10, "{batch}");
+
+    let wide =
+        "ir { input %x: f32[1,512] parameter %w: f32[1280,512] %y = Linear(%x, %w) return %y }";
+    assert_eq!(remedies(wide, &tiles_of(128 << 10)), [Remedy::HalfPrecision]);
+    assert!(with_weights(wide).compile(&tiles_of(128 << 10).precision(DType::F16)).is_ok());
+}
+
+#[test]
+fn repeated_layers_share_their_code_unless_attributes_keep_them_apart() {
+    let compile = |attribute: &dyn Fn(usize) -> usize| {
+        let mut text = String::from("ir { input %h0: f32[64,64]\n");
+        (1..=8).for_each(|i| writeln!(text, "parameter %w{i}: f32[64,64]").unwrap());
+        for i in 1..=8 {
+            let place = format!("@layers.{i} with [\"__outline:layer\"=\"{}\"]", attribute(i));
+            writeln!(text, "%l{i} = Linear(%h{}, %w{i}) {place}", i - 1).unwrap();
+            writeln!(text, "%h{i} = Softmax(%l{i}, axis=1) {place}").unwrap();
+        }
+        with_weights(&(text + "return %h8 }")).compile(&tiles_of(1 << 20)).unwrap()
+    };
+    let (shared, apart) = (compile(&|_| 0), compile(&|layer| layer));
+    let calls =
+        |executable: &Executable| executable.stage(Stage::Optimized).matches("Call(").count();
+    assert_eq!([calls(&shared), calls(&apart)], [8, 0]);
+    let code = |executable: &Executable| executable.report().memory.overhead_tile_bytes;
+    assert!(code(&shared) < code(&apart));
+    results(&shared).iter().zip(results(&apart)).for_each(|(a, b)| assert_close(a, &b));
+}
+
+/// The bytes of variables on the one tile of a chip.
+fn data_bytes(text: &str) -> usize {
+    let memory = crate::model(text).compile(&chip("tiles = 1")).unwrap().report().memory;
+    memory.max_tile_bytes - memory.overhead_tile_bytes
+}
+
+#[test]
+fn a_map_overwrites_an_operand_that_it_reads_last() {
+    assert_eq!(data_bytes("ir { input %x: f32[4096] %y = Tanh(%x) return %y }"), 4 * 4096);
+    assert_eq!(data_bytes("ir { input %x: f32[4096] %y = Tanh(%x) return %y, %x }"), 8 * 4096);
+}
+
+#[test]
+fn each_large_value_is_used_up_before_the_next_is_made() {
+    let (mut text, all) = (String::from("ir { input %x: f32[128,4]\n"), 0..4);
+    all.clone().for_each(|i| writeln!(text, "parameter %w{i}: f32[128,4]").unwrap());
+    all.clone().for_each(|i| writeln!(text, "%l{i} = Linear(%x, %w{i})").unwrap());
+    all.for_each(|i| writeln!(text, "%r{i} = ReduceMax(%l{i}, axes=[1], keep=false)").unwrap());
+    assert!(data_bytes(&(text + "return %r0, %r1, %r2, %r3 }")) < 2 * 4 * 128 * 128);
+}
+
+#[test]
+fn a_bias_an_activation_and_a_residual_run_in_the_vertices_of_their_product() {
+    let text = "ir {
+      input %x: f32[256,256]
+      parameter %w: f32[256,256]
+      parameter %b: f32[256]
+      %l = Linear(%x, %w, %b)
+      %sum = Add(%l, %x)
+      %y = Relu(%sum)
+      return %y
+    }";
+    let tiles = crate::model(text).stage(Stage::Tiles, &Options::new()).unwrap();
+    let map = tiles.lines().find(|line| line.contains("Max(")).unwrap();
+    assert!(map.trim_start().starts_with("then "), "{tiles}");
+}
