@@ -21,7 +21,8 @@ def on_mk2(model):
 
 def summary(executor):
     report = executor.report()
-    return f"{report['memory']['max_tile_bytes']} bytes, {report['cycles']['total']} cycles, {report['fit']}"
+    fullest, cycles = report["memory"]["max_tile_bytes"], report["cycles"]["total"]
+    return f"{fullest} bytes, {cycles} cycles, {report['fit']}"
 
 
 def error(found, expected):
@@ -110,9 +111,8 @@ def test_training_resnet50_in_f16_fits_one_chip_with_no_options():
     ours, theirs = (
         (step(m) - step(reference)).norm() / step(reference).norm() for m in (on_chip, on_cpu)
     )
-    print(
-        f"losses {[float(loss) for loss in losses]}; the step is {ours:.3f} from f32's, and PyTorch's in f16 {theirs:.3f}"
-    )
+    print(f"losses {[loss.item() for loss in losses]}")
+    print(f"the step is {ours:.3f} from that of f32, and PyTorch's in f16 is {theirs:.3f}")
     print(summary(training))
     torch.testing.assert_close(losses[0].float(), losses[2], rtol=1e-2, atol=0)
     assert ours <= 1.5 * theirs
