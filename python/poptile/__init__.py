@@ -5,28 +5,18 @@ The names are PopTorch's, so `import poptile as poptorch` ports a program.
 
 from poptile import enums, optim, testing
 from poptile._arguments import ICustomArgParser, registerCustomArgParser
+from poptile._blocks import BeginBlock, Block, BlockFunction, removeBlocks
 from poptile._data_loader import DataLoader
 from poptile._errors import Error, RecoverableError, UnrecoverableError
 from poptile._executor import PoplarExecutor, inferenceModel, trainingModel
 from poptile._hooks import registerPostCompileHook, registerPreCompileHook
-from poptile._inert import (
-    BeginBlock,
-    Block,
-    BlockFunction,
-    ParallelPhasedExecution,
-    Phase,
-    PipelinedExecution,
-    SerialPhasedExecution,
-    ShardedExecution,
-    Stage,
-    TensorLocationSettings,
-    load,
-    removeBlocks,
-)
+from poptile._inert import ParallelPhasedExecution, Phase, SerialPhasedExecution, load
+from poptile._locations import TensorLocationSettings
 from poptile._logging import logger, setLogLevel, setPopartLogLevel
 from poptile._native import __version__
 from poptile._options import Options
 from poptile._prefetch import AsynchronousDataAccessor
+from poptile._strategies import PipelinedExecution, ShardedExecution, Stage
 from poptile._target import ipuHardwareIsAvailable, ipuHardwareVersion
 from poptile.enums import (
     AutoStage,

@@ -9,6 +9,7 @@ import torch.utils.data
 from torch.utils.data import Dataset, IterableDataset
 
 from poptile._batching import CombinedBatchSampler, batch_count, rebatched
+from poptile._distributed import ProcessSampler
 from poptile._errors import Error
 from poptile._logging import logger
 from poptile._option_group import checked_integer, checked_member
@@ -25,7 +26,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         batch_size: The samples of one run, or None if the dataset's items are whole calls.
         drop_last: Whether to leave out a last batch that is short.
         persistent_workers: By default, true if there are workers.
-        auto_distributed_partitioning: It has no effect in a single process.
+        auto_distributed_partitioning: Whether each of several processes gets its own equal share.
         mode: `Async` loads ahead. `AsyncRebatched` also joins the workers' batches, so that only
             the very last can be short.
         async_options: Arguments of `AsynchronousDataAccessor`.
@@ -57,11 +58,17 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         self._combined_batch_size: int | None = None
         self._rebatched_size: int | None = None
         self._epochs: weakref.WeakSet[Prefetcher] = weakref.WeakSet()
-        runs = (
-            options.device_iterations
-            * options.Training.gradient_accumulation
-            * options.replication_factor
-        )
+        runs = options._batches
+
+        if auto_distributed_partitioning and options.Distributed.num_processes > 1:
+            if isinstance(dataset, IterableDataset) or batch_sampler or kwargs.get("sampler"):
+                raise Error(
+                    "an iterable dataset, or one with a sampler, cannot be shared out among the "
+                    "processes. Do that yourself, and pass auto_distributed_partitioning=False"
+                )
+            seed = options.random_seed or 0
+            kwargs["sampler"] = ProcessSampler(dataset, options.Distributed, bool(shuffle), seed)
+            shuffle = None
 
         if batch_sampler is not None:
             if batch_size not in (1, None) or shuffle:

@@ -72,7 +72,7 @@ class Device:
             self._watch()
         session = program.executable.session(
             {name: to_native(value) for name, value in self._first_values(program).items()},
-            program.host_functions,
+            self._host_functions(program),
             strict=self._is_strict,
             progress=progress,
         )
@@ -179,6 +179,9 @@ class Device:
         if self._loaded is None:
             raise Error("a fault needs a model that is attached to a device")
         self._loaded[1].inject_fault(kind, step, tile)
+
+    def _host_functions(self, program: Program) -> "Mapping[str, _native._HostFunction]":
+        return program.host_functions
 
     def _value(self, program: Program, name: str) -> Tensor:
         if name in self._changed:

@@ -11,13 +11,12 @@ from typing import Any, NoReturn, Self, TypeVar
 
 from poptile._errors import Error, not_built
 from poptile._logging import log_no_effect
-from poptile._option_group import OptionGroup, checked_flag, checked_integer
+from poptile._option_group import OptionGroup
 from poptile.enums import MeanReductionStrategy, SyncPattern
 
 _Group = TypeVar("_Group", bound=OptionGroup)
 
 SIMULATED = "the chip is simulated"
-_ONE_CHIP = "a model runs on one chip"
 _NO_POPART = "Poptile does not use PopART"
 NO_CACHE = "executables are not cached, so each process compiles"
 
@@ -87,34 +86,10 @@ class RefusedClass:
         raise not_built(type(self).__name__)
 
 
-class TensorLocationSettings(OptionGroup):
-    """Where a kind of tensor lives. It matters only once given to `Options.TensorLocations`."""
-
-    on_chip = True
-    use_replicated_tensor_sharding = False
-
-    def useOnChipStorage(self, use: bool = True) -> Self:
-        """On the tiles, or in streaming memory."""
-        return self._set(on_chip=checked_flag("useOnChipStorage", use))
-
-    def useReplicatedTensorSharding(self, use: bool = True) -> Self:
-        """Whether each replica holds only a share."""
-        use = checked_flag("useReplicatedTensorSharding", use)
-        return self._set(use_replicated_tensor_sharding=use)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, TensorLocationSettings) and self.toDict() == other.toDict()
-
-
-_ON_CHIP = TensorLocationSettings()
-_ON_CHIP._freeze()
-
-
 class InertOptions(OptionGroup):
     """The part of `Options` that is not acted on."""
 
-    autoRoundNumIPUs = Ignored("auto_round_num_ipus", False, _ONE_CHIP)
-    broadcastBuffers = Ignored("broadcast_buffers", True, _ONE_CHIP)
+    autoRoundNumIPUs = Ignored("auto_round_num_ipus", False, "any number of chips will do")
     enableExecutableCaching = Ignored("cache_path", None, NO_CACHE)
     enableStableNorm = Ignored("enable_stable_norm", False, "norms always use the stable formula")
     relaxOptimizerAttributesChecks = Ignored(
@@ -124,12 +99,9 @@ class InertOptions(OptionGroup):
     useIpuId = Ignored("ipu_id", None, SIMULATED)
     useIpuModel = Ignored("use_model", False, SIMULATED)
 
-    replication_factor: int
-    replicationFactor = Refused("replication_factor", 1)
     enableSyntheticData = Refused("synthetic_data", False)
     enableProfiling = refused("enableProfiling")
     inputReplicaGrouping = refused("inputReplicaGrouping")
-    setExecutionStrategy = refused("setExecutionStrategy")
 
 
 class InertTrainingOptions(OptionGroup):
@@ -142,41 +114,10 @@ class InertTrainingOptions(OptionGroup):
     )
 
 
-class TensorLocationOptions(OptionGroup):
-    """`Options.TensorLocations`."""
+class InertTensorLocationOptions(OptionGroup):
+    """The part of `Options.TensorLocations` that is not acted on."""
 
-    setAccumulatorLocation = Refused("location_accumulator", _ON_CHIP)
-    setOptimizerLocation = Refused("location_optimizer", _ON_CHIP)
-    setActivationLocation = Refused("location_activation", _ON_CHIP)
-    setWeightLocation = Refused("location_weight", _ON_CHIP)
     numIOTiles = Refused("num_io_tiles", 0)
-
-
-class DistributedOptions(OptionGroup):
-    """`Options.Distributed`."""
-
-    process_id = 0
-    num_processes = 1
-
-    @property
-    def processId(self) -> int:
-        """This process's rank."""
-        return self.process_id
-
-    @property
-    def numProcesses(self) -> int:
-        """How many processes share the work."""
-        return self.num_processes
-
-    def configureProcessId(self, process_id: int, num_processes: int) -> Self:
-        """Takes one process alone."""
-        if checked_integer("num_processes", num_processes) > 1:
-            raise not_built(f"configureProcessId({process_id!r}, {num_processes!r})")
-        return self._set(process_id=checked_integer("process_id", process_id, 0, 0))
-
-    def disable(self) -> Self:
-        """Makes this the only process."""
-        return self.configureProcessId(0, 1)
 
 
 class PopartOptions(OptionGroup):
@@ -230,25 +171,9 @@ class InertExecutor:
 
 
 load = refused("load")
-BeginBlock = refused("BeginBlock")
-BlockFunction = refused("BlockFunction")
-removeBlocks = refused("removeBlocks")
-
-
-class Block(RefusedClass):
-    useAutoId = staticmethod(refused("Block.useAutoId"))
-
-
-class Stage(RefusedClass): ...
 
 
 class Phase(RefusedClass): ...
-
-
-class PipelinedExecution(RefusedClass): ...
-
-
-class ShardedExecution(RefusedClass): ...
 
 
 class SerialPhasedExecution(RefusedClass): ...

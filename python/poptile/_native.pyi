@@ -23,7 +23,6 @@ _Place: TypeAlias = tuple[str, str, Sequence[tuple[str, str]]]
 _Argument: TypeAlias = bool | int | float | str | DType | Value | Sequence[_Argument] | None
 # Called with a phase, the units done and the units in all, a few times a second during long work.
 _Progress: TypeAlias = Callable[[str, int, int], None]
-_OutputMode: TypeAlias = Literal["all", "final", "sum", "every"]
 _HostFunction: TypeAlias = Callable[[list[Array]], Sequence[_Data]]
 
 @final
@@ -54,30 +53,8 @@ class Region:
 class Graph:
     """The `aten` stage."""
 
-    def compile(
-        self,
-        target: str,
-        *,
-        iterations: int = 1,
-        output_mode: _OutputMode = "all",
-        period: int = 1,
-        finest_split: bool = False,
-        overflow: Literal["saturate", "nan", "ieee"] = "saturate",
-        traps: bool = False,
-        stochastic_rounding: bool = False,
-        partials: Literal["f32", "f16"] = "f32",
-        memory_proportion: float | None = None,
-        half: bool = False,
-        keep_f32: Sequence[str] = (),
-        training: str | None = None,
-        anchors: Sequence[tuple[str, _OutputMode | None, int]] = (),
-        progress: _Progress | None = None,
-    ) -> Executable:
-        """`target` is a chip in TOML. Inputs and outputs are joined on axis 0 over `iterations`.
-
-        `training` is the library's `Training` in JSON. `anchors` become the last outputs; each is a
-        name, a mode of its own and a period.
-        """
+    def compile(self, settings: str, progress: _Progress | None = None) -> Executable:
+        """`settings` is JSON with the keys of `settings.rs`. Anchors become the last outputs."""
 
 @final
 class Recorder:

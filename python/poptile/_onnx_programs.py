@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -89,7 +90,8 @@ class Programs:
     def _compile(self, inputs: Sequence[Array]) -> Program:
         graph, positions = self._model.specialize([_data(array) for array in inputs])
         # ONNX defines its floats by IEEE 754.
-        executable = graph.compile(self._chip, finest_split=self._is_finest, overflow="ieee")
+        settings = {"target": self._chip, "finest_split": self._is_finest, "overflow": "ieee"}
+        executable = graph.compile(json.dumps(settings))
         session = executable.session({}, {}, strict=self._strict)
         fixed = {position: inputs[position].tobytes() for position in positions}
         return Program(_types(inputs), fixed, executable, session)

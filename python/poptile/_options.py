@@ -1,5 +1,6 @@
 """The settings that Poptile acts on. The others are in `_inert`."""
 
+import copy
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -7,17 +8,14 @@ from typing import Self
 
 import torch
 
+from poptile._distributed import DistributedOptions
 from poptile._errors import Error
-from poptile._inert import (
-    DistributedOptions,
-    InertOptions,
-    InertTrainingOptions,
-    PopartOptions,
-    TensorLocationOptions,
-)
+from poptile._inert import InertOptions, InertTrainingOptions, PopartOptions
+from poptile._locations import TensorLocationOptions
 from poptile._option_group import checked_flag, checked_integer, checked_member, checked_proportion
 from poptile._options_file import apply_file
 from poptile._precision import PrecisionOptions
+from poptile._strategies import PipelinedExecution
 from poptile._target import CHIP_OF_VERSION, target_text
 from poptile.enums import ConnectionType, OutputMode, ReductionType
 
@@ -39,7 +37,7 @@ class TrainingOptions(InertTrainingOptions):
         return self._set(gradient_accumulation=count)
 
     def accumulationAndReplicationReductionType(self, reduction_type: ReductionType) -> Self:
-        """Whether the gradients of an update's batches are averaged or summed."""
+        """Whether the gradients of an update's batches and replicas are averaged or summed."""
         if reduction_type not in (ReductionType.Mean, ReductionType.Sum):
             raise Error(
                 "accumulationAndReplicationReductionType must be ReductionType.Mean or "
@@ -66,6 +64,10 @@ class Options(InertOptions):
     output_return_period = 1
     anchored_tensors: Mapping[str, tuple[str, OutputMode, int]] = {}
     available_memory_proportion: Mapping[int, float] = {}
+    execution_strategy: PipelinedExecution | None = None
+    ipu_count = 1
+    replication_factor = 1
+    broadcast_buffers = True
     connection_type = ConnectionType.Always
     ipu_version: int | None = None
     random_seed: int | None = None
@@ -87,6 +89,12 @@ class Options(InertOptions):
             Training=TrainingOptions(),
             _Popart=PopartOptions(),
         )
+
+    @property
+    def _batches(self) -> int:
+        """Those of one call."""
+        runs = self.device_iterations * self.Training.gradient_accumulation
+        return runs * self.replication_factor
 
     def deviceIterations(self, device_iterations: int) -> Self:
         """Runs the model this many times per call, on equal parts of axis 0 of each input."""
@@ -133,6 +141,28 @@ class Options(InertOptions):
                 raise Error(f'memory proportions must be like {{"IPU0": 0.3}}, but are {given!r}')
             proportions[int(key[3:])] = checked_proportion(f"the proportion of {key}", given[key])
         return self._set(available_memory_proportion=proportions)
+
+    def setExecutionStrategy(self, strategy: PipelinedExecution) -> Self:
+        """How blocks become stages, and whether those are pipelined or sharded."""
+        if not isinstance(strategy, PipelinedExecution):
+            raise Error(f"a strategy is a PipelinedExecution or ShardedExecution, not {strategy!r}")
+        return self._set(execution_strategy=strategy)
+
+    def ipus(self, count: int) -> Self:
+        """Cuts a model without blocks over this many chips. `report()["stages"]` has the cuts.
+
+        Without a strategy, they are pipelined if a call has enough batches for that.
+        """
+        return self._set(ipu_count=checked_integer("ipus", count))
+
+    def replicationFactor(self, replication_factor: int) -> Self:
+        """Runs this many copies of the model, each on its own part of axis 0 of each input."""
+        count = checked_integer("replicationFactor", replication_factor)
+        return self._set(replication_factor=count)
+
+    def broadcastBuffers(self, broadcast_buffers: bool = True) -> Self:
+        """Whether all replicas take the first one's buffers after each batch."""
+        return self._set(broadcast_buffers=checked_flag("broadcastBuffers", broadcast_buffers))
 
     def connectionType(self, connection_type: ConnectionType) -> Self:
         """When to attach to a chip. With `Never`, a model compiles but cannot run."""
@@ -201,5 +231,8 @@ def frozen(options: object) -> Options:
     """`options`, checked to be `Options` and frozen."""
     if not isinstance(options, Options):
         raise Error(f"options must be poptile.Options, but is a {type(options).__name__}")
+    if not options._is_frozen:
+        # Its stages could still be given other chips.
+        options._set(execution_strategy=copy.deepcopy(options.execution_strategy))
     options._freeze()
     return options

@@ -10,7 +10,7 @@ import torch
 
 from poptile import enums
 from poptile._errors import Error, error_context
-from poptile._inert import TensorLocationSettings
+from poptile._locations import TensorLocationSettings
 from poptile._option_group import OptionGroup
 
 _PACKAGES = ("poptorch", "poptile")

@@ -5,7 +5,7 @@ import json
 import logging
 import os
 from collections.abc import Sequence
-from typing import Literal, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -19,18 +19,12 @@ from poptile._logging import backend_logger, log_no_effect, logger
 from poptile._options import Options
 from poptile._progress import Progress
 from poptile._random_state import RANDOM_STATE
-from poptile._target import default_target_text
+from poptile._settings import settings_of
+from poptile._strategies import Placer
 from poptile._tensors import from_native, to_native, write
 from poptile._training_plan import TrainingPlan
-from poptile.enums import OutputMode
 
 _STAGES = ("aten", "functional", "ir", "optimized", "tiles", "profile")
-_OUTPUT_MODES: dict[OutputMode, Literal["all", "final", "sum", "every"]] = {
-    OutputMode.All: "all",
-    OutputMode.Final: "final",
-    OutputMode.Sum: "sum",
-    OutputMode.EveryN: "every",
-}
 
 
 class Results(NamedTuple):
@@ -53,12 +47,8 @@ class Program:
     ) -> None:
         if os.environ.get("POPTORCH_CACHE_DIR"):
             log_no_effect("POPTORCH_CACHE_DIR", NO_CACHE)
-        target = options._target_text
-        if target is None:
-            target = default_target_text(options.ipu_version)
-
         self.signature, self._autocast = arguments.signature, autocast.current()
-        batches = options.device_iterations * options.Training.gradient_accumulation
+        batches, placer = options._batches, Placer(options.execution_strategy)
         anchored = {name for name, _, _ in options.anchored_tensors.values()}
         self._inputs = [
             _input_spec(name, tensor, batches, f"Gradient___{name}" in anchored)
@@ -69,6 +59,7 @@ class Program:
             lambda tensors: arguments.call(module, tensors),
             self._inputs,
             training=plan is not None,
+            placer=placer,
         )
         self.is_in_training_mode = module.training
         self._plan, self._graph_weights = plan, frozenset(captured.weights)
@@ -79,26 +70,8 @@ class Program:
             _ensure_apart(module, plan)
             plan.warn_of_lacking(self._graph_weights)
             self.training = self._settings(plan)
-        self.executable = captured.graph.compile(
-            target,
-            iterations=options.device_iterations,
-            output_mode=_OUTPUT_MODES.get(options.output_mode, "all" if plan is None else "final"),
-            period=options.output_return_period,
-            finest_split=options.finest_split,
-            overflow=options.Precision.overflow,
-            traps=options.Precision.enable_floating_point_exceptions,
-            stochastic_rounding=options.Precision.enable_stochastic_rounding,
-            partials="f16" if options.Precision.partials_type == torch.float16 else "f32",
-            training=self.training,
-            memory_proportion=options.available_memory_proportion.get(0),
-            half=options.Precision.compute_type == torch.float16,
-            keep_f32=options.Precision.keep_float32,
-            anchors=[
-                (name, _OUTPUT_MODES.get(mode), period)
-                for name, mode, period in options.anchored_tensors.values()
-            ],
-            progress=progress,
-        )
+        settings = settings_of(options, self.training, placer.is_used)
+        self.executable = captured.graph.compile(settings, progress)
         names = (name for name in self.executable.weights if name in captured.weights)
         self.weights = {name: captured.weights[name] for name in names}
         self.draws = RANDOM_STATE in self.executable.weights
@@ -202,8 +175,8 @@ def _input_spec(name: str, tensor: Tensor, batches: int, requires_grad: bool) ->
         if not shape or shape[0] % batches:
             raise Error(
                 f"`{name}` has the shape {list(shape)}, but each input is split on axis 0 over "
-                f"the device iterations and the gradient accumulation, so that axis must be a "
-                f"multiple of {batches}. poptile.DataLoader makes such batches"
+                f"the device iterations, the gradient accumulation and the replicas, so that axis "
+                f"must be a multiple of {batches}. poptile.DataLoader makes such batches"
             )
         shape = (shape[0] // batches, *shape[1:])
     return InputSpec(name, tensor.dtype, shape, not tensor.is_contiguous(), requires_grad)

@@ -1,6 +1,6 @@
 """The chip of a training model, whose weights and optimizer state come back on their own."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 
 from torch import Tensor, jit, nn
@@ -9,9 +9,12 @@ from torch.optim import Optimizer
 from poptile import _native, _stale
 from poptile._arguments import Arguments
 from poptile._device import Device
+from poptile._distributed import Peers
 from poptile._optimizer_state import OptimizerState, hand_over
 from poptile._options import Options
 from poptile._program import Program, Results
+from poptile._progress import Progress
+from poptile._random_state import first_state
 from poptile._tensors import from_native
 from poptile._training_plan import TrainingPlan
 
@@ -34,6 +37,17 @@ class TrainingDevice(Device):
         self._trained: list[tuple[Tensor, Callable[[], Tensor]]] = []
         # TorchScript reads its weights without Python, so nothing would notice.
         self._is_scripted = any(isinstance(part, jit.ScriptModule) for part in module.modules())
+        self._peers = Peers(options.Distributed) if options.Distributed.num_processes > 1 else None
+        self._has_met_peers = False
+
+    def attach(self, program: Program, progress: Progress | None = None) -> None:
+        """Several processes all start from the first one's weights and seed."""
+        if self._peers is not None and not self._has_met_peers:
+            form = repr((program.executable.weight_types, self._options._batches))
+            seed = int(first_state(self._seed)[0])
+            self._seed = self._peers.agree(form, self._module, seed)
+            self._has_met_peers = True
+        super().attach(program, progress)
 
     def plan(self, is_first: bool = False) -> TrainingPlan:
         """The settings as of the first compile, `set_optimizer` or the optimizer's last load."""
@@ -100,6 +114,9 @@ class TrainingDevice(Device):
         self._state, self._sent_settings = OptimizerState(program, self._plan), None
         self._watched |= self._state.tensors()
         return super()._first_values(program) | self._state.first_values(self._plan.optimizer)
+
+    def _host_functions(self, program: Program) -> "Mapping[str, _native._HostFunction]":
+        return {**program.host_functions, **(self._peers.host_functions() if self._peers else {})}
 
     def _watch(self) -> None:
         super()._watch()

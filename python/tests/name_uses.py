@@ -14,6 +14,7 @@ import pytest
 import torch
 from poptile import Options
 from small_models import RunningTotal, module_of, on_device
+from spread_models import LanguageModel, assert_same_weights, batches, trained, trained_on_cpu
 from torch.testing import assert_close
 from trained_models import Regression, batch, step_on_cpu
 
@@ -199,18 +200,52 @@ def progress_bar(monkeypatch):
         assert bool(terminal.getvalue()) == show
 
 
-@uses("processId numProcesses disable", "Options.Distributed.")
-def one_process():
-    group = Options().Distributed.disable()
-    assert (group.processId, group.numProcesses) == (0, 1)
+@uses("processId numProcesses disable configureProcessId setTimeout", "Options.Distributed.")
+def processes():
+    group = Options().Distributed.configureProcessId(1, 3).setTimeout(5)
+    assert (group.processId, group.numProcesses, group.timeout_seconds) == (1, 3, 5)
+    assert (group.disable().processId, group.numProcesses) == (0, 1)
 
 
-@uses("TensorLocationSettings")
+@uses("TensorLocationSettings Options.replicationFactor Options.broadcastBuffers")
 @uses("useOnChipStorage useReplicatedTensorSharding", "TensorLocationSettings.")
+@uses("minElementsForOffChip minElementsForReplicatedTensorSharding", "TensorLocationSettings.")
+@uses("setWeightLocation setActivationLocation", "Options.TensorLocations.")
+@uses("setOptimizerLocation setAccumulatorLocation", "Options.TensorLocations.")
 def locations():
-    settings = poptile.TensorLocationSettings().useOnChipStorage(False)
-    settings.useReplicatedTensorSharding(True)
-    assert settings.toDict() == {"on_chip": False, "use_replicated_tensor_sharding": True}
+    options = Options().replicationFactor(2).broadcastBuffers(False)
+    settings = poptile.TensorLocationSettings().useOnChipStorage(False).minElementsForOffChip(1)
+    group = options.TensorLocations.setWeightLocation(settings).setActivationLocation(settings)
+    group.setAccumulatorLocation(settings).setOptimizerLocation(
+        settings.useReplicatedTensorSharding().minElementsForReplicatedTensorSharding(1)
+    )
+    module, data = LanguageModel(), batches(1, 2)
+    expected, _ = trained_on_cpu(module, data)
+    report = trained(module, options, data)[0].report()
+    assert_same_weights(module, expected)
+    assert report["replicas"] == 2 and report["chips"][0]["streaming_memory_bytes"] > 0
+
+
+@uses("BeginBlock Block Block.useAutoId BlockFunction removeBlocks Stage Options.ipus")
+@uses("Options.setExecutionStrategy PipelinedExecution ShardedExecution")
+def blocks():
+    def forward(x):
+        poptile.Block.useAutoId()
+        with poptile.Block():
+            x = x.sin()
+        return module.last(poptile.BlockFunction()(torch.cos)(x))
+
+    module = module_of(forward)
+    module.last = poptile.BeginBlock(torch.nn.Tanh())
+    for strategy in poptile.PipelinedExecution, poptile.ShardedExecution:
+        options = Options().setExecutionStrategy(strategy(poptile.Stage("0", "1"), "2"))
+        model = poptile.inferenceModel(module, options.deviceIterations(2))
+        assert_close(model(X), X.sin().cos().tanh())
+        assert [stage["last"] for stage in model.report()["stages"]] == ["Cos", "last"]
+    poptile.removeBlocks(module)
+    model = poptile.inferenceModel(torch.nn.Sequential(module.last, module.last), Options().ipus(2))
+    assert_close(model(X), X.tanh().tanh())
+    assert model.report()["ipus"] == 2
 
 
 @uses("DataLoader DataLoaderMode AsynchronousDataAccessor Options.Training.gradientAccumulation")
@@ -425,7 +460,4 @@ def cache(monkeypatch, tmp_path):
 
 
 USES["Options._Popart.set"] = lambda: Options()._Popart.set("autoRecomputation", 3)
-USES["Options.Distributed.configureProcessId"] = lambda: Options().Distributed.configureProcessId(
-    0, 2
-)
 USES["custom_op"] = lambda: on_device(lambda x: poptile.custom_op([x], "Op", "domain", 1, [x]))(X)

@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
-use poptile::{Mode, Overflow, Partials, Stage};
+use poptile::{Execution, Mode, Overflow, Partials, Stage, TensorKind};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -53,9 +53,25 @@ pub struct Common {
     #[arg(long, value_name = "mk1|mk2|bow|c600|FILE.toml", default_value = "mk2")]
     pub target: PathBuf,
 
-    /// The number of chips; only 1 is supported yet
+    /// Cut the model over this many chips
     #[arg(long, value_name = "N", default_value = "1")]
     pub ipus: NonZeroUsize,
+
+    /// How the chips take turns; pipelined if there are enough device iterations
+    #[arg(long, value_name = "pipelined|sharded")]
+    pub execution: Option<Execution>,
+
+    /// Run this many batches in each call. Input files hold them all, joined on axis 0
+    #[arg(long, value_name = "N", default_value = "1")]
+    pub device_iterations: NonZeroUsize,
+
+    /// Run this many copies of the chips, each on batches of its own
+    #[arg(long, value_name = "N", default_value = "1")]
+    pub replicas: NonZeroUsize,
+
+    /// Keep these in streaming memory, and load them for each op
+    #[arg(long, value_name = "weights|activations", value_delimiter = ',')]
+    pub off_chip: Vec<TensorKind>,
 
     /// Run an f32 model in f16, with f32 inputs and outputs
     #[arg(long, value_parser = ["f16"])]

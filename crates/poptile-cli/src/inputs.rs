@@ -13,7 +13,12 @@ enum Given<'a> {
     Shape(&'a str),
 }
 
-/// The type of each input, and their values if all are known.
+/// The batches of one call.
+pub fn batches(common: &Common) -> usize {
+    common.device_iterations.get().saturating_mul(common.replicas.get())
+}
+
+/// The type of each input in one batch, and their values in one call if all are known.
 pub fn resolve(
     model: &Model,
     common: &Common,
@@ -24,7 +29,9 @@ pub fn resolve(
     if slots.iter().all(Option::is_none)
         && let Some(samples) = model.sample_inputs()
     {
-        return Ok((samples.iter().map(|sample| sample.ty().clone()).collect(), Some(samples)));
+        let values = samples.iter().map(|sample| repeated(sample, batches(common)));
+        let values = values.collect::<poptile::Result<_>>()?;
+        return Ok((samples.iter().map(|sample| sample.ty().clone()).collect(), Some(values)));
     }
     let mut inputs = Vec::new();
     for (position, (name, slot)) in names.iter().zip(slots).enumerate() {
@@ -33,7 +40,7 @@ pub fn resolve(
         inputs.push(match (slot, recorded) {
             (Some(Given::File(path)), _) => {
                 let tensor = narrowed(poptile::npy::read(path)?, dtype)?;
-                (tensor.ty().clone(), Some(tensor))
+                (one_batch(name, tensor.ty(), batches(common))?, Some(tensor))
             }
             (Some(Given::Shape(text)), _) => (parse_type(text, dtype)?, None),
             (None, Some(ty)) => (ty.clone(), None),
@@ -46,6 +53,39 @@ pub fn resolve(
     }
     let (types, values): (Vec<_>, Vec<_>) = inputs.into_iter().unzip();
     Ok((types, values.into_iter().collect()))
+}
+
+/// A sample, once for each batch.
+fn repeated(sample: &Tensor, batches: usize) -> poptile::Result<Tensor> {
+    if batches == 1 {
+        return Ok(sample.clone());
+    }
+    let mut shape = sample.shape().to_vec();
+    match shape.first_mut() {
+        Some(first) => *first = first.saturating_mul(batches),
+        None => shape.push(batches),
+    }
+    let (mut bytes, length) = (Vec::new(), sample.as_bytes().len().saturating_mul(batches));
+    bytes
+        .try_reserve_exact(length)
+        .map_err(|_| poptile::Error::limit("the batches do not fit the host"))?;
+    bytes.extend(sample.as_bytes().iter().cycle().take(length));
+    Tensor::from_bytes(sample.dtype(), &shape, &bytes)
+}
+
+fn one_batch(name: &str, all: &TensorType, batches: usize) -> Result<TensorType, Failure> {
+    let mut ty = all.clone();
+    match ty.shape.first_mut() {
+        Some(first) if first.is_multiple_of(batches) => *first /= batches,
+        None if batches == 1 => {}
+        _ => {
+            return Err(Failure::Refused(format!(
+                "`{name}` is {all}, but its axis 0 must hold {batches} batches, one for each device \
+                 iteration of each replica"
+            )));
+        }
+    }
+    Ok(ty)
 }
 
 /// Named arguments go to their inputs. The others fill the rest in order, files before shapes.

@@ -55,9 +55,6 @@ struct Job {
 }
 
 fn load(common: &Common) -> Result<Job, Failure> {
-    if common.ipus.get() > 1 {
-        return Err(Failure::Refused("programs across several chips are not supported yet".into()));
-    }
     let target = match Target::named(&common.target.to_string_lossy()) {
         Ok(target) => target,
         Err(_) if common.target.extension().is_some() || common.target.exists() => {
@@ -70,7 +67,7 @@ fn load(common: &Common) -> Result<Job, Failure> {
         model.set_weights(poptile::safetensors::read(path)?)?;
     }
     let (types, inputs) = inputs::resolve(&model, common)?;
-    if let Some(inputs) = &inputs {
+    if let Some(inputs) = inputs.as_ref().filter(|_| inputs::batches(common) == 1) {
         // They are the same in every call, so they may fix shapes.
         model = model.specialize(inputs)?.0;
     }
@@ -81,7 +78,14 @@ fn load(common: &Common) -> Result<Job, Failure> {
         .stochastic_rounding(common.stochastic_rounding)
         .partials(common.partials)
         .finest_split(common.finest_split)
+        .ipus(common.ipus)
+        .device_iterations(common.device_iterations)
+        .replicas(common.replicas)
         .input_types(types);
+    options = common.off_chip.iter().fold(options, |options, &kind| options.off_chip(kind, 2));
+    if let Some(execution) = common.execution {
+        options = options.execution(execution);
+    }
     if let Some(proportion) = common.available_memory_proportion {
         options = options.available_memory_proportion(proportion);
     }

@@ -30,6 +30,10 @@ pub enum Error {
     /// A fault that was injected into the simulated chip has struck.
     #[error("{0}")]
     Device(DeviceFault),
+    /// A call failed, with this error, after it had stored some of its new weights. The session is
+    /// of no more use.
+    #[error("{0}; the weights were partly updated, so they must be loaded again")]
+    Torn(Box<Error>),
     /// A host function failed, with this error.
     #[error("a host function failed: {0}")]
     Host(Box<dyn std::error::Error + Send + Sync>),
@@ -114,7 +118,7 @@ impl Error {
             | Error::Internal(one) => std::slice::from_mut(one),
             Error::Unsupported(all) => all,
             Error::DoesNotFit(_) | Error::Device(_) | Error::Host(_) => &mut [],
-            Error::Io { .. } | Error::Cancelled => &mut [],
+            Error::Torn(_) | Error::Io { .. } | Error::Cancelled => &mut [],
         }
     }
 }
@@ -178,6 +182,8 @@ fn list_unsupported(all: &[Diagnostic]) -> String {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct OutOfMemory {
+    /// The chip's number, if there are several.
+    pub ipu: Option<usize>,
     /// The tile's number.
     pub tile: usize,
     /// The bytes that the program needs on it.
@@ -233,8 +239,10 @@ pub struct LiveVariable {
 
 impl fmt::Display for OutOfMemory {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let OutOfMemory { tile, needed, overhead, available, largest, remedies } = self;
-        write!(f, "the model does not fit: tile {tile} needs {needed} bytes and has {available}")?;
+        let OutOfMemory { ipu, tile, needed, overhead, available, largest, remedies } = self;
+        let chip = ipu.map(|ipu| format!(" of IPU {ipu}")).unwrap_or_default();
+        write!(f, "the model does not fit: tile {tile}{chip} ")?;
+        write!(f, "needs {needed} bytes and has {available}")?;
         write!(f, " ({overhead} are for code and stacks)")?;
         if !remedies.is_empty() {
             write!(f, "\nit would fit {}", crate::text::join(remedies, ", or "))?;

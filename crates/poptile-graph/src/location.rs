@@ -42,6 +42,12 @@ impl Location {
         self.attributes.as_deref().unwrap_or_default()
     }
 
+    /// The value of one of them.
+    #[doc(hidden)]
+    pub fn attribute(&self, key: &str) -> Option<&str> {
+        self.attributes().iter().find(|(own, _)| own == key).map(|(_, value)| &**value)
+    }
+
     /// This location with these attributes. Of two with one key, the later counts.
     #[doc(hidden)]
     pub fn with_attributes(self, attributes: impl IntoIterator<Item = (String, String)>) -> Self {
@@ -60,6 +66,13 @@ impl Location {
     pub fn of_gradient(&self) -> Location {
         let op = self.op().map(|op| format!("{op}Grad").into());
         Location { op, is_gradient: true, ..self.clone() }
+    }
+
+    /// This location, for its op when the backward pass computes that again.
+    #[doc(hidden)]
+    pub fn recomputed(&self) -> Location {
+        let op = self.op().filter(|_| !self.is_gradient).map(|op| format!("{op}Recomputed").into());
+        Location { op: op.or_else(|| self.op.clone()), is_gradient: true, ..self.clone() }
     }
 
     /// Whether it is in the backward pass.

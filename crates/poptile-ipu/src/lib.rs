@@ -4,6 +4,7 @@
 //! closed form: nothing in it lists tiles or elements, so its size does not depend on the chip's.
 
 pub mod cost;
+mod cycles;
 mod layout;
 mod lifetime;
 mod loads;
@@ -12,15 +13,19 @@ mod overhead;
 mod print;
 mod profile;
 mod program;
+mod system;
 mod target;
+mod timeline;
 mod verify;
 
+pub use cycles::Cycles;
 pub use layout::{Cut, Layout, Split};
 pub use lifetime::{Lifetime, lifetimes};
-pub use profile::{Cycles, Memory, OpProfile, Profile};
+pub use profile::{ChipProfile, Memory, OpProfile, Profile, Traffic};
 pub use program::{
-    Action, Compute, Contents, Delivery, HostCall, Port, Program, Slot, Step, Transfer, Variable,
-    VariableId,
+    Action, Compute, Contents, Delivery, HostCall, Place, Port, Program, Slot, Step, Transfer,
+    Variable, VariableId,
 };
+pub use system::{Gathering, Link, Message, Remote, RemoteSlot, Rounds, System};
 pub use target::Target;
 pub use verify::{Verified, verify};

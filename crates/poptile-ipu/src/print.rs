@@ -6,17 +6,44 @@ use poptile_graph::text::{Name, Style, join};
 use poptile_graph::{Dims, Mapping, MappingAxis};
 
 use crate::{
-    Action, Compute, Contents, Cut, Delivery, HostCall, Port, Program, Slot, Transfer, Variable,
-    VariableId,
+    Action, Compute, Contents, Cut, Delivery, Gathering, HostCall, Link, Message, Place, Port,
+    Program, Remote, RemoteSlot, Rounds, Slot, System, Transfer, Variable, VariableId,
 };
 
-impl Program {
+impl System {
     /// The stage's text. A temporary variable is declared before the step that first writes it.
     pub fn text(&self, style: Style) -> String {
-        let mut text = format!("tiles on {} {{\n", Name(&self.target.name));
+        let mut text = format!("tiles on {} {{\n", self.title());
+        for (ipu, chip) in self.chips.iter().enumerate() {
+            if self.chips.len() == 1 {
+                chip.print(self, style, 0, &mut text);
+            } else {
+                let _ = writeln!(text, "  ipu {ipu} {{");
+                chip.print(self, style, 1, &mut text);
+                text += "  }\n";
+            }
+        }
+        text + "}\n"
+    }
+
+    /// `mk2`, `4 x mk2` or `2 replicas of 4 x mk2`.
+    pub(crate) fn title(&self) -> String {
+        let count = |count: usize, word: &str| (count > 1).then(|| format!("{count} {word} "));
+        let counts = [count(self.replicas, "replicas of"), count(self.chips.len(), "x")];
+        format!("{}{}", join(counts.into_iter().flatten(), ""), Name(&self.target().name))
+    }
+}
+
+impl Program {
+    fn print(&self, system: &System, style: Style, indent: usize, text: &mut String) {
         let mut line = |depth: usize, line: &str| {
-            let _ = writeln!(text, "{}{line}", "  ".repeat(depth));
+            let _ = writeln!(text, "{}{line}", "  ".repeat(indent + depth));
         };
+        for Remote { name, ty, slots, is_weight } in &self.remotes {
+            let ring = if *slots > 1 { format!(" x {slots}") } else { String::new() };
+            let keyword = if *is_weight { "weight" } else { "var" };
+            line(1, &format!("{keyword} remote.{}: {ty}{ring}", Name(name)));
+        }
         let mut declared: Vec<_> = self.variables.iter().map(Variable::is_resident).collect();
         for variable in self.variables.iter().filter(|variable| variable.is_resident()) {
             line(1, &declaration(variable));
@@ -30,7 +57,7 @@ impl Program {
             }
             let place = style.place(&step.location);
             depth -= usize::from(matches!(step.action, Action::Else | Action::End));
-            line(depth, &self.head(&step.action, &place));
+            line(depth, &self.head(system, &step.action, &place));
             match &step.action {
                 Action::Exchange(deliveries) => {
                     deliveries
@@ -39,13 +66,13 @@ impl Program {
                         .for_each(|l| line(depth + 1, &l));
                 }
                 Action::HostCall(call) => self.host_call(call).for_each(|l| line(depth + 1, &l)),
+                Action::Link(link) => self.link(link).for_each(|l| line(depth + 1, &l)),
                 other => depth += usize::from(other.opens()),
             }
         }
-        text + "}\n"
     }
 
-    fn head(&self, action: &Action, place: &str) -> String {
+    fn head(&self, system: &System, action: &Action, place: &str) -> String {
         match action {
             Action::Exchange(_) => format!("exchange{place}"),
             Action::Compute(Compute { kernel, split, inputs, output, is_fused }) => format!(
@@ -65,15 +92,31 @@ impl Program {
             Action::StreamIn { input, to, mapping } => {
                 format!(
                     "stream {}",
-                    copy(self.side(*to), host(&self.inputs[*input], mapping), mapping)
+                    copy(self.side(*to), host(&system.inputs[*input], mapping), mapping)
                 )
             }
             Action::StreamOut { output, transfer: Transfer { from, mapping } } => {
                 format!(
                     "stream {}",
-                    copy(host(&self.outputs[*output], mapping), self.side(*from), mapping)
+                    copy(host(&system.outputs[*output], mapping), self.side(*from), mapping)
                 )
             }
+            Action::Load { from, to, mapping } => {
+                format!("load {}{place}", copy(self.side(*to), self.remote(*from), mapping))
+            }
+            Action::Store { to, transfer: Transfer { from, mapping } } => {
+                format!("store {}{place}", copy(self.remote(*to), self.side(*from), mapping))
+            }
+            Action::Link(_) => "link".to_owned(),
+            Action::Collective(Gathering { op, ty, from, to }) => {
+                let operand = ("operand".to_owned(), ty.elements());
+                let operand = copy(operand, self.side(from.from), &from.mapping);
+                format!("collective {} = {}({operand}){place}", self.name(*to), op.name())
+            }
+            Action::When(rounds @ Rounds { first, step, .. }) => match (step, rounds.last() + 1) {
+                (1, end) => format!("rounds {first}..{end} {{"),
+                (_, end) => format!("rounds {first}..{end} by {step} {{"),
+            },
             Action::HostCall(call) => format!("call host.{}{place}", Name(&call.function)),
             Action::Repeat { count } => format!("repeat {count}{place} {{"),
             Action::Call { function } => format!("call {}{place} {{", Name(function)),
@@ -91,8 +134,25 @@ impl Program {
     }
 
     fn slot(&self, slot: &Slot) -> String {
-        let position = if slot.reverse { "last - round" } else { "round" };
+        let position = match slot.place {
+            Place::Forwards => "round".to_owned(),
+            Place::Backwards => "last - round".to_owned(),
+            Place::Ring { delay } => ring(delay, self[slot.sequence].ty.shape[0]),
+        };
         format!("{}[{position}]", self.name(slot.sequence))
+    }
+
+    fn remote(&self, RemoteSlot { remote, delay }: RemoteSlot) -> Side {
+        let Remote { name, ty, slots, .. } = &self.remotes[remote];
+        let slot = if *slots > 1 { format!("[{}]", ring(delay, *slots)) } else { String::new() };
+        (format!("remote.{}{slot}", Name(name)), ty.elements())
+    }
+
+    fn link(&self, Link { sends, receives }: &Link) -> impl Iterator<Item = String> {
+        let sent = sends.iter().map(|Message { peer, ty, end }| {
+            copy((format!("ipu{peer}"), ty.elements()), self.side(end.from), &end.mapping)
+        });
+        sent.chain(receives.iter().map(|got| format!("{} = ipu{}", self.name(got.end), got.peer)))
     }
 
     fn host_call(
@@ -123,6 +183,10 @@ impl Program {
 
 /// One end of a copy: its name, and how many elements it has.
 type Side = (String, usize);
+
+fn ring(delay: usize, length: usize) -> String {
+    if delay == 0 { format!("round % {length}") } else { format!("(round - {delay}) % {length}") }
+}
 
 fn host(port: &Port, part: &Mapping) -> Side {
     let next = if part.elements() < port.ty.elements() { ".next" } else { "" };

@@ -9,54 +9,53 @@ use poptile_graph::text::{Name, Style};
 use poptile_kernels::Kernel;
 use serde::Serialize;
 
-use crate::{Action, HostCall, Program, Transfer, cost};
+use crate::timeline::critical_path;
+use crate::{Action, Cycles, Gathering, HostCall, Link, Program, System, Transfer, cost};
 
-/// What one call of a program costs.
+/// What one call costs.
 #[derive(Clone, Debug)]
 pub struct Profile {
-    /// Of the whole call. A branch counts with its costlier side.
+    /// Of the whole call. A branch counts with its costlier side, and chips with the slowest.
+    pub cycles: Cycles,
+    /// The part of those in which chips meet and trade tensors.
+    pub link_cycles: u64,
+    /// Of each op in each layer, chip by chip, in the order that they first run.
+    pub ops: Vec<OpProfile>,
+    /// Of one replica.
+    pub memory: Memory,
+    /// Of each chip of one replica.
+    pub chips: Vec<ChipProfile>,
+}
+
+/// One chip's part in a call.
+#[derive(Clone, Debug)]
+pub struct ChipProfile {
+    /// Of all its steps but links.
     pub cycles: Cycles,
     /// Of each step, over all the times that it runs.
     pub steps: Vec<Cycles>,
-    /// Of each op in each layer, in the order that they first run.
-    pub ops: Vec<OpProfile>,
-    /// Of the chip.
+    /// How often each step runs.
+    pub runs: Vec<u64>,
+    /// Of its tiles.
     pub memory: Memory,
     /// The bytes that each tile needs.
     pub tile_bytes: Vec<usize>,
+    /// What enters and leaves it.
+    pub traffic: Traffic,
 }
 
-/// Tile cycles, by what the tiles are doing.
+/// What enters and leaves one chip in a call, apart from the host's streams.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
-pub struct Cycles {
-    /// The sum of the others.
-    pub total: u64,
-    /// Running vertices. A step lasts as long as its slowest tile.
-    pub compute: u64,
-    /// Moving data between tiles.
-    pub exchange: u64,
-    /// Synchronising.
-    pub sync: u64,
-    /// Streaming inputs and outputs, with the syncs that this takes.
-    pub host_io: u64,
-}
-
-impl Cycles {
-    fn new([compute, exchange, sync, host_io]: [u64; 4]) -> Cycles {
-        let total = [compute, exchange, sync, host_io].into_iter().fold(0, u64::saturating_add);
-        Cycles { total, compute, exchange, sync, host_io }
-    }
-
-    fn parts(self) -> [u64; 4] {
-        [self.compute, self.exchange, self.sync, self.host_io]
-    }
-
-    fn sum(all: &[Cycles]) -> Cycles {
-        let part =
-            |i: usize| all.iter().map(|cycles| cycles.parts()[i]).fold(0, u64::saturating_add);
-        Cycles::new(std::array::from_fn(part))
-    }
+pub struct Traffic {
+    /// To other chips and replicas.
+    pub link_bytes_sent: u64,
+    /// From them.
+    pub link_bytes_received: u64,
+    /// Loaded from streaming memory, and stored there.
+    pub streamed_bytes: u64,
+    /// The cycles that this takes.
+    pub streaming_cycles: u64,
 }
 
 /// Tile memory: variables with the gaps between them, code, exchange tables and stacks.
@@ -83,6 +82,8 @@ pub struct OpProfile {
     pub scope: String,
     /// The file and line, if the front end gave them.
     pub source: Option<String>,
+    /// The chip that it runs on.
+    pub ipu: usize,
     /// All its cycles in one call.
     pub cycles: u64,
     /// The most tiles that one of its steps computes on; for a product, the tiles that multiply.
@@ -91,15 +92,12 @@ pub struct OpProfile {
     pub macs: u64,
 }
 
-impl Profile {
-    /// Works out the profile of a well-formed program, which need not fit. Nothing runs: no cost
-    /// depends on the data.
-    pub fn of(program: &Program) -> Profile {
-        let runs = run_counts(program);
-        let scaled = |(step, &runs): (&crate::Step, &u64)| {
-            Cycles::new(step_cycles(program, &step.action).parts().map(|n| n.saturating_mul(runs)))
-        };
-        let steps: Vec<_> = program.steps.iter().zip(&runs).map(scaled).collect();
+impl ChipProfile {
+    fn of(program: &Program, replicas: usize) -> ChipProfile {
+        let each: Vec<_> =
+            program.steps.iter().map(|step| step_cycles(program, &step.action, replicas)).collect();
+        let runs = run_counts(program, &each);
+        let steps: Vec<_> = each.iter().zip(&runs).map(|(&cycles, &runs)| cycles * runs).collect();
         let (data, overhead) = (program.high_water(|_| true), program.overhead());
         let tile_bytes: Vec<_> =
             data.iter().zip(&overhead).map(|(a, b)| a.saturating_add(*b)).collect();
@@ -110,62 +108,157 @@ impl Profile {
             overhead_tile_bytes: overhead[fullest],
             available_tile_bytes: program.target.bytes_per_tile,
         };
-        let ops = by_op(program, &steps, &runs);
-        Profile { cycles: Cycles::sum(&steps), steps, ops, memory, tile_bytes }
+        let mut traffic = Traffic::default();
+        for ((step, &runs), cycles) in program.steps.iter().zip(&runs).zip(&steps) {
+            traffic.add(program, &step.action, runs, cycles.total, replicas);
+        }
+        ChipProfile {
+            cycles: steps.iter().copied().sum(),
+            steps,
+            runs,
+            memory,
+            tile_bytes,
+            traffic,
+        }
     }
 
     /// How many tiles hold anything.
     pub fn tiles_used(&self) -> usize {
         self.tile_bytes.iter().filter(|&&bytes| bytes > 0).count()
     }
+}
+
+impl Memory {
+    /// Whether every tile has room.
+    pub fn fits(&self) -> bool {
+        self.max_tile_bytes <= self.available_tile_bytes
+    }
+}
+
+impl Traffic {
+    fn add(&mut self, program: &Program, action: &Action, runs: u64, cycles: u64, replicas: usize) {
+        let add = |total: &mut u64, bytes: usize| {
+            *total = total.saturating_add(runs.saturating_mul(bytes as u64));
+        };
+        match action {
+            Action::Link(Link { sends, receives }) => {
+                sends.iter().for_each(|sent| add(&mut self.link_bytes_sent, sent.ty.bytes()));
+                receives.iter().for_each(|got| add(&mut self.link_bytes_received, got.ty.bytes()));
+            }
+            Action::Collective(Gathering { op, ty, .. }) => {
+                let (_, bytes) = cost::ring(*op, ty.bytes(), replicas);
+                add(&mut self.link_bytes_sent, bytes);
+                add(&mut self.link_bytes_received, bytes);
+            }
+            Action::Load { from: slot, .. } | Action::Store { to: slot, .. } => {
+                add(&mut self.streamed_bytes, program.remotes[slot.remote].ty.bytes());
+                self.streaming_cycles = self.streaming_cycles.saturating_add(cycles);
+            }
+            _ => {}
+        }
+    }
+}
+
+impl Profile {
+    /// Works out the profile of well-formed programs, which need not fit. Nothing runs: no cost
+    /// depends on the data.
+    pub fn of(system: &System) -> Profile {
+        let chips: Vec<_> =
+            system.chips.iter().map(|program| ChipProfile::of(program, system.replicas)).collect();
+        let steps: Vec<_> = chips.iter().map(|chip| &chip.steps[..]).collect();
+        let (cycles, link_cycles) = critical_path(system, &steps);
+        let memories = || chips.iter().map(|chip| chip.memory);
+        let fullest = memories().max_by_key(|memory| memory.max_tile_bytes).unwrap_or_default();
+        let total_bytes =
+            memories().map(|memory| memory.total_bytes).fold(0, usize::saturating_add);
+        let own_ops = |ipu: usize| by_op(&system.chips[ipu], &chips[ipu], ipu);
+        let ops = (0..chips.len()).flat_map(own_ops).collect();
+        Profile { cycles, link_cycles, ops, memory: Memory { total_bytes, ..fullest }, chips }
+    }
+
+    /// The cycles in which a chip waits for others.
+    pub fn idle_cycles(&self, chip: &ChipProfile) -> u64 {
+        self.cycles.total.saturating_sub(self.link_cycles).saturating_sub(chip.cycles.total)
+    }
 
     /// The text of the `profile` stage.
-    pub fn text(&self, program: &Program, style: Style) -> String {
+    pub fn text(&self, system: &System, style: Style) -> String {
         let Cycles { total, compute, exchange, sync, host_io } = self.cycles;
-        let Memory { max_tile_bytes, total_bytes, overhead_tile_bytes, available_tile_bytes } =
-            self.memory;
         let mut text = format!(
             "profile on {}\n\
-             cycles: {total} = {compute} compute + {exchange} exchange + {sync} sync + {host_io} host_io\n\
-             memory: {max_tile_bytes} of {available_tile_bytes} bytes on the fullest tile ({overhead_tile_bytes} for code and stacks), {total_bytes} in all\n\
-             tiles: {} of {}\n\n    cycles  tiles  op\n",
-            Name(&program.target.name),
-            self.tiles_used(),
-            program.target.tiles,
+             cycles: {total} = {compute} compute + {exchange} exchange + {sync} sync + {host_io} host_io\n",
+            system.title(),
         );
-        for OpProfile { op, scope, source, cycles, tiles, .. } in &self.ops {
-            let place = style.place(&Location::new(scope, source.as_deref().unwrap_or("")));
-            let _ = writeln!(text, "{cycles:>10} {tiles:>6}  {}{place}", Name(op));
+        for (ipu, chip) in self.chips.iter().enumerate() {
+            if !system.is_alone() {
+                let Traffic { link_bytes_sent, link_bytes_received, .. } = chip.traffic;
+                let (busy, linking, idle) =
+                    (chip.cycles.total, self.link_cycles, self.idle_cycles(chip));
+                let _ = writeln!(
+                    text,
+                    "\nipu {ipu}: {busy} busy + {linking} in links + {idle} idle\n\
+                     links: {link_bytes_sent} bytes sent, {link_bytes_received} received"
+                );
+            }
+            let Memory { max_tile_bytes, total_bytes, overhead_tile_bytes, available_tile_bytes } =
+                chip.memory;
+            let _ = writeln!(
+                text,
+                "memory: {max_tile_bytes} of {available_tile_bytes} bytes on the fullest tile ({overhead_tile_bytes} for code and stacks), {total_bytes} in all"
+            );
+            if let held @ 1.. = system.chips[ipu].remote_bytes() {
+                let Traffic { streamed_bytes, streaming_cycles, .. } = chip.traffic;
+                let _ = writeln!(
+                    text,
+                    "streaming memory: {held} bytes held, {streamed_bytes} moved in {streaming_cycles} cycles"
+                );
+            }
+            let (used, tiles) = (chip.tiles_used(), system.target().tiles);
+            let _ = writeln!(text, "tiles: {used} of {tiles}\n\n    cycles  tiles  op");
+            for OpProfile { op, scope, source, cycles, tiles, .. } in
+                self.ops.iter().filter(|op| op.ipu == ipu)
+            {
+                let place = style.place(&Location::new(scope, source.as_deref().unwrap_or("")));
+                let _ = writeln!(text, "{cycles:>10} {tiles:>6}  {}{place}", Name(op));
+            }
         }
         text
     }
 }
 
 /// How often each step counts: its loops' counts together, or 0 in the cheaper side of a branch.
-fn run_counts(program: &Program) -> Vec<u64> {
+fn run_counts(program: &Program, cycles: &[Cycles]) -> Vec<u64> {
+    // For each open bracket, how often its innermost loop starts, and the rounds that it has of that.
+    let (mut runs, mut open) = (Vec::new(), Vec::<(u64, u64)>::new());
+    for action in program.steps.iter().map(|step| &step.action) {
+        if matches!(action, Action::Else | Action::End) {
+            open.pop();
+        }
+        let (outer, rounds) = open.last().copied().unwrap_or((1, 1));
+        runs.push(outer.saturating_mul(rounds));
+        open.extend(match *action {
+            Action::Repeat { count } => Some((outer.saturating_mul(rounds), count as u64)),
+            Action::When(own) => Some((outer, own.count as u64)),
+            _ => action.opens().then_some((outer, rounds)),
+        });
+    }
     let partners = program.partners();
-    let mut runs = vec![1u64; program.steps.len()];
-    // From the last step back, so that inner loops and branches are settled before outer ones.
+    // From the last step back, so that inner branches are settled before outer ones.
     for (start, step) in program.steps.iter().enumerate().rev() {
-        let middle = partners[start];
-        let (scaled, factor) = match step.action {
-            Action::Repeat { count } => (start + 1..middle, count as u64),
-            Action::If { .. } => {
-                let cycles = |at: usize| {
-                    step_cycles(program, &program.steps[at].action).total.saturating_mul(runs[at])
-                };
-                let total =
-                    |side: &Range<usize>| side.clone().map(cycles).fold(0, u64::saturating_add);
-                (std::cmp::min_by_key(middle..partners[middle], start + 1..middle, total), 0)
-            }
-            _ => continue,
-        };
-        runs[scaled].iter_mut().for_each(|runs| *runs = runs.saturating_mul(factor));
+        if let Action::If { .. } = step.action {
+            let total = |side: &Range<usize>| {
+                side.clone().map(|at| cycles[at] * runs[at]).sum::<Cycles>().total
+            };
+            let middle = partners[start];
+            let cheaper = std::cmp::min_by_key(middle..partners[middle], start + 1..middle, total);
+            runs[cheaper].fill(0);
+        }
     }
     runs
 }
 
-fn step_cycles(program: &Program, action: &Action) -> Cycles {
+/// Those of a link are no one chip's.
+fn step_cycles(program: &Program, action: &Action, replicas: usize) -> Cycles {
     let target = &program.target;
     let sync = target.sync_cycles as u64;
     Cycles::new(match action {
@@ -186,6 +279,14 @@ fn step_cycles(program: &Program, action: &Action) -> Cycles {
         Action::StreamOut { transfer: Transfer { from, mapping }, .. } => {
             [0, 0, 0, cost::stream(target, mapping.elements() * program[*from].ty.dtype.size())]
         }
+        Action::Load { from: slot, .. } | Action::Store { to: slot, .. } => {
+            [0, 0, 0, cost::remote(target, program.remotes[slot.remote].ty.bytes())]
+        }
+        Action::Collective(Gathering { op, ty, to, .. }) => {
+            let arriving = cost::receive(target, program[*to].bytes_per_tile(), 1, false);
+            [0, cost::collective(target, *op, ty.bytes(), replicas).max(arriving), sync, 0]
+        }
+        Action::Link(_) | Action::When(_) => [0; 4],
         // The host's own time is not the chip's to know.
         Action::HostCall(HostCall { arguments, results, .. }) => {
             let types = arguments.iter().map(|(ty, _)| ty).chain(results.iter().map(|(ty, _)| ty));
@@ -196,7 +297,8 @@ fn step_cycles(program: &Program, action: &Action) -> Cycles {
     })
 }
 
-fn by_op(program: &Program, cycles: &[Cycles], runs: &[u64]) -> Vec<OpProfile> {
+fn by_op(program: &Program, profile: &ChipProfile, ipu: usize) -> Vec<OpProfile> {
+    let ChipProfile { steps: cycles, runs, .. } = profile;
     let mut ops: Vec<OpProfile> = Vec::new();
     let mut positions = HashMap::new();
     for (at, step) in program.steps.iter().enumerate().filter(|(at, _)| cycles[*at].total > 0) {
@@ -205,6 +307,7 @@ fn by_op(program: &Program, cycles: &[Cycles], runs: &[u64]) -> Vec<OpProfile> {
                 op: step.location.op().unwrap_or_default().to_owned(),
                 scope: step.location.scope().to_owned(),
                 source: step.location.source().map(str::to_owned),
+                ipu,
                 ..OpProfile::default()
             });
             ops.len() - 1

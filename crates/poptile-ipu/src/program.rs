@@ -9,21 +9,17 @@ use std::ops::{Index, IndexMut, Range};
 use poptile_graph::{Location, Mapping, Scalar, Tensor, TensorType};
 use poptile_kernels::Kernel;
 
-use crate::{Layout, Split, Target};
+use crate::{Gathering, Layout, Link, Remote, RemoteSlot, Rounds, Split, Target};
 
 /// What one chip holds and does.
 #[derive(Clone, Debug)]
 pub struct Program {
     /// The chip.
     pub target: Target,
-    /// What the host streams in at each call.
-    pub inputs: Vec<Port>,
-    /// What it streams out.
-    pub outputs: Vec<Port>,
-    /// The inputs that the model changes in place. Their new values are the last outputs.
-    pub updated_inputs: Vec<usize>,
     /// By [`VariableId`].
     pub variables: Vec<Variable>,
+    /// What it has in streaming memory.
+    pub remotes: Vec<Remote>,
     /// In order. Loops and branches are brackets in this one list.
     pub steps: Vec<Step>,
 }
@@ -133,12 +129,23 @@ pub enum Action {
     StreamIn { input: usize, to: VariableId, mapping: Mapping },
     /// Fills the next part of the output at this position.
     StreamOut { output: usize, transfer: Transfer },
+    /// Fills a variable from streaming memory, rearranged by the mapping.
+    Load { from: RemoteSlot, to: VariableId, mapping: Mapping },
+    /// Fills a tensor of streaming memory.
+    Store { to: RemoteSlot, transfer: Transfer },
+    /// Waits for all other chips, and trades tensors with them.
+    Link(Link),
+    /// Computes with the other replicas.
+    Collective(Gathering),
     /// Waits while the host runs a function.
     HostCall(HostCall),
     /// Ends the call with this message if the one `bool` in `condition` is true.
     Check { condition: VariableId, message: String },
     /// Runs the steps up to the matching `End` this many times, at least once.
     Repeat { count: usize },
+    /// Runs the steps up to the matching `End` only in these rounds of the innermost loop. So a
+    /// pipeline fills and drains in the same loop that it runs in.
+    When(Rounds),
     /// Runs the steps up to the matching `Else` if the one `bool` in `condition` is true, or else
     /// those from there to the matching `End`.
     If { condition: VariableId },
@@ -147,7 +154,7 @@ pub enum Action {
     /// Runs the steps up to the matching `End` once. Each call lists them with its own variables
     /// and layers; on the chip, those of one function share their code.
     Call { function: String },
-    /// Ends a `Repeat`, a `Call`, or the second branch of an `If`.
+    /// Ends a `Repeat`, a `When`, a `Call`, or the second branch of an `If`.
     End,
 }
 
@@ -192,12 +199,36 @@ pub struct Compute {
 /// tile. So no data leaves its tile, and no exchange depends on the round.
 #[derive(Clone, Copy, Debug)]
 pub struct Slot {
-    /// It has one item for each round.
+    /// The items.
     pub sequence: VariableId,
     /// The other end of the copy.
     pub item: VariableId,
-    /// Whether the first round has the last place.
-    pub reverse: bool,
+    /// Which of them this round has.
+    pub place: Place,
+}
+
+/// How a round finds its item in a sequence.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Place {
+    /// There is one for each round, in order.
+    Forwards,
+    /// The first round has the last one.
+    Backwards,
+    /// The sequence is a pipeline's stash, which is used round and round. The item is that of the batch
+    /// which entered the pipeline this many rounds ago.
+    #[allow(missing_docs)]
+    Ring { delay: usize },
+}
+
+impl Place {
+    /// The position in a sequence of `length` items.
+    pub fn position(self, round: usize, length: usize) -> usize {
+        match self {
+            Place::Forwards => round,
+            Place::Backwards => length - 1 - round,
+            Place::Ring { delay } => (round - delay) % length,
+        }
+    }
 }
 
 /// A call of the host's function of this name. An empty tensor has a type and nothing else.
@@ -221,13 +252,17 @@ impl Action {
             Action::Compute(compute) => compute.inputs.clone(),
             Action::Take(slot) => vec![slot.sequence],
             Action::Put(slot) => vec![slot.item],
-            Action::StreamOut { transfer, .. } => vec![transfer.from],
+            Action::StreamOut { transfer, .. } | Action::Store { transfer, .. } => {
+                vec![transfer.from]
+            }
+            Action::Link(link) => link.sends.iter().map(|message| message.end.from).collect(),
+            Action::Collective(gathering) => vec![gathering.from.from],
             Action::HostCall(call) => {
                 call.arguments.iter().filter_map(|(_, t)| Some(t.as_ref()?.from)).collect()
             }
             Action::If { condition } | Action::Check { condition, .. } => vec![*condition],
             Action::StreamIn { .. } | Action::Repeat { .. } | Action::Call { .. } => Vec::new(),
-            Action::Else | Action::End => Vec::new(),
+            Action::Load { .. } | Action::When(_) | Action::Else | Action::End => Vec::new(),
         }
     }
 
@@ -238,7 +273,10 @@ impl Action {
             Action::Compute(compute) => vec![compute.output],
             Action::Take(slot) => vec![slot.item],
             Action::Put(slot) => vec![slot.sequence],
-            Action::StreamIn { to, .. } => vec![*to],
+            Action::StreamIn { to, .. } | Action::Load { to, .. } => vec![*to],
+            Action::Link(link) => link.receives.iter().map(|message| message.end).collect(),
+            Action::Collective(gathering) => vec![gathering.to],
+            Action::Store { .. } | Action::When(_) => Vec::new(),
             Action::HostCall(call) => call.results.iter().filter_map(|(_, to)| *to).collect(),
             Action::StreamOut { .. } | Action::Repeat { .. } | Action::If { .. } => Vec::new(),
             Action::Check { .. } | Action::Call { .. } | Action::Else | Action::End => Vec::new(),
@@ -249,7 +287,11 @@ impl Action {
     pub fn opens(&self) -> bool {
         matches!(
             self,
-            Action::Repeat { .. } | Action::If { .. } | Action::Call { .. } | Action::Else
+            Action::Repeat { .. }
+                | Action::When(_)
+                | Action::If { .. }
+                | Action::Call { .. }
+                | Action::Else
         )
     }
 

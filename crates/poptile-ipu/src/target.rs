@@ -47,6 +47,16 @@ pub struct Target {
     pub tiles_per_shared_bus: usize,
     /// What the whole chip can stream from or to the host in a cycle.
     pub host_bytes_per_cycle: usize,
+    /// What a chip can send to its neighbour in a cycle, and receive from it.
+    pub link_bytes_per_cycle: usize,
+    /// The delay of a message to a neighbour.
+    pub link_latency_cycles: usize,
+    /// What each further chip on its way adds.
+    pub link_hop_cycles: usize,
+    /// The chip's streaming memory. It may have none.
+    pub streaming_bytes: usize,
+    /// What the whole chip can load from it, or store, in a cycle.
+    pub streaming_bytes_per_cycle: usize,
     /// The stacks of a tile's threads together.
     pub stack_bytes: usize,
     /// The machine code of one kernel.
@@ -77,6 +87,11 @@ impl Default for Target {
             message_cycles: 24,
             tiles_per_shared_bus: 2,
             host_bytes_per_cycle: 6,
+            link_bytes_per_cycle: 24,
+            link_latency_cycles: 860,
+            link_hop_cycles: 210,
+            streaming_bytes: 64 << 30,
+            streaming_bytes_per_cycle: 12,
             stack_bytes: 1024,
             codelet_bytes: 256,
             vertex_bytes: 24,
@@ -97,11 +112,12 @@ impl Target {
                 f32_macs_per_cycle: 8,
                 f16_partials_macs_per_cycle: 32,
                 weight_bytes_per_cycle: 8,
+                streaming_bytes: 0,
                 ..mk2
             },
             "mk2" => mk2,
             "bow" => Target { clock_ghz: 1.85, ..mk2 },
-            "c600" => Target { clock_ghz: 1.5, ..mk2 },
+            "c600" => Target { clock_ghz: 1.5, streaming_bytes: 0, ..mk2 },
             _ => {
                 return Err(invalid!(
                     "unknown chip `{name}`; the chips are mk1, mk2, bow and c600"
@@ -157,6 +173,11 @@ impl Target {
             ("message_cycles", self.message_cycles, 0, PLENTY),
             ("tiles_per_shared_bus", self.tiles_per_shared_bus, 1, MAX_TILES),
             ("host_bytes_per_cycle", self.host_bytes_per_cycle, 1, PLENTY),
+            ("link_bytes_per_cycle", self.link_bytes_per_cycle, 1, PLENTY),
+            ("link_latency_cycles", self.link_latency_cycles, 0, PLENTY),
+            ("link_hop_cycles", self.link_hop_cycles, 0, PLENTY),
+            ("streaming_bytes", self.streaming_bytes, 0, 1 << 50),
+            ("streaming_bytes_per_cycle", self.streaming_bytes_per_cycle, 1, PLENTY),
             ("stack_bytes", self.stack_bytes, 0, PLENTY),
             ("codelet_bytes", self.codelet_bytes, 0, PLENTY),
             ("vertex_bytes", self.vertex_bytes, 0, PLENTY),

@@ -8,6 +8,7 @@ mod action;
 pub mod arrange;
 mod autodiff;
 mod builder;
+pub mod chips;
 pub mod composite;
 mod core_op;
 mod evaluate;
@@ -21,6 +22,7 @@ pub mod training;
 
 pub use action::{Action, Feed, Task};
 pub use builder::Builder;
+pub use chips::ChipOp;
 pub use composite::Composite;
 pub use core_op::{CoreOp, Pads};
 pub use evaluate::{Evaluation, evaluate, evaluate_with_host};
@@ -28,7 +30,8 @@ pub use loops::{Loop, LoopInputs, LoopOutputs};
 pub use op::Op;
 pub use passes::{Optimized, available_memory, optimize};
 pub use poptile_kernels::{
-    BinaryOp, FloatControl, FloatState, Overflow, Partials, ReduceOp, ScalarOp, UnaryOp, Window,
+    BinaryOp, Collective, FloatControl, FloatState, Overflow, Partials, ReduceOp, ScalarOp,
+    UnaryOp, Window,
 };
 pub use probes::{Probe, Probed};
 pub use specialize::{Purpose, RANDOM_STATE, Specialized, specialize, tensor_names};

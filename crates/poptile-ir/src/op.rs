@@ -1,6 +1,7 @@
 //! The IR's op type, and the type rules of control flow and effects.
 
 use std::borrow::Cow;
+use std::collections::HashSet;
 
 use poptile_graph::text::join;
 use poptile_graph::{
@@ -8,7 +9,7 @@ use poptile_graph::{
     ensure, invalid,
 };
 
-use crate::{Composite, CoreOp, Graph, Loop, Node};
+use crate::{ChipOp, Composite, CoreOp, Graph, Loop, Node};
 
 /// An op of the `ir` and `optimized` stages.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -19,6 +20,8 @@ pub enum Op {
     Core(CoreOp),
     /// An op that expands to core ops.
     Composite(Composite),
+    /// Moves a value between chips, replicas or memories.
+    Chip(ChipOp),
     /// Runs its region several times.
     Repeat(Loop),
     /// Runs its first region if the first operand, one `bool`, is true, or else its second. Each
@@ -59,6 +62,7 @@ impl Operation for Op {
             Op::Constant(_) => "Constant",
             Op::Core(op) => op.name(),
             Op::Composite(op) => op.name(),
+            Op::Chip(op) => op.name(),
             Op::Repeat(_) => "Repeat",
             Op::If => "If",
             Op::Call { .. } => "Call",
@@ -82,6 +86,7 @@ impl Operation for Op {
             (Op::Constant(value), [], []) => Ok(vec![value.ty().clone()]),
             (Op::Core(op), _, []) => Ok(vec![op.infer(operands)?]),
             (Op::Composite(op), _, []) => op.infer(operands),
+            (Op::Chip(op), _, []) => op.infer(operands),
             (Op::Repeat(rounds), _, [body]) => rounds.infer(operands, body),
             (Op::If, [condition, rest @ ..], [then, otherwise]) => {
                 ensure_flag(condition)?;
@@ -126,7 +131,7 @@ impl Operation for Op {
                 | Op::Check { .. }
                 | Op::Objective
                 | Op::Accumulate { .. }
-        )
+        ) || matches!(self, Op::Chip(op) if op.is_mark())
     }
 }
 
@@ -163,15 +168,20 @@ impl From<Composite> for Op {
     }
 }
 
-/// Checks the container's invariants, and that each `VarUpdate` has an input of its own.
+/// Checks the container's invariants, and that no chip updates an input twice.
 pub(crate) fn verify(graph: &Graph) -> Result<()> {
     graph.verify()?;
-    let mut updated = vec![false; graph.value_count()];
-    for node in graph.nodes().iter().filter(|node| node.op == Op::VarUpdate) {
-        let target = node.operands[0];
+    let (mut updated, mut chip) = (HashSet::new(), 0);
+    for node in graph.nodes() {
+        if let Op::Chip(ChipOp::Phase { ipu, .. } | ChipOp::PipelineStage { ipu, .. }) = node.op {
+            chip = ipu;
+        }
+        let Some(&target) = node.operands.first().filter(|_| node.op == Op::VarUpdate) else {
+            continue;
+        };
         let is_input =
             graph.as_input(target).is_some_and(|input| input.kind != InputKind::Prepared);
-        if !is_input || std::mem::replace(&mut updated[target.index()], true) {
+        if !is_input || !updated.insert((target, chip)) {
             let error = invalid!("the target must be an input or weight, and be updated only once");
             return Err(error.at(&node.origin()));
         }

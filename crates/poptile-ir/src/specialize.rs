@@ -7,9 +7,10 @@ use std::collections::HashSet;
 
 use poptile_graph::text::value_names;
 use poptile_graph::{
-    DType, InputKind, Monitor, Result, Tensor, TensorType, ValueId, Weights, ensure, invalid,
+    DType, Input, InputKind, Monitor, Result, Tensor, TensorType, ValueId, Weights, ensure, invalid,
 };
 
+use crate::chips::Replication;
 use crate::op::verify;
 use crate::passes::{
     derive_keys, in_core_ops, narrow_partials, place_memory_hints, round_stochastically,
@@ -41,6 +42,8 @@ pub struct Purpose {
     pub precision: Option<DType>,
     /// The names of ops, and the paths of modules, that stay in `f32`.
     pub keep_f32: Vec<String>,
+    /// The copies of the model that share the data.
+    pub replication: Replication,
 }
 
 /// A graph for one purpose.
@@ -50,6 +53,8 @@ pub struct Specialized {
     pub graph: Graph,
     /// The weights that it has beyond the model's, with their first values.
     pub state: Weights,
+    /// Those of them of which the graph takes only this replica's shard.
+    pub sharded: Vec<String>,
     /// The types of the inputs and the outputs of one batch, before complex numbers become pairs.
     pub declared: [Vec<TensorType>; 2],
 }
@@ -93,10 +98,15 @@ pub fn specialize(model: &Graph, purpose: &Purpose, monitor: &Monitor) -> Result
         Some(other) => return Err(invalid!("the precision must be f16 or f32, but is {other}")),
     }
     let mut state = Weights::new();
-    graph = with_keys(graph, purpose, &mut state)?;
-    if let Some(training) = &purpose.training {
-        graph = train(&graph, training, &anchored, &mut state, monitor)?;
+    graph = with_keys(graph, purpose.seed, &purpose.replication, &mut state)?;
+    let mut replication = purpose.replication;
+    match &purpose.training {
+        Some(training) => {
+            graph = train(&graph, training, &replication, &anchored, &mut state, monitor)?;
+        }
+        None => replication.processes = 1,
     }
+    graph = replication.broadcast_buffers(graph, &state)?;
     let inputs = graph.data_inputs().map(|input| graph.ty(input.value).clone());
     let outputs = graph.outputs().iter().map(|output| graph.ty(output.value).clone());
     let declared = [inputs.collect(), outputs.collect()];
@@ -104,15 +114,28 @@ pub fn specialize(model: &Graph, purpose: &Purpose, monitor: &Monitor) -> Result
         graph = narrow_partials(&in_core_ops(&graph)?)?;
     }
     if purpose.stochastic_rounding {
-        graph = with_keys(round_stochastically(&in_core_ops(&graph)?)?, purpose, &mut state)?;
+        // All replicas round alike, or their weights would drift apart.
+        let rounded = round_stochastically(&in_core_ops(&graph)?)?;
+        graph = with_keys(rounded, purpose.seed, &Replication::default(), &mut state)?;
     }
-    Ok(Specialized { graph, state, declared })
+    let is_shard = |input: &&Input| {
+        state
+            .get(&input.name)
+            .is_some_and(|whole| whole.ty().as_real() != graph.ty(input.value).as_real())
+    };
+    let sharded = graph.inputs().iter().filter(is_shard).map(|input| input.name.clone()).collect();
+    Ok(Specialized { graph, state, sharded, declared })
 }
 
 /// The graph with a key for each draw. If it has any, `state` gets the generator's.
-fn with_keys(graph: Graph, purpose: &Purpose, state: &mut Weights) -> Result<Graph> {
-    let Some(keyed) = derive_keys(&graph, RANDOM_STATE)? else { return Ok(graph) };
-    state.insert(RANDOM_STATE.to_owned(), Tensor::new(&[2], &[purpose.seed as i64, 0])?);
+fn with_keys(
+    graph: Graph,
+    seed: u64,
+    replication: &Replication,
+    state: &mut Weights,
+) -> Result<Graph> {
+    let Some(keyed) = derive_keys(&graph, RANDOM_STATE, replication)? else { return Ok(graph) };
+    state.insert(RANDOM_STATE.to_owned(), Tensor::new(&[2], &[seed as i64, 0])?);
     Ok(keyed)
 }
 

@@ -13,6 +13,7 @@ pub(crate) fn arguments(op: &Op, operands: usize) -> Vec<Argument> {
         Op::Constant(value) => vec![Argument::named("value", value.clone())],
         Op::Core(op) => core_attributes(op),
         Op::Composite(op) => op.attributes(),
+        Op::Chip(op) => op.attributes(),
         Op::Repeat(rounds) => rounds.attributes(),
         Op::HostCall { function, results } => {
             vec![

@@ -10,6 +10,7 @@
 mod access;
 mod arithmetic;
 mod binary16;
+mod collective;
 mod contract;
 mod copy;
 mod exceptions;
@@ -30,6 +31,7 @@ mod scatter;
 mod simd;
 mod threefry;
 
+pub use collective::{Collective, joined};
 pub use copy::{copy, fill};
 pub use exceptions::{FloatControl, FloatState, FloatUnit, Overflow};
 pub use kernel::{Index, Kernel, Operand, Partials, ReduceOp, Signature, Window};

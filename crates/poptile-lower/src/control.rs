@@ -5,7 +5,7 @@
 
 use poptile_graph::{Error, Location, Monitor, Operation, Result, Scalar, TensorType, ValueId};
 use poptile_ipu::{Action as Step, HostCall, VariableId};
-use poptile_ir::{Action, BinaryOp, Graph, Node, Op};
+use poptile_ir::{Action, BinaryOp, ChipOp, Graph, Node, Op};
 
 use crate::emit::Emitter;
 use crate::host::Origin;
@@ -17,7 +17,7 @@ pub(crate) struct Walker<'a> {
     pub updates: Vec<Update>,
 }
 
-/// A `VarUpdate`, which is carried out when the call ends.
+/// A `VarUpdate`, which is carried out when its batch, stage or update ends.
 pub(crate) struct Update {
     pub input: ValueId,
     pub target: Value,
@@ -29,14 +29,12 @@ pub(crate) struct Update {
 pub(crate) struct Frame<'g> {
     graph: &'g Graph,
     values: Vec<Option<Value>>,
-    /// The nodes that are yet to come.
-    nodes: std::slice::Iter<'g, Node>,
 }
 
 impl<'g> Frame<'g> {
     pub fn new(graph: &'g Graph, arguments: Vec<Value>) -> Self {
         let values = vec![None; graph.value_count()];
-        let mut frame = Frame { graph, values, nodes: graph.nodes().iter() };
+        let mut frame = Frame { graph, values };
         frame.define(graph.inputs().iter().map(|input| &input.value), arguments);
         frame
     }
@@ -55,28 +53,29 @@ impl<'g> Frame<'g> {
 }
 
 impl Walker<'_> {
-    pub fn region(&mut self, graph: &Graph, arguments: Vec<Value>) -> Result<Vec<Value>> {
+    /// Lowers the body of a loop or a branch.
+    pub fn nested(&mut self, graph: &Graph, arguments: Vec<Value>) -> Result<Vec<Value>> {
+        self.emitter.hosts.depth += 1;
+        let results = self.region(graph, arguments);
+        self.emitter.hosts.depth -= 1;
+        results
+    }
+
+    fn region(&mut self, graph: &Graph, arguments: Vec<Value>) -> Result<Vec<Value>> {
         let mut frame = Frame::new(graph, arguments);
-        self.walk(&mut frame)?;
+        (0..graph.nodes().len()).try_for_each(|at| self.walk(&mut frame, at))?;
         Ok(graph.outputs().iter().map(|output| frame.value(output.value)).collect())
     }
 
-    /// Lowers the nodes up to the end, or up to an `Accumulate`, which is the caller's to lower.
-    pub fn walk(&mut self, frame: &mut Frame) -> Result<()> {
-        let (graph, outer) = (frame.graph, self.emitter.location.clone());
-        while let Some(node) = frame.nodes.next() {
-            if let Op::Accumulate { .. } = node.op {
-                break;
-            }
-            let total = graph.nodes().len();
-            self.monitor.report("lower", total - frame.nodes.len() - 1, total)?;
-            self.emitter.location = node.origin();
-            let results = self.node(graph, node, frame.operands(node));
-            frame.define(
-                &node.results,
-                results.map_err(|e| e.into_internal().or_at(&node.origin()))?,
-            );
-        }
+    /// Lowers the node at this position.
+    pub fn walk(&mut self, frame: &mut Frame, at: usize) -> Result<()> {
+        let (graph, node) = (frame.graph, &frame.graph.nodes()[at]);
+        self.monitor.report("lower", at, graph.nodes().len())?;
+        let outer = std::mem::replace(&mut self.emitter.location, node.origin());
+        self.emitter.hosts.forget_loads();
+        let results = self.node(graph, node, frame.operands(node));
+        frame.define(&node.results, results.map_err(|e| e.into_internal().or_at(&node.origin()))?);
+        self.emitter.hosts.forget_loads();
         self.emitter.location = outer;
         Ok(())
     }
@@ -104,7 +103,16 @@ impl Walker<'_> {
                     Action::Compute(task) => emitter.compute(&task, &operands)?,
                 }])
             }
+            Op::Chip(ChipOp::Offload) => Ok(vec![emitter.offload(&operands[0])?]),
+            Op::Chip(ChipOp::Restore) => Ok(vec![emitter.restore(&operands[0])?]),
+            &Op::Chip(ChipOp::Stash { stages, off_chip }) => {
+                Ok(vec![emitter.stash(&operands[0], stages, off_chip)?])
+            }
+            &Op::Chip(ChipOp::Collective { op, .. }) => {
+                Ok(vec![emitter.collective(op, &operands[0], results[0])?])
+            }
             Op::Composite(_)
+            | Op::Chip(_)
             | Op::CustomGradient { .. }
             | Op::RandomKey
             | Op::Objective
@@ -167,7 +175,7 @@ impl Walker<'_> {
         boundary: &Boundary,
         closing: Step,
     ) -> Result<()> {
-        let results = self.region(region, arguments)?;
+        let results = self.nested(region, arguments)?;
         boundary.assign(&mut self.emitter, &results)?;
         self.emitter.step(closing);
         Ok(())

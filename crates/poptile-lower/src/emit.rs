@@ -22,21 +22,25 @@ pub(crate) struct Emitter<'a> {
     pub hosts: Hosts,
     /// The op being lowered.
     pub location: Location,
+    /// The pipeline stage being lowered.
+    pub stage: Option<usize>,
+    /// For each open loop over batches, the steps that will come before it.
+    pub preludes: Vec<Vec<Step>>,
     namer: Namer,
 }
 
 impl<'a> Emitter<'a> {
-    pub fn new(options: &'a Options) -> Self {
-        let program = Program {
-            target: options.target.clone(),
-            inputs: Vec::new(),
-            outputs: Vec::new(),
-            updated_inputs: Vec::new(),
-            variables: Vec::new(),
-            steps: Vec::new(),
-        };
-        let (planner, hosts) = (Planner::new(options), Hosts::new(&options.target));
-        Emitter { program, planner, hosts, location: Location::default(), namer: Namer::default() }
+    pub fn new(options: &'a Options, ipu: usize) -> Self {
+        let (variables, remotes, steps) = Default::default();
+        Emitter {
+            program: Program { target: options.target.clone(), variables, remotes, steps },
+            planner: Planner::new(options, ipu),
+            hosts: Hosts::new(&options.target),
+            location: Location::default(),
+            stage: None,
+            preludes: Vec::new(),
+            namer: Namer::default(),
+        }
     }
 
     pub fn step(&mut self, action: Action) {
@@ -63,11 +67,19 @@ impl<'a> Emitter<'a> {
 
     /// A temporary variable, named after the current layer or op and then `role`.
     pub fn temporary(&mut self, role: &str, ty: TensorType, layout: Layout) -> VariableId {
-        let stem = match self.location.scope() {
+        self.declare(&(self.stem() + role), ty, layout, Contents::Temporary)
+    }
+
+    /// A name of that kind for what is no variable.
+    pub fn fresh_name(&mut self) -> String {
+        self.namer.fresh(&self.stem())
+    }
+
+    fn stem(&self) -> String {
+        match self.location.scope() {
             "" => self.location.op().unwrap_or_default().to_lowercase(),
             scope => scope.to_owned(),
-        };
-        self.declare(&(stem + role), ty, layout, Contents::Temporary)
+        }
     }
 
     /// A temporary variable that no kernel has a wish for, with its axes in `order`.
@@ -88,6 +100,7 @@ impl<'a> Emitter<'a> {
             let ty = TensorType::new(value.ty.dtype, op.infer(&value.ty.shape)?);
             let storage = match &value.storage {
                 Storage::Nowhere => Storage::Nowhere,
+                Storage::Stash(_) => return Err(Error::internal("a stash is viewed")),
                 Storage::Host(host, earlier) => {
                     Storage::Host(*host, [earlier, std::slice::from_ref(op)].concat())
                 }
@@ -112,7 +125,9 @@ impl<'a> Emitter<'a> {
                 let viewed = self.viewed(&placed, ops)?;
                 self.held(&viewed)
             }
-            Storage::Nowhere => Err(Error::internal("an empty tensor is read")),
+            Storage::Nowhere | Storage::Stash(_) => {
+                Err(Error::internal("nothing is there to read"))
+            }
         }
     }
 
@@ -168,6 +183,11 @@ impl<'a> Emitter<'a> {
 
     /// Gives each variable its value, all at once: a value may be a view of any of the variables.
     pub fn assign(&mut self, assignments: &[(VariableId, Value)]) -> Result<()> {
+        self.deliveries(assignments).map(|deliveries| self.exchange(deliveries))
+    }
+
+    /// The exchange that does so.
+    pub fn deliveries(&mut self, assignments: &[(VariableId, Value)]) -> Result<Vec<Delivery>> {
         let mut deliveries = Vec::new();
         let written: HashSet<_> = assignments.iter().map(|(to, _)| *to).collect();
         for (to, value) in assignments {
@@ -182,8 +202,7 @@ impl<'a> Emitter<'a> {
             let transfers = vec![Transfer { from: held.variable, mapping: held.view.copy_out() }];
             deliveries.push(Delivery { to: *to, fill: None, transfers });
         }
-        self.exchange(deliveries);
-        Ok(())
+        Ok(deliveries)
     }
 
     /// An even split of `extents` that is cut where `source` is, so that few tiles talk to each other,

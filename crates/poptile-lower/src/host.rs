@@ -3,7 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 
 use poptile_graph::{Mapping, Result, Scalar, Tensor, TensorType, View, ViewOp};
-use poptile_ipu::{Action, Contents, Layout, Port, Target, VariableId};
+use poptile_ipu::{Action, Contents, Layout, Port, Remote, RemoteSlot, Target, VariableId};
 
 use crate::emit::Emitter;
 use crate::value::{Held, HostId, Storage, Value};
@@ -18,6 +18,10 @@ pub(crate) struct Hosts {
     choices: HashMap<String, Vec<(usize, usize)>>,
     /// The function being lowered, and how many ranges this call has chosen.
     call: Option<(String, usize)>,
+    /// The tensors of streaming memory that are on the tiles.
+    loaded: Vec<HostId>,
+    /// How many loops and branches of the model are open. What they read is loaded before them.
+    pub depth: usize,
 }
 
 struct HostTensor {
@@ -31,6 +35,8 @@ pub(crate) enum Origin {
     Input(usize),
     Weight,
     Constant(Tensor),
+    /// A tensor of streaming memory. A weight gets its place there when it is first needed.
+    Remote(Option<RemoteSlot>),
 }
 
 struct Placement {
@@ -52,7 +58,15 @@ pub(crate) struct Unplaced {
 impl Hosts {
     pub fn new(target: &Target) -> Hosts {
         let (load, alignment) = (vec![0; target.tiles], target.tiles_per_shared_bus);
-        Hosts { tensors: Vec::new(), load, alignment, choices: HashMap::new(), call: None }
+        let (tensors, choices, loaded) = Default::default();
+        Hosts { tensors, load, alignment, choices, call: None, loaded, depth: 0 }
+    }
+
+    /// Ends an op. The next one that reads a tensor of streaming memory loads it again.
+    pub fn forget_loads(&mut self) {
+        if self.depth == 0 {
+            self.loaded.drain(..).for_each(|host| self.tensors[host.0].placement = None);
+        }
     }
 
     /// Starts a call. Its weights go to the same tiles as those of the function's first call, since
@@ -105,7 +119,7 @@ impl Hosts {
         let HostTensor { port, origin, .. } = &self.tensors[host.0];
         let is_whole =
             value.ty.elements() == port.ty.elements() && view.copy_out().inverse().is_some();
-        let is_resident = !matches!(origin, Origin::Input(_));
+        let is_resident = matches!(origin, Origin::Weight | Origin::Constant(_));
         is_whole.then(|| Unplaced { host: *host, ops: ops.clone(), view, is_resident })
     }
 
@@ -149,11 +163,13 @@ impl Emitter<'_> {
     /// Gives a host tensor a variable that is `value`, in `layout`.
     pub fn place(&mut self, value: Unplaced, layout: Layout) -> VariableId {
         let Unplaced { host, ops, view, is_resident } = value;
+        let remote = self.remote_of(host);
         let HostTensor { port, origin, .. } = &self.hosts.tensors[host.0];
         let (name, mapping) = (port.name.clone(), view.copy_out());
         let ty = TensorType::new(port.ty.dtype, view.shape());
         let (contents, input) = match origin {
             Origin::Input(input) => (Contents::Temporary, Some(*input)),
+            Origin::Remote(_) => (Contents::Temporary, None),
             Origin::Weight => (Contents::Weight(port.clone(), mapping.clone()), None),
             Origin::Constant(tensor) => (Contents::Constant(tensor.clone(), mapping.clone()), None),
         };
@@ -162,12 +178,29 @@ impl Emitter<'_> {
         if let Some(input) = input {
             self.step(Action::StreamIn { input, to: variable, mapping: mapping.clone() });
         }
+        if let Some(from) = remote {
+            self.step(Action::Load { from, to: variable, mapping: mapping.clone() });
+            self.hosts.loaded.push(host);
+        }
         if is_resident {
             let bytes = self.program[variable].bytes_per_tile();
             self.hosts.load[tiles].iter_mut().for_each(|load| *load += bytes);
         }
         self.hosts.tensors[host.0].placement = Some(Placement { variable, ops, mapping });
         variable
+    }
+
+    /// Where a host tensor is in streaming memory, if it lives there.
+    pub fn remote_of(&mut self, host: HostId) -> Option<RemoteSlot> {
+        let HostTensor { port, origin: Origin::Remote(slot), .. } = &self.hosts.tensors[host.0]
+        else {
+            return None;
+        };
+        let (slot, Port { name, ty, .. }) = (*slot, port.clone());
+        let slot =
+            slot.unwrap_or_else(|| self.add_remote(Remote { name, ty, slots: 1, is_weight: true }));
+        self.hosts.tensors[host.0].origin = Origin::Remote(Some(slot));
+        Some(slot)
     }
 
     /// Places `value` in `layout`, moved to the emptiest tiles if it is to stay there.
@@ -205,10 +238,10 @@ impl Emitter<'_> {
         }
     }
 
-    /// Streams in the input behind `value`, if there is one, so that no loop or branch has to.
+    /// Streams in the input, or loads the tensor, behind `value`, if there is one, so that no loop or branch has to.
     pub fn stream_now(&mut self, value: &Value) {
         if let Storage::Host(host, _) = value.storage
-            && let Origin::Input(_) = self.hosts.tensors[host.0].origin
+            && let Origin::Input(_) | Origin::Remote(_) = self.hosts.tensors[host.0].origin
         {
             self.placement(host);
         }

@@ -3,7 +3,7 @@
 //! A sequence lies with its own axis whole on each tile, so that a round finds its item there.
 
 use poptile_graph::{Result, TensorType};
-use poptile_ipu::{Action as Step, Slot};
+use poptile_ipu::{Action as Step, Place, Slot};
 use poptile_ir::{Graph, Loop};
 
 use crate::control::{Boundary, Walker};
@@ -49,7 +49,7 @@ impl Walker<'_> {
         emitter.step(Step::Repeat { count: rounds.count });
         taken.into_iter().rev().for_each(|slot| emitter.step(Step::Take(slot)));
 
-        let outputs = self.region(body, operands)?;
+        let outputs = self.nested(body, operands)?;
         let (emitter, mut values) = (&mut self.emitter, carried.values.clone());
         // An item may be a view of a carried value, so those change last.
         for (ty, item) in stacked.iter().zip(&outputs[values.len()..]) {
@@ -75,7 +75,8 @@ impl Emitter<'_> {
             let work = rounds.count.div_ceil(ITEMS_PER_SHARE);
             let layout = self.planner.spread(&item.shape, order.clone(), work).own_layout(order);
             let sequence = self.temporary(".sequence", ty.clone(), layout.repeated(rounds.count));
-            Slot { sequence, item: self.temporary(".item", item, layout), reverse: rounds.reverse }
+            let place = if rounds.reverse { Place::Backwards } else { Place::Forwards };
+            Slot { sequence, item: self.temporary(".item", item, layout), place }
         })
     }
 }

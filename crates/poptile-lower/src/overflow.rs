@@ -3,13 +3,21 @@
 use std::cmp::Reverse;
 
 use poptile_graph::{LiveVariable, OutOfMemory};
-use poptile_ipu::{Lifetime, Program, Variable, lifetimes};
+use poptile_ipu::{Lifetime, Program, System, Variable, lifetimes};
 
 /// How many variables are listed.
 const LISTED: usize = 8;
 
 /// The fullest tile, at the step where its highest variable is born, if that tile is too full.
-pub fn overflow(program: &Program) -> Option<OutOfMemory> {
+pub fn overflow(system: &System) -> Option<OutOfMemory> {
+    let chips =
+        system.chips.iter().enumerate().filter_map(|(ipu, chip)| Some((ipu, of_chip(chip)?)));
+    let (ipu, mut worst) = chips.min_by_key(|(_, why)| Reverse(why.needed))?;
+    worst.ipu = (system.chips.len() > 1).then_some(ipu);
+    Some(worst)
+}
+
+fn of_chip(program: &Program) -> Option<OutOfMemory> {
     let (data, overhead) = (program.high_water(|_| true), program.overhead());
     let needed = |tile: usize| data[tile].saturating_add(overhead[tile]);
     let tile = (0..data.len()).min_by_key(|&tile| Reverse(needed(tile)))?;

@@ -3,6 +3,8 @@
 use poptile_graph::{TensorType, View, ViewOp};
 use poptile_ipu::VariableId;
 
+use crate::batches::Stash;
+
 #[derive(Clone, Debug)]
 pub(crate) struct Value {
     pub ty: TensorType,
@@ -21,7 +23,9 @@ pub(crate) enum Storage {
     /// It has no elements.
     Nowhere,
     Tiles(Held),
-    /// Views, applied in order, of a tensor from the host. Such a tensor gets its variable only
+    /// Only a `Restore` can read it.
+    Stash(Stash),
+    /// Views, applied in order, of a tensor from the host or from streaming memory. Such a tensor gets its variable only
     /// when a step first needs it, so that it can lie as that step wants.
     Host(HostId, Vec<ViewOp>),
 }

@@ -38,6 +38,7 @@ pub fn exception(error: Error) -> PyErr {
         Error::DoesNotFit(_) => ("does_not_fit", None, None),
         Error::Io { .. } => ("io", None, None),
         Error::Device(fault) => ("device", None, recovery_action(fault.kind)),
+        Error::Torn(_) => ("device", None, Some("IPU_RESET")),
         _ => ("internal", None, None),
     };
     let (message, contexts) = match diagnostic {

@@ -1,19 +1,16 @@
 //! Compiling and running from Python.
 
 use std::collections::BTreeMap;
-use std::num::NonZeroUsize;
 use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 use std::time::{Duration, Instant};
 
-use poptile::{
-    DType, DeviceFault, Error, FaultKind, Mode, Model, Options, OutputMode, Report, SessionOptions,
-    Target, Tensor, Training,
-};
+use poptile::{DeviceFault, Error, FaultKind, Mode, Model, Report, SessionOptions, Tensor};
 use poptile_graph::invalid;
 use pyo3::prelude::*;
 
 use crate::errors::{exception, guarded, unwound};
 use crate::fork::with_own_threads;
+use crate::settings::{options, parse_training};
 use crate::supervise::Watch;
 use crate::tensors::{Array, Data, borrow};
 
@@ -25,69 +22,18 @@ pub struct Graph(pub Model);
 
 #[pymethods]
 impl Graph {
-    #[pyo3(signature = (
-        target, *, iterations=1, output_mode="all", period=1, finest_split=false,
-        overflow="saturate", traps=false, stochastic_rounding=false, partials="f32", training=None,
-        memory_proportion=None, half=false, keep_f32=Vec::new(), anchors=Vec::new(), progress=None,
-    ))]
-    #[allow(clippy::too_many_arguments, reason = "they are keywords in Python")]
+    #[pyo3(signature = (settings, progress=None))]
     fn compile(
         &self,
         py: Python,
-        target: &str,
-        iterations: usize,
-        output_mode: &str,
-        period: usize,
-        finest_split: bool,
-        overflow: &str,
-        traps: bool,
-        stochastic_rounding: bool,
-        partials: &str,
-        training: Option<&str>,
-        memory_proportion: Option<f64>,
-        half: bool,
-        keep_f32: Vec<String>,
-        anchors: Vec<(String, Option<String>, usize)>,
+        settings: &str,
         progress: Option<Py<PyAny>>,
     ) -> PyResult<Executable> {
         let watch = Arc::<Watch>::default();
         watch.supervise(py, progress.as_ref(), || {
-            let iterations = NonZeroUsize::new(iterations)
-                .ok_or_else(|| invalid!("there must be a device iteration"))?;
-            let mut options =
-                Options::new().target(Target::from_toml(target)?).finest_split(finest_split);
-            options = options.device_iterations(iterations).output_mode(mode(output_mode, period)?);
-            options = options.overflow(overflow.parse()?).floating_point_exceptions(traps);
-            options = options.stochastic_rounding(stochastic_rounding).partials(partials.parse()?);
-            options = options.precision(if half { DType::F16 } else { DType::F32 });
-            options = options.keep_f32(keep_f32);
-            if let Some(proportion) = memory_proportion {
-                options = options.available_memory_proportion(proportion);
-            }
-            if let Some(json) = training {
-                options = options.training(parse_training(json)?);
-            }
-            for (name, own_mode, period) in anchors {
-                options =
-                    options.anchor(name, own_mode.map(|name| mode(&name, period)).transpose()?);
-            }
-            self.0.compile(&options.on_progress(watch.watcher())).map(Executable)
+            self.0.compile(&options(settings)?.on_progress(watch.watcher())).map(Executable)
         })
     }
-}
-
-fn mode(name: &str, period: usize) -> poptile::Result<OutputMode> {
-    match name {
-        "all" => Ok(OutputMode::All),
-        "final" => Ok(OutputMode::Final),
-        "sum" => Ok(OutputMode::Sum),
-        "every" => Ok(OutputMode::Every(period)),
-        _ => Err(invalid!("there is no output mode `{name}`")),
-    }
-}
-
-fn parse_training(json: &str) -> poptile::Result<Training> {
-    serde_json::from_str(json).map_err(|error| invalid!("the training settings are wrong: {error}"))
 }
 
 /// Whether a program that was compiled for the first training can take the second's numbers.

@@ -10,6 +10,7 @@ mod fork;
 mod logging;
 mod onnx;
 mod recorder;
+mod settings;
 mod supervise;
 mod tensors;
 

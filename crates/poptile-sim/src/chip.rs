@@ -3,18 +3,25 @@
 #![allow(unsafe_code, reason = "it upholds what receivers ask of tile memory")]
 
 use poptile_graph::{Buffer, Result, SharedBytes, Tensor, TensorType};
-use poptile_ipu::Variable;
+use poptile_ipu::{Program, Variable};
 
-use crate::memory::TileMemory;
+use crate::memory::{Geometry, TileMemory};
 use crate::route::Receiver;
 use crate::workers::Workers;
 
 pub(crate) struct Chip {
     pub memory: TileMemory,
     pub workers: Workers,
+    /// Its streaming memory: the slots of each of the program's remotes.
+    pub remotes: Vec<Vec<Option<Tensor>>>,
 }
 
 impl Chip {
+    pub fn new(program: &Program, geometry: Geometry) -> Result<Chip> {
+        let remotes = program.remotes.iter().map(|remote| vec![None; remote.slots]).collect();
+        Ok(Chip { memory: TileMemory::new(geometry)?, workers: Workers::default(), remotes })
+    }
+
     /// Writes every block of `variable`, from `host` or else from the tiles.
     ///
     /// # Safety

@@ -8,10 +8,12 @@ mod call;
 mod chip;
 mod digit;
 mod machine;
+mod member;
 mod memory;
 mod route;
 mod simulator;
 mod vertex;
+mod weights;
 mod workers;
 
 pub use machine::{Machine, Mode};

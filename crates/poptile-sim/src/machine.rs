@@ -1,23 +1,18 @@
-//! One simulated chip with a program loaded: its weights, its calls and its faults.
-
-#![allow(unsafe_code, reason = "it upholds what receivers ask of tile memory")]
+//! Simulated chips with their programs loaded: their weights, their calls and their faults.
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use poptile_graph::{
-    DeviceFault, Error, HostFunctions, Mapping, Monitor, Result, Tensor, TensorView, Weights,
-    ensure, invalid,
+    Buffer, DeviceFault, Error, HostFunctions, Monitor, Result, SharedBytes, Tensor, TensorView,
+    Weights, ensure, invalid,
 };
-use poptile_ipu::{Contents, Port};
+use poptile_ipu::Port;
 use poptile_kernels::FloatState;
 
-use crate::Simulator;
-use crate::call::Call;
 use crate::chip::Chip;
-use crate::memory::TileMemory;
-use crate::route::Receiver;
-use crate::workers::Workers;
+use crate::member::{Member, Shared};
+use crate::{Simulator, call, weights};
 
 /// How closely a run follows the chip. Both modes give the same bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,10 +24,11 @@ pub enum Mode {
     Strict,
 }
 
-/// A chip with a program loaded. Work goes to the rayon pool that each call is made in.
+/// Chips with their programs loaded. Work goes to the rayon pool that each call is made in.
 pub struct Machine {
     simulator: Arc<Simulator>,
-    chip: Chip,
+    /// Each chip's replicas in a row.
+    chips: Vec<Chip>,
     health: Health,
 }
 
@@ -41,91 +37,55 @@ enum Health {
     /// It works, until the fault strikes if there is one.
     Sound(Option<DeviceFault>),
     Failed(DeviceFault),
+    /// A call failed between two stores of one update.
+    Torn,
 }
 
 impl Machine {
-    /// Maps tile memory, and uploads the program's constants and its weights from `weights`.
+    /// Maps tile memory, and uploads the programs' constants and their weights from `weights`.
     pub fn new(simulator: Arc<Simulator>, weights: &Weights, monitor: &Monitor) -> Result<Machine> {
-        let chip =
-            Chip { memory: TileMemory::new(simulator.geometry)?, workers: Workers::default() };
-        let mut machine = Machine { simulator, chip, health: Health::Sound(None) };
-        let given = |port: &Port| {
-            weights.get(&port.name).ok_or_else(|| invalid!("the weight `{}` is missing", port.name))
-        };
-        machine.upload_each(monitor, |contents| match contents {
-            Contents::Temporary => Ok(None),
-            Contents::Weight(port, _) => given(port).map(|tensor| Some(tensor.clone())),
-            Contents::Constant(tensor, _) => Ok(Some(tensor.clone())),
-        })?;
-        Ok(machine)
-    }
-
-    /// Uploads those of `weights` that the program has. It stops at one of the wrong type.
-    pub fn upload(&mut self, weights: &Weights) -> Result<()> {
-        self.upload_each(&Monitor::default(), |contents| match contents {
-            Contents::Weight(port, _) => Ok(weights.get(&port.name).cloned()),
-            Contents::Temporary | Contents::Constant(..) => Ok(None),
-        })
-    }
-
-    fn upload_each(
-        &mut self,
-        monitor: &Monitor,
-        pick: impl Fn(&Contents) -> Result<Option<Tensor>> + Sync,
-    ) -> Result<()> {
-        self.coming_fault()?;
-        let (simulator, chip) = (&*self.simulator, &mut self.chip);
-        let variables = &simulator.program.variables;
-        in_pool(simulator, || {
-            for (done, variable) in variables.iter().enumerate() {
-                let Some(tensor) = pick(&variable.contents)? else { continue };
-                monitor.report("upload", done, variables.len())?;
-                let (ty, mapping) = match &variable.contents {
-                    Contents::Weight(port, mapping) => (&port.ty, mapping),
-                    Contents::Constant(constant, mapping) => (constant.ty(), mapping),
-                    Contents::Temporary => continue,
-                };
-                ensure!(
-                    tensor.ty() == ty,
-                    "`{}` must be {ty}, but is {}",
-                    variable.name,
-                    tensor.ty()
-                );
-                let receiver = Receiver::stream(variable, mapping, false, simulator.geometry.pitch);
-                // SAFETY: the tensor has the type that the mapping was verified for.
-                unsafe { chip.deliver(variable, &receiver, Some(tensor.as_bytes())) }?;
-            }
-            Ok(())
-        })
-    }
-
-    /// Reads a weight back from the tiles, if the program has it.
-    pub fn download(&mut self, name: &str) -> Result<Option<Tensor>> {
-        self.coming_fault()?;
-        for variable in &self.simulator.program.variables {
-            if let Contents::Weight(port, mapping) = &variable.contents
-                && port.name == name
-            {
-                let back: Mapping = mapping.inverse().expect("the verifier has inverted it");
-                let receiver =
-                    Receiver::stream(variable, &back, true, self.simulator.geometry.pitch);
-                // SAFETY: the receiver is of this program, and reads from the tiles.
-                return unsafe { self.chip.collect(&port.ty, &receiver) }.map(Some);
+        let mut chips = Vec::new();
+        for (program, resolved) in simulator.system.chips.iter().zip(&simulator.chips) {
+            for _ in 0..simulator.system.replicas {
+                chips.push(Chip::new(program, resolved.geometry)?);
             }
         }
-        Ok(None)
+        let given = |name: &str| {
+            weights
+                .get(name)
+                .cloned()
+                .map(Some)
+                .ok_or_else(|| invalid!("the weight `{name}` is missing"))
+        };
+        in_pool(&simulator, || weights::upload(&simulator, &mut chips, true, &given, monitor))?;
+        Ok(Machine { simulator, chips, health: Health::Sound(None) })
     }
 
-    /// Bytes of one tile, to read or change between calls.
+    /// Uploads those of `weights` that the programs have. It stops at one of the wrong type.
+    pub fn upload(&mut self, weights: &Weights) -> Result<()> {
+        self.coming_fault()?;
+        let (given, monitor) = (|name: &str| Ok(weights.get(name).cloned()), Monitor::default());
+        let (simulator, chips) = (&*self.simulator, &mut self.chips);
+        in_pool(simulator, || weights::upload(simulator, chips, false, &given, &monitor))
+    }
+
+    /// Reads a weight back, if a chip has it.
+    pub fn download(&mut self, name: &str) -> Result<Option<Tensor>> {
+        self.coming_fault()?;
+        weights::download(&self.simulator, &mut self.chips, name)
+    }
+
+    /// Bytes of one tile of the first chip, to read or change between calls.
     pub fn tile_memory(&mut self, tile: usize, addresses: Range<usize>) -> Result<&mut [u8]> {
+        let memory = &mut self.chips[0].memory;
         ensure!(
-            self.chip.memory.contains(tile, &addresses),
+            memory.contains(tile, &addresses),
             "the program does not use {addresses:?} of tile {tile}"
         );
-        Ok(self.chip.memory.bytes(tile, &addresses))
+        Ok(memory.bytes(tile, &addresses))
     }
 
-    /// Runs the program once, and gives a tensor for each of its output ports.
+    /// Runs the programs once, and gives a tensor for each output port.
     pub fn run(
         &mut self,
         inputs: &[TensorView],
@@ -134,31 +94,48 @@ impl Machine {
         floats: &mut FloatState,
         monitor: &Monitor,
     ) -> Result<Vec<Tensor>> {
-        let ports = &self.simulator.program.inputs;
-        ensure!(
-            inputs.len() == ports.len(),
-            "the program takes {} inputs, but got {}",
-            ports.len(),
-            inputs.len()
-        );
-        for (Port { name, ty, .. }, given) in ports.iter().zip(inputs) {
+        let (simulator, fault) = (&*self.simulator, self.coming_fault()?);
+        let system = &**simulator.system;
+        let (wanted, given) = (system.inputs.len(), inputs.len());
+        ensure!(wanted == given, "the program takes {wanted} inputs, but got {given}");
+        for (Port { name, ty, .. }, given) in system.inputs.iter().zip(inputs) {
             ensure!(given.ty() == ty, "the input `{name}` must be {ty}, but is {}", given.ty());
         }
-        let (simulator, fault) = (&*self.simulator, self.coming_fault()?);
-        let mut call = Call { simulator, chip: &mut self.chip, host, floats, mode, fault };
-        let result = in_pool(simulator, || call.run(inputs, monitor));
-        if let Err(Error::Device(fault)) = result {
-            tracing::error!(target: "device", "{fault}");
-            self.health = Health::Failed(fault);
+        let inputs = inputs.iter().map(TensorView::as_bytes).collect();
+        let outputs = system.outputs.iter().map(|port| Buffer::zeroed(port.ty.bytes()));
+        let outputs = outputs.collect::<Result<_>>()?;
+        let mut shared =
+            Shared { system, inputs, outputs, host, floats, monitor, is_storing: false };
+        let member = |(position, chip): (usize, _)| {
+            let (ipu, replica) = (position / system.replicas, position % system.replicas);
+            Member::new((&system.chips[ipu], &simulator.chips[ipu]), chip, replica, mode, system)
+        };
+        let mut members: Vec<_> = self.chips.iter_mut().enumerate().map(member).collect();
+        members[0].fault = fault;
+        match in_pool(simulator, || call::run(&mut members, &mut shared)) {
+            Err(Error::Device(fault)) => {
+                tracing::error!(target: "device", "{fault}");
+                self.health = Health::Failed(fault);
+                return Err(Error::Device(fault));
+            }
+            Err(error) if shared.is_storing => {
+                self.health = Health::Torn;
+                return Err(Error::Torn(Box::new(error)));
+            }
+            result => result?,
         }
-        result
+        let tensor = |(buffer, port): (Buffer, &Port)| {
+            Tensor::from_shared(port.ty.clone(), SharedBytes::new(buffer))
+        };
+        shared.outputs.into_iter().zip(&system.outputs).map(tensor).collect()
     }
 
-    /// Makes the first call that reaches the fault's step fail there, and all use of the chip after.
+    /// Makes the first call that reaches the fault's step on the first chip fail there, and all use of
+    /// the machine after.
     pub fn inject_fault(&mut self, fault: DeviceFault) -> Result<()> {
         self.coming_fault()?;
-        let (steps, tiles) =
-            (self.simulator.program.steps.len(), self.simulator.program.target.tiles);
+        let program = &self.simulator.system.chips[0];
+        let (steps, tiles) = (program.steps.len(), program.target.tiles);
         ensure!(fault.step < steps, "there is no step {}; the program has {steps}", fault.step);
         ensure!(fault.tile < tiles, "there is no tile {}; the chip has {tiles}", fault.tile);
         self.health = Health::Sound(Some(fault));
@@ -170,11 +147,12 @@ impl Machine {
         match self.health {
             Health::Sound(coming) => Ok(coming),
             Health::Failed(fault) => Err(Error::Device(fault)),
+            Health::Torn => Err(Error::Torn(Box::new(Error::runtime("an earlier call failed")))),
         }
     }
 }
 
 /// Moves to a thread of the pool once, rather than at every step.
 fn in_pool<T: Send>(simulator: &Simulator, work: impl FnOnce() -> T + Send) -> T {
-    if simulator.is_parallel() { rayon::scope(|_| work()) } else { work() }
+    if simulator.is_parallel { rayon::scope(|_| work()) } else { work() }
 }

@@ -1,10 +1,10 @@
-//! A program with each step prepared for the host.
+//! Programs with each step prepared for the host.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use poptile_graph::{Monitor, Result, View};
-use poptile_ipu::{Action, Lifetime, Program, VariableId, Verified, lifetimes};
+use poptile_ipu::{Action, Lifetime, Program, Transfer, VariableId, Verified, lifetimes};
 use rayon::prelude::*;
 
 use crate::memory::Geometry;
@@ -12,9 +12,16 @@ use crate::route::Receiver;
 use crate::vertex::Chain;
 use crate::workers::PARALLEL_WORK;
 
-/// A program that is ready to run. It holds no tile memory, so any number of machines can share it.
+/// Programs that are ready to run. They hold no tile memory, so any number of machines can share them.
 pub struct Simulator {
-    pub(crate) program: Arc<Verified>,
+    pub(crate) system: Arc<Verified>,
+    pub(crate) chips: Vec<Resolved>,
+    /// Whether any step is worth several threads.
+    pub(crate) is_parallel: bool,
+}
+
+/// What the host has worked out of one chip's program.
+pub(crate) struct Resolved {
     pub(crate) geometry: Geometry,
     /// One for each of the program's steps.
     pub(crate) steps: Vec<Prepared>,
@@ -22,11 +29,13 @@ pub struct Simulator {
     /// For each step, the variables that it is the first and the last to need.
     pub(crate) births: Vec<Vec<VariableId>>,
     pub(crate) deaths: Vec<Vec<VariableId>>,
+    /// For each step, whether it stores a weight outside a pipeline; for an `End`, whether its loop does.
+    pub(crate) stores: Vec<bool>,
 }
 
 pub(crate) enum Prepared {
     /// One for each delivery of an exchange, one for a stream, or one for each argument and then
-    /// each result of a host call that is not empty.
+    /// each result of a host call, a link or a collective that is not empty.
     Copies(Vec<Receiver>),
     /// A compute step, and those fused into it.
     Compute(Chain),
@@ -37,13 +46,29 @@ pub(crate) enum Prepared {
 
 impl Simulator {
     /// Resolves every exchange and plans every vertex, so that a call has no such work left.
-    pub fn new(program: Arc<Verified>, monitor: &Monitor) -> Result<Simulator> {
+    pub fn new(system: Arc<Verified>, monitor: &Monitor) -> Result<Simulator> {
+        let chips = system.chips.iter().map(|program| Resolved::new(program, monitor));
+        let chips: Vec<_> = chips.collect::<Result<_>>()?;
+        let is_large =
+            |step: &Prepared| matches!(step, Prepared::Compute(v) if v.work() >= PARALLEL_WORK);
+        let is_parallel = chips.iter().flat_map(|chip| &chip.steps).any(is_large);
+        Ok(Simulator { system, chips, is_parallel })
+    }
+
+    /// The programs.
+    pub fn system(&self) -> &Verified {
+        &self.system
+    }
+}
+
+impl Resolved {
+    fn new(program: &Program, monitor: &Monitor) -> Result<Resolved> {
         let geometry = Geometry::new(&program.high_water(|_| true));
-        let lifetimes = lifetimes(&program);
+        let lifetimes = lifetimes(program);
         let (total, done) = (program.steps.len(), AtomicUsize::new(0));
         let step = |at| {
             monitor.report("resolve", done.fetch_add(1, Ordering::Relaxed), total)?;
-            Ok(prepare(&program, at, &lifetimes, geometry.pitch))
+            Ok(prepare(program, at, &lifetimes, geometry.pitch))
         };
         let steps = (0..total).into_par_iter().with_min_len(16).map(step).collect::<Result<_>>()?;
 
@@ -62,55 +87,75 @@ impl Simulator {
                 deaths[at].retain(|&id| id != input);
             }
         }
-        Ok(Simulator { geometry, steps, partners: program.partners(), births, deaths, program })
-    }
-
-    /// The program.
-    pub fn program(&self) -> &Verified {
-        &self.program
-    }
-
-    /// Whether any step is worth several threads.
-    pub(crate) fn is_parallel(&self) -> bool {
-        self.steps
-            .iter()
-            .any(|step| matches!(step, Prepared::Compute(v) if v.work() >= PARALLEL_WORK))
+        let partners = program.partners();
+        Ok(Resolved {
+            geometry,
+            steps,
+            stores: stores(program, &partners),
+            partners,
+            births,
+            deaths,
+        })
     }
 }
 
+fn stores(program: &Program, partners: &[usize]) -> Vec<bool> {
+    let (mut stores, mut staged_until, mut latest) = (Vec::new(), 0, None);
+    for (at, action) in program.steps.iter().map(|step| &step.action).enumerate() {
+        let is_store = match action {
+            Action::Store { to, .. } => program.remotes[to.remote].is_weight,
+            _ => action.writes().iter().any(|&id| program[id].is_resident()),
+        };
+        if let Action::When(_) = action {
+            staged_until = partners[at].max(staged_until);
+        }
+        latest = (is_store && at >= staged_until).then_some(at).or(latest);
+        let closes = matches!(action, Action::End).then(|| &program.steps[partners[at]].action);
+        let ends_round =
+            matches!(closes, Some(Action::Repeat { .. })) && latest > Some(partners[at]);
+        stores.push(latest == Some(at) || ends_round);
+    }
+    stores
+}
+
 fn prepare(program: &Program, at: usize, lifetimes: &[Option<Lifetime>], pitch: usize) -> Prepared {
+    let out = |sent: &Transfer| Receiver::stream(&program[sent.from], &sent.mapping, true, pitch);
+    let whole = |to: VariableId| {
+        let mapping = View::contiguous(&program[to].ty.shape).copy_out();
+        Receiver::stream(&program[to], &mapping, false, pitch)
+    };
     match &program.steps[at].action {
         Action::Exchange(deliveries) => Prepared::Copies(
             deliveries.iter().map(|d| Receiver::delivery(program, d, pitch)).collect(),
         ),
-        Action::StreamIn { to, mapping, .. } => {
+        Action::StreamIn { to, mapping, .. } | Action::Load { to, mapping, .. } => {
             Prepared::Copies(vec![Receiver::stream(&program[*to], mapping, false, pitch)])
         }
-        Action::StreamOut { transfer, .. } => Prepared::Copies(vec![Receiver::stream(
-            &program[transfer.from],
-            &transfer.mapping,
-            true,
-            pitch,
-        )]),
+        Action::StreamOut { transfer, .. } | Action::Store { transfer, .. } => {
+            Prepared::Copies(vec![out(transfer)])
+        }
         Action::HostCall(call) => {
             let sent = call.arguments.iter().filter_map(|(_, transfer)| transfer.as_ref());
-            let sent = sent.map(|t| Receiver::stream(&program[t.from], &t.mapping, true, pitch));
-            let received = call.results.iter().filter_map(|(ty, to)| {
-                Some(Receiver::stream(
-                    &program[(*to)?],
-                    &View::contiguous(&ty.shape).copy_out(),
-                    false,
-                    pitch,
-                ))
-            });
-            Prepared::Copies(sent.chain(received).collect())
+            let received = call.results.iter().filter_map(|(_, to)| *to);
+            Prepared::Copies(sent.map(out).chain(received.map(whole)).collect())
+        }
+        Action::Link(link) => {
+            let sent = link.sends.iter().map(|message| out(&message.end));
+            Prepared::Copies(sent.chain(link.receives.iter().map(|got| whole(got.end))).collect())
+        }
+        Action::Collective(gathering) => {
+            Prepared::Copies(vec![out(&gathering.from), whole(gathering.to)])
         }
         Action::Compute(compute) if compute.is_fused => Prepared::Fused,
         Action::Compute(_) => Prepared::Compute(chain(program, at, lifetimes)),
         Action::Take(_) | Action::Put(_) | Action::Check { .. } | Action::Call { .. } => {
             Prepared::Nothing
         }
-        Action::Repeat { .. } | Action::If { .. } | Action::Else | Action::End => Prepared::Nothing,
+        Action::Repeat { .. }
+        | Action::When(_)
+        | Action::If { .. }
+        | Action::Else
+        | Action::End => Prepared::Nothing,
     }
 }
 

@@ -4,7 +4,7 @@
 //! the boundary changes only a type.
 
 use poptile_graph::{Result, Tensor, TensorType, TensorView, Weights, ensure};
-use poptile_ipu::{Port, Program};
+use poptile_ipu::{Port, System};
 
 /// The ports of a program with the types that the model has for them.
 pub(crate) struct Ports {
@@ -13,7 +13,7 @@ pub(crate) struct Ports {
 }
 
 impl Ports {
-    pub fn new([inputs, outputs]: &[Vec<TensorType>; 2], program: &Program) -> Ports {
+    pub fn new([inputs, outputs]: &[Vec<TensorType>; 2], program: &System) -> Ports {
         Ports {
             inputs: program.inputs.iter().zip(inputs).map(declared).collect(),
             outputs: program.outputs.iter().zip(outputs).map(declared).collect(),
@@ -24,7 +24,7 @@ impl Ports {
     pub fn real_inputs<'a>(
         &self,
         given: &[TensorView<'a>],
-        program: &Program,
+        program: &System,
     ) -> Result<Vec<TensorView<'a>>> {
         let mut inputs = given.to_vec();
         for ((input, port), real) in inputs.iter_mut().zip(&self.inputs).zip(&program.inputs) {

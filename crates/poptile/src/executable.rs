@@ -1,5 +1,6 @@
 //! A compiled model.
 
+use std::collections::HashSet;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Instant;
@@ -44,12 +45,11 @@ impl Executable {
         let (program, profile) = stages.tiles.as_ref().expect("the last stage has been made");
         let simulator = tracing::debug_span!("pass", name = "resolve")
             .in_scope(|| Simulator::new(program.clone(), &options.monitor))?;
-        let report =
-            Report::new(program, profile, stages.fit.clone(), model.load_time + start.elapsed());
+        let report = Report::new(program, profile, &stages, model.load_time + start.elapsed());
         tracing::info!(
             target: "ir",
             "compiled {} steps for {} in {:.3} s: {} cycles, {} bytes on the fullest tile",
-            program.steps.len(), report.target, report.compile_seconds, report.cycles.total, report.memory.max_tile_bytes
+            program.chips.iter().map(|chip| chip.steps.len()).sum::<usize>(), report.target, report.compile_seconds, report.cycles.total, report.memory.max_tile_bytes
         );
         let weights = match (&*model.source, &stages.ir) {
             (Source::Onnx(_), Some(graph)) => model.weights.taken_by(graph),
@@ -67,7 +67,7 @@ impl Executable {
         })))
     }
 
-    /// The inputs, in order, with the device iterations joined on axis 0.
+    /// The inputs, in order, with the batches of all device iterations and replicas joined on axis 0.
     pub fn inputs(&self) -> &[Port] {
         &self.0.ports.inputs
     }
@@ -94,17 +94,19 @@ impl Executable {
         let graph = &self.0.optimized().main;
         let updates = graph.nodes().iter().filter(|node| node.op == Op::VarUpdate);
         let targets = updates.filter_map(|node| graph.as_input(node.operands[0]));
-        targets.filter(|input| input.kind != InputKind::Data).map(|input| &*input.name).collect()
+        let (weights, mut seen) =
+            (targets.filter(|input| input.kind != InputKind::Data), HashSet::new());
+        weights.map(|input| &*input.name).filter(|&name| seen.insert(name)).collect()
     }
 
     /// The positions of the inputs that a call changes in place.
     pub fn updated_inputs(&self) -> &[usize] {
-        &self.0.simulator.program().updated_inputs
+        &self.0.simulator.system().updated_inputs
     }
 
-    /// How many steps the tile program has.
+    /// How many steps the tile program of the first chip has.
     pub fn steps(&self) -> usize {
-        self.0.simulator.program().steps.len()
+        self.0.simulator.system().chips[0].steps.len()
     }
 
     /// The text of a stage.

@@ -26,12 +26,13 @@
 
 mod boundary;
 mod check;
+mod chips;
 mod executable;
-mod fit;
 mod model;
 pub mod npy;
 mod options;
 mod pipeline;
+mod plan;
 mod report;
 pub mod safetensors;
 mod session;
@@ -39,19 +40,20 @@ mod session;
 pub mod trace;
 
 pub use check::{Check, CheckOptions, OpCheck, OutputCheck};
+pub use chips::{Execution, TensorKind};
 pub use executable::Executable;
-pub use fit::{Fit, SlicedChain};
 pub use model::Model;
 pub use options::{Options, SessionOptions};
 pub use pipeline::Stage;
+pub use plan::{Fit, SlicedChain};
 pub use poptile_graph::{
     DType, DeviceFault, Diagnostic, Element, Error, FaultKind, LiveVariable, Location, OutOfMemory,
     Progress, Remedy, Result, Tensor, TensorType, TensorView, bf16, f16,
 };
-pub use poptile_ipu::{Cycles, Memory, OpProfile, Port, Target};
+pub use poptile_ipu::{Cycles, Memory, OpProfile, Port, Target, Traffic};
 pub use poptile_ir::training::{Adam, Lamb, Optimizer, RmsProp, Sgd, Training};
 pub use poptile_ir::{Overflow, Partials};
 pub use poptile_lower::OutputMode;
 pub use rayon::{ThreadPool, ThreadPoolBuilder};
-pub use report::{OpOverflows, Report};
+pub use report::{ChipReport, Cut, OpOverflows, Report};
 pub use session::{Mode, Outputs, Session};

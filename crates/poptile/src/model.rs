@@ -135,7 +135,7 @@ impl Model {
         Ok(())
     }
 
-    /// Compiles the model for one chip.
+    /// Compiles the model.
     pub fn compile(&self, options: &Options) -> Result<Executable> {
         options.in_pool(|| Executable::compile(self, options))
     }

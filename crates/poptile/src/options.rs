@@ -13,6 +13,7 @@ use poptile_lower::OutputMode;
 use rayon::ThreadPool;
 
 use crate::Mode;
+use crate::chips::Chips;
 
 /// How to compile a model, and where its sessions run. Setters chain.
 ///
@@ -28,6 +29,7 @@ pub struct Options {
     pub(crate) lowering: poptile_lower::Options,
     pub(crate) input_types: Option<Vec<TensorType>>,
     pub(crate) memory_proportion: Option<f64>,
+    pub(crate) chips: Chips,
     pub(crate) purpose: Purpose,
     pub(crate) floats: FloatControl,
     pub(crate) style: Style,

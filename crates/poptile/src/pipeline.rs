@@ -6,14 +6,13 @@ use std::sync::Arc;
 
 use poptile_aten::{AtenGraph, canonicalize, functionalize};
 use poptile_graph::text::{join, print};
-use poptile_graph::{DType, Error, Remedy, Result, TensorType, Weights, ensure, invalid};
+use poptile_graph::{Error, Result, TensorType, Weights, ensure, invalid};
 use poptile_ipu::{Profile, Verified};
-use poptile_ir::{Optimized, Specialized};
+use poptile_ir::Optimized;
 use poptile_onnx::Given;
 
-use crate::fit::Fitter;
 use crate::model::Source;
-use crate::{Fit, Model, Options};
+use crate::{Cut, Fit, Model, Options, plan};
 
 /// A form that a model passes through. Each has a text that depends only on the graph and the
 /// options: never on weights, paths, time or the host.
@@ -87,6 +86,8 @@ pub(crate) struct Stages {
     pub declared: [Vec<TensorType>; 2],
     pub optimized: Option<Optimized>,
     pub fit: Option<Fit>,
+    pub cuts: Vec<Cut>,
+    pub is_pipelined: bool,
     pub tiles: Option<(Arc<Verified>, Profile)>,
 }
 
@@ -139,23 +140,20 @@ impl Stages {
             {
                 model.weights.port(name)?;
             }
-            let Specialized { graph, state, declared } =
-                poptile_ir::specialize(ir, &options.purpose, &options.monitor)?;
-            let Optimized { prepare, main } = poptile_ir::optimize(&graph, &options.monitor)?;
-            // What is sliced and recomputed depends on what fits, so this stage ends only with the next.
-            let fitter = Fitter { graph: &main, options };
-            let plan = fitter.plan()?;
+            // What is sliced, recomputed and cut depends on what fits, so this stage ends only with the next.
+            let (candidate, plan) = plan::plan(ir, options)?;
             if wants(Stage::Tiles) && !plan.fits() {
-                let mut why = fitter.refuse(plan)?;
-                why.remedies.extend(fits_in_half(ir, options)?.then_some(Remedy::HalfPrecision));
-                return Err(Error::DoesNotFit(Box::new(why)));
+                return Err(Error::DoesNotFit(Box::new(plan::refusal(ir, &candidate, plan)?)));
             }
-            stages.optimized = Some(Optimized { prepare, main: plan.graph });
-            (stages.state, stages.declared, stages.fit) = (state, declared, plan.fit);
+            stages.cuts = Cut::all(ir, &candidate.stages);
+            stages.is_pipelined = candidate.stages.overlaps();
+            stages.optimized = Some(Optimized { main: plan.arranged.graph, ..candidate.optimized });
+            (stages.state, stages.declared, stages.fit) =
+                (candidate.state, candidate.declared, plan.fit);
             stages.log(Stage::Optimized, options);
             if wants(Stage::Tiles) {
-                let program = poptile_lower::finish(plan.program, &options.monitor)?;
-                stages.tiles = Some((Arc::new(program), plan.profile));
+                let system = poptile_lower::finish(plan.system, &options.monitor)?;
+                stages.tiles = Some((Arc::new(system), plan.profile));
                 [Stage::Tiles, Stage::Profile]
                     .into_iter()
                     .for_each(|stage| stages.log(stage, options));
@@ -186,22 +184,5 @@ impl Stages {
             }
         };
         text.unwrap_or_else(|| format!("// This model starts at a later stage than `{name}`.\n"))
-    }
-}
-
-/// Whether `f16` would make a model fit that does not as it is.
-fn fits_in_half(ir: &poptile_ir::Graph, options: &Options) -> Result<bool> {
-    if options.purpose.precision == Some(DType::F16) {
-        return Ok(false);
-    }
-    let options = &options.clone().precision(DType::F16);
-    let attempt = || {
-        let Specialized { graph, .. } =
-            poptile_ir::specialize(ir, &options.purpose, &options.monitor)?;
-        Fitter { graph: &poptile_ir::optimize(&graph, &options.monitor)?.main, options }.plan()
-    };
-    match attempt() {
-        Err(Error::Cancelled) => Err(Error::Cancelled),
-        result => Ok(result.is_ok_and(|plan| plan.fits())),
     }
 }

@@ -4,10 +4,13 @@ use std::fmt;
 use std::time::Duration;
 
 use poptile_graph::Location;
-use poptile_ipu::{Cycles, Memory, OpProfile, Profile, Program};
+use poptile_graph::text::join;
+use poptile_ipu::{ChipProfile, Cycles, Memory, OpProfile, Profile, Program, System, Traffic};
+use poptile_ir::{Graph, Node, chips};
 use serde::Serialize;
 
 use crate::Fit;
+use crate::pipeline::Stages;
 
 /// The cycles and memory of one call. It serializes to what `poptile run --json` prints, and
 /// displays as a short summary.
@@ -16,16 +19,24 @@ use crate::Fit;
 pub struct Report {
     /// The name of the chip.
     pub target: String,
-    /// How many chips the program uses.
+    /// How many chips the program uses, in all its replicas.
     pub ipus: usize,
+    /// How many replicas there are.
+    pub replicas: usize,
+    /// Whether the stages run at once, each on another batch.
+    pub pipelined: bool,
     /// How many tiles hold anything.
     pub tiles_used: usize,
-    /// The cycles of one call on the chip.
+    /// The cycles of one call. Where chips work at once, they are those of the slowest.
     pub cycles: Cycles,
     /// Those cycles at the chip's clock.
     pub device_seconds: f64,
     /// Tile memory.
     pub memory: Memory,
+    /// The stages of the forward pass, in order.
+    pub stages: Vec<Cut>,
+    /// Each chip of one replica.
+    pub chips: Vec<ChipReport>,
     /// What was chosen to make the model fit, if it did not at first.
     pub fit: Option<Fit>,
     /// Wall time on the host from the file or graph to the executable; in a session's report,
@@ -33,10 +44,56 @@ pub struct Report {
     pub compile_seconds: f64,
     /// The median wall time on the host of the session's latest calls, once there is one.
     pub run_seconds: Option<f64>,
-    /// The cycles of each op, in the order that they run.
+    /// The cycles of each op, chip by chip, in the order that they run.
     pub ops: Vec<OpProfile>,
     /// The ops whose `f16` results have overflowed in the session, in the order that they first did.
     pub overflows: Vec<OpOverflows>,
+}
+
+/// The layers of one stage. An op of the top module goes by its name in the `ir` stage.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Cut {
+    /// The chip that it runs on.
+    pub ipu: usize,
+    /// The module path of its first op.
+    pub first: String,
+    /// That of its last.
+    pub last: String,
+}
+
+/// One chip's part in a call. Its three kinds of cycles add up to those of the call.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct ChipReport {
+    /// In which it works, or computes with other replicas.
+    pub cycles: Cycles,
+    /// In which all chips meet and trade tensors.
+    pub link_cycles: u64,
+    /// In which it waits for others.
+    pub idle_cycles: u64,
+    /// Its tiles'.
+    pub memory: Memory,
+    /// What it holds in streaming memory.
+    pub streaming_memory_bytes: usize,
+    /// What enters and leaves it.
+    pub traffic: Traffic,
+}
+
+impl Cut {
+    pub(crate) fn all(ir: &Graph, stages: &chips::Stages) -> Vec<Cut> {
+        let name = |node: &Node| match node.location.scope() {
+            "" => node.origin().op().unwrap_or_default().to_owned(),
+            scope => scope.to_owned(),
+        };
+        let cut = |(stage, &ipu): (usize, &usize)| {
+            let nodes = ir.nodes().iter().zip(&stages.of_nodes).filter(|&(_, &own)| own == stage);
+            let mut nodes = nodes.map(|(node, _)| node).filter(|node| chips::does_work(node));
+            let first = nodes.next().map(name).unwrap_or_default();
+            Cut { ipu, last: nodes.next_back().map_or_else(|| first.clone(), name), first }
+        };
+        stages.ipus.iter().enumerate().map(cut).collect()
+    }
 }
 
 /// How many `f16` results of one op have overflowed.
@@ -66,19 +123,33 @@ impl OpOverflows {
 
 impl Report {
     pub(crate) fn new(
-        program: &Program,
+        system: &System,
         profile: &Profile,
-        fit: Option<Fit>,
+        stages: &Stages,
         compile_time: Duration,
     ) -> Report {
+        let chip = |(program, chip): (&Program, &ChipProfile)| ChipReport {
+            cycles: chip.cycles,
+            link_cycles: profile.link_cycles,
+            idle_cycles: profile.idle_cycles(chip),
+            memory: chip.memory,
+            streaming_memory_bytes: program.remote_bytes(),
+            traffic: chip.traffic,
+        };
+        let (target, replicas, mut memory) = (system.target(), system.replicas, profile.memory);
+        memory.total_bytes = memory.total_bytes.saturating_mul(replicas);
         Report {
-            target: program.target.name.clone(),
-            ipus: 1,
-            tiles_used: profile.tiles_used(),
+            target: target.name.clone(),
+            ipus: system.chips.len() * replicas,
+            replicas,
+            pipelined: stages.is_pipelined,
+            tiles_used: profile.chips.iter().map(ChipProfile::tiles_used).sum::<usize>() * replicas,
             cycles: profile.cycles,
-            device_seconds: profile.cycles.total as f64 / (program.target.clock_ghz * 1e9),
-            memory: profile.memory,
-            fit,
+            device_seconds: profile.cycles.total as f64 / (target.clock_ghz * 1e9),
+            memory,
+            stages: stages.cuts.clone(),
+            chips: system.chips.iter().zip(&profile.chips).map(chip).collect(),
+            fit: stages.fit.clone(),
             compile_seconds: compile_time.as_secs_f64(),
             run_seconds: None,
             ops: profile.ops.clone(),
@@ -95,7 +166,15 @@ impl fmt::Display for Report {
         let time = |seconds: f64| {
             format!("{:.1?}", Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))
         };
-        writeln!(f, "chip     {}, {} tiles used", self.target, self.tiles_used)?;
+        let count = if self.ipus > 1 { format!("{} x ", self.ipus) } else { String::new() };
+        write!(f, "chip     {count}{}, {} tiles used", self.target, self.tiles_used)?;
+        if self.chips.len() > 1 {
+            write!(f, ", {}", if self.pipelined { "pipelined" } else { "sharded" })?;
+        }
+        if self.replicas > 1 {
+            write!(f, ", in {} replicas", self.replicas)?;
+        }
+        writeln!(f)?;
         writeln!(
             f,
             "memory   {max_tile_bytes} of {available_tile_bytes} bytes on the fullest tile, {total_bytes} in all"
@@ -109,6 +188,27 @@ impl fmt::Display for Report {
             share(sync),
             share(host_io),
         )?;
+        for (ipu, chip) in self.chips.iter().enumerate() {
+            if self.chips.len() > 1 {
+                let own = self.stages.iter().filter(|stage| stage.ipu == ipu);
+                let layers =
+                    join(own.map(|Cut { first, last, .. }| format!("{first} to {last}")), ", ");
+                writeln!(
+                    f,
+                    "ipu {ipu:<4} {} bytes on the fullest tile, {:.0}% idle, {} bytes sent: {layers}",
+                    chip.memory.max_tile_bytes,
+                    share(chip.idle_cycles),
+                    chip.traffic.link_bytes_sent,
+                )?;
+            }
+            if let held @ 1.. = chip.streaming_memory_bytes {
+                let Traffic { streamed_bytes, streaming_cycles, .. } = chip.traffic;
+                writeln!(
+                    f,
+                    "off chip {held} bytes held, {streamed_bytes} moved in {streaming_cycles} cycles"
+                )?;
+            }
+        }
         if let Some(fit) = &self.fit {
             writeln!(f, "fit      {fit}")?;
         }

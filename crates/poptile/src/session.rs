@@ -117,9 +117,12 @@ impl Session {
         let engine = match mode {
             Mode::Tiles => Engine::Chip(machine()?, poptile_sim::Mode::Tiles),
             Mode::Strict => Engine::Chip(machine()?, poptile_sim::Mode::Strict),
-            Mode::Evaluate if compiled.options.lowering.iterations.get() > 1 => {
+            Mode::Evaluate
+                if compiled.options.lowering.iterations.get() > 1
+                    || compiled.options.lowering.replicas.get() > 1 =>
+            {
                 return Err(unsupported!(
-                    "device iterations run on the tiles, not in `evaluate` mode"
+                    "device iterations and replicas run on the tiles, not in `evaluate` mode"
                 ));
             }
             Mode::Evaluate => Engine::Evaluator(loaded),
@@ -144,10 +147,10 @@ impl Session {
     }
 
     /// Calls the model on one tensor for each of [`Executable::inputs`]. If that fails or is
-    /// cancelled, the weights are as the last whole batch left them.
+    /// cancelled, the weights are as the last whole update left them, unless the error is [`Error::Torn`].
     pub fn run(&mut self, inputs: &[TensorView]) -> Result<Outputs> {
         let (compiled, start) = (&*self.executable.0, Instant::now());
-        let inputs = &compiled.ports.real_inputs(inputs, compiled.simulator.program())?;
+        let inputs = &compiled.ports.real_inputs(inputs, compiled.simulator.system())?;
         let outputs = warning_of_overflow(&mut self.floats, |floats| {
             let run = || self.engine.run(compiled, inputs, &self.host, floats, &self.monitor);
             compiled.options.in_pool(run)
@@ -275,7 +278,7 @@ impl Engine {
         floats: &mut FloatState,
         monitor: &Monitor,
     ) -> Result<Outputs> {
-        let program = compiled.simulator.program();
+        let program = compiled.simulator.system();
         match self {
             Engine::Chip(machine, mode) => {
                 let mut tensors = machine.run(inputs, *mode, host, floats, monitor)?;

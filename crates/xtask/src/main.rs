@@ -121,12 +121,14 @@ fn with_python(task: Task, python: Python) -> Result<()> {
             package::build_in_place(&python, Profile::Release)?;
             let tests = [
                 "python/tests/test_pretrained.py",
+                "python/tests/test_large_chips.py",
                 "python/tests/test_large_models.py",
                 "python/tests/test_large_ops.py",
                 "python/tests/test_onnx_models.py",
             ];
             let pytest = ["-m", "pytest", "--capture=no"];
             run(python.command().args(pytest).args(tests).env("POPTILE_ALL_MODELS", "1"))?;
+            run(python.command().arg("examples/pipeline_bert.py"))?;
             run(python.command().arg("examples/decode.py"))
         }
         Task::Bench { models } => bench(&python, &models),
@@ -217,6 +219,7 @@ fn bench(python: &Python, models: &[String]) -> Result<()> {
     if models.is_empty() {
         run(python.command().arg("python/benchmarks/half_speed.py"))?;
         run(python.command().arg("python/benchmarks/depth.py"))?;
+        run(python.command().arg("python/benchmarks/replicas.py"))?;
     }
     Ok(())
 }

@@ -34,11 +34,15 @@ class Places:
         # Each name scope, outermost first, with the path of the module that opened it.
         self._names: list[tuple[str, str]] = []
         self._attributes: dict[str, str] = {}
+        self._block: dict[str, str] = {}
         self._fixed: tuple[str, str] | None = None
 
     def here(self) -> Place:
         path, line = self._fixed or self._inspect_stack()
-        return Place(self._scope(path), line, tuple(self._attributes.items()))
+        return Place(self._scope(path), line, tuple((self._attributes | self._block).items()))
+
+    def begin_block(self, stage: int, ipu: int) -> None:
+        self._block = {"stage": str(stage), "ipu": str(ipu)}
 
     @contextmanager
     def named(self, name: str) -> Iterator[None]:

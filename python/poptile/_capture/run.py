@@ -16,6 +16,7 @@ from poptile._capture.layouts import LayoutNeeds
 from poptile._capture.snapshot import Snapshot
 from poptile._capture.stand_ins import memory_of
 from poptile._capture.tracer import Tracer
+from poptile._strategies import Placer
 
 if TYPE_CHECKING:
     from poptile import _native
@@ -62,13 +63,15 @@ def capture(
     call: Callable[[Sequence[Tensor]], object],
     inputs: Sequence[InputSpec],
     training: bool = False,
+    placer: Placer | None = None,
 ) -> Capture:
     """Records `call`, which takes one stand-in for each input and calls `module` with them.
 
     The module is left as it was, whether or not this succeeds.
     """
     # If the caller is itself under `torch.compile`, Dynamo must not trace the tracer.
-    captured: Capture = torch.compiler.disable(_capture)(module, call, inputs, training)
+    untraced = torch.compiler.disable(_capture)
+    captured: Capture = untraced(module, call, inputs, training, placer or Placer())
     return captured
 
 
@@ -77,11 +80,12 @@ def _capture(
     call: Callable[[Sequence[Tensor]], object],
     inputs: Sequence[InputSpec],
     training: bool,
+    placer: Placer,
 ) -> Capture:
     if training:
         autograd_calls.check_hooks(module)
     with _LOCK, Snapshot(module):
-        tracer = Tracer(module, training)
+        tracer = Tracer(module, training, placer)
         arguments = [tracer.input(s.name, s.dtype, s.shape, s.is_strided) for s in inputs]
         if tracer.flow is not None:
             for argument, spec in zip(arguments, inputs, strict=True):

@@ -19,6 +19,7 @@ from poptile._capture.nests import tensors_in
 from poptile._capture.places import Places
 from poptile._capture.stand_ins import StandIns, memory_of, on_host, type_of
 from poptile._errors import Error
+from poptile._strategies import Placer
 from poptile._tensors import DTYPES, dtype_name, to_native
 
 _T = TypeVar("_T")
@@ -58,11 +59,11 @@ class Tracer:
     A stand-in keeps its first value for good: the compiler follows writes and aliases itself.
     """
 
-    def __init__(self, module: nn.Module, is_training: bool) -> None:
+    def __init__(self, module: nn.Module, is_training: bool, placer: Placer) -> None:
         self.recorder = _native.Recorder()
         self.stand_ins = StandIns()
         self.held = HeldTensors(module, self.stand_ins)
-        self.places = Places(module)
+        self.places, self.placer = Places(module), placer
         self.flow = GradientFlow(self.held, self.places, self.refuse) if is_training else None
         self.host_functions: dict[str, _native._HostFunction] = {}
         self.has_strided_input = False

@@ -2,6 +2,7 @@
 
 mod elementwise;
 mod exchange;
+mod links;
 mod products;
 
 use poptile_graph::DType;
@@ -10,6 +11,7 @@ use poptile_kernels::{BinaryOp, Kernel};
 use self::elementwise::{per_element, scalar};
 pub(crate) use self::exchange::Exchange;
 pub use self::exchange::{partners, receive, send};
+pub use self::links::{collective, link, remote, ring};
 pub use self::products::MatrixUnit;
 use self::products::contraction;
 use crate::Target;

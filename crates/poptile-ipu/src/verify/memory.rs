@@ -4,7 +4,10 @@ use std::collections::BTreeMap;
 
 use poptile_graph::{Error, Mapping, Monitor, Result, TensorType, ensure, invalid};
 
-use crate::{Contents, Lifetime, Program, Variable, lifetimes};
+use crate::{Contents, Lifetime, Program, Remote, Variable, lifetimes};
+
+/// The most tensors of a ring in streaming memory.
+const MAX_SLOTS: usize = 1 << 16;
 
 pub(super) fn check_variables(program: &Program) -> Result<()> {
     let check = |variable: &Variable| {
@@ -28,6 +31,16 @@ pub(super) fn check_variables(program: &Program) -> Result<()> {
             Contents::Constant(tensor, mapping) => check_upload(tensor.ty(), mapping, ty),
         }
     };
+    for Remote { name, ty, slots, is_weight } in &program.remotes {
+        ty.check_limits()?;
+        let most = if *is_weight { 1 } else { MAX_SLOTS };
+        ensure!((1..=most).contains(slots), "remote.{name} cannot have {slots} slots");
+    }
+    let (needed, available) = (program.remote_bytes(), program.target.streaming_bytes);
+    ensure!(
+        needed <= available,
+        "it needs {needed} bytes of streaming memory, and has {available}"
+    );
     program.variables.iter().try_for_each(|variable| {
         check(variable)
             .map_err(|error| error.context(format!("%{}", variable.name)).at(&variable.location))

@@ -4,34 +4,40 @@
 
 mod memory;
 mod steps;
+mod system;
 
 use std::ops::Deref;
 
 use poptile_graph::{Monitor, Result};
 
-use crate::Program;
+use crate::System;
 
-/// A program that has passed [`verify`], and cannot be changed.
+/// Programs that have passed [`verify`], and cannot be changed.
 #[derive(Debug)]
-pub struct Verified(Program);
+pub struct Verified(System);
 
 impl Deref for Verified {
-    type Target = Program;
+    type Target = System;
 
-    fn deref(&self) -> &Program {
+    fn deref(&self) -> &System {
         &self.0
     }
 }
 
 /// Checks that every variable lies on the chip, that none is read before it is written, that each
-/// vertex finds its operands on its own tile, and that no two live variables overlap.
+/// vertex finds its operands on its own tile, that no two live variables overlap, and that the chips
+/// agree on when they meet and on what they send.
 ///
 /// An exchange must bring as many elements as its variable has, but is not checked for bringing one
 /// twice in place of another. Strict mode shows that.
-pub fn verify(program: Program, monitor: &Monitor) -> Result<Verified> {
-    program.target.check()?;
-    memory::check_variables(&program)?;
-    steps::check(&program)?;
-    memory::check_overlaps(&program, monitor)?;
-    Ok(Verified(program))
+pub fn verify(system: System, monitor: &Monitor) -> Result<Verified> {
+    system::check_counts(&system)?;
+    for program in &system.chips {
+        program.target.check()?;
+        memory::check_variables(program)?;
+        steps::check(program, &system)?;
+        memory::check_overlaps(program, monitor)?;
+    }
+    system::check_sharing(&system)?;
+    Ok(Verified(system))
 }

@@ -1,21 +1,23 @@
 //! Checks of what steps read and write.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use poptile_graph::{DType, Result, TensorType, ensure, invalid};
 use poptile_kernels::Operand;
 
 use crate::{
-    Action, Compute, Contents, Delivery, HostCall, Port, Program, Slot, Transfer, Variable,
-    VariableId,
+    Action, Compute, Contents, Delivery, Gathering, HostCall, Link, Place, Port, Program, Remote,
+    RemoteSlot, Rounds, Slot, System, Transfer, Variable, VariableId,
 };
 
-pub(super) fn check(program: &Program) -> Result<()> {
+pub(super) fn check(program: &Program, system: &System) -> Result<()> {
     let mut checker = Checker {
         program,
+        system,
+        stashed: HashMap::new(),
         written: program.variables.iter().map(Variable::is_resident).collect(),
         open: Vec::new(),
-        streamed: vec![false; program.inputs.len() + program.outputs.len()],
+        streamed: vec![false; system.inputs.len() + system.outputs.len()],
     };
     for (position, step) in program.steps.iter().enumerate() {
         checker
@@ -23,23 +25,14 @@ pub(super) fn check(program: &Program) -> Result<()> {
             .map_err(|error| error.context(format!("step {position}")).at(&step.location))?;
     }
     ensure!(checker.open.is_empty(), "a loop or branch has no end");
-    let updated = &program.updated_inputs;
-    let are_ports =
-        updated.len() <= program.outputs.len() && updated.iter().all(|&i| i < program.inputs.len());
-    ensure!(are_ports, "an updated input has no port");
-    for (port, streamed) in program.outputs.iter().zip(&checker.streamed[program.inputs.len()..]) {
-        port.ty.check_limits()?;
-        ensure!(
-            *streamed || port.ty.elements() == 0,
-            "the output `{}` is never streamed",
-            port.name
-        );
-    }
     Ok(())
 }
 
 struct Checker<'a> {
     program: &'a Program,
+    system: &'a System,
+    /// For each ring and each tensor of streaming memory so far, the rounds that write it, if not all.
+    stashed: HashMap<Stash, Option<Rounds>>,
     /// For each variable, whether every path to this step writes it.
     written: Vec<bool>,
     open: Vec<Bracket>,
@@ -47,7 +40,15 @@ struct Checker<'a> {
     streamed: Vec<bool>,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Stash {
+    OnTiles(VariableId),
+    Remote(usize),
+}
+
 enum Bracket {
+    /// With what was written before it.
+    When(Rounds, Vec<bool>),
     /// With its count, and the sequences that it fills.
     Loop(usize, Vec<VariableId>),
     /// In the first branch, with what was written before it.
@@ -57,15 +58,16 @@ enum Bracket {
     Call,
 }
 
-impl Checker<'_> {
+impl<'a> Checker<'a> {
     fn step(&mut self, action: &Action, before: Option<&Action>) -> Result<()> {
-        let program = self.program;
+        let Checker { program, system, .. } = *self;
         let (reads, writes) = (action.reads(), action.writes());
         ensure!(
             reads.iter().chain(&writes).all(|id| id.0 < self.written.len()),
             "there is no such variable"
         );
-        for &id in &reads {
+        let is_ring = matches!(action, Action::Take(Slot { place: Place::Ring { .. }, .. }));
+        for &id in reads.iter().filter(|_| !is_ring) {
             ensure!(self.written[id.0], "%{} is read before it is written", program[id].name);
         }
         let mut touched: HashSet<_> = reads.into_iter().collect();
@@ -86,16 +88,59 @@ impl Checker<'_> {
                 ensure!(follows || !compute.is_fused, "there are no vertices to fuse it into");
             }
             Action::Call { .. } => self.open.push(Bracket::Call),
+            Action::Take(slot @ Slot { place: Place::Ring { delay }, .. })
+            | Action::Put(slot @ Slot { place: Place::Ring { delay }, .. }) => {
+                let length = program[slot.sequence].ty.shape.first().copied().unwrap_or(0);
+                self.sequence(slot, length)?;
+                let is_put = matches!(action, Action::Put(_));
+                self.ring(Stash::OnTiles(slot.sequence), *delay, length, is_put)?;
+            }
             Action::Take(slot) => _ = self.slot(slot)?,
             Action::Put(slot) => self.slot(slot)?.push(slot.sequence),
             Action::StreamIn { input, to, mapping } => {
-                let part = self.part(program.inputs.get(*input), *input)?;
+                let part = self.part(system.inputs.get(*input), *input)?;
                 super::memory::check_upload(&part, mapping, &program[*to].ty)?;
             }
             Action::StreamOut { output, transfer } => {
-                let part =
-                    self.part(program.outputs.get(*output), program.inputs.len() + output)?;
+                let part = self.part(
+                    system.outputs.get(*output),
+                    system.inputs.len().saturating_add(*output),
+                )?;
                 self.download(transfer, &part)?;
+            }
+            Action::Load { from, to, mapping } => {
+                super::memory::check_upload(self.remote(*from, false)?, mapping, &program[*to].ty)?;
+            }
+            Action::Store { to, transfer } => {
+                let ty = self.remote(*to, true)?;
+                self.download(transfer, ty)?;
+            }
+            Action::Link(Link { sends, receives }) => {
+                let in_loops = self.open.iter().all(|open| matches!(open, Bracket::Loop(..)));
+                ensure!(in_loops, "a chip might miss this meeting");
+                sends.iter().try_for_each(|sent| self.download(&sent.end, &sent.ty))?;
+                let suits = receives.iter().all(|got| program[got.end].ty == got.ty);
+                ensure!(suits, "a message's variable has another type");
+            }
+            Action::Collective(Gathering { op, ty, from, to }) => {
+                let is_branch =
+                    |open: &Bracket| matches!(open, Bracket::Then(_) | Bracket::Else(_));
+                ensure!(!self.open.iter().any(is_branch), "a replica might miss this collective");
+                self.download(from, ty)?;
+                let result = op.infer(ty, system.replicas)?;
+                ensure!(program[*to].ty == result, "{} gives a {result}", op.name());
+            }
+            Action::When(rounds) => {
+                let Rounds { first, step, count } = *rounds;
+                let is_within = match self.open.last() {
+                    Some(Bracket::Loop(all, _)) => rounds.last() < *all,
+                    Some(Bracket::When(outer, _)) => {
+                        outer.step == 1 && outer.contains(first) && outer.contains(rounds.last())
+                    }
+                    _ => false,
+                };
+                ensure!(is_within && step.min(count) > 0, "these are no rounds of a loop");
+                self.open.push(Bracket::When(*rounds, self.written.clone()));
             }
             Action::HostCall(HostCall { arguments, results, .. }) => {
                 for (ty, transfer) in arguments {
@@ -126,6 +171,7 @@ impl Checker<'_> {
                 (Action::End, Some(Bracket::Loop(_, filled))) => {
                     filled.iter().for_each(|id| self.written[id.0] = true);
                 }
+                (Action::End, Some(Bracket::When(_, before))) => self.written = before,
                 (Action::End, Some(Bracket::Call)) => {}
                 _ => return Err(invalid!("it closes nothing")),
             },
@@ -141,32 +187,86 @@ impl Checker<'_> {
 
     /// Checks a slot, and gives the sequences that its loop fills.
     fn slot(&mut self, slot: &Slot) -> Result<&mut Vec<VariableId>> {
-        let Some(Bracket::Loop(count, filled)) = self.open.last_mut() else {
-            return Err(invalid!("a sequence's item is used outside a loop"));
-        };
+        if let Some(&Bracket::Loop(count, _)) = self.open.last() {
+            self.sequence(slot, count)?;
+        }
+        match self.open.last_mut() {
+            Some(Bracket::Loop(_, filled)) => Ok(filled),
+            _ => Err(invalid!("a sequence's item is used outside a loop")),
+        }
+    }
+
+    fn sequence(&self, slot: &Slot, count: usize) -> Result<()> {
         let (sequence, item) = (&self.program[slot.sequence], &self.program[slot.item]);
         let suits = sequence.ty
-            == TensorType::new(item.ty.dtype, [&[*count], &item.ty.shape[..]].concat())
-            && sequence.layout == item.layout.repeated(*count)
+            == TensorType::new(item.ty.dtype, [&[count], &item.ty.shape[..]].concat())
+            && sequence.layout == item.layout.repeated(count)
             && !sequence.is_resident();
         ensure!(suits, "%{} is not {count} of %{} on the same tiles", sequence.name, item.name);
-        Ok(filled)
+        Ok(())
+    }
+
+    /// Checks that a stage finds its own batch's item in a ring of `length`.
+    fn ring(&mut self, ring: Stash, delay: usize, length: usize, is_put: bool) -> Result<()> {
+        let Some(&Bracket::When(own, _)) = self.open.iter().rfind(|x| !matches!(x, Bracket::Call))
+        else {
+            return Err(invalid!("a stash is used outside a stage"));
+        };
+        ensure!(own.first == delay && own.step == 1, "a stash is used for another stage's batch");
+        if is_put {
+            self.stashed.insert(ring, Some(own));
+        }
+        let is_kept = |put: Rounds| {
+            put.count == own.count && delay.checked_sub(put.first).is_some_and(|wait| wait < length)
+        };
+        let put = self.stashed.get(&ring).copied().flatten();
+        ensure!(put.is_some_and(is_kept), "a stash does not hold this batch");
+        Ok(())
+    }
+
+    /// Checks a use of streaming memory, and gives the tensor's type.
+    fn remote(&mut self, slot: RemoteSlot, is_store: bool) -> Result<&'a TensorType> {
+        let Remote { name, ty, slots, is_weight } = self
+            .program
+            .remotes
+            .get(slot.remote)
+            .ok_or_else(|| invalid!("there is no such remote"))?;
+        let key = Stash::Remote(slot.remote);
+        if *slots > 1 {
+            self.ring(key, slot.delay, *slots, is_store)?;
+        } else if is_store {
+            self.stashed.insert(key, None);
+        }
+        ensure!(
+            *is_weight || self.stashed.contains_key(&key),
+            "remote.{name} is loaded before it is stored"
+        );
+        Ok(ty)
     }
 
     /// The flat type of what the current step streams of a port each time that it runs.
     fn part(&mut self, port: Option<&Port>, position: usize) -> Result<TensorType> {
         let Port { name, ty } = port.ok_or_else(|| invalid!("there is no such port"))?;
         ensure!(!std::mem::replace(&mut self.streamed[position], true), "`{name}` has two streams");
-        let runs = self.open.iter().try_fold(1, |runs, bracket| match bracket {
-            Bracket::Loop(count, _) => Ok(count.saturating_mul(runs)),
-            Bracket::Call => Ok(runs),
-            _ => Err(invalid!("`{name}` is streamed within a branch")),
-        })?;
+        // How often the innermost loop starts, and the rounds of it that count.
+        let (mut starts, mut rounds) = (self.system.replicas, 1);
+        for bracket in &self.open {
+            match bracket {
+                Bracket::Loop(count, _) => {
+                    (starts, rounds) = (starts.saturating_mul(rounds), *count)
+                }
+                Bracket::When(own, _) => rounds = own.count,
+                Bracket::Call => {}
+                _ => return Err(invalid!("`{name}` is streamed within a branch")),
+            }
+        }
+        let runs = starts.saturating_mul(rounds);
         ensure!(ty.elements().is_multiple_of(runs), "`{name}` does not have {runs} equal parts");
         Ok(TensorType::new(ty.dtype, [ty.elements() / runs]))
     }
 
     fn download(&self, transfer: &Transfer, to: &TensorType) -> Result<()> {
+        to.check_limits()?;
         self.transfer(transfer, to)?;
         ensure!(transfer.mapping.elements() == to.elements(), "part of a host tensor is left out");
         Ok(())

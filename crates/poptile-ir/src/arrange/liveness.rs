@@ -4,20 +4,22 @@ use std::collections::BTreeSet;
 
 use poptile_graph::ValueId;
 
-use crate::{CoreOp, Graph, Node, Op};
+use crate::{ChipOp, CoreOp, Graph, Node, Op};
 
 /// Whether the node's result is its operand's memory, read another way.
-pub(super) fn is_view(node: &Node) -> bool {
+pub(crate) fn is_view(node: &Node) -> bool {
     matches!(node.op, Op::Core(CoreOp::View(_) | CoreOp::Checkpoint))
 }
 
 /// For each value, the computed value whose memory it reads. Inputs and constants have none.
-pub(super) struct Roots(Vec<Option<ValueId>>);
+pub(crate) struct Roots(Vec<Option<ValueId>>);
 
 impl Roots {
     pub fn new(graph: &Graph) -> Roots {
         let mut roots = vec![None; graph.value_count()];
-        for node in graph.nodes().iter().filter(|node| !matches!(node.op, Op::Constant(_))) {
+        let is_elsewhere =
+            |node: &Node| matches!(node.op, Op::Constant(_) | Op::Chip(ChipOp::Offload));
+        for node in graph.nodes().iter().filter(|node| !is_elsewhere(node)) {
             for &result in &node.results {
                 roots[result.index()] =
                     if is_view(node) { roots[node.operands[0].index()] } else { Some(result) };
@@ -38,11 +40,9 @@ impl Roots {
         roots
     }
 
-    /// The roots that live until the graph ends: its outputs, and the new values of its weights.
+    /// The roots that live until the graph ends: those of its outputs.
     pub fn pinned<'a>(&'a self, graph: &'a Graph) -> impl Iterator<Item = ValueId> + 'a {
-        let updates = graph.nodes().iter().filter(|node| node.op == Op::VarUpdate);
-        let outputs = graph.outputs().iter().map(|output| output.value);
-        outputs.chain(updates.map(|node| node.operands[1])).filter_map(|value| self.of(value))
+        graph.outputs().iter().filter_map(|output| self.of(output.value))
     }
 }
 
@@ -74,7 +74,7 @@ pub(super) fn peak(graph: &Graph, order: &[usize], bytes: &dyn Fn(ValueId) -> us
 }
 
 /// The positions of the nodes that compute `values`, back to those values that are `at_hand`.
-pub(super) fn ancestors(
+pub(crate) fn ancestors(
     graph: &Graph,
     values: &[ValueId],
     at_hand: impl Fn(ValueId) -> bool,

@@ -9,7 +9,6 @@ use std::ops::Range;
 use poptile_graph::text::Namer;
 use poptile_graph::{InputKind, Location, Result, Rewriter, TensorType, ValueId};
 
-use super::checked;
 use super::liveness::is_view;
 use crate::{CoreOp, Graph, Node, Op};
 
@@ -18,20 +17,18 @@ const MIN_OPS: usize = 2;
 
 /// The graph with a `Call` for each repeated layer. Each has its own copy of the region, which keeps
 /// the layer's own locations.
-pub fn outline(graph: &Graph) -> Result<Graph> {
-    checked("outline", || {
-        let (mut layers, mut rewriter) = (repeated_layers(graph), Rewriter::new(graph)?);
-        let mut is_member = vec![false; graph.nodes().len()];
-        layers.values().flat_map(|(layer, _)| &layer.members).for_each(|&at| is_member[at] = true);
-        for (at, node) in graph.nodes().iter().enumerate() {
-            if let Some((layer, function)) = layers.remove(&at) {
-                layer.call(&mut rewriter, function)?;
-            } else if !is_member[at] {
-                rewriter.copy(node, |region| Ok(region.clone()))?;
-            }
+pub(super) fn outline(graph: &Graph) -> Result<Graph> {
+    let (mut layers, mut rewriter) = (repeated_layers(graph), Rewriter::new(graph)?);
+    let mut is_member = vec![false; graph.nodes().len()];
+    layers.values().flat_map(|(layer, _)| &layer.members).for_each(|&at| is_member[at] = true);
+    for (at, node) in graph.nodes().iter().enumerate() {
+        if let Some((layer, function)) = layers.remove(&at) {
+            layer.call(&mut rewriter, function)?;
+        } else if !is_member[at] {
+            rewriter.copy(node, |region| Ok(region.clone()))?;
         }
-        rewriter.finish()
-    })
+    }
+    rewriter.finish()
 }
 
 /// The layers that repeat, each with its function, by the position of its last node.

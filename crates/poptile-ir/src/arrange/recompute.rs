@@ -7,7 +7,9 @@ use std::collections::{HashMap, HashSet};
 
 use poptile_graph::{Result, Rewriter, ValueId};
 
+use super::Arrangement;
 use super::liveness::{Roots, ancestors, is_view};
+use crate::chips::stage_of;
 use crate::passes::remove_dead_code;
 use crate::{CoreOp, Graph, Node, Op};
 
@@ -31,21 +33,27 @@ fn is_checkpoint(node: &Node) -> bool {
 /// Adds the number of ops that run twice to `count`.
 pub(super) fn recompute(
     graph: &Graph,
-    segments: Option<usize>,
+    arrangement: &Arrangement,
     count: &mut usize,
 ) -> Result<Graph> {
     let nodes = graph.nodes();
     let forward = &nodes[..nodes.iter().position(|node| node.location.is_gradient()).unwrap_or(0)];
     let roots = Roots::new(graph);
-    let starts = match segments {
+    let starts = match arrangement.segments {
         Some(segments) => even_starts(graph, &roots, forward.len(), segments),
         None => (1..=forward.len()).filter(|at| is_checkpoint(&forward[at - 1])).collect(),
     };
-    let Some(&last) = starts.last() else { return Ok(graph.clone()) };
+    let (last, stages) = (starts.last().copied().unwrap_or(0), arrangement.recomputed_stages);
+    if last == 0 && stages.is_empty() {
+        return Ok(graph.clone());
+    }
 
-    let segment = |at: usize| starts.partition_point(|&start| start <= at);
+    let stage = |at: usize| stage_of(&nodes[at].location);
+    let segment = |at: usize| (starts.partition_point(|&start| start <= at), stage(at));
+    let is_early = |at: usize| at < last || stage(at).is_some_and(|own| stages.contains(&own));
     let mut is_dropped = vec![false; graph.value_count()];
-    for node in forward[..last].iter().filter(|node| matches!(node.op, Op::Core(_))) {
+    let early = (0..forward.len()).filter(|&at| is_early(at)).map(|at| &forward[at]);
+    for node in early.filter(|node| matches!(node.op, Op::Core(_))) {
         let bytes = |value: ValueId| graph.ty(value).bytes();
         let read = roots.read_by(node).into_iter().map(bytes).max().unwrap_or(0);
         is_dropped[node.results[0].index()] = bytes(node.results[0]) >= read / NEGLIGIBLE;
@@ -58,7 +66,9 @@ pub(super) fn recompute(
             is_dropped[root.index()] &= !crosses && !is_checkpoint(node);
         }
     }
-    roots.pinned(graph).for_each(|root| is_dropped[root.index()] = false);
+    let stored =
+        nodes.iter().filter(|node| node.op == Op::VarUpdate).flat_map(|x| roots.read_by(x));
+    roots.pinned(graph).chain(stored).for_each(|root| is_dropped[root.index()] = false);
     let is_dropped = |value| roots.of(value).is_some_and(|root| is_dropped[root.index()]);
 
     let mut rewriter = Rewriter::new(graph)?;
@@ -74,7 +84,7 @@ pub(super) fn recompute(
                 ancestors(graph, &node.operands, at_hand).into_iter().map(|at| &nodes[at])
             {
                 // From here on, the old value stands for its copy.
-                rewriter.copy(earlier, |region| Ok(region.clone()))?;
+                rewriter.copy(&repeated(earlier), |region| Ok(region.clone()))?;
                 again.insert(earlier.results[0]);
                 *count += usize::from(!is_view(earlier));
             }
@@ -82,6 +92,11 @@ pub(super) fn recompute(
         rewriter.copy(node, |region| Ok(region.clone()))?;
     }
     remove_dead_code(&rewriter.finish()?)
+}
+
+/// A node of the forward pass, as a part of the backward pass.
+pub(super) fn repeated(node: &Node) -> Node {
+    Node { location: node.origin().recomputed(), ..node.clone() }
 }
 
 /// Where each segment but the first starts. The backward pass reads about as many bytes of each, and

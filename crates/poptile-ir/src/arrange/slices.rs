@@ -7,8 +7,9 @@ use poptile_graph::{Location, Monitor, Result, Rewriter, ValueId};
 use super::axes::{Cut, Part, narrowed};
 use super::chain::{Chain, Finder};
 use super::liveness::ancestors;
+use super::recompute::repeated;
 use crate::passes::remove_dead_code;
-use crate::{BinaryOp, Builder, CoreOp, Graph, LoopInputs, LoopOutputs, Op, ReduceOp};
+use crate::{BinaryOp, Builder, CoreOp, Graph, LoopInputs, LoopOutputs, Node, Op, ReduceOp};
 
 /// The graph with loops in place of values of more than `largest` bytes. Each is added to `sliced`.
 pub(super) fn slice_chains(
@@ -57,8 +58,9 @@ fn with_loop(graph: &Graph, chain: &Chain) -> Result<Graph> {
     emit_loop(&mut rewriter, chain)?;
     for at in delayed.into_iter().chain(end..nodes.len()) {
         let again = ancestors(graph, &nodes[at].operands, |value| rewriter.get(value).is_ok());
-        for at in again.into_iter().chain([at]) {
-            rewriter.copy(&nodes[at], |region| Ok(region.clone()))?;
+        let copy = if nodes[at].location.is_gradient() { repeated } else { Node::clone };
+        for node in again.into_iter().map(|at| copy(&nodes[at])).chain([nodes[at].clone()]) {
+            rewriter.copy(&node, |region| Ok(region.clone()))?;
         }
     }
     rewriter.finish()

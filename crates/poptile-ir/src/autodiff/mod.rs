@@ -220,6 +220,7 @@ fn rule(b: &mut Builder, entry: &Entry, backward: &Backward) -> Result<Vec<Optio
             ));
         }
         Op::Constant(_)
+        | Op::Chip(_)
         | Op::Call { .. }
         | Op::Check { .. }
         | Op::RandomKey

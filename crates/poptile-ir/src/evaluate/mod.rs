@@ -12,7 +12,7 @@ use poptile_graph::{
 };
 
 use self::value::Value;
-use crate::{Action, CoreOp, FloatControl, FloatState, Graph, Loop, Node, Op, passes};
+use crate::{Action, ChipOp, CoreOp, FloatControl, FloatState, Graph, Loop, Node, Op, passes};
 
 /// What one call of a graph gives.
 #[derive(Clone, Debug)]
@@ -114,6 +114,10 @@ impl Evaluator<'_> {
                 _ => Err(Error::runtime(message).at(&node.origin())),
             },
             Op::RandomKey => Err(invalid!("a graph that draws must be specialized first")),
+            Op::Chip(ChipOp::Collective { .. }) => {
+                Err(unsupported!("replicas run on the tiles, not in `evaluate` mode"))
+            }
+            Op::Chip(_) | Op::Accumulate { count: 1 } => Ok(operands),
             Op::Accumulate { .. } => {
                 Err(unsupported!("gradients accumulate on the tiles, not in `evaluate` mode"))
             }

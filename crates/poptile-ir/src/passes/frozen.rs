@@ -2,7 +2,7 @@
 
 use poptile_graph::InputKind;
 
-use crate::{Graph, Op};
+use crate::{Graph, Node, Op};
 
 /// What a value depends on, from least to most.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -22,7 +22,10 @@ pub(super) fn dependences(graph: &Graph) -> Vec<Dependence> {
     for node in graph.nodes().iter().filter(|node| node.op == Op::VarUpdate) {
         table[node.operands[0].index()] = Dependence::Call;
     }
-    for node in graph.nodes().iter().filter(|node| node.regions.is_empty() && !node.has_effect()) {
+    let is_plain = |node: &&Node| {
+        node.regions.is_empty() && !node.has_effect() && !matches!(node.op, Op::Chip(_))
+    };
+    for node in graph.nodes().iter().filter(is_plain) {
         let most = node.operands.iter().map(|value| table[value.index()]).max();
         for result in &node.results {
             table[result.index()] = most.unwrap_or(Dependence::Nothing);

@@ -10,7 +10,7 @@ const KEY: &str = "poptile:available_memory";
 
 /// The share of a tile that the user has given to the temporary variables of the op at `location`.
 pub fn available_memory(location: &Location) -> Option<f64> {
-    location.attributes().iter().find(|(key, _)| key == KEY)?.1.parse().ok()
+    location.attribute(KEY)?.parse().ok()
 }
 
 /// Gives each `AvailableMemory` to the last op before it that is no view and no elementwise op. The

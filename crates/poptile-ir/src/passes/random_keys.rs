@@ -9,12 +9,14 @@ use poptile_graph::{
 };
 
 use crate::BinaryOp::Threefry;
+use crate::chips::Replication;
 use crate::{Builder, Graph, Node, Op};
 
 /// The graph without `RandomKey`s and with a buffer named `state`, if it has any.
 ///
-/// If the graph has that buffer already, its new draws get keys apart from the earlier ones.
-pub fn derive_keys(graph: &Graph, state: &str) -> Result<Option<Graph>> {
+/// If the graph has that buffer already, its new draws get keys apart from the earlier ones. Each
+/// replica of `replication` gets keys of its own.
+pub fn derive_keys(graph: &Graph, state: &str, replication: &Replication) -> Result<Option<Graph>> {
     if !graph.nodes().iter().any(draws) {
         return Ok(None);
     }
@@ -31,6 +33,7 @@ pub fn derive_keys(graph: &Graph, state: &str) -> Result<Option<Graph>> {
         (b.slice(state, 0, Range::dense(0, 1))?, b.slice(state, 0, Range::dense(1, 1))?);
     let key = b.binary(Threefry, seed, step)?;
     let key = b.reshape(key, &[])?;
+    let key = replication.index(b)?.map_or(Ok(key), |replica| b.binary(Threefry, key, replica))?;
     if existing.is_some() {
         // No node has the position -2.
         let key = b.with(Threefry, key, -2)?;

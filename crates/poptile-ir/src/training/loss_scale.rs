@@ -82,8 +82,8 @@ pub(super) fn count_saturated(b: &mut Builder, values: &[ValueId]) -> Result<Val
     count(b, values, |b, size| b.with(Equal, size, GREATEST_HALF))
 }
 
-/// Whether no value has `saturated`, and all `gradients` are finite.
-pub(super) fn is_good(
+/// That count, plus how many of `gradients` are not finite.
+pub(super) fn count_faults(
     b: &mut Builder,
     saturated: ValueId,
     gradients: &[ValueId],
@@ -92,8 +92,7 @@ pub(super) fn is_good(
         let is_finite = b.with(Less, size, f64::INFINITY)?;
         b.with(Equal, is_finite, 0)
     })?;
-    let faults = b.add(saturated, infinite)?;
-    b.with(Equal, faults, 0)
+    b.add(saturated, infinite)
 }
 
 /// How many of `values` have an element whose magnitude passes `test`.

@@ -3,25 +3,28 @@
 //! Rates and the like are weights, so that they can change without a compile. The optimizer's state
 //! is weights too: `poptile.KEY.PARAMETER`, with PyTorch's keys.
 
+mod gradients;
 mod loss_scale;
 mod objective;
 mod optimizer;
 mod settings;
 mod update;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use poptile_graph::{
-    DType, Error, InputKind, Location, Monitor, Result, Rewriter, ValueId, Weights, ensure, invalid,
+    DType, Error, InputKind, Location, Monitor, Result, Rewriter, ValueId, ViewOp, Weights, ensure,
+    invalid,
 };
 
+use self::gradients::{Combiner, Gradient, total, unscaled};
 pub use self::optimizer::{Adam, Lamb, Optimizer, RmsProp, Sgd};
 pub use self::settings::Training;
 use self::settings::{LOSS_SCALING, MAX_GRAD_NORM};
-use self::update::{Update, sum_of_squares};
-use crate::BinaryOp::{Add, Div, Min};
+use self::update::Update;
 use crate::autodiff::Tape;
-use crate::{Builder, Graph, Op, UnaryOp};
+use crate::chips::{Replication, stage_of};
+use crate::{Builder, CoreOp, Graph, Op};
 
 /// What an anchored output should become.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,6 +42,8 @@ struct Trained<'a> {
     group: usize,
     optimizer: &'a Optimizer,
     input: ValueId,
+    /// What each stage reads for it. A tied weight's gradient is joined only once for each update.
+    uses: BTreeMap<Option<usize>, ValueId>,
     /// What the forward pass leaves of it, and where, if that writes to it.
     written: Option<(ValueId, Location)>,
 }
@@ -47,6 +52,7 @@ struct Trained<'a> {
 pub(crate) fn train(
     model: &Graph,
     training: &Training,
+    replication: &Replication,
     anchored: &[Anchored],
     state: &mut Weights,
     monitor: &Monitor,
@@ -64,6 +70,7 @@ pub(crate) fn train(
                 group,
                 optimizer,
                 input: value,
+                uses: BTreeMap::new(),
                 written: None,
             });
         }
@@ -106,21 +113,29 @@ pub(crate) fn train(
     // An `f16` loss may not hold the setting, and gradients must be divided by what it did hold.
     let scale = b.cast(seed, DType::F64)?;
     let gradients = tape.backward(b, [(objective, seed)], monitor)?;
+    let parts_of = |value: ValueId, parameter: Option<&Trained>| {
+        let others = parameter.iter().flat_map(|p| p.uses.values()).filter(|&&x| x != value);
+        [&value]
+            .into_iter()
+            .chain(others)
+            .filter_map(|x| gradients.get(x).copied())
+            .collect::<Vec<_>>()
+    };
     for (result, _) in results[outputs.len()..]
         .iter_mut()
         .zip(anchored)
         .filter(|(_, kind)| **kind == Anchored::Gradient)
     {
-        let gradient = match gradients.get(result) {
-            Some(&gradient) => unscaled(b, gradient, scale)?,
-            None => b.zeros_like(*result)?,
+        let gradient = match &parts_of(*result, trained.iter().find(|p| p.input == *result))[..] {
+            [] => b.zeros_like(*result)?,
+            parts => total(b, parts).and_then(|gradient| unscaled(b, gradient, scale))?,
         };
         *result = b.cast(gradient, b.dtype(*result))?;
     }
 
     // As in PyTorch, a parameter without a gradient is left alone: it does not even decay.
     let (trained, unreached): (Vec<_>, Vec<_>) =
-        trained.into_iter().partition(|p| gradients.contains_key(&p.input));
+        trained.into_iter().partition(|p| !parts_of(p.input, Some(p)).is_empty());
     for Trained { input, written, .. } in unreached {
         if let Some((value, location)) = written {
             b.at(location).node(Op::VarUpdate, &[input, value], Vec::new())?;
@@ -134,25 +149,31 @@ pub(crate) fn train(
         )
         .at(location));
     }
-    let scaled: Vec<_> = trained.iter().map(|p| gradients[&p.input]).collect();
-    let watched = automatic.map(|_| loss_scale::half_gradients(&graph, setting, &scaled));
+    let scaled: Vec<_> = trained.iter().map(|p| parts_of(p.input, Some(p))).collect();
+    let watched = automatic.map(|_| loss_scale::half_gradients(&graph, setting, &scaled.concat()));
     let b = &mut Builder::new(&mut graph, location);
-    let (mut steps, is_good) = combined(b, training, scaled, scale, watched.transpose()?)?;
+    let has_stages = model.nodes().iter().any(|node| stage_of(&node.location).is_some());
+    let combiner =
+        Combiner { training, replication, is_spread: has_stages || replication.total() > 1 };
+    let (mut steps, is_good) = combiner.combined(b, &scaled, scale, watched.transpose()?)?;
     if let Some((automatic, is_good)) = automatic.zip(is_good) {
         loss_scale::adjust(b, automatic, is_good)?;
     }
     if training.max_grad_norm.is_some() {
-        steps = clipped(b, steps, settings[MAX_GRAD_NORM])?;
+        combiner.clip(b, &mut steps, settings[MAX_GRAD_NORM])?;
     }
 
     let count = trained.len();
     for (done, (parameter, gradient)) in trained.into_iter().zip(steps).enumerate() {
         monitor.report("update", done, count)?;
-        let Trained { name, group, optimizer, input, written } = parameter;
+        let Trained { name, group, optimizer, input, written, .. } = parameter;
+        let Gradient { value: gradient, is_shard } = gradient;
         let location =
             Location::new(name.rsplit_once('.').unwrap_or_default().0, "").within("Optimizer");
         let b = &mut Builder::new(&mut graph, location.clone());
-        let weight = b.widen(written.map_or(input, |(value, _)| value))?;
+        let (weight, shape) = (written.map_or(input, |(value, _)| value), b.shape(input));
+        let weight = if is_shard { replication.shard(b, weight)? } else { weight };
+        let weight = b.widen(weight)?;
         let gradient = b.cast(gradient, b.dtype(weight))?;
         let mut update = Update {
             graph: &mut graph,
@@ -162,9 +183,16 @@ pub(crate) fn train(
             group,
             name,
             weight,
+            shape: &shape,
+            shards: is_shard.then_some(replication),
             is_good,
         };
-        let new = update.apply(optimizer, gradient)?;
+        let mut new = update.apply(optimizer, gradient)?;
+        if is_shard {
+            let b = &mut Builder::new(update.graph, location.clone());
+            let rounded = b.cast(new, b.dtype(input))?;
+            new = replication.whole(b, rounded, &shape)?;
+        }
         update.store(input, new)?;
         let anchors = results[outputs.len()..].iter_mut().zip(anchored);
         for (result, _) in
@@ -194,12 +222,22 @@ fn forward(
     }
     for (done, node) in rewriter.old.nodes().iter().enumerate() {
         monitor.report("differentiate", done, rewriter.old.nodes().len())?;
-        let operands = rewriter.operands(node)?;
+        let mut operands = rewriter.operands(node)?;
         if node.op == Op::VarUpdate
             && let Ok(position) = trained.binary_search_by_key(&operands[0], |p| p.input)
         {
             trained[position].written = Some((operands[1], node.origin()));
             continue;
+        }
+        for operand in &mut operands {
+            let Ok(position) = trained.binary_search_by_key(operand, |p| p.input) else { continue };
+            let (uses, stage) = (&mut trained[position].uses, stage_of(&node.location));
+            if !uses.is_empty() && !uses.contains_key(&stage) {
+                let b = &mut Builder::new(&mut rewriter.new, node.origin());
+                *operand = b.op(CoreOp::View(ViewOp::Reshape(b.shape(*operand))), &[*operand])?;
+                tape.watch(*operand);
+            }
+            *operand = *uses.entry(stage).or_insert(*operand);
         }
         let results = tape.record(
             &mut Builder::new(&mut rewriter.new, Location::default()),
@@ -211,68 +249,4 @@ fn forward(
         own.for_each(|(_, new)| tape.watch(new));
     }
     Ok(())
-}
-
-/// `gradient / scale`, in the accumulator type.
-fn unscaled(b: &mut Builder, gradient: ValueId, scale: ValueId) -> Result<ValueId> {
-    let (gradient, inverse) = (b.widen(gradient)?, b.number_with(Div, 1, scale)?);
-    let inverse = b.cast(inverse, b.dtype(gradient))?;
-    b.mul(gradient, inverse)
-}
-
-/// The gradients of all the batches of one update, without the loss scaling; and, if values are
-/// `watched` for saturation, whether the step is good.
-fn combined(
-    b: &mut Builder,
-    training: &Training,
-    mut gradients: Vec<ValueId>,
-    scale: ValueId,
-    watched: Option<Vec<ValueId>>,
-) -> Result<(Vec<ValueId>, Option<ValueId>)> {
-    let mut saturated = watched.map(|x| loss_scale::count_saturated(b, &x)).transpose()?;
-    let count = training.accumulation;
-    if count > 1 {
-        for gradient in &mut gradients {
-            let widened = b.widen(*gradient)?;
-            // Dividing first keeps the sums in the range of a narrow accumulator.
-            let share =
-                if training.sum_gradients { widened } else { b.with(Div, widened, count as f64)? };
-            *gradient = if training.accumulator_type == DType::F32 {
-                share
-            } else {
-                b.cast(share, training.accumulator_type)?
-            };
-        }
-        gradients.extend(saturated);
-        gradients = b.node(Op::Accumulate { count }, &gradients, Vec::new())?.to_vec();
-        saturated = saturated.and_then(|_| gradients.pop());
-        if let Some(total) = saturated.as_mut().filter(|_| training.accumulator_type == DType::F16)
-        {
-            let in_sums = loss_scale::count_saturated(b, &gradients)?;
-            *total = b.add(*total, in_sums)?;
-        }
-    }
-    let gradients = gradients.into_iter().map(|gradient| unscaled(b, gradient, scale));
-    let gradients: Vec<_> = gradients.collect::<Result<_>>()?;
-    let is_good = saturated.map(|count| loss_scale::is_good(b, count, &gradients)).transpose()?;
-    Ok((gradients, is_good))
-}
-
-/// As `torch.nn.utils.clip_grad_norm_`.
-fn clipped(b: &mut Builder, gradients: Vec<ValueId>, most: ValueId) -> Result<Vec<ValueId>> {
-    let mut total = b.scalar(0, DType::F64)?;
-    for &gradient in &gradients {
-        let squares = sum_of_squares(b, gradient)?;
-        let squares = b.cast(squares, DType::F64)?;
-        total = b.add(total, squares)?;
-    }
-    let norm = b.unary(UnaryOp::Sqrt, total)?;
-    let norm = b.with(Add, norm, 1e-6)?;
-    let ratio = b.div(most, norm)?;
-    let factor = b.with(Min, ratio, 1)?;
-    let scaled = |gradient| {
-        let factor = b.cast(factor, b.dtype(gradient))?;
-        b.mul(gradient, factor)
-    };
-    gradients.into_iter().map(scaled).collect()
 }

@@ -70,7 +70,7 @@ impl Training {
         Training { accumulation: batches, ..self }
     }
 
-    /// Whether accumulated gradients are summed, rather than averaged.
+    /// Whether the gradients of batches and of replicas are summed, rather than averaged.
     pub fn sum_gradients(self, sum_gradients: bool) -> Training {
         Training { sum_gradients, ..self }
     }
@@ -96,6 +96,12 @@ impl Training {
     /// Scales the gradients down so that their norm, taken over all of them, is at most this.
     pub fn max_grad_norm(self, norm: f64) -> Training {
         Training { max_grad_norm: Some(norm), ..self }
+    }
+
+    /// The batches of one update.
+    #[doc(hidden)]
+    pub fn accumulation(&self) -> usize {
+        self.accumulation
     }
 
     /// The parameters that groups name.

@@ -10,11 +10,13 @@ use poptile_graph::{
     Weights,
 };
 
+use super::gradients::sum_of_squares;
 use super::settings::weight_name;
 use super::{Adam, Lamb, Optimizer, RmsProp, Sgd};
 use crate::BinaryOp::{Add, Div, Equal, Max, Min, Mul, Or, Pow, Sub};
 use crate::UnaryOp::{Abs, Sqrt};
-use crate::{Builder, Graph, Op, ReduceOp};
+use crate::chips::Replication;
+use crate::{Builder, Graph, Op};
 
 /// The update of one parameter.
 pub(super) struct Update<'a> {
@@ -26,8 +28,12 @@ pub(super) struct Update<'a> {
     pub state: &'a mut Weights,
     pub group: usize,
     pub name: &'a str,
-    /// The parameter, in its accumulator type.
+    /// The parameter, or this replica's shard of it, in its accumulator type.
     pub weight: ValueId,
+    /// The parameter's own.
+    pub shape: &'a [usize],
+    /// The replicas that each update a shard, if they do.
+    pub shards: Option<&'a Replication>,
     /// Whether the step counts, if it may be skipped.
     pub is_good: Option<ValueId>,
 }
@@ -86,8 +92,9 @@ impl Update<'_> {
             self.normalized(gradient, settings.moment_types, false, settings.bias_correction)?;
         let (direction, weight) = (self.decayed(direction)?, self.weight);
         let most = self.rounded(self.setting("max_weight_norm"))?;
-        let b = &mut self.b();
-        let (weight_norm, norm) = (sum_of_squares(b, weight)?, sum_of_squares(b, direction)?);
+        let (shards, b) = (self.shards, &mut self.b());
+        let weight_norm = sum_of_squares(b, weight, shards)?;
+        let norm = sum_of_squares(b, direction, shards)?;
         let (weight_norm, norm) = (b.unary(Sqrt, weight_norm)?, b.unary(Sqrt, norm)?);
         let weight_norm = b.binary(Min, weight_norm, most)?;
         let (is_zero, is_still) = (b.with(Equal, weight_norm, 0)?, b.with(Equal, norm, 0)?);
@@ -194,7 +201,8 @@ impl Update<'_> {
         let ty = self.graph.ty(self.weight);
         // The state of an `f64` parameter would lose its precision in the default dtype.
         let dtype = if dtype == DType::F32 { ty.dtype } else { dtype };
-        let stored = self.declare(key, TensorType::new(dtype, ty.shape.clone()), first)?;
+        let held = ty.shape.clone();
+        let stored = self.declare(key, TensorType::new(dtype, self.shape), &held, first)?;
         let old = self.rounded(stored)?;
         let new = next(self, old)?;
         let kept = self.unless_skipped(new, old)?;
@@ -203,19 +211,26 @@ impl Update<'_> {
 
     /// The number of this step, from 1.
     fn count_step(&mut self) -> Result<ValueId> {
-        let before = self.declare("step", TensorType::new(DType::F64, []), 0.0)?;
+        let before = self.declare("step", TensorType::new(DType::F64, []), &[], 0.0)?;
         let step = self.b().with(Add, before, 1)?;
         let kept = self.unless_skipped(step, before)?;
         self.store(before, kept).map(|()| step)
     }
 
-    fn declare(&mut self, key: &str, ty: TensorType, first: f64) -> Result<ValueId> {
+    /// Adds a weight of type `ty`, of which this replica holds a tensor of the shape `held`.
+    fn declare(
+        &mut self,
+        key: &str,
+        ty: TensorType,
+        held: &[usize],
+        first: f64,
+    ) -> Result<ValueId> {
         let (name, mut buffer) = (weight_name(key, self.name), Buffer::zeroed(ty.bytes())?);
         if first != 0.0 {
             poptile_kernels::fill(ty.dtype, Scalar::Float(first), &mut buffer);
         }
         self.state.insert(name.clone(), Tensor::from_shared(ty.clone(), SharedBytes::new(buffer))?);
-        self.graph.add_input(&name, InputKind::Buffer, ty)
+        self.graph.add_input(&name, InputKind::Buffer, TensorType::new(ty.dtype, held))
     }
 
     /// Rounds `value`, and makes it the next value of `weight`.
@@ -249,11 +264,4 @@ impl Update<'_> {
     fn b(&mut self) -> Builder<'_> {
         Builder::new(self.graph, self.location.clone())
     }
-}
-
-/// The sum of the squares of all elements, as a scalar.
-pub(super) fn sum_of_squares(b: &mut Builder, x: ValueId) -> Result<ValueId> {
-    let squares = b.mul(x, x)?;
-    let total = b.reduce(ReduceOp::Sum, squares, &(0..b.ty(x).rank()).collect::<Vec<_>>())?;
-    b.reshape(total, &[])
 }

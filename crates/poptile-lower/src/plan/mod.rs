@@ -29,8 +29,9 @@ pub(crate) struct Planner<'a> {
 }
 
 impl<'a> Planner<'a> {
-    pub fn new(options: &'a Options) -> Self {
+    pub fn new(options: &'a Options, ipu: usize) -> Self {
         let &Options { ref target, finest_split: finest, memory_proportion, .. } = options;
+        let memory_proportion = *options.memory_proportions.get(&ipu).unwrap_or(&memory_proportion);
         let grain = (target.bytes_per_tile / 512).clamp(2, 256);
         Planner { target, finest, memory_proportion, grain, searched: HashMap::new() }
     }

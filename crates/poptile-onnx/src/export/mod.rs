@@ -109,6 +109,7 @@ fn translate(w: &mut Writer, graph: &Graph, node: &Node, x: &[Value]) -> Result<
         Op::RandomKey => return Err(refusal("random draws")),
         Op::VarUpdate => return Err(refusal("a change to an input or a weight")),
         Op::HostCall { .. } => return Err(refusal("a call to the host")),
+        Op::Chip(_) => return Err(refusal("a graph for several chips")),
         Op::Accumulate { .. } => return Err(refusal("training")),
     })
 }

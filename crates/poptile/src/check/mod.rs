@@ -63,8 +63,12 @@ impl Executable {
         if compiled.options.purpose.training.is_some() {
             return Err(unsupported!("training cannot be checked; check the model for inference"));
         }
-        if compiled.options.lowering.iterations.get() > 1 {
-            return Err(unsupported!("a check is of one batch; compile with one device iteration"));
+        if compiled.options.lowering.iterations.get() > 1
+            || compiled.options.lowering.replicas.get() > 1
+        {
+            return Err(unsupported!(
+                "a check is of one batch; compile with one device iteration and one replica"
+            ));
         }
         ensure!(tolerance.is_none_or(|most| most >= 0.0), "the tolerance must be 0 or more");
         let ports = &self.outputs()[..compiled.ir().outputs().len()];

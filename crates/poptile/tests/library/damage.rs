@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use poptile::{Target, Tensor};
 use poptile_graph::{Monitor, Weights};
-use poptile_ipu::{Action, Contents, Delivery, Program, Step, VariableId, verify};
+use poptile_ipu::{
+    Action, Contents, Delivery, Program, Step, System, VariableId, Verified, verify,
+};
 use poptile_sim::{Machine, Mode, Simulator};
 
 use crate::tensor;
@@ -19,7 +21,7 @@ const LAYER: &str = "ir {
 }";
 
 /// The layer, cut finely over eight of the chip's sixteen tiles or more.
-fn program() -> Program {
+fn system() -> System {
     let optimized =
         poptile_ir::optimize(&poptile_graph::text::parse(LAYER).unwrap(), &Monitor::default())
             .unwrap();
@@ -28,12 +30,18 @@ fn program() -> Program {
         finest_split: true,
         ..Default::default()
     };
-    let mut program = Program::clone(
-        &poptile_lower::lower(&optimized.main, &options, &Monitor::default()).unwrap(),
-    );
+    poptile_lower::draft(&optimized.main, &options, &Monitor::default()).unwrap()
+}
+
+fn program() -> Program {
+    let mut program = system().chips.remove(0);
     // Room to move a variable to, without leaving the chip.
     program.target.tiles += 1;
     program
+}
+
+fn verified(program: Program) -> poptile::Result<Verified> {
+    verify(System { chips: vec![program], ..system() }, &Monitor::default())
 }
 
 fn machine(program: Program) -> Machine {
@@ -42,7 +50,7 @@ fn machine(program: Program) -> Machine {
         ("b".into(), tensor(&[8], |_| 1.0)),
     ]);
     let monitor = &Monitor::default();
-    let simulator = Simulator::new(Arc::new(verify(program, monitor).unwrap()), monitor).unwrap();
+    let simulator = Simulator::new(Arc::new(verified(program).unwrap()), monitor).unwrap();
     Machine::new(Arc::new(simulator), &weights, monitor).unwrap()
 }
 
@@ -61,7 +69,7 @@ fn right_answer() -> Tensor {
 }
 
 fn refusal(program: Program) -> String {
-    verify(program, &Monitor::default()).unwrap_err().to_string()
+    verified(program).unwrap_err().to_string()
 }
 
 fn first_delivery(program: &mut Program) -> &mut Delivery {

@@ -1,6 +1,7 @@
 //! The library as its users see it, and the simulator's honesty. None of this needs Python.
 
 mod checking;
+mod chips;
 mod compiling;
 mod damage;
 mod files;

@@ -3,6 +3,7 @@
 //! Values are small integers, whatever their dtype, so sums are exact in any order and results must
 //! be equal, not merely close. `PROPTEST_CASES` runs more graphs; `PROPTEST_RNG_SEED` runs others.
 
+mod chips;
 mod generator;
 mod peaks;
 

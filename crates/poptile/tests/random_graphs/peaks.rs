@@ -6,12 +6,12 @@ use std::collections::{HashMap, HashSet};
 
 use poptile::{DType, Target};
 use poptile_graph::{Mapping, Monitor};
-use poptile_ipu::{Action, Delivery, Profile, Program, Variable};
+use poptile_ipu::{Action, Delivery, Profile, Program, System, Variable};
 use proptest::prelude::*;
 
 use crate::{config, generator};
 
-fn lowered(graph: &poptile_ir::Graph, target: Target, finest_split: bool) -> Program {
+fn lowered(graph: &poptile_ir::Graph, target: Target, finest_split: bool) -> System {
     let monitor = &Monitor::default();
     let options = poptile_lower::Options { target, finest_split, ..Default::default() };
     poptile_lower::draft(&poptile_ir::optimize(graph, monitor).unwrap().main, &options, monitor)
@@ -63,9 +63,9 @@ fn busiest(program: &Program, deliveries: &[Delivery]) -> [usize; 2] {
     })
 }
 
-fn assert_exchanges_keep_to_the_rate(program: &Program) {
-    let (target, profile) = (&program.target, Profile::of(program));
-    for (step, cycles) in program.steps.iter().zip(&profile.steps) {
+fn assert_exchanges_keep_to_the_rate(system: &System) {
+    let (target, program, profile) = (system.target(), &system.chips[0], Profile::of(system));
+    for (step, cycles) in program.steps.iter().zip(&profile.chips[0].steps) {
         // The cheaper side of a branch is not counted.
         let (Action::Exchange(deliveries), 1..) = (&step.action, cycles.total) else { continue };
         let [sent, received] = busiest(program, deliveries);

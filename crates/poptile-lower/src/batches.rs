@@ -1,0 +1,134 @@
+//! What outlasts a round of a loop over batches: kept variables, and the stashes of a pipeline.
+
+use poptile_graph::{Error, Result, Scalar, TensorType, ViewOp};
+use poptile_ipu::{
+    Action, Contents, Delivery, Place, RemoteSlot, Slot, Step, Variable, VariableId,
+};
+
+use crate::align::Alignment;
+use crate::emit::Emitter;
+use crate::value::{Storage, Value};
+
+/// Where a stage has left a value for a later one.
+#[derive(Clone, Debug)]
+pub(crate) enum Stash {
+    /// A ring of variables like `item`, and the views that make the value of one.
+    OnTiles {
+        ring: VariableId,
+        item: VariableId,
+        views: Vec<ViewOp>,
+    },
+    Remote(usize),
+}
+
+impl Emitter<'_> {
+    /// Opens a loop over batches, and gives its position.
+    pub fn begin_batches(&mut self, count: usize) -> usize {
+        self.location = Default::default();
+        self.step(Action::Repeat { count });
+        self.preludes.push(Vec::new());
+        self.program.steps.len() - 1
+    }
+
+    pub fn end_batches(&mut self, start: usize) {
+        self.step(Action::End);
+        self.program.steps.splice(start..start, self.preludes.pop().unwrap_or_default());
+    }
+
+    /// Adds a step before the innermost loop over batches.
+    pub fn before_batches(&mut self, mut action: Action) {
+        let prelude = self.preludes.last_mut().expect("only a loop keeps anything");
+        match (prelude.last_mut().map(|step| &mut step.action), &mut action) {
+            (Some(Action::Exchange(all)), Action::Exchange(more)) => all.append(more),
+            _ => prelude.push(Step { action, location: self.location.clone() }),
+        }
+    }
+
+    /// Makes a variable last through that loop. It starts as zeros.
+    pub fn keep(&mut self, to: VariableId) {
+        let zeros = Delivery { to, fill: Some(Scalar::Int(0)), transfers: Vec::new() };
+        self.before_batches(Action::Exchange(vec![zeros]));
+    }
+
+    /// A copy of `value` that lasts until this point of the next round.
+    pub fn kept(&mut self, value: &Value) -> Result<Value> {
+        if value.ty.elements() == 0 {
+            return Ok(value.clone());
+        }
+        let (variable, back) = self.as_variable(value)?;
+        let copy = self.like(variable, ".kept");
+        self.keep(copy);
+        self.assign(&[(copy, self.whole(variable))])?;
+        self.viewed(&self.whole(copy), &back)
+    }
+
+    /// Keeps this batch's `value` for a stage that runs so many rounds later. With none, it is the
+    /// last batch's, for after the loop.
+    pub fn stash(&mut self, value: &Value, rounds: usize, off_chip: bool) -> Result<Value> {
+        if rounds == 0 || value.ty.elements() == 0 {
+            return self.kept(value);
+        }
+        let delay = self.current_stage()?;
+        let stash = if off_chip {
+            let remote = self.new_remote(&value.ty, rounds + 1).remote;
+            self.store(RemoteSlot { remote, delay }, value)?;
+            Stash::Remote(remote)
+        } else {
+            let (item, views) = self.as_variable(value)?;
+            let Variable { name, ty, layout, .. } = self.program[item].clone();
+            let ty = TensorType::new(ty.dtype, [&[rounds + 1], &ty.shape[..]].concat());
+            let ring = self.declare(
+                &(name + ".stash"),
+                ty,
+                layout.repeated(rounds + 1),
+                Contents::Temporary,
+            );
+            self.step(Action::Put(Slot { sequence: ring, item, place: Place::Ring { delay } }));
+            Stash::OnTiles { ring, item, views }
+        };
+        Ok(Value { ty: value.ty.clone(), storage: Storage::Stash(stash) })
+    }
+
+    /// This batch's value of a stash.
+    pub fn restore(&mut self, value: &Value) -> Result<Value> {
+        match &value.storage {
+            Storage::Stash(Stash::OnTiles { ring, item, views }) => {
+                let (item, delay) = (self.like(*item, ".restored"), self.current_stage()?);
+                self.step(Action::Take(Slot {
+                    sequence: *ring,
+                    item,
+                    place: Place::Ring { delay },
+                }));
+                self.viewed(&self.whole(item), views)
+            }
+            &Storage::Stash(Stash::Remote(remote)) => {
+                Ok(self.remote_value(RemoteSlot { remote, delay: self.current_stage()? }))
+            }
+            _ => Ok(value.clone()),
+        }
+    }
+
+    /// A variable with just the elements of `value`, and the views that make the value of it.
+    pub fn as_variable(&mut self, value: &Value) -> Result<(VariableId, Vec<ViewOp>)> {
+        let held = Value { ty: value.ty.clone(), storage: Storage::Tiles(self.held(value)?) };
+        match Alignment::of(&self.program, &held) {
+            Some(alignment) => Ok((alignment.variable, alignment.backward(&[]).to_vec())),
+            None => {
+                let copy = self.copy(&held)?;
+                Ok((self.held(&copy)?.variable, Vec::new()))
+            }
+        }
+    }
+
+    /// A temporary variable that lies as `variable` does, and is named after it and then `role`.
+    pub fn like(&mut self, variable: VariableId, role: &str) -> VariableId {
+        let Variable { name, ty, layout, location, .. } = self.program[variable].clone();
+        let new = self.declare(&(name + role), ty, layout, Contents::Temporary);
+        self.program[new].location = location;
+        new
+    }
+
+    fn current_stage(&self) -> Result<usize> {
+        self.stage.ok_or_else(|| Error::internal("a stash is used outside a pipeline"))
+    }
+}

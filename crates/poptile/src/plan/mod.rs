@@ -1,0 +1,81 @@
+//! From the `ir` stage to tile programs that fit: stages, passes, and the searches around the lowering.
+
+mod candidate;
+mod cuts;
+mod fit;
+mod partition;
+
+use poptile_graph::{DType, Error, OutOfMemory, Remedy, Result, ensure, invalid};
+use poptile_ir::Graph;
+use poptile_ir::chips::{MAX_CHIPS, Stages};
+
+pub(crate) use self::candidate::{Candidate, Plan};
+pub use self::fit::{Fit, SlicedChain};
+use crate::{Execution, Options};
+
+/// The most replicas of all processes.
+const MAX_REPLICAS: usize = 1 << 12;
+
+/// The best plan for `ir` that the options allow. It may not fit.
+pub(crate) fn plan(ir: &Graph, options: &Options) -> Result<(Candidate, Plan)> {
+    let replication = options.purpose.replication;
+    ensure!(
+        replication.replicas.saturating_mul(replication.processes) <= MAX_REPLICAS,
+        "there can be at most {MAX_REPLICAS} replicas"
+    );
+    ensure!(replication.process < replication.processes, "there is no such process");
+    let Some(count) = options.chips.automatic else {
+        let candidate = Candidate::new(ir, given_stages(ir, options)?, options)?;
+        let plan = candidate.searched(candidate.first_plan()?)?;
+        return Ok((candidate, plan));
+    };
+    ensure!(count.get() <= MAX_CHIPS, "a replica has at most {MAX_CHIPS} chips");
+    ensure!(
+        !Stages::given(ir, false)?.is_spread(),
+        "the model has blocks of its own, so it cannot be partitioned automatically too"
+    );
+    partition::plan(ir, count.get(), options)
+}
+
+/// Why `plan` does not fit, and what would.
+pub(crate) fn refusal(ir: &Graph, candidate: &Candidate, plan: Plan) -> Result<OutOfMemory> {
+    let mut why = candidate.refuse(plan)?;
+    if candidate.options.purpose.precision != Some(DType::F16) {
+        match self::plan(ir, &candidate.options.clone().precision(DType::F16)) {
+            Err(Error::Cancelled) => return Err(Error::Cancelled),
+            Ok((_, plan)) if plan.fits() => why.remedies.push(Remedy::HalfPrecision),
+            _ => {}
+        }
+    }
+    Ok(why)
+}
+
+fn given_stages(ir: &Graph, options: &Options) -> Result<Stages> {
+    let sharded = Stages::given(ir, false)?;
+    if options.chips.execution == Some(Execution::Sharded) {
+        return Ok(sharded);
+    }
+    match (
+        Stages::given(ir, true).and_then(|stages| filled(stages, options)),
+        options.chips.execution,
+    ) {
+        (Err(_), None) => Ok(sharded),
+        (pipelined, _) => pipelined,
+    }
+}
+
+/// A pipeline, if a call has the batches to fill it.
+fn filled(stages: Stages, options: &Options) -> Result<Stages> {
+    let (count, training) = (stages.ipus.len(), options.purpose.training.as_ref());
+    let (what, batches) = match training {
+        Some(training) => ("steps of gradient accumulation", training.accumulation()),
+        None => ("device iterations", options.lowering.iterations.get()),
+    };
+    match stages.depth(training.is_some()) {
+        depth if depth > batches => Err(invalid!(
+            "a pipeline of {count} stages needs at least {depth} {what}, but has {batches}. Give it \
+             more, or shard the model"
+        )),
+        _ => Ok(stages),
+    }
+}

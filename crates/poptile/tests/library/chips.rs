@@ -1,0 +1,183 @@
+//! Several chips: snapshots of a pipeline and of replicas, their cycles, and what the verifier catches.
+
+use std::num::NonZeroUsize;
+
+use poptile::{Error, Executable, Execution, Mode, Options, Sgd, Stage, TensorKind, Training};
+use poptile_graph::Monitor;
+use poptile_ipu::{Action, Place, System, verify};
+use poptile_ir::arrange::{Arrangement, arrange};
+use poptile_ir::chips::Stages;
+
+use crate::{assert_close, chip, model, tensor};
+
+/// Its loss is `Σ v·w·x`, so the gradient of `w` is `v·x`, and that of `v` is `w·x`.
+const TWO_STAGES: &str = r#"ir {
+  input %x: f32[8]
+  parameter %w: f32[8]
+  parameter %v: f32[8]
+  %h = Mul(%w, %x) @first
+  %y = Mul(%v, %h) @second with [ipu="1"]
+  %loss = ReduceSum(%y, axes=[0], keep=false) @second
+  Objective(%loss)
+  return %loss
+}"#;
+
+fn count(count: usize) -> NonZeroUsize {
+    NonZeroUsize::new(count).unwrap()
+}
+
+/// Checks one step of SGD on the mean of four batches, and takes snapshots of it.
+fn step_and_snapshot(name: &str, text: &str, training: Training, options: Options) {
+    let (w, v) = (|i: usize| 1.0 + i as f32, |i: usize| 0.5 - i as f32);
+    let mut model = model(text);
+    model.set_weights([("w", tensor(&[8], w)), ("v", tensor(&[8], v))]).unwrap();
+    let executable = model.compile(&options.training(training)).unwrap();
+    let mut session = executable.session_with(Mode::Strict).unwrap();
+    let losses = session.run(&[tensor(&[32], |i| i as f32).view()]).unwrap();
+    let loss = |batch: usize| (0..8).map(|i| v(i) * w(i) * (8 * batch + i) as f32).sum();
+    assert_close(&losses[0], &tensor(&[4], loss));
+    let mean_x = |i: usize| 12.0 + i as f32;
+    assert_close(&session.weight("w").unwrap(), &tensor(&[8], |i| w(i) - 0.25 * v(i) * mean_x(i)));
+    assert_close(&session.weight("v").unwrap(), &tensor(&[8], |i| v(i) - 0.25 * w(i) * mean_x(i)));
+    insta::with_settings!({
+        snapshot_path => format!("../../../../snapshots/chips/{name}"),
+        prepend_module_to_snapshot => false,
+        omit_expression => true,
+    }, {
+        for stage in [Stage::Optimized, Stage::Tiles, Stage::Profile] {
+            insta::assert_snapshot!(stage.name(), executable.stage(stage));
+        }
+    });
+}
+
+#[test]
+fn a_pipeline_of_two_stages() {
+    let training = Training::new(Sgd::new(0.25)).gradient_accumulation(4);
+    step_and_snapshot("pipeline", TWO_STAGES, training, chip("tiles = 2"));
+}
+
+#[test]
+fn a_step_of_two_replicas() {
+    let training = Training::new(Sgd::new(0.25)).gradient_accumulation(2);
+    let text = TWO_STAGES.replace(r#" with [ipu="1"]"#, "");
+    step_and_snapshot("replicas", &text, training, chip("tiles = 2").replicas(count(2)));
+}
+
+/// Three stages that each take 3,000 cycles or so, the last of which also reads the input.
+const THREE_STAGES: &str = r#"ir {
+  input %x: f32[1000]
+  %a = Exp(%x)
+  %b = Tanh(%a) with [ipu="1"]
+  %c = Div(%x, %b) with [ipu="2"]
+  return %c
+}"#;
+
+/// A chip on which only vertices take time.
+const FREE_TRAVEL: &str = "tiles = 1\nsync_cycles = 0\nlink_latency_cycles = 0\nlink_hop_cycles = 0
+link_bytes_per_cycle = 1000000\nhost_bytes_per_cycle = 1000000\n";
+
+fn three_stages(toml: &str, execution: Execution, batches: usize) -> Executable {
+    model(THREE_STAGES)
+        .compile(&chip(toml).execution(execution).device_iterations(count(batches)))
+        .unwrap()
+}
+
+#[test]
+fn a_full_pipeline_takes_its_slowest_stage_for_each_batch_and_shards_take_all() {
+    for execution in [Execution::Pipelined, Execution::Sharded] {
+        let [short, long] =
+            [10, 11].map(|batches| three_stages(FREE_TRAVEL, execution, batches).report());
+        let each =
+            short.chips.iter().zip(&long.chips).map(|(a, b)| b.cycles.total - a.cycles.total);
+        let work = if execution == Execution::Sharded { each.sum() } else { each.max().unwrap() };
+        let links = long.chips[0].link_cycles - short.chips[0].link_cycles;
+        assert!(work > 6000 && links < 3);
+        assert_eq!(long.cycles.total - short.cycles.total, work + links);
+    }
+}
+
+#[test]
+fn a_link_costs_its_latency_and_the_bytes_of_its_busiest_hop() {
+    let report = three_stages("tiles = 1", Execution::Pipelined, 10).report();
+    // The first hop carries `%a`, and `%x` on its way to the last chip, in each of 12 rounds.
+    let sent = report.chips.iter().map(|chip| chip.traffic.link_bytes_sent);
+    assert_eq!(Vec::from_iter(sent), [12 * 8000, 12 * 4000, 0]);
+    assert_eq!(report.chips[0].link_cycles, 12 * (264 + 860 + 210 + 8000u64.div_ceil(24)));
+}
+
+#[test]
+fn the_verifier_catches_a_wrong_schedule_and_a_lost_message() {
+    let (monitor, ir) = (&Monitor::default(), poptile_graph::text::parse(THREE_STAGES).unwrap());
+    let stages = &Stages::given(&ir, true).unwrap();
+    let main = poptile_ir::optimize(&stages.label(&ir).unwrap(), monitor).unwrap().main;
+    let (segments, least_off_chip) = (None, None);
+    let arrangement = Arrangement {
+        largest_value: usize::MAX,
+        segments,
+        recomputed_stages: &[],
+        least_off_chip,
+        stages,
+    };
+    let options = poptile_lower::Options { iterations: count(5), ..Default::default() };
+    let system = poptile_lower::draft(
+        &arrange(&main, arrangement, monitor).unwrap().graph,
+        &options,
+        monitor,
+    )
+    .unwrap();
+    assert!(verify(system.clone(), monitor).is_ok());
+
+    let refusal = |damage: fn(&mut Action)| {
+        let mut damaged: System = system.clone();
+        damaged.chips[2].steps.iter_mut().for_each(|step| damage(&mut step.action));
+        verify(damaged, monitor).unwrap_err().to_string()
+    };
+    let wrong_batch = refusal(|action| {
+        if let Action::Take(slot) = action {
+            slot.place = Place::Ring { delay: 1 };
+        }
+    });
+    assert!(wrong_batch.contains("another stage's batch"), "{wrong_batch}");
+    let lost = refusal(|action| {
+        if let Action::Link(link) = action {
+            link.receives.pop();
+        }
+    });
+    assert!(lost.contains("is not what they receive"), "{lost}");
+    let extra_round = refusal(|action| {
+        if let Action::Repeat { count } = action {
+            *count += 1;
+        }
+    });
+    assert!(extra_round.contains("do not agree on meeting 0"), "{extra_round}");
+}
+
+#[test]
+fn a_failure_between_two_stores_is_never_passed_over() {
+    let text = "ir {
+      input %x: f32[1024]
+      parameter %w: f32[1024]
+      parameter %v: f32[1024]
+      %a = Mul(%w, %x)
+      %b = Mul(%v, %v)
+      %y = Add(%a, %b)
+      %loss = ReduceMax(%y, axes=[0], keep=false)
+      Objective(%loss)
+      return %loss
+    }";
+    let mut model = model(text);
+    model.set_weights([("w", tensor(&[1024], |_| 1.0)), ("v", tensor(&[1024], |_| 1e15))]).unwrap();
+    // The step of `v` overflows, and that of `w`, which comes first, does not.
+    let options =
+        chip("tiles = 1").training(Training::new(Sgd::new(1e30))).floating_point_exceptions(true);
+    let x = tensor(&[1024], |_| 1.0);
+
+    let mut session = model.compile(&options).unwrap().session().unwrap();
+    assert!(matches!(session.run(&[x.view()]), Err(Error::Runtime(_))));
+    assert_eq!(session.weight("w").unwrap(), x);
+
+    let mut session =
+        model.compile(&options.off_chip(TensorKind::Weights, 2)).unwrap().session().unwrap();
+    assert!(matches!(session.run(&[x.view()]), Err(Error::Torn(_))));
+    assert!(session.weight("w").unwrap_err().to_string().contains("must be loaded again"));
+}
