@@ -1,7 +1,7 @@
 //! Compares Poptile's cycles with those of poplibs' layer benchmarks: `cargo xtask calibrate FILE`.
 //!
-//! Each row is compiled as any model is. Every other layer, in order of name, is held out: the chip's
-//! constants are tuned without looking at it.
+//! Each row is compiled as any model is. Every other layer, in order of name, is held out: the
+//! chip's constants are tuned without looking at it.
 
 mod layer;
 

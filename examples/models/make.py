@@ -48,6 +48,26 @@ class Attention(nn.Module):
         return result
 
 
+@torch.library.custom_op("quant::snap", mutates_args=())
+def snap(x: Tensor, step: float) -> Tensor:
+    return (x / step).round() * step
+
+
+snap.register_fake(lambda x, step: torch.empty_like(x))
+
+
+class Snapped(nn.Module):
+    """The loss of weights that are rounded to a grid, by an op that Poptile lacks."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.tensor([0.1, 0.4, 0.9, 1.6]))
+
+    def forward(self, x: Tensor) -> Tensor:
+        error: Tensor = snap(self.weight, 0.5) - x
+        return error.square().sum()
+
+
 def without_folders(text: str) -> str:
     """Stack traces name the folders of this script and of Python's packages."""
     text = re.sub(r'[^"\n]*[/\\](?=(site|dist)-packages)', "", text)
@@ -87,6 +107,7 @@ def main() -> None:
         save("mlp.pt2", Mlp(), torch.randn(2, 8))
         save("conv_block.pt", ConvBlock(), torch.randn(1, 4, 8, 8))
         save("attention.pt2", Attention(), torch.randn(1, 6, 8))
+        save("snapped.pt2", Snapped(), torch.randn(4))
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ The names are PopTorch's, so `import poptile as poptorch` ports a program.
 from poptile import enums, optim, testing
 from poptile._arguments import ICustomArgParser, registerCustomArgParser
 from poptile._blocks import BeginBlock, Block, BlockFunction, removeBlocks
+from poptile._capture.registered_ops import registerOp
 from poptile._data_loader import DataLoader
 from poptile._errors import Error, RecoverableError, UnrecoverableError
 from poptile._executor import PoplarExecutor, inferenceModel, trainingModel
@@ -17,7 +18,7 @@ from poptile._native import __version__
 from poptile._options import Options
 from poptile._prefetch import AsynchronousDataAccessor
 from poptile._strategies import PipelinedExecution, ShardedExecution, Stage
-from poptile._target import ipuHardwareIsAvailable, ipuHardwareVersion
+from poptile._target import ipuHardwareIsAvailable, ipuHardwareVersion, targetToml
 from poptile.enums import (
     AutoStage,
     ConnectionType,
@@ -105,6 +106,7 @@ __all__ = [
     "optim",
     "recomputationCheckpoint",
     "registerCustomArgParser",
+    "registerOp",
     "registerPostCompileHook",
     "registerPreCompileHook",
     "removeBlocks",
@@ -114,6 +116,7 @@ __all__ = [
     "set_available_memory",
     "set_overlap_for_input",
     "set_overlap_for_output",
+    "targetToml",
     "testing",
     "trainingModel",
 ]

@@ -126,7 +126,8 @@ def _gloo_group(rank: int, size: int, seconds: int) -> dist.ProcessGroup:
             f"the options make this process {rank} of {size}, but torch.distributed makes it "
             f"{found[0]} of {found[1]}"
         )
-    group: dist.ProcessGroup = dist.new_group(backend="gloo", timeout=timeout)
+    group = dist.new_group(backend="gloo", timeout=timeout)
+    assert isinstance(group, dist.ProcessGroup), "every process is a member"
     return group
 
 

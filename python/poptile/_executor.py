@@ -20,9 +20,10 @@ from poptile._forwarding import forwarded
 from poptile._inert import InertExecutor
 from poptile._logging import logger
 from poptile._options import Options, frozen
-from poptile._program import Program
+from poptile._program import Captured, Program
 from poptile._progress import progress_bar
 from poptile._random_state import checked_state
+from poptile._review import Review, review_of
 from poptile._training_device import TrainingDevice
 from poptile.enums import ConnectionType
 from poptile.ops import isRunningOnIpu
@@ -249,6 +250,18 @@ class PoplarExecutor(InertExecutor):
             report: dict[str, Any] = json.loads(self._device.report(self._compiled("report")))
         return report
 
+    def review(self, *args: Any, **kwargs: Any) -> Review:
+        """A compile to look at: for these arguments, even if it does not fit, or else the last."""
+        with self._lock:
+            if self._programs and not args and not kwargs:
+                return self._programs[0].review(self._name)
+            arguments = Arguments(self._parameters_of_forward, args, kwargs)
+            if self._is_training and not self._programs:
+                self._module.training = self._user_module.training
+            with error_context(f"the compile of {self._name}"):
+                source = Captured(self._module, arguments, self._options, self._device.plan())
+                return review_of(source.capture.graph, source.settings, self._name)
+
     def check(
         self, *args: Any, expect: object = None, tolerance: float | None = None, **kwargs: Any
     ) -> Check:
@@ -317,7 +330,7 @@ class PoplarExecutor(InertExecutor):
             progress_bar(f"Compiling {self._name}", options.show_compilation_progress_bar) as bar,
         ):
             plan = self._device.plan(is_first=not self._programs)
-            program = Program(self._module, arguments, options, plan, bar)
+            program = Program(self._module, arguments, options, plan, self._name, bar)
             if options.connection_type is ConnectionType.Always:
                 self._device.attach(program, bar)
         self._programs.insert(0, program)

@@ -100,7 +100,6 @@ class InertOptions(OptionGroup):
     useIpuModel = Ignored("use_model", False, SIMULATED)
 
     enableSyntheticData = Refused("synthetic_data", False)
-    enableProfiling = refused("enableProfiling")
     inputReplicaGrouping = refused("inputReplicaGrouping")
 
 

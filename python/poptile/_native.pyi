@@ -149,6 +149,7 @@ class Executable:
 
     def export_onnx(self, weights: Mapping[str, _Data]) -> bytes: ...
     def stage(self, name: str) -> str: ...
+    def review(self, name: str) -> Review: ...
     def report(self) -> str:
         """JSON."""
 
@@ -160,6 +161,21 @@ class Executable:
         strict: bool = False,
         progress: _Progress | None = None,
     ) -> Session: ...
+
+@final
+class Review:
+    """A compile to look at, which need not fit."""
+
+    def __new__(cls, graph: Graph, settings: str, name: str) -> Review: ...
+    def report(self) -> str: ...
+    def stage(self, name: str) -> str: ...
+    def dot(self, name: str) -> str: ...
+    def html(self, against: Review | None) -> str: ...
+    def trace(self) -> str: ...
+    def snapshot(
+        self, folder: str, mode: str, stages: Sequence[str], max_cycles: int, max_tile_bytes: int
+    ) -> tuple[bool, str]:
+        """Whether it passes, and the text that says why."""
 
 @final
 class Session:
@@ -204,6 +220,12 @@ def check(
     strict: bool,
 ) -> tuple[str, str]:
     """Compares a call with the same in f64. It gives the findings as JSON, and as a table."""
+
+def after_pass(graph: Graph, settings: str, name: str) -> tuple[str, str]:
+    """The graph after a pass, and the diff."""
+
+def whole_target(toml: str) -> str:
+    """A chip's TOML with every key."""
 
 def has_same_form(compiled: str, other: str) -> bool:
     """Whether a program that was compiled for the first training can take the second's numbers."""

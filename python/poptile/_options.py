@@ -4,6 +4,7 @@ import copy
 import os
 import re
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Self
 
 import torch
@@ -79,6 +80,8 @@ class Options(InertOptions):
     finest_split = False
     strict_mode = False
     recompile_per_shape = False
+    profile_dir: Path | None = None
+    skipped_passes: tuple[str, ...] = ()
     _target_text: str | None = None
 
     def __init__(self) -> None:
@@ -203,6 +206,21 @@ class Options(InertOptions):
         if not isinstance(name, str):
             raise Error(f"modelName must be a string, but is {name!r}")
         return self._set(model_name=name)
+
+    def enableProfiling(self, profile_dir: str | os.PathLike[str] | None = None) -> Self:
+        """Each compile writes report.html and trace.json here, even if the model does not fit.
+
+        The default is the current folder.
+        """
+        if not isinstance(profile_dir, str | os.PathLike | None):
+            raise Error(f"enableProfiling takes a folder, but got {profile_dir!r}")
+        return self._set(profile_dir=Path(profile_dir or ".").absolute())
+
+    def skipPass(self, name: str) -> Self:
+        """Leaves a pass out of the compile, such as "fuse_elementwise"."""
+        if not isinstance(name, str):
+            raise Error(f"skipPass takes the name of a pass, but got {name!r}")
+        return self._set(skipped_passes=(*self.skipped_passes, name))
 
     def loadFromFile(self, filepath: str | os.PathLike[str]) -> Self:
         """Calls the setters that a file lists, such as `deviceIterations(4)`. No code is run."""

@@ -1,10 +1,12 @@
 """A model compiled for one signature."""
 
+import contextlib
 import itertools
 import json
 import logging
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 import torch
@@ -19,6 +21,7 @@ from poptile._logging import backend_logger, log_no_effect, logger
 from poptile._options import Options
 from poptile._progress import Progress
 from poptile._random_state import RANDOM_STATE
+from poptile._review import Review, review_of
 from poptile._settings import settings_of
 from poptile._strategies import Placer
 from poptile._tensors import from_native, to_native, write
@@ -34,6 +37,34 @@ class Results(NamedTuple):
     anchored: dict[str, Tensor]
 
 
+class Captured:
+    """A call's graph, with the settings to compile it under."""
+
+    def __init__(
+        self, module: nn.Module, arguments: Arguments, options: Options, plan: TrainingPlan | None
+    ) -> None:
+        batches, placer = options._batches, Placer(options.execution_strategy)
+        anchored = {name for name, _, _ in options.anchored_tensors.values()}
+        self.inputs = [
+            _input_spec(name, tensor, batches, f"Gradient___{name}" in anchored)
+            for name, tensor in zip(arguments.names, arguments.tensors, strict=True)
+        ]
+        self.capture = capture(
+            module,
+            lambda tensors: arguments.call(module, tensors),
+            self.inputs,
+            training=plan is not None,
+            placer=placer,
+        )
+        self.training = None
+        if plan is not None:
+            weights = frozenset(self.capture.weights)
+            _ensure_apart(module, plan)
+            plan.warn_of_lacking(weights)
+            self.training = _training_json(plan, weights, options.Training.automatic_loss_scaling)
+        self.settings = settings_of(options, self.training, placer.is_used)
+
+
 class Program:
     """An executable, and what it takes to call it. It holds none of the call's tensors."""
 
@@ -43,35 +74,31 @@ class Program:
         arguments: Arguments,
         options: Options,
         plan: TrainingPlan | None,
+        name: str,
         progress: Progress | None,
     ) -> None:
         if os.environ.get("POPTORCH_CACHE_DIR"):
             log_no_effect("POPTORCH_CACHE_DIR", NO_CACHE)
         self.signature, self._autocast = arguments.signature, autocast.current()
-        batches, placer = options._batches, Placer(options.execution_strategy)
-        anchored = {name for name, _, _ in options.anchored_tensors.values()}
-        self._inputs = [
-            _input_spec(name, tensor, batches, f"Gradient___{name}" in anchored)
-            for name, tensor in zip(arguments.names, arguments.tensors, strict=True)
-        ]
-        captured = capture(
-            module,
-            lambda tensors: arguments.call(module, tensors),
-            self._inputs,
-            training=plan is not None,
-            placer=placer,
-        )
+        source = Captured(module, arguments, options, plan)
+        self._inputs, captured = source.inputs, source.capture
         self.is_in_training_mode = module.training
         self._plan, self._graph_weights = plan, frozenset(captured.weights)
         self._scales_loss = options.Training.automatic_loss_scaling
-        self.training = None
+        self.training = source.training
         """The optimizer's settings, for a session."""
-        if plan is not None:
-            _ensure_apart(module, plan)
-            plan.warn_of_lacking(self._graph_weights)
-            self.training = self._settings(plan)
-        settings = settings_of(options, self.training, placer.is_used)
-        self.executable = captured.graph.compile(settings, progress)
+        self._graph, self._settings = captured.graph, source.settings
+        try:
+            self.executable = captured.graph.compile(source.settings, progress)
+        except Error:
+            # If it only lacks memory, the page says why.
+            if options.profile_dir is not None:
+                with contextlib.suppress(Error):
+                    review = review_of(captured.graph, source.settings, name)
+                    _save_profile(review, options.profile_dir)
+            raise
+        if options.profile_dir is not None:
+            _save_profile(self.review(name), options.profile_dir)
         names = (name for name in self.executable.weights if name in captured.weights)
         self.weights = {name: captured.weights[name] for name in names}
         self.draws = RANDOM_STATE in self.executable.weights
@@ -84,8 +111,12 @@ class Program:
 
         # At DEBUG, the back end has logged the stages as it made them.
         if logger.isEnabledFor(logging.DEBUG) and not backend_logger.isEnabledFor(logging.DEBUG):
-            for name in _STAGES:
-                logger.debug("stage %s:\n%s", name, self.executable.stage(name))
+            for stage in _STAGES:
+                logger.debug("stage %s:\n%s", stage, self.executable.stage(stage))
+
+    def review(self, name: str) -> Review:
+        """This compile, to look at."""
+        return Review(self.executable.review(name), self._graph, self._settings)
 
     def fits(self, arguments: Arguments) -> bool:
         """Whether this program computes the call."""
@@ -95,7 +126,7 @@ class Program:
     def adopt(self, plan: TrainingPlan | None) -> bool:
         """Takes the plan's settings, unless they need another program."""
         if plan is not None and plan is not self._plan:
-            training = self._settings(plan)
+            training = _training_json(plan, self._graph_weights, self._scales_loss)
             if self.training is None or not _native.has_same_form(self.training, training):
                 return False
             self._plan, self.training = plan, training
@@ -132,10 +163,6 @@ class Program:
         anchored = dict(zip(self._anchors, results[count:], strict=True))
         return Results(self._rebuild(results[:count]), anchored)
 
-    def _settings(self, plan: TrainingPlan) -> str:
-        settings = json.loads(plan.json(self._graph_weights))
-        return json.dumps({**settings, "automatic_loss_scaling": self._scales_loss})
-
     def _newly_strided(self, arguments: Arguments) -> list[str]:
         # Whether a write through `reshape` or `contiguous` reaches an input depends on its strides.
         return [
@@ -143,6 +170,16 @@ class Program:
             for i in self._changed_inputs
             if not self._inputs[i].is_strided and not arguments.tensors[i].is_contiguous()
         ]
+
+
+def _training_json(plan: TrainingPlan, weights: frozenset[str], scales_loss: bool) -> str:
+    return json.dumps({**json.loads(plan.json(weights)), "automatic_loss_scaling": scales_loss})
+
+
+def _save_profile(review: Review, folder: Path) -> None:
+    review.save(folder / "report.html")
+    review.saveTrace(folder / "trace.json")
+    logger.info("Wrote report.html and trace.json in %s", folder)
 
 
 def _refuse_backward(*args: object, **kwargs: object) -> NoReturn:

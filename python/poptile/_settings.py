@@ -27,6 +27,7 @@ def settings_of(options: Options, training: str | None, has_blocks: bool) -> str
             "iterations": options.device_iterations,
             "output_mode": (mode, options.output_return_period),
             "finest_split": options.finest_split,
+            "skipped_passes": options.skipped_passes,
             "overflow": precision.overflow,
             "traps": precision.enable_floating_point_exceptions,
             "stochastic_rounding": precision.enable_stochastic_rounding,

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from poptile import _native
 from poptile._errors import Error
 
 CHIP_OF_VERSION = {1: "mk1", 2: "mk2", 21: "c600"}
@@ -22,6 +23,11 @@ def ipuHardwareVersion() -> int:
         if name == f"ipu{version}":
             return version
     raise Error(f"POPTORCH_IPU_MODEL_VERSION must be ipu1, ipu2 or ipu21, but is {name!r}")
+
+
+def targetToml(target: str | os.PathLike[str] = "mk2") -> str:
+    """A chip with all its keys, to edit and give to `Options.target` as a file."""
+    return _native.whole_target(target_text(target))
 
 
 def target_text(target: str | os.PathLike[str]) -> str:

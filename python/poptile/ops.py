@@ -6,16 +6,17 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from poptile._capture import control_flow, host_calls
+from poptile._capture import control_flow, host_calls, registered_ops
+from poptile._capture.nests import tensors_in
 from poptile._capture.stand_ins import describe
 from poptile._capture.tracer import Tracer, activated, active
-from poptile._errors import Error, not_built
+from poptile._errors import Error
 from poptile._logging import log_no_effect
 from poptile._option_group import checked_proportion
 from poptile.enums import MatMulSerializationMode, OverlapMode
@@ -311,9 +312,23 @@ def custom_op(
     example_outputs: Sequence[Tensor],
     attributes: Mapping[str, object] | None = None,
 ) -> list[Tensor]:
-    """Not built: it is refused in compiling. On the CPU it gives zeros like `example_outputs`."""
+    """Calls the op that `poptile.registerOp` has as "DOMAIN::NAME", with attributes as keywords.
+
+    On the CPU, an op that is not registered gives zeros like `example_outputs`.
+    """
+    inputs = _tensor_list("custom_op's inputs", inputs)
+    example_outputs = _tensor_list("custom_op's example_outputs", example_outputs)
+    definition, keywords = registered_ops.find(f"{domain}::{name}"), attributes or {}
     if (tracer := active()) is not None:
-        _refuse_not_built(tracer, "custom_op")
+        if definition is None:
+            raise tracer.refuse(
+                f"no op is registered as {domain}::{name}. PopART's C++ ops cannot be loaded; "
+                "define it with poptile.registerOp"
+            )
+        results = registered_ops.record(tracer, definition, inputs, keywords, example_outputs)
+        return list(tensors_in(results))
+    if definition is not None:
+        return list(tensors_in(registered_ops.on_cpu(definition, inputs, keywords)))
     return [torch.zeros_like(example) for example in example_outputs]
 
 
@@ -339,10 +354,6 @@ def _marked(tracer: Tracer, name: str, tensor: Tensor, *arguments: object) -> Te
 def _error(message: str) -> Error:
     tracer = active()
     return Error(message) if tracer is None else tracer.refuse(message)
-
-
-def _refuse_not_built(tracer: Tracer, name: str) -> NoReturn:
-    raise tracer.refuse(not_built(name).message)
 
 
 def _without_effect(name: str, reason: str) -> None:

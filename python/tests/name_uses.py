@@ -452,6 +452,34 @@ def overlap_output():
     matches_the_cpu(lambda x: poptile.set_overlap_for_output(x + 1, mode), X + 1)
 
 
+@uses("custom_op registerOp")
+def custom_op():
+    poptile.registerOp("names::Scale", lambda x, by: x * by)
+    matches_the_cpu(lambda x: poptile.custom_op([x], "Scale", "names", 1, [x], {"by": 3})[0], X * 3)
+
+
+@uses("PoplarExecutor.review Options.enableProfiling testing.assertSnapshot")
+def review(tmp_path):
+    model = on_device(lambda x: x + 1, Options().enableProfiling(tmp_path))
+    model.compile(X)
+    assert model.review().report()["cycles"] == model.report()["cycles"]
+    assert {path.name for path in tmp_path.iterdir()} == {"report.html", "trace.json"}
+    poptile.testing.assertSnapshot(model, tmp_path, stages=["ir"])
+    assert (tmp_path / "ir.txt").read_text() == model.stage("ir")
+
+
+@uses("Options.skipPass")
+def skip_pass():
+    model = on_device(lambda x: x.sin() + x.sin(), Options().skipPass("merge_common"))
+    assert_close(model(X), 2 * X.sin())
+    assert model.review().afterPass("remove_dead_code").count("Sin(") == 2
+
+
+@uses("targetToml")
+def target_toml():
+    assert "tiles = 1216" in poptile.targetToml("mk1").splitlines()
+
+
 @uses("POPTORCH_CACHE_DIR")
 def cache(monkeypatch, tmp_path):
     monkeypatch.setenv("POPTORCH_CACHE_DIR", str(tmp_path))
@@ -460,4 +488,3 @@ def cache(monkeypatch, tmp_path):
 
 
 USES["Options._Popart.set"] = lambda: Options()._Popart.set("autoRecomputation", 3)
-USES["custom_op"] = lambda: on_device(lambda x: poptile.custom_op([x], "Op", "domain", 1, [x]))(X)

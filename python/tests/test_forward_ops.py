@@ -185,7 +185,10 @@ def test_names_without_effect():
     ("function", "message"),
     [
         (lambda x: poptile.set_available_memory(x, 1.3), "from 0 to 1"),
-        (lambda x: poptile.custom_op([x], "Op", "domain", 1, [x]), "custom_op is not built"),
+        (
+            lambda x: poptile.custom_op([x], "Op", "domain", 1, [x]),
+            "no op is registered as domain::Op",
+        ),
         (lambda x: poptile.dynamic_slice(x, 1, torch.tensor(0), 1, 1), "has no axis 1"),
         (lambda x: poptile.dynamic_slice(x, 0, 0, 1, 1), "tensor of one integer"),
         (lambda x: poptile.dynamic_slice(x, 0, torch.tensor(0), 3, 1), "shorter than the size"),

@@ -7,13 +7,13 @@ use poptile_graph::{
     Error, Result, SharedBytes, Tensor, TensorType, Weights, ensure, invalid, unsupported,
 };
 
-use crate::AtenGraph;
 use crate::archive::{Archive, Object};
 use crate::export::Export;
 use crate::functionalize::written_inputs;
 use crate::record::Recorder;
 use crate::script::Script;
 use crate::weights::WeightTable;
+use crate::{AtenGraph, CustomOp};
 
 pub(crate) const HOW_TO_EXPORT: &str = "save the model with \
     torch.export.save(torch.export.export(model.eval(), inputs), \"model.pt2\") or \
@@ -96,9 +96,14 @@ impl Captured {
     /// model was captured with, but for the sizes that a `.pt2` file declares dynamic. Ops that
     /// cannot be compiled are all listed in one [`Error::Unsupported`].
     pub fn bind(&self, inputs: &[TensorType]) -> Result<AtenGraph> {
+        self.bind_with(inputs, &[])
+    }
+
+    /// The same, with the user's definitions of ops that have no rule.
+    pub fn bind_with(&self, inputs: &[TensorType], custom: &[CustomOp]) -> Result<AtenGraph> {
         let _span = tracing::info_span!("bind").entered();
         self.check_inputs(inputs)?;
-        let mut recorder = Recorder::new(&self.weights);
+        let mut recorder = Recorder::new(&self.weights, custom);
         let pairs = self.inputs.iter().zip(inputs);
         let values = pairs.map(|(input, ty)| recorder.input(&input.name, ty.clone()));
         let values = values.collect::<Result<Vec<_>>>()?;

@@ -28,7 +28,9 @@
 mod archive;
 mod canonicalize;
 mod captured;
+mod custom;
 mod dtypes;
+mod expansion;
 mod export;
 mod functionalize;
 mod op;
@@ -44,6 +46,8 @@ mod weights;
 
 pub use canonicalize::canonicalize;
 pub use captured::Captured;
+pub use custom::{Call, CustomOp};
+pub use expansion::{Argument, Expansion, Value};
 pub use functionalize::functionalize;
 pub use op::{AtenGraph, AtenOp};
 pub use ops::{SupportedOp, supported_ops};

@@ -4,17 +4,21 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
-use poptile::{Execution, Mode, Overflow, Partials, Stage, TensorKind};
+use poptile::{Execution, Mode, Overflow, Partials, TensorKind};
 
-const EXAMPLES: &str = "\
-Examples:
-  poptile run model.pt2
-  poptile run model.pt --input x.npy --out results --json
-  poptile show model.pt2 --stage tiles --target mk1";
+/// The end of a help page, with a line for each call.
+macro_rules! examples {
+    ($($line:literal),* $(,)?) => { concat!("Examples:", $("\n  poptile ", $line),*) };
+}
 
 /// Compiles a PyTorch model for an IPU's tiles, and runs it on a simulated IPU.
 #[derive(Parser)]
-#[command(name = "poptile", version, after_help = EXAMPLES)]
+#[command(name = "poptile", version, args_override_self = true, after_help = examples![
+    "run model.pt2",
+    "report model.pt2 -o report.html",
+    "snapshot model.pt2 --dir snapshots",
+    "show model.pt2 --stage tiles --target mk1",
+])]
 pub struct Cli {
     #[command(subcommand)]
     pub command: Command,
@@ -23,18 +27,59 @@ pub struct Cli {
 #[derive(Subcommand)]
 pub enum Command {
     /// Compile a model, run it, and report cycles and memory
+    #[command(after_help = examples![
+        "run model.pt2",
+        "run model.pt --input x.npy --out results --json",
+        "run model.onnx --input x.npy --ipus 4 --device-iterations 8",
+    ])]
     Run(Run),
+    /// Write a page that explains a compile, whether or not the model fits
+    #[command(after_help = examples![
+        "report model.pt2 -o report.html --trace trace.json",
+        "report model.pt2 -o chips.html -- --target mine.toml",
+        "report old.pt2 -o change.html --against new.pt2",
+    ])]
+    Report(crate::report::Report),
+    /// Compare each stage with its snapshot, and show what a change costs
+    #[command(after_help = examples![
+        "snapshot model.pt2 --dir snapshots",
+        "snapshot model.pt2 --dir snapshots --accept",
+        "snapshot model.pt2 --dir snapshots --check --stages ir --max-cycles 500000",
+    ])]
+    Snapshot(crate::snapshot::Snapshot),
+    /// Print one stage of the compilation, or what one pass did
+    #[command(after_help = examples![
+        "show model.pt2 --stage ir",
+        "show model.pt2 --after fold_batch_norm --diff",
+        "show model.pt2 --stage optimized --dot | dot -Tsvg > graph.svg",
+    ])]
+    Show(crate::show::Show),
     /// Compare a run with the same in f64, op by op, to find where accuracy is lost
+    #[command(after_help = examples!["check model.pt2 --precision f16"])]
     Check(crate::check::Check),
-    /// Print one stage of the compilation
-    Show(Show),
     /// Write a model as a standard ONNX file
+    #[command(after_help = examples!["export model.pt2 -o model.onnx"])]
     Export(Export),
+    /// Print a chip as a file that you can edit and give to --target
+    #[command(after_help = examples!["target mk2 > mine.toml"])]
+    Target {
+        /// The chip
+        #[arg(value_name = "mk1|mk2|bow|c600|FILE.toml", default_value = "mk2")]
+        chip: PathBuf,
+    },
+    /// Print the script that completes this command in a shell
+    #[command(after_help = examples!["completions bash > ~/.local/share/bash-completion/completions/poptile"])]
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
 }
 
 #[derive(Args)]
+#[command(next_help_heading = "Compiling")]
 pub struct Common {
     /// A .pt file from torch.jit.trace, a .pt2 file from torch.export, an ONNX file, or stage text
+    #[arg(help_heading = None)]
     pub model: PathBuf,
 
     /// An input's value. Unnamed ones are taken in order; with none, the file's samples are used
@@ -101,6 +146,10 @@ pub struct Common {
     #[arg(long, value_name = "0..1")]
     pub available_memory_proportion: Option<f64>,
 
+    /// A pass to leave out
+    #[arg(long, value_name = "PASS")]
+    pub skip_pass: Vec<String>,
+
     /// Cut every op over as many tiles as it can use, to test a small model's exchanges
     #[arg(long)]
     pub finest_split: bool,
@@ -108,9 +157,6 @@ pub struct Common {
 
 #[derive(Args)]
 pub struct Run {
-    #[command(flatten)]
-    pub common: Common,
-
     /// tiles simulates; strict also poisons dead memory; evaluate computes on whole tensors
     #[arg(long, value_name = "tiles|strict|evaluate", default_value = "tiles")]
     pub mode: Mode,
@@ -126,28 +172,17 @@ pub struct Run {
     /// Print the report alone, as JSON
     #[arg(long)]
     pub json: bool,
-}
 
-#[derive(Args)]
-pub struct Show {
     #[command(flatten)]
     pub common: Common,
-
-    /// The stage to print
-    #[arg(long, value_name = "aten|functional|ir|optimized|tiles|profile")]
-    pub stage: Stage,
-
-    /// Add each op's file and line
-    #[arg(long)]
-    pub source_lines: bool,
 }
 
 #[derive(Args)]
 pub struct Export {
-    #[command(flatten)]
-    pub common: Common,
-
     /// The file to write
     #[arg(short, long, value_name = "FILE.onnx")]
     pub out: PathBuf,
+
+    #[command(flatten)]
+    pub common: Common,
 }

@@ -10,9 +10,6 @@ use crate::{Failure, Job, load, print, print_json, values_to_run};
 
 #[derive(Args)]
 pub struct Check {
-    #[command(flatten)]
-    common: Common,
-
     /// Your own value for an output, to compare with too. They are taken in order
     #[arg(long, value_name = "FILE.npy")]
     expect: Vec<PathBuf>,
@@ -25,6 +22,9 @@ pub struct Check {
     /// Print the findings as JSON
     #[arg(long)]
     json: bool,
+
+    #[command(flatten)]
+    common: Common,
 }
 
 fn tolerance(text: &str) -> Result<f64, &'static str> {

@@ -3,14 +3,20 @@
 mod arguments;
 mod check;
 mod inputs;
+mod output;
+mod report;
+mod show;
+mod snapshot;
 
 use std::ffi::OsString;
-use std::io::{ErrorKind, Write};
+use std::io::Write;
+use std::path::Path;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use poptile::{Model, Options, Outputs, Session, Target, Tensor, TensorType};
 
 use crate::arguments::{Cli, Command, Common, Export, Run};
+use crate::output::{print, print_json, write_file};
 
 /// Why a command ended early.
 #[derive(Debug, thiserror::Error)]
@@ -26,7 +32,8 @@ enum Failure {
 
 /// Runs the command and gives its exit status. The first argument is the program's name.
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
-    let command = match Cli::try_parse_from(arguments) {
+    let line: Vec<_> = arguments.into_iter().collect();
+    let command = match Cli::try_parse_from(&line) {
         Ok(cli) => cli.command,
         Err(help_or_mistake) => {
             let _ = help_or_mistake.print();
@@ -37,9 +44,15 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Run(arguments) => run(&arguments),
         Command::Check(arguments) => check::check(&arguments),
         Command::Export(arguments) => export(&arguments),
-        Command::Show(show) => load(&show.common).and_then(|Job { model, options, .. }| {
-            print(&model.stage(show.stage, &options.source_lines(show.source_lines))?)
-        }),
+        Command::Show(arguments) => show::show(&arguments),
+        Command::Report(arguments) => report::report(&arguments, &line),
+        Command::Snapshot(arguments) => snapshot::snapshot(&arguments),
+        Command::Target { chip } => target(&chip).and_then(|target| print(&target.to_toml())),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "poptile", &mut script);
+            print(&String::from_utf8_lossy(&script))
+        }
     };
     let Err(failure) = result else { return 0 };
     let _ = writeln!(std::io::stderr(), "error: {failure}");
@@ -54,14 +67,16 @@ struct Job {
     inputs: Option<Vec<Tensor>>,
 }
 
+fn target(chip: &Path) -> Result<Target, Failure> {
+    match Target::named(&chip.to_string_lossy()) {
+        Ok(target) => Ok(target),
+        Err(_) if chip.extension().is_some() || chip.exists() => Ok(Target::load(chip)?),
+        Err(error) => Err(Failure::Usage(format!("{error}; or give a .toml file"))),
+    }
+}
+
 fn load(common: &Common) -> Result<Job, Failure> {
-    let target = match Target::named(&common.target.to_string_lossy()) {
-        Ok(target) => target,
-        Err(_) if common.target.extension().is_some() || common.target.exists() => {
-            Target::load(&common.target)?
-        }
-        Err(error) => return Err(Failure::Usage(format!("{error}; or give a .toml file"))),
-    };
+    let target = target(&common.target)?;
     let mut model = Model::load(&common.model)?;
     if let Some(path) = &common.weights {
         model.set_weights(poptile::safetensors::read(path)?)?;
@@ -83,6 +98,7 @@ fn load(common: &Common) -> Result<Job, Failure> {
         .replicas(common.replicas)
         .input_types(types);
     options = common.off_chip.iter().fold(options, |options, &kind| options.off_chip(kind, 2));
+    options = common.skip_pass.iter().fold(options, Options::skip_pass);
     if let Some(execution) = common.execution {
         options = options.execution(execution);
     }
@@ -131,8 +147,7 @@ fn run(arguments: &Run) -> Result<(), Failure> {
 
 fn export(Export { common, out }: &Export) -> Result<(), Failure> {
     let Job { model, options, .. } = load(common)?;
-    std::fs::write(out, model.export_onnx(&options)?)
-        .map_err(|error| Failure::Refused(format!("cannot write {}: {error}", out.display())))
+    write_file(out, &model.export_onnx(&options)?)
 }
 
 fn summary(session: &Session, outputs: &Outputs) -> String {
@@ -152,18 +167,4 @@ fn summary(session: &Session, outputs: &Outputs) -> String {
     let lines: String =
         session.executable().outputs().iter().zip(outputs.iter()).map(line).collect();
     format!("{lines}{}\n", session.report())
-}
-
-fn print_json(json: serde_json::Result<String>) -> Result<(), Failure> {
-    print(&(json.map_err(|error| Failure::Refused(error.to_string()))? + "\n"))
-}
-
-/// Writes to standard output. A reader that has seen enough, as `head` has, is no error.
-fn print(text: &str) -> Result<(), Failure> {
-    match std::io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
-            Err(Failure::Refused(format!("cannot write the output: {error}")))
-        }
-        _ => Ok(()),
-    }
 }

@@ -185,3 +185,56 @@ fn check_sees_what_precision_narrows() {
         assert_eq!((&square["dtype"], &square["overflows"]), (&dtype.into(), &overflows.into()));
     }
 }
+
+#[test]
+fn snapshot_exits_with_1_until_a_change_is_accepted() {
+    let folder = tempfile::tempdir().unwrap();
+    let snapshot = |rest: &str| poptile(folder.path(), &format!("snapshot @mlp.pt2 --dir s{rest}"));
+    assert_eq!(snapshot(" --check").0, 1);
+    assert_eq!([snapshot("").0, snapshot(" --check").0], [0, 0]);
+    let (status, diff, _) = snapshot(" --precision f16");
+    assert!(status == 1 && diff.starts_with("=== ") && diff.contains("=== cost"), "{diff}");
+    assert!(!diff.contains('\x1b'), "a pipe is no terminal");
+    assert_eq!(snapshot(" --precision f16 --stages aten,functional").0, 0);
+    assert_eq!([snapshot(" --precision f16 --accept").0, snapshot(" --precision f16").0], [0, 0]);
+    assert_eq!(snapshot(" --precision f16 --max-cycles 10").0, 1);
+}
+
+#[test]
+fn show_prints_what_a_pass_did_and_graphs_as_dot() {
+    let show = |rest: &str| poptile(Path::new("."), &format!("show @conv_block.pt {rest}"));
+    assert!(show("--after prune").1.contains("BatchNormalization"));
+    assert!(!show("--after fold_batch_norm").1.contains("BatchNormalization"));
+    assert!(show("--after fold_batch_norm --diff").1.contains("\n-  %norm = BatchNormalization"));
+    assert!(show("--stage aten --dot").1.starts_with("digraph"));
+    let (status, _, error) = show("--after folding");
+    assert!(status == 2 && error.contains("fold_batch_norm"), "{error}");
+}
+
+#[test]
+fn a_printed_chip_is_that_chip_and_report_writes_its_files() {
+    let folder = tempfile::tempdir().unwrap();
+    let run = |line: &str| poptile(folder.path(), line);
+    fs::write(folder.path().join("mine.toml"), run("target mk1").1).unwrap();
+    let profile = |target| run(&format!("show @mlp.pt2 --stage profile --target {target}"));
+    assert_eq!(profile("mine.toml"), profile("mk1"));
+    assert_eq!(run("report @mlp.pt2 -o a.html --trace a.json -- --target mine.toml").0, 0);
+    let read = |name| fs::read_to_string(folder.path().join(name)).unwrap();
+    assert!(
+        read("a.html").starts_with("<!doctype html>") && read("a.json").contains("traceEvents")
+    );
+}
+
+#[test]
+fn completions_know_the_commands_and_a_closed_pipe_is_no_error() {
+    assert!(poptile(Path::new("."), "completions bash").1.contains("snapshot"));
+    let model = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../examples/models/mlp.pt2");
+    let model = model.to_str().unwrap();
+    for line in [&["completions", "zsh"][..], &["run", model], &["show", model, "--stage=ir"]] {
+        let (reader, writer) = std::io::pipe().unwrap();
+        drop(reader);
+        let mut command = Command::new(env!("CARGO_BIN_EXE_poptile"));
+        let output = command.args(line).stdout(writer).output().unwrap();
+        assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
+    }
+}

@@ -30,6 +30,11 @@ pub trait Operation: Clone {
 
     /// Whether the op does more than give results. Effects are never dropped, merged or reordered.
     fn is_effect(&self) -> bool;
+
+    /// Where the ops that were fused into this one came from.
+    fn parts(&self) -> Vec<&Location> {
+        Vec::new()
+    }
 }
 
 /// A value of one graph.

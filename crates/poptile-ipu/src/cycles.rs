@@ -1,7 +1,7 @@
 //! Cycles, and their arithmetic. It saturates.
 
 use std::iter::Sum;
-use std::ops::{Add, Div, Mul};
+use std::ops::{Add, Div, Mul, Sub};
 
 use serde::Serialize;
 
@@ -37,6 +37,14 @@ impl Add for Cycles {
 
     fn add(self, other: Cycles) -> Cycles {
         Cycles::new(std::array::from_fn(|i| self.parts()[i].saturating_add(other.parts()[i])))
+    }
+}
+
+impl Sub for Cycles {
+    type Output = Cycles;
+
+    fn sub(self, other: Cycles) -> Cycles {
+        Cycles::new(std::array::from_fn(|i| self.parts()[i].saturating_sub(other.parts()[i])))
     }
 }
 

@@ -5,6 +5,7 @@
 
 pub mod cost;
 mod cycles;
+mod layers;
 mod layout;
 mod lifetime;
 mod loads;
@@ -13,12 +14,14 @@ mod overhead;
 mod print;
 mod profile;
 mod program;
+mod spans;
 mod system;
 mod target;
 mod timeline;
 mod verify;
 
 pub use cycles::Cycles;
+pub use layers::{LayerProfile, layers};
 pub use layout::{Cut, Layout, Split};
 pub use lifetime::{Lifetime, lifetimes};
 pub use profile::{ChipProfile, Memory, OpProfile, Profile, Traffic};
@@ -26,6 +29,7 @@ pub use program::{
     Action, Compute, Contents, Delivery, HostCall, Place, Port, Program, Slot, Step, Transfer,
     Variable, VariableId,
 };
+pub use spans::{Activity, Span, spans};
 pub use system::{Gathering, Link, Message, Remote, RemoteSlot, Rounds, System};
 pub use target::Target;
 pub use verify::{Verified, verify};

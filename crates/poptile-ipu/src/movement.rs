@@ -21,8 +21,8 @@ impl Movement<'_> {
                 .is_some_and(|image| image.cuts == layout.cuts)
     }
 
-    /// Whether neighbours in the destination's memory are not neighbours in the source's. An exchange
-    /// moves runs of words, so a vertex must then reorder the elements first.
+    /// Whether neighbours in the destination's memory are not neighbours in the source's. An
+    /// exchange moves runs of words, so a vertex must then reorder the elements first.
     pub fn transposes(&self) -> bool {
         let (Some(read), Some(written)) = (inner_stride(self.from), inner_stride(self.to)) else {
             return false;

@@ -16,8 +16,8 @@ const POINTER: usize = 4;
 impl Program {
     /// The bytes that each tile needs above its variables. A tile without variables needs none.
     ///
-    /// Where a step of a `Call` is one that its function has had before, but for addresses, it takes
-    /// only those addresses.
+    /// Where a step of a `Call` is one that its function has had before, but for addresses, it
+    /// takes only those addresses.
     pub fn overhead(&self) -> Vec<usize> {
         let (target, partners) = (&self.target, self.partners());
         let mut loads = Loads::default();

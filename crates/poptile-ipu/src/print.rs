@@ -4,6 +4,7 @@ use std::fmt::Write;
 
 use poptile_graph::text::{Name, Style, join};
 use poptile_graph::{Dims, Mapping, MappingAxis};
+use poptile_kernels::Kernel;
 
 use crate::{
     Action, Compute, Contents, Cut, Delivery, Gathering, HostCall, Link, Message, Place, Port,
@@ -46,17 +47,23 @@ impl Program {
         }
         let mut declared: Vec<_> = self.variables.iter().map(Variable::is_resident).collect();
         for variable in self.variables.iter().filter(|variable| variable.is_resident()) {
-            line(1, &declaration(variable));
+            line(1, &(declaration(variable) + &style.mark([&variable.location])));
         }
         let mut depth = 1;
         for step in &self.steps {
             for id in step.action.writes() {
                 if !std::mem::replace(&mut declared[id.0], true) {
-                    line(depth, &declaration(&self[id]));
+                    line(depth, &(declaration(&self[id]) + &style.mark([&self[id].location])));
                 }
             }
             let place = style.place(&step.location);
             depth -= usize::from(matches!(step.action, Action::Else | Action::End));
+            let fused = match &step.action {
+                Action::Compute(Compute { kernel: Kernel::Map(map), .. }) => Some(map.locations()),
+                _ => None,
+            };
+            let mark = style.mark([&step.location].into_iter().chain(fused.into_iter().flatten()));
+            let mut line = |depth: usize, text: &str| line(depth, &format!("{text}{mark}"));
             line(depth, &self.head(system, &step.action, &place));
             match &step.action {
                 Action::Exchange(deliveries) => {

@@ -42,6 +42,8 @@ pub struct ChipProfile {
     pub tile_bytes: Vec<usize>,
     /// What enters and leaves it.
     pub traffic: Traffic,
+    /// The cycles that its products would take at the peak rate of all its tiles.
+    pub peak_cycles: f64,
 }
 
 /// What enters and leaves one chip in a call, apart from the host's streams.
@@ -108,9 +110,28 @@ impl ChipProfile {
             overhead_tile_bytes: overhead[fullest],
             available_tile_bytes: program.target.bytes_per_tile,
         };
-        let mut traffic = Traffic::default();
+        let (mut traffic, mut peak_cycles) = (Traffic::default(), 0.0);
         for ((step, &runs), cycles) in program.steps.iter().zip(&runs).zip(&steps) {
             traffic.add(program, &step.action, runs, cycles.total, replicas);
+            if let Action::Compute(compute) = &step.action
+                && let Kernel::Contract(window, partials) = &compute.kernel
+                && let Some(unit) = cost::MatrixUnit::of(
+                    &program.target,
+                    program[compute.inputs[0]].ty.dtype,
+                    *partials,
+                )
+            {
+                let macs: f64 = compute
+                    .split
+                    .extents
+                    .iter()
+                    .chain(&window.sizes)
+                    .map(|&size| size as f64)
+                    .product();
+                let rate = (unit.inputs * unit.outputs * program.target.tiles) as f64
+                    / unit.row_cycles as f64;
+                peak_cycles += runs as f64 * macs / rate;
+            }
         }
         ChipProfile {
             cycles: steps.iter().copied().sum(),
@@ -119,6 +140,7 @@ impl ChipProfile {
             memory,
             tile_bytes,
             traffic,
+            peak_cycles,
         }
     }
 
@@ -218,8 +240,9 @@ impl Profile {
             for OpProfile { op, scope, source, cycles, tiles, .. } in
                 self.ops.iter().filter(|op| op.ipu == ipu)
             {
-                let place = style.place(&Location::new(scope, source.as_deref().unwrap_or("")));
-                let _ = writeln!(text, "{cycles:>10} {tiles:>6}  {}{place}", Name(op));
+                let location = Location::new(scope, source.as_deref().unwrap_or("")).within(op);
+                let (place, mark) = (style.place(&location), style.mark([&location]));
+                let _ = writeln!(text, "{cycles:>10} {tiles:>6}  {}{place}{mark}", Name(op));
             }
         }
         text
@@ -228,7 +251,8 @@ impl Profile {
 
 /// How often each step counts: its loops' counts together, or 0 in the cheaper side of a branch.
 fn run_counts(program: &Program, cycles: &[Cycles]) -> Vec<u64> {
-    // For each open bracket, how often its innermost loop starts, and the rounds that it has of that.
+    // For each open bracket, how often its innermost loop starts, and the rounds that it has of
+    // that.
     let (mut runs, mut open) = (Vec::new(), Vec::<(u64, u64)>::new());
     for action in program.steps.iter().map(|step| &step.action) {
         if matches!(action, Action::Else | Action::End) {

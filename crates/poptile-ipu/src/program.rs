@@ -214,8 +214,8 @@ pub enum Place {
     Forwards,
     /// The first round has the last one.
     Backwards,
-    /// The sequence is a pipeline's stash, which is used round and round. The item is that of the batch
-    /// which entered the pipeline this many rounds ago.
+    /// The sequence is a pipeline's stash, which is used round and round. The item is that of the
+    /// batch which entered the pipeline this many rounds ago.
     #[allow(missing_docs)]
     Ring { delay: usize },
 }
@@ -320,8 +320,8 @@ impl Program {
         partners
     }
 
-    /// The inputs of a step that its output could take the memory of: a map reads each element before
-    /// it writes the same one, or a narrower one.
+    /// The inputs of a step that its output could take the memory of: a map reads each element
+    /// before it writes the same one, or a narrower one.
     pub fn overwritable(&self, action: &Action) -> Vec<VariableId> {
         let Action::Compute(Compute { kernel: Kernel::Map(_), inputs, output, .. }) = action else {
             return Vec::new();

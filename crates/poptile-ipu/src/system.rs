@@ -17,7 +17,8 @@ pub struct System {
     pub updated_inputs: Vec<usize>,
     /// At least one.
     pub replicas: usize,
-    /// The weights of which each replica holds an equal part, as a vector with zeros at the very end.
+    /// The weights of which each replica holds an equal part, as a vector with zeros at the very
+    /// end.
     pub sharded: Vec<Port>,
     /// At least one.
     pub chips: Vec<Program>,
@@ -116,8 +117,8 @@ impl Rounds {
 }
 
 impl Program {
-    /// The positions of the steps that all chips take together: each `Link`, and the two ends of each
-    /// loop that holds one. The brackets must match.
+    /// The positions of the steps that all chips take together: each `Link`, and the two ends of
+    /// each loop that holds one. The brackets must match.
     pub fn meetings(&self) -> Vec<usize> {
         let mut is_meeting = vec![false; self.steps.len()];
         let (partners, mut loops) = (self.partners(), Vec::new());

@@ -153,6 +153,11 @@ impl Target {
         Target::from_toml(&text).map_err(|error| error.context(path.display()))
     }
 
+    /// The chip as a file that [`Target::from_toml`] reads, with every key.
+    pub fn to_toml(&self) -> String {
+        toml::to_string(self).expect("a chip has only numbers and a name")
+    }
+
     /// Refuses values that no chip has.
     #[doc(hidden)]
     pub fn check(&self) -> Result<()> {

@@ -2,8 +2,8 @@
 
 use crate::{Action, Cycles, Program, Rounds, System, cost};
 
-/// What one chip does between two meetings: for each run of steps, the rounds that it is limited to,
-/// and its cycles each time.
+/// What one chip does between two meetings: for each run of steps, the rounds that it is limited
+/// to, and its cycles each time.
 type Stretch = Vec<(Option<Rounds>, Cycles)>;
 
 /// The cycles of one call, and the part of them that is in `Link` steps.

@@ -28,7 +28,7 @@ pub use core_op::{CoreOp, Pads};
 pub use evaluate::{Evaluation, evaluate, evaluate_with_host};
 pub use loops::{Loop, LoopInputs, LoopOutputs};
 pub use op::Op;
-pub use passes::{Optimized, available_memory, optimize};
+pub use passes::{Optimized, available_memory, optimize, optimize_with};
 pub use poptile_kernels::{
     BinaryOp, Collective, FloatControl, FloatState, Overflow, Partials, ReduceOp, ScalarOp,
     UnaryOp, Window,

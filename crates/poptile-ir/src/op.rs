@@ -5,8 +5,8 @@ use std::collections::HashSet;
 
 use poptile_graph::text::join;
 use poptile_graph::{
-    Argument, DType, InputKind, Operation, Result, Scalar, Tensor, TensorType, ValueId, ViewOp,
-    ensure, invalid,
+    Argument, DType, InputKind, Location, Operation, Result, Scalar, Tensor, TensorType, ValueId,
+    ViewOp, ensure, invalid,
 };
 
 use crate::{ChipOp, Composite, CoreOp, Graph, Loop, Node};
@@ -33,11 +33,13 @@ pub enum Op {
     /// Gives its first `results` operands, with a gradient of the user's own.
     ///
     /// The next operands are the inputs that those were computed from, and the rest are saved for
-    /// the region. That takes each result's gradient and the saved values, and returns each input's.
+    /// the region. That takes each result's gradient and the saved values, and returns each
+    /// input's.
     #[allow(missing_docs)]
     CustomGradient { results: usize },
     /// An `i64` that differs from that of every other node, round of a loop and step. It is the
-    /// only source of chance: a draw is a pure function of such a key and of each element's position.
+    /// only source of chance: a draw is a pure function of such a key and of each element's
+    /// position.
     RandomKey,
     /// An effect: the call fails with this message if its operand, one `bool`, is true.
     #[allow(missing_docs)]
@@ -123,6 +125,10 @@ impl Operation for Op {
         }
     }
 
+    fn parts(&self) -> Vec<&Location> {
+        if let Op::Core(CoreOp::Map(map)) = self { map.locations().collect() } else { Vec::new() }
+    }
+
     fn is_effect(&self) -> bool {
         matches!(
             self,
@@ -189,7 +195,8 @@ pub(crate) fn verify(graph: &Graph) -> Result<()> {
     Ok(())
 }
 
-/// The number that every element of `value` is, if it is a constant of one element or a view of one.
+/// The number that every element of `value` is, if it is a constant of one element or a view of
+/// one.
 pub(crate) fn splat(graph: &Graph, mut value: ValueId) -> Option<Scalar> {
     loop {
         let node = graph.producer(value)?;

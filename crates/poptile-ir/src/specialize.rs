@@ -13,7 +13,7 @@ use poptile_graph::{
 use crate::chips::Replication;
 use crate::op::verify;
 use crate::passes::{
-    derive_keys, in_core_ops, narrow_partials, place_memory_hints, round_stochastically,
+    Passes, derive_keys, in_core_ops, narrow_partials, place_memory_hints, round_stochastically,
     run_in_half,
 };
 use crate::training::{Anchored, Training, train};
@@ -44,6 +44,8 @@ pub struct Purpose {
     pub keep_f32: Vec<String>,
     /// The copies of the model that share the data.
     pub replication: Replication,
+    /// The user's changes to the passes.
+    pub passes: Passes,
 }
 
 /// A graph for one purpose.
@@ -83,7 +85,6 @@ fn named_values(graph: &Graph) -> impl Iterator<Item = (ValueId, String)> {
 
 /// The graph to optimize and run.
 pub fn specialize(model: &Graph, purpose: &Purpose, monitor: &Monitor) -> Result<Specialized> {
-    let _span = tracing::debug_span!("pass", name = "specialize").entered();
     verify(model)?;
     let (mut graph, anchored) = with_anchors(model, purpose)?;
     graph = place_memory_hints(&graph)?;
@@ -111,11 +112,11 @@ pub fn specialize(model: &Graph, purpose: &Purpose, monitor: &Monitor) -> Result
     let outputs = graph.outputs().iter().map(|output| graph.ty(output.value).clone());
     let declared = [inputs.collect(), outputs.collect()];
     if purpose.partials == Partials::F16 {
-        graph = narrow_partials(&in_core_ops(&graph)?)?;
+        graph = narrow_partials(&in_core_ops(&graph, &purpose.passes)?)?;
     }
     if purpose.stochastic_rounding {
         // All replicas round alike, or their weights would drift apart.
-        let rounded = round_stochastically(&in_core_ops(&graph)?)?;
+        let rounded = round_stochastically(&in_core_ops(&graph, &purpose.passes)?)?;
         graph = with_keys(rounded, purpose.seed, &Replication::default(), &mut state)?;
     }
     let is_shard = |input: &&Input| {

@@ -19,7 +19,7 @@ fn any_name_and_any_number_reads_back() {
   return "out put"=%"</b> {", %constant
 }
 "#;
-    let style = Style { sources: true };
+    let style = Style { sources: true, ..Style::default() };
     for variant in
         [text.to_owned(), format!("\u{feff}// A comment.\r\n{}", text.replace('\n', "\r\n"))]
     {

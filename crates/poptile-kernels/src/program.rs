@@ -40,6 +40,14 @@ pub struct MapProgram {
 }
 
 impl MapProgram {
+    /// Where each of its ops came from.
+    pub fn locations(&self) -> impl Iterator<Item = &Location> {
+        self.instructions().iter().filter_map(|(instruction, _)| match instruction {
+            Instruction::Apply { location, .. } => Some(location),
+            _ => None,
+        })
+    }
+
     /// The program that applies one op to its operands.
     pub fn single(op: ScalarOp, operands: &[DType], location: Location) -> Result<MapProgram> {
         let mut program = MapProgram::default();

@@ -9,7 +9,12 @@ use crate::value::Value;
 
 impl Emitter<'_> {
     /// A result that has its operand's elements lies as that does.
-    pub fn collective(&mut self, op: Collective, operand: &Value, result: &TensorType) -> Result<Value> {
+    pub fn collective(
+        &mut self,
+        op: Collective,
+        operand: &Value,
+        result: &TensorType,
+    ) -> Result<Value> {
         if result.elements() == 0 {
             return Ok(Value::empty(result));
         }

@@ -205,8 +205,8 @@ impl<'a> Emitter<'a> {
         Ok(deliveries)
     }
 
-    /// An even split of `extents` that is cut where `source` is, so that few tiles talk to each other,
-    /// and the order of that source's axes. `work` is as for [`Planner::spread`].
+    /// An even split of `extents` that is cut where `source` is, so that few tiles talk to each
+    /// other, and the order of that source's axes. `work` is as for [`Planner::spread`].
     pub fn near(
         &self,
         extents: &[usize],

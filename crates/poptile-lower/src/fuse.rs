@@ -10,8 +10,8 @@ use crate::emit::Emitter;
 const MAX_STAGES: usize = 4;
 
 impl Emitter<'_> {
-    /// Whether a map over `split` can be fused into the last step. If so, its `deliveries` are taken
-    /// into the exchange before that step's vertices start.
+    /// Whether a map over `split` can be fused into the last step. If so, its `deliveries` are
+    /// taken into the exchange before that step's vertices start.
     pub fn fuse(
         &mut self,
         split: &Split,

@@ -238,7 +238,8 @@ impl Emitter<'_> {
         }
     }
 
-    /// Streams in the input, or loads the tensor, behind `value`, if there is one, so that no loop or branch has to.
+    /// Streams in the input, or loads the tensor, behind `value`, if there is one, so that no loop
+    /// or branch has to.
     pub fn stream_now(&mut self, value: &Value) {
         if let Storage::Host(host, _) = value.storage
             && let Origin::Input(_) | Origin::Remote(_) = self.hosts.tensors[host.0].origin

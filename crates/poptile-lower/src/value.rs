@@ -25,8 +25,8 @@ pub(crate) enum Storage {
     Tiles(Held),
     /// Only a `Restore` can read it.
     Stash(Stash),
-    /// Views, applied in order, of a tensor from the host or from streaming memory. Such a tensor gets its variable only
-    /// when a step first needs it, so that it can lie as that step wants.
+    /// Views, applied in order, of a tensor from the host or from streaming memory. Such a tensor
+    /// gets its variable only when a step first needs it, so that it can lie as that step wants.
     Host(HostId, Vec<ViewOp>),
 }
 

@@ -15,6 +15,6 @@ pub mod proto;
 mod read;
 
 pub use export::export;
-pub use import::{Given, Imported};
+pub use import::{Definitions, Given, Imported};
 pub use ops::{LATEST_OPSET, SupportedOp, supported_ops};
 pub use read::{DeclaredInput, Folder, OnnxModel};

@@ -10,6 +10,7 @@ use pyo3::prelude::*;
 
 use crate::errors::{exception, guarded, unwound};
 use crate::fork::with_own_threads;
+use crate::review::Review;
 use crate::settings::{options, parse_training};
 use crate::supervise::Watch;
 use crate::tensors::{Array, Data, borrow};
@@ -87,6 +88,10 @@ impl Executable {
         guarded(|| Ok(self.0.stage(name.parse()?)))
     }
 
+    fn review(&self, name: &str) -> Review {
+        Review(self.0.review().named(name))
+    }
+
     fn export_onnx(&self, weights: BTreeMap<String, Data>) -> PyResult<Vec<u8>> {
         let weights = borrow_all(weights)?.into_iter().collect();
         guarded(|| self.0.export_onnx(&weights))
@@ -133,7 +138,7 @@ pub fn session_options(
     Ok(options)
 }
 
-fn json(report: &Report) -> poptile::Result<String> {
+pub fn json(report: &Report) -> poptile::Result<String> {
     serde_json::to_string(report).map_err(|error| Error::internal(error.to_string()))
 }
 

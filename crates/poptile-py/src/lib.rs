@@ -10,6 +10,7 @@ mod fork;
 mod logging;
 mod onnx;
 mod recorder;
+mod review;
 mod settings;
 mod supervise;
 mod tensors;
@@ -37,6 +38,9 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<executable::Executable>()?;
     module.add_class::<executable::Session>()?;
     module.add_class::<onnx::OnnxModel>()?;
+    module.add_class::<review::Review>()?;
+    module.add_function(wrap_pyfunction!(review::after_pass, module)?)?;
+    module.add_function(wrap_pyfunction!(review::whole_target, module)?)?;
     module.add_function(wrap_pyfunction!(check::check, module)?)?;
     module.add_function(wrap_pyfunction!(executable::has_same_form, module)?)?;
     module.add_function(wrap_pyfunction!(logging::set_log_sink, module)?)?;

@@ -38,6 +38,7 @@ struct Settings {
     /// The fewest elements, by kind.
     off_chip: BTreeMap<String, usize>,
     least_sharded: Option<usize>,
+    skipped_passes: Vec<String>,
 }
 
 pub fn options(json: &str) -> Result<Options> {
@@ -83,7 +84,7 @@ pub fn options(json: &str) -> Result<Options> {
     for (kind, least) in given.off_chip {
         options = options.off_chip(kind.parse()?, least);
     }
-    Ok(options)
+    Ok(given.skipped_passes.into_iter().fold(options, Options::skip_pass))
 }
 
 fn mode(name: &str, period: usize) -> Result<OutputMode> {

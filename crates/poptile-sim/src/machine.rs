@@ -130,8 +130,8 @@ impl Machine {
         shared.outputs.into_iter().zip(&system.outputs).map(tensor).collect()
     }
 
-    /// Makes the first call that reaches the fault's step on the first chip fail there, and all use of
-    /// the machine after.
+    /// Makes the first call that reaches the fault's step on the first chip fail there, and all use
+    /// of the machine after.
     pub fn inject_fault(&mut self, fault: DeviceFault) -> Result<()> {
         self.coming_fault()?;
         let program = &self.simulator.system.chips[0];

@@ -111,7 +111,8 @@ impl<'a> Member<'a> {
         }
         let receivers = &receivers[receivers.len() - variables.len()..];
         for ((to, receiver), tensor) in variables.into_iter().zip(receivers).zip(received) {
-            // SAFETY: the last receivers were made for these variables, whose types the tensors have.
+            // SAFETY: the last receivers were made for these variables, whose types the tensors
+            // have.
             unsafe { self.chip.deliver(&self.program[to], receiver, Some(tensor.as_bytes())) }?;
         }
         self.go_to(self.at + 1);
@@ -175,7 +176,8 @@ impl<'a> Member<'a> {
             (Action::StreamIn { input, to, .. }, Prepared::Copies(receivers)) => {
                 let part = self.next_part(*input, program[*to].ty.bytes(), replicas);
                 let part = &shared.inputs[*input][part];
-                // SAFETY: the receiver was made for this stream, and the part has the variable's size.
+                // SAFETY: the receiver was made for this stream, and the part has the variable's
+                // size.
                 unsafe { self.chip.deliver(&program[*to], &receivers[0], Some(part)) }?;
             }
             (Action::StreamOut { output, .. }, Prepared::Copies(receivers)) => {

@@ -12,7 +12,8 @@ use crate::route::Receiver;
 use crate::vertex::Chain;
 use crate::workers::PARALLEL_WORK;
 
-/// Programs that are ready to run. They hold no tile memory, so any number of machines can share them.
+/// Programs that are ready to run. They hold no tile memory, so any number of machines can share
+/// them.
 pub struct Simulator {
     pub(crate) system: Arc<Verified>,
     pub(crate) chips: Vec<Resolved>,
@@ -29,7 +30,8 @@ pub(crate) struct Resolved {
     /// For each step, the variables that it is the first and the last to need.
     pub(crate) births: Vec<Vec<VariableId>>,
     pub(crate) deaths: Vec<Vec<VariableId>>,
-    /// For each step, whether it stores a weight outside a pipeline; for an `End`, whether its loop does.
+    /// For each step, whether it stores a weight outside a pipeline; for an `End`, whether its loop
+    /// does.
     pub(crate) stores: Vec<bool>,
 }
 

@@ -55,7 +55,8 @@ struct Late {
 }
 
 impl Chain {
-    /// `late` gives the position in the exchange before of each variable that a stage can receive late.
+    /// `late` gives the position in the exchange before of each variable that a stage can receive
+    /// late.
     pub fn new(
         program: &Program,
         computes: &[&Compute],
@@ -80,12 +81,13 @@ impl Chain {
         inputs.filter_map(|input| input.late.as_ref()).any(|late| late.delivery == delivery)
     }
 
-    /// Runs some `stages` on each of `tiles`, which are counted from the first. If `exchange` is given,
-    /// each tile receives its late variables as it needs them, into the worker's inbox.
+    /// Runs some `stages` on each of `tiles`, which are counted from the first. If `exchange` is
+    /// given, each tile receives its late variables as it needs them, into the worker's inbox.
     ///
     /// # Safety
-    /// `memory` and `exchange` must be those of the verified program that these steps are from. While
-    /// this runs, other threads may do nothing to `memory` but run other tiles of the same stages.
+    /// `memory` and `exchange` must be those of the verified program that these steps are from.
+    /// While this runs, other threads may do nothing to `memory` but run other tiles of the same
+    /// stages.
     pub unsafe fn run(
         &self,
         stages: Range<usize>,

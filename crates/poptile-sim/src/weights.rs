@@ -88,8 +88,8 @@ pub(crate) fn download(
             (Some((variable, port, mapping)), _) => {
                 let back = mapping.inverse().expect("the verifier has inverted it");
                 let receiver = Receiver::stream(variable, &back, true, resolved.geometry.pitch);
-                // SAFETY: the receiver is of this program, and reads from the tiles.
                 replicas
+                    // SAFETY: the receiver is of this program, and reads from the tiles.
                     .map(|chip| unsafe { chip.collect(&port.ty, &receiver) })
                     .collect::<Result<_>>()?
             }

@@ -37,7 +37,8 @@ impl FromStr for Execution {
 pub enum TensorKind {
     /// Parameters and buffers.
     Weights,
-    /// What the forward pass keeps for the backward pass, or one stage of a pipeline for a later one.
+    /// What the forward pass keeps for the backward pass, or one stage of a pipeline for a later
+    /// one.
     Activations,
     /// The optimizer's moments.
     OptimizerState,
@@ -85,9 +86,9 @@ impl Options {
         self
     }
 
-    /// Runs this many copies of the chips. Each input is then that many times as long on axis 0, and
-    /// the replicas take its batches in turn. In training, they combine their gradients as accumulated
-    /// ones are combined.
+    /// Runs this many copies of the chips. Each input is then that many times as long on axis 0,
+    /// and the replicas take its batches in turn. In training, they combine their gradients as
+    /// accumulated ones are combined.
     pub fn replicas(mut self, count: NonZeroUsize) -> Options {
         (self.lowering.replicas, self.purpose.replication.replicas) = (count, count.get());
         self
@@ -100,15 +101,15 @@ impl Options {
         self
     }
 
-    /// For parameters of at least this many elements, each replica holds and updates only a share of
-    /// the optimizer's state.
+    /// For parameters of at least this many elements, each replica holds and updates only a share
+    /// of the optimizer's state.
     pub fn shard_optimizer_state(mut self, least_elements: usize) -> Options {
         self.purpose.replication.least_sharded = Some(least_elements);
         self
     }
 
-    /// Keeps tensors of this kind in streaming memory, if they have at least this many elements. They
-    /// are loaded for each op that reads them.
+    /// Keeps tensors of this kind in streaming memory, if they have at least this many elements.
+    /// They are loaded for each op that reads them.
     pub fn off_chip(mut self, kind: TensorKind, least_elements: usize) -> Options {
         self.chips.off_chip.insert(kind, least_elements.max(1));
         self

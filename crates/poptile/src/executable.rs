@@ -12,7 +12,7 @@ use poptile_sim::Simulator;
 
 use crate::boundary::Ports;
 use crate::model::{Source, WeightSet};
-use crate::pipeline::Stages;
+use crate::pipeline::{Stages, Tiles};
 use crate::{Mode, Model, Options, Report, Session, SessionOptions, Stage};
 
 /// A model compiled for a chip. It holds no tile memory, is `Send + Sync`, and is cheap to clone.
@@ -20,7 +20,7 @@ use crate::{Mode, Model, Options, Report, Session, SessionOptions, Stage};
 pub struct Executable(pub(crate) Arc<Compiled>);
 
 pub(crate) struct Compiled {
-    stages: Stages,
+    pub stages: Arc<Stages>,
     pub simulator: Arc<Simulator>,
     pub ports: Ports,
     pub weights: WeightSet,
@@ -41,11 +41,13 @@ impl Compiled {
 impl Executable {
     pub(crate) fn compile(model: &Model, options: &Options) -> Result<Executable> {
         let start = Instant::now();
-        let stages = Stages::up_to(Stage::Profile, model, options)?;
-        let (program, profile) = stages.tiles.as_ref().expect("the last stage has been made");
+        let stages = Stages::up_to(Stage::Profile.into(), model, options)?;
+        let Some((Tiles::Verified(program), _)) = &stages.tiles else {
+            unreachable!("the last stage has been made, and fits")
+        };
         let simulator = tracing::debug_span!("pass", name = "resolve")
             .in_scope(|| Simulator::new(program.clone(), &options.monitor))?;
-        let report = Report::new(program, profile, &stages, model.load_time + start.elapsed());
+        let report = Report::new(&stages, model.load_time + start.elapsed());
         tracing::info!(
             target: "ir",
             "compiled {} steps for {} in {:.3} s: {} cycles, {} bytes on the fullest tile",
@@ -58,7 +60,7 @@ impl Executable {
         let ports = Ports::new(&stages.declared, program);
         let (weights, options) = (weights.with(&stages.state), options.clone());
         Ok(Executable(Arc::new(Compiled {
-            stages,
+            stages: Arc::new(stages),
             simulator: Arc::new(simulator),
             ports,
             weights,
@@ -67,7 +69,8 @@ impl Executable {
         })))
     }
 
-    /// The inputs, in order, with the batches of all device iterations and replicas joined on axis 0.
+    /// The inputs, in order, with the batches of all device iterations and replicas joined on axis
+    /// 0.
     pub fn inputs(&self) -> &[Port] {
         &self.0.ports.inputs
     }
@@ -77,8 +80,8 @@ impl Executable {
         &self.0.ports.outputs
     }
 
-    /// What [`Options::anchor`] may name: each value by its name in the `ir` stage and, in training,
-    /// also `Gradient___NAME` and a parameter's `UpdatedVar___NAME`.
+    /// What [`Options::anchor`] may name: each value by its name in the `ir` stage and, in
+    /// training, also `Gradient___NAME` and a parameter's `UpdatedVar___NAME`.
     pub fn tensor_names(&self) -> Vec<String> {
         poptile_ir::tensor_names(self.0.ir(), self.0.options.purpose.training.is_some())
     }
@@ -111,7 +114,7 @@ impl Executable {
 
     /// The text of a stage.
     pub fn stage(&self, stage: Stage) -> String {
-        self.0.stages.text(stage, &self.0.options)
+        self.0.stages.text(stage, self.0.options.style)
     }
 
     /// [`Model::export_onnx`], for a front end that holds all the weights itself.

@@ -21,6 +21,9 @@
 //! # Ok::<(), poptile::Error>(())
 //! ```
 //!
+//! A [`Review`] explains a compile as a page, and guards it with snapshots. The module [`extend`]
+//! adds ops and passes.
+//!
 //! The feature `tch` adds tracing of Rust models, in the module `trace`. Nothing else needs
 //! libtorch.
 
@@ -28,12 +31,14 @@ mod boundary;
 mod check;
 mod chips;
 mod executable;
+pub mod extend;
 mod model;
 pub mod npy;
 mod options;
 mod pipeline;
 mod plan;
 mod report;
+mod review;
 pub mod safetensors;
 mod session;
 #[cfg(feature = "tch")]
@@ -50,10 +55,11 @@ pub use poptile_graph::{
     DType, DeviceFault, Diagnostic, Element, Error, FaultKind, LiveVariable, Location, OutOfMemory,
     Progress, Remedy, Result, Tensor, TensorType, TensorView, bf16, f16,
 };
-pub use poptile_ipu::{Cycles, Memory, OpProfile, Port, Target, Traffic};
+pub use poptile_ipu::{Cycles, LayerProfile, Memory, OpProfile, Port, Target, Traffic};
 pub use poptile_ir::training::{Adam, Lamb, Optimizer, RmsProp, Sgd, Training};
 pub use poptile_ir::{Overflow, Partials};
 pub use poptile_lower::OutputMode;
 pub use rayon::{ThreadPool, ThreadPoolBuilder};
 pub use report::{ChipReport, Cut, OpOverflows, Report};
+pub use review::{PassResult, Review, SnapshotMode, SnapshotOptions, SnapshotOutcome};
 pub use session::{Mode, Outputs, Session};

@@ -144,13 +144,14 @@ impl Model {
     /// graphs of a model that does not fit.
     pub fn stage(&self, stage: Stage, options: &Options) -> Result<String> {
         options
-            .in_pool(|| pipeline::Stages::up_to(stage, self, options))
-            .map(|stages| stages.text(stage, options))
+            .in_pool(|| pipeline::Stages::up_to(stage.into(), self, options))
+            .map(|stages| stages.text(stage, options.style))
     }
 
     /// The bytes of a standard ONNX file that holds the `ir` stage and the weights.
     pub fn export_onnx(&self, options: &Options) -> Result<Vec<u8>> {
-        let stages = options.in_pool(|| pipeline::Stages::up_to(Stage::Ir, self, options))?;
+        let stages =
+            options.in_pool(|| pipeline::Stages::up_to(Stage::Ir.into(), self, options))?;
         stages.export_onnx(&self.weights.values, options)
     }
 }

@@ -14,6 +14,7 @@ use rayon::ThreadPool;
 
 use crate::Mode;
 use crate::chips::Chips;
+use crate::extend::CustomOp;
 
 /// How to compile a model, and where its sessions run. Setters chain.
 ///
@@ -30,6 +31,7 @@ pub struct Options {
     pub(crate) input_types: Option<Vec<TensorType>>,
     pub(crate) memory_proportion: Option<f64>,
     pub(crate) chips: Chips,
+    pub(crate) custom_ops: Vec<CustomOp>,
     pub(crate) purpose: Purpose,
     pub(crate) floats: FloatControl,
     pub(crate) style: Style,
@@ -132,9 +134,9 @@ impl Options {
         self
     }
 
-    /// The share of each tile, from 0 to 1, that one op's temporary variables should stay within. Ops and
-    /// chains of ops that need more run in slices. Without it, the compiler starts from 0.6, and
-    /// searches for a [`Fit`](crate::Fit) if the model needs one.
+    /// The share of each tile, from 0 to 1, that one op's temporary variables should stay within.
+    /// Ops and chains of ops that need more run in slices. Without it, the compiler starts from
+    /// 0.6, and searches for a [`Fit`](crate::Fit) if the model needs one.
     pub fn available_memory_proportion(mut self, proportion: f64) -> Options {
         self.memory_proportion = Some(proportion);
         self

@@ -4,10 +4,10 @@ use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use poptile_aten::{AtenGraph, canonicalize, functionalize};
-use poptile_graph::text::{join, print};
-use poptile_graph::{Error, Result, TensorType, Weights, ensure, invalid};
-use poptile_ipu::{Profile, Verified};
+use poptile_aten::{AtenGraph, CustomOp, canonicalize, functionalize};
+use poptile_graph::text::{Style, dot, join, print};
+use poptile_graph::{Error, OutOfMemory, Result, TensorType, Weights, ensure, invalid};
+use poptile_ipu::{Profile, System, Verified};
 use poptile_ir::Optimized;
 use poptile_onnx::Given;
 
@@ -25,7 +25,8 @@ pub enum Stage {
     Functional,
     /// The PopART-like IR.
     Ir,
-    /// The IR after folding, expansion, fusion, scheduling and outlining, with the graph that prepares its weights.
+    /// The IR after folding, expansion, fusion, scheduling and outlining, with the graph that
+    /// prepares its weights.
     Optimized,
     /// The tile program: variables with layouts and addresses, and steps.
     Tiles,
@@ -88,14 +89,39 @@ pub(crate) struct Stages {
     pub fit: Option<Fit>,
     pub cuts: Vec<Cut>,
     pub is_pipelined: bool,
-    pub tiles: Option<(Arc<Verified>, Profile)>,
+    /// The batches of one call, over all replicas.
+    pub batches: usize,
+    pub tiles: Option<(Tiles, Profile)>,
+    /// Why the tile programs do not fit, if they are a draft.
+    pub refusal: Option<OutOfMemory>,
+}
+
+#[derive(Debug)]
+pub(crate) enum Tiles {
+    Verified(Arc<Verified>),
+    Draft(System),
+}
+
+/// How far to compile.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Goal {
+    Stage(Stage),
+    /// To the end, whether or not the model fits.
+    Draft,
+}
+
+impl From<Stage> for Goal {
+    fn from(stage: Stage) -> Goal {
+        Goal::Stage(stage)
+    }
 }
 
 impl Stages {
-    /// Compiles until `last` has been made.
-    pub fn up_to(last: Stage, model: &Model, options: &Options) -> Result<Stages> {
+    /// Compiles until the goal has been reached.
+    pub fn up_to(goal: Goal, model: &Model, options: &Options) -> Result<Stages> {
         let mut stages = Stages::default();
-        let wants = |stage: Stage| stage as u8 <= last as u8;
+        let wants = |stage: Stage| !matches!(goal, Goal::Stage(last) if stage as u8 > last as u8);
+        options.purpose.passes.check()?;
         options.monitor.report("capture", 0, 1)?;
         let types = options.input_types.clone().or_else(|| model.input_types());
         let types = types.ok_or_else(|| {
@@ -105,11 +131,18 @@ impl Stages {
             )
         })?;
         match &*model.source {
-            Source::Captured(captured) => stages.aten = Some(captured.bind(&types)?),
+            Source::Captured(captured) => {
+                stages.aten = Some(captured.bind_with(&types, &options.custom_ops)?)
+            }
             Source::Onnx(onnx) => {
-                let given = Given::Types(&types);
+                let custom = |name: &str, arguments: &[_], types: &[&_], at: &_| {
+                    let graph =
+                        CustomOp::find(&options.custom_ops, name)?.graph(arguments, types, at);
+                    Some(graph.and_then(|graph| canonicalize(&graph)))
+                };
+                let (given, weights) = (Given::Types(&types), &model.weights.values);
                 stages.ir =
-                    Some(onnx.import(given, &model.weights.values, &options.monitor)?.graph);
+                    Some(onnx.import_with(given, weights, &custom, &options.monitor)?.graph);
             }
             Source::Aten(graph) => stages.aten = Some(graph.clone()),
             Source::Ir(graph) => stages.ir = Some(graph.clone()),
@@ -140,26 +173,70 @@ impl Stages {
             {
                 model.weights.port(name)?;
             }
-            // What is sliced, recomputed and cut depends on what fits, so this stage ends only with the next.
+            // What is sliced, recomputed and cut depends on what fits, so this stage ends only with
+            // the next.
+            let ir = &plan::with_first_passes(ir, options)?;
             let (candidate, plan) = plan::plan(ir, options)?;
             if wants(Stage::Tiles) && !plan.fits() {
-                return Err(Error::DoesNotFit(Box::new(plan::refusal(ir, &candidate, plan)?)));
+                let why = plan::refusal(ir, &candidate, &plan)?;
+                if goal != Goal::Draft {
+                    return Err(Error::DoesNotFit(Box::new(why)));
+                }
+                stages.refusal = Some(why);
             }
-            stages.cuts = Cut::all(ir, &candidate.stages);
-            stages.is_pipelined = candidate.stages.overlaps();
+            let accumulation = options.purpose.training.as_ref().map_or(1, |x| x.accumulation());
+            stages.batches =
+                options.lowering.iterations.get() * accumulation * plan.system.replicas;
+            (stages.cuts, stages.is_pipelined) =
+                (Cut::all(ir, &candidate.stages), candidate.stages.overlaps());
             stages.optimized = Some(Optimized { main: plan.arranged.graph, ..candidate.optimized });
             (stages.state, stages.declared, stages.fit) =
                 (candidate.state, candidate.declared, plan.fit);
             stages.log(Stage::Optimized, options);
             if wants(Stage::Tiles) {
-                let system = poptile_lower::finish(plan.system, &options.monitor)?;
-                stages.tiles = Some((Arc::new(system), plan.profile));
-                [Stage::Tiles, Stage::Profile]
-                    .into_iter()
-                    .for_each(|stage| stages.log(stage, options));
+                let tiles = match stages.refusal {
+                    Some(_) => Tiles::Draft(plan.system),
+                    None => Tiles::Verified(Arc::new(poptile_lower::finish(
+                        plan.system,
+                        &options.monitor,
+                    )?)),
+                };
+                stages.tiles = Some((tiles, plan.profile));
+                stages.log(Stage::Tiles, options);
+                stages.log(Stage::Profile, options);
             }
         }
         Ok(stages)
+    }
+
+    /// The tile programs, which must have been made, and what they cost.
+    pub fn lowered(&self) -> (&System, &Profile) {
+        match self.tiles.as_ref().expect("the last stage has been made") {
+            (Tiles::Verified(system), profile) => (system, profile),
+            (Tiles::Draft(system), profile) => (system, profile),
+        }
+    }
+
+    pub fn has(&self, stage: Stage) -> bool {
+        match stage {
+            Stage::Aten | Stage::Functional => self.aten.is_some(),
+            Stage::Ir => self.ir.is_some(),
+            Stage::Optimized => self.optimized.is_some(),
+            Stage::Tiles | Stage::Profile => self.tiles.is_some(),
+        }
+    }
+
+    pub fn dot(&self, stage: Stage, style: Style) -> Result<String> {
+        let text = match stage {
+            Stage::Aten => self.aten.as_ref().map(|graph| dot(graph, style)),
+            Stage::Functional => self.functional.as_ref().map(|graph| dot(graph, style)),
+            Stage::Ir => self.ir.as_ref().map(|graph| dot(graph, style)),
+            Stage::Optimized => self.optimized.as_ref().map(|all| dot(&all.main, style)),
+            Stage::Tiles | Stage::Profile => {
+                return Err(invalid!("the stage `{stage}` is no graph, so it has no DOT form"));
+            }
+        };
+        text.ok_or_else(|| invalid!("the model starts at a later stage than `{stage}`"))
     }
 
     pub fn export_onnx(&self, weights: &Weights, options: &Options) -> Result<Vec<u8>> {
@@ -168,20 +245,18 @@ impl Stages {
     }
 
     fn log(&self, stage: Stage, options: &Options) {
-        tracing::debug!(target: "ir", "stage {stage}:\n{}", self.text(stage, options));
+        tracing::debug!(target: "ir", "stage {stage}:\n{}", self.text(stage, options.style));
     }
 
-    pub fn text(&self, stage: Stage, options: &Options) -> String {
-        let (name, style) = (stage.name(), options.style);
+    pub fn text(&self, stage: Stage, style: Style) -> String {
+        let (name, lowered) = (stage.name(), self.tiles.is_some().then(|| self.lowered()));
         let text = match stage {
             Stage::Aten => self.aten.as_ref().map(|graph| print(name, graph, style)),
             Stage::Functional => self.functional.as_ref().map(|graph| print(name, graph, style)),
             Stage::Ir => self.ir.as_ref().map(|graph| print(name, graph, style)),
             Stage::Optimized => self.optimized.as_ref().map(|optimized| optimized.text(style)),
-            Stage::Tiles => self.tiles.as_ref().map(|(program, _)| program.text(style)),
-            Stage::Profile => {
-                self.tiles.as_ref().map(|(program, profile)| profile.text(program, style))
-            }
+            Stage::Tiles => lowered.map(|(system, _)| system.text(style)),
+            Stage::Profile => lowered.map(|(system, profile)| profile.text(system, style)),
         };
         text.unwrap_or_else(|| format!("// This model starts at a later stage than `{name}`.\n"))
     }

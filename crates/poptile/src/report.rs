@@ -4,8 +4,8 @@ use std::fmt;
 use std::time::Duration;
 
 use poptile_graph::Location;
-use poptile_graph::text::join;
-use poptile_ipu::{ChipProfile, Cycles, Memory, OpProfile, Profile, Program, System, Traffic};
+use poptile_graph::text::{Name, join};
+use poptile_ipu::{ChipProfile, Cycles, LayerProfile, Memory, OpProfile, Program, Traffic};
 use poptile_ir::{Graph, Node, chips};
 use serde::Serialize;
 
@@ -31,6 +31,15 @@ pub struct Report {
     pub cycles: Cycles,
     /// Those cycles at the chip's clock.
     pub device_seconds: f64,
+    /// The batches of one call, over all device iterations, accumulation steps and replicas.
+    pub batches: usize,
+    /// The throughput.
+    pub batches_per_second: f64,
+    /// The multiply-adds of a call's products, as a share of what the chips could do in its time.
+    pub peak_share: f64,
+    /// Whether every tile has room. Only a [`Review`](crate::Review) can be of a model that has
+    /// none.
+    pub fits: bool,
     /// Tile memory.
     pub memory: Memory,
     /// The stages of the forward pass, in order.
@@ -46,7 +55,10 @@ pub struct Report {
     pub run_seconds: Option<f64>,
     /// The cycles of each op, chip by chip, in the order that they run.
     pub ops: Vec<OpProfile>,
-    /// The ops whose `f16` results have overflowed in the session, in the order that they first did.
+    /// The cycles and memory of each module, in the order that they first run.
+    pub layers: Vec<LayerProfile>,
+    /// The ops whose `f16` results have overflowed in the session, in the order that they first
+    /// did.
     pub overflows: Vec<OpOverflows>,
 }
 
@@ -122,12 +134,8 @@ impl OpOverflows {
 }
 
 impl Report {
-    pub(crate) fn new(
-        system: &System,
-        profile: &Profile,
-        stages: &Stages,
-        compile_time: Duration,
-    ) -> Report {
+    pub(crate) fn new(stages: &Stages, compile_time: Duration) -> Report {
+        let (system, profile) = stages.lowered();
         let chip = |(program, chip): (&Program, &ChipProfile)| ChipReport {
             cycles: chip.cycles,
             link_cycles: profile.link_cycles,
@@ -138,7 +146,14 @@ impl Report {
         };
         let (target, replicas, mut memory) = (system.target(), system.replicas, profile.memory);
         memory.total_bytes = memory.total_bytes.saturating_mul(replicas);
+        let cycles = profile.cycles.total.max(1) as f64;
+        let at_peak: f64 = profile.chips.iter().map(|chip| chip.peak_cycles).sum();
         Report {
+            fits: memory.fits(),
+            batches: stages.batches,
+            batches_per_second: stages.batches as f64 * target.clock_ghz * 1e9 / cycles,
+            peak_share: at_peak / (cycles * system.chips.len() as f64),
+            layers: poptile_ipu::layers(system, profile),
             target: target.name.clone(),
             ipus: system.chips.len() * replicas,
             replicas,
@@ -188,11 +203,23 @@ impl fmt::Display for Report {
             share(sync),
             share(host_io),
         )?;
+        let (rate, peak) = (self.batches_per_second, 100.0 * self.peak_share);
+        writeln!(f, "speed    {rate:.0} batches a second, {peak:.1}% of peak arithmetic")?;
+        let mut layers: Vec<_> =
+            self.layers.iter().filter(|layer| !layer.scope.is_empty()).collect();
+        layers.sort_by_key(|layer| std::cmp::Reverse(layer.cycles));
+        if !layers.is_empty() {
+            let costliest =
+                layers.iter().take(3).map(|x| format!("{} ({} cycles)", Name(&x.scope), x.cycles));
+            writeln!(f, "slowest  {}", join(costliest, ", "))?;
+        }
         for (ipu, chip) in self.chips.iter().enumerate() {
             if self.chips.len() > 1 {
                 let own = self.stages.iter().filter(|stage| stage.ipu == ipu);
-                let layers =
-                    join(own.map(|Cut { first, last, .. }| format!("{first} to {last}")), ", ");
+                let layers = join(
+                    own.map(|Cut { first, last, .. }| format!("{} to {}", Name(first), Name(last))),
+                    ", ",
+                );
                 writeln!(
                     f,
                     "ipu {ipu:<4} {} bytes on the fullest tile, {:.0}% idle, {} bytes sent: {layers}",

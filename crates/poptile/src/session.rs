@@ -147,7 +147,8 @@ impl Session {
     }
 
     /// Calls the model on one tensor for each of [`Executable::inputs`]. If that fails or is
-    /// cancelled, the weights are as the last whole update left them, unless the error is [`Error::Torn`].
+    /// cancelled, the weights are as the last whole update left them, unless the error is
+    /// [`Error::Torn`].
     pub fn run(&mut self, inputs: &[TensorView]) -> Result<Outputs> {
         let (compiled, start) = (&*self.executable.0, Instant::now());
         let inputs = &compiled.ports.real_inputs(inputs, compiled.simulator.system())?;
@@ -210,8 +211,8 @@ impl Session {
         self.set_weights(settings)
     }
 
-    /// Makes the first call that reaches the fault's step fail there with [`Error::Device`], and all
-    /// use of this session after. A new session is a chip that has been reset.
+    /// Makes the first call that reaches the fault's step fail there with [`Error::Device`], and
+    /// all use of this session after. A new session is a chip that has been reset.
     pub fn inject_fault(&mut self, fault: DeviceFault) -> Result<()> {
         match &mut self.engine {
             Engine::Chip(machine, _) => machine.inject_fault(fault),

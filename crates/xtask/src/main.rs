@@ -20,6 +20,9 @@ const FEATURES: &str = "--features=poptile/tch,poptile/pytorch-tests";
 const SMALL_MODELS: [&str; 2] = ["resnet18", "minilm"];
 const ALL_MODELS: [&str; 4] = ["resnet18", "resnet50", "minilm", "bert"];
 
+const EXAMPLES: [&str; 7] =
+    ["custom_chip", "custom_op", "custom_pass", "embed", "stages", "trace", "train"];
+
 /// Each case of `nn` has one sample, so that suite runs whole.
 const SUITES_IN_TEST: [&[&str]; 3] = [
     &["nn", "onnx", "--variant=f32", "--variant=f16", "--variant=grad", "--variant=opset6"],
@@ -56,7 +59,8 @@ enum Task {
     },
     /// Run rustfmt, clippy, rustdoc, ruff and mypy
     Lint,
-    /// Compare all the pretrained models with PyTorch, the large ones too, and ops larger than a tile
+    /// Compare all the pretrained models with PyTorch, the large ones too, and ops larger than a
+    /// tile
     Models,
     /// Measure compile time, run time and memory against PyTorch
     Bench {
@@ -70,7 +74,8 @@ enum Task {
         #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<OsString>,
     },
-    /// Run cargo with libtorch and the tests' files, as in `torch run --features tch --example trace`
+    /// Run cargo with libtorch and the tests' files, as in `torch run --features tch --example
+    /// trace`
     Torch {
         #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<OsString>,
@@ -142,27 +147,28 @@ fn with_python(task: Task, python: Python) -> Result<()> {
 
 fn test(python: &Python, accept: bool) -> Result<()> {
     let references = tempfile::NamedTempFile::new()?;
-    run(cargo_for_tests(python)?
-        .args(["test", "--workspace", "--locked", "--no-fail-fast", FEATURES])
+    let test = ["test", "--workspace", "--locked", "--no-fail-fast", FEATURES];
+    let build = || run(python.cargo().args(test).arg("--no-run"));
+    run(beside(build, || cargo_for_tests(python))?
+        .args(test)
         .env("INSTA_UPDATE", if accept { "always" } else { "no" })
         .env("INSTA_SNAPSHOT_REFERENCES_FILE", references.path()))?;
     snapshots::check_orphans(references.path(), accept)?;
-    for example in ["embed", "stages", "trace", "train"] {
+    for example in EXAMPLES {
         run(python
             .with_libtorch(target().join("debug/examples").join(example))
             .stdout(Stdio::null()))?;
     }
     package::build_in_place(python, Profile::Dev)?;
     run(python.command().arg("examples/inference.py").stdout(Stdio::null()))?;
-    run(python.command().args(["-m", "pytest", "--quiet"]))?;
+    run(python.command().args(["-m", "pytest", "--quiet", "--numprocesses", &cores()]))?;
     SUITES_IN_TEST.iter().try_for_each(|arguments| run(suites(python).args(*arguments)))
 }
 
 /// The suites' runner, which holds the results to the list of refused cases.
 fn suites(python: &Python) -> Command {
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let mut command = python.command();
-    command.args(["-m", "suites", "--check", "--jobs", &cores.to_string()]);
+    command.args(["-m", "suites", "--check", "--jobs", &cores()]);
     command
 }
 
@@ -183,6 +189,10 @@ fn pretrained(python: &Python, names: &[&str]) -> Result<Vec<PathBuf>> {
 }
 
 fn lint(python: &Python) -> Result<()> {
+    beside(|| lint_python(python), || lint_rust(python))
+}
+
+fn lint_rust(python: &Python) -> Result<()> {
     run(python.cargo().args(["fmt", "--all", "--check"]))?;
     run(python.cargo().args([
         "clippy",
@@ -193,10 +203,10 @@ fn lint(python: &Python) -> Result<()> {
         "--",
         "--deny=warnings",
     ]))?;
-    run(python
-        .cargo()
-        .args(["doc", "--no-deps", FEATURES])
-        .env("RUSTDOCFLAGS", "--deny=warnings"))?;
+    run(python.cargo().args(["doc", "--no-deps", FEATURES]).env("RUSTDOCFLAGS", "--deny=warnings"))
+}
+
+fn lint_python(python: &Python) -> Result<()> {
     run(python.command().args(["-m", "ruff", "check"]))?;
     run(python.command().args(["-m", "ruff", "format", "--check"]))?;
     run(python.command().args(["-m", "mypy"]))
@@ -220,8 +230,24 @@ fn bench(python: &Python, models: &[String]) -> Result<()> {
         run(python.command().arg("python/benchmarks/half_speed.py"))?;
         run(python.command().arg("python/benchmarks/depth.py"))?;
         run(python.command().arg("python/benchmarks/replicas.py"))?;
+        run(python.command().arg("python/benchmarks/page.py"))?;
     }
     Ok(())
+}
+
+/// Does two jobs at once, and fails if either does.
+fn beside<T>(
+    other: impl FnOnce() -> Result<()> + Send,
+    job: impl FnOnce() -> Result<T>,
+) -> Result<T> {
+    std::thread::scope(|scope| {
+        let (other, result) = (scope.spawn(other), job());
+        other.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).and(result)
+    })
+}
+
+fn cores() -> String {
+    std::thread::available_parallelism().map_or(1, usize::from).to_string()
 }
 
 fn cargo() -> OsString {

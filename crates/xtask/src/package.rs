@@ -57,6 +57,7 @@ pub fn test_installed(python: &Python, torches: &[String]) -> Result<()> {
             "--upgrade",
             torch,
             "numpy",
+            "playwright",
             "pytest",
             "tqdm",
             "transformers",

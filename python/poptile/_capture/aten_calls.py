@@ -15,7 +15,7 @@ from torch._subclasses import fake_tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from poptile import _native
-from poptile._capture import autocast, autograd_calls, decomposition, host_calls
+from poptile._capture import autocast, autograd_calls, decomposition, host_calls, registered_ops
 from poptile._capture.nests import tensors_in
 from poptile._capture.stand_ins import is_stand_in, on_host
 from poptile._capture.tracer import Tracer, active
@@ -164,6 +164,10 @@ class OpHook(TorchDispatchMode):
             tracer.note_addressing(schema.name, args[0], is_from_start=offset is not None)
         if active() is tracer:
             autograd_calls.check_op(tracer, args)
+        if active() is tracer and (definition := registered_ops.find(schema.name)):
+            expected = _inferred(op, args, kwargs)
+            with self:
+                return registered_ops.record(tracer, definition, args, kwargs, expected)
         operands = [*args, *kwargs.values()]
         if not schema.has_rule and (parts := decomposition.find(tracer, schema.name, op, operands)):
             # A mode is off while it handles a call, and the parts need it.
@@ -250,6 +254,17 @@ class OpHook(TorchDispatchMode):
                 "have the device `cpu`"
             )
         return argument
+
+
+def _inferred(
+    op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> list[Tensor] | None:
+    """Results of the types that PyTorch infers for the call, if it can."""
+    try:
+        with torch.no_grad():
+            return list(tensors_in(op(*args, **kwargs)))
+    except RuntimeError:
+        return None
 
 
 def _why_untyped(error: RuntimeError) -> str | None:

@@ -53,7 +53,7 @@ def function(tracer: Tracer, cls: Any, args: Sequence[Any], kwargs: Mapping[str,
         is_boxed = getattr(cls, "boxed_grads_call", False)
         return own(ctx, list(gradients)) if is_boxed else own(ctx, *gradients)
 
-    return _record(tracer, cls.__name__, args, forward, backward)
+    return record(tracer, cls.__name__, args, forward, backward)
 
 
 def library_definition(op: object) -> Any:
@@ -70,12 +70,16 @@ def library_definition(op: object) -> Any:
 
 
 def library_op(
-    tracer: Tracer, definition: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+    tracer: Tracer,
+    definition: Any,
+    expansion: Callable[..., Any] | None,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
 ) -> Any:
-    """Records the op's Python implementation, with its formula if the model trains."""
+    """Records `expansion` or the op's own implementation, with its formula if the model trains."""
     args, kwargs = utils.fill_defaults(definition._opoverload._schema, args, kwargs)
     kernels = definition._backend_fns
-    kernel = kernels.get("cpu") or kernels.get(None)
+    kernel = expansion or kernels.get("cpu") or kernels.get(None)
     if kernel is None:
         raise tracer.refuse(f"{definition._qualname} has no implementation for the CPU")
     if tracer.flow is None:
@@ -88,16 +92,17 @@ def library_op(
             definition._setup_context_fn(ctx=ctx, inputs=args, output=output, **keywords)
         return output
 
-    return _record(tracer, definition._qualname, args, forward, definition._backward_fn)
+    return record(tracer, definition._qualname, args, forward, definition._backward_fn)
 
 
-def _record(
+def record(
     tracer: Tracer,
     name: str,
     args: Sequence[Any],
     forward: Callable[[Context], Any],
     backward: Callable[..., Any],
 ) -> Any:
+    """Records `forward` with `backward` as its gradient, both as in an `autograd.Function`."""
     flow, ctx = tracer.flow, Context()
     assert flow is not None
     needs = tuple(isinstance(x, Tensor) and flow.requires_grad(x) for x in args)

@@ -50,7 +50,7 @@ def find(
                 f"{name} has a gradient of its own, which may differ from that of its "
                 "decomposition; detach its operands"
             )
-        return partial(_with_own_memory, decomposition_table[op])
+        return partial(with_own_memory, decomposition_table[op])
     return None
 
 
@@ -70,7 +70,7 @@ def run(
         tracer.decomposing.pop()
 
 
-def _with_own_memory(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def with_own_memory(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """PyTorch's table is written for graphs without writes, so it may give a view for a copy."""
     taken = {memory_of(tensor) for tensor in tensors_in([args, list(kwargs.values())])}
 

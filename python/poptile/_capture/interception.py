@@ -24,6 +24,7 @@ from poptile._capture import (
     autocast,
     control_flow,
     custom_gradients,
+    registered_ops,
     scalar_indices,
     torch_settings,
 )
@@ -115,8 +116,11 @@ class _Functions(TorchFunctionMode):
                 return control_flow.torch_cond(tracer, *args, **kwargs)
         is_op = isinstance(func, OpOverload | OpOverloadPacket) and active() is tracer
         if is_op and (definition := custom_gradients.library_definition(func)) is not None:
-            with self, _answering_autograd(tracer):
-                return custom_gradients.library_op(tracer, definition, args, kwargs)
+            own = registered_ops.find(definition._qualname)
+            if own is None or own.gradient is None:
+                kernel = None if own is None else own.expansion
+                with self, _answering_autograd(tracer):
+                    return custom_gradients.library_op(tracer, definition, kernel, args, kwargs)
         if func is Tensor.__bool__ and _asks_for_a_hint(_caller()):
             return False
         if func in _PACKINGS or (func is Tensor.__getitem__ and _runs_packed(_caller())):

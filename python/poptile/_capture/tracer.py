@@ -73,6 +73,8 @@ class Tracer:
         self.decomposed: set[str] = set()
         # The names of the ops whose decompositions are running, outermost first.
         self.decomposing: list[str] = []
+        # The same for the ops that the user has registered.
+        self.expanding: list[str] = []
         # Kept so that it is raised even if the model, or PyTorch, catches it.
         self.failure: Exception | None = None
         # By `id`, with one map for each open region.

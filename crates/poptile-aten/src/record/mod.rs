@@ -19,7 +19,7 @@ use crate::ops;
 use crate::prune::prune;
 use crate::schema::Kind;
 use crate::weights::{Held, WeightTable};
-use crate::{AtenGraph, AtenOp};
+use crate::{AtenGraph, AtenOp, CustomOp};
 
 pub use recording::{Operand, Recorded, Recording, Region};
 pub(crate) use value::Value;
@@ -29,6 +29,7 @@ type Arguments<'a> = [(Option<&'a str>, Value)];
 pub(crate) struct Recorder<'a> {
     graph: AtenGraph,
     weights: &'a WeightTable,
+    custom: &'a [CustomOp],
     weight_values: HashMap<String, ValueId>,
     /// What stands for a tensor since an op such as `unsqueeze_` changed its shape.
     reshaped: HashMap<ValueId, ValueId>,
@@ -36,10 +37,11 @@ pub(crate) struct Recorder<'a> {
 }
 
 impl<'a> Recorder<'a> {
-    pub fn new(weights: &'a WeightTable) -> Self {
+    pub fn new(weights: &'a WeightTable, custom: &'a [CustomOp]) -> Self {
         Recorder {
             graph: AtenGraph::default(),
             weights,
+            custom,
             weight_values: HashMap::new(),
             reshaped: HashMap::new(),
             refusals: Vec::new(),
@@ -94,9 +96,12 @@ impl<'a> Recorder<'a> {
         regions: Vec<AtenGraph>,
         location: &Location,
     ) -> Result<Value> {
+        let custom = CustomOp::find(self.custom, name).filter(|_| ops::find(name).is_err());
         let result = if arguments.iter().any(|(_, value)| value.is_unknown()) {
-            let is_static = numbers::is_static_op(name);
-            if is_static { Ok(Value::Unknown) } else { ops::find(name).map(|_| Value::Unknown) }
+            let is_known = custom.is_some() || numbers::is_static_op(name);
+            if is_known { Ok(Value::Unknown) } else { ops::find(name).map(|_| Value::Unknown) }
+        } else if let Some(op) = custom {
+            self.add_custom(op, &arguments, location)
         } else {
             numbers::fold(name, &arguments, self)
                 .unwrap_or_else(|| self.add_op(name, &arguments, regions, location))
@@ -157,13 +162,7 @@ impl<'a> Recorder<'a> {
     ) -> Result<Value> {
         let (arguments, outs) = writes::split_outs(ops::find(name)?.0, arguments);
         let mut given = Vec::new();
-        let attributes = arguments.iter().map(|(name, value)| {
-            Ok(Argument {
-                name: name.map(str::to_owned),
-                value: self.attribute(value, &mut given)?,
-            })
-        });
-        let mut op = AtenOp::resolve(name, &attributes.collect::<Result<Vec<_>>>()?)?;
+        let mut op = AtenOp::resolve(name, &self.attributes(arguments, &mut given)?)?;
         if let Some((_, Value::Boxed { is_stored, .. })) = arguments.first() {
             if op.is_in_place && *is_stored {
                 return Err(crate::functionalize::write_to_constant());
@@ -192,6 +191,23 @@ impl<'a> Recorder<'a> {
             [result] if !returns_many => Value::Tensor(result),
             _ => Value::List(results.into_iter().map(Value::Tensor).collect()),
         })
+    }
+
+    fn add_custom(&mut self, op: &CustomOp, arguments: &Arguments, at: &Location) -> Result<Value> {
+        let mut given = Vec::new();
+        let arguments = self.attributes(arguments, &mut given)?;
+        let graph = op.graph(&arguments, &self.graph.types(&given), at)?;
+        Ok(match self.graph.inline(&graph, &given)?[..] {
+            [result] => Value::Tensor(result),
+            ref results => Value::List(results.iter().copied().map(Value::Tensor).collect()),
+        })
+    }
+
+    fn attributes(&self, arguments: &Arguments, given: &mut Vec<ValueId>) -> Result<Vec<Argument>> {
+        let argument = |(name, value): &(Option<&str>, Value)| {
+            Ok(Argument { name: name.map(str::to_owned), value: self.attribute(value, given)? })
+        };
+        arguments.iter().map(argument).collect()
     }
 
     /// `value` as an argument, in which tensors are positions in `given`.

@@ -75,7 +75,7 @@ impl Default for Recording {
 
 impl Frame {
     fn new(id: usize) -> Frame {
-        Frame { id, recorder: Recorder::new(&NO_WEIGHTS), captured: Vec::new() }
+        Frame { id, recorder: Recorder::new(&NO_WEIGHTS, &[]), captured: Vec::new() }
     }
 
     fn handle(&self, value: &Value) -> Recorded {
@@ -285,7 +285,8 @@ impl Recording {
         let returned = self.list(outputs);
         let graph = self.frames.remove(0).recorder.finish(returned)?;
         if !self.strided.is_empty() {
-            // A graph takes its inputs to be contiguous. This refuses a write that would show otherwise.
+            // A graph takes its inputs to be contiguous. This refuses a write that would show
+            // otherwise.
             written_inputs(&graph, &|name| self.strided.contains(name))?;
         }
         Ok(graph)

@@ -19,13 +19,17 @@
 //! checked if given. `//` starts a comment. A name with other characters than letters, digits, `_`
 //! and `.` is quoted.
 
+mod dot;
 mod lexer;
+mod marks;
 mod names;
 mod parse;
 mod print;
 
 use std::fmt::{Display, Write};
 
+pub use dot::dot;
+pub use marks::unmarked;
 pub use names::{Name, Namer};
 pub use parse::{ParseOperation, header, parse};
 pub use print::{Style, print, value_names};

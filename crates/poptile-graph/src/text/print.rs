@@ -11,10 +11,13 @@ use crate::{Attribute, Graph, InputKind, Location, Node, Operation};
 pub struct Style {
     /// Source lines. They change whenever the model's file does, so snapshots leave them out.
     pub sources: bool,
+    /// Marks of where each line stems from, which [`unmarked`](super::unmarked) takes out again.
+    pub marks: bool,
 }
 
 impl Style {
-    /// How a line ends that is about `location`: ` @scope with [key="value"] at "file:line"`, or less.
+    /// How a line ends that is about `location`: ` @scope with [key="value"] at "file:line"`, or
+    /// less.
     pub fn place(self, location: &Location) -> String {
         let mut text = String::new();
         if !location.scope().is_empty() {
@@ -91,6 +94,9 @@ fn print_node<O: Operation>(
         let _ = write!(text, " : {}", join(graph.types(&node.results), ", "));
     }
     text.push_str(&style.place(&node.location));
+    if style.marks {
+        text.push_str(&style.mark([&node.origin()].into_iter().chain(node.op.parts())));
+    }
 }
 
 fn attribute(value: &Attribute, operands: &[&str]) -> String {

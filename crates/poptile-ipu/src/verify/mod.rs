@@ -25,8 +25,8 @@ impl Deref for Verified {
 }
 
 /// Checks that every variable lies on the chip, that none is read before it is written, that each
-/// vertex finds its operands on its own tile, that no two live variables overlap, and that the chips
-/// agree on when they meet and on what they send.
+/// vertex finds its operands on its own tile, that no two live variables overlap, and that the
+/// chips agree on when they meet and on what they send.
 ///
 /// An exchange must bring as many elements as its variable has, but is not checked for bringing one
 /// twice in place of another. Strict mode shows that.

@@ -31,7 +31,8 @@ pub(super) fn check(program: &Program, system: &System) -> Result<()> {
 struct Checker<'a> {
     program: &'a Program,
     system: &'a System,
-    /// For each ring and each tensor of streaming memory so far, the rounds that write it, if not all.
+    /// For each ring and each tensor of streaming memory so far, the rounds that write it, if not
+    /// all.
     stashed: HashMap<Stash, Option<Rounds>>,
     /// For each variable, whether every path to this step writes it.
     written: Vec<bool>,

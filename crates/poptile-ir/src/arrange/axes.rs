@@ -4,7 +4,8 @@ use poptile_graph::{Range, ValueId, ViewOp, row_major_strides};
 
 use crate::{CoreOp, Graph, Node, Op, ReduceOp};
 
-/// How a value is dealt out to some number of slices: along `axis`, `run` positions to each in turn.
+/// How a value is dealt out to some number of slices: along `axis`, `run` positions to each in
+/// turn.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(super) struct Cut {
     pub axis: usize,
@@ -27,7 +28,8 @@ pub(super) struct Sliced {
     pub result: Part,
 }
 
-/// As in an einsum, the axes of a node that share a label run together. One without a label cannot be cut.
+/// As in an einsum, the axes of a node that share a label run together. One without a label cannot
+/// be cut.
 type Labels = Vec<Option<usize>>;
 
 /// The node in `count` slices, if the operand at `position` has this cut.

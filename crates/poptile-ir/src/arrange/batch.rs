@@ -6,8 +6,8 @@ use super::axes::{Cut, Part, forward};
 use super::liveness::peak;
 use crate::Graph;
 
-/// The largest batch at which the peak of live bytes is at most this `share` of what it is, if there
-/// is one. The batch is axis 0 of the first input.
+/// The largest batch at which the peak of live bytes is at most this `share` of what it is, if
+/// there is one. The batch is axis 0 of the first input.
 pub fn largest_batch(graph: &Graph, share: f64) -> Option<usize> {
     let batch = *graph.ty(graph.data_inputs().next()?.value).shape.first()?;
     if batch < 2 {

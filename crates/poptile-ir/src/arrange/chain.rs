@@ -1,8 +1,8 @@
 //! Finding the ops around a large value that can run in slices together.
 //!
-//! From the op that makes the value, a cut is followed forwards through every op that can take it. A
-//! large value that a later op needs, as the backward pass needs attention's scores, is computed again
-//! for that op. It then starts a chain of its own.
+//! From the op that makes the value, a cut is followed forwards through every op that can take it.
+//! A large value that a later op needs, as the backward pass needs attention's scores, is computed
+//! again for that op. It then starts a chain of its own.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
@@ -44,7 +44,8 @@ impl<'a> Finder<'a> {
         Finder { graph, roots: Roots::new(graph), uses: graph.use_counts(), largest }
     }
 
-    /// The best chain from the node at `start`, if that makes a large value which slices would spare.
+    /// The best chain from the node at `start`, if that makes a large value which slices would
+    /// spare.
     pub fn best(&self, start: usize) -> Option<Chain> {
         let node = &self.graph.nodes()[start];
         let &value =
@@ -114,7 +115,8 @@ impl<'a> Finder<'a> {
         let results: BTreeMap<_, _> = needed.iter().filter_map(|&v| Some((v, part(v)?))).collect();
         let whole: HashSet<_> =
             results.keys().filter(|&&v| is_spared(v)).filter_map(|&v| self.roots.of(v)).collect();
-        // It is of use if an op gets from a value that never exists whole to one that is not spared.
+        // It is of use if an op gets from a value that never exists whole to one that is not
+        // spared.
         let is_gone = |value| {
             is_spared(value) && self.roots.of(value).is_some_and(|root| !whole.contains(&root))
         };

@@ -1,7 +1,8 @@
 //! The last passes, which arrange an optimized graph to need less memory.
 //!
 //! They change when and how often values are computed, never what they are. They come after common
-//! subexpressions are merged, which would undo them, and may run several times in a search for a fit.
+//! subexpressions are merged, which would undo them, and may run several times in a search for a
+//! fit.
 
 mod axes;
 mod batch;
@@ -12,7 +13,7 @@ mod recompute;
 mod schedule;
 mod slices;
 
-use poptile_graph::{Error, Location, Monitor, Result};
+use poptile_graph::{Location, Monitor, Result};
 
 pub use self::batch::largest_batch;
 pub use self::liveness::peak_bytes;
@@ -20,7 +21,7 @@ pub(crate) use self::liveness::{Roots, ancestors, is_view};
 pub use self::recompute::{has_backward_pass, has_checkpoints};
 use crate::Graph;
 use crate::chips::{self, Stages};
-use crate::op::verify;
+use crate::passes::{Passes, blamed};
 
 /// How much time to trade for memory.
 #[derive(Clone, Copy, Debug)]
@@ -36,6 +37,8 @@ pub struct Arrangement<'a> {
     pub least_off_chip: Option<usize>,
     /// Where the graph's labels put its nodes.
     pub stages: &'a Stages,
+    /// The user's changes to the passes.
+    pub passes: &'a Passes,
 }
 
 /// A graph in the order that it will run.
@@ -53,28 +56,30 @@ pub struct Arranged {
 
 /// Recomputes, slices, schedules, splits and outlines, with the verifier after each.
 pub fn arrange(graph: &Graph, arrangement: Arrangement, monitor: &Monitor) -> Result<Arranged> {
+    let Arrangement { largest_value, least_off_chip, stages, passes, .. } = arrangement;
     let (mut sliced, mut recomputed) = (Vec::new(), 0);
-    let Arrangement { stages, least_off_chip, .. } = arrangement;
+    let run = |name: &str, graph: &Graph, pass: &mut dyn FnMut(&Graph) -> Result<Graph>| {
+        passes.run(name, graph, |graph| blamed(name, pass(graph)))
+    };
+    // A pass with nothing to do runs only if the user wants to see that.
+    let is_watched = |name: &str| passes.last.as_ref().is_some_and(|(last, _)| last == name);
     let graph =
-        checked("recompute", || recompute::recompute(graph, &arrangement, &mut recomputed))?;
-    let graph = checked("slice_chains", || {
-        slices::slice_chains(graph, arrangement.largest_value, &mut sliced, monitor)
+        run("recompute", graph, &mut |x| recompute::recompute(x, &arrangement, &mut recomputed))?;
+    let graph = run("slice_chains", &graph, &mut |x| {
+        slices::slice_chains(x.clone(), largest_value, &mut sliced, monitor)
     })?;
-    let mut whole = checked("schedule", || schedule::schedule(&graph))?;
-    if let Some(least) = least_off_chip.filter(|_| !stages.overlaps()) {
-        whole = checked("offload", || chips::offload(&whole, least))?;
+    let mut whole = run("schedule", &graph, &mut schedule::schedule)?;
+    let least = least_off_chip.filter(|_| !stages.overlaps());
+    if least.is_some() || is_watched("offload") {
+        whole = run("offload", &whole, &mut |x| chips::offload(x, least.unwrap_or(usize::MAX)))?;
     }
-    let split = || checked("split", || chips::split(&whole, stages, least_off_chip));
-    let split = stages.is_spread().then(split).transpose()?;
-    let graph = checked("outline", || outline::outline(split.as_ref().unwrap_or(&whole)))?;
+    let mut split = |x: &Graph| match stages.is_spread() {
+        true => chips::split(x, stages, least_off_chip),
+        false => Ok(x.clone()),
+    };
+    let split = (stages.is_spread() || is_watched("split_chips"))
+        .then(|| run("split_chips", &whole, &mut split));
+    let graph =
+        run("outline", split.transpose()?.as_ref().unwrap_or(&whole), &mut outline::outline)?;
     Ok(Arranged { whole, graph, sliced, recomputed })
-}
-
-fn checked(name: &'static str, pass: impl FnOnce() -> Result<Graph>) -> Result<Graph> {
-    let _span = tracing::debug_span!("pass", name).entered();
-    let result = pass().and_then(|graph| verify(&graph).map(|()| graph));
-    result.map_err(|error| match error {
-        Error::Unsupported(_) => error,
-        _ => error.context(name).into_internal(),
-    })
 }

@@ -1,7 +1,8 @@
 //! Turning repeated layers into calls of one function, so that they share their code.
 //!
-//! A layer is a run of nodes within one module. The largest that repeat are taken. Layers are the same
-//! if their ops, types, wiring and attributes are, so the user's attributes can keep them apart.
+//! A layer is a run of nodes within one module. The largest that repeat are taken. Layers are the
+//! same if their ops, types, wiring and attributes are, so the user's attributes can keep them
+//! apart.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ops::Range;
@@ -15,8 +16,8 @@ use crate::{CoreOp, Graph, Node, Op};
 /// The fewest ops worth a call, not counting views.
 const MIN_OPS: usize = 2;
 
-/// The graph with a `Call` for each repeated layer. Each has its own copy of the region, which keeps
-/// the layer's own locations.
+/// The graph with a `Call` for each repeated layer. Each has its own copy of the region, which
+/// keeps the layer's own locations.
 pub(super) fn outline(graph: &Graph) -> Result<Graph> {
     let (mut layers, mut rewriter) = (repeated_layers(graph), Rewriter::new(graph)?);
     let mut is_member = vec![false; graph.nodes().len()];

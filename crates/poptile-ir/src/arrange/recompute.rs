@@ -99,8 +99,8 @@ pub(super) fn repeated(node: &Node) -> Node {
     Node { location: node.origin().recomputed(), ..node.clone() }
 }
 
-/// Where each segment but the first starts. The backward pass reads about as many bytes of each, and
-/// each start is where the fewest bytes nearby cross.
+/// Where each segment but the first starts. The backward pass reads about as many bytes of each,
+/// and each start is where the fewest bytes nearby cross.
 fn even_starts(graph: &Graph, roots: &Roots, end: usize, segments: usize) -> Vec<usize> {
     let (mut stashed, mut last_read) = (vec![0.0; end], HashMap::new());
     for (at, node) in graph.nodes().iter().enumerate().filter(|(_, node)| !is_view(node)) {

@@ -1,7 +1,8 @@
 //! The order in which nodes run.
 //!
 //! Three orders are tried. In all of them effects keep their order, and a view or a node that needs
-//! no data waits until it is read, so that a mask made at the top of a model takes no memory until then.
+//! no data waits until it is read, so that a mask made at the top of a model takes no memory until
+//! then.
 
 use poptile_graph::{InputKind, Result, Rewriter, ValueId};
 

@@ -1,7 +1,8 @@
 //! Graphs for several chips, for replicas, and for streaming memory.
 //!
-//! Before any pass, the model's ops are labelled with their [`Stages`]. Gradients inherit the labels.
-//! After the last pass, [`split`] sorts the graph into sections for each chip, with copies between them.
+//! Before any pass, the model's ops are labelled with their [`Stages`]. Gradients inherit the
+//! labels. After the last pass, [`split`] sorts the graph into sections for each chip, with copies
+//! between them.
 
 mod offload;
 mod op;

@@ -8,7 +8,8 @@ use super::ChipOp;
 use crate::arrange::Roots;
 use crate::{Builder, Graph, Op};
 
-/// Offloads each value of at least `least` elements that the backward pass reads of the forward pass.
+/// Offloads each value of at least `least` elements that the backward pass reads of the forward
+/// pass.
 pub fn offload(graph: &Graph, least: usize) -> Result<Graph> {
     let roots = Roots::new(graph);
     let is_forward =

@@ -7,7 +7,8 @@ use poptile_kernels::Collective;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[allow(missing_docs, reason = "each variant describes its fields")]
 pub enum ChipOp {
-    /// An effect: the nodes up to the next mark run on this chip, after all phases of a lower index.
+    /// An effect: the nodes up to the next mark run on this chip, after all phases of a lower
+    /// index.
     Phase { index: usize, ipu: usize },
     /// An effect: the same, but all stages run at once, each `index` batches behind the first.
     PipelineStage { index: usize, ipu: usize },

@@ -23,7 +23,8 @@ pub struct Replication {
     pub process: usize,
     /// Whether all replicas take the first one's new buffers.
     pub broadcast_buffers: bool,
-    /// The size from which a parameter's optimizer state is shared out among this process's replicas.
+    /// The size from which a parameter's optimizer state is shared out among this process's
+    /// replicas.
     pub least_sharded: Option<usize>,
 }
 

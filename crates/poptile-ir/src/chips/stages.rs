@@ -26,8 +26,8 @@ pub struct Stages {
 }
 
 impl Stages {
-    /// The stages that the user has given. In a pipeline they are in order of number; otherwise each
-    /// run of ops on one chip is a stage.
+    /// The stages that the user has given. In a pipeline they are in order of number; otherwise
+    /// each run of ops on one chip is a stage.
     pub fn given(model: &Graph, is_pipelined: bool) -> Result<Stages> {
         let (mut current, mut wishes) = ((0, 0), Vec::new());
         for node in model.nodes() {

@@ -5,6 +5,7 @@
 mod batch_norm;
 mod complex;
 mod constants;
+mod control;
 mod cse;
 mod dead_code;
 mod expand;
@@ -23,6 +24,8 @@ use poptile_graph::{Monitor, Result, Rewriter};
 pub use self::batch_norm::fold_batch_norm;
 pub use self::complex::split_complex;
 pub use self::constants::fold_constants;
+pub(crate) use self::control::blamed;
+pub use self::control::{AddedPass, Passes};
 pub use self::cse::merge_common;
 pub use self::dead_code::remove_dead_code;
 pub use self::expand::expand;
@@ -41,7 +44,7 @@ type Pass = (&'static str, fn(&Graph) -> Result<Graph>);
 
 /// The passes on the whole graph, in order. Those that need composites come before `expand`.
 const WHOLE: &[Pass] = &[
-    ("remove_dead_code", remove_dead_code),
+    ("prune", remove_dead_code),
     ("fold_batch_norm", fold_batch_norm),
     ("expand", expand),
     ("split_complex", split_complex),
@@ -49,10 +52,6 @@ const WHOLE: &[Pass] = &[
     ("merge_common", merge_common),
     ("remove_dead_code", remove_dead_code),
 ];
-
-/// The passes on each of the two graphs after `split_prepare`, in order.
-const SPLIT: &[Pass] =
-    &[("fuse_elementwise", fuse_elementwise), ("remove_dead_code", remove_dead_code)];
 
 /// The `optimized` stage. Neither graph holds a composite or a complex value.
 #[derive(Clone, Debug)]
@@ -92,28 +91,38 @@ impl Optimized {
 }
 
 /// The graph in core ops, for a rewrite that must see each rounding.
-pub(crate) fn in_core_ops(graph: &Graph) -> Result<Graph> {
-    WHOLE.iter().try_fold(graph.clone(), |graph, (_, pass)| pass(&graph))
+pub(crate) fn in_core_ops(graph: &Graph, passes: &Passes) -> Result<Graph> {
+    let mut wanted = WHOLE.iter().filter(|(name, _)| passes.runs(name));
+    wanted.try_fold(graph.clone(), |graph, (_, pass)| pass(&graph))
 }
 
 /// Runs every pass, with the verifier after each.
 pub fn optimize(graph: &Graph, monitor: &Monitor) -> Result<Optimized> {
+    optimize_with(graph, &Passes::default(), monitor)
+}
+
+/// The same, with the user's changes.
+pub fn optimize_with(graph: &Graph, passes: &Passes, monitor: &Monitor) -> Result<Optimized> {
     verify(graph)?;
-    let mut done = 0;
-    let mut run = |passes: &[Pass], graph: &Graph| {
-        let mut current = None;
-        for (name, pass) in passes {
-            let _span = tracing::debug_span!("pass", name).entered();
-            monitor.report("optimize", done, WHOLE.len() + 2 * SPLIT.len())?;
-            let result =
-                pass(current.as_ref().unwrap_or(graph)).and_then(|g| verify(&g).map(|()| g));
-            current = Some(result.map_err(|error| error.context(name).into_internal())?);
-            done += 1;
-        }
-        Result::Ok(current.unwrap_or_default())
+    let (mut done, mut whole) = (0, None);
+    let mut run = |name: &str, graph: &Graph, pass: &mut dyn FnMut(&Graph) -> Result<Graph>| {
+        monitor.report("optimize", done, WHOLE.len() + 2)?;
+        done += 1;
+        passes.run(name, graph, |graph| blamed(name, pass(graph)))
     };
-    let whole = run(WHOLE, graph)?;
-    let split =
-        tracing::debug_span!("pass", name = "split_prepare").in_scope(|| split_prepare(&whole))?;
-    Ok(Optimized { prepare: run(SPLIT, &split.prepare)?, main: run(SPLIT, &split.main)? })
+    for (name, pass) in WHOLE {
+        whole = Some(run(name, whole.as_ref().unwrap_or(graph), &mut |graph| pass(graph))?);
+    }
+    let mut prepare = Graph::default();
+    let main = run("split_prepare", whole.as_ref().unwrap_or(graph), &mut |graph| {
+        let split = split_prepare(graph)?;
+        prepare = split.prepare;
+        Ok(split.main)
+    })?;
+    let fused = |graph: &Graph| remove_dead_code(&fuse_elementwise(graph)?);
+    let main = run("fuse_elementwise", &main, &mut |main| {
+        prepare = fused(&prepare)?;
+        verify(&prepare).and_then(|()| fused(main))
+    })?;
+    Ok(Optimized { prepare, main })
 }

@@ -1,8 +1,8 @@
 //! Giving each random draw a key of its own.
 //!
 //! A step's key is a hash of the seed and the step's number, and a node's key is a hash of that and
-//! the node's position. A loop carries a key that it hashes again in each round. After this no op is
-//! random: passes may merge, move and repeat them all.
+//! the node's position. A loop carries a key that it hashes again in each round. After this no op
+//! is random: passes may merge, move and repeat them all.
 
 use poptile_graph::{
     DType, InputKind, Location, Range, Result, Rewriter, Tensor, TensorType, ValueId,
@@ -87,7 +87,8 @@ fn taking_key(region: &Graph) -> Result<Graph> {
     keyed(rewriter, key)
 }
 
-/// A loop's `body` with its key as the first input instead, and the next round's as the first output.
+/// A loop's `body` with its key as the first input instead, and the next round's as the first
+/// output.
 fn carrying_key(body: &Graph, node: &Node) -> Result<Graph> {
     let (mut inputs, mut carrying) = (body.inputs().to_vec(), Graph::default());
     inputs.rotate_right(1);

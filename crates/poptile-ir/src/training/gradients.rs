@@ -23,9 +23,9 @@ pub(super) struct Combiner<'a> {
 }
 
 impl Combiner<'_> {
-    /// The gradients of all the batches and replicas of one update, without the loss scaling; and, if
-    /// values are `watched` for saturation, whether the step is good. Each parameter has a part of
-    /// its gradient for each stage that reads it.
+    /// The gradients of all the batches and replicas of one update, without the loss scaling; and,
+    /// if values are `watched` for saturation, whether the step is good. Each parameter has a part
+    /// of its gradient for each stage that reads it.
     pub fn combined(
         &self,
         b: &mut Builder,

@@ -80,7 +80,8 @@ impl Training {
         Training { accumulator_type, ..self }
     }
 
-    /// Multiplies the loss by this, and divides the gradients by it, so that small ones survive `f16`.
+    /// Multiplies the loss by this, and divides the gradients by it, so that small ones survive
+    /// `f16`.
     pub fn loss_scaling(self, loss_scaling: f64) -> Training {
         Training { loss_scaling, ..self }
     }

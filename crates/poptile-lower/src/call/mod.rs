@@ -1,8 +1,9 @@
-//! One call of all chips' programs: its batches, the sections of each, and the updates that end them.
+//! One call of all chips' programs: its batches, the sections of each, and the updates that end
+//! them.
 //!
 //! A call runs the graph on several batches. Each streams in its own part of every input, so tile
-//! memory does not grow with them. The inner loop is over the batches of one update, or of one fill of a
-//! pipeline; the outer loop is over the rest. All chips have the same loops, and meet in them.
+//! memory does not grow with them. The inner loop is over the batches of one update, or of one fill
+//! of a pipeline; the outer loop is over the rest. All chips have the same loops, and meet in them.
 
 mod ports;
 mod sections;
@@ -46,7 +47,16 @@ pub(crate) fn lower_call(graph: &Graph, options: &Options, monitor: &Monitor) ->
     let mut chips: Vec<_> = (0..sections.chips).map(chip).collect();
     ports.add_outputs(&sections, &mut chips)?;
     let is_alone = chips.len() * options.replicas.get() == 1;
-    let mut call = Call { graph, options, periods, is_alone, has_stored: false, chips, ports, sums: HashMap::new() };
+    let mut call = Call {
+        graph,
+        options,
+        periods,
+        is_alone,
+        has_stored: false,
+        chips,
+        ports,
+        sums: HashMap::new(),
+    };
     call.lower(&sections)?;
     Ok(call.ports.finish(call.chips.into_iter().map(|chip| chip.walker.emitter.program).collect()))
 }
@@ -68,7 +78,8 @@ struct Call<'a> {
     has_stored: bool,
     chips: Vec<Chip<'a>>,
     ports: Ports<'a>,
-    /// For each operand of the `Accumulate`, its sum and the chip that has it, once it has been computed.
+    /// For each operand of the `Accumulate`, its sum and the chip that has it, once it has been
+    /// computed.
     sums: HashMap<ValueId, Option<(usize, Sum)>>,
 }
 
@@ -138,11 +149,13 @@ impl<'a> Call<'a> {
             }
             phase.iter().try_for_each(|section| self.section(section))?;
         }
-        // Nothing that can fail on any chip may come after the first store. In the update, little can.
+        // Nothing that can fail on any chip may come after the first store. In the update, little
+        // can.
         let is_update = sections.first().is_some_and(|section| section.is_update);
         let waits = !self.is_alone && !is_update;
         let has_updates = self.chips.iter().any(|chip| !chip.walker.updates.is_empty());
-        let update_follows = !self.sums.is_empty() && self.periods.inner == 1 && self.chips.len() > 1;
+        let update_follows =
+            !self.sums.is_empty() && self.periods.inner == 1 && self.chips.len() > 1;
         if waits && (has_updates || update_follows) {
             self.meet();
         }

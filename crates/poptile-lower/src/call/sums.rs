@@ -14,8 +14,8 @@ pub(super) enum Sum {
 }
 
 impl Sum {
-    /// Emits the steps that add `value` to a sum over `count` batches. On the tiles, the sum lies as
-    /// the value does.
+    /// Emits the steps that add `value` to a sum over `count` batches. On the tiles, the sum lies
+    /// as the value does.
     pub fn of(emitter: &mut Emitter, value: Value, count: usize, is_remote: bool) -> Result<Sum> {
         if value.ty.elements() == 0 {
             return Ok(Sum::OnTiles(value));

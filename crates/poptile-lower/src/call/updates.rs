@@ -1,7 +1,8 @@
 //! Storing the new values of weights.
 //!
-//! Every read must see the old value, and a batch that fails should change no weight. So a store comes
-//! after both, but no later than that if it is large: the weight would be held twice until then.
+//! Every read must see the old value, and a batch that fails should change no weight. So a store
+//! comes after both, but no later than that if it is large: the weight would be held twice until
+//! then.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -13,11 +14,13 @@ use crate::control::Update;
 use crate::emit::Emitter;
 use crate::value::Storage;
 
-/// A value of less than one part in this many of a tile waits for the end, and shares one sync there.
+/// A value of less than one part in this many of a tile waits for the end, and shares one sync
+/// there.
 const NEGLIGIBLE: usize = 1024;
 
 impl Emitter<'_> {
-    /// Emits the stores, and moves the large ones back as far as the step `earliest`, if there is one.
+    /// Emits the stores, and moves the large ones back as far as the step `earliest`, if there is
+    /// one.
     pub(super) fn store_weights(
         &mut self,
         updates: Vec<Update>,

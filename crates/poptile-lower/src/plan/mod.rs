@@ -1,7 +1,8 @@
 //! The planner: how each kernel and tensor is cut over the tiles.
 //!
-//! Products, lookups and scatters get a search by cost. Other kernels do too little work per byte to repay
-//! one: they stay where their data is, or are spread evenly, with few tiles for small tensors.
+//! Products, lookups and scatters get a search by cost. Other kernels do too little work per byte
+//! to repay one: they stay where their data is, or are spread evenly, with few tiles for small
+//! tensors.
 
 mod search;
 

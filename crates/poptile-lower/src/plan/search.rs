@@ -138,8 +138,8 @@ impl<'a> Search<'a> {
         Choice { score: self.score(&grid, split.tiles(), [last], staying).0, split }
     }
 
-    /// Tries every way to cut the last axes, of which `choices` are left, after `tiles` pieces of the
-    /// earlier ones.
+    /// Tries every way to cut the last axes, of which `choices` are left, after `tiles` pieces of
+    /// the earlier ones.
     fn visit(
         &self,
         choices: &[Vec<(usize, usize)>],
@@ -166,7 +166,8 @@ impl<'a> Search<'a> {
         }
     }
 
-    /// The score with the best of `lasts` as the axis on which neighbouring tiles differ, and that axis.
+    /// The score with the best of `lasts` as the axis on which neighbouring tiles differ, and that
+    /// axis.
     fn score(
         &self,
         grid: &Grid,
@@ -245,7 +246,8 @@ impl<'a> Search<'a> {
     }
 }
 
-/// The smallest block, in multiples, for each number of parts that one gives, with the fewest first.
+/// The smallest block, in multiples, for each number of parts that one gives, with the fewest
+/// first.
 fn choices(size: usize, multiple: usize, tiles: usize) -> Vec<(usize, usize)> {
     let block = |parts: usize| size.div_ceil(parts).next_multiple_of(multiple).min(size);
     let mut blocks: Vec<_> = (1..=size.min(tiles)).map(block).collect();
@@ -260,7 +262,8 @@ fn follows(operand: &Operand, iterated: usize) -> bool {
     })
 }
 
-/// How many messages a tile sends of an operand that lies in these `pieces`, and how many one receives.
+/// How many messages a tile sends of an operand that lies in these `pieces`, and how many one
+/// receives.
 fn messages(grid: &Grid, operand: &Operand, pieces: &[usize]) -> [usize; 2] {
     operand.axes.iter().zip(pieces).fold([1, 1], |[sent, received], (index, &sources)| {
         let receivers = match *index {

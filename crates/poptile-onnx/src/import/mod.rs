@@ -4,6 +4,7 @@
 //! shape, it asks for it, and the part of the draft that gives it is evaluated. Afterwards the
 //! initializers that were asked for become constants, and the arithmetic on shapes is dead code.
 
+mod custom;
 mod known;
 mod location;
 mod subgraph;
@@ -21,6 +22,7 @@ use poptile_ir::BinaryOp::{And, Equal, NotEqual, Or};
 use poptile_ir::passes::remove_dead_code;
 use poptile_ir::{Builder, Graph};
 
+pub use self::custom::Definitions;
 pub(crate) use self::known::{Known, Need};
 pub(crate) use self::subgraph::Subgraph;
 pub(crate) use self::walk::{Attributes, Context, Names};
@@ -49,6 +51,17 @@ impl OnnxModel {
     /// The `ir` stage, with `weights` in place of [`OnnxModel::weights`]. Ops that cannot be
     /// compiled are all listed in one [`Error::Unsupported`](poptile_graph::Error::Unsupported).
     pub fn import(&self, given: Given, weights: &Weights, monitor: &Monitor) -> Result<Imported> {
+        self.import_with(given, weights, &|_, _, _, _| None, monitor)
+    }
+
+    /// The same, with the user's definitions of ops that have no rule.
+    pub fn import_with(
+        &self,
+        given: Given,
+        weights: &Weights,
+        custom: &Definitions,
+        monitor: &Monitor,
+    ) -> Result<Imported> {
         let _span = tracing::info_span!("import").entered();
         let mut draft = self.declare(given, weights)?;
         let inputs = draft.inputs().to_vec();
@@ -71,6 +84,7 @@ impl OnnxModel {
         };
         let context = Context {
             model: self,
+            custom,
             monitor,
             steps: &Cell::new(0),
             known: &Known::new(&source),

@@ -7,8 +7,8 @@ use poptile_graph::{Diagnostic, Error, Monitor, Result, ValueId, ensure, invalid
 use poptile_ir::Builder;
 use prost::Message;
 
-use super::Known;
 use super::location::locate;
+use super::{Definitions, Known};
 use crate::proto::{AttributeProto, FunctionProto, NodeProto, OperatorSetId};
 use crate::{OnnxModel, ops};
 
@@ -70,6 +70,7 @@ impl<'a> Names<'a> {
 #[derive(Clone, Copy)]
 pub(crate) struct Context<'a> {
     pub model: &'a OnnxModel,
+    pub custom: &'a Definitions<'a>,
     pub monitor: &'a Monitor,
     /// How many nodes have been imported.
     pub steps: &'a Cell<usize>,
@@ -146,10 +147,22 @@ impl<'a> Context<'a> {
         let inputs = || node.input.iter().map(|name| names.get(name)).collect::<Result<Vec<_>>>();
         let results = match self.model.function(node) {
             Some(function) => self.call(b, function, &inputs()?, self.attributes_of(node)?)?,
-            None => {
-                let rule = ops::find(node, self.opsets)?;
-                rule.apply(b, self, names, node, inputs()?, self.attributes_of(node)?)?
-            }
+            None => match ops::find(node, self.opsets) {
+                Ok(rule) => {
+                    rule.apply(b, self, names, node, inputs()?, self.attributes_of(node)?)?
+                }
+                // A node that reads a refused result is still listed, unless it might be the
+                // user's.
+                Err(error) => match inputs() {
+                    Ok(inputs) => {
+                        self.custom(b, node, &inputs, &self.attributes_of(node)?).ok_or(error)??
+                    }
+                    Err(unread) if self.custom(b, node, &[], &Attributes::new()).is_some() => {
+                        return Err(unread);
+                    }
+                    Err(_) => return Err(error),
+                },
+            },
         };
         match node.output.iter().skip(results.len()).find(|name| !name.is_empty()) {
             Some(name) => Err(unsupported!("the output `{name}` is not supported")),

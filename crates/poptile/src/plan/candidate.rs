@@ -35,6 +35,7 @@ pub(super) struct Knobs {
 }
 
 /// One way to lower a candidate, which may not fit.
+#[derive(Clone)]
 pub(crate) struct Plan {
     pub arranged: Arranged,
     pub system: System,
@@ -64,9 +65,15 @@ impl Candidate {
     }
 
     pub(super) fn of_labelled(ir: &Graph, stages: Stages, options: &Options) -> Result<Candidate> {
-        let Specialized { graph, state, sharded, declared } =
-            poptile_ir::specialize(ir, &options.purpose, &options.monitor)?;
-        let optimized = poptile_ir::optimize(&graph, &options.monitor)?;
+        let (passes, mut rest) = (&options.purpose.passes, Default::default());
+        let graph = passes.run("specialize", ir, |ir| {
+            let Specialized { graph, state, sharded, declared } =
+                poptile_ir::specialize(ir, &options.purpose, &options.monitor)?;
+            rest = (state, sharded, declared);
+            Ok(graph)
+        })?;
+        let (state, sharded, declared) = rest;
+        let optimized = poptile_ir::optimize_with(&graph, passes, &options.monitor)?;
         let (mut options, main) = (options.clone(), &optimized.main);
         let (lowering, off_chip) = (&mut options.lowering, &options.chips.off_chip);
         for input in
@@ -114,6 +121,7 @@ impl Candidate {
             recomputed_stages: &knobs.recomputed_stages,
             least_off_chip: self.options.chips.off_chip.get(&TensorKind::Activations).copied(),
             stages: &self.stages,
+            passes: &self.options.purpose.passes,
         };
         arrange::arrange(&self.optimized.main, arrangement, &self.options.monitor)
     }

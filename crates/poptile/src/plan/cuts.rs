@@ -45,8 +45,8 @@ impl Row {
         tally.weights + tally.kept
     }
 
-    /// The first unit of each stage but the first. There are fewer stages than `rooms` only if there
-    /// are too few places to cut.
+    /// The first unit of each stage but the first. There are fewer stages than `rooms` only if
+    /// there are too few places to cut.
     pub fn cuts(&self, rooms: &[Room]) -> Vec<usize> {
         let places = self.places();
         let (stages, last) = (rooms.len().min(places.len() - 1), places.len() - 1);

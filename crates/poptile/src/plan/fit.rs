@@ -1,8 +1,8 @@
 //! Automatic fit: trading cycles for memory until a model fits.
 //!
 //! There are two knobs. A lower memory proportion gives each op less room, and cuts smaller values
-//! into slices. More segments make the backward pass keep less and compute more. Before either is turned,
-//! the chips of a pipeline that have no room for their stashes recompute their stages.
+//! into slices. More segments make the backward pass keep less and compute more. Before either is
+//! turned, the chips of a pipeline that have no room for their stashes recompute their stages.
 
 use std::fmt;
 
@@ -90,25 +90,29 @@ impl Candidate {
         Ok(plan)
     }
 
-    /// `first`; or, if it does not fit and the user has left that open, the best that a search finds.
+    /// `first`; or, if it does not fit and the user has left that open, the best that a search
+    /// finds.
     pub(super) fn searched(&self, first: Plan) -> Result<Plan> {
         if first.fits() || self.is_fixed() { Ok(first) } else { self.search(first) }
     }
 
     /// Why `plan` does not fit, and what would, as far as the graph tells.
-    pub(super) fn refuse(&self, mut plan: Plan) -> Result<OutOfMemory> {
+    pub(super) fn refuse(&self, plan: &Plan) -> Result<OutOfMemory> {
         let mut why =
             poptile_lower::overflow(&plan.system).ok_or_else(|| Error::internal("it fits"))?;
-        if self.is_fixed() {
+        let search = || {
             let mut open = self.clone();
             open.options.lowering.memory_proportions.clear();
-            plan = open.search(plan)?;
-        }
+            open.search(plan.clone())
+        };
+        let searched = self.is_fixed().then(search).transpose()?;
+        let plan = searched.as_ref().unwrap_or(plan);
         if plan.fits() {
             why.remedies.push(Remedy::AutomaticFit);
             return Ok(why);
         }
-        // The slices of a loop do not shrink with the batch, so a plan without them may promise more.
+        // The slices of a loop do not shrink with the batch, so a plan without them may promise
+        // more.
         let unsliced = self.plan(Knobs {
             proportion: None,
             segments: Some(SEGMENTS[3]),

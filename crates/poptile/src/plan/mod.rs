@@ -1,13 +1,17 @@
-//! From the `ir` stage to tile programs that fit: stages, passes, and the searches around the lowering.
+//! From the `ir` stage to tile programs that fit: stages, passes, and the searches around the
+//! lowering.
 
 mod candidate;
 mod cuts;
 mod fit;
 mod partition;
 
+use std::borrow::Cow;
+
 use poptile_graph::{DType, Error, OutOfMemory, Remedy, Result, ensure, invalid};
 use poptile_ir::Graph;
 use poptile_ir::chips::{MAX_CHIPS, Stages};
+use poptile_ir::passes::Passes;
 
 pub(crate) use self::candidate::{Candidate, Plan};
 pub use self::fit::{Fit, SlicedChain};
@@ -15,6 +19,26 @@ use crate::{Execution, Options};
 
 /// The most replicas of all processes.
 const MAX_REPLICAS: usize = 1 << 12;
+
+/// `ir` after the user's passes that come before all others.
+pub(crate) fn with_first_passes<'a>(ir: &'a Graph, options: &Options) -> Result<Cow<'a, Graph>> {
+    match &options.purpose.passes {
+        passes if passes.added.is_empty() => Ok(Cow::Borrowed(ir)),
+        passes => passes.run("canonicalize", ir, |ir| Ok(ir.clone())).map(Cow::Owned),
+    }
+}
+
+/// Runs the passes of the plan that a compile would choose, until the options stop them.
+pub(crate) fn up_to_last_pass(ir: &Graph, stopping: &Options) -> Result<()> {
+    let (ir, mut options) = (&with_first_passes(ir, stopping)?, stopping.clone());
+    let is_late =
+        options.purpose.passes.last.take().is_some_and(|(name, _)| Passes::is_arranging(&name));
+    if !is_late && options.chips.automatic.is_none() {
+        return Candidate::new(ir, given_stages(ir, stopping)?, stopping).map(drop);
+    }
+    let (candidate, chosen) = plan(ir, &options)?;
+    Candidate::new(ir, candidate.stages, stopping)?.arrange(&chosen.knobs).map(drop)
+}
 
 /// The best plan for `ir` that the options allow. It may not fit.
 pub(crate) fn plan(ir: &Graph, options: &Options) -> Result<(Candidate, Plan)> {
@@ -38,7 +62,7 @@ pub(crate) fn plan(ir: &Graph, options: &Options) -> Result<(Candidate, Plan)> {
 }
 
 /// Why `plan` does not fit, and what would.
-pub(crate) fn refusal(ir: &Graph, candidate: &Candidate, plan: Plan) -> Result<OutOfMemory> {
+pub(crate) fn refusal(ir: &Graph, candidate: &Candidate, plan: &Plan) -> Result<OutOfMemory> {
     let mut why = candidate.refuse(plan)?;
     if candidate.options.purpose.precision != Some(DType::F16) {
         match self::plan(ir, &candidate.options.clone().precision(DType::F16)) {

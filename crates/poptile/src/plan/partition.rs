@@ -1,7 +1,7 @@
 //! Automatic partitioning.
 //!
-//! The model is first lowered for one chip, whether or not it fits, to learn what each op costs with its
-//! gradient. It is cut by those figures. While a chip overflows, its stage is given less.
+//! The model is first lowered for one chip, whether or not it fits, to learn what each op costs
+//! with its gradient. It is cut by those figures. While a chip overflows, its stage is given less.
 
 use std::collections::HashMap;
 use std::num::NonZeroUsize;
@@ -20,8 +20,8 @@ use crate::{Execution, Options};
 /// How often the cuts may move to relieve a chip.
 const ATTEMPTS: usize = 6;
 
-/// What a cut is charged for each module that it goes through, as a share of the model's cycles. So of
-/// two nearly equal cuts, the one between whole layers is taken.
+/// What a cut is charged for each module that it goes through, as a share of the model's cycles. So
+/// of two nearly equal cuts, the one between whole layers is taken.
 const PER_MODULE: f64 = 0.0005;
 
 pub(super) fn plan(ir: &Graph, chips: usize, options: &Options) -> Result<(Candidate, Plan)> {

@@ -1,4 +1,5 @@
-//! Several chips: snapshots of a pipeline and of replicas, their cycles, and what the verifier catches.
+//! Several chips: snapshots of a pipeline and of replicas, their cycles, and what the verifier
+//! catches.
 
 use std::num::NonZeroUsize;
 
@@ -117,6 +118,7 @@ fn the_verifier_catches_a_wrong_schedule_and_a_lost_message() {
         recomputed_stages: &[],
         least_off_chip,
         stages,
+        passes: &Default::default(),
     };
     let options = poptile_lower::Options { iterations: count(5), ..Default::default() };
     let system = poptile_lower::draft(

@@ -109,7 +109,8 @@ fn a_proportion_from_the_user_is_kept_and_the_search_is_offered() {
     assert_eq!(error.to_string(), "the memory proportion 1.5 is not from 0 to 1");
 }
 
-/// Layers that each keep `256 * batch` bytes for the backward pass, with a checkpoint after every so many.
+/// Layers that each keep `256 * batch` bytes for the backward pass, with a checkpoint after every
+/// so many.
 fn tower(depth: usize, batch: usize, checkpoints: Option<usize>) -> String {
     let mut text = format!("ir {{ input %h0: f32[{batch},64] parameter %w: f32[64,64]\n");
     for i in 1..=depth {

@@ -4,12 +4,14 @@ mod checking;
 mod chips;
 mod compiling;
 mod damage;
+mod extending;
 mod files;
 mod fitting;
 mod floats;
 mod gradients;
 mod host;
 mod iterations;
+mod reviewing;
 mod sessions;
 mod training;
 

@@ -4,6 +4,8 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 
+use poptile::extend::CustomOp;
+use poptile::{Model, Options};
 use poptile_aten::{AtenGraph, Captured, canonicalize, functionalize, supported_ops};
 use poptile_graph::text::{Style, parse, print};
 use poptile_graph::{Result, SharedBytes, Tensor};
@@ -23,7 +25,7 @@ fn every_overload_is_in_some_case() {
 
 #[test]
 fn the_text_of_every_case_reads_back() {
-    let style = Style { sources: true };
+    let style = Style { sources: true, ..Style::default() };
     for file in model_files() {
         let aten = bind(&file).unwrap().1;
         for graph in [functionalize(&aten).unwrap(), aten] {
@@ -52,6 +54,28 @@ fn every_refusal_says_why() {
         }
     }
     assert!(faults.is_empty(), "{}", faults.join("\n"));
+}
+
+#[test]
+fn the_user_can_define_the_ops_that_are_refused() -> Result<()> {
+    let mut options = Options::new();
+    for (name, part) in
+        [("airy_ai", "aten.neg"), ("bessel_j0", "aten.exp"), ("bessel_y0", "aten.sin")]
+    {
+        let op = CustomOp::new(&format!("aten::special_{name}"), move |b, call| {
+            Ok(vec![b.op(part, [call.tensor(0)?])?])
+        });
+        options = options.custom_op(op);
+    }
+    let x = Tensor::new(&[2, 2, 4, 4], &[-0.5f32; 64])?;
+    for form in ["model.pt", "model.pt2", "core.pt2"] {
+        let model = Model::load(cases().join(format!("refused/several_unsupported.{form}")))?;
+        let outputs = model.compile(&options)?.session()?.run(&[x.view()])?;
+        for (at, expected) in [1.5f64.exp(), -0.5f64.sin()].into_iter().enumerate() {
+            assert!((outputs[at].to_f64_vec()[63] - expected).abs() < 1e-6, "{form}");
+        }
+    }
+    Ok(())
 }
 
 #[test]

@@ -2,8 +2,8 @@
 //!
 //! A label is a wish. A node runs no earlier than its operands, and one without a label runs where
 //! they are, so every graph can be split. What depends on weights alone is computed again wherever
-//! it is read, and so is a view. Each chip that reads a weight holds it, and gets its updates. A buffer
-//! that changes with each batch has one home instead, and travels as an activation does.
+//! it is read, and so is a view. Each chip that reads a weight holds it, and gets its updates. A
+//! buffer that changes with each batch has one home instead, and travels as an activation does.
 
 mod sections;
 
@@ -53,7 +53,9 @@ fn exported(graph: &Graph, stages: &Stages) -> Vec<bool> {
         let reads_weights = node.operands.iter().any(|operand| has_weights[operand.index()]);
         node.results.iter().for_each(|result| has_weights[result.index()] = reads_weights);
         let mut chips = node.results.iter().flat_map(|result| &readers[result.index()]);
-        reads_weights && !is_view(node) && chip(node).is_some_and(|own| chips.any(|&ipu| ipu != own))
+        reads_weights
+            && !is_view(node)
+            && chip(node).is_some_and(|own| chips.any(|&ipu| ipu != own))
     };
     graph.nodes().iter().map(is_exported).collect()
 }
@@ -99,8 +101,9 @@ impl<'a> Splitter<'a> {
             let elements = |values: &[ValueId]| graph.ty(values[0]).elements();
             let viewed = (is_view(node) && elements(&node.results) >= elements(&node.operands))
                 .then(|| roots[node.operands[0].index()]);
-            let is_free =
-                !node.has_effect() && !is_exported && node.operands.iter().all(|x| roots[x.index()].is_none());
+            let is_free = !node.has_effect()
+                && !is_exported
+                && node.operands.iter().all(|x| roots[x.index()].is_none());
             for &result in &node.results {
                 roots[result.index()] = viewed.unwrap_or((!is_free).then_some(result));
             }

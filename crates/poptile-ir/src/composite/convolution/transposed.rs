@@ -88,8 +88,8 @@ pub(super) fn conv_transpose(
     with_bias(b, sums, x)
 }
 
-/// `[n, c, positions, phases, positions, phases, ...]`. The filters are `[groups, o, c, window...]`,
-/// with the first `done` axes of the window split into `[phases, taps]`.
+/// `[n, c, positions, phases, positions, phases, ...]`. The filters are `[groups, o, c,
+/// window...]`, with the first `done` axes of the window split into `[phases, taps]`.
 fn all_phases(
     b: &mut Builder,
     y: ValueId,

@@ -1,0 +1,46 @@
+//! Writing to the terminal and to files.
+
+use std::io::{ErrorKind, Write};
+use std::path::Path;
+
+use clap::builder::styling::{AnsiColor, Style};
+
+use crate::Failure;
+
+/// Writes to standard output. A reader that has seen enough, as `head` has, is no error.
+pub fn print(text: &str) -> Result<(), Failure> {
+    checked(std::io::stdout().write_all(text.as_bytes()))
+}
+
+pub fn print_json(json: serde_json::Result<String>) -> Result<(), Failure> {
+    print(&(json.map_err(|error| Failure::Refused(error.to_string()))? + "\n"))
+}
+
+/// The same for text with diffs in it. They get colours on a terminal, unless `NO_COLOR` is set.
+pub fn print_diff(text: &str) -> Result<(), Failure> {
+    let coloured = |line: &str| {
+        let style = match line.as_bytes() {
+            [b'+', ..] => AnsiColor::Green.on_default(),
+            [b'-', ..] => AnsiColor::Red.on_default(),
+            [b'@', ..] => AnsiColor::Cyan.on_default(),
+            [b'=', ..] => Style::new().bold(),
+            _ => Style::new(),
+        };
+        format!("{style}{line}{style:#}\n")
+    };
+    checked(anstream::stdout().write_all(text.lines().map(coloured).collect::<String>().as_bytes()))
+}
+
+pub fn write_file(path: &Path, bytes: &[u8]) -> Result<(), Failure> {
+    std::fs::write(path, bytes)
+        .map_err(|error| Failure::Refused(format!("cannot write {}: {error}", path.display())))
+}
+
+fn checked(written: std::io::Result<()>) -> Result<(), Failure> {
+    match written {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
+            Err(Failure::Refused(format!("cannot write the output: {error}")))
+        }
+        _ => Ok(()),
+    }
+}

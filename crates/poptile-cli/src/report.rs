@@ -1,0 +1,67 @@
+//! `poptile report`.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use clap::{Args, Parser};
+use poptile::Review;
+
+use crate::arguments::{Cli, Command, Common};
+use crate::output::{print, write_file};
+use crate::{Failure, Job, load};
+
+#[derive(Args)]
+pub struct Report {
+    /// The page to write
+    #[arg(short, long, value_name = "FILE.html")]
+    out: PathBuf,
+
+    /// Also write the timeline in Chrome's trace format, for Perfetto
+    #[arg(long, value_name = "FILE.json")]
+    trace: Option<PathBuf>,
+
+    /// Compare with a compile of this model
+    #[arg(long, value_name = "MODEL")]
+    against: Option<PathBuf>,
+
+    #[command(flatten)]
+    common: Common,
+
+    /// Compare with a compile that also has these options
+    #[arg(last = true, help_heading = "Comparing", value_name = "OPTIONS")]
+    changes: Vec<OsString>,
+}
+
+/// `line` is the whole command line, of which `given` is the reading.
+pub(crate) fn report(given: &Report, line: &[OsString]) -> Result<(), Failure> {
+    let first = review(&given.common, &[])?;
+    let page = if given.against.is_none() && given.changes.is_empty() {
+        first.html()
+    } else {
+        let own = line.iter().take_while(|word| *word != "--");
+        let mut second = match Cli::try_parse_from(own.chain(&given.changes)).map(|cli| cli.command)
+        {
+            Ok(Command::Report(second)) => second.common,
+            Ok(_) => unreachable!("the line starts as it did"),
+            Err(error) => {
+                let text = error.to_string();
+                let why = text.lines().next().unwrap_or_default().trim_start_matches("error: ");
+                return Err(Failure::Usage(format!("after `--`: {why}")));
+            }
+        };
+        second.model = given.against.clone().unwrap_or(second.model);
+        first.html_against(&review(&second, &given.changes)?)
+    };
+    write_file(&given.out, page.as_bytes())?;
+    given.trace.iter().try_for_each(|path| write_file(path, first.trace().as_bytes()))?;
+    let verdict = if first.report().fits { "" } else { "the model does not fit\n" };
+    print(&format!("{}\n{verdict}wrote {}\n", first.report(), given.out.display()))
+}
+
+/// It is named after its file, without the folder, and then the words that set it apart.
+fn review(common: &Common, changes: &[OsString]) -> Result<Review, Failure> {
+    let Job { model, options, .. } = load(common)?;
+    let words = [common.model.as_os_str()].into_iter().chain(changes.iter().map(|word| &**word));
+    let words = words.map(|word| Path::new(word).file_name().unwrap_or(word).to_string_lossy());
+    Ok(model.review(&options)?.named(words.collect::<Vec<_>>().join(" ")))
+}

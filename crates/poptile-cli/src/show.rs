@@ -1,0 +1,61 @@
+//! `poptile show`.
+
+use clap::{ArgGroup, Args};
+use poptile::Stage;
+
+use crate::arguments::Common;
+use crate::output::{print, print_diff};
+use crate::{Failure, Job, load};
+
+#[derive(Args)]
+#[command(group = ArgGroup::new("what").args(["stage", "after"]).required(true))]
+pub struct Show {
+    /// The stage to print
+    #[arg(long, value_name = "aten|functional|ir|optimized|tiles|profile")]
+    stage: Option<Stage>,
+
+    /// Stop after this pass, and print its graph. A wrong name lists them
+    #[arg(long, value_name = "PASS")]
+    after: Option<String>,
+
+    /// Print only what that pass changed
+    #[arg(long, conflicts_with_all = ["stage", "dot"])]
+    diff: bool,
+
+    /// Print a graph in Graphviz's DOT language
+    #[arg(long)]
+    dot: bool,
+
+    /// Add each op's file and line
+    #[arg(long)]
+    source_lines: bool,
+
+    #[command(flatten)]
+    common: Common,
+}
+
+pub(crate) fn show(show: &Show) -> Result<(), Failure> {
+    let Job { model, options, .. } = load(&show.common)?;
+    let options = &options.source_lines(show.source_lines);
+    if let Some(stage) = show.stage {
+        return print(&if show.dot {
+            model.dot(stage, options)
+        } else {
+            model.stage(stage, options)
+        }?);
+    }
+    let (name, names) = (show.after.as_deref().unwrap_or_default(), options.pass_names());
+    if !names.contains(&name) {
+        return Err(Failure::Usage(format!(
+            "there is no pass `{name}`; the passes are {}",
+            names.join(", ")
+        )));
+    }
+    let pass = model.after_pass(name, options)?;
+    match (show.diff.then(|| pass.diff()), show.dot) {
+        (Some(diff), _) if diff.is_empty() => print(&format!("{name} changes nothing\n")),
+        (Some(diff), _) => print_diff(&diff),
+        (None, true) => print(&pass.dot()),
+        (None, false) => print(&pass.after()),
+    }
+}

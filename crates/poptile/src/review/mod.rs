@@ -1,0 +1,114 @@
+//! Looking at a compile: its page, its trace, its snapshots, and single passes.
+
+mod diff;
+mod passes;
+mod snapshot;
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use poptile_graph::text::Style;
+use poptile_graph::{OutOfMemory, Result};
+use poptile_report::Compile;
+
+pub use self::passes::PassResult;
+pub use self::snapshot::{SnapshotMode, SnapshotOptions, SnapshotOutcome};
+use crate::pipeline::{Goal, Stages};
+use crate::{Executable, Model, Options, Report, Stage};
+
+/// A compile to look at. Unlike an [`Executable`], it need not fit. Cloning is cheap.
+#[derive(Clone, Debug)]
+pub struct Review {
+    name: String,
+    stages: Arc<Stages>,
+    style: Style,
+    report: Arc<Report>,
+}
+
+impl Model {
+    /// Compiles the model to look at. If it does not fit, the review is of the plan that came
+    /// nearest.
+    pub fn review(&self, options: &Options) -> Result<Review> {
+        let start = Instant::now();
+        let stages = options.in_pool(|| Stages::up_to(Goal::Draft, self, options))?;
+        let report = Report::new(&stages, self.load_time + start.elapsed());
+        Ok(Review::new(Arc::new(stages), options, report))
+    }
+
+    /// One of the graph stages, up to `optimized`, in Graphviz's DOT language.
+    pub fn dot(&self, stage: Stage, options: &Options) -> Result<String> {
+        options.in_pool(|| Stages::up_to(stage.into(), self, options))?.dot(stage, options.style)
+    }
+}
+
+impl Executable {
+    /// This compile, to look at.
+    pub fn review(&self) -> Review {
+        Review::new(self.0.stages.clone(), &self.0.options, self.report())
+    }
+}
+
+impl Review {
+    fn new(stages: Arc<Stages>, options: &Options, report: Report) -> Review {
+        Review { name: "model".to_owned(), stages, style: options.style, report: Arc::new(report) }
+    }
+
+    /// What the page calls it.
+    #[must_use]
+    pub fn named(self, name: impl Into<String>) -> Review {
+        Review { name: name.into(), ..self }
+    }
+
+    /// Cycles and memory.
+    pub fn report(&self) -> &Report {
+        &self.report
+    }
+
+    /// Why it does not fit, if it does not.
+    pub fn refusal(&self) -> Option<&OutOfMemory> {
+        self.stages.refusal.as_ref()
+    }
+
+    /// The text of a stage.
+    pub fn stage(&self, stage: Stage) -> String {
+        self.stages.text(stage, self.style)
+    }
+
+    /// One of the graph stages in Graphviz's DOT language.
+    pub fn dot(&self, stage: Stage) -> Result<String> {
+        self.stages.dot(stage, self.style)
+    }
+
+    /// A page that explains the compile. It is one file, and needs no network.
+    pub fn html(&self) -> String {
+        poptile_report::page(&[self.for_page()])
+    }
+
+    /// The same page with a second compile, and the differences between the two.
+    pub fn html_against(&self, other: &Review) -> String {
+        poptile_report::page(&[self.for_page(), other.for_page()])
+    }
+
+    /// The timeline of one call in Chrome's trace format, which Perfetto opens.
+    pub fn trace(&self) -> String {
+        let (system, profile) = self.stages.lowered();
+        poptile_report::trace(system, profile)
+    }
+
+    fn for_page(&self) -> Compile<'_> {
+        let (system, profile) = self.stages.lowered();
+        let stages = Stage::ALL.iter().filter(|&&stage| self.stages.has(stage));
+        let style = Style { sources: false, marks: true };
+        let remedies =
+            self.refusal().iter().flat_map(|why| &why.remedies).map(ToString::to_string).collect();
+        Compile {
+            name: &self.name,
+            report: serde_json::to_value(&*self.report)
+                .expect("a report has no map with other keys than text"),
+            remedies,
+            system,
+            profile,
+            stages: stages.map(|&stage| (stage.name(), self.stages.text(stage, style))).collect(),
+        }
+    }
+}
