@@ -115,7 +115,7 @@ def test_a_file_of_options(tmp_path):
         ("_set(device_iterations=0)", "not a setter"),
         ("Training.__class__.mro()", "not a group"),
         ("modelName(torch.__version__)", "not a literal"),
-        ("replicationFactor(2)", "not built"),
+        ("enableSyntheticData(True)", "not built"),
     ],
 )
 def test_a_wrong_line_is_named_and_no_code_runs(tmp_path, line, message):

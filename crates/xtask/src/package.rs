@@ -17,13 +17,15 @@ pub enum Profile {
 
 /// Builds the native module and the command, and puts the module beside the package's sources.
 pub fn build_in_place(python: &Python, profile: Profile) -> Result<()> {
-    let (name, folder) = match profile {
-        Profile::Dev => ("dev", "debug"),
-        Profile::Release => ("release", "release"),
+    // Neither may link libtorch, so `poptile/tch` stays off.
+    let (folder, arguments) = match profile {
+        // With these, the crates below `poptile` have the features of the tests, and are built once.
+        Profile::Dev => {
+            ("debug", "--workspace --features=poptile-trace/tch --lib --bins --example=embed")
+        }
+        Profile::Release => ("release", "--release --package=poptile-py --package=poptile-cli"),
     };
-    // On their own, so that no feature of the tests links them to libtorch.
-    let packages = ["--package=poptile-py", "--package=poptile-cli"];
-    run(python.cargo().args(["build", "--locked", "--profile", name]).args(packages))?;
+    run(python.cargo().args(["build", "--locked"]).args(arguments.split(' ')))?;
     // A rename leaves the old file to any process that has it loaded.
     let (fresh, module) =
         (root().join("python/poptile/new.abi3.so"), root().join("python/poptile/_native.abi3.so"));
