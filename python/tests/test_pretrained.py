@@ -148,9 +148,11 @@ def test_fine_tuning_follows_pytorch(name):
         # In eval mode, dropout is off.
         module, data = FineTuned(model).eval(), (torch.tensor([1]), *inputs)
         kind, settings = torch.optim.AdamW, {"lr": 2e-5}
-    reference = copy.deepcopy(module)
+    # In f32, PyTorch's fifth loss of ResNet-18 is itself 1e-3 from that in f64.
+    reference = copy.deepcopy(module).double()
+    wide = [x.double() if x.is_floating_point() else x for x in data]
     optimizer = kind(reference.parameters(), **settings)
-    expected = torch.stack([step_on_cpu(reference, optimizer, data) for _ in range(5)])
+    expected = torch.stack([step_on_cpu(reference, optimizer, wide) for _ in range(5)]).float()
     assert expected[0] - expected[-1] > 0.02, "the loss falls too little to prove anything"
     options = poptile.Options().target("mk2")
     training = poptile.trainingModel(module, options, kind(module.parameters(), **settings))
