@@ -11,7 +11,8 @@ from poptile._data_loader import DataLoader
 from poptile._errors import Error, RecoverableError, UnrecoverableError
 from poptile._executor import PoplarExecutor, inferenceModel, trainingModel
 from poptile._hooks import registerPostCompileHook, registerPreCompileHook
-from poptile._inert import ParallelPhasedExecution, Phase, SerialPhasedExecution, load
+from poptile._inert import ParallelPhasedExecution, Phase, SerialPhasedExecution
+from poptile._load import load
 from poptile._locations import TensorLocationSettings
 from poptile._logging import logger, setLogLevel, setPopartLogLevel
 from poptile._native import __version__

@@ -85,7 +85,7 @@ class TensorType(NamedTuple):
         return f"a tensor of shape {list(self.shape)} ({self.dtype})"
 
 
-class _Container(NamedTuple):
+class Container(NamedTuple):
     kind: type
     selectors: list[str]
 
@@ -160,7 +160,7 @@ class Arguments:
         elif kind in _parsers:
             self._add_parsed(path, value)
         elif (parts := parts_of(value)) is not None:
-            self.signature[path] = _Container(kind, [selector for selector, _ in parts])
+            self.signature[path] = Container(kind, [selector for selector, _ in parts])
             for selector, part in parts:
                 self._add(path + selector, part)
         else:
@@ -181,7 +181,7 @@ class Arguments:
                 f"A {kind.__name__} cannot be pickled, so only its tensors are checked from call "
                 "to call. Its other contents are fixed when the model is compiled"
             )
-        self.signature[path] = state or _Container(kind, [])
+        self.signature[path] = state or Container(kind, [])
         for index, tensor in enumerate(_parsers[kind].yieldTensors(value)):
             if not isinstance(tensor, Tensor):
                 raise Error(f"the parser for {kind.__name__} yielded a {type(tensor).__name__}")

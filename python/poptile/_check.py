@@ -54,15 +54,15 @@ def check(
     is_strict: bool,
 ) -> Check:
     """Checks a call that fits `program`."""
-    if program._layout_needs is not None:
-        program._layout_needs.check(arguments.names, arguments.tensors)
+    if program.interface.layout_needs is not None:
+        program.interface.layout_needs.check(arguments.names, arguments.tensors)
     expected = flatten(expect)[0]
     if expect is not None and not expected:
         raise Error(f"`expect` must hold tensors, but is a {type(expect).__name__} without any")
     found = _native.check(
         program.executable,
         {name: to_native(value) for name, value in weights.items()},
-        program.host_functions,
+        program.interface.host_functions,
         [to_native(tensor) for tensor in arguments.tensors],
         expected=[to_native(tensor) for tensor in expected],
         tolerance=tolerance,

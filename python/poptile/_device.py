@@ -173,7 +173,7 @@ class Device:
         self._ensure_healthy()
         self._follow_training()
         self._read_changed()
-        return self._first_values(program)
+        return Device._first_values(self, program)
 
     def inject_fault(self, kind: FaultKind, step: int, tile: int) -> None:
         if self._loaded is None:
@@ -181,7 +181,7 @@ class Device:
         self._loaded[1].inject_fault(kind, step, tile)
 
     def _host_functions(self, program: Program) -> "Mapping[str, _native._HostFunction]":
-        return program.host_functions
+        return program.interface.host_functions
 
     def _value(self, program: Program, name: str) -> Tensor:
         if name in self._changed:

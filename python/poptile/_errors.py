@@ -1,6 +1,7 @@
 """The errors that users catch."""
 
-from collections.abc import Iterator, Sequence
+import difflib
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 
@@ -26,6 +27,10 @@ class Error(Exception):
     def __str__(self) -> str:
         contexts = "".join(f"\n  in {context}" for context in self.location.splitlines())
         return f"{self.type}: {self.message}{contexts}"
+
+
+class DoesNotFitError(Error):
+    """A program needs more memory than a tile has."""
 
 
 class RecoverableError(Error):
@@ -72,7 +77,8 @@ def from_native(
     if kind == "runtime":
         return Error(message, type="poplar_application_runtime_error", location=location)
     if kind != "device":
-        return Error(message, type="poptorch_cpp_error", location=location)
+        make = DoesNotFitError if kind == "does_not_fit" else Error
+        return make(message, type="poptorch_cpp_error", location=location)
     if recovery_action is None:
         return UnrecoverableError(message, location=location)
     error = RecoverableError(message, location=location, recovery_action=recovery_action)
@@ -92,3 +98,9 @@ def error_context(context: str) -> Iterator[None]:
     except Error as error:
         error.location = f"{error.location}\n{context}" if error.location else context
         raise
+
+
+def suggestion(name: str, valid: Iterable[str]) -> str:
+    """The end of a message about a misspelt name. It is empty if no valid one is near."""
+    nearest = difflib.get_close_matches(name, list(valid), n=1)
+    return "".join(f"; the nearest is `{other}`" for other in nearest)

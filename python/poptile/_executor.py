@@ -1,6 +1,7 @@
 """The wrapper that stands in for a module, and runs it on the device."""
 
 import json
+import os
 import threading
 import time
 from collections.abc import Mapping, Sequence
@@ -20,10 +21,11 @@ from poptile._forwarding import forwarded
 from poptile._inert import InertExecutor
 from poptile._logging import logger
 from poptile._options import Options, frozen
-from poptile._program import Captured, Program
+from poptile._program import Program, captured, compiled
 from poptile._progress import progress_bar
 from poptile._random_state import checked_state
 from poptile._review import Review, review_of
+from poptile._saved import SavedFile, write_file
 from poptile._training_device import TrainingDevice
 from poptile.enums import ConnectionType
 from poptile.ops import isRunningOnIpu
@@ -87,6 +89,8 @@ class PoplarExecutor(InertExecutor):
         # The one that was used last comes first.
         self._programs: list[Program] = []
         self._compilation_time = timedelta()
+        # A loaded program, until a call has shown that it is this module's.
+        self._unconfirmed: tuple[Program, SavedFile] | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Runs the model, after compiling it and attaching to a device if need be."""
@@ -140,6 +144,51 @@ class PoplarExecutor(InertExecutor):
         with self._lock:
             self._program_for(Arguments(self._parameters_of_forward, args, kwargs))
 
+    def compileAndExport(
+        self, filename: str | os.PathLike[str], *args: Any, export_model: bool = True, **kwargs: Any
+    ) -> None:
+        """Compiles the model for these arguments, and then does `save`."""
+        with self._lock:
+            self.compile(*args, **kwargs)
+            self.save(filename, export_model)
+
+    def save(
+        self,
+        filename: str | os.PathLike[str],
+        export_model: bool = True,
+        save_rng_state: bool = True,
+    ) -> None:
+        """Writes the last program as a .ptile file, with the weights and the optimizer's state.
+
+        With `export_model`, it also holds a pickle of the module for `load(trusted=True)`.
+        """
+        with self._lock:
+            if self._unconfirmed is not None and self._unconfirmed[0] is self._compiled("save"):
+                capturer = self._unconfirmed[1].capturer
+            else:
+                capturer = None
+            write_file(
+                filename,
+                self._compiled("save"),
+                self._device,
+                self._user_module,
+                self._options,
+                self._parameters_of_forward,
+                capturer=capturer,
+                pickles_model=export_model,
+                saves_random_state=save_rng_state,
+            )
+
+    def loadExecutable(self, filename: str | os.PathLike[str]) -> None:
+        """Takes a saved program in place of a compile. The weights are this model's own.
+
+        The first call captures the model, and fails unless that is what the file was compiled from.
+        """
+        saved = SavedFile(filename)
+        with self._lock, error_context(f"loading {saved.name}"):
+            saved.ensure_settings(self._options, self._is_training)
+            self._unconfirmed = self._take(saved), saved
+
     def isCompiled(self) -> bool:
         """Whether there is a compiled program."""
         return bool(self._programs)
@@ -148,7 +197,7 @@ class PoplarExecutor(InertExecutor):
         """Frees the device and the compiled programs. What was trained stays, on the host."""
         with self._lock:
             self._device.destroy()
-            self._programs = []
+            self._programs, self._unconfirmed = [], None
 
     def isAttachedToDevice(self) -> bool:
         """Whether the model holds a chip."""
@@ -256,11 +305,12 @@ class PoplarExecutor(InertExecutor):
             if self._programs and not args and not kwargs:
                 return self._programs[0].review(self._name)
             arguments = Arguments(self._parameters_of_forward, args, kwargs)
-            if self._is_training and not self._programs:
-                self._module.training = self._user_module.training
+            if not self._programs:
+                self._follow_mode()
             with error_context(f"the compile of {self._name}"):
-                source = Captured(self._module, arguments, self._options, self._device.plan())
-                return review_of(source.capture.graph, source.settings, self._name)
+                interface = captured(self._module, arguments, self._options, self._device.plan())
+                assert interface.graph is not None
+                return review_of(interface.graph, interface.settings, self._name)
 
     def check(
         self, *args: Any, expect: object = None, tolerance: float | None = None, **kwargs: Any
@@ -296,8 +346,9 @@ class PoplarExecutor(InertExecutor):
         for index, program in enumerate(self._programs):
             if program.fits(arguments):
                 self._ensure_mode(self._module.training, self._user_module.training)
-                if not program.adopt(self._device.plan()):
-                    replacement = self._compile(arguments)
+                is_unconfirmed = self._unconfirmed is not None and self._unconfirmed[0] is program
+                if not program.adopt(self._device.plan()) or is_unconfirmed:
+                    replacement = self._confirmed(program, arguments) or self._compile(arguments)
                     self._programs.remove(program)
                     return replacement
                 if index:
@@ -315,9 +366,8 @@ class PoplarExecutor(InertExecutor):
     def _compile(self, arguments: Arguments) -> Program:
         options = self._options
         _hooks.pre_compile.call()
-        if self._is_training:
-            self._ensure_mode(self._user_module.training)
-            self._module.training = self._user_module.training
+        self._ensure_mode(self._user_module.training)
+        self._follow_mode()
         if self._module.training != self._user_module.training:
             logger.warning(
                 "%s changed between training and evaluation after it was wrapped. Its layers "
@@ -330,7 +380,9 @@ class PoplarExecutor(InertExecutor):
             progress_bar(f"Compiling {self._name}", options.show_compilation_progress_bar) as bar,
         ):
             plan = self._device.plan(is_first=not self._programs)
-            program = Program(self._module, arguments, options, plan, self._name, bar)
+            interface = captured(self._module, arguments, options, plan)
+            executable = compiled(interface, options, self._name, bar)
+            program = Program(executable, interface, options, plan)
             if options.connection_type is ConnectionType.Always:
                 self._device.attach(program, bar)
         self._programs.insert(0, program)
@@ -339,9 +391,40 @@ class PoplarExecutor(InertExecutor):
         _hooks.post_compile.call()
         return program
 
+    def _take(self, saved: SavedFile) -> Program:
+        """Makes the file's program the only one."""
+        self._follow_mode()
+        program = Program(saved.executable, saved.interface(self._module), self._options, None)
+        if not program.adopt(self._device.plan(is_first=True)):
+            raise Error("the file was compiled for another optimizer, or for other parameters")
+        self.destroy()
+        if self._options.connection_type is ConnectionType.Always:
+            self._device.attach(program)
+        self._programs = [program]
+        return program
+
+    def _confirmed(self, loaded: Program, arguments: Arguments) -> Program | None:
+        """The loaded executable with this module's own interface, unless it needs a compile."""
+        if self._unconfirmed is None or self._unconfirmed[0] is not loaded:
+            return None
+        saved, plan = self._unconfirmed[1], self._device.plan()
+        with error_context(f"the first call of {saved.name}"):
+            interface = captured(self._module, arguments, self._options, plan)
+            if not loaded.adopt(plan) or not saved.is_compiled_from(interface):
+                return None
+        self._programs.insert(0, Program(saved.executable, interface, self._options, plan))
+        self._unconfirmed = None
+        return self._programs[0]
+
+    def _follow_mode(self) -> None:
+        if self._is_training:
+            self._module.training = self._user_module.training
+
     def _ensure_mode(self, *modes: bool) -> None:
         """A training model goes on only if it was compiled in one of these modes."""
-        if self._is_training and any(p.is_in_training_mode not in modes for p in self._programs):
+        if self._is_training and any(
+            p.interface.is_in_training_mode not in modes for p in self._programs
+        ):
             mode = "eval()" if modes[0] else "train()"
             raise Error(
                 f"{self._name} was compiled in the mode {mode}, and each call updates its weights. "

@@ -18,7 +18,6 @@ _Group = TypeVar("_Group", bound=OptionGroup)
 
 SIMULATED = "the chip is simulated"
 _NO_POPART = "Poptile does not use PopART"
-NO_CACHE = "executables are not cached, so each process compiles"
 
 
 class _Setter:
@@ -90,7 +89,6 @@ class InertOptions(OptionGroup):
     """The part of `Options` that is not acted on."""
 
     autoRoundNumIPUs = Ignored("auto_round_num_ipus", False, "any number of chips will do")
-    enableExecutableCaching = Ignored("cache_path", None, NO_CACHE)
     enableStableNorm = Ignored("enable_stable_norm", False, "norms always use the stable formula")
     relaxOptimizerAttributesChecks = Ignored(
         "relax_optimizer_attributes_checks", False, "any setting of an optimizer may change"
@@ -163,13 +161,7 @@ class PopartOptions(OptionGroup):
 class InertExecutor:
     """The part of `PoplarExecutor` that is not built."""
 
-    compileAndExport = refused("compileAndExport")
     getPerfCounters = refused("getPerfCounters")
-    loadExecutable = refused("loadExecutable")
-    save = refused("save")
-
-
-load = refused("load")
 
 
 class Phase(RefusedClass): ...

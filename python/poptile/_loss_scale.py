@@ -1,9 +1,11 @@
 """Keeps the automatic loss scale in the optimizer's state, which outlives chips and programs."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 import torch
+from torch import Tensor
+from torch.optim import Optimizer
 
 from poptile import _native
 from poptile._errors import Error
@@ -32,6 +34,14 @@ def kept_in(plan: TrainingPlan | None, session: _native.Session) -> Iterator[Non
     for state in holders:
         del state[_KEY]
     states[next(iter(plan.parameters.values()))][_KEY] = _read(session)
+
+
+def values_in(optimizer: Optimizer, weights: Collection[str]) -> dict[str, Tensor]:
+    """The optimizer's scale as a weight, if it has one and that is among `weights`."""
+    scales = [state[_KEY] for state in optimizer.state.values() if _KEY in state]
+    if not scales or _WEIGHT not in weights:
+        return {}
+    return {_WEIGHT: torch.tensor(scales[0], dtype=torch.float64, device="cpu")}
 
 
 def _read(session: _native.Session) -> list[float]:

@@ -13,6 +13,7 @@ from typing import Literal, TypeAlias, final
 from typing_extensions import Buffer
 
 __version__: str
+BUILD: str
 
 # A dtype's name in stage text, such as "f32", and a shape.
 _Type: TypeAlias = tuple[str, Sequence[int]]
@@ -53,8 +54,12 @@ class Region:
 class Graph:
     """The `aten` stage."""
 
-    def compile(self, settings: str, progress: _Progress | None = None) -> Executable:
+    def compile(
+        self, settings: str, progress: _Progress | None = None, cache: str | None = None
+    ) -> Executable:
         """`settings` is JSON with the keys of `settings.rs`. Anchors become the last outputs."""
+
+    def text(self) -> str: ...
 
 @final
 class Recorder:
@@ -124,6 +129,10 @@ class Executable:
     @property
     def weights(self) -> list[str]:
         """Those whose names start with `poptile.` have first values; a session needs the others."""
+
+    @property
+    def input_types(self) -> list[tuple[str, str, list[int]]]:
+        """The name, dtype and shape of each."""
 
     @property
     def output_names(self) -> list[str]: ...
@@ -226,6 +235,21 @@ def after_pass(graph: Graph, settings: str, name: str) -> tuple[str, str]:
 
 def whole_target(toml: str) -> str:
     """A chip's TOML with every key."""
+
+def read_target(path: str) -> str:
+    """The same for a file."""
+
+def save(
+    executable: Executable,
+    path: str,
+    weights: Mapping[str, _Data],
+    attachments: Mapping[str, _Data],
+    training: str | None,
+) -> None:
+    """Writes a .ptile file with these weights, and with the optimizer's numbers of `training`."""
+
+def load(path: str) -> tuple[Executable, dict[str, Array], dict[str, Array]]:
+    """The executable with the first values of its own weights; the saved ones; the attachments."""
 
 def has_same_form(compiled: str, other: str) -> bool:
     """Whether a program that was compiled for the first training can take the second's numbers."""

@@ -3,9 +3,9 @@
 import copy
 import enum
 import operator
-from typing import Any, Self, SupportsIndex, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, Self, SupportsIndex, TypeVar
 
-from poptile._errors import Error
+from poptile._errors import Error, suggestion
 
 _Enum = TypeVar("_Enum", bound=enum.Enum)
 _LARGEST_COUNT = 2**32 - 1
@@ -47,9 +47,19 @@ class OptionGroup:
         if not hasattr(type(self), name):
             # A subclass may keep state of its own.
             if type(self).__module__.startswith("poptile."):
-                raise AttributeError(f"{type(self).__name__} has no option `{name}`")
+                raise self._lack_of(name)
             return super().__setattr__(name, value)
         raise AttributeError(f"`{name}` cannot be assigned to; call its setter")
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise self._lack_of(name)
+
+    def _lack_of(self, name: str) -> AttributeError:
+        public = (known for known in dir(self) if not known.startswith("_"))
+        nearest = "" if name.startswith("_") else suggestion(name, public)
+        return AttributeError(f"{type(self).__name__} has no option `{name}`{nearest}")
 
     def __repr__(self) -> str:
         values = ", ".join(f"{name}={value!r}" for name, value in self.toDict().items())

@@ -80,6 +80,7 @@ class Options(InertOptions):
     finest_split = False
     strict_mode = False
     recompile_per_shape = False
+    cache_path: str | None = None
     profile_dir: Path | None = None
     skipped_passes: tuple[str, ...] = ()
     _target_text: str | None = None
@@ -215,6 +216,15 @@ class Options(InertOptions):
         if not isinstance(profile_dir, str | os.PathLike | None):
             raise Error(f"enableProfiling takes a folder, but got {profile_dir!r}")
         return self._set(profile_dir=Path(profile_dir or ".").absolute())
+
+    def enableExecutableCaching(self, path: str | os.PathLike[str] | None) -> Self:
+        """Keeps what is compiled in this folder, and reuses it. The model is still captured.
+
+        With None, the folder is that of POPTORCH_CACHE_DIR, if that is set.
+        """
+        if not isinstance(path, str | os.PathLike | None):
+            raise Error(f"enableExecutableCaching takes a folder, but got {path!r}")
+        return self._set(cache_path=None if path is None else os.fspath(path))
 
     def skipPass(self, name: str) -> Self:
         """Leaves a pass out of the compile, such as "fuse_elementwise"."""

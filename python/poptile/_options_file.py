@@ -1,7 +1,6 @@
 """Reads a file of setter calls. It is parsed and never evaluated, so it can run nothing else."""
 
 import ast
-import difflib
 import enum
 import os
 from pathlib import Path
@@ -9,7 +8,7 @@ from pathlib import Path
 import torch
 
 from poptile import enums
-from poptile._errors import Error, error_context
+from poptile._errors import Error, error_context, suggestion
 from poptile._locations import TensorLocationSettings
 from poptile._option_group import OptionGroup
 
@@ -47,8 +46,7 @@ def _call(options: OptionGroup, call: ast.Call) -> OptionGroup:
     public = (key for key in dir(group) if not key.startswith("_") and key not in _NOT_SETTERS)
     setters = [key for key in public if callable(getattr(group, key))]
     if name not in setters:
-        nearest = difflib.get_close_matches(name, setters, n=1)
-        raise Error(f"`{name}` is not a setter" + "".join(f"; try `{key}`" for key in nearest))
+        raise Error(f"`{name}` is not a setter{suggestion(name, setters)}")
     args = [_value(node) for node in call.args]
     kwargs = {keyword.arg or "**": _value(keyword.value) for keyword in call.keywords}
     try:

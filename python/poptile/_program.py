@@ -1,11 +1,11 @@
 """A model compiled for one signature."""
 
-import contextlib
 import itertools
 import json
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
@@ -13,11 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from poptile import _loss_scale, _native
-from poptile._arguments import Arguments
+from poptile._arguments import Arguments, Signature
 from poptile._capture import InputSpec, autocast, capture
-from poptile._errors import Error, error_context
-from poptile._inert import NO_CACHE
-from poptile._logging import backend_logger, log_no_effect, logger
+from poptile._capture.layouts import LayoutNeeds
+from poptile._errors import DoesNotFitError, Error, error_context
+from poptile._logging import backend_logger, logger
 from poptile._options import Options
 from poptile._progress import Progress
 from poptile._random_state import RANDOM_STATE
@@ -37,32 +37,87 @@ class Results(NamedTuple):
     anchored: dict[str, Tensor]
 
 
-class Captured:
-    """A call's graph, with the settings to compile it under."""
+@dataclass(frozen=True)
+class Interface:
+    """What it takes to call a compiled model. A capture gives it, or a saved executable."""
 
-    def __init__(
-        self, module: nn.Module, arguments: Arguments, options: Options, plan: TrainingPlan | None
-    ) -> None:
-        batches, placer = options._batches, Placer(options.execution_strategy)
-        anchored = {name for name, _, _ in options.anchored_tensors.values()}
-        self.inputs = [
-            _input_spec(name, tensor, batches, f"Gradient___{name}" in anchored)
-            for name, tensor in zip(arguments.names, arguments.tensors, strict=True)
-        ]
-        self.capture = capture(
-            module,
-            lambda tensors: arguments.call(module, tensors),
-            self.inputs,
-            training=plan is not None,
-            placer=placer,
-        )
-        self.training = None
-        if plan is not None:
-            weights = frozenset(self.capture.weights)
-            _ensure_apart(module, plan)
-            plan.warn_of_lacking(weights)
-            self.training = _training_json(plan, weights, options.Training.automatic_loss_scaling)
-        self.settings = settings_of(options, self.training, placer.is_used)
+    signature: Signature
+    autocast: torch.dtype | None
+    strided_inputs: Sequence[bool]
+    weights: Mapping[str, Callable[[], Tensor]]
+    host_functions: "Mapping[str, _native._HostFunction]"
+    rebuild: Callable[[Sequence[Tensor]], object]
+    layout_needs: LayoutNeeds | None
+    anchors: Sequence[str]
+    is_in_training_mode: bool
+    training: str | None
+    settings: str
+    """The options to compile under."""
+    graph: _native.Graph | None = None
+    """A saved executable has none."""
+    decomposed: frozenset[str] = frozenset()
+
+
+def captured(
+    module: nn.Module, arguments: Arguments, options: Options, plan: TrainingPlan | None
+) -> Interface:
+    """Records a call."""
+    batches, placer = options._batches, Placer(options.execution_strategy)
+    anchored = {name for name, _, _ in options.anchored_tensors.values()}
+    inputs = [
+        _input_spec(name, tensor, batches, f"Gradient___{name}" in anchored)
+        for name, tensor in zip(arguments.names, arguments.tensors, strict=True)
+    ]
+    found = capture(
+        module,
+        lambda tensors: arguments.call(module, tensors),
+        inputs,
+        training=plan is not None,
+        placer=placer,
+    )
+    training = None
+    if plan is not None:
+        weights = frozenset(found.weights)
+        _ensure_apart(module, plan)
+        plan.warn_of_lacking(weights)
+        training = _training_json(plan, weights, options.Training.automatic_loss_scaling)
+    return Interface(
+        signature=arguments.signature,
+        autocast=autocast.current(),
+        strided_inputs=[spec.is_strided for spec in inputs],
+        weights=found.weights,
+        host_functions=found.host_functions,
+        rebuild=found.rebuild,
+        layout_needs=found.layout_needs,
+        anchors=list(options.anchored_tensors),
+        is_in_training_mode=module.training,
+        training=training,
+        settings=settings_of(options, training, placer.is_used),
+        graph=found.graph,
+        decomposed=found.decomposed,
+    )
+
+
+def compiled(
+    interface: Interface, options: Options, name: str, progress: Progress | None
+) -> _native.Executable:
+    """Compiles what has been captured, or takes it from the cache."""
+    graph, settings = interface.graph, interface.settings
+    assert graph is not None
+    cache = options.cache_path or os.environ.get("POPTORCH_CACHE_DIR") or None
+    try:
+        executable = graph.compile(settings, progress, cache)
+    except DoesNotFitError:
+        if options.profile_dir is not None:
+            _save_profile(review_of(graph, settings, name), options.profile_dir)
+        raise
+    if options.profile_dir is not None:
+        _save_profile(Review(executable.review(name), graph, settings), options.profile_dir)
+    # At DEBUG, the back end has logged the stages as it made them.
+    if logger.isEnabledFor(logging.DEBUG) and not backend_logger.isEnabledFor(logging.DEBUG):
+        for stage in _STAGES:
+            logger.debug("stage %s:\n%s", stage, executable.stage(stage))
+    return executable
 
 
 class Program:
@@ -70,63 +125,36 @@ class Program:
 
     def __init__(
         self,
-        module: nn.Module,
-        arguments: Arguments,
+        executable: _native.Executable,
+        interface: Interface,
         options: Options,
         plan: TrainingPlan | None,
-        name: str,
-        progress: Progress | None,
     ) -> None:
-        if os.environ.get("POPTORCH_CACHE_DIR"):
-            log_no_effect("POPTORCH_CACHE_DIR", NO_CACHE)
-        self.signature, self._autocast = arguments.signature, autocast.current()
-        source = Captured(module, arguments, options, plan)
-        self._inputs, captured = source.inputs, source.capture
-        self.is_in_training_mode = module.training
-        self._plan, self._graph_weights = plan, frozenset(captured.weights)
+        self.executable, self.interface, self._plan = executable, interface, plan
         self._scales_loss = options.Training.automatic_loss_scaling
-        self.training = source.training
+        self.training = interface.training
         """The optimizer's settings, for a session."""
-        self._graph, self._settings = captured.graph, source.settings
-        try:
-            self.executable = captured.graph.compile(source.settings, progress)
-        except Error:
-            # If it only lacks memory, the page says why.
-            if options.profile_dir is not None:
-                with contextlib.suppress(Error):
-                    review = review_of(captured.graph, source.settings, name)
-                    _save_profile(review, options.profile_dir)
-            raise
-        if options.profile_dir is not None:
-            _save_profile(self.review(name), options.profile_dir)
-        names = (name for name in self.executable.weights if name in captured.weights)
-        self.weights = {name: captured.weights[name] for name in names}
-        self.draws = RANDOM_STATE in self.executable.weights
-        self._anchors = list(options.anchored_tensors)
-        self.host_functions = captured.host_functions
-        self.decomposed = captured.decomposed
-        self._layout_needs = captured.layout_needs
-        self._rebuild = captured.rebuild
-        self._changed_inputs = self.executable.updated_inputs
-
-        # At DEBUG, the back end has logged the stages as it made them.
-        if logger.isEnabledFor(logging.DEBUG) and not backend_logger.isEnabledFor(logging.DEBUG):
-            for stage in _STAGES:
-                logger.debug("stage %s:\n%s", stage, self.executable.stage(stage))
+        names = (name for name in executable.weights if name in interface.weights)
+        self.weights = {name: interface.weights[name] for name in names}
+        self.draws = RANDOM_STATE in executable.weights
+        self._changed_inputs = executable.updated_inputs
 
     def review(self, name: str) -> Review:
         """This compile, to look at."""
-        return Review(self.executable.review(name), self._graph, self._settings)
+        return Review(self.executable.review(name), self.interface.graph, self.interface.settings)
 
     def fits(self, arguments: Arguments) -> bool:
         """Whether this program computes the call."""
-        is_alike = arguments.fits(self.signature) and autocast.current() == self._autocast
+        is_alike = (
+            arguments.fits(self.interface.signature)
+            and autocast.current() == self.interface.autocast
+        )
         return is_alike and not self._newly_strided(arguments)
 
     def adopt(self, plan: TrainingPlan | None) -> bool:
         """Takes the plan's settings, unless they need another program."""
         if plan is not None and plan is not self._plan:
-            training = _training_json(plan, self._graph_weights, self._scales_loss)
+            training = _training_json(plan, frozenset(self.interface.weights), self._scales_loss)
             if self.training is None or not _native.has_same_form(self.training, training):
                 return False
             self._plan, self.training = plan, training
@@ -134,10 +162,11 @@ class Program:
 
     def differences(self, arguments: Arguments) -> list[str]:
         """A line for each way in which the call does not fit."""
-        if not arguments.fits(self.signature):
-            return arguments.differences(self.signature)
-        if (dtype := autocast.current()) != self._autocast:
-            return [f"autocast: compiled for {self._autocast or 'none'}, but got {dtype or 'none'}"]
+        if not arguments.fits(self.interface.signature):
+            return arguments.differences(self.interface.signature)
+        if (dtype := autocast.current()) != self.interface.autocast:
+            wanted = self.interface.autocast
+            return [f"autocast: compiled for {wanted or 'none'}, but got {dtype or 'none'}"]
         return [
             f"{name}: the model changes it in place, and was compiled for a contiguous tensor, "
             "but got one that is not"
@@ -147,8 +176,8 @@ class Program:
     def run(self, session: _native.Session, arguments: Arguments) -> Results:
         """Computes a call that fits, and writes the inputs that it changes back."""
         tensors = arguments.tensors
-        if self._layout_needs is not None:
-            self._layout_needs.check(arguments.names, tensors)
+        if self.interface.layout_needs is not None:
+            self.interface.layout_needs.check(arguments.names, tensors)
         for position in self._changed_inputs:
             _ensure_writable(position, arguments.names, tensors)
         with _loss_scale.kept_in(self._plan if self._scales_loss else None, session):
@@ -159,16 +188,16 @@ class Program:
         for result in results:
             # A subclass would be no plain tensor. The second attribute keeps both out of pickles.
             vars(result).update(backward=_refuse_backward, __getstate__=dict)
-        count = len(results) - len(self._anchors)
-        anchored = dict(zip(self._anchors, results[count:], strict=True))
-        return Results(self._rebuild(results[:count]), anchored)
+        count = len(results) - len(self.interface.anchors)
+        anchored = dict(zip(self.interface.anchors, results[count:], strict=True))
+        return Results(self.interface.rebuild(results[:count]), anchored)
 
     def _newly_strided(self, arguments: Arguments) -> list[str]:
         # Whether a write through `reshape` or `contiguous` reaches an input depends on its strides.
         return [
             arguments.names[i]
             for i in self._changed_inputs
-            if not self._inputs[i].is_strided and not arguments.tensors[i].is_contiguous()
+            if not self.interface.strided_inputs[i] and not arguments.tensors[i].is_contiguous()
         ]
 
 

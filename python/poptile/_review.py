@@ -17,7 +17,7 @@ _FRAME_HEIGHT = 800
 class Review:
     """A compile to look at, which need not fit. A notebook shows it as its page."""
 
-    def __init__(self, native: _native.Review, graph: _native.Graph, settings: str) -> None:
+    def __init__(self, native: _native.Review, graph: _native.Graph | None, settings: str) -> None:
         self._native, self._graph, self._settings = native, graph, settings
 
     def report(self) -> dict[str, Any]:
@@ -35,6 +35,8 @@ class Review:
 
     def afterPass(self, name: str, *, diff: bool = False) -> str:
         """The graph after a pass, or with `diff` the lines that the pass changed."""
+        if self._graph is None:
+            raise Error("afterPass needs the model, not its saved executable")
         after, changes = _native.after_pass(self._graph, self._settings, name)
         return changes if diff else after
 

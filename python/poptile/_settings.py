@@ -1,9 +1,11 @@
 """Options in the form that the compiler takes."""
 
 import json
+from collections.abc import Collection
 
 import torch
 
+from poptile import _native
 from poptile._options import Options
 from poptile._target import default_target_text
 from poptile.enums import OutputMode
@@ -48,3 +50,15 @@ def settings_of(options: Options, training: str | None, has_blocks: bool) -> str
             **options.TensorLocations._settings(),
         }
     )
+
+
+def differing_settings(old: str, new: str, ignored: Collection[str] = ()) -> str:
+    """Words for each setting that both have and that differs, apart from the optimizer's."""
+    first, second = json.loads(old), json.loads(new)
+    changes = []
+    if _native.whole_target(first["target"]) != _native.whole_target(second["target"]):
+        changes.append("the target differs")
+    for key in sorted(first.keys() & second.keys() - {"target", "training", *ignored}):
+        if first[key] != second[key]:
+            changes.append(f"{key} is {second[key]}, and was {first[key]}")
+    return "; ".join(changes)

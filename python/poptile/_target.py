@@ -1,10 +1,9 @@
 """Which chip is simulated. The native module takes a chip as TOML text."""
 
 import os
-from pathlib import Path
 
 from poptile import _native
-from poptile._errors import Error
+from poptile._errors import Error, suggestion
 
 CHIP_OF_VERSION = {1: "mk1", 2: "mk2", 21: "c600"}
 _CHIPS = ("mk1", "mk2", "bow", "c600")
@@ -34,13 +33,12 @@ def target_text(target: str | os.PathLike[str]) -> str:
     """The chip that a name or a file gives."""
     if target in _CHIPS:
         return f'base = "{target}"\nname = "{target}"\n'
-    try:
-        return Path(target).read_text(encoding="utf-8")
-    except (OSError, TypeError, ValueError) as error:
+    if not isinstance(target, str | os.PathLike) or not os.path.exists(target):
         raise Error(
-            f"the target `{target}` is none of {', '.join(_CHIPS)}, "
-            f"and cannot be read as a file: {error}"
-        ) from None
+            f"the target `{target}` is none of {', '.join(_CHIPS)}, and cannot be read as a file"
+            + suggestion(str(target), _CHIPS)
+        )
+    return _native.read_target(os.fspath(target))
 
 
 def default_target_text(offline_version: int | None) -> str:

@@ -6,7 +6,7 @@ from functools import partial
 from torch import Tensor, jit, nn
 from torch.optim import Optimizer
 
-from poptile import _native, _stale
+from poptile import _loss_scale, _native, _stale
 from poptile._arguments import Arguments
 from poptile._device import Device
 from poptile._distributed import Peers
@@ -92,6 +92,11 @@ class TrainingDevice(Device):
         self._trained = []
         self._announce([*self._module.parameters(), *self._module.buffers()])
 
+    def current_values(self, program: Program) -> dict[str, Tensor]:
+        values, optimizer = super().current_values(program), self._plan.optimizer
+        state = OptimizerState(program, self._plan).first_values(optimizer)
+        return values | state | _loss_scale.values_in(optimizer, program.executable.weights)
+
     def _mark(self, program: Program, session: _native.Session, has_stepped: bool) -> None:
         assert self._state is not None
         if has_stepped and not self._state.is_created:
@@ -107,7 +112,7 @@ class TrainingDevice(Device):
         _stale.mark(self._trained)
         self._announce(tensor for tensor, _ in self._trained)
         # A host function runs within a call, when the chip cannot be asked for a weight.
-        if self._is_scripted or program.host_functions:
+        if self._is_scripted or program.interface.host_functions:
             self._fetch()
 
     def _first_values(self, program: Program) -> dict[str, Tensor]:
@@ -116,7 +121,10 @@ class TrainingDevice(Device):
         return super()._first_values(program) | self._state.first_values(self._plan.optimizer)
 
     def _host_functions(self, program: Program) -> "Mapping[str, _native._HostFunction]":
-        return {**program.host_functions, **(self._peers.host_functions() if self._peers else {})}
+        return {
+            **program.interface.host_functions,
+            **(self._peers.host_functions() if self._peers else {}),
+        }
 
     def _watch(self) -> None:
         super()._watch()

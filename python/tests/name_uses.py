@@ -480,11 +480,24 @@ def target_toml():
     assert "tiles = 1216" in poptile.targetToml("mk1").splitlines()
 
 
-@uses("POPTORCH_CACHE_DIR")
+@uses("POPTORCH_CACHE_DIR Options.enableExecutableCaching")
 def cache(monkeypatch, tmp_path):
+    first = on_device(torch.tanh, Options().enableExecutableCaching(tmp_path))
     monkeypatch.setenv("POPTORCH_CACHE_DIR", str(tmp_path))
-    matches_the_cpu(lambda x: x + 1, X + 1)
-    assert not list(tmp_path.iterdir())
+    for model, is_cached in (first, False), (on_device(torch.tanh), True):
+        assert_close(model(X), X.tanh())
+        assert model.report()["cached"] == is_cached
+
+
+@uses("load")
+@uses("compileAndExport loadExecutable save", "PoplarExecutor.")
+def saved(tmp_path):
+    poptile.inferenceModel(RunningTotal()).compileAndExport(tmp_path / "first", X)
+    model, expected = poptile.inferenceModel(RunningTotal()), RunningTotal()
+    model.loadExecutable(tmp_path / "first")
+    assert_close(model(X), expected(X))
+    model.save(tmp_path / "second")
+    assert_close(poptile.load(tmp_path / "second")(X), expected(X))
 
 
 USES["Options._Popart.set"] = lambda: Options()._Popart.set("autoRecomputation", 3)

@@ -107,7 +107,7 @@ def test_a_file_of_options(tmp_path):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("deviceIteration(2)", "try `deviceIterations`"),
+        ("deviceIteration(2)", "the nearest is `deviceIterations`"),
         ("deviceIterations(2", "never closed"),
         ("deviceIterations()", "missing"),
         ("import os", "must call a setter"),

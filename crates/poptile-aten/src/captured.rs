@@ -172,10 +172,12 @@ impl fmt::Debug for Captured {
 
 /// Says what a zip archive is instead.
 fn not_a_model(archive: &Archive) -> Error {
-    if archive.contains("serialized_exported_program.json") {
-        return unsupported!(
-            "the file was exported in an old format; export the model again with PyTorch 2.15"
-        );
+    const OLD_PROGRAM: &str = "serialized_exported_program.json";
+    if archive.contains(OLD_PROGRAM) {
+        return crate::export::other_version(archive, OLD_PROGRAM);
+    }
+    if archive.names().next().is_some_and(|name| name.ends_with(".npy")) {
+        return invalid!("the file holds NumPy arrays (.npz), not a model");
     }
     if !archive.contains("data.pkl") {
         return invalid!("the zip archive is not a PyTorch model; {HOW_TO_EXPORT}");

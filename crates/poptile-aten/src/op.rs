@@ -5,8 +5,8 @@ use std::fmt;
 
 use poptile_graph::text::{ParseOperation, join};
 use poptile_graph::{
-    Argument, Arguments, Attribute, Graph, Operation, Result, Scalar, TensorType, ensure,
-    unsupported,
+    Argument, Arguments, Attribute, Error, Graph, Operation, Result, Scalar, TensorType, ensure,
+    invalid, suggestion, unsupported,
 };
 
 use crate::ops::{self, Aliasing, Overload};
@@ -143,14 +143,31 @@ impl Operation for AtenOp {
 
 impl ParseOperation for AtenOp {
     fn parse(name: &str, arguments: Arguments) -> Result<Self> {
-        let op = AtenOp::resolve(name, &arguments.0)?;
+        let op = AtenOp::resolve(name, &arguments.given)
+            .map_err(|error| misspelling(name, &arguments.given).unwrap_or(error))?;
         let takes_literal = op.overload.schema.parameters.iter().any(|p| p.kind == Kind::Literal);
         ensure!(
-            takes_literal || !arguments.0.iter().any(|a| matches!(a.value, Attribute::Tensor(_))),
+            takes_literal
+                || !arguments.given.iter().any(|a| matches!(a.value, Attribute::Tensor(_))),
             "a tensor literal must be given to aten.constant"
         );
         Ok(op)
     }
+}
+
+/// The error for a typed op, or a keyword of it, that is near one of the table.
+fn misspelling(name: &str, arguments: &[Argument]) -> Option<Error> {
+    let Ok((overloads, _)) = ops::find(name) else {
+        let (namespace, bare) = name.split_once('.').unwrap_or(("aten", name));
+        let nearest = suggestion(bare, ops::supported_ops().map(|op| op.name));
+        let is_near = namespace == "aten" && !nearest.is_empty();
+        return is_near.then(|| unsupported!("the op is not supported{nearest}"));
+    };
+    let valid: Vec<_> =
+        overloads.iter().flat_map(|o| &o.schema.parameters).map(|p| p.name).collect();
+    let mut keywords = arguments.iter().filter_map(|argument| argument.name.as_deref());
+    let wrong = keywords.find(|keyword| !valid.contains(keyword))?;
+    Some(invalid!("there is no argument `{wrong}`{}", suggestion(wrong, valid)))
 }
 
 impl fmt::Debug for AtenOp {

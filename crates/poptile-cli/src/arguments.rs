@@ -1,8 +1,10 @@
 //! The command line's grammar.
 
+use std::ffi::OsString;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
+use clap::builder::OsStringValueParser;
 use clap::{Args, Parser, Subcommand};
 use poptile::{Execution, Mode, Overflow, Partials, TensorKind};
 
@@ -33,6 +35,9 @@ pub enum Command {
         "run model.onnx --input x.npy --ipus 4 --device-iterations 8",
     ])]
     Run(Run),
+    /// Compile a model, and save it with its weights as an executable
+    #[command(after_help = examples!["compile model.pt2 -o model.ptile", "run model.ptile --input x.npy"])]
+    Compile(Compile),
     /// Write a page that explains a compile, whether or not the model fits
     #[command(after_help = examples![
         "report model.pt2 -o report.html --trace trace.json",
@@ -78,11 +83,13 @@ pub enum Command {
 #[derive(Args)]
 #[command(next_help_heading = "Compiling")]
 pub struct Common {
-    /// A .pt file from torch.jit.trace, a .pt2 file from torch.export, an ONNX file, or stage text
+    /// A .pt file from torch.jit.trace, a .pt2 file from torch.export, an ONNX file, stage text, or
+    /// a .ptile executable
     #[arg(help_heading = None)]
     pub model: PathBuf,
 
-    /// An input's value. Unnamed ones are taken in order; with none, the file's samples are used
+    /// Inputs' values, from .npy, .npz or .safetensors. Unnamed ones are taken in order; with none,
+    /// the file's samples are used
     #[arg(long, value_name = "[NAME=]FILE.npy")]
     pub input: Vec<String>,
 
@@ -94,14 +101,29 @@ pub struct Common {
     #[arg(long, value_name = "FILE.safetensors")]
     pub weights: Option<PathBuf>,
 
-    /// The chip
-    #[arg(long, value_name = "mk1|mk2|bow|c600|FILE.toml", default_value = "mk2")]
-    pub target: PathBuf,
+    /// The chip [default: mk2]
+    #[arg(long, value_name = "mk1|mk2|bow|c600|FILE.toml")]
+    pub target: Option<PathBuf>,
 
-    /// Cut the model over this many chips
-    #[arg(long, value_name = "N", default_value = "1")]
-    pub ipus: NonZeroUsize,
+    /// Cut the model over this many chips [default: 1]
+    #[arg(long, value_name = "N")]
+    pub ipus: Option<NonZeroUsize>,
 
+    /// Run an f32 model in f16, with f32 inputs and outputs
+    #[arg(long, value_parser = ["f16"])]
+    pub precision: Option<String>,
+
+    /// Keep what is compiled in this folder, and reuse it
+    #[arg(long, value_name = "DIR", env = "POPTORCH_CACHE_DIR", value_parser = OsStringValueParser::new())]
+    pub cache_dir: Option<OsString>,
+
+    #[command(flatten)]
+    pub tuning: Tuning,
+}
+
+// The options that a saved executable cannot be asked about.
+#[derive(Args, PartialEq)]
+pub struct Tuning {
     /// How the chips take turns; pipelined if there are enough device iterations
     #[arg(long, value_name = "pipelined|sharded")]
     pub execution: Option<Execution>,
@@ -117,10 +139,6 @@ pub struct Common {
     /// Keep these in streaming memory, and load them for each op
     #[arg(long, value_name = "weights|activations", value_delimiter = ',')]
     pub off_chip: Vec<TensorKind>,
-
-    /// Run an f32 model in f16, with f32 inputs and outputs
-    #[arg(long, value_parser = ["f16"])]
-    pub precision: Option<String>,
 
     /// An op, by its name in the ir stage, or a module, by its path, that stays in f32
     #[arg(long, value_name = "NAME", requires = "precision")]
@@ -153,6 +171,34 @@ pub struct Common {
     /// Cut every op over as many tiles as it can use, to test a small model's exchanges
     #[arg(long)]
     pub finest_split: bool,
+}
+
+impl Tuning {
+    /// Whether none of them is given.
+    pub fn is_default(&self) -> bool {
+        #[derive(Parser)]
+        struct Alone {
+            #[arg(long)]
+            precision: bool,
+            #[command(flatten)]
+            tuning: Tuning,
+        }
+        *self == Alone::parse_from([""]).tuning
+    }
+}
+
+#[derive(Args)]
+pub struct Compile {
+    /// The file to write
+    #[arg(short, long, value_name = "FILE.ptile")]
+    pub out: PathBuf,
+
+    /// Print the report alone, as JSON
+    #[arg(long)]
+    pub json: bool,
+
+    #[command(flatten)]
+    pub common: Common,
 }
 
 #[derive(Args)]

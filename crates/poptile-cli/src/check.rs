@@ -6,7 +6,7 @@ use clap::Args;
 use poptile::{CheckOptions, Tensor};
 
 use crate::arguments::Common;
-use crate::{Failure, Job, load, print, print_json, values_to_run};
+use crate::{Failure, Job, print, print_json};
 
 #[derive(Args)]
 pub struct Check {
@@ -32,10 +32,10 @@ fn tolerance(text: &str) -> Result<f64, &'static str> {
 }
 
 pub(crate) fn check(Check { common, expect, tolerance, json }: &Check) -> Result<(), Failure> {
-    let Job { model, options, inputs } = load(common)?;
-    let inputs = values_to_run(&model, inputs)?;
+    let job = Job::new(common)?;
+    let inputs = job.values()?;
     let expected = expect.iter().map(poptile::npy::read).collect::<Result<Vec<_>, _>>()?;
-    let executable = model.compile(&options)?;
+    let executable = job.executable()?;
     let (given, count) = (expected.len(), executable.outputs().len());
     if given > count {
         let mistake =

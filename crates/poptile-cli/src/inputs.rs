@@ -2,45 +2,47 @@
 
 use std::path::Path;
 
-use poptile::{DType, Model, Tensor, TensorType};
+use poptile::{DType, Tensor, TensorType, arrays, suggestion};
 
 use crate::Failure;
 use crate::arguments::Common;
+use crate::output::note;
 
-#[derive(Clone, Copy)]
-enum Given<'a> {
-    File(&'a str),
-    Shape(&'a str),
+/// What a file says of its inputs.
+pub struct Wanted {
+    pub names: Vec<String>,
+    pub types: Option<Vec<TensorType>>,
+    pub dtypes: Option<Vec<DType>>,
+    pub samples: Option<Vec<Tensor>>,
+    /// How many of them one call joins on axis 0.
+    pub batches: usize,
 }
 
-/// The batches of one call.
-pub fn batches(common: &Common) -> usize {
-    common.device_iterations.get().saturating_mul(common.replicas.get())
+#[derive(Clone)]
+enum Given<'a> {
+    Value(Tensor),
+    Shape(&'a str),
 }
 
 /// The type of each input in one batch, and their values in one call if all are known.
 pub fn resolve(
-    model: &Model,
+    Wanted { names, types, dtypes, samples, batches }: &Wanted,
     common: &Common,
 ) -> Result<(Vec<TensorType>, Option<Vec<Tensor>>), Failure> {
-    let (names, recorded) = (model.input_names(), model.input_types());
-    let dtypes = model.input_dtypes();
-    let slots = assign(&names, common)?;
-    if slots.iter().all(Option::is_none)
-        && let Some(samples) = model.sample_inputs()
-    {
-        let values = samples.iter().map(|sample| repeated(sample, batches(common)));
+    let slots = assign(names, common)?;
+    if let Some(samples) = samples.as_ref().filter(|_| slots.iter().all(Option::is_none)) {
+        let values = samples.iter().map(|sample| repeated(sample, *batches));
         let values = values.collect::<poptile::Result<_>>()?;
         return Ok((samples.iter().map(|sample| sample.ty().clone()).collect(), Some(values)));
     }
     let mut inputs = Vec::new();
     for (position, (name, slot)) in names.iter().zip(slots).enumerate() {
-        let recorded = recorded.as_ref().map(|types| &types[position]);
+        let recorded = types.as_ref().map(|types| &types[position]);
         let dtype = dtypes.as_ref().map(|dtypes| dtypes[position]);
         inputs.push(match (slot, recorded) {
-            (Some(Given::File(path)), _) => {
-                let tensor = narrowed(poptile::npy::read(path)?, dtype)?;
-                (one_batch(name, tensor.ty(), batches(common))?, Some(tensor))
+            (Some(Given::Value(tensor)), _) => {
+                let tensor = converted(name, tensor, dtype)?;
+                (one_batch(name, tensor.ty(), *batches)?, Some(tensor))
             }
             (Some(Given::Shape(text)), _) => (parse_type(text, dtype)?, None),
             (None, Some(ty)) => (ty.clone(), None),
@@ -88,38 +90,78 @@ fn one_batch(name: &str, all: &TensorType, batches: usize) -> Result<TensorType,
     Ok(ty)
 }
 
-/// Named arguments go to their inputs. The others fill the rest in order, files before shapes.
+/// Named values go to their inputs. The others fill the rest in order, files before shapes.
 fn assign<'a>(names: &[String], common: &'a Common) -> Result<Vec<Option<Given<'a>>>, Failure> {
-    let all = || {
-        format!(
-            "the model's inputs are: {}",
-            if names.is_empty() { "none".into() } else { names.join(", ") }
-        )
+    let all = if names.is_empty() { "none".into() } else { names.join(", ") };
+    let unknown = |name: &str| {
+        let nearest = suggestion(name, names);
+        Failure::Usage(format!(
+            "there is no input `{name}`{nearest}; the model's inputs are: {all}"
+        ))
     };
-    let mut slots = vec![None; names.len()];
-    let mut unnamed = Vec::new();
-    let files = common.input.iter().map(|text| (text, Given::File as fn(&'a str) -> Given<'a>));
-    for (text, given) in files.chain(common.shape.iter().map(|text| (text, Given::Shape as _))) {
-        // A file's own name may hold `=`.
-        let Some((name, rest)) = text.split_once('=').filter(|_| !Path::new(text).exists()) else {
-            unnamed.push(given(text));
-            continue;
-        };
-        let position = names.iter().position(|known| known == name);
-        let position = position
-            .ok_or_else(|| Failure::Usage(format!("there is no input `{name}`; {}", all())))?;
-        if slots[position].replace(given(rest)).is_some() {
-            return Err(Failure::Usage(format!("the input `{name}` is given twice")));
+    let (mut given, mut spare) = (Vec::new(), Vec::new());
+    for (name, path) in common.input.iter().map(|text| labelled(text)) {
+        if let Some(name) = name.filter(|name| !names.iter().any(|known| known == name)) {
+            return Err(unknown(name));
+        }
+        for (key, tensor) in chosen(name, path)? {
+            match key {
+                (Some(key), false) if !names.contains(&key) => spare.push(key),
+                (key, _) => {
+                    given.push((key.filter(|key| names.contains(key)), Given::Value(tensor)))
+                }
+            }
         }
     }
-    let mut free = slots.iter_mut().filter(|slot| slot.is_none());
-    for given in unnamed {
-        *free
-            .next()
-            .ok_or_else(|| Failure::Usage(format!("too many inputs are given; {}", all())))? =
-            Some(given);
+    let shapes = common.shape.iter().map(|text| labelled(text));
+    given.extend(shapes.map(|(name, text)| (name.map(str::to_owned), Given::Shape(text))));
+
+    let mut slots = vec![None; names.len()];
+    given.sort_by_key(|(name, _)| name.is_none());
+    for (name, value) in given {
+        let position = match &name {
+            Some(name) => names.iter().position(|known| known == name).ok_or_else(|| unknown(name)),
+            None => slots.iter().position(Option::is_none).ok_or_else(|| {
+                Failure::Usage(format!("too many inputs are given; the model's inputs are: {all}"))
+            }),
+        }?;
+        if slots[position].replace(value).is_some() {
+            return Err(Failure::Usage(format!("the input `{}` is given twice", names[position])));
+        }
+    }
+    // Labels are often saved beside the inputs. But if an input is lacking, a key is misspelt.
+    match spare.iter().max_by_key(|key| !suggestion(key, names).is_empty()) {
+        Some(key) if slots.iter().any(Option::is_none) => return Err(unknown(key)),
+        Some(_) => note(&format!("the model has no use for {}", spare.join(", ").escape_debug())),
+        None => {}
     }
     Ok(slots)
+}
+
+/// Splits `NAME=REST`. A file's own name may hold `=`.
+fn labelled(text: &str) -> (Option<&str>, &str) {
+    match text.split_once('=').filter(|_| !Path::new(text).exists()) {
+        Some((name, rest)) => (Some(name), rest),
+        None => (None, text),
+    }
+}
+
+/// An array's name, and whether it is alone in its file.
+type Key = (Option<String>, bool);
+
+/// The arrays of a file, or the one for the input `name`: its only one, or the one of that name.
+fn chosen(name: Option<&str>, path: &str) -> Result<Vec<(Key, Tensor)>, Failure> {
+    let mut all = arrays::read(path)?;
+    let is_alone = all.len() == 1;
+    if let Some(name) = name {
+        all.retain(|(key, _)| is_alone || key.as_deref() == Some(name));
+        all.iter_mut().for_each(|(key, _)| *key = Some(name.to_owned()));
+    }
+    if all.is_empty() {
+        let which = name.map(|name| format!(" `{name}`")).unwrap_or_default();
+        return Err(Failure::Refused(format!("{path} holds no array{which}")));
+    }
+    Ok(all.into_iter().map(|(key, tensor)| ((key, is_alone), tensor)).collect())
 }
 
 /// `1x3x224x224[:DTYPE]`, with no sizes for a scalar. The dtype defaults to the recorded one.
@@ -138,11 +180,13 @@ fn parse_type(text: &str, recorded: Option<DType>) -> Result<TensorType, Failure
     Ok(TensorType::new(dtype, shape))
 }
 
-/// NumPy has no `bf16`, so such an input comes as `f32`, as such an output is written.
-fn narrowed(tensor: Tensor, wanted: Option<DType>) -> poptile::Result<Tensor> {
-    if tensor.dtype() != DType::F32 || wanted != Some(DType::BF16) {
+fn converted(name: &str, tensor: Tensor, wanted: Option<DType>) -> poptile::Result<Tensor> {
+    let (given, Some(wanted)) = (tensor.dtype(), wanted.filter(|&x| x != tensor.dtype())) else {
         return Ok(tensor);
-    }
-    let values: Vec<_> = tensor.as_slice()?.iter().copied().map(poptile::bf16::from_f32).collect();
-    Tensor::new(tensor.shape(), &values)
+    };
+    let tensor = arrays::convert(&tensor, wanted).map_err(|error| {
+        error.context(format!("the input `{name}` is {}, but must be {wanted}", tensor.ty()))
+    })?;
+    note(&format!("the input `{name}` is converted from {given} to {wanted}"));
+    Ok(tensor)
 }

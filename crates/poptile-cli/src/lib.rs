@@ -3,6 +3,7 @@
 mod arguments;
 mod check;
 mod inputs;
+mod job;
 mod output;
 mod report;
 mod show;
@@ -10,13 +11,13 @@ mod snapshot;
 
 use std::ffi::OsString;
 use std::io::Write;
-use std::path::Path;
 
 use clap::{CommandFactory, Parser};
-use poptile::{Model, Options, Outputs, Session, Target, Tensor, TensorType};
+use poptile::{Outputs, Session, Tensor, TensorType};
 
-use crate::arguments::{Cli, Command, Common, Export, Run};
-use crate::output::{print, print_json, write_file};
+use crate::arguments::{Cli, Command, Compile, Export, Run};
+use crate::job::{Job, Subject, target};
+use crate::output::{ensure_apart, print, print_json, write_file};
 
 /// Why a command ended early.
 #[derive(Debug, thiserror::Error)]
@@ -42,6 +43,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     };
     let result = match command {
         Command::Run(arguments) => run(&arguments),
+        Command::Compile(arguments) => compile(&arguments),
         Command::Check(arguments) => check::check(&arguments),
         Command::Export(arguments) => export(&arguments),
         Command::Show(arguments) => show::show(&arguments),
@@ -59,71 +61,10 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     if let Failure::Usage(_) = failure { 2 } else { 1 }
 }
 
-/// What every command starts from.
-struct Job {
-    model: Model,
-    options: Options,
-    /// The value of each input, if they are all known.
-    inputs: Option<Vec<Tensor>>,
-}
-
-fn target(chip: &Path) -> Result<Target, Failure> {
-    match Target::named(&chip.to_string_lossy()) {
-        Ok(target) => Ok(target),
-        Err(_) if chip.extension().is_some() || chip.exists() => Ok(Target::load(chip)?),
-        Err(error) => Err(Failure::Usage(format!("{error}; or give a .toml file"))),
-    }
-}
-
-fn load(common: &Common) -> Result<Job, Failure> {
-    let target = target(&common.target)?;
-    let mut model = Model::load(&common.model)?;
-    if let Some(path) = &common.weights {
-        model.set_weights(poptile::safetensors::read(path)?)?;
-    }
-    let (types, inputs) = inputs::resolve(&model, common)?;
-    if let Some(inputs) = inputs.as_ref().filter(|_| inputs::batches(common) == 1) {
-        // They are the same in every call, so they may fix shapes.
-        model = model.specialize(inputs)?.0;
-    }
-    let mut options = Options::new()
-        .target(target)
-        .overflow(common.overflow)
-        .floating_point_exceptions(common.traps)
-        .stochastic_rounding(common.stochastic_rounding)
-        .partials(common.partials)
-        .finest_split(common.finest_split)
-        .ipus(common.ipus)
-        .device_iterations(common.device_iterations)
-        .replicas(common.replicas)
-        .input_types(types);
-    options = common.off_chip.iter().fold(options, |options, &kind| options.off_chip(kind, 2));
-    options = common.skip_pass.iter().fold(options, Options::skip_pass);
-    if let Some(execution) = common.execution {
-        options = options.execution(execution);
-    }
-    if let Some(proportion) = common.available_memory_proportion {
-        options = options.available_memory_proportion(proportion);
-    }
-    if let Some(precision) = &common.precision {
-        options = options.precision(precision.parse()?).keep_f32(&common.keep_f32);
-    }
-    Ok(Job { model, options, inputs })
-}
-
-fn values_to_run(model: &Model, inputs: Option<Vec<Tensor>>) -> Result<Vec<Tensor>, Failure> {
-    inputs.ok_or_else(|| {
-        let names = model.input_names().join(", ");
-        Failure::Usage(format!(
-            "running needs a value for each input ({names}); give them with --input FILE.npy"
-        ))
-    })
-}
-
 fn run(arguments: &Run) -> Result<(), Failure> {
-    let Job { model, options, inputs } = load(&arguments.common)?;
-    let inputs = values_to_run(&model, inputs)?;
-    let mut session = model.compile(&options)?.session_with(arguments.mode)?;
+    let job = Job::new(&arguments.common)?;
+    let inputs = job.values()?;
+    let mut session = job.executable()?.session_with(arguments.mode)?;
     let views: Vec<_> = inputs.iter().map(Tensor::view).collect();
     let mut outputs = session.run(&views)?;
     for _ in 1..arguments.repeat.get() {
@@ -145,9 +86,24 @@ fn run(arguments: &Run) -> Result<(), Failure> {
     }
 }
 
+fn compile(Compile { common, out, json }: &Compile) -> Result<(), Failure> {
+    ensure_apart(out, &common.model)?;
+    let executable = Job::new(common)?.executable()?;
+    executable.save(out)?;
+    if *json {
+        print_json(serde_json::to_string_pretty(&executable.report()))
+    } else {
+        print(&format!("{}\nwrote {}\n", executable.report(), out.display()))
+    }
+}
+
 fn export(Export { common, out }: &Export) -> Result<(), Failure> {
-    let Job { model, options, .. } = load(common)?;
-    write_file(out, &model.export_onnx(&options)?)
+    ensure_apart(out, &common.model)?;
+    let bytes = match Job::new(common)?.subject {
+        Subject::Model(model, options) => model.export_onnx(&options),
+        Subject::Saved(executable) => executable.export_onnx(&Default::default()),
+    };
+    write_file(out, &bytes?)
 }
 
 fn summary(session: &Session, outputs: &Outputs) -> String {

@@ -31,9 +31,25 @@ pub fn print_diff(text: &str) -> Result<(), Failure> {
     checked(anstream::stdout().write_all(text.lines().map(coloured).collect::<String>().as_bytes()))
 }
 
+/// Tells the user something on standard error, so that standard output stays as it is.
+pub fn note(text: &str) {
+    let _ = writeln!(std::io::stderr(), "note: {text}");
+}
+
 pub fn write_file(path: &Path, bytes: &[u8]) -> Result<(), Failure> {
-    std::fs::write(path, bytes)
-        .map_err(|error| Failure::Refused(format!("cannot write {}: {error}", path.display())))
+    poptile::write_whole(path, &[bytes])
+        .map_err(|error| Failure::Refused(format!("cannot write {error}")))
+}
+
+/// Refuses to write over the model.
+pub fn ensure_apart(out: &Path, model: &Path) -> Result<(), Failure> {
+    match (out.canonicalize(), model.canonicalize()) {
+        (Ok(first), Ok(second)) if first == second => Err(Failure::Usage(format!(
+            "{} is the model itself; write another file",
+            out.display()
+        ))),
+        _ => Ok(()),
+    }
 }
 
 fn checked(written: std::io::Result<()>) -> Result<(), Failure> {

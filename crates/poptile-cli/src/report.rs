@@ -7,8 +7,8 @@ use clap::{Args, Parser};
 use poptile::Review;
 
 use crate::arguments::{Cli, Command, Common};
-use crate::output::{print, write_file};
-use crate::{Failure, Job, load};
+use crate::output::{ensure_apart, print, write_file};
+use crate::{Failure, Job};
 
 #[derive(Args)]
 pub struct Report {
@@ -34,6 +34,9 @@ pub struct Report {
 
 /// `line` is the whole command line, of which `given` is the reading.
 pub(crate) fn report(given: &Report, line: &[OsString]) -> Result<(), Failure> {
+    for out in [&given.out].into_iter().chain(&given.trace) {
+        ensure_apart(out, &given.common.model)?;
+    }
     let first = review(&given.common, &[])?;
     let page = if given.against.is_none() && given.changes.is_empty() {
         first.html()
@@ -60,8 +63,7 @@ pub(crate) fn report(given: &Report, line: &[OsString]) -> Result<(), Failure> {
 
 /// It is named after its file, without the folder, and then the words that set it apart.
 fn review(common: &Common, changes: &[OsString]) -> Result<Review, Failure> {
-    let Job { model, options, .. } = load(common)?;
     let words = [common.model.as_os_str()].into_iter().chain(changes.iter().map(|word| &**word));
     let words = words.map(|word| Path::new(word).file_name().unwrap_or(word).to_string_lossy());
-    Ok(model.review(&options)?.named(words.collect::<Vec<_>>().join(" ")))
+    Ok(Job::new(common)?.review()?.named(words.collect::<Vec<_>>().join(" ")))
 }

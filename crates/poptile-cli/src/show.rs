@@ -5,7 +5,7 @@ use poptile::Stage;
 
 use crate::arguments::Common;
 use crate::output::{print, print_diff};
-use crate::{Failure, Job, load};
+use crate::{Failure, Job, Subject};
 
 #[derive(Args)]
 #[command(group = ArgGroup::new("what").args(["stage", "after"]).required(true))]
@@ -35,7 +35,16 @@ pub struct Show {
 }
 
 pub(crate) fn show(show: &Show) -> Result<(), Failure> {
-    let Job { model, options, .. } = load(&show.common)?;
+    let (model, options) = match (Job::new(&show.common)?.subject, show.stage) {
+        (Subject::Model(model, options), _) => (model, options),
+        (Subject::Saved(executable), Some(stage)) => {
+            let review = executable.review().source_lines(show.source_lines);
+            return print(&if show.dot { review.dot(stage)? } else { review.stage(stage) });
+        }
+        (Subject::Saved(_), None) => {
+            return Err(Failure::Usage("--after needs the model, not its executable".into()));
+        }
+    };
     let options = &options.source_lines(show.source_lines);
     if let Some(stage) = show.stage {
         return print(&if show.dot {
@@ -47,7 +56,8 @@ pub(crate) fn show(show: &Show) -> Result<(), Failure> {
     let (name, names) = (show.after.as_deref().unwrap_or_default(), options.pass_names());
     if !names.contains(&name) {
         return Err(Failure::Usage(format!(
-            "there is no pass `{name}`; the passes are {}",
+            "there is no pass `{name}`{}; the passes are {}",
+            poptile::suggestion(name, &names),
             names.join(", ")
         )));
     }

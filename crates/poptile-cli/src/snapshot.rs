@@ -7,7 +7,7 @@ use poptile::{SnapshotMode, SnapshotOptions, Stage};
 
 use crate::arguments::Common;
 use crate::output::print_diff;
-use crate::{Failure, Job, load};
+use crate::{Failure, Job};
 
 #[derive(Args)]
 pub struct Snapshot {
@@ -40,7 +40,6 @@ pub struct Snapshot {
 }
 
 pub(crate) fn snapshot(given: &Snapshot) -> Result<(), Failure> {
-    let Job { model, options, .. } = load(&given.common)?;
     let mode = match (given.accept, given.check) {
         (true, _) => SnapshotMode::Accept,
         (_, true) => SnapshotMode::Check,
@@ -51,7 +50,7 @@ pub(crate) fn snapshot(given: &Snapshot) -> Result<(), Failure> {
         .stages(given.stages.iter().copied())
         .max_cycles(given.max_cycles.unwrap_or(u64::MAX))
         .max_tile_bytes(given.max_tile_bytes.unwrap_or(usize::MAX));
-    let outcome = model.review(&options)?.snapshot(&given.dir, &wanted)?;
+    let outcome = Job::new(&given.common)?.review()?.snapshot(&given.dir, &wanted)?;
     print_diff(&outcome.to_string())?;
     match (outcome.passed(), given.accept || outcome.changed.is_empty()) {
         (true, _) => Ok(()),

@@ -238,3 +238,64 @@ fn completions_know_the_commands_and_a_closed_pipe_is_no_error() {
         assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
     }
 }
+
+#[test]
+fn every_command_takes_a_compiled_executable() {
+    let folder = tempfile::tempdir().unwrap();
+    let call = |line: &str| poptile(folder.path(), line);
+    assert_eq!(call("compile @attention.pt2 -o größe.ptile --target mk1").0, 0);
+    for rest in
+        ["--stage aten", "--stage ir --source-lines", "--stage optimized --dot", "--stage tiles"]
+    {
+        let [saved, model] = ["größe.ptile", "@attention.pt2"]
+            .map(|file| call(&format!("show {file} --target mk1 {rest}")));
+        assert_eq!((saved.0, &saved), (0, &model));
+    }
+    let input = "--input @attention.input.npy";
+    for line in [
+        format!("run größe.ptile {input} --mode strict --ipus 1"),
+        format!("check größe.ptile {input} --expect @attention.expected.npy"),
+        "report größe.ptile -o page.html".into(),
+        "snapshot @attention.pt2 --target mk1 --dir snapshots".into(),
+        "snapshot größe.ptile --dir snapshots --check".into(),
+        "export größe.ptile -o back.onnx".into(),
+        format!("check back.onnx {input} --expect @attention.expected.npy"),
+    ] {
+        let (status, _, errors) = call(&line);
+        assert_eq!((status, &*errors), (0, ""), "{line}");
+    }
+    for options in ["--target mk2", "--precision f16", "--ipus 2", "--traps"] {
+        let (status, _, errors) = call(&format!("run größe.ptile {input} {options}"));
+        assert!(status == 2 && errors.contains("already compiled, for 1 x mk1"), "{errors}");
+    }
+    assert!(call("compile back.onnx -o ./back.onnx").2.contains("is the model itself"));
+}
+
+#[test]
+fn processes_share_a_cache_even_when_some_are_killed() {
+    let folder = tempfile::tempdir().unwrap();
+    let models = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../examples/models/");
+    let start = |cache: &str| {
+        Command::new(env!("CARGO_BIN_EXE_poptile"))
+            .current_dir(&models)
+            .args(["check", "attention.pt2", "--expect", "attention.expected.npy"])
+            .env("POPTORCH_CACHE_DIR", folder.path().join(cache))
+            .stdout(std::process::Stdio::null())
+            .spawn()
+            .unwrap()
+    };
+    for cache in ["a", "b", "c", "d"] {
+        let [mut killed, first, second] = [cache; 3].map(start);
+        // It is killed as soon as anyone has begun to write.
+        let has_begun =
+            || folder.path().join(cache).read_dir().is_ok_and(|mut all| all.next().is_some());
+        while !has_begun() && killed.try_wait().unwrap().is_none() {
+            std::thread::yield_now();
+        }
+        killed.kill().and_then(|()| killed.wait()).unwrap();
+        assert!([first, second].iter_mut().all(|child| child.wait().unwrap().success()));
+        let (_, json, _) =
+            poptile(folder.path(), &format!("run @attention.pt2 --json --cache-dir {cache}"));
+        assert!(json.contains("\"cached\": true"));
+    }
+}

@@ -1,6 +1,6 @@
 //! An op's arguments in the form that every stage's text shares.
 
-use crate::{DType, Result, Scalar, Tensor, TensorType, invalid};
+use crate::{DType, Result, Scalar, Tensor, TensorType, invalid, suggestion};
 
 /// The value of an argument.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -46,30 +46,49 @@ impl Argument {
 
 /// Parsed arguments, which are taken out one by one so that none goes unread.
 #[derive(Debug)]
-pub struct Arguments(pub Vec<Argument>);
+pub struct Arguments {
+    /// Those that are left.
+    pub given: Vec<Argument>,
+    /// The names that have been asked for, and were not given.
+    absent: Vec<&'static str>,
+}
 
 impl Arguments {
+    pub(crate) fn new(given: Vec<Argument>) -> Arguments {
+        Arguments { given, absent: Vec::new() }
+    }
+
     /// Takes the argument `name`, which must be there.
-    pub fn take<T: FromAttribute>(&mut self, name: &str) -> Result<T> {
-        self.take_optional(name)?.ok_or_else(|| invalid!("the argument `{name}` is missing"))
+    pub fn take<T: FromAttribute>(&mut self, name: &'static str) -> Result<T> {
+        self.take_optional(name)?.ok_or_else(|| {
+            let mut labels = self.given.iter().filter_map(|argument| argument.name.as_deref());
+            match labels.find(|label| !suggestion(label, [name]).is_empty()) {
+                Some(label) => invalid!("the argument `{name}` is missing; is that `{label}`?"),
+                None => invalid!("the argument `{name}` is missing"),
+            }
+        })
     }
 
     /// Takes the argument `name` if it is there.
-    pub fn take_optional<T: FromAttribute>(&mut self, name: &str) -> Result<Option<T>> {
-        let Some(position) = self.0.iter().position(|a| a.name.as_deref() == Some(name)) else {
+    pub fn take_optional<T: FromAttribute>(&mut self, name: &'static str) -> Result<Option<T>> {
+        let Some(position) = self.given.iter().position(|a| a.name.as_deref() == Some(name)) else {
+            self.absent.push(name);
             return Ok(None);
         };
-        T::from_attribute(&self.0.remove(position).value)
+        T::from_attribute(&self.given.remove(position).value)
             .map(Some)
             .ok_or_else(|| invalid!("the argument `{name}` must be {}", T::expected()))
     }
 
     /// Fails if anything but positional operands is left.
     pub fn finish(self) -> Result<()> {
-        self.0.iter().try_for_each(|argument| match (&argument.name, &argument.value) {
+        self.given.iter().try_for_each(|argument| match (&argument.name, &argument.value) {
             (None, Attribute::Operand(_)) => Ok(()),
             (None, _) => Err(invalid!("an argument that is not a value needs a name")),
-            (Some(name), _) => Err(invalid!("there is no argument `{name}`, or it is given twice")),
+            (Some(name), _) => Err(invalid!(
+                "there is no argument `{name}`, or it is given twice{}",
+                suggestion(name, &self.absent)
+            )),
         })
     }
 }

@@ -11,10 +11,17 @@ use std::collections::{HashMap, HashSet};
 
 use petgraph::graph::{DiGraph, NodeIndex};
 use petgraph::visit::{Dfs, Reversed};
+use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use crate::text::join;
 use crate::{Argument, Error, Location, Result, TensorType, ensure};
+
+/// The most nodes of one graph, apart from those of its regions.
+const MAX_NODES: usize = 1 << 21;
+
+/// How deep regions may nest. Passes recurse on them, and on nothing else.
+const MAX_NESTING: usize = 64;
 
 /// A stage's op type.
 pub trait Operation: Clone {
@@ -49,7 +56,7 @@ impl ValueId {
 }
 
 /// Where an input's value comes from.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum InputKind {
     /// The caller gives it on each call; or, in a region, the enclosing node does.
     Data,
@@ -62,7 +69,7 @@ pub enum InputKind {
 }
 
 /// A named value that comes from outside the graph.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Hash)]
 pub struct Input {
     /// Unique among the graph's inputs. For a weight, its key in [`crate::Weights`].
     pub name: String,
@@ -73,7 +80,7 @@ pub struct Input {
 }
 
 /// A result of the graph.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Hash)]
 pub struct Output {
     /// Its name, if the model gave it one.
     pub name: Option<String>,
@@ -82,7 +89,7 @@ pub struct Output {
 }
 
 /// One application of an op.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Hash)]
 pub struct Node<O> {
     /// What it does.
     pub op: O,
@@ -109,21 +116,23 @@ impl<O: Operation> Node<O> {
 }
 
 /// A data-flow graph in SSA form over ops of type `O`. It only grows: a pass builds a new one.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Hash)]
 pub struct Graph<O> {
     inputs: Vec<Input>,
     nodes: Vec<Node<O>>,
     outputs: Vec<Output>,
     values: Vec<Value>,
+    /// How deep its regions nest.
+    nesting: usize,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Hash)]
 struct Value {
     ty: TensorType,
     definition: Definition,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Hash)]
 enum Definition {
     Input(usize),
     Node(usize),
@@ -131,7 +140,8 @@ enum Definition {
 
 impl<O> Default for Graph<O> {
     fn default() -> Self {
-        Graph { inputs: Vec::new(), nodes: Vec::new(), outputs: Vec::new(), values: Vec::new() }
+        let (inputs, nodes, outputs, values) = Default::default();
+        Graph { inputs, nodes, outputs, values, nesting: 0 }
     }
 }
 
@@ -152,10 +162,16 @@ impl<O: Operation> Graph<O> {
         regions: Vec<Graph<O>>,
         location: Location,
     ) -> Result<&[ValueId]> {
-        let types = self
-            .infer(&op, operands, &regions)
-            .map_err(|error| error.at(&location.within(&op.name())))?;
         let index = self.nodes.len();
+        let nesting =
+            regions.iter().map(|region| region.nesting + 1).fold(self.nesting, usize::max);
+        let types = match (index, nesting) {
+            (MAX_NODES.., _) => Err(Error::limit(format!("a graph has over {MAX_NODES} nodes"))),
+            (_, ..=MAX_NESTING) => self.infer(&op, operands, &regions),
+            _ => Err(Error::limit(format!("loops and branches nest over {MAX_NESTING} deep"))),
+        };
+        let types = types.map_err(|error| error.at(&location.within(&op.name())))?;
+        self.nesting = nesting;
         let results = types.into_iter().map(|t| self.define(t, Definition::Node(index))).collect();
         self.nodes.push(Node { op, operands: operands.into(), results, regions, location });
         Ok(&self.nodes[index].results)

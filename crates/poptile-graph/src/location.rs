@@ -4,13 +4,21 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 /// The place in the user's model that a node, vertex or error stems from. Cloning is cheap.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Location {
+    #[serde(skip_serializing_if = "Option::is_none")]
     scope: Option<Arc<str>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     source: Option<Arc<str>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     op: Option<Arc<str>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     attributes: Option<Arc<[(String, String)]>>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
     is_gradient: bool,
 }
 

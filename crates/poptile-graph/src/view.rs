@@ -4,12 +4,13 @@
 //! NumPy view, one axis may consist of several strided factors, so a reshape after a transpose is
 //! usually still a view. Views are never empty: callers deal with zero-sized tensors first.
 
+use serde::{Deserialize, Serialize};
 use smallvec::{SmallVec, smallvec};
 
 use crate::{Dims, Result, broadcast_shapes, ensure, row_major_strides};
 
 /// Evenly spaced positions along one axis.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Range {
     /// The first position.
     pub start: usize,
@@ -38,7 +39,7 @@ impl Range {
 }
 
 /// A change of view.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum ViewOp {
     /// The same elements in row-major order, in this shape.
     Reshape(Vec<usize>),
@@ -229,7 +230,7 @@ impl View {
 
 /// A copy between two tensors, affine in their row-major positions: for every index `i` of
 /// `axes`, position `to + Σ i·axis.to` gets the element at `from + Σ i·axis.from`.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Mapping {
     /// The first position read.
     pub from: usize,
@@ -240,7 +241,7 @@ pub struct Mapping {
 }
 
 /// One loop of a [`Mapping`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct MappingAxis {
     /// The number of steps.
     pub size: usize,
@@ -285,7 +286,8 @@ impl Mapping {
         (self.from == 0).then_some(Mapping { from: self.to, to: 0, axes })
     }
 
-    /// Whether every position lies in a source and a destination of these many elements.
+    /// Whether every position lies in a source and a destination of these many elements, and none
+    /// is written twice.
     pub fn fits(&self, source: usize, destination: usize) -> bool {
         let (mut lowest, mut highest, mut last) =
             (self.from as i128, self.from as i128, self.to as i128);
@@ -296,7 +298,16 @@ impl Mapping {
             last = last.saturating_add(steps.saturating_mul(axis.to as i128));
         }
         let moves = self.axes.iter().all(|axis| axis.size > 1 && axis.to > 0);
-        moves && lowest >= 0 && highest < source as i128 && last < destination as i128
+        let is_inside =
+            moves && lowest >= 0 && highest < source as i128 && last < destination as i128;
+        // Each loop must step over all that the loops with shorter steps reach.
+        let is_apart = |(at, axis): (usize, &MappingAxis)| {
+            let inner = self.axes.iter().enumerate().filter(|&(i, x)| i != at && x.to <= axis.to);
+            inner.map(|(_, x)| (x.size - 1) * x.to).sum::<usize>() < axis.to
+        };
+        is_inside
+            && self.axes.len() < usize::BITS as usize
+            && self.axes.iter().enumerate().all(is_apart)
     }
 }
 

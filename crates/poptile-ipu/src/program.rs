@@ -8,11 +8,12 @@ use std::ops::{Index, IndexMut, Range};
 
 use poptile_graph::{Location, Mapping, Scalar, Tensor, TensorType};
 use poptile_kernels::Kernel;
+use serde::{Deserialize, Serialize};
 
 use crate::{Gathering, Layout, Link, Remote, RemoteSlot, Rounds, Split, Target};
 
 /// What one chip holds and does.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Program {
     /// The chip.
     pub target: Target,
@@ -25,7 +26,7 @@ pub struct Program {
 }
 
 /// The name and type of an input, an output or a weight.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Port {
     /// Its name. An output that the model did not name is called by its position.
@@ -42,11 +43,11 @@ impl Port {
 }
 
 /// A position in [`Program::variables`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct VariableId(pub usize);
 
 /// A tensor on the tiles. It is never empty.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Variable {
     /// Unique in the program.
     pub name: String,
@@ -63,7 +64,7 @@ pub struct Variable {
 }
 
 /// What a variable holds when a call starts.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Contents {
     /// Nothing. Its memory is its own only from its first write to its last use.
     Temporary,
@@ -104,7 +105,7 @@ impl Variable {
 }
 
 /// One step of all tiles.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Step {
     /// What happens.
     pub action: Action,
@@ -113,7 +114,7 @@ pub struct Step {
 }
 
 /// What a step does. Exchanges, streams and branches begin with a sync of all tiles.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "each variant describes its fields")]
 pub enum Action {
     /// Moves data between tiles. No variable is both read and written.
@@ -159,7 +160,7 @@ pub enum Action {
 }
 
 /// Writes a whole variable, on every tile that holds a part or a copy of it.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Delivery {
     /// The variable written.
     pub to: VariableId,
@@ -170,7 +171,7 @@ pub struct Delivery {
 }
 
 /// Elements of a variable whose layout is a partition.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Transfer {
     /// The variable read.
     pub from: VariableId,
@@ -179,7 +180,7 @@ pub struct Transfer {
 }
 
 /// One kernel over a split. Each operand's layout is the one that the split gives it.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Compute {
     /// What each vertex runs.
     pub kernel: Kernel,
@@ -197,7 +198,7 @@ pub struct Compute {
 ///
 /// The sequence is laid out as the item is, with one more axis that is outermost and whole on each
 /// tile. So no data leaves its tile, and no exchange depends on the round.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Slot {
     /// The items.
     pub sequence: VariableId,
@@ -208,7 +209,7 @@ pub struct Slot {
 }
 
 /// How a round finds its item in a sequence.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Place {
     /// There is one for each round, in order.
     Forwards,
@@ -232,7 +233,7 @@ impl Place {
 }
 
 /// A call of the host's function of this name. An empty tensor has a type and nothing else.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct HostCall {
     /// Its name.
     pub function: String,

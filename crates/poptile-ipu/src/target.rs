@@ -2,7 +2,8 @@
 
 use std::path::Path;
 
-use poptile_graph::{Error, Result, ensure, invalid};
+use poptile_graph::files::{decode_text, refuse_placeholder};
+use poptile_graph::{Error, Result, ensure, invalid, suggestion};
 use serde::{Deserialize, Serialize};
 
 /// The most tiles that a chip may have.
@@ -120,7 +121,8 @@ impl Target {
             "c600" => Target { clock_ghz: 1.5, streaming_bytes: 0, ..mk2 },
             _ => {
                 return Err(invalid!(
-                    "unknown chip `{name}`; the chips are mk1, mk2, bow and c600"
+                    "unknown chip `{name}`{}; the chips are mk1, mk2, bow and c600",
+                    suggestion(name, ["mk2", "mk1", "bow", "c600"])
                 ));
             }
         })
@@ -132,6 +134,10 @@ impl Target {
         let explain = |error: toml::de::Error| invalid!("{}", error.to_string().trim_end());
         let mut given: toml::Table =
             text.trim_start_matches('\u{feff}').parse().map_err(explain)?;
+        ensure!(
+            !given.is_empty(),
+            "the file describes no chip; give a key, as in `base = \"mk2\"`"
+        );
         let base = match given.remove("base") {
             None => Target::default(),
             Some(toml::Value::String(name)) => Target::named(&name)?,
@@ -140,6 +146,12 @@ impl Target {
         let base = Target { name: "custom".to_owned(), ..base };
         let mut all =
             toml::Table::try_from(base).map_err(|error| Error::internal(error.to_string()))?;
+        if let Some(key) = given.keys().find(|key| !all.contains_key(*key)) {
+            let nearest = suggestion(key, all.keys().map(String::as_str).chain(["base"]));
+            return Err(invalid!(
+                "a chip has no key `{key}`{nearest}; `poptile target` lists them"
+            ));
+        }
         all.extend(given);
         let target: Target = all.try_into().map_err(explain)?;
         target.check()?;
@@ -149,8 +161,12 @@ impl Target {
     /// A chip from a TOML file, as [`Target::from_toml`] reads it.
     pub fn load(path: impl AsRef<Path>) -> Result<Target> {
         let path = path.as_ref();
-        let text = std::fs::read_to_string(path).map_err(|error| Error::io(path, error))?;
-        Target::from_toml(&text).map_err(|error| error.context(path.display()))
+        let bytes = std::fs::read(path).map_err(|error| Error::io(path, error))?;
+        let read = || {
+            refuse_placeholder(&bytes)?;
+            Target::from_toml(&decode_text(&bytes)?)
+        };
+        read().map_err(|error| error.context(path.display()))
     }
 
     /// The chip as a file that [`Target::from_toml`] reads, with every key.
@@ -218,9 +234,8 @@ mod tests {
     #[test]
     fn a_wrong_key_or_value_is_named() {
         let message = |text| Target::from_toml(text).unwrap_err().to_string();
-        assert!(
-            message("tile = 4").contains("unknown field `tile`, expected one of `name`, `tiles`")
-        );
+        assert!(message("tile = 4").contains("no key `tile`; the nearest is `tiles`"));
+        assert!(message("# Nothing.").contains("describes no chip"));
         assert!(message("tiles = \"many\"").contains("`tiles`"));
         assert_eq!(message("tiles = 0"), "`tiles` is 0, but must be from 1 to 65536");
         assert!(message("base = \"mk3\"").contains("unknown chip `mk3`"));

@@ -7,9 +7,10 @@ use poptile_graph::{
     DType, Dims, Range, Result, Scalar, TensorType, ViewOp, broadcast_shapes, ensure, invalid,
 };
 use poptile_kernels::{MapProgram, ReduceOp, ScalarOp, Window};
+use serde::{Deserialize, Serialize};
 
 /// The closed set of ops that everything else expands to. Each has one result.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "each variant describes its fields")]
 pub enum CoreOp {
     /// One scalar op, on operands that broadcast by NumPy's rule.
@@ -52,7 +53,7 @@ pub enum CoreOp {
 }
 
 /// Elements added before and after each of the last few axes.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Pads(pub Vec<[usize; 2]>);
 
 impl Pads {

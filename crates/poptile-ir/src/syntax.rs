@@ -3,10 +3,16 @@
 use poptile_graph::text::ParseOperation;
 use poptile_graph::{
     Argument, Arguments, Attribute, FromAttribute, Range, Result, ViewOp, ensure, invalid,
+    suggestion,
 };
 use poptile_kernels::{BinaryOp, ReduceOp, ScalarOp, UnaryOp, Window};
 
 use crate::{Composite, CoreOp, Loop, Op, Pads};
+
+/// The ops that are read here by name, to offer in place of a misspelt one.
+const NAMES: &str = "Constant Repeat If Call CustomGradient RandomKey Check Objective HostCall \
+    VarUpdate Cast Bitcast Reduce Dot Convolve ReduceWindow RecomputationCheckpoint Lookup Scatter \
+    Scan Sort Iota Reshape Transpose Slice Broadcast Reverse Concat Pad UpdateSlice";
 
 pub(crate) fn arguments(op: &Op, operands: usize) -> Vec<Argument> {
     let attributes = match op {
@@ -104,7 +110,8 @@ impl ParseOperation for Op {
 fn parse_core(name: &str, a: &mut Arguments) -> Result<CoreOp> {
     let unary = UnaryOp::ALL.iter().map(|&op| ScalarOp::Unary(op));
     let binary = BinaryOp::ALL.iter().map(|&op| ScalarOp::Binary(op));
-    if let Some(op) = unary.chain(binary).chain([ScalarOp::Where]).find(|op| op.name() == name) {
+    let scalar = unary.chain(binary).chain([ScalarOp::Where]);
+    if let Some(op) = scalar.clone().find(|op| op.name() == name) {
         return Ok(CoreOp::Elementwise(op));
     }
     Ok(match name {
@@ -141,7 +148,11 @@ fn parse_core(name: &str, a: &mut Arguments) -> Result<CoreOp> {
         "Concat" => CoreOp::Concat { axis: a.take("axis")? },
         "Pad" => CoreOp::Pad { pads: a.take("pads")?, value: a.take("value")? },
         "UpdateSlice" => CoreOp::UpdateSlice { ranges: take_ranges(a)? },
-        _ => return Err(invalid!("the `ir` stage has no such op")),
+        _ => {
+            let names = scalar.map(ScalarOp::name).chain(NAMES.split_whitespace());
+            let nearest = suggestion(name, names.chain(Composite::names()));
+            return Err(invalid!("the `ir` stage has no such op{nearest}"));
+        }
     })
 }
 

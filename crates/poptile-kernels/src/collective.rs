@@ -5,9 +5,10 @@ use std::ops::AddAssign;
 use poptile_graph::{
     Buffer, DType, Element, Error, Result, SharedBytes, Tensor, TensorType, ensure,
 };
+use serde::{Deserialize, Serialize};
 
 /// An op with one operand and one result on each replica. Sums are taken in the replicas' order.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Collective {
     /// Each gets the sum of all.
     AllReduce,

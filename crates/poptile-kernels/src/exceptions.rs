@@ -8,11 +8,12 @@ use std::fmt;
 use std::str::FromStr;
 
 use poptile_graph::{DType, Error, Location, Result, f16, invalid};
+use serde::{Deserialize, Serialize};
 
 use crate::lane::Lane;
 
 /// What an `f16` result becomes if it is too large although its operands were finite.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Overflow {
     /// ±65504, as on the chip.
@@ -49,7 +50,7 @@ impl FromStr for Overflow {
 }
 
 /// The floating-point control bits.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct FloatControl {
     /// For `f16` alone; other floats overflow to infinity.
     pub overflow: Overflow,

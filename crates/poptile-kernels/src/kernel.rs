@@ -10,12 +10,13 @@ use std::sync::Arc;
 
 use poptile_graph::text::join;
 use poptile_graph::{DType, Dims, Error, Result, Scalar, TensorType, ensure, invalid};
+use serde::{Deserialize, Serialize};
 
 use crate::scalar_op::named_enum;
 use crate::{BinaryOp, MapProgram};
 
 /// What a vertex computes.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Kernel {
     /// A fused elementwise map. Operands have the output's rank, and size 1 where they broadcast.
     Map(Arc<MapProgram>),
@@ -48,7 +49,7 @@ pub enum Kernel {
 }
 
 /// The type of the running sums of a product of `f16` operands.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Partials {
     /// The result is rounded once.
@@ -123,7 +124,7 @@ impl ReduceOp {
 }
 
 /// A sliding window, with one entry per axis in each field.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Window {
     /// The number of taps.
     pub sizes: Vec<usize>,

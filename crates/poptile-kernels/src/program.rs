@@ -3,7 +3,8 @@
 use std::fmt;
 
 use poptile_graph::text::join;
-use poptile_graph::{DType, Location, Result, Scalar, ensure};
+use poptile_graph::{DType, Error, Location, Result, Scalar, ensure};
+use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use crate::ScalarOp;
@@ -12,7 +13,7 @@ use crate::ScalarOp;
 pub type Register = usize;
 
 /// One step of a [`MapProgram`].
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Instruction {
     /// The element of the operand at this position.
     Load(usize),
@@ -33,10 +34,45 @@ pub enum Instruction {
 ///
 /// Each instruction rounds to its own dtype, exactly as if its result were stored, so fusing ops
 /// into one program changes no bit.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(try_from = "Stored", into = "Stored")]
 pub struct MapProgram {
     instructions: Vec<(Instruction, DType)>,
     operands: Vec<DType>,
+}
+
+/// A program's instructions, from which it is built again when it is read.
+type Stored = Vec<(Instruction, DType)>;
+
+/// The most instructions that are read. Fusion makes a few hundred.
+const MAX_INSTRUCTIONS: usize = 4096;
+
+impl From<MapProgram> for Stored {
+    fn from(program: MapProgram) -> Stored {
+        program.instructions
+    }
+}
+
+impl TryFrom<Stored> for MapProgram {
+    type Error = Error;
+
+    fn try_from(stored: Stored) -> Result<MapProgram> {
+        ensure!(stored.len() <= MAX_INSTRUCTIONS, "a map has over {MAX_INSTRUCTIONS} instructions");
+        let mut program = MapProgram::default();
+        for (at, (instruction, dtype)) in stored.iter().enumerate() {
+            ensure!(!dtype.is_complex(), "a map holds a complex number");
+            match instruction {
+                Instruction::Load(_) => program.load(*dtype),
+                Instruction::Constant(value) => program.constant(*value, *dtype),
+                Instruction::Apply { op, operands, location } => {
+                    ensure!(operands.iter().all(|&x| x < at), "a map reads a later result");
+                    program.apply(*op, operands, location.clone())?
+                }
+            };
+        }
+        ensure!(program.instructions == stored, "a map's operands or dtypes are inconsistent");
+        Ok(program)
+    }
 }
 
 impl MapProgram {

@@ -1,10 +1,13 @@
 //! Compiling and running from Python.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 use std::time::{Duration, Instant};
 
-use poptile::{DeviceFault, Error, FaultKind, Mode, Model, Report, SessionOptions, Tensor};
+use poptile::{
+    DeviceFault, Error, FaultKind, Mode, Model, Options, Report, SessionOptions, Stage, Tensor,
+};
 use poptile_graph::invalid;
 use pyo3::prelude::*;
 
@@ -23,17 +26,24 @@ pub struct Graph(pub Model);
 
 #[pymethods]
 impl Graph {
-    #[pyo3(signature = (settings, progress=None))]
+    #[pyo3(signature = (settings, progress=None, cache=None))]
     fn compile(
         &self,
         py: Python,
         settings: &str,
         progress: Option<Py<PyAny>>,
+        cache: Option<PathBuf>,
     ) -> PyResult<Executable> {
         let watch = Arc::<Watch>::default();
         watch.supervise(py, progress.as_ref(), || {
-            self.0.compile(&options(settings)?.on_progress(watch.watcher())).map(Executable)
+            let options = cache.into_iter().fold(options(settings)?, Options::cache_dir);
+            self.0.compile(&options.on_progress(watch.watcher())).map(Executable)
         })
+    }
+
+    /// The text of the `aten` stage.
+    fn text(&self) -> PyResult<String> {
+        guarded(|| self.0.stage(Stage::Aten, &Options::new()))
     }
 }
 
@@ -57,6 +67,12 @@ impl Executable {
     fn weight_types(&self) -> BTreeMap<&str, (String, Vec<usize>)> {
         let ports = self.0.weights().iter();
         ports.map(|p| (&*p.name, (p.ty.dtype.to_string(), p.ty.shape.to_vec()))).collect()
+    }
+
+    #[getter]
+    fn input_types(&self) -> Vec<(&str, String, Vec<usize>)> {
+        let ports = self.0.inputs().iter();
+        ports.map(|p| (&*p.name, p.ty.dtype.to_string(), p.ty.shape.to_vec())).collect()
     }
 
     #[getter]
@@ -142,7 +158,7 @@ pub fn json(report: &Report) -> poptile::Result<String> {
     serde_json::to_string(report).map_err(|error| Error::internal(error.to_string()))
 }
 
-fn borrow_all(weights: BTreeMap<String, Data>) -> PyResult<Vec<(String, Tensor)>> {
+pub fn borrow_all(weights: BTreeMap<String, Data>) -> PyResult<Vec<(String, Tensor)>> {
     weights.into_iter().map(|(name, data)| Ok((name, borrow(data)?))).collect()
 }
 

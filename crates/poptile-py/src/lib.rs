@@ -11,6 +11,7 @@ mod logging;
 mod onnx;
 mod recorder;
 mod review;
+mod saved;
 mod settings;
 mod supervise;
 mod tensors;
@@ -29,6 +30,7 @@ fn command(py: Python, arguments: Vec<OsString>) -> PyResult<u8> {
 #[pymodule]
 fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add("BUILD", poptile::BUILD)?;
     module.add_class::<tensors::Array>()?;
     module.add_class::<recorder::DType>()?;
     module.add_class::<recorder::Value>()?;
@@ -41,6 +43,9 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<review::Review>()?;
     module.add_function(wrap_pyfunction!(review::after_pass, module)?)?;
     module.add_function(wrap_pyfunction!(review::whole_target, module)?)?;
+    module.add_function(wrap_pyfunction!(review::read_target, module)?)?;
+    module.add_function(wrap_pyfunction!(saved::save, module)?)?;
+    module.add_function(wrap_pyfunction!(saved::load, module)?)?;
     module.add_function(wrap_pyfunction!(check::check, module)?)?;
     module.add_function(wrap_pyfunction!(executable::has_same_form, module)?)?;
     module.add_function(wrap_pyfunction!(logging::set_log_sink, module)?)?;

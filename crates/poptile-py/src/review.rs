@@ -92,3 +92,9 @@ pub fn after_pass(
 pub fn whole_target(toml: &str) -> PyResult<String> {
     guarded(|| Ok(Target::from_toml(toml)?.to_toml()))
 }
+
+/// The same for a file.
+#[pyfunction]
+pub fn read_target(path: PathBuf) -> PyResult<String> {
+    guarded(|| Ok(Target::load(path)?.to_toml()))
+}

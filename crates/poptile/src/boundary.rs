@@ -7,17 +7,23 @@ use poptile_graph::{Result, Tensor, TensorType, TensorView, Weights, ensure};
 use poptile_ipu::{Port, System};
 
 /// The ports of a program with the types that the model has for them.
+#[derive(Clone)]
 pub(crate) struct Ports {
     pub inputs: Vec<Port>,
     pub outputs: Vec<Port>,
 }
 
 impl Ports {
-    pub fn new([inputs, outputs]: &[Vec<TensorType>; 2], program: &System) -> Ports {
-        Ports {
-            inputs: program.inputs.iter().zip(inputs).map(declared).collect(),
-            outputs: program.outputs.iter().zip(outputs).map(declared).collect(),
-        }
+    pub fn new([inputs, outputs]: &[Vec<TensorType>; 2], program: &System) -> Result<Ports> {
+        let counts = [program.inputs.len(), program.outputs.len() - program.updated_inputs.len()];
+        ensure!(
+            [inputs.len(), outputs.len()] == counts,
+            "the program has other ports than the model"
+        );
+        Ok(Ports {
+            inputs: program.inputs.iter().zip(inputs).map(declared).collect::<Result<_>>()?,
+            outputs: program.outputs.iter().zip(outputs).map(declared).collect::<Result<_>>()?,
+        })
     }
 
     /// The caller's inputs as `program` takes them.
@@ -39,15 +45,18 @@ impl Ports {
 }
 
 /// `port`, which joins the device iterations of a value of type `ty`.
-fn declared((port, ty): (&Port, &TensorType)) -> Port {
+fn declared((port, ty): (&Port, &TensorType)) -> Result<Port> {
     let shape = match (&port.ty.shape[..], ty.rank()) {
-        _ if !ty.dtype.is_complex() => return port.clone(),
+        _ if !ty.dtype.is_complex() => return Ok(port.clone()),
         (&[2], 0) => Vec::new(),
         // Scalars are joined on the axis of their parts.
         (&[parts], 0) => vec![parts / 2],
-        (shape, rank) => shape[..rank].to_vec(),
+        (shape, rank) => shape.iter().copied().take(rank).collect(),
     };
-    Port::new(&port.name, TensorType::new(ty.dtype, shape))
+    let whole = TensorType::new(ty.dtype, shape);
+    let suits = whole.bytes() == port.ty.bytes() && whole.dtype.part() == port.ty.dtype;
+    ensure!(suits, "the port `{}` does not hold a {whole}", port.name);
+    Ok(Port::new(&port.name, whole))
 }
 
 /// What the program gave for `port`, as the caller expects it.

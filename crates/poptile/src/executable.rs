@@ -2,71 +2,133 @@
 
 use std::collections::HashSet;
 use std::fmt;
+use std::num::NonZeroUsize;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::Duration;
 
-use poptile_graph::{InputKind, Result};
-use poptile_ipu::Port;
-use poptile_ir::{Op, Optimized};
+use poptile_graph::text::Style;
+use poptile_graph::{DType, InputKind, Monitor, Result, Weights};
+use poptile_ipu::{Port, Target};
+use poptile_ir::{FloatControl, Op, Partials};
 use poptile_sim::Simulator;
+use rayon::ThreadPool;
+use serde::{Deserialize, Serialize};
 
 use crate::boundary::Ports;
-use crate::model::{Source, WeightSet};
-use crate::pipeline::{Stages, Tiles};
-use crate::{Mode, Model, Options, Report, Session, SessionOptions, Stage};
+use crate::stages::{Stages, Tiles};
+use crate::weights::WeightSet;
+use crate::{Mode, Report, Session, SessionOptions, Stage, Training};
 
 /// A model compiled for a chip. It holds no tile memory, is `Send + Sync`, and is cheap to clone.
 #[derive(Clone)]
 pub struct Executable(pub(crate) Arc<Compiled>);
 
 pub(crate) struct Compiled {
-    pub stages: Arc<Stages>,
+    pub parts: Parts,
     pub simulator: Arc<Simulator>,
     pub ports: Ports,
+    pub report: Report,
+}
+
+/// What a compile or a file gives.
+#[derive(Clone)]
+pub(crate) struct Parts {
+    /// All from `optimized` on, with programs that fit.
+    pub stages: Arc<Stages>,
     pub weights: WeightSet,
-    pub options: Options,
-    report: Report,
+    pub settings: Settings,
+    pub hosting: Hosting,
+    /// Unless it was loaded.
+    #[cfg(feature = "compiler")]
+    pub options: Option<crate::Options>,
+    pub saved: Saved,
+}
+
+/// The options that running or checking an executable needs.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Settings {
+    pub floats: FloatControl,
+    /// Its form alone. Its numbers are weights.
+    pub training: Option<Training>,
+    pub iterations: NonZeroUsize,
+    pub precision: Option<DType>,
+    pub keep_f32: Vec<String>,
+    pub partials: Partials,
+    pub stochastic_rounding: bool,
+    pub seed: u64,
+    pub automatic_ipus: Option<NonZeroUsize>,
+}
+
+/// The options that change no result.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Hosting {
+    pub style: Style,
+    pub monitor: Monitor,
+    pub pool: Option<Arc<ThreadPool>>,
+}
+
+/// What only a loaded executable has.
+#[derive(Clone, Default)]
+pub(crate) struct Saved {
+    pub tensor_names: Vec<String>,
+    /// What a front end has stored beside the weights.
+    pub attachments: Weights,
+}
+
+impl Hosting {
+    /// Does `work` in the caller's pool, if there is one.
+    pub fn in_pool<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
+        match &self.pool {
+            Some(pool) => pool.install(work),
+            None => work(),
+        }
+    }
 }
 
 impl Compiled {
-    pub fn ir(&self) -> &poptile_ir::Graph {
-        self.stages.ir.as_ref().expect("an executable has every stage from `ir` on")
-    }
-
-    pub fn optimized(&self) -> &Optimized {
-        self.stages.optimized.as_ref().expect("an executable has every stage from `ir` on")
+    /// Whether a call has several device iterations or replicas.
+    pub fn has_batches(&self) -> bool {
+        self.parts.settings.iterations.get() > 1 || self.simulator.system().replicas > 1
     }
 }
 
 impl Executable {
-    pub(crate) fn compile(model: &Model, options: &Options) -> Result<Executable> {
-        let start = Instant::now();
-        let stages = Stages::up_to(Stage::Profile.into(), model, options)?;
-        let Some((Tiles::Verified(program), _)) = &stages.tiles else {
+    pub(crate) fn new(parts: Parts, elapsed: impl FnOnce() -> Duration) -> Result<Executable> {
+        let Some((Tiles::Verified(system), _)) = &parts.stages.tiles else {
             unreachable!("the last stage has been made, and fits")
         };
+        let ports = Ports::new(&parts.stages.choices.declared, system)?;
         let simulator = tracing::debug_span!("pass", name = "resolve")
-            .in_scope(|| Simulator::new(program.clone(), &options.monitor))?;
-        let report = Report::new(&stages, model.load_time + start.elapsed());
-        tracing::info!(
-            target: "ir",
-            "compiled {} steps for {} in {:.3} s: {} cycles, {} bytes on the fullest tile",
-            program.chips.iter().map(|chip| chip.steps.len()).sum::<usize>(), report.target, report.compile_seconds, report.cycles.total, report.memory.max_tile_bytes
-        );
-        let weights = match (&*model.source, &stages.ir) {
-            (Source::Onnx(_), Some(graph)) => model.weights.taken_by(graph),
-            _ => model.weights.clone(),
-        };
-        let ports = Ports::new(&stages.declared, program);
-        let (weights, options) = (weights.with(&stages.state), options.clone());
-        Ok(Executable(Arc::new(Compiled {
-            stages: Arc::new(stages),
-            simulator: Arc::new(simulator),
-            ports,
-            weights,
-            options,
-            report,
-        })))
+            .in_scope(|| Simulator::new(system.clone(), &parts.hosting.monitor))?;
+        let report = Report::new(&parts.stages, elapsed());
+        Ok(Executable(Arc::new(Compiled { parts, simulator: Arc::new(simulator), ports, report })))
+    }
+
+    /// The same with other values for some weights, which its sessions then start from.
+    pub fn with_weights(
+        &self,
+        weights: impl IntoIterator<Item = (impl Into<String>, poptile_graph::Tensor)>,
+    ) -> Result<Executable> {
+        let given = self.0.parts.weights.checked(weights)?;
+        Ok(self.changed(|parts| parts.weights.values.extend(given)))
+    }
+
+    pub(crate) fn changed(&self, change: impl FnOnce(&mut Parts)) -> Executable {
+        let Compiled { parts, simulator, ports, report } = &*self.0;
+        let (simulator, ports, report) = (simulator.clone(), ports.clone(), report.clone());
+        let mut parts = parts.clone();
+        change(&mut parts);
+        Executable(Arc::new(Compiled { parts, simulator, ports, report }))
+    }
+
+    /// The chip that it was compiled for.
+    pub fn target(&self) -> &Target {
+        self.0.simulator.system().target()
+    }
+
+    /// What the model's `f32` ops run in.
+    pub fn precision(&self) -> DType {
+        self.0.parts.settings.precision.unwrap_or(DType::F32)
     }
 
     /// The inputs, in order, with the batches of all device iterations and replicas joined on axis
@@ -80,21 +142,25 @@ impl Executable {
         &self.0.ports.outputs
     }
 
-    /// What [`Options::anchor`] may name: each value by its name in the `ir` stage and, in
+    /// What `Options::anchor` may name: each value by its name in the `ir` stage and, in
     /// training, also `Gradient___NAME` and a parameter's `UpdatedVar___NAME`.
     pub fn tensor_names(&self) -> Vec<String> {
-        poptile_ir::tensor_names(self.0.ir(), self.0.options.purpose.training.is_some())
+        let Parts { stages, settings, saved, .. } = &self.0.parts;
+        match &stages.ir {
+            Some(ir) => poptile_ir::tensor_names(ir, settings.training.is_some()),
+            None => saved.tensor_names.clone(),
+        }
     }
 
     /// The parameters and buffers, in order of name. Those whose names start with `poptile.` hold
     /// the optimizer's settings and state, and the generator's. A checkpoint is all of them.
     pub fn weights(&self) -> &[Port] {
-        &self.0.weights.ports
+        &self.0.parts.weights.ports
     }
 
     /// The names of the weights that a call changes.
     pub fn updated_weights(&self) -> Vec<&str> {
-        let graph = &self.0.optimized().main;
+        let graph = &self.0.parts.stages.optimized().main;
         let updates = graph.nodes().iter().filter(|node| node.op == Op::VarUpdate);
         let targets = updates.filter_map(|node| graph.as_input(node.operands[0]));
         let (weights, mut seen) =
@@ -114,13 +180,7 @@ impl Executable {
 
     /// The text of a stage.
     pub fn stage(&self, stage: Stage) -> String {
-        self.0.stages.text(stage, self.0.options.style)
-    }
-
-    /// [`Model::export_onnx`], for a front end that holds all the weights itself.
-    #[doc(hidden)]
-    pub fn export_onnx(&self, weights: &poptile_graph::Weights) -> Result<Vec<u8>> {
-        self.0.stages.export_onnx(weights, &self.0.options)
+        self.0.parts.stages.text(stage, self.0.parts.hosting.style)
     }
 
     /// Cycles and memory. They do not depend on the data, so nothing has to run.
@@ -135,8 +195,7 @@ impl Executable {
 
     /// A session with other [`SessionOptions`], or just another [`Mode`].
     pub fn session_with(&self, options: impl Into<SessionOptions>) -> Result<Session> {
-        let options = options.into();
-        self.0.options.in_pool(|| Session::new(self.clone(), options))
+        Session::new(self.clone(), options.into())
     }
 }
 

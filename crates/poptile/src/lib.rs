@@ -24,33 +24,51 @@
 //! A [`Review`] explains a compile as a page, and guards it with snapshots. The module [`extend`]
 //! adds ops and passes.
 //!
+//! [`Executable::save`] writes a `.ptile` file. A program that only loads and runs such files can
+//! turn the default feature `compiler` off.
+//!
 //! The feature `tch` adds tracing of Rust models, in the module `trace`. Nothing else needs
 //! libtorch.
 
+pub mod arrays;
 mod boundary;
-mod check;
-mod chips;
 mod executable;
-pub mod extend;
-mod model;
+mod files;
 pub mod npy;
-mod options;
-mod pipeline;
-mod plan;
+mod ptile;
 mod report;
-mod review;
 pub mod safetensors;
 mod session;
+mod session_options;
+mod stages;
+mod weights;
+
+#[cfg(feature = "compiler")]
+mod cache;
+#[cfg(feature = "compiler")]
+mod check;
+#[cfg(feature = "compiler")]
+mod chips;
+#[cfg(feature = "compiler")]
+pub mod extend;
+#[cfg(feature = "compiler")]
+mod model;
+#[cfg(feature = "compiler")]
+mod options;
+#[cfg(feature = "compiler")]
+mod pipeline;
+#[cfg(feature = "compiler")]
+mod plan;
+#[cfg(feature = "compiler")]
+mod review;
 #[cfg(feature = "tch")]
 pub mod trace;
 
-pub use check::{Check, CheckOptions, OpCheck, OutputCheck};
-pub use chips::{Execution, TensorKind};
 pub use executable::Executable;
-pub use model::Model;
-pub use options::{Options, SessionOptions};
-pub use pipeline::Stage;
-pub use plan::{Fit, SlicedChain};
+#[doc(hidden)]
+pub use files::write_whole;
+#[doc(hidden)]
+pub use poptile_graph::suggestion;
 pub use poptile_graph::{
     DType, DeviceFault, Diagnostic, Element, Error, FaultKind, LiveVariable, Location, OutOfMemory,
     Progress, Remedy, Result, Tensor, TensorType, TensorView, bf16, f16,
@@ -58,8 +76,21 @@ pub use poptile_graph::{
 pub use poptile_ipu::{Cycles, LayerProfile, Memory, OpProfile, Port, Target, Traffic};
 pub use poptile_ir::training::{Adam, Lamb, Optimizer, RmsProp, Sgd, Training};
 pub use poptile_ir::{Overflow, Partials};
-pub use poptile_lower::OutputMode;
 pub use rayon::{ThreadPool, ThreadPoolBuilder};
-pub use report::{ChipReport, Cut, OpOverflows, Report};
-pub use review::{PassResult, Review, SnapshotMode, SnapshotOptions, SnapshotOutcome};
+pub use report::{ChipReport, Cut, Fit, OpOverflows, Report, SlicedChain};
 pub use session::{Mode, Outputs, Session};
+pub use session_options::SessionOptions;
+pub use stages::Stage;
+#[cfg(feature = "compiler")]
+pub use {
+    check::{Check, CheckOptions, OpCheck, OutputCheck},
+    chips::{Execution, TensorKind},
+    model::{File, Model},
+    options::Options,
+    poptile_lower::OutputMode,
+    review::{PassResult, Review, SnapshotMode, SnapshotOptions, SnapshotOutcome},
+};
+
+/// The release, and a fingerprint of the compiler's sources.
+#[doc(hidden)]
+pub const BUILD: &str = concat!(env!("CARGO_PKG_VERSION"), "+", env!("POPTILE_SOURCES"));

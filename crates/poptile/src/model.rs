@@ -1,22 +1,42 @@
 //! A model before it is compiled.
 
-use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use poptile_aten::{AtenGraph, Captured};
-use poptile_graph::text::{self, join};
+use poptile_graph::files::{Format, decode_text, wrong_format};
 use poptile_graph::{
-    DType, Error, Graph, InputKind, Monitor, Operation, Result, SharedBytes, Tensor, TensorType,
-    Weights, ensure, invalid,
+    DType, Graph, InputKind, Monitor, Operation, Result, SharedBytes, Tensor, TensorType, Weights,
+    invalid, text,
 };
 use poptile_ipu::Port;
 use poptile_onnx::{DeclaredInput, Folder, Given, OnnxModel};
 
-use crate::pipeline::{self, Stage};
-use crate::{Executable, Options};
+use crate::files::map_file;
+use crate::stages::Stages;
+use crate::weights::WeightSet;
+use crate::{Executable, Options, Stage};
+
+/// What the file that a command is given holds.
+#[doc(hidden)]
+pub enum File {
+    Model(Model),
+    Executable(Executable),
+}
+
+impl File {
+    /// The file is read once, since it may be a pipe.
+    pub fn load(path: &Path) -> Result<File> {
+        let start = Instant::now();
+        let bytes = map_file(path)?;
+        match Format::of(&bytes) {
+            Some(Format::Ptile) => Executable::read(bytes, start).map(File::Executable),
+            _ => Model::read(bytes, path, start).map(File::Model),
+        }
+        .map_err(|error| error.context(path.display()))
+    }
+}
 
 /// A model's graph and weights. Cloning shares them.
 #[derive(Clone, Debug)]
@@ -42,10 +62,12 @@ impl Model {
     /// anything made from it, is in use. Where it may be, use [`Model::from_bytes`].
     pub fn load(path: impl AsRef<Path>) -> Result<Model> {
         let (path, start) = (path.as_ref(), Instant::now());
+        Model::read(map_file(path)?, path, start).map_err(|error| error.context(path.display()))
+    }
+
+    fn read(bytes: SharedBytes, path: &Path, start: Instant) -> Result<Model> {
         let folder = path.parent().map(|path| Folder { path, open: map_file });
-        let source =
-            Source::read(map_file(path)?, folder).map_err(|error| error.context(path.display()))?;
-        Ok(Model::new(source, start))
+        Ok(Model::new(Source::read(bytes, folder)?, start))
     }
 
     /// Reads what [`Model::load`] does, from memory.
@@ -144,66 +166,46 @@ impl Model {
     /// graphs of a model that does not fit.
     pub fn stage(&self, stage: Stage, options: &Options) -> Result<String> {
         options
-            .in_pool(|| pipeline::Stages::up_to(stage.into(), self, options))
-            .map(|stages| stages.text(stage, options.style))
+            .in_pool(|| Stages::up_to(stage.into(), self, options))
+            .map(|stages| stages.text(stage, options.hosting.style))
     }
 
     /// The bytes of a standard ONNX file that holds the `ir` stage and the weights.
     pub fn export_onnx(&self, options: &Options) -> Result<Vec<u8>> {
-        let stages =
-            options.in_pool(|| pipeline::Stages::up_to(Stage::Ir.into(), self, options))?;
-        stages.export_onnx(&self.weights.values, options)
+        let stages = options.in_pool(|| Stages::up_to(Stage::Ir.into(), self, options))?;
+        stages.export_onnx(&self.weights.values, options.purpose.training.is_some())
     }
 }
 
 impl Source {
     fn read(bytes: SharedBytes, folder: Option<Folder>) -> Result<Source> {
-        ensure!(!bytes.is_empty(), "the file is empty");
-        // A zip archive, or a pickle; the reader explains those that are no models.
-        if bytes.starts_with(b"PK") || bytes.starts_with(b"\x80\x02\x8a") {
+        let format = Format::of(&bytes);
+        // The reader explains the archives and the old checkpoints that are no models.
+        if format == Some(Format::Zip) || bytes.starts_with(b"\x80\x02\x8a") {
             return Captured::from_archive(bytes)
                 .map(|captured| Source::Captured(Box::new(captured)));
         }
-        if OnnxModel::recognizes(&bytes) {
+        if format.is_none() && OnnxModel::recognizes(&bytes) {
             return OnnxModel::read(bytes, folder).map(|onnx| Source::Onnx(Box::new(onnx)));
         }
-        let text = std::str::from_utf8(&bytes).unwrap_or_default();
-        match text::header(text).as_deref() {
-            Some("aten" | "functional") => text::parse(text).map(Source::Aten),
-            Some("ir") => text::parse(text).map(Source::Ir),
-            _ => Err(invalid!(
-                "this is not a .pt file from torch.jit.trace, a .pt2 file from torch.export, an ONNX \
-                 file, or the text of the aten, functional or ir stage"
+        let text = decode_text(&bytes).unwrap_or_default();
+        match text::header(&text).as_deref() {
+            Some("aten" | "functional") => text::parse(&text).map(Source::Aten),
+            Some("ir") => text::parse(&text).map(Source::Ir),
+            Some(stage @ ("prepare" | "optimized")) => Err(invalid!(
+                "the text of `{stage}` does not read back; give that of aten, functional or ir"
+            )),
+            _ => Err(wrong_format(
+                &bytes,
+                "a .pt file from torch.jit.trace, a .pt2 file from torch.export, an ONNX file, or \
+                 the text of the aten, functional or ir stage",
             )),
         }
     }
 }
 
-/// The bytes of a file: mapped if it is a regular one, or else read.
-#[allow(unsafe_code, reason = "mapping keeps large weights from being copied")]
-pub(crate) fn map_file(path: &Path) -> Result<SharedBytes> {
-    let read = || {
-        let mut file = File::open(path)?;
-        if file.metadata()?.is_file() {
-            // SAFETY: the file must not change while it is mapped, which the callers document.
-            return unsafe { memmap2::Mmap::map(&file) }.map(SharedBytes::new);
-        }
-        let mut bytes = Vec::new();
-        file.read_to_end(&mut bytes).map(|_| SharedBytes::new(bytes))
-    };
-    read().map_err(|error| Error::io(path, error))
-}
-
 fn data_ports<O: Operation>(graph: &Graph<O>) -> impl Iterator<Item = Port> {
     graph.data_inputs().map(|input| Port::new(&input.name, graph.ty(input.value).clone()))
-}
-
-/// The weights that a model declares, and the values that it has for them.
-#[derive(Clone, Debug)]
-pub(crate) struct WeightSet {
-    /// In order of name.
-    pub ports: Vec<Port>,
-    pub values: Weights,
 }
 
 impl WeightSet {
@@ -221,7 +223,7 @@ impl WeightSet {
     }
 
     /// These and `more`.
-    pub fn with(&self, more: &Weights) -> WeightSet {
+    pub(crate) fn with(&self, more: &Weights) -> WeightSet {
         let mut all = WeightSet::of_values(more);
         all.ports.extend(self.ports.iter().cloned());
         all.ports.sort_by(|a, b| a.name.cmp(&b.name));
@@ -230,41 +232,9 @@ impl WeightSet {
     }
 
     /// Those that `graph` takes. An ONNX initializer that fixes a shape is not among them.
-    pub fn taken_by(&self, graph: &poptile_ir::Graph) -> WeightSet {
+    pub(crate) fn taken_by(&self, graph: &poptile_ir::Graph) -> WeightSet {
         let ports = WeightSet::of_graph(graph).ports;
         let value = |port: &Port| Some((port.name.clone(), self.values.get(&port.name)?.clone()));
         WeightSet { values: ports.iter().filter_map(value).collect(), ports }
-    }
-
-    pub fn port(&self, name: &str) -> Result<&Port> {
-        const LISTED: usize = 5;
-        let position =
-            self.ports.binary_search_by(|port| port.name.as_str().cmp(name)).map_err(|near| {
-                let start =
-                    near.saturating_sub(LISTED / 2).min(self.ports.len().saturating_sub(LISTED));
-                let names =
-                    join(self.ports[start..].iter().take(LISTED).map(|port| &port.name), ", ");
-                let hint = if names.is_empty() {
-                    "it has none".to_owned()
-                } else {
-                    format!("it has {names}")
-                };
-                let more = if self.ports.len() > LISTED { " and more" } else { "" };
-                invalid!("the model has no weight `{name}`; {hint}{more}")
-            })?;
-        Ok(&self.ports[position])
-    }
-
-    /// `weights`, if each has the name and type of one of these.
-    pub fn checked(
-        &self,
-        weights: impl IntoIterator<Item = (impl Into<String>, Tensor)>,
-    ) -> Result<Weights> {
-        let check = |(name, tensor): (String, Tensor)| {
-            let ty = &self.port(&name)?.ty;
-            ensure!(tensor.ty() == ty, "the weight `{name}` must be {ty}, but is {}", tensor.ty());
-            Ok((name, tensor))
-        };
-        weights.into_iter().map(|(name, tensor)| check((name.into(), tensor))).collect()
     }
 }

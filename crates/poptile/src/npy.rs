@@ -3,9 +3,9 @@
 //! The header is read here rather than by a library, so that no declared size is trusted before it
 //! has been checked.
 
-use std::io::Write;
 use std::path::Path;
 
+use poptile_graph::files::{Format, wrong_format};
 use poptile_graph::text::join;
 use poptile_graph::{
     Buffer, DType, Error, Result, SharedBytes, Tensor, TensorType, TensorView, View, ensure,
@@ -26,12 +26,7 @@ pub fn write(path: impl AsRef<Path>, tensor: &Tensor) -> Result<()> {
         let wide = TensorType::new(DType::F32, tensor.shape());
         return write(path, &Tensor::from_scalars(wide, &tensor.scalars().collect::<Vec<_>>())?);
     }
-    let save = || {
-        let mut file = std::fs::File::create(path)?;
-        file.write_all(&header(tensor.ty()))?;
-        file.write_all(tensor.as_bytes())
-    };
-    save().map_err(|error| Error::io(path, error))
+    crate::files::write_whole(path, &[&header(tensor.ty()), tensor.as_bytes()])
 }
 
 /// NumPy's name for a dtype, without the byte order.
@@ -72,17 +67,27 @@ fn split(file: &[u8]) -> Option<(&str, bool, Vec<usize>, &[u8])> {
     let is_fortran = ["False", "True"].iter().position(|word| order.starts_with(word))? == 1;
     let sizes = value("shape")?.strip_prefix('(')?.split_once(')')?.0;
     let sizes = sizes.split(',').map(str::trim).filter(|size| !size.is_empty());
-    Some((descr, is_fortran, sizes.map(|size| size.parse().ok()).collect::<Option<_>>()?, data))
+    // Python 2 wrote an `L` after a long integer.
+    let number = |size: &str| size.trim_end_matches('L').parse().ok();
+    Some((descr, is_fortran, sizes.map(number).collect::<Option<_>>()?, data))
 }
 
-fn decode(file: &[u8]) -> Result<Tensor> {
-    ensure!(file.starts_with(b"\x93NUMPY"), "this is not a .npy file, as numpy.save writes");
+pub(crate) fn decode(file: &[u8]) -> Result<Tensor> {
+    if Format::of(file) != Some(Format::Npy) {
+        return Err(wrong_format(file, "a .npy file, as numpy.save writes"));
+    }
     let (descr, is_fortran, shape, bytes) =
-        split(file).ok_or_else(|| invalid!("the header is damaged"))?;
+        split(file).ok_or_else(|| invalid!("the header is truncated or damaged"))?;
     let named = descr.trim_start_matches(['<', '>', '|', '=']);
     let dtype =
         DType::ALL.iter().copied().find(|&dtype| dtype != DType::BF16 && code(dtype) == named);
+    ensure!(named != "O", "the array holds pickled objects, which Poptile does not run");
     let dtype = dtype.ok_or_else(|| invalid!("the array holds `{descr}`, not plain numbers"))?;
+    let (needed, held) = (TensorType::new(dtype, &shape[..]).bytes(), bytes.len());
+    ensure!(
+        needed <= held,
+        "the file is truncated: its array takes {needed} bytes, but got {held}"
+    );
     let stored = TensorView::from_bytes(dtype, &shape, bytes)?;
 
     let mut buffer = Buffer::zeroed(bytes.len())?;

@@ -1,19 +1,20 @@
-//! How to compile, and how to run.
+//! How to compile.
 
 use std::num::NonZeroUsize;
 use std::ops::ControlFlow;
+use std::path::PathBuf;
 use std::sync::Arc;
 
-use poptile_graph::text::Style;
-use poptile_graph::{DType, Error, HostFunctions, Monitor, Progress, Tensor, TensorType};
-use poptile_ipu::Target;
+use poptile_graph::{DType, Monitor, Progress, TensorType};
+use poptile_ipu::{System, Target};
 use poptile_ir::training::Training;
 use poptile_ir::{FloatControl, Overflow, Partials, Purpose};
 use poptile_lower::OutputMode;
 use rayon::ThreadPool;
 
-use crate::Mode;
+use crate::TensorKind;
 use crate::chips::Chips;
+use crate::executable::{Hosting, Settings};
 use crate::extend::CustomOp;
 
 /// How to compile a model, and where its sessions run. Setters chain.
@@ -34,9 +35,8 @@ pub struct Options {
     pub(crate) custom_ops: Vec<CustomOp>,
     pub(crate) purpose: Purpose,
     pub(crate) floats: FloatControl,
-    pub(crate) style: Style,
-    pub(crate) monitor: Monitor,
-    pool: Option<Arc<ThreadPool>>,
+    pub(crate) cache: Option<PathBuf>,
+    pub(crate) hosting: Hosting,
 }
 
 impl Options {
@@ -115,7 +115,7 @@ impl Options {
     }
 
     /// Makes an invalid operation, a division by zero or an overflow end the call with an
-    /// [`Error::Runtime`] that gives the op, the tile and the operands.
+    /// [`Error::Runtime`](crate::Error::Runtime) that gives the op, the tile and the operands.
     pub fn floating_point_exceptions(mut self, enabled: bool) -> Options {
         self.floats.traps = enabled;
         self
@@ -152,93 +152,73 @@ impl Options {
     /// Adds each op's file and line to the text of the stages. That is off by default, so that
     /// snapshots do not change when lines move.
     pub fn source_lines(mut self, enabled: bool) -> Options {
-        self.style.sources = enabled;
+        self.hosting.style.sources = enabled;
+        self
+    }
+
+    /// Keeps what is compiled in this folder, which processes may share, and takes it from there
+    /// when the graph, the options and the compiler are the same. No weights are kept. A compile
+    /// with passes of your own is not cached.
+    pub fn cache_dir(mut self, folder: impl Into<PathBuf>) -> Options {
+        self.cache = Some(folder.into());
         self
     }
 
     /// The threads that compile and simulate. Results do not depend on how many there are.
     pub fn thread_pool(mut self, pool: Arc<ThreadPool>) -> Options {
-        self.pool = Some(pool);
+        self.hosting.pool = Some(pool);
         self
     }
 
     /// Calls `watcher` between passes, ops and steps, on any thread, while compiling and in every
-    /// session. If it
-    /// breaks, the work ends with [`Error::Cancelled`].
+    /// session. If it breaks, the work ends with [`Error::Cancelled`](crate::Error::Cancelled).
     pub fn on_progress(
         mut self,
         watcher: impl Fn(Progress) -> ControlFlow<()> + Send + Sync + 'static,
     ) -> Options {
-        self.monitor = Monitor::new(watcher);
+        self.hosting.monitor = Monitor::new(watcher);
         self
     }
 
     /// Does `work` in the caller's pool, if there is one.
     pub(crate) fn in_pool<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
-        match &self.pool {
-            Some(pool) => pool.install(work),
-            None => work(),
+        self.hosting.in_pool(work)
+    }
+
+    /// What an executable keeps of them.
+    pub(crate) fn settings(&self) -> Settings {
+        let Purpose { training, precision, keep_f32, partials, stochastic_rounding, seed, .. } =
+            self.purpose.clone();
+        Settings {
+            floats: self.floats,
+            training: training.as_ref().map(Training::form),
+            iterations: self.lowering.iterations,
+            precision,
+            keep_f32,
+            partials,
+            stochastic_rounding,
+            seed,
+            automatic_ipus: self.chips.automatic,
         }
     }
-}
 
-/// How a session runs. Setters chain, and a [`Mode`] alone converts to this.
-#[derive(Clone, Debug, Default)]
-#[must_use]
-pub struct SessionOptions {
-    pub(crate) mode: Mode,
-    pub(crate) weights: Vec<(String, Tensor)>,
-    pub(crate) host: HostFunctions,
-    pub(crate) monitor: Option<Monitor>,
-}
-
-impl SessionOptions {
-    /// [`Mode::Tiles`], with the model's weights.
-    pub fn new() -> SessionOptions {
-        SessionOptions::default()
-    }
-
-    /// How to compute.
-    pub fn mode(mut self, mode: Mode) -> SessionOptions {
-        self.mode = mode;
-        self
-    }
-
-    /// Weights to load in place of the model's.
-    pub fn weights(
-        mut self,
-        weights: impl IntoIterator<Item = (impl Into<String>, Tensor)>,
-    ) -> SessionOptions {
-        self.weights.extend(weights.into_iter().map(|(name, tensor)| (name.into(), tensor)));
-        self
-    }
-
-    /// The function that the graph's `HostCall`s of this name run. It may be called on any thread,
-    /// and its error ends the call as an [`Error::Host`].
-    pub fn host_function(
-        mut self,
-        name: impl Into<String>,
-        function: impl Fn(&[Tensor]) -> Result<Vec<Tensor>, Box<dyn std::error::Error + Send + Sync>>
-        + Send
-        + Sync
-        + 'static,
-    ) -> SessionOptions {
-        self.host.insert(name.into(), move |arguments| function(arguments).map_err(Error::Host));
-        self
-    }
-
-    /// As [`Options::on_progress`], and in its place, for this session alone.
-    pub fn on_progress(
-        mut self,
-        watcher: impl Fn(Progress) -> ControlFlow<()> + Send + Sync + 'static,
-    ) -> SessionOptions {
-        self.monitor = Some(Monitor::new(watcher));
-        self
-    }
-}
-
-impl From<Mode> for SessionOptions {
-    fn from(mode: Mode) -> SessionOptions {
-        SessionOptions::new().mode(mode)
+    /// Those under which a saved executable's `ir` rounds as the executable does, and has its room.
+    pub(crate) fn like(settings: &Settings, system: &System) -> Options {
+        let Settings { floats, precision, keep_f32, partials, stochastic_rounding, seed, .. } =
+            settings.clone();
+        let purpose = Purpose {
+            precision,
+            keep_f32,
+            partials,
+            stochastic_rounding,
+            seed,
+            ..Purpose::default()
+        };
+        let mut options = Options { floats, purpose, ..Options::new() };
+        options.chips.automatic = settings.automatic_ipus;
+        if system.chips.iter().flat_map(|chip| &chip.remotes).any(|remote| remote.is_weight) {
+            options = options.off_chip(TensorKind::Weights, 2);
+        }
+        options.target(system.target().clone())
     }
 }

@@ -1,106 +1,20 @@
-//! The stages, and the order in which they are made.
+//! The order in which the stages are made.
 
-use std::fmt;
-use std::str::FromStr;
+use std::borrow::Cow;
 use std::sync::Arc;
+use std::time::Instant;
 
-use poptile_aten::{AtenGraph, CustomOp, canonicalize, functionalize};
-use poptile_graph::text::{Style, dot, join, print};
-use poptile_graph::{Error, OutOfMemory, Result, TensorType, Weights, ensure, invalid};
-use poptile_ipu::{Profile, System, Verified};
-use poptile_ir::Optimized;
+use poptile_aten::{CustomOp, canonicalize, functionalize};
+use poptile_graph::text::{self, Style, join};
+use poptile_graph::{Error, OutOfMemory, Result, Weights, ensure, invalid};
+use poptile_ir::{Graph, Optimized};
 use poptile_onnx::Given;
 
+use crate::cache::Entry;
+use crate::executable::Parts;
 use crate::model::Source;
-use crate::{Cut, Fit, Model, Options, plan};
-
-/// A form that a model passes through. Each has a text that depends only on the graph and the
-/// options: never on weights, paths, time or the host.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Stage {
-    /// The captured graph of aten ops.
-    Aten,
-    /// The same, with in-place ops and writes through views resolved into pure data flow.
-    Functional,
-    /// The PopART-like IR.
-    Ir,
-    /// The IR after folding, expansion, fusion, scheduling and outlining, with the graph that
-    /// prepares its weights.
-    Optimized,
-    /// The tile program: variables with layouts and addresses, and steps.
-    Tiles,
-    /// Cycles and bytes.
-    Profile,
-}
-
-impl Stage {
-    /// The stages in order.
-    pub const ALL: &[Stage] = &[
-        Stage::Aten,
-        Stage::Functional,
-        Stage::Ir,
-        Stage::Optimized,
-        Stage::Tiles,
-        Stage::Profile,
-    ];
-
-    /// Its name on the command line.
-    pub fn name(self) -> &'static str {
-        match self {
-            Stage::Aten => "aten",
-            Stage::Functional => "functional",
-            Stage::Ir => "ir",
-            Stage::Optimized => "optimized",
-            Stage::Tiles => "tiles",
-            Stage::Profile => "profile",
-        }
-    }
-}
-
-impl fmt::Display for Stage {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.name())
-    }
-}
-
-impl FromStr for Stage {
-    type Err = Error;
-
-    fn from_str(name: &str) -> Result<Stage> {
-        let found = Stage::ALL.iter().copied().find(|stage| stage.name() == name);
-        found.ok_or_else(|| {
-            invalid!("unknown stage `{name}`; the stages are {}", join(Stage::ALL, ", "))
-        })
-    }
-}
-
-/// The stages made so far. A model that starts at `ir` has none before it.
-#[derive(Debug, Default)]
-pub(crate) struct Stages {
-    aten: Option<AtenGraph>,
-    functional: Option<AtenGraph>,
-    pub ir: Option<poptile_ir::Graph>,
-    /// The weights that the compiler adds, with their first values.
-    pub state: Weights,
-    /// The types of the inputs and the outputs of one batch, before complex numbers become pairs.
-    pub declared: [Vec<TensorType>; 2],
-    pub optimized: Option<Optimized>,
-    pub fit: Option<Fit>,
-    pub cuts: Vec<Cut>,
-    pub is_pipelined: bool,
-    /// The batches of one call, over all replicas.
-    pub batches: usize,
-    pub tiles: Option<(Tiles, Profile)>,
-    /// Why the tile programs do not fit, if they are a draft.
-    pub refusal: Option<OutOfMemory>,
-}
-
-#[derive(Debug)]
-pub(crate) enum Tiles {
-    Verified(Arc<Verified>),
-    Draft(System),
-}
+use crate::stages::{Choices, Stages, Tiles};
+use crate::{Executable, Model, Options, Stage, plan};
 
 /// How far to compile.
 #[derive(Clone, Copy, PartialEq)]
@@ -116,24 +30,92 @@ impl From<Stage> for Goal {
     }
 }
 
+impl Goal {
+    fn wants(self, stage: Stage) -> bool {
+        !matches!(self, Goal::Stage(last) if stage as u8 > last as u8)
+    }
+}
+
+impl Executable {
+    pub(crate) fn compile(model: &Model, options: &Options) -> Result<Executable> {
+        let start = Instant::now();
+        let stages = Stages::up_to(Stage::Profile.into(), model, options)?;
+        let weights = match (&*model.source, &stages.ir) {
+            (Source::Onnx(_), Some(graph)) => model.weights.taken_by(graph),
+            _ => model.weights.clone(),
+        };
+        let parts = Parts {
+            weights: weights.with(&stages.state),
+            stages: Arc::new(stages),
+            settings: options.settings(),
+            hosting: options.hosting.clone(),
+            options: Some(options.clone()),
+            saved: Default::default(),
+        };
+        let executable = Executable::new(parts, || model.load_time + start.elapsed())?;
+        let (report, system) = (&executable.0.report, executable.0.simulator.system());
+        tracing::info!(
+            target: "ir",
+            "compiled {} steps for {} in {:.3} s: {} cycles, {} bytes on the fullest tile",
+            system.chips.iter().map(|chip| chip.steps.len()).sum::<usize>(),
+            report.target,
+            report.compile_seconds,
+            report.cycles.total,
+            report.memory.max_tile_bytes
+        );
+        Ok(executable)
+    }
+
+    /// [`Model::export_onnx`], with these weights in place of the executable's.
+    #[doc(hidden)]
+    pub fn export_onnx(&self, weights: &Weights) -> Result<Vec<u8>> {
+        let Parts { stages, settings, weights: own, .. } = &self.0.parts;
+        let all = own.values.clone().into_iter().chain(weights.clone()).collect();
+        stages.export_onnx(&all, settings.training.is_some())
+    }
+}
+
 impl Stages {
     /// Compiles until the goal has been reached.
     pub fn up_to(goal: Goal, model: &Model, options: &Options) -> Result<Stages> {
-        let mut stages = Stages::default();
-        let wants = |stage: Stage| !matches!(goal, Goal::Stage(last) if stage as u8 > last as u8);
         options.purpose.passes.check()?;
-        options.monitor.report("capture", 0, 1)?;
+        options.hosting.monitor.report("capture", 0, 1)?;
+        let mut stages = Stages::of_front_end(goal, model, options)?;
+        let Some(ir) = stages.ir.take_if(|_| goal.wants(Stage::Optimized)) else {
+            return Ok(stages);
+        };
+        for name in options.purpose.training.iter().flat_map(|own| own.named_parameters()) {
+            model.weights.port(name)?;
+        }
+        let entry = Entry::of(&ir, options);
+        if !entry.as_ref().map_or(Ok(false), |entry| entry.restore(&mut stages, options))? {
+            stages.plan(goal, &ir, options)?;
+            entry.inspect(|entry| entry.store(&stages));
+        }
+        stages.ir = Some(ir);
+        let late = [Stage::Optimized, Stage::Tiles, Stage::Profile];
+        late.into_iter().filter(|&x| goal.wants(x)).for_each(|stage| stages.log(stage, options));
+        Ok(stages)
+    }
+
+    /// The stages up to `ir`.
+    fn of_front_end(goal: Goal, model: &Model, options: &Options) -> Result<Stages> {
         let types = options.input_types.clone().or_else(|| model.input_types());
         let types = types.ok_or_else(|| {
-            invalid!(
-                "the file does not record the types of its inputs ({}); give them",
-                model.input_names().join(", ")
-            )
+            let names = model.input_names().join(", ");
+            invalid!("the file does not record the types of its inputs ({names}); give them")
         })?;
-        match &*model.source {
-            Source::Captured(captured) => {
-                stages.aten = Some(captured.bind_with(&types, &options.custom_ops)?)
-            }
+        if let (Source::Aten(_) | Source::Ir(_), Some(declared)) =
+            (&*model.source, model.input_types())
+        {
+            let (taken, given) = (join(&declared, ", "), join(&types, ", "));
+            ensure!(types == declared, "the graph takes ({taken}), but got ({given})");
+        }
+        let mut stages = Stages::default();
+        let aten = match &*model.source {
+            Source::Captured(captured) => captured.bind_with(&types, &options.custom_ops)?,
+            Source::Aten(graph) => graph.clone(),
+            Source::Ir(graph) => return Ok(Stages { ir: Some(graph.clone()), ..stages }),
             Source::Onnx(onnx) => {
                 let custom = |name: &str, arguments: &[_], types: &[&_], at: &_| {
                     let graph =
@@ -141,123 +123,102 @@ impl Stages {
                     Some(graph.and_then(|graph| canonicalize(&graph)))
                 };
                 let (given, weights) = (Given::Types(&types), &model.weights.values);
-                stages.ir =
-                    Some(onnx.import_with(given, weights, &custom, &options.monitor)?.graph);
+                let imported =
+                    onnx.import_with(given, weights, &custom, &options.hosting.monitor)?;
+                return Ok(Stages { ir: Some(imported.graph), ..stages });
             }
-            Source::Aten(graph) => stages.aten = Some(graph.clone()),
-            Source::Ir(graph) => stages.ir = Some(graph.clone()),
+        };
+        let log = |stage: Stage, graph: &dyn crate::stages::Shown| {
+            let style = options.hosting.style;
+            tracing::debug!(target: "ir", "stage {stage}:\n{}", graph.text(stage, style));
+        };
+        log(Stage::Aten, &aten);
+        if goal.wants(Stage::Functional) {
+            let functional = functionalize(&aten)?;
+            log(Stage::Functional, &functional);
+            stages.ir = goal.wants(Stage::Ir).then(|| canonicalize(&functional)).transpose()?;
+            stages.ir.iter().for_each(|ir| log(Stage::Ir, ir));
+            stages.early.push((Stage::Functional, Box::new(functional)));
         }
-        if let (Source::Aten(_) | Source::Ir(_), Some(declared)) =
-            (&*model.source, model.input_types())
-        {
-            ensure!(
-                types == declared,
-                "the graph takes ({}), but got ({})",
-                join(declared, ", "),
-                join(types, ", ")
-            );
-        }
-
-        stages.log(Stage::Aten, options);
-        if let Some(aten) = stages.aten.as_ref().filter(|_| wants(Stage::Functional)) {
-            stages.functional = Some(functionalize(aten)?);
-            stages.log(Stage::Functional, options);
-        }
-        if let Some(functional) = stages.functional.as_ref().filter(|_| wants(Stage::Ir)) {
-            stages.ir = Some(canonicalize(functional)?);
-            stages.log(Stage::Ir, options);
-        }
-        if let Some(ir) = stages.ir.as_ref().filter(|_| wants(Stage::Optimized)) {
-            for name in
-                options.purpose.training.iter().flat_map(|training| training.named_parameters())
-            {
-                model.weights.port(name)?;
-            }
-            // What is sliced, recomputed and cut depends on what fits, so this stage ends only with
-            // the next.
-            let ir = &plan::with_first_passes(ir, options)?;
-            let (candidate, plan) = plan::plan(ir, options)?;
-            if wants(Stage::Tiles) && !plan.fits() {
-                let why = plan::refusal(ir, &candidate, &plan)?;
-                if goal != Goal::Draft {
-                    return Err(Error::DoesNotFit(Box::new(why)));
-                }
-                stages.refusal = Some(why);
-            }
-            let accumulation = options.purpose.training.as_ref().map_or(1, |x| x.accumulation());
-            stages.batches =
-                options.lowering.iterations.get() * accumulation * plan.system.replicas;
-            (stages.cuts, stages.is_pipelined) =
-                (Cut::all(ir, &candidate.stages), candidate.stages.overlaps());
-            stages.optimized = Some(Optimized { main: plan.arranged.graph, ..candidate.optimized });
-            (stages.state, stages.declared, stages.fit) =
-                (candidate.state, candidate.declared, plan.fit);
-            stages.log(Stage::Optimized, options);
-            if wants(Stage::Tiles) {
-                let tiles = match stages.refusal {
-                    Some(_) => Tiles::Draft(plan.system),
-                    None => Tiles::Verified(Arc::new(poptile_lower::finish(
-                        plan.system,
-                        &options.monitor,
-                    )?)),
-                };
-                stages.tiles = Some((tiles, plan.profile));
-                stages.log(Stage::Tiles, options);
-                stages.log(Stage::Profile, options);
-            }
-        }
+        stages.early.push((Stage::Aten, Box::new(aten)));
         Ok(stages)
     }
 
-    /// The tile programs, which must have been made, and what they cost.
-    pub fn lowered(&self) -> (&System, &Profile) {
-        match self.tiles.as_ref().expect("the last stage has been made") {
-            (Tiles::Verified(system), profile) => (system, profile),
-            (Tiles::Draft(system), profile) => (system, profile),
-        }
+    /// Adds the stages after `ir`. What is sliced, recomputed and cut depends on what fits, so
+    /// `optimized` ends only with the next.
+    fn plan(&mut self, goal: Goal, ir: &Graph, options: &Options) -> Result<()> {
+        let ir = &plan::with_first_passes(ir, options)?;
+        let (candidate, plan) = plan::plan(ir, options)?;
+        let tiles = match (goal.wants(Stage::Tiles), plan.fits()) {
+            (false, _) => None,
+            (true, true) => {
+                let verified = poptile_lower::finish(plan.system, &options.hosting.monitor)?;
+                Some(Tiles::Verified(Arc::new(verified)))
+            }
+            (true, false) => match plan::refusal(ir, &candidate, &plan)? {
+                why if goal == Goal::Draft => Some(Tiles::Draft(plan.system, why)),
+                why => return Err(Error::DoesNotFit(Box::new(why))),
+            },
+        };
+        let accumulation = options.purpose.training.as_ref().map_or(1, |x| x.accumulation());
+        let runs = options.lowering.iterations.get().saturating_mul(accumulation);
+        self.choices = Choices {
+            declared: candidate.declared,
+            fit: plan.fit,
+            cuts: plan::cuts_of(ir, &candidate.stages),
+            is_pipelined: candidate.stages.overlaps(),
+            batches: runs.saturating_mul(options.lowering.replicas.get()),
+        };
+        self.optimized = Some(Optimized { main: plan.arranged.graph, ..candidate.optimized });
+        (self.state, self.tiles) = (candidate.state, tiles.map(|tiles| (tiles, plan.profile)));
+        Ok(())
+    }
+
+    /// Why the tile programs do not fit, if they are a draft.
+    pub fn refusal(&self) -> Option<&OutOfMemory> {
+        if let Some((Tiles::Draft(_, why), _)) = &self.tiles { Some(why) } else { None }
     }
 
     pub fn has(&self, stage: Stage) -> bool {
         match stage {
-            Stage::Aten | Stage::Functional => self.aten.is_some(),
-            Stage::Ir => self.ir.is_some(),
             Stage::Optimized => self.optimized.is_some(),
             Stage::Tiles | Stage::Profile => self.tiles.is_some(),
+            _ => self.shown(stage).is_some(),
         }
     }
 
-    pub fn dot(&self, stage: Stage, style: Style) -> Result<String> {
-        let text = match stage {
-            Stage::Aten => self.aten.as_ref().map(|graph| dot(graph, style)),
-            Stage::Functional => self.functional.as_ref().map(|graph| dot(graph, style)),
-            Stage::Ir => self.ir.as_ref().map(|graph| dot(graph, style)),
-            Stage::Optimized => self.optimized.as_ref().map(|all| dot(&all.main, style)),
-            Stage::Tiles | Stage::Profile => {
-                return Err(invalid!("the stage `{stage}` is no graph, so it has no DOT form"));
-            }
-        };
-        text.ok_or_else(|| invalid!("the model starts at a later stage than `{stage}`"))
+    pub fn require(&self, stage: Stage) -> Result<()> {
+        ensure!(self.has(stage), "the model starts at a later stage than `{stage}`");
+        Ok(())
     }
 
-    pub fn export_onnx(&self, weights: &Weights, options: &Options) -> Result<Vec<u8>> {
-        ensure!(options.purpose.training.is_none(), "training cannot be exported to ONNX");
-        poptile_onnx::export(self.ir.as_ref().expect("the `ir` stage has been made"), weights)
+    pub fn dot(&self, stage: Stage, style: Style) -> Result<String> {
+        self.require(stage)?;
+        match (stage, self.shown(stage)) {
+            (_, Some(shown)) => shown.dot(style),
+            (Stage::Optimized, _) => Ok(text::dot(&self.optimized().main, style)),
+            _ => Err(invalid!("the stage `{stage}` is no graph, so it has no DOT form")),
+        }
+    }
+
+    /// The graph of the `ir` stage, which a saved executable reads from its text.
+    pub fn ir(&self) -> Result<Cow<'_, Graph>> {
+        if let Some(ir) = &self.ir {
+            return Ok(Cow::Borrowed(ir));
+        }
+        let saved = self.text(Stage::Ir, Style { sources: true, marks: false });
+        text::parse(&saved).map(Cow::Owned).map_err(|error| {
+            error
+                .context("use the model's own file, since the executable's `ir` does not read back")
+        })
+    }
+
+    pub fn export_onnx(&self, weights: &Weights, is_training: bool) -> Result<Vec<u8>> {
+        ensure!(!is_training, "training cannot be exported to ONNX");
+        poptile_onnx::export(&*self.ir()?, weights)
     }
 
     fn log(&self, stage: Stage, options: &Options) {
-        tracing::debug!(target: "ir", "stage {stage}:\n{}", self.text(stage, options.style));
-    }
-
-    pub fn text(&self, stage: Stage, style: Style) -> String {
-        let (name, lowered) = (stage.name(), self.tiles.is_some().then(|| self.lowered()));
-        let text = match stage {
-            Stage::Aten => self.aten.as_ref().map(|graph| print(name, graph, style)),
-            Stage::Functional => self.functional.as_ref().map(|graph| print(name, graph, style)),
-            Stage::Ir => self.ir.as_ref().map(|graph| print(name, graph, style)),
-            Stage::Optimized => self.optimized.as_ref().map(|optimized| optimized.text(style)),
-            Stage::Tiles => lowered.map(|(system, _)| system.text(style)),
-            Stage::Profile => lowered.map(|(system, profile)| profile.text(system, style)),
-        };
-        text.unwrap_or_else(|| format!("// This model starts at a later stage than `{name}`.\n"))
+        tracing::debug!(target: "ir", "stage {stage}:\n{}", self.text(stage, options.hosting.style));
     }
 }

@@ -6,11 +6,9 @@ use std::time::Duration;
 use poptile_graph::Location;
 use poptile_graph::text::{Name, join};
 use poptile_ipu::{ChipProfile, Cycles, LayerProfile, Memory, OpProfile, Program, Traffic};
-use poptile_ir::{Graph, Node, chips};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
-use crate::Fit;
-use crate::pipeline::Stages;
+use crate::stages::Stages;
 
 /// The cycles and memory of one call. It serializes to what `poptile run --json` prints, and
 /// displays as a short summary.
@@ -48,6 +46,8 @@ pub struct Report {
     pub chips: Vec<ChipReport>,
     /// What was chosen to make the model fit, if it did not at first.
     pub fit: Option<Fit>,
+    /// Whether the tile program came from the cache.
+    pub cached: bool,
     /// Wall time on the host from the file or graph to the executable; in a session's report,
     /// until the weights were on the tiles.
     pub compile_seconds: f64,
@@ -63,7 +63,7 @@ pub struct Report {
 }
 
 /// The layers of one stage. An op of the top module goes by its name in the `ir` stage.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Cut {
     /// The chip that it runs on.
@@ -92,19 +92,43 @@ pub struct ChipReport {
     pub traffic: Traffic,
 }
 
-impl Cut {
-    pub(crate) fn all(ir: &Graph, stages: &chips::Stages) -> Vec<Cut> {
-        let name = |node: &Node| match node.location.scope() {
-            "" => node.origin().op().unwrap_or_default().to_owned(),
-            scope => scope.to_owned(),
-        };
-        let cut = |(stage, &ipu): (usize, &usize)| {
-            let nodes = ir.nodes().iter().zip(&stages.of_nodes).filter(|&(_, &own)| own == stage);
-            let mut nodes = nodes.map(|(node, _)| node).filter(|node| chips::does_work(node));
-            let first = nodes.next().map(name).unwrap_or_default();
-            Cut { ipu, last: nodes.next_back().map_or_else(|| first.clone(), name), first }
-        };
-        stages.ipus.iter().enumerate().map(cut).collect()
+/// What the compiler chose to make a model fit that did not at first.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Fit {
+    /// The share of a tile that one op's temporary variables stay within.
+    pub memory_proportion: f64,
+    /// The chains of ops that run in slices.
+    pub sliced: Vec<SlicedChain>,
+    /// How many ops of the forward pass the backward pass computes again.
+    pub recomputed_ops: usize,
+    /// The cycles of one call, less those of the first plan, which did not fit.
+    pub extra_cycles: i64,
+}
+
+/// Ops that run as a loop over slices, so that their large values never exist whole.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct SlicedChain {
+    /// The first op's name in the `ir` stage.
+    pub op: String,
+    /// Its module path.
+    pub scope: String,
+    /// The rounds of the loop.
+    pub slices: usize,
+}
+
+impl fmt::Display for Fit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "memory proportion {}", self.memory_proportion)?;
+        for (count, what) in
+            [(self.sliced.len(), "chains in slices"), (self.recomputed_ops, "ops recomputed")]
+        {
+            if count > 0 {
+                write!(f, ", {what}: {count}")?;
+            }
+        }
+        write!(f, "; {:+} cycles", self.extra_cycles)
     }
 }
 
@@ -150,21 +174,22 @@ impl Report {
         let at_peak: f64 = profile.chips.iter().map(|chip| chip.peak_cycles).sum();
         Report {
             fits: memory.fits(),
-            batches: stages.batches,
-            batches_per_second: stages.batches as f64 * target.clock_ghz * 1e9 / cycles,
+            batches: stages.choices.batches,
+            batches_per_second: stages.choices.batches as f64 * target.clock_ghz * 1e9 / cycles,
             peak_share: at_peak / (cycles * system.chips.len() as f64),
             layers: poptile_ipu::layers(system, profile),
             target: target.name.clone(),
             ipus: system.chips.len() * replicas,
             replicas,
-            pipelined: stages.is_pipelined,
+            pipelined: stages.choices.is_pipelined,
             tiles_used: profile.chips.iter().map(ChipProfile::tiles_used).sum::<usize>() * replicas,
             cycles: profile.cycles,
             device_seconds: profile.cycles.total as f64 / (target.clock_ghz * 1e9),
             memory,
-            stages: stages.cuts.clone(),
+            stages: stages.choices.cuts.clone(),
             chips: system.chips.iter().zip(&profile.chips).map(chip).collect(),
-            fit: stages.fit.clone(),
+            fit: stages.choices.fit.clone(),
+            cached: stages.is_cached,
             compile_seconds: compile_time.as_secs_f64(),
             run_seconds: None,
             ops: profile.ops.clone(),
@@ -243,7 +268,8 @@ impl fmt::Display for Report {
             let location = Location::new(scope, source.as_deref().unwrap_or("")).within(op);
             writeln!(f, "overflow {count} f16 results of {location}")?;
         }
-        write!(f, "host     compiled in {}", time(self.compile_seconds))?;
+        write!(f, "host     ready in {}", time(self.compile_seconds))?;
+        f.write_str(if self.cached { " from the cache" } else { "" })?;
         self.run_seconds.map_or(Ok(()), |seconds| write!(f, ", ran in {}", time(seconds)))
     }
 }

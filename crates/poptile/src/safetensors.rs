@@ -3,31 +3,35 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use poptile_graph::{DType, Result, Tensor, TensorType, invalid};
+use poptile_graph::files::{Format, wrong_format};
+use poptile_graph::{DType, Result, SharedBytes, Tensor, TensorType, invalid};
 use safetensors::{Dtype, SafeTensors};
 
-/// Reads every tensor, by name, for [`Model::set_weights`](crate::Model::set_weights).
+/// Reads every tensor, by name, as for [`Session::set_weights`](crate::Session::set_weights).
 ///
 /// The file is mapped, and must not be overwritten while the tensors are in use.
 pub fn read(path: impl AsRef<Path>) -> Result<BTreeMap<String, Tensor>> {
     let path = path.as_ref();
-    let bytes = crate::model::map_file(path)?;
-    let decode = || {
-        let (header_length, metadata) = SafeTensors::read_metadata(&bytes)
-            .map_err(|error| invalid!("this is not a safetensors file: {error}"))?;
-        let entries: BTreeMap<_, _> = metadata.tensors().into_iter().collect();
-        let tensor = |(name, info): (String, &safetensors::tensor::TensorInfo)| {
-            let dtype = dtype(info.dtype).ok_or_else(|| {
-                invalid!("`{name}` has the dtype {}, which is not supported", info.dtype)
-            })?;
-            let (start, end) = info.data_offsets;
-            let data = bytes.slice(size_of::<u64>() + header_length + start, end - start);
-            let data = data.ok_or_else(|| invalid!("`{name}` lies beyond the end of the file"))?;
-            Ok((name, Tensor::from_shared(TensorType::new(dtype, &info.shape[..]), data)?))
-        };
-        entries.into_iter().map(tensor).collect::<Result<_>>()
+    decode(&crate::files::map_file(path)?).map_err(|error| error.context(path.display()))
+}
+
+pub(crate) fn decode(bytes: &SharedBytes) -> Result<BTreeMap<String, Tensor>> {
+    if Format::of(bytes) != Some(Format::Safetensors) {
+        return Err(wrong_format(bytes, "a safetensors file"));
+    }
+    let (header_length, metadata) = SafeTensors::read_metadata(bytes)
+        .map_err(|error| invalid!("the safetensors file is truncated or corrupt: {error}"))?;
+    let entries: BTreeMap<_, _> = metadata.tensors().into_iter().collect();
+    let tensor = |(name, info): (String, &safetensors::tensor::TensorInfo)| {
+        let dtype = dtype(info.dtype).ok_or_else(|| {
+            invalid!("`{name}` has the dtype {}, which is not supported", info.dtype)
+        })?;
+        let (start, end) = info.data_offsets;
+        let data = bytes.slice(size_of::<u64>() + header_length + start, end - start);
+        let data = data.ok_or_else(|| invalid!("`{name}` lies beyond the end of the file"))?;
+        Ok((name, Tensor::from_shared(TensorType::new(dtype, &info.shape[..]), data)?))
     };
-    decode().map_err(|error| error.context(path.display()))
+    entries.into_iter().map(tensor).collect()
 }
 
 fn dtype(dtype: Dtype) -> Option<DType> {

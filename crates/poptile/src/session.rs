@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::fmt;
 use std::ops::Deref;
+use std::path::Path;
 use std::str::FromStr;
 use std::time::{Duration, Instant};
 
@@ -14,7 +15,7 @@ use poptile_ir::{FloatState, Overflow, evaluate_with_host};
 use poptile_sim::Machine;
 
 use crate::boundary::{Ports, real_weights, restored};
-use crate::executable::Compiled;
+use crate::executable::{Compiled, Hosting};
 use crate::{Executable, OpOverflows, Report, SessionOptions, Training};
 
 /// How many calls the median run time is taken over.
@@ -57,7 +58,7 @@ pub struct Session {
     engine: Engine,
     host: HostFunctions,
     floats: FloatState,
-    monitor: Monitor,
+    hosting: Hosting,
     load_time: Duration,
     run_times: VecDeque<Duration>,
 }
@@ -106,27 +107,29 @@ impl Session {
     pub(crate) fn new(executable: Executable, options: SessionOptions) -> Result<Session> {
         let (compiled, start) = (&*executable.0, Instant::now());
         let _span = tracing::debug_span!("upload").entered();
-        let SessionOptions { mode, weights: given, host, monitor } = options;
-        let monitor = monitor.unwrap_or_else(|| compiled.options.monitor.clone());
-        let mut weights = compiled.weights.values.clone();
-        weights.extend(compiled.weights.checked(given)?);
-        let mut loaded = real_weights(&weights)?;
-        let mut floats = FloatState::new(compiled.options.floats);
-        loaded.extend(prepared(&compiled.optimized().prepare, &weights, &mut floats, &monitor)?);
-        let machine = || Machine::new(compiled.simulator.clone(), &loaded, &monitor);
-        let engine = match mode {
-            Mode::Tiles => Engine::Chip(machine()?, poptile_sim::Mode::Tiles),
-            Mode::Strict => Engine::Chip(machine()?, poptile_sim::Mode::Strict),
-            Mode::Evaluate
-                if compiled.options.lowering.iterations.get() > 1
-                    || compiled.options.lowering.replicas.get() > 1 =>
-            {
-                return Err(unsupported!(
-                    "device iterations and replicas run on the tiles, not in `evaluate` mode"
-                ));
-            }
-            Mode::Evaluate => Engine::Evaluator(loaded),
-        };
+        let SessionOptions { mode, weights: given, host, monitor, pool } = options;
+        if mode == Mode::Evaluate && compiled.has_batches() {
+            return Err(unsupported!(
+                "device iterations and replicas run on the tiles, not in `evaluate` mode"
+            ));
+        }
+        let own = compiled.parts.hosting.clone();
+        let hosting =
+            Hosting { monitor: monitor.unwrap_or(own.monitor), pool: pool.or(own.pool), ..own };
+        let mut weights = compiled.parts.weights.values.clone();
+        weights.extend(compiled.parts.weights.checked(given)?);
+        let mut floats = FloatState::new(compiled.parts.settings.floats);
+        let engine = hosting.in_pool(|| -> Result<_> {
+            let (prepare, monitor) = (&compiled.parts.stages.optimized().prepare, &hosting.monitor);
+            let mut loaded = real_weights(&weights)?;
+            loaded.extend(prepared(prepare, &weights, &mut floats, monitor)?);
+            let machine = || Machine::new(compiled.simulator.clone(), &loaded, monitor);
+            Ok(match mode {
+                Mode::Tiles => Engine::Chip(machine()?, poptile_sim::Mode::Tiles),
+                Mode::Strict => Engine::Chip(machine()?, poptile_sim::Mode::Strict),
+                Mode::Evaluate => Engine::Evaluator(loaded),
+            })
+        })?;
         let load_time = start.elapsed();
         tracing::info!(target: "session", "loaded {} weights in {load_time:.1?}", weights.len());
         Ok(Session {
@@ -135,7 +138,7 @@ impl Session {
             engine,
             host,
             floats,
-            monitor,
+            hosting,
             load_time,
             run_times: VecDeque::new(),
         })
@@ -153,8 +156,8 @@ impl Session {
         let (compiled, start) = (&*self.executable.0, Instant::now());
         let inputs = &compiled.ports.real_inputs(inputs, compiled.simulator.system())?;
         let outputs = warning_of_overflow(&mut self.floats, |floats| {
-            let run = || self.engine.run(compiled, inputs, &self.host, floats, &self.monitor);
-            compiled.options.in_pool(run)
+            let monitor = &self.hosting.monitor;
+            self.hosting.in_pool(|| self.engine.run(compiled, inputs, &self.host, floats, monitor))
         })?;
         tracing::debug!(target: "session", "ran in {:.1?}", start.elapsed());
         if self.run_times.len() == TIMED_CALLS {
@@ -166,7 +169,7 @@ impl Session {
 
     /// The current value of a parameter or buffer.
     pub fn weight(&mut self, name: &str) -> Result<Tensor> {
-        let port = self.executable.0.weights.port(name)?;
+        let port = self.executable.0.parts.weights.port(name)?;
         let current = match &mut self.engine {
             Engine::Chip(machine, _) => machine.download(name)?,
             Engine::Evaluator(loaded) => loaded.get(name).cloned(),
@@ -175,20 +178,32 @@ impl Session {
         restored(&value.ok_or_else(|| invalid!("the weight `{name}` has no value"))?, port)
     }
 
+    /// Saves the executable with the weights as they are now. They include the optimizer's state
+    /// and the generator's, so a session of the loaded file goes on where this one is.
+    pub fn save(&mut self, path: impl AsRef<Path>) -> Result<()> {
+        let executable = self.executable.clone();
+        let mut weights = self.weights.clone();
+        for name in executable.updated_weights() {
+            weights.insert(name.to_owned(), self.weight(name)?);
+        }
+        executable.with_weights(weights)?.save(path)
+    }
+
     /// Replaces some weights, without recompiling. What was computed from weights, such as a folded
     /// batch norm, is computed again. If this fails, nothing changes.
     pub fn set_weights(
         &mut self,
         weights: impl IntoIterator<Item = (impl Into<String>, Tensor)>,
     ) -> Result<()> {
-        let compiled = &*self.executable.0;
+        let compiled = &self.executable.0.parts;
         let given = compiled.weights.checked(weights)?;
         let mut changed = real_weights(&given)?;
         let mut all = self.weights.clone();
         all.extend(given);
-        compiled.options.in_pool(|| {
-            let stale = compiled.optimized().prepare_after(|name| changed.contains_key(name))?;
-            changed.extend(prepared(&stale, &all, &mut self.floats, &self.monitor)?);
+        self.hosting.in_pool(|| {
+            let optimized = compiled.stages.optimized();
+            let stale = optimized.prepare_after(|name| changed.contains_key(name))?;
+            changed.extend(prepared(&stale, &all, &mut self.floats, &self.hosting.monitor)?);
             match &mut self.engine {
                 Engine::Chip(machine, _) => machine.upload(&changed)?,
                 Engine::Evaluator(loaded) => loaded.extend(changed),
@@ -201,7 +216,7 @@ impl Session {
     /// Changes rates, decays and the other numbers, as a scheduler does, without recompiling. All
     /// else must be as it was compiled, and a momentum of 0 must stay so. The state is kept.
     pub fn set_training(&mut self, training: &Training) -> Result<()> {
-        let compiled = self.executable.0.options.purpose.training.as_ref();
+        let compiled = self.executable.0.parts.settings.training.as_ref();
         let compiled = compiled.ok_or_else(|| invalid!("the model was compiled for inference"))?;
         let settings = training.settings()?;
         ensure!(
@@ -292,7 +307,7 @@ impl Engine {
                 let inputs: Vec<_> =
                     inputs.iter().map(TensorView::to_tensor).collect::<Result<_>>()?;
                 let result = evaluate_with_host(
-                    &compiled.optimized().main,
+                    &compiled.parts.stages.optimized().main,
                     &inputs,
                     loaded,
                     host,

@@ -1,5 +1,6 @@
 //! `cargo xtask`: the tests, lints and benchmarks, each with the set-up that it needs.
 
+mod fuzz;
 mod package;
 mod python;
 mod snapshots;
@@ -20,8 +21,8 @@ const FEATURES: &str = "--features=poptile/tch,poptile/pytorch-tests";
 const SMALL_MODELS: [&str; 2] = ["resnet18", "minilm"];
 const ALL_MODELS: [&str; 4] = ["resnet18", "resnet50", "minilm", "bert"];
 
-const EXAMPLES: [&str; 7] =
-    ["custom_chip", "custom_op", "custom_pass", "embed", "stages", "trace", "train"];
+const EXAMPLES: [&str; 8] =
+    ["custom_chip", "custom_op", "custom_pass", "embed", "run_saved", "stages", "trace", "train"];
 
 /// Each case of `nn` has one sample, so that suite runs whole.
 const SUITES_IN_TEST: [&[&str]; 3] = [
@@ -68,6 +69,20 @@ enum Task {
         #[arg(value_parser = ALL_MODELS)]
         models: Vec<String>,
     },
+    /// Fuzz the parsers with libFuzzer, under a cap of 4 GB
+    Fuzz {
+        #[arg(value_parser = fuzz::TARGETS, default_values = fuzz::TARGETS)]
+        targets: Vec<String>,
+        /// For each target
+        #[arg(long, default_value_t = 600)]
+        seconds: u32,
+    },
+    /// Compare random PyTorch programs with eager PyTorch
+    #[command(disable_help_flag = true)]
+    Programs {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<OsString>,
+    },
     /// Compare cycles with poplibs' layer benchmarks, given the path of their CSV file
     #[command(disable_help_flag = true)]
     Calibrate {
@@ -83,21 +98,21 @@ enum Task {
 }
 
 fn main() -> Result<()> {
-    match Task::parse() {
-        Task::Calibrate { arguments } => {
-            let example = ["run", "--release", "--package=poptile", "--example=calibrate", "--"];
-            run(Command::new(cargo())
-                .args(example)
-                .args(arguments)
-                .current_dir(std::env::current_dir()?))
-        }
-        task => with_python(task, Python::set_up()?),
+    let task = Task::parse();
+    if let Task::Calibrate { arguments } = task {
+        let example = ["run", "--release", "--package=poptile", "--example=calibrate", "--"];
+        let folder = std::env::current_dir()?;
+        return run(Command::new(cargo()).args(example).args(arguments).current_dir(folder));
     }
-}
-
-fn with_python(task: Task, python: Python) -> Result<()> {
+    let python = Python::set_up()?;
     match task {
-        Task::Calibrate { .. } => unreachable!("it needs no Python"),
+        Task::Calibrate { .. } => Ok(()),
+        Task::Fuzz { targets, seconds } => fuzz::fuzz(&python, &targets, seconds),
+        Task::Programs { arguments } => {
+            package::build_in_place(&python, Profile::Dev)?;
+            let programs = ["-m", "suites.random_programs", "--jobs", &cores()];
+            run(python.command().args(programs).args(arguments))
+        }
         Task::Test { accept } => test(&python, accept),
         Task::Pytest { arguments } => {
             package::build_in_place(&python, Profile::Dev)?;
@@ -200,9 +215,13 @@ fn lint_rust(python: &Python) -> Result<()> {
         "--locked",
         "--all-targets",
         FEATURES,
+        "--features=poptile-fuzz/engine",
         "--",
         "--deny=warnings",
     ]))?;
+    // A program that only runs executables builds without the front ends.
+    let runtime = ["--package=poptile", "--no-default-features", "--lib", "--example=run_saved"];
+    run(python.cargo().arg("clippy").args(runtime).args(["--", "--deny=warnings"]))?;
     run(python.cargo().args(["doc", "--no-deps", FEATURES]).env("RUSTDOCFLAGS", "--deny=warnings"))
 }
 

@@ -90,7 +90,7 @@ class HeldTensors:
     def use(self, held: Held) -> None:
         """Makes `held` one of the graph's weights."""
         if held.is_weight:
-            self.weights[held.name] = partial(_look_up, self.root, held.name)
+            self.weights[held.name] = partial(look_up, self.root, held.name)
         else:
             to_native(held.tensor)
             copy = held.tensor.detach().clone(memory_format=torch.contiguous_format)
@@ -204,7 +204,7 @@ def _extent(tensor: Tensor) -> tuple[int, int]:
     return start, start + (last + 1) * tensor.itemsize
 
 
-def _look_up(root: nn.Module, path: str) -> Tensor:
+def look_up(root: nn.Module, path: str) -> Tensor:
     found: object = root
     for key in path.split("."):
         found = getattr(found, key, None)

@@ -3,17 +3,15 @@
 mod pickle;
 mod storage;
 
-use std::io::{Cursor, Read};
+use std::io::Cursor;
 
-use poptile_graph::{Buffer, Error, Result, SharedBytes, ensure, invalid};
+use poptile_graph::files::read_entry;
+use poptile_graph::{Error, Result, SharedBytes, invalid};
 use zip::read::{ArchiveOffset, Config};
 use zip::{CompressionMethod, ZipArchive};
 
 pub(crate) use pickle::{Object, Pickle, Pickled};
-pub(crate) use storage::{Storages, StoredTensor};
-
-/// No deflate stream grows by more than this factor.
-const MAX_INFLATION: u64 = 1032;
+pub(crate) use storage::{Storages, StoredTensor, WITHIN};
 
 /// A zip file as PyTorch writes it. Entries are named without the one folder that holds them all.
 pub(crate) struct Archive {
@@ -86,16 +84,7 @@ impl Archive {
             return bytes.ok_or_else(|| corrupt(&"it runs past the end of the file"));
         }
         let available = file.compressed_size().min(self.bytes.len() as u64);
-        ensure!(
-            file.size() <= available.saturating_mul(MAX_INFLATION),
-            "the entry {name} declares {size} bytes, more than the file can hold"
-        );
-        let mut buffer = Buffer::zeroed(size)?;
-        file.read_exact(&mut buffer).map_err(|error| corrupt(&error))?;
-        // The checksum is compared on reaching the end.
-        match file.read(&mut [0]).map_err(|error| corrupt(&error))? {
-            0 => Ok(SharedBytes::new(buffer)),
-            _ => Err(corrupt(&"it is longer than it declares")),
-        }
+        let buffer = read_entry(&mut file, size as u64, available);
+        buffer.map(SharedBytes::new).map_err(|e| e.context(format!("the entry {name} is corrupt")))
     }
 }

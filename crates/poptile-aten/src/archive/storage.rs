@@ -86,12 +86,25 @@ impl StoredTensor {
 /// The storages of an archive, each inflated at most once.
 pub(crate) struct Storages<'a> {
     archive: &'a Archive,
+    nested: HashMap<String, Archive>,
     loaded: HashMap<String, SharedBytes>,
 }
 
+/// Parts an entry that is an archive itself from the name of an entry within that.
+pub(crate) const WITHIN: &str = "!/";
+
 impl<'a> Storages<'a> {
     pub fn new(archive: &'a Archive) -> Self {
-        Storages { archive, loaded: HashMap::new() }
+        Storages { archive, nested: HashMap::new(), loaded: HashMap::new() }
+    }
+
+    /// The entry that `torch.save` has written, as an archive.
+    pub fn nested(&mut self, entry: &str) -> Result<&Archive> {
+        if !self.nested.contains_key(entry) {
+            let nested = Archive::open(self.archive.share(entry)?).map_err(|e| e.context(entry))?;
+            self.nested.insert(entry.to_owned(), nested);
+        }
+        Ok(&self.nested[entry])
     }
 
     /// The tensor, which shares the file's bytes if it is contiguous.
@@ -100,7 +113,11 @@ impl<'a> Storages<'a> {
         ty.check_limits()?;
         ensure!(strides.len() == ty.rank(), "a tensor of type {ty} has {} strides", strides.len());
         if !self.loaded.contains_key(entry) {
-            self.loaded.insert(entry.clone(), self.archive.share(entry)?);
+            let bytes = match entry.split_once(WITHIN) {
+                Some((outer, inner)) => self.nested(outer)?.share(inner),
+                None => self.archive.share(entry),
+            };
+            self.loaded.insert(entry.clone(), bytes?);
         }
         let (storage, span) = (&self.loaded[entry], stored.span());
         let bytes = storage.slice(span.start, span.len()).ok_or_else(|| {

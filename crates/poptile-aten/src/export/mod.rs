@@ -3,25 +3,25 @@
 //! `models/NAME.json` holds the graph. `data/weights` and `data/constants` hold raw storages with
 //! an index of them, and `data/sample_inputs/NAME.pt` is a nested `torch.save` of the examples.
 
+mod formula;
 mod replay;
 mod schema;
 mod shapes;
+mod tensors;
 
 use std::collections::HashMap;
 
-use poptile_graph::{InputKind, Result, Tensor, ensure, invalid, unsupported};
+use poptile_graph::{Error, InputKind, Result, invalid, unsupported};
 use serde::de::DeserializeOwned;
 
-use self::schema::{Argument, Header, InputSpec, Payloads, Program};
-use crate::archive::{Archive, Storages, StoredTensor};
+use self::schema::{Argument, Header, InputSpec, Program};
+use self::tensors::{Index, read_samples};
+use crate::archive::{Archive, Storages};
 use crate::captured::DataInput;
 use crate::weights::{Held, WeightTable};
 
 /// The major version of the schema. A minor version only adds to it.
 const SCHEMA_VERSION: u32 = 8;
-
-/// How many objects are searched for sample inputs.
-const MAX_SAMPLE_OBJECTS: usize = 100_000;
 
 /// An exported program.
 pub(crate) struct Export {
@@ -62,8 +62,8 @@ impl Export {
         model: &str,
         weights: &mut WeightTable,
     ) -> Result<()> {
-        let index = Index::read(archive, model)?;
         let mut storages = Storages::new(archive);
+        let index = Index::read(archive, model, &mut storages)?;
         let mut closed_over = Vec::new();
         for spec in &self.program.graph_module.signature.input_specs {
             let (arg, name, kind) = match spec {
@@ -123,67 +123,32 @@ fn model_name(archive: &Archive) -> Result<&str> {
 
 fn read_program(archive: &Archive, model: &str) -> Result<Program> {
     let entry = format!("models/{model}.json");
-    let has_index = archive.contains(&format!("data/weights/{model}_weights_config.json"));
     match read_json::<Program>(archive, &entry) {
-        Ok(program) if program.schema_version.major == SCHEMA_VERSION && has_index => Ok(program),
-        outcome => {
-            let Header { schema_version: version, torch_version } = read_json(archive, &entry)?;
-            let writer = format!(
-                "the file was written by PyTorch {torch_version} (schema {}.{})",
-                version.major, version.minor
-            );
-            Err(match outcome {
-                Err(error) => error.context(writer),
-                Ok(_) => unsupported!(
-                    "{writer}; Poptile reads schema {SCHEMA_VERSION} with raw weights, so export \
-                     the model again with PyTorch 2.15"
-                ),
-            })
-        }
+        Ok(program) if program.schema_version.major == SCHEMA_VERSION => Ok(program),
+        Ok(_) => Err(other_version(archive, &entry)),
+        Err(error) => Err(error.context(writer(archive, &entry)?)),
     }
+}
+
+/// The error for a program in a schema, or in an archive, that is not read.
+pub(crate) fn other_version(archive: &Archive, entry: &str) -> Error {
+    writer(archive, entry).map_or_else(std::convert::identity, |writer| {
+        unsupported!(
+            "{writer}; Poptile reads schema {SCHEMA_VERSION} as PyTorch 2.8 and later save it, so \
+             export the model again with one of those"
+        )
+    })
+}
+
+fn writer(archive: &Archive, entry: &str) -> Result<String> {
+    let Header { schema_version: version, torch_version } = read_json(archive, entry)?;
+    let release = torch_version.as_deref().unwrap_or("before 2.8");
+    Ok(format!(
+        "the file was written by PyTorch {release} (schema {}.{})",
+        version.major, version.minor
+    ))
 }
 
 fn read_json<T: DeserializeOwned>(archive: &Archive, entry: &str) -> Result<T> {
     serde_json::from_slice(&archive.read(entry)?).map_err(|error| invalid!("{entry}: {error}"))
-}
-
-/// The indices of the weights' folder and the constants'. A buffer may be in either.
-struct Index([(&'static str, Payloads); 2]);
-
-impl Index {
-    fn read(archive: &Archive, model: &str) -> Result<Index> {
-        let read = |kind| -> Result<_> {
-            Ok((kind, read_json(archive, &format!("data/{kind}/{model}_{kind}_config.json"))?))
-        };
-        Ok(Index([read("weights")?, read("constants")?]))
-    }
-
-    fn find(&self, name: &str) -> Result<StoredTensor> {
-        let found = self.0.iter().find_map(|(kind, index)| Some((kind, index.config.get(name)?)));
-        let (kind, payload) =
-            found.ok_or_else(|| invalid!("the archive lacks the weight {name}"))?;
-        ensure!(!payload.use_pickle, "{name} is a tensor subclass; only plain tensors are read");
-        let meta = payload.tensor_meta.as_ref().ok_or_else(|| invalid!("{name} has no type"))?;
-        meta.example(&format!("data/{kind}/{}", payload.path_name)).map_err(|e| e.context(name))
-    }
-}
-
-/// The tensors of the example `(args, kwargs)` in order, if they can be read.
-fn read_samples(archive: &Archive, model: &str) -> Option<Vec<Tensor>> {
-    let nested = archive.share(&format!("data/sample_inputs/{model}.pt")).ok()?;
-    let nested = Archive::open(nested).ok()?;
-    let pickle = nested.pickle("data.pkl").ok()?;
-    let mut storages = Storages::new(&nested);
-    let (mut samples, mut pending) = (Vec::new(), vec![pickle.root()]);
-    let mut budget = MAX_SAMPLE_OBJECTS;
-    while let Some(object) = pending.pop() {
-        if let Some(stored) = StoredTensor::from_pickle(object, "data").ok()? {
-            samples.push(storages.load(&stored).ok()?);
-        }
-        let values = || Some(object.entries()?.into_iter().map(|(_, value)| value).collect());
-        let children = object.items().or_else(values).unwrap_or_default();
-        budget = budget.checked_sub(children.len())?;
-        pending.extend(children.into_iter().rev());
-    }
-    Some(samples)
 }

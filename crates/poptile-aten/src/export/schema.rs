@@ -9,8 +9,7 @@ use serde::de::IgnoredAny;
 #[derive(Deserialize)]
 pub(super) struct Header {
     pub schema_version: Version,
-    #[serde(default)]
-    pub torch_version: String,
+    pub torch_version: Option<String>,
 }
 
 #[derive(Deserialize)]

@@ -2,57 +2,102 @@
 
 use std::collections::HashMap;
 
+use poptile_graph::text::join;
 use poptile_graph::{Result, TensorType, ensure, invalid, unsupported};
 
 use super::Export;
+use super::formula::{Sizes, evaluate};
 use super::schema::{STRIDED, Size, TensorMeta};
 use crate::archive::StoredTensor;
 use crate::dtypes;
 
 impl Export {
-    /// Whether some inputs may have other shapes than the examples.
-    ///
-    /// That holds if each dynamic size is a plain symbol that only its range constrains. Relations
-    /// between sizes are Python expressions, which are not evaluated here.
+    /// Whether some inputs may have other shapes than the examples. They may not if the file
+    /// relates its sizes in a way that is not understood, which shows on the examples themselves.
     pub fn is_dynamic(&self) -> bool {
         let metas = self.inputs.iter().filter_map(|name| self.meta(name).ok());
-        let mut dynamic =
-            metas.flat_map(|meta| &meta.sizes).filter(|size| size.fixed().is_none()).peekable();
-        dynamic.peek().is_some()
-            && dynamic.all(|size| size.symbol().is_some())
-            && self.program.guards_code.is_empty()
+        let examples: Vec<_> = metas.clone().flat_map(|x| x.example("")).map(|x| x.ty).collect();
+        metas.flat_map(|meta| &meta.sizes).any(|size| size.fixed().is_none())
+            && self.check_dynamic(&examples).is_ok()
     }
 
     /// Checks the inputs of a program that [`Export::is_dynamic`].
     pub fn check_dynamic(&self, types: &[TensorType]) -> Result<()> {
-        let mut symbols = HashMap::new();
+        let mut bound = Bound { names: &self.inputs, types, symbols: HashMap::new() };
+        let mut derived = Vec::new();
         for (name, ty) in self.inputs.iter().zip(types) {
             let meta = self.meta(name)?;
             let example = meta.example("")?.ty;
             let mismatch = format!("the input `{name}` is {ty}, and was exported as {example}");
             ensure!(ty.dtype == example.dtype && ty.rank() == example.rank(), "{mismatch}");
             for (axis, (declared, &size)) in meta.sizes.iter().zip(&ty.shape).enumerate() {
-                let Some(symbol) = declared.symbol() else {
-                    ensure!(declared.fixed() == Some(size), "{mismatch} with axis {axis} static");
-                    continue;
-                };
-                let (first, first_size) = *symbols.entry(symbol).or_insert((name, size));
-                ensure!(
-                    size == first_size,
-                    "{mismatch} with axis {axis} as long as an axis of `{first}`, here {first_size}"
-                );
-                let bounds = self.program.range_constraints.get(symbol);
-                let bounds = bounds.ok_or_else(|| invalid!("the size {symbol} has no range"))?;
+                let mismatch = format!("{mismatch} with axis {axis}");
                 let size = i64::try_from(size).unwrap_or(i64::MAX);
-                if let Some(least) = bounds.min_val {
-                    ensure!(size >= least, "{mismatch} with axis {axis} at least {least}");
-                }
-                if let Some(most) = bounds.max_val {
-                    ensure!(size <= most, "{mismatch} with axis {axis} at most {most}");
+                match (declared, declared.symbol()) {
+                    (Size::Static(fixed), _) => {
+                        ensure!(i64::try_from(*fixed) == Ok(size), "{mismatch} static");
+                    }
+                    (Size::Dynamic { expr_str, .. }, None) => {
+                        derived.push((expr_str, size, mismatch))
+                    }
+                    (_, Some(symbol)) => {
+                        let (first, first_size) =
+                            *bound.symbols.entry(symbol).or_insert((name, size));
+                        ensure!(
+                            size == first_size,
+                            "{mismatch} as long as an axis of `{first}`, here {first_size}"
+                        );
+                        self.check_range(symbol, size, &mismatch)?;
+                    }
                 }
             }
         }
+        for (formula, size, mismatch) in derived {
+            let wanted = evaluate(formula, &bound);
+            let wanted = wanted.ok_or_else(|| invalid!("{mismatch} equal to {formula}"))?;
+            ensure!(size == wanted, "{mismatch} following from other axes, here as {wanted}");
+        }
+        for guard in &self.program.guards_code {
+            ensure!(
+                evaluate(guard, &bound).is_some_and(|truth| truth != 0),
+                "the inputs are ({}), but the model was exported for sizes with {guard}",
+                join(types, ", ")
+            );
+        }
         Ok(())
+    }
+
+    fn check_range(&self, symbol: &str, size: i64, mismatch: &str) -> Result<()> {
+        let bounds = self.program.range_constraints.get(symbol);
+        let bounds = bounds.ok_or_else(|| invalid!("the size {symbol} has no range"))?;
+        if let Some(least) = bounds.min_val {
+            ensure!(size >= least, "{mismatch} at least {least}");
+        }
+        if let Some(most) = bounds.max_val {
+            ensure!(size <= most, "{mismatch} at most {most}");
+        }
+        Ok(())
+    }
+}
+
+/// The sizes of one set of inputs.
+struct Bound<'a> {
+    names: &'a [String],
+    types: &'a [TensorType],
+    /// Each with the first input that has it.
+    symbols: HashMap<&'a str, (&'a String, i64)>,
+}
+
+impl Sizes for Bound<'_> {
+    fn symbol(&self, name: &str) -> Option<i64> {
+        self.symbols.get(name).map(|(_, size)| *size)
+    }
+
+    fn shape(&self, path: &str) -> Option<&[usize]> {
+        // An argument that has the name of a built-in function, as `input` has, gets a number.
+        let find = |name: &str| self.names.iter().position(|own| own == name);
+        let position = find(path).or_else(|| find(&format!("{path}_1")))?;
+        Some(&self.types.get(position)?.shape)
     }
 }
 

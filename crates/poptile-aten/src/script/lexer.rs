@@ -3,7 +3,7 @@
 use poptile_graph::{Result, Scalar, invalid};
 
 #[derive(Clone, Debug, PartialEq)]
-pub(super) enum Token<'a> {
+pub(crate) enum Token<'a> {
     Name(&'a str),
     Number(Scalar),
     String(String),
@@ -11,14 +11,14 @@ pub(super) enum Token<'a> {
 }
 
 /// A logical line: it goes on while a bracket is open.
-pub(super) struct Line<'a> {
+pub(crate) struct Line<'a> {
     pub indent: usize,
     /// Each with its byte offset in the file. There is at least one.
     pub tokens: Vec<(usize, Token<'a>)>,
 }
 
 /// The lines of `text` that are not blank.
-pub(super) fn lines(text: &str) -> Result<Vec<Line<'_>>> {
+pub(crate) fn lines(text: &str) -> Result<Vec<Line<'_>>> {
     let mut lines: Vec<Line> = Vec::new();
     let (mut at, mut open_brackets, mut line_start) = (0, 0usize, Some(0));
     while let Some(first) = text[at..].chars().next() {

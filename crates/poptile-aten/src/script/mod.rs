@@ -6,7 +6,7 @@
 mod debug;
 mod inputs;
 mod interpret;
-mod lexer;
+pub(crate) mod lexer;
 mod parser;
 
 use std::collections::HashMap;

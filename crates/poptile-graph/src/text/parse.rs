@@ -1,13 +1,13 @@
 //! Text to graph.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use super::join;
 use super::lexer::{Lexer, Token};
 use super::print::keyword;
 use crate::{
     Argument, Arguments, Attribute, DType, Error, Graph, InputKind, Location, Operation, Result,
-    Scalar, Tensor, TensorType, ValueId, ensure, invalid,
+    Scalar, Tensor, TensorType, ValueId, ensure, invalid, suggestion,
 };
 
 /// How deep regions and lists may nest, so that no text overflows the stack.
@@ -53,7 +53,10 @@ impl Values {
     }
 
     fn get(&self, name: &str) -> Result<ValueId> {
-        self.0.get(name).copied().ok_or_else(|| invalid!("`%{name}` is not defined"))
+        self.0.get(name).copied().ok_or_else(|| {
+            let names: BTreeSet<_> = self.0.keys().collect();
+            invalid!("`%{name}` is not defined{}", suggestion(name, names))
+        })
     }
 }
 
@@ -105,8 +108,8 @@ impl Parser<'_> {
             declared.push(self.ty()?);
         }
         let location = self.location()?;
-        let op =
-            O::parse(&name, Arguments(arguments)).map_err(|e| e.at(&location.within(&name)))?;
+        let op = O::parse(&name, Arguments::new(arguments))
+            .map_err(|e| e.at(&location.within(&name)))?;
         let mut regions = Vec::new();
         while self.peek() == Token::Punctuation('{') {
             regions.push(self.nested(Self::block)?);

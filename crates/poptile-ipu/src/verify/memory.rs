@@ -13,6 +13,7 @@ pub(super) fn check_variables(program: &Program) -> Result<()> {
     let check = |variable: &Variable| {
         let Variable { ty, layout, address, .. } = variable;
         ty.check_limits()?;
+        ensure!(!ty.dtype.is_complex(), "tiles hold complex numbers as pairs");
         layout.check(&ty.shape)?;
         let end = layout.first_tile.saturating_add(layout.tiles);
         ensure!(end <= program.target.tiles, "it lies on tiles that the chip does not have");

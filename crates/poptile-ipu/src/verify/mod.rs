@@ -28,8 +28,9 @@ impl Deref for Verified {
 /// vertex finds its operands on its own tile, that no two live variables overlap, and that the
 /// chips agree on when they meet and on what they send.
 ///
-/// An exchange must bring as many elements as its variable has, but is not checked for bringing one
-/// twice in place of another. Strict mode shows that.
+/// An exchange must bring as many elements as its variable has, and no transfer writes one twice.
+/// But two transfers are not checked for both bringing one in place of another. Strict mode shows
+/// that.
 pub fn verify(system: System, monitor: &Monitor) -> Result<Verified> {
     system::check_counts(&system)?;
     for program in &system.chips {

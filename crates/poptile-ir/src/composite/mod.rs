@@ -55,6 +55,10 @@ macro_rules! families {
                 match self { $(Composite::$family(op) => op,)* }
             }
 
+            pub(crate) fn names() -> Vec<&'static str> {
+                [$($family::NAMES),*].concat()
+            }
+
             pub(crate) fn parse(name: &str, arguments: &mut Arguments) -> Result<Option<Self>> {
                 $(if let Some(op) = $family::parse(name, arguments)? {
                     return Ok(Some(Composite::$family(op)));

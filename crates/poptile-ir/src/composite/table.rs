@@ -107,6 +107,8 @@ macro_rules! composites {
             use $crate::composite::table::{Entry, Precision, Results};
 
             impl $family {
+                pub(super) const NAMES: &[&str] = &[$(stringify!($name)),*];
+
                 #[allow(unused_variables, reason = "a family may have no attributes")]
                 pub(super) fn parse(name: &str, arguments: &mut Arguments) -> Result<Option<Self>> {
                     Ok(match name {

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::{Arc, OnceLock};
 
 use poptile_graph::text::join;
-use poptile_graph::{Error, Result, ensure, invalid};
+use poptile_graph::{Error, Result, ensure, invalid, suggestion};
 
 use super::expand;
 use crate::op::verify;
@@ -101,7 +101,8 @@ impl Passes {
         for name in self.skipped.iter().chain(self.last.iter().map(|(name, _)| name)) {
             ensure!(
                 names.contains(&&**name),
-                "there is no pass `{name}`; the passes are {}",
+                "there is no pass `{name}`{}; the passes are {}",
+                suggestion(name, &names),
                 join(&names, ", ")
             );
         }

@@ -19,7 +19,8 @@ mod random_keys;
 mod stochastic;
 
 use poptile_graph::text::{Style, print};
-use poptile_graph::{Monitor, Result, Rewriter};
+use poptile_graph::{Monitor, Result, Rewriter, ensure};
+use serde::{Deserialize, Serialize};
 
 pub use self::batch_norm::fold_batch_norm;
 pub use self::complex::split_complex;
@@ -54,7 +55,7 @@ const WHOLE: &[Pass] = &[
 ];
 
 /// The `optimized` stage. Neither graph holds a composite or a complex value.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Optimized {
     /// Run at each upload of weights. Its named outputs are the `prepared` inputs of `main`.
     pub prepare: Graph,
@@ -63,6 +64,23 @@ pub struct Optimized {
 }
 
 impl Optimized {
+    /// Checks graphs that come from a file.
+    pub fn verify(&self) -> Result<()> {
+        fn is_real(graph: &Graph) -> bool {
+            let results = graph.nodes().iter().flat_map(|node| &node.results);
+            let mut values = graph.inputs().iter().map(|input| &input.value).chain(results);
+            values.all(|&value| !graph.ty(value).dtype.is_complex())
+                && graph.nodes().iter().flat_map(|node| &node.regions).all(is_real)
+        }
+        for graph in [&self.prepare, &self.main] {
+            verify(graph)?;
+            ensure!(is_real(graph), "an optimized graph holds a complex value");
+        }
+        let is_named = self.prepare.outputs().iter().all(|output| output.name.is_some());
+        ensure!(is_named, "an output of the prepare graph has no name");
+        Ok(())
+    }
+
     /// The part of the prepare graph that must run again when some weights have changed.
     pub fn prepare_after(&self, has_changed: impl Fn(&str) -> bool) -> Result<Graph> {
         let mut is_stale = vec![false; self.prepare.value_count()];

@@ -1,10 +1,10 @@
 //! The optimizers' settings, under PyTorch's names and with its defaults.
 
 use poptile_graph::{DType, Result, ensure};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 /// How gradients change parameters. Each of the settings' types converts to this.
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each variant holds the settings of that name")]
 pub enum Optimizer {
@@ -18,7 +18,7 @@ pub enum Optimizer {
 macro_rules! settings {
     ($(#[$doc:meta])* $name:ident { $($(#[$field_doc:meta])* $field:ident: $ty:ty = $default:expr,)* }) => {
         $(#[$doc])*
-        #[derive(Clone, Debug, PartialEq, Deserialize)]
+        #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
         #[serde(deny_unknown_fields)]
         #[must_use]
         pub struct $name {

@@ -3,12 +3,12 @@
 use std::collections::{HashMap, HashSet};
 
 use poptile_graph::{DType, Result, Tensor, Weights, ensure};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::Optimizer;
 
 /// How a model is trained. Setters chain.
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 #[must_use]
 pub struct Training {
@@ -122,14 +122,17 @@ impl Training {
     /// Whether a program that was compiled for `self` can take the settings of `other`.
     #[doc(hidden)]
     pub fn has_form_of(&self, other: &Training) -> bool {
-        let form = |training: &Training| {
-            let mut form = training.clone();
-            for (name, value) in form.numbers() {
-                *value = f64::from(name.starts_with("poptile.momentum.") && *value != 0.0);
-            }
-            form
-        };
-        form(self) == form(other)
+        self.form() == other.form()
+    }
+
+    /// This without the numbers that may change between calls.
+    #[doc(hidden)]
+    pub fn form(&self) -> Training {
+        let mut form = self.clone();
+        for (name, value) in form.numbers() {
+            *value = f64::from(name.starts_with("poptile.momentum.") && *value != 0.0);
+        }
+        form
     }
 
     /// Gives the optimizer of a parameter, unless it is frozen, with the number of its group from

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::path::{Component, Path, PathBuf};
 
+use poptile_graph::files::refuse_placeholder;
 use poptile_graph::{Error, Result, SharedBytes, ensure, invalid};
 
 use super::tensor::tensor_type;
@@ -66,6 +67,9 @@ impl<'a> ExternalData<'a> {
         let path = confined(folder.path, location)?;
         if !self.files.contains_key(&path) {
             let bytes = (folder.open)(&path)?;
+            if !bytes.is_empty() {
+                refuse_placeholder(&bytes).map_err(|error| error.context(location))?;
+            }
             self.allowance = self.allowance.saturating_add(bytes.len() * MAX_COVERAGE);
             self.files.insert(path.clone(), bytes);
         }

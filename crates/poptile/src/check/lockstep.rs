@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use poptile_graph::{Error, Result, Tensor, Weights};
-use poptile_ir::{FloatState, Probe, Probed, evaluate_with_host};
+use poptile_ir::{FloatState, Graph, Probe, Probed, evaluate_with_host};
 
 use super::measure::Measure;
 use crate::model::Source;
@@ -18,6 +18,7 @@ use crate::{Executable, Model, Options, SessionOptions, ThreadPoolBuilder};
 /// One call of a model, to be repeated with probes.
 pub(super) struct Call<'a> {
     pub executable: &'a Executable,
+    pub ir: &'a Graph,
     pub session: &'a SessionOptions,
     pub inputs: &'a [Tensor],
     /// Complex ones as pairs.
@@ -43,11 +44,12 @@ impl Call<'_> {
     /// might have spared, so if the model does not fit with all, each half gets a call of its own.
     pub fn observe(&self, watched: Range<usize>) -> Result<Observed> {
         let compiled = &*self.executable.0;
-        let mut options = compiled.options.clone();
+        let like_saved = || Options::like(&compiled.parts.settings, compiled.simulator.system());
+        let mut options = compiled.parts.options.clone().unwrap_or_else(like_saved);
         options.purpose.anchors.clear();
         options.lowering.last_output_modes.clear();
-        options.input_types = None;
-        let probed = Probed::new(compiled.ir(), &options.purpose, watched.clone())?;
+        (options.input_types, options.cache) = (None, None);
+        let probed = Probed::new(self.ir, &options.purpose, watched.clone())?;
         let Range { start, end } = watched.start..watched.end.min(probed.probes.len());
         match self.compare(probed, &options, start..end) {
             Err(Error::DoesNotFit(_)) if end - start == 1 => self.observe(start..start),
@@ -70,7 +72,8 @@ impl Call<'_> {
         watched: Range<usize>,
     ) -> Result<Observed> {
         let Probed { device, reference, probes } = probed;
-        let (source, weights) = (Arc::new(Source::Ir(device)), self.executable.0.weights.clone());
+        let (source, weights) =
+            (Arc::new(Source::Ir(device)), self.executable.0.parts.weights.clone());
         let executable = Model { source, weights, load_time: Duration::ZERO }.compile(options)?;
 
         let (sender, values) = sync_channel(0);
@@ -97,7 +100,7 @@ impl Call<'_> {
         let pool = ThreadPoolBuilder::new().num_threads(rayon::current_num_threads()).build();
         let pool = pool.map_err(|error| Error::runtime(error.to_string()))?;
         let inputs: Vec<_> = self.inputs.iter().map(Tensor::as_real).collect::<Result<_>>()?;
-        let monitor = self.session.monitor.as_ref().unwrap_or(&options.monitor);
+        let monitor = self.session.monitor.as_ref().unwrap_or(&options.hosting.monitor);
         // Each side drops its end of the channel when it ends, which releases the other.
         let evaluate = || {
             let floats = &mut FloatState::default();

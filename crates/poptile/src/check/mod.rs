@@ -4,7 +4,7 @@ mod findings;
 mod lockstep;
 mod measure;
 
-use poptile_graph::{DType, Result, Tensor, TensorView, ensure, unsupported};
+use poptile_graph::{DType, Result, Tensor, TensorView, ensure, invalid, unsupported};
 use poptile_ir::Probe;
 
 pub use self::findings::{Check, OpCheck, OutputCheck};
@@ -59,19 +59,19 @@ impl Executable {
     /// The outputs are this executable's. The ops' values come from a second compile, which sends
     /// each to the host. No session of the caller's is touched.
     pub fn check(&self, inputs: &[TensorView], options: &CheckOptions) -> Result<Check> {
-        let (compiled, CheckOptions { tolerance, expected, session }) = (&*self.0, options);
-        if compiled.options.purpose.training.is_some() {
+        let (compiled, CheckOptions { tolerance, expected, session }) = (&self.0.parts, options);
+        if compiled.settings.training.is_some() {
             return Err(unsupported!("training cannot be checked; check the model for inference"));
         }
-        if compiled.options.lowering.iterations.get() > 1
-            || compiled.options.lowering.replicas.get() > 1
-        {
+        if self.0.has_batches() {
             return Err(unsupported!(
                 "a check is of one batch; compile with one device iteration and one replica"
             ));
         }
         ensure!(tolerance.is_none_or(|most| most >= 0.0), "the tolerance must be 0 or more");
-        let ports = &self.outputs()[..compiled.ir().outputs().len()];
+        let ir = &*compiled.stages.ir()?;
+        let ports = self.outputs().get(..ir.outputs().len());
+        let ports = ports.ok_or_else(|| invalid!("the executable lacks outputs of its `ir`"))?;
         let (given, count) = (expected.len(), ports.len());
         ensure!(given <= count, "{given} outputs are expected, but the model has {count}");
         for (port, ty) in ports.iter().zip(expected.iter().map(Tensor::ty)) {
@@ -85,8 +85,8 @@ impl Executable {
         weights.extend(session.weights.iter().cloned());
         let inputs: Vec<_> = inputs.iter().map(TensorView::to_tensor).collect::<Result<_>>()?;
         let weights = real_weights(&weights)?;
-        let call = Call { executable: self, session, inputs: &inputs, weights };
-        let observed = compiled.options.in_pool(|| call.observe(0..usize::MAX))?;
+        let call = Call { executable: self, ir, session, inputs: &inputs, weights };
+        let observed = compiled.hosting.in_pool(|| call.observe(0..usize::MAX))?;
 
         let output = |(position, exact): (usize, &Tensor)| {
             let found = &found[position];

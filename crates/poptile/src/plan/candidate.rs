@@ -6,8 +6,7 @@ use poptile_ir::arrange::{self, Arranged, Arrangement};
 use poptile_ir::chips::Stages;
 use poptile_ir::{Graph, Optimized, RANDOM_STATE, Specialized};
 
-use super::Fit;
-use crate::{Options, TensorKind};
+use crate::{Fit, Options, TensorKind};
 
 /// No value is sliced that takes less than this share of a chip.
 const LEAST_SLICED: f64 = 0.015;
@@ -68,12 +67,12 @@ impl Candidate {
         let (passes, mut rest) = (&options.purpose.passes, Default::default());
         let graph = passes.run("specialize", ir, |ir| {
             let Specialized { graph, state, sharded, declared } =
-                poptile_ir::specialize(ir, &options.purpose, &options.monitor)?;
+                poptile_ir::specialize(ir, &options.purpose, &options.hosting.monitor)?;
             rest = (state, sharded, declared);
             Ok(graph)
         })?;
         let (state, sharded, declared) = rest;
-        let optimized = poptile_ir::optimize_with(&graph, passes, &options.monitor)?;
+        let optimized = poptile_ir::optimize_with(&graph, passes, &options.hosting.monitor)?;
         let (mut options, main) = (options.clone(), &optimized.main);
         let (lowering, off_chip) = (&mut options.lowering, &options.chips.off_chip);
         for input in
@@ -123,13 +122,14 @@ impl Candidate {
             stages: &self.stages,
             passes: &self.options.purpose.passes,
         };
-        arrange::arrange(&self.optimized.main, arrangement, &self.options.monitor)
+        arrange::arrange(&self.optimized.main, arrangement, &self.options.hosting.monitor)
     }
 
     pub(super) fn lower(&self, arranged: Arranged, knobs: Knobs) -> Result<Plan> {
         let mut lowering = self.options.lowering.clone();
         lowering.memory_proportion = knobs.proportion.unwrap_or(lowering.memory_proportion);
-        let system = poptile_lower::draft(&arranged.graph, &lowering, &self.options.monitor)?;
+        let system =
+            poptile_lower::draft(&arranged.graph, &lowering, &self.options.hosting.monitor)?;
         let profile =
             tracing::debug_span!("pass", name = "profile").in_scope(|| Profile::of(&system));
         Ok(Plan { arranged, system, profile, fit: None, knobs })

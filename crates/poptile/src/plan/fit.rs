@@ -4,14 +4,12 @@
 //! into slices. More segments make the backward pass keep less and compute more. Before either is
 //! turned, the chips of a pipeline that have no room for their stashes recompute their stages.
 
-use std::fmt;
-
 use poptile_graph::{Error, Location, OutOfMemory, Remedy, Result, ensure};
 use poptile_ipu::{ChipProfile, Program};
 use poptile_ir::arrange;
-use serde::Serialize;
 
 use super::candidate::{Candidate, Knobs, Plan};
+use crate::{Fit, SlicedChain};
 
 /// The memory proportions to try. The first is the default, as in poplibs.
 const PROPORTIONS: [f64; 5] = [0.6, 0.3, 0.15, 0.07, 0.03];
@@ -21,46 +19,6 @@ const SEGMENTS: [usize; 6] = [1, 2, 4, 8, 16, 32];
 
 /// The share of memory that an estimate counts on. The rest is lost to gaps and uneven tiles.
 pub(super) const USABLE: f64 = 0.85;
-
-/// What the compiler chose to make a model fit that did not at first.
-#[derive(Clone, Debug, PartialEq, Serialize)]
-#[non_exhaustive]
-pub struct Fit {
-    /// The share of a tile that one op's temporary variables stay within.
-    pub memory_proportion: f64,
-    /// The chains of ops that run in slices.
-    pub sliced: Vec<SlicedChain>,
-    /// How many ops of the forward pass the backward pass computes again.
-    pub recomputed_ops: usize,
-    /// The cycles of one call, less those of the first plan, which did not fit.
-    pub extra_cycles: i64,
-}
-
-/// Ops that run as a loop over slices, so that their large values never exist whole.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
-pub struct SlicedChain {
-    /// The first op's name in the `ir` stage.
-    pub op: String,
-    /// Its module path.
-    pub scope: String,
-    /// The rounds of the loop.
-    pub slices: usize,
-}
-
-impl fmt::Display for Fit {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "memory proportion {}", self.memory_proportion)?;
-        for (count, what) in
-            [(self.sliced.len(), "chains in slices"), (self.recomputed_ops, "ops recomputed")]
-        {
-            if count > 0 {
-                write!(f, ", {what}: {count}")?;
-            }
-        }
-        write!(f, "; {:+} cycles", self.extra_cycles)
-    }
-}
 
 impl Candidate {
     /// The plan that the user asks for.

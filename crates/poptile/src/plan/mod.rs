@@ -9,13 +9,12 @@ mod partition;
 use std::borrow::Cow;
 
 use poptile_graph::{DType, Error, OutOfMemory, Remedy, Result, ensure, invalid};
-use poptile_ir::Graph;
-use poptile_ir::chips::{MAX_CHIPS, Stages};
+use poptile_ir::chips::{MAX_CHIPS, Stages, does_work};
 use poptile_ir::passes::Passes;
+use poptile_ir::{Graph, Node};
 
 pub(crate) use self::candidate::{Candidate, Plan};
-pub use self::fit::{Fit, SlicedChain};
-use crate::{Execution, Options};
+use crate::{Cut, Execution, Options};
 
 /// The most replicas of all processes.
 const MAX_REPLICAS: usize = 1 << 12;
@@ -72,6 +71,21 @@ pub(crate) fn refusal(ir: &Graph, candidate: &Candidate, plan: &Plan) -> Result<
         }
     }
     Ok(why)
+}
+
+/// The layers of each stage.
+pub(crate) fn cuts_of(ir: &Graph, stages: &Stages) -> Vec<Cut> {
+    let name = |node: &Node| match node.location.scope() {
+        "" => node.origin().op().unwrap_or_default().to_owned(),
+        scope => scope.to_owned(),
+    };
+    let cut = |(stage, &ipu): (usize, &usize)| {
+        let nodes = ir.nodes().iter().zip(&stages.of_nodes).filter(|&(_, &own)| own == stage);
+        let mut nodes = nodes.map(|(node, _)| node).filter(|node| does_work(node));
+        let first = nodes.next().map(name).unwrap_or_default();
+        Cut { ipu, last: nodes.next_back().map_or_else(|| first.clone(), name), first }
+    };
+    stages.ipus.iter().enumerate().map(cut).collect()
 }
 
 fn given_stages(ir: &Graph, options: &Options) -> Result<Stages> {

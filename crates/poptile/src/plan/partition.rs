@@ -68,7 +68,7 @@ fn measured(ir: &Graph, options: &Options) -> Result<(Row, f64)> {
     let trial =
         Candidate::of_labelled(&labelled(ir, &Some)?, Stages::cut_at(ir, &[], false), &alone)?;
     let graph = trial.arrange(&Knobs::default())?.graph;
-    let system = poptile_lower::sketch(&graph, &trial.options.lowering, &options.monitor)?;
+    let system = poptile_lower::sketch(&graph, &trial.options.lowering, &options.hosting.monitor)?;
     let training = options.purpose.training.as_ref();
     let batches = training.map_or(1, |training| training.accumulation()) as f64;
 

@@ -13,7 +13,8 @@ use poptile_report::Compile;
 
 pub use self::passes::PassResult;
 pub use self::snapshot::{SnapshotMode, SnapshotOptions, SnapshotOutcome};
-use crate::pipeline::{Goal, Stages};
+use crate::pipeline::Goal;
+use crate::stages::Stages;
 use crate::{Executable, Model, Options, Report, Stage};
 
 /// A compile to look at. Unlike an [`Executable`], it need not fit. Cloning is cheap.
@@ -32,31 +33,39 @@ impl Model {
         let start = Instant::now();
         let stages = options.in_pool(|| Stages::up_to(Goal::Draft, self, options))?;
         let report = Report::new(&stages, self.load_time + start.elapsed());
-        Ok(Review::new(Arc::new(stages), options, report))
+        Ok(Review::new(Arc::new(stages), options.hosting.style, report))
     }
 
     /// One of the graph stages, up to `optimized`, in Graphviz's DOT language.
     pub fn dot(&self, stage: Stage, options: &Options) -> Result<String> {
-        options.in_pool(|| Stages::up_to(stage.into(), self, options))?.dot(stage, options.style)
+        options
+            .in_pool(|| Stages::up_to(stage.into(), self, options))?
+            .dot(stage, options.hosting.style)
     }
 }
 
 impl Executable {
     /// This compile, to look at.
     pub fn review(&self) -> Review {
-        Review::new(self.0.stages.clone(), &self.0.options, self.report())
+        Review::new(self.0.parts.stages.clone(), self.0.parts.hosting.style, self.report())
     }
 }
 
 impl Review {
-    fn new(stages: Arc<Stages>, options: &Options, report: Report) -> Review {
-        Review { name: "model".to_owned(), stages, style: options.style, report: Arc::new(report) }
+    fn new(stages: Arc<Stages>, style: Style, report: Report) -> Review {
+        Review { name: "model".to_owned(), stages, style, report: Arc::new(report) }
     }
 
     /// What the page calls it.
     #[must_use]
     pub fn named(self, name: impl Into<String>) -> Review {
         Review { name: name.into(), ..self }
+    }
+
+    /// Whether the texts of the stages have each op's file and line.
+    #[must_use]
+    pub fn source_lines(self, enabled: bool) -> Review {
+        Review { style: Style { sources: enabled, ..self.style }, ..self }
     }
 
     /// Cycles and memory.
@@ -66,7 +75,7 @@ impl Review {
 
     /// Why it does not fit, if it does not.
     pub fn refusal(&self) -> Option<&OutOfMemory> {
-        self.stages.refusal.as_ref()
+        self.stages.refusal()
     }
 
     /// The text of a stage.

@@ -7,7 +7,7 @@ use poptile_graph::{Error, Result};
 use poptile_ir::Graph;
 
 use super::diff::unified;
-use crate::pipeline::Stages;
+use crate::stages::Stages;
 use crate::{Model, Options, Stage, plan};
 
 /// The graph before and after one pass. From `split_prepare` on, it is the graph of a call.
@@ -28,7 +28,9 @@ impl Model {
             plan::up_to_last_pass(&ir.expect("the `ir` stage has been made"), &stopping)
         });
         match (graphs.get(), ended) {
-            (Some(graphs), _) => Ok(PassResult { graphs: graphs.clone(), style: options.style }),
+            (Some(graphs), _) => {
+                Ok(PassResult { graphs: graphs.clone(), style: options.hosting.style })
+            }
             (None, ended) => ended.and(Err(Error::internal(format!("`{name}` never ran")))),
         }
     }

@@ -9,7 +9,7 @@ use std::io::{ErrorKind, Write as _};
 use std::path::Path;
 
 use poptile_graph::text::{Name, join};
-use poptile_graph::{Error, Result, ensure, invalid};
+use poptile_graph::{Error, Result, invalid};
 use serde::{Deserialize, Serialize};
 
 use super::diff::unified;
@@ -114,9 +114,7 @@ impl Review {
         options: &SnapshotOptions,
     ) -> Result<SnapshotOutcome> {
         let (folder, mode) = (folder.as_ref(), options.mode);
-        for &stage in &options.stages {
-            ensure!(self.stages.has(stage), "the model starts at a later stage than `{stage}`");
-        }
+        options.stages.iter().try_for_each(|&stage| self.stages.require(stage))?;
         let is_chosen = |stage: &Stage| {
             self.stages.has(*stage) && (options.stages.is_empty() || options.stages.contains(stage))
         };

@@ -2,9 +2,9 @@
 
 use std::fs;
 
-use poptile::{DType, Model, Options, Stage, Tensor, npy};
+use poptile::{DType, Model, Options, Stage, Tensor, arrays, npy};
 
-use crate::{example, tensor};
+use crate::{assert_close, example, stored, stored_call, tensor, views};
 
 /// A version 1 file, laid out as NumPy's format specification says.
 fn npy_file(descr: &str, fortran: &str, shape: &str, data: &[u8]) -> tempfile::NamedTempFile {
@@ -49,7 +49,7 @@ fn a_bad_array_is_refused_with_its_cause() {
     };
     assert!(message("<f4", "(3,)", &[0; 8]).contains("takes 12 bytes, but got 8"));
     assert!(message("<U2", "(1,)", &[0; 8]).contains("not plain numbers"));
-    assert!(message("|O", "(1,)", &[0; 8]).contains("not plain numbers"));
+    assert!(message("|O", "(1,)", &[0; 8]).contains("pickled objects"));
     assert!(message("<f4", "(4294967296, 4294967296, 2)", &[]).contains("2^48"));
     assert!(npy::read(example("mlp.pt2")).unwrap_err().to_string().contains("not a .npy file"));
 }
@@ -73,5 +73,38 @@ fn the_text_of_a_graph_stage_compiles_to_the_same_tiles() {
                 original.stage(Stage::Tiles)
             );
         }
+    }
+}
+
+#[test]
+fn files_from_older_pytorch_give_its_results_or_name_their_version() {
+    for name in ["torch-2.4.pt", "torch-2.8.pt", "torch-2.8.pt2"] {
+        let (inputs, expected) = stored_call(&format!("{}.npz", name.rsplit_once('.').unwrap().0));
+        let executable = Model::load(stored(name)).unwrap().compile(&Options::new()).unwrap();
+        assert_close(&executable.session().unwrap().run(&views(&inputs)).unwrap()[0], &expected);
+    }
+    let error = Model::load(stored("torch-2.4.pt2")).unwrap_err().to_string();
+    assert!(error.contains("PyTorch before 2.8 (schema 5.3)"), "{error}");
+}
+
+#[test]
+fn only_a_safe_conversion_is_made() {
+    let floats = Tensor::new(&[3], &[0.1f64, f64::NEG_INFINITY, 1e-60]).unwrap();
+    let expected = Tensor::new(&[3], &[0.1f32, f32::NEG_INFINITY, 0.0]).unwrap();
+    assert_eq!(arrays::convert(&floats, DType::F32).unwrap(), expected);
+    let integers = Tensor::new(&[2], &[-1i32, i32::MAX]).unwrap();
+    let expected = Tensor::new(&[2], &[-1i64, i32::MAX.into()]).unwrap();
+    assert_eq!(arrays::convert(&integers, DType::I64).unwrap(), expected);
+    let unsafe_ones = [
+        (Tensor::new(&[], &[1e39f64]), DType::F32, "1e39 is too large for f32"),
+        (Tensor::new(&[], &[1i64 << 31]), DType::I32, "2147483648 is out of the range of i32"),
+        (Tensor::new(&[], &[u64::MAX]), DType::I64, "out of the range of i64"),
+        (Tensor::new(&[], &[-1i8]), DType::U64, "-1 is out of the range of u64"),
+        (Tensor::new(&[], &[1u8]), DType::F32, "of another kind"),
+        (Tensor::new(&[], &[1.0f32]), DType::I64, "of another kind"),
+    ];
+    for (tensor, to, cause) in unsafe_ones {
+        let error = arrays::convert(&tensor.unwrap(), to).unwrap_err().to_string();
+        assert!(error.contains(cause), "{error}");
     }
 }

@@ -1,9 +1,11 @@
 //! The library as its users see it, and the simulator's honesty. None of this needs Python.
 
+mod cache;
 mod checking;
 mod chips;
 mod compiling;
 mod damage;
+mod executables;
 mod extending;
 mod files;
 mod fitting;
@@ -11,6 +13,7 @@ mod floats;
 mod gradients;
 mod host;
 mod iterations;
+mod limits;
 mod reviewing;
 mod sessions;
 mod training;
@@ -21,6 +24,23 @@ use poptile::{Model, Options, Target, Tensor};
 
 fn example(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../examples/models").join(name)
+}
+
+/// A file that an earlier release of Poptile or of PyTorch has written.
+fn stored(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/stored").join(name)
+}
+
+/// The inputs in a stored `.npz` file, and PyTorch's result, which is its last array.
+fn stored_call(name: &str) -> (Vec<Tensor>, Tensor) {
+    let arrays = poptile::arrays::read(stored(name)).unwrap();
+    let mut arrays: Vec<_> = arrays.into_iter().map(|(_, tensor)| tensor).collect();
+    let expected = arrays.pop().unwrap();
+    (arrays, expected)
+}
+
+fn views(tensors: &[Tensor]) -> Vec<poptile::TensorView<'_>> {
+    tensors.iter().map(Tensor::view).collect()
 }
 
 fn model(text: &str) -> Model {

@@ -1,0 +1,94 @@
+//! Arrays as people save them: `.npy`, `.npz` and `.safetensors` files, in a dtype that may not be
+//! quite the model's.
+
+use std::io::Cursor;
+use std::path::Path;
+
+use poptile_graph::files::{Format, read_entry, wrong_format};
+use poptile_graph::{
+    Buffer, DType, Result, Scalar, SharedBytes, Tensor, TensorType, ensure, invalid,
+};
+use zip::ZipArchive;
+
+use crate::files::map_file;
+use crate::{npy, safetensors};
+
+/// Reads every array of a file, whose format is told by its content.
+///
+/// Those of a `.npy` file, and those that `numpy.savez` was given by position, have no names. A
+/// `.safetensors` file is mapped, and must not be overwritten while its tensors are in use.
+pub fn read(path: impl AsRef<Path>) -> Result<Vec<(Option<String>, Tensor)>> {
+    let path = path.as_ref();
+    decode(map_file(path)?).map_err(|error| error.context(path.display()))
+}
+
+/// Reads what [`read`] does, from memory.
+pub fn from_bytes(bytes: impl Into<Vec<u8>>) -> Result<Vec<(Option<String>, Tensor)>> {
+    decode(SharedBytes::new(bytes.into()))
+}
+
+fn decode(bytes: SharedBytes) -> Result<Vec<(Option<String>, Tensor)>> {
+    match Format::of(&bytes) {
+        Some(Format::Npy) => Ok(vec![(None, npy::decode(&bytes)?)]),
+        Some(Format::Zip) => decode_npz(&bytes),
+        Some(Format::Safetensors) => {
+            Ok(safetensors::decode(&bytes)?.into_iter().map(|(name, x)| (Some(name), x)).collect())
+        }
+        _ => Err(wrong_format(&bytes, "a .npy, .npz or .safetensors file")),
+    }
+}
+
+fn decode_npz(bytes: &[u8]) -> Result<Vec<(Option<String>, Tensor)>> {
+    let corrupt = |error| invalid!("the .npz file is truncated or corrupt: {error}");
+    let mut zip = ZipArchive::new(Cursor::new(bytes)).map_err(corrupt)?;
+    let (mut arrays, mut unread) = (Vec::new(), bytes.len() as u64);
+    for index in 0..zip.len() {
+        let mut file = zip.by_index(index).map_err(corrupt)?;
+        let entry = file.name().map_err(corrupt)?.into_owned();
+        let name = entry.strip_suffix(".npy").ok_or_else(|| {
+            invalid!("the archive is not a .npz file, since it holds {entry}; use numpy.savez")
+        })?;
+        // Entries that overlap could declare the same bytes over and over.
+        let (size, packed) = (file.size(), file.compressed_size().min(unread));
+        unread -= packed;
+        let tensor = read_entry(&mut file, size, packed).and_then(|bytes| npy::decode(&bytes));
+        let position = name.strip_prefix("arr_").and_then(|number| number.parse::<usize>().ok());
+        let name = position.is_none().then(|| name.to_owned());
+        arrays.push((position, (name, tensor.map_err(|error| error.context(&entry))?)));
+    }
+    arrays.sort_by_key(|(position, _)| *position);
+    Ok(arrays.into_iter().map(|(_, array)| array).collect())
+}
+
+/// The tensor in another dtype of its kind, if that is safe.
+///
+/// Integers must all be in range. Floats are rounded, but none may become infinite. Nothing is
+/// converted between integers, floats and truth values, since a model that is given one for another
+/// is usually being given the wrong data.
+pub fn convert(tensor: &Tensor, to: DType) -> Result<Tensor> {
+    let from = tensor.dtype();
+    let kind = |dtype: DType| (dtype.is_integer(), dtype.is_float(), dtype.is_complex());
+    ensure!(kind(from) == kind(to), "{from} is not converted to {to}, which is of another kind");
+    if from == to {
+        return Ok(tensor.clone());
+    }
+    let (ty, width) = (TensorType::new(to, tensor.shape()), to.part().size());
+    let exact = |value: Scalar, dtype: DType| match dtype {
+        DType::U64 => i128::from(value.to_i64() as u64),
+        _ => i128::from(value.to_i64()),
+    };
+    let mut buffer = Buffer::zeroed(ty.bytes())?;
+    for (value, bytes) in tensor.scalars().zip(buffer.chunks_exact_mut(width)) {
+        bytes.copy_from_slice(&value.to_bytes(to)[..width]);
+        match (value, Scalar::from_bytes(to, bytes)) {
+            (Scalar::Float(old), Scalar::Float(new)) => {
+                ensure!(new.is_finite() == old.is_finite(), "{value} is too large for {to}");
+            }
+            (_, new) => {
+                let old = exact(value, from);
+                ensure!(old == exact(new, to), "{old} is out of the range of {to}");
+            }
+        }
+    }
+    Tensor::from_shared(ty, SharedBytes::new(buffer))
+}

@@ -1,0 +1,177 @@
+//! Saved executables. `docs/executables.md` describes the format.
+
+pub(crate) mod container;
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Instant;
+
+use poptile_graph::text::Style;
+use poptile_graph::{Monitor, Result, SharedBytes, Tensor, Weights, ensure};
+use poptile_ipu::{Port, Profile, System};
+use poptile_ir::Optimized;
+use serde::{Deserialize, Serialize};
+
+use self::container::{Reader, Table, Writer};
+use crate::executable::{Hosting, Parts, Saved, Settings};
+use crate::files::{map_file, write_whole};
+use crate::stages::{Choices, Stages, Texts, Tiles};
+use crate::weights::WeightSet;
+use crate::{Executable, Stage};
+
+/// The stages that are kept as text alone, so that their ops are no part of the format.
+const AS_TEXT: [Stage; 3] = [Stage::Aten, Stage::Functional, Stage::Ir];
+
+#[derive(Serialize, Deserialize)]
+struct Description<'a> {
+    written_by: String,
+    settings: Settings,
+    /// Those of the model and of the compiler, in order of name.
+    weights: Vec<Port>,
+    values: Table,
+    attachments: Table,
+    tensor_names: Vec<String>,
+    texts: BTreeMap<String, Texts>,
+    programs: Programs<'a>,
+}
+
+/// The stages from `optimized` on.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Programs<'a> {
+    choices: Cow<'a, Choices>,
+    /// The first values of the compiler's weights.
+    state: Table,
+    optimized: Cow<'a, Optimized>,
+    system: Cow<'a, System>,
+}
+
+impl<'a> Programs<'a> {
+    pub fn of(stages: &'a Stages, writer: &mut Writer<'a>) -> Programs<'a> {
+        Programs {
+            choices: Cow::Borrowed(&stages.choices),
+            state: writer.add(&stages.state),
+            optimized: Cow::Borrowed(stages.optimized()),
+            system: Cow::Borrowed(stages.lowered().0),
+        }
+    }
+
+    /// Verifies them, and puts them in `stages`. If that fails, nothing changes.
+    pub fn restore(
+        self,
+        stages: &mut Stages,
+        reader: &mut Reader,
+        monitor: &Monitor,
+    ) -> Result<()> {
+        self.optimized.verify()?;
+        let system = poptile_ipu::verify(self.system.into_owned(), monitor)?;
+        let profile = Profile::of(&system);
+        // The file may be replaced while they are in use, and those that are not zeros are small.
+        let own = |(name, tensor): (String, Tensor)| match tensor.as_bytes().len() {
+            ..=64 => Ok((name, tensor.view().to_tensor()?)),
+            _ => Ok((name, tensor)),
+        };
+        stages.state = reader.tensors(self.state)?.into_iter().map(own).collect::<Result<_>>()?;
+        stages.choices = self.choices.into_owned();
+        stages.optimized = Some(self.optimized.into_owned());
+        stages.tiles = Some((Tiles::Verified(Arc::new(system)), profile));
+        Ok(())
+    }
+}
+
+impl Executable {
+    /// Writes a `.ptile` file with the programs and the weights. Every later release reads it.
+    ///
+    /// The file appears whole or not at all, and the same compile always gives the same bytes.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        self.write(|parts| write_whole(path.as_ref(), parts))
+    }
+
+    /// The bytes that [`Executable::save`] writes.
+    pub fn to_bytes(&self) -> Result<Vec<u8>> {
+        self.write(|parts| Ok(parts.concat()))
+    }
+
+    /// Reads a `.ptile` file, and verifies its checksum and its programs. Nothing in it is run.
+    ///
+    /// The file is mapped rather than copied. While the executable is in use, [`Executable::save`]
+    /// may replace it, but nothing may write into it. Where that may happen, use
+    /// [`Executable::from_bytes`].
+    pub fn load(path: impl AsRef<Path>) -> Result<Executable> {
+        let (path, start) = (path.as_ref(), Instant::now());
+        Executable::read(map_file(path)?, start).map_err(|error| error.context(path.display()))
+    }
+
+    /// Reads what [`Executable::load`] does, from memory.
+    pub fn from_bytes(bytes: impl Into<Vec<u8>>) -> Result<Executable> {
+        Executable::read(SharedBytes::new(bytes.into()), Instant::now())
+    }
+
+    /// The same, with tensors of a front end's own for [`Executable::save`] to store.
+    #[doc(hidden)]
+    pub fn with_attachments(&self, attachments: Weights) -> Executable {
+        self.changed(|parts| parts.saved.attachments = attachments)
+    }
+
+    /// The same as it was before any weights were given, with the values of those and the
+    /// attachments.
+    #[doc(hidden)]
+    pub fn unpacked(&self) -> (Executable, [Weights; 2]) {
+        let mut taken = Default::default();
+        let bare = self.changed(|parts| {
+            let values = std::mem::replace(&mut parts.weights.values, parts.stages.state.clone());
+            taken = [values, std::mem::take(&mut parts.saved.attachments)];
+        });
+        (bare, taken)
+    }
+
+    fn write<T>(&self, write: impl FnOnce(&[&[u8]]) -> Result<T>) -> Result<T> {
+        let Parts { stages, weights, settings, saved, .. } = &self.0.parts;
+        let texts = |stage: Stage| {
+            let shown = stages.shown(stage)?;
+            let marked = shown.text(stage, Style { sources: false, marks: true });
+            let with_sources = shown.text(stage, Style { sources: true, marks: false });
+            Some((stage.name().to_owned(), Texts { marked, with_sources }))
+        };
+        let mut writer = Writer::default();
+        let description = Description {
+            written_by: format!("poptile {}", env!("CARGO_PKG_VERSION")),
+            settings: settings.clone(),
+            weights: weights.ports.clone(),
+            values: writer.add(&weights.values),
+            attachments: writer.add(&saved.attachments),
+            tensor_names: self.tensor_names(),
+            texts: AS_TEXT.into_iter().filter_map(texts).collect(),
+            programs: Programs::of(stages, &mut writer),
+        };
+        writer.finish(&description, write)
+    }
+
+    pub(crate) fn read(file: SharedBytes, start: Instant) -> Result<Executable> {
+        let _span = tracing::info_span!("read").entered();
+        let (description, mut reader) = Reader::open::<Description>(&file)?;
+        let Description { settings, weights: ports, tensor_names, mut texts, .. } = description;
+        let (mut stages, hosting) = (Stages::default(), Hosting::default());
+        (description.programs.restore(&mut stages, &mut reader, &hosting.monitor))
+            .map_err(|error| error.context("the executable's program is wrong"))?;
+        for stage in AS_TEXT {
+            stages.early.extend(texts.remove(stage.name()).map(|own| (stage, Box::new(own) as _)));
+        }
+        ensure!(ports.is_sorted_by(|a, b| a.name < b.name), "the weights are not in order of name");
+        let mut weights = WeightSet { ports, values: Weights::new() };
+        weights.checked(stages.state.clone())?;
+        weights.values = weights.checked(reader.tensors(description.values)?)?;
+        let attachments = reader.tensors(description.attachments)?;
+        let parts = Parts {
+            stages: Arc::new(stages),
+            weights,
+            settings,
+            hosting,
+            #[cfg(feature = "compiler")]
+            options: None,
+            saved: Saved { tensor_names, attachments },
+        };
+        Executable::new(parts, || start.elapsed())
+    }
+}

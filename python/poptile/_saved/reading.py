@@ -1,0 +1,198 @@
+"""Reading a saved program."""
+
+import json
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from poptile import _native
+from poptile._arguments import Parameters, TensorType
+from poptile._capture.held import look_up
+from poptile._capture.layouts import LayoutNeeds
+from poptile._errors import Error
+from poptile._logging import logger
+from poptile._options import Options
+from poptile._program import Interface
+from poptile._random_state import RANDOM_STATE
+from poptile._saved import calls, modules
+from poptile._saved.values import decode, encode, restore_optimizer, restore_options
+from poptile._saved.writing import DESCRIPTION, PICKLE, checked_path, this_capturer
+from poptile._settings import differing_settings, settings_of
+from poptile._tensors import DTYPES, from_native
+
+
+@contextmanager
+def _decoding() -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        if isinstance(error, Error):
+            raise
+        raise Error(f"the file's description of its Python interface is wrong: {error!r}") from None
+
+
+class SavedFile:
+    """A verified executable, with copies of its tensors."""
+
+    def __init__(self, filename: str | os.PathLike[str]) -> None:
+        self.name = checked_path(filename)
+        self.executable, weights, attached = _native.load(self.name)
+        self._pickle, text = attached.pop(PICKLE, None), attached.pop(DESCRIPTION, None)
+        self._is_from_python = text is not None
+        with torch.inference_mode(False):
+            self._tensors = {name: from_native(x) for name, x in (weights | attached).items()}
+        self._restore = modules.Restorer(self._tensors)
+        with _decoding():
+            self._own = self._of_ports() if text is None else json.loads(bytes(text))
+            self.capturer: str = self._own["capturer"]
+            state = self._tensors[RANDOM_STATE] if self._own["has_random_state"] else None
+            self.random_state: list[int] | None = None if state is None else state.tolist()
+
+    @_decoding()
+    def stand_in(self) -> nn.Module:
+        if functions := self._own["host_functions"]:
+            raise Error(
+                f"the model calls Python on the host ({', '.join(functions)}), so it needs its "
+                "code: pass trusted=True, or wrap the module and call loadExecutable"
+            )
+        module = modules.stand_in(self._own["tensors"], self._restore)
+        return module.train(self._own["is_in_training_mode"])
+
+    def unpickled(self) -> tuple[nn.Module, Options]:
+        """This runs the file's code."""
+        if self._pickle is None:
+            raise Error("the file holds no module; load it without trusted=True")
+        try:
+            module, options = modules.unpickled(bytes(self._pickle), self._restore)
+        except Exception as error:
+            raise Error(f"the module cannot be unpickled: {error!r}") from error
+        return module, self._on_its_target(options.clone())
+
+    @_decoding()
+    def options(self) -> Options:
+        options = Options()
+        restore_options(self._own["options"], options)
+        return self._on_its_target(options)
+
+    @_decoding()
+    def optimizer(self, module: nn.Module) -> Optimizer | None:
+        described = self._own["optimizer"]
+        return None if described is None else restore_optimizer(described, module, self._tensors)
+
+    @_decoding()
+    def parameters_of_forward(self) -> Parameters:
+        parameters, described = Parameters(lambda: None), decode(self._own["parameters"])
+        vars(parameters).update({name: described[name] for name in vars(parameters)})
+        return parameters
+
+    @_decoding()
+    def ensure_settings(self, options: Options, is_training: bool) -> None:
+        """Refuses a file that a compile under these options would not give."""
+        if not self._is_from_python:
+            raise Error("the file was not saved from Python; open it with poptile.load")
+        if is_training != (self._own["training"] is not None):
+            raise Error(f"the file was compiled for {'inference' if is_training else 'training'}")
+        # Whether blocks make a pipeline shows only in a capture.
+        self._ensure_alike(settings_of(options, self._own["training"], False), "execution")
+
+    @_decoding()
+    def interface(self, module: nn.Module) -> Interface:
+        """The weights that are parameters or buffers are those of `module`."""
+        own, needs = self._own, self._own["layout_needs"]
+        paths = {path for path, _, _ in own["tensors"]}
+        if isinstance(module, modules.StandIn):
+            paths &= {path for path, _ in [*module.named_parameters(), *module.named_buffers()]}
+        weights: dict[str, Callable[[], Tensor]] = {}
+        for name in own["weights"]:
+            weights[name] = (
+                self._of_module(module, name)
+                if name in paths
+                else partial(self._tensors.__getitem__, name)
+            )
+        rebuild = partial(calls.restore_outputs, own["outputs"])
+        rebuild([torch.empty(0)] * (len(self.executable.output_names) - len(own["anchors"])))
+        return Interface(
+            signature=calls.restore_signature(own["signature"]),
+            autocast=decode(own["autocast"]),
+            strided_inputs=own["strided_inputs"],
+            weights=weights,
+            host_functions={name: _unbound for name in own["host_functions"]},
+            rebuild=rebuild,
+            layout_needs=needs and LayoutNeeds(needs[0], frozenset(needs[1])),
+            anchors=own["anchors"],
+            is_in_training_mode=own["is_in_training_mode"],
+            training=own["training"],
+            settings=own["settings"],
+        )
+
+    def is_compiled_from(self, interface: Interface) -> bool:
+        """Whether a capture is the file's. With the same versions, another is an error."""
+        assert interface.graph is not None
+        self._ensure_alike(interface.settings)
+        if interface.graph.text() == self.executable.stage("aten"):
+            return True
+        if self.capturer == this_capturer():
+            raise Error(
+                "the model computes something other than what the file was compiled from; compare "
+                "its stage('aten') with the file's"
+            )
+        logger.warning(
+            "%s was saved with other versions of Poptile or PyTorch, and the model is now captured "
+            "as another graph, so it is compiled. poptile.load runs the file as it is",
+            self.name,
+        )
+        return False
+
+    def _ensure_alike(self, settings: str, *ignored: str) -> None:
+        if changed := differing_settings(self._own["settings"], settings, ignored):
+            raise Error(f"the options are not those that the file was compiled with: {changed}")
+
+    def _on_its_target(self, options: Options) -> Options:
+        """The environment may ask for another default chip than it did then."""
+        return options._set(_target_text=json.loads(self._own["settings"])["target"])
+
+    def _of_module(self, module: nn.Module, name: str) -> Callable[[], Tensor]:
+        tensor, (dtype, shape) = look_up(module, name), self.executable.weight_types[name]
+        wanted, found = (DTYPES[dtype], shape), (tensor.dtype, list(tensor.shape))
+        if found != wanted:
+            raise Error(
+                f"`{name}` is {found[0]} {found[1]}, but was compiled as {wanted[0]} {wanted[1]}"
+            )
+        return partial(look_up, module, name)
+
+    def _of_ports(self) -> dict[str, Any]:
+        """The description for a file from the command or from Rust."""
+        ports, count = self.executable.input_types, len(self.executable.output_names)
+        signature: dict[str, object] = {
+            name: TensorType(DTYPES[dtype], torch.Size(shape)) for name, dtype, shape in ports
+        }
+        names, results = list(signature), [{"output": at} for at in range(count)]
+        weights = [name for name in self._tensors if name != RANDOM_STATE]
+        buffers = [name for name in weights if not name.startswith("poptile.")]
+        return {
+            "capturer": "",
+            "parameters": encode(
+                {"positional": names, "rest": "args", "keywords": names, "defaults": {}}
+            ),
+            "signature": calls.describe_signature(signature),
+            "outputs": results[0] if count == 1 else {"kind": "tuple", "items": results},
+            "strided_inputs": [False] * len(ports),
+            "is_in_training_mode": False,
+            "settings": settings_of(Options(), None, False),
+            "weights": weights,
+            "tensors": [[name, {"tensor": name, "parameter": False}, True] for name in buffers],
+            "options": {},
+            "has_random_state": RANDOM_STATE in self._tensors,
+            **dict.fromkeys(["anchors", "host_functions"], ()),
+            **dict.fromkeys(["autocast", "layout_needs", "training", "optimizer"]),
+        }
+
+
+def _unbound(arrays: object) -> Any:
+    raise Error("the model's host functions are known only once it has been captured")
