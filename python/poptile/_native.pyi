@@ -54,6 +54,10 @@ class Region:
 class Graph:
     """The `aten` stage."""
 
+    @property
+    def weights(self) -> list[str]:
+        """Those that an output or an effect depends on."""
+
     def compile(
         self, settings: str, progress: _Progress | None = None, cache: str | None = None
     ) -> Executable:

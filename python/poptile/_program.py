@@ -75,9 +75,8 @@ def captured(
         training=plan is not None,
         placer=placer,
     )
-    training = None
+    training, weights = None, frozenset(found.graph.weights)
     if plan is not None:
-        weights = frozenset(found.weights)
         _ensure_apart(module, plan)
         plan.warn_of_lacking(weights)
         training = _training_json(plan, weights, options.Training.automatic_loss_scaling)
@@ -85,7 +84,7 @@ def captured(
         signature=arguments.signature,
         autocast=autocast.current(),
         strided_inputs=[spec.is_strided for spec in inputs],
-        weights=found.weights,
+        weights={name: read for name, read in found.weights.items() if name in weights},
         host_functions=found.host_functions,
         rebuild=found.rebuild,
         layout_needs=found.layout_needs,

@@ -26,6 +26,11 @@ pub struct Graph(pub Model);
 
 #[pymethods]
 impl Graph {
+    #[getter]
+    fn weights(&self) -> Vec<&str> {
+        self.0.weights().iter().map(|port| &*port.name).collect()
+    }
+
     #[pyo3(signature = (settings, progress=None, cache=None))]
     fn compile(
         &self,
