@@ -32,6 +32,8 @@ _COMPOSED_LOSSES = {
     F.triplet_margin_with_distance_loss,
 }
 _WEIGHTED_LOSSES = {F.l1_loss, F.mse_loss}
+# Autograd takes no note of these, so a float tensor keeps its history, as under `no_grad`.
+_UNSEEN_WRITES = {Tensor.logical_and_, Tensor.logical_not_, Tensor.logical_or_, Tensor.logical_xor_}
 
 
 class AutogradCalls(TorchFunctionMode):
@@ -68,6 +70,9 @@ class AutogradCalls(TorchFunctionMode):
             return args[0].detach().clone()
         if func is Tensor.retain_grad:
             return None
+        if func in _UNSEEN_WRITES:
+            with torch.no_grad():
+                return func(*args, **kwargs)
         result = func(*args, **kwargs)
         if kwargs.get("requires_grad") is True and isinstance(result, Tensor):
             flow.set_requires_grad(result, True)

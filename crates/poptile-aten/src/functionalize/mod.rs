@@ -13,7 +13,9 @@ mod layout;
 mod memory;
 mod write_back;
 
-use poptile_graph::{Argument, Error, Location, Node, Operation, Result, ValueId, unsupported};
+use poptile_graph::{
+    Argument, DType, Error, Location, Node, Operation, Result, ValueId, unsupported,
+};
 
 use self::layout::{Layout, Relation};
 use crate::ops::Aliasing;
@@ -250,10 +252,17 @@ impl<'a> Pass<'a> {
 
         let operands = self.read_operands(node)?;
         let mut value = self.add(node.op.pure(), &operands, &node.location)?[0];
-        let dtype = self.old.ty(node.results[0]).dtype;
-        if self.new.ty(value).dtype != dtype {
+        let (from, dtype) = (self.new.ty(value).dtype, self.old.ty(node.results[0]).dtype);
+        if from != dtype {
             let arguments = vec![Argument::named("dtype", dtype)];
             value = self.emit("aten.to", &[value], arguments, &node.location)?;
+        }
+        if from == DType::Bool && dtype.is_float() {
+            // A comparison that is written to floats gives its operands gradients of zeros.
+            for &operand in &operands {
+                value =
+                    self.emit("poptile.regardless", &[value, operand], Vec::new(), &node.location)?;
+            }
         }
 
         // Reading the target has brought all that it is a view of up to date.

@@ -7,6 +7,7 @@ use poptile_ir::composite::{Activation, Annotation, Indexing, Product};
 use poptile_ir::{Builder, CoreOp, Graph, Loop, Op};
 
 use super::Aliasing::{AnyLayout, RowMajor, View};
+use super::pointwise::marks::regardless;
 use super::{Args, Entry, many, op};
 
 pub(crate) const HOST_CALL: &str = "poptile.host_call";
@@ -45,6 +46,9 @@ pub(super) const OPS: &[Entry] = &[
     op("poptile.loss(Tensor self)", |b, a| b.op(Annotation::ComposedLoss, &[a.this()?])),
     op("poptile.replace_value(Tensor self, Tensor value)", |b, a| {
         b.op(Annotation::ReplaceValue, &[a.this()?, a.tensor("value")?])
+    }),
+    op("poptile.regardless(Tensor self, Tensor source)", |b, a| {
+        regardless(b, a.this()?, a.tensor("source")?)
     }),
     op("poptile.nop(Tensor self)", |b, a| b.op(Activation::Identity, &[a.this()?])),
     op("poptile.checkpoint(Tensor self)", |b, a| b.op(CoreOp::Checkpoint, &[a.this()?])).with(View),

@@ -9,6 +9,7 @@ use super::advanced::sum_or_replace;
 use super::gather::index_vector;
 use super::positions::{along, at_least_vector, flattened, indices, leading, like_this, wrapped};
 use crate::ops::Aliasing::AnyLayout;
+use crate::ops::pointwise::marks::regardless;
 use crate::ops::promotion::{Operand, one_step};
 use crate::ops::{Args, Entry, op};
 
@@ -98,6 +99,10 @@ impl Target {
         // An empty index may have any shape and dtype.
         if b.ty(a.tensor("index")?).elements() == 0 {
             let (index, updates) = (b.iota(0)?, b.scalar(0, b.dtype(data))?);
+            let updates = match source {
+                Operand::Tensor(source) => regardless(b, updates, source)?,
+                Operand::Number(_) => updates,
+            };
             return Ok(Target { scatter: SLICES, axis, data, index, updates });
         }
         let index = at_least_vector(b, indices(b, a, "index")?)?;

@@ -45,7 +45,9 @@ pub(crate) const OPS: &[Entry] = &[
             Operand::Tensor(source) => convert(b, source, ty.dtype)?,
             number => number.to(b, ty.dtype)?,
         };
-        b.broadcast(source, &ty.shape)
+        let copied = b.broadcast(source, &ty.shape)?;
+        // Nothing that is trained lies behind an input, or behind a weight that may be written.
+        if b.producer(a.this()?).is_some() { regardless(b, copied, a.this()?) } else { Ok(copied) }
     }),
     op("fill(Tensor self, Operand value)", |b, a| {
         let ty = b.ty(a.this()?).clone();

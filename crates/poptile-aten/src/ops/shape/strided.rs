@@ -8,6 +8,7 @@ use poptile_ir::composite::Indexing;
 use poptile_ir::{BinaryOp, Builder, CoreOp, Pads};
 
 use super::assembly::concat;
+use crate::ops::pointwise::marks::regardless;
 use crate::strides::{Geometry, inverse};
 
 /// The most slices that overlapping windows are joined from.
@@ -26,10 +27,11 @@ struct Windows {
 
 pub(crate) fn read(b: &mut Builder, x: ValueId, geometry: &Geometry) -> Result<ValueId> {
     let (ty, length) = (checked_type(b, x, geometry)?, b.ty(x).elements());
-    if ty.elements() == 0 {
-        return b.full(0, &ty);
-    }
     let flat = b.reshape(x, &[length])?;
+    if ty.elements() == 0 {
+        let nothing = b.slice(flat, 0, Range::dense(0, 0))?;
+        return b.reshape(nothing, &ty.shape);
+    }
     let (order, sizes) = sorted_axes(geometry);
     let levels = levels(geometry, length);
     let (most, mut rows) = (MAX_GROWTH * length.max(sizes.iter().product()), 1);
@@ -62,7 +64,7 @@ pub(crate) fn write(
         return Err(unsupported!("writes to a view whose elements may share memory"));
     }
     if ty.elements() == 0 {
-        return Ok(x);
+        return regardless(b, x, new);
     }
     let levels = levels(geometry, length);
     let mut parts = vec![b.reshape(x, &[length])?];
