@@ -36,6 +36,16 @@ def test_writing(index, value):
     check(forward, *calls())
 
 
+@pytest.mark.parametrize("index", [lambda m: m, lambda m: (1, m), lambda m: (..., m, slice(None))])
+@pytest.mark.parametrize("value", [lambda x: 2, lambda x: x[0, 0] * 2])
+def test_writing_under_a_truth_value(index, value):
+    def forward(x, mask):
+        x[index(mask)] = value(x)
+        return x + 1
+
+    check(forward, *((torch.randn(2, 3, 4), torch.tensor(mask)) for mask in (True, False)))
+
+
 def test_an_index_out_of_range():
     with pytest.raises(poptile.Error, match="out of range"):
         poptile.inferenceModel(plain(lambda x, i: x[i]))(torch.ones(3), torch.tensor(3))

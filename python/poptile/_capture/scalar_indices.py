@@ -1,4 +1,7 @@
-"""`x[i]` and `x[i] = y` with a rank-0 tensor `i`, which PyTorch would read into a number."""
+"""`x[i]` and `x[i] = y` with a rank-0 tensor `i`, which PyTorch would read into a number.
+
+If `i` is a truth value, it is a mask over a new axis of size 1.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ from torch import Tensor
 
 from poptile._capture.tracer import Tracer
 
-_INDEX_DTYPES = (torch.int8, torch.int16, torch.int32, torch.int64)
+_INDEX_DTYPES = (torch.int8, torch.int16, torch.int32, torch.int64, torch.bool)
 
 
 @dataclass(frozen=True)
@@ -47,14 +50,19 @@ def take_out(tracer: Tracer, tensor: Tensor, index: object) -> Indexing | None:
     is_basic = all(type(item) in (int, slice, NoneType, EllipsisType) for item in rest)
     if len(rest) == len(items) or not is_basic:
         return None
-    view = tensor[tuple(slice(None) if isinstance(item, Tensor) else item for item in items)]
-    skipped = tensor.dim() - sum(item is not None and item is not ... for item in items)
+    basic = tuple(_kept_axis(item) if isinstance(item, Tensor) else item for item in items)
+    view = tensor[basic]
+    skipped = tensor.dim() - sum(item is not None and item is not ... for item in basic)
     indices: list[Tensor | None] = []
     for item in items:
         if isinstance(item, Tensor):
-            indices.append(item.long())
+            indices.append(item[None] if item.dtype is torch.bool else item.long())
         elif not isinstance(item, int):
             indices += [None] * (skipped if item is ... else 1)
     while indices[-1] is None:
         indices.pop()
     return Indexing(tracer, view, indices)
+
+
+def _kept_axis(index: Tensor) -> slice | None:
+    return None if index.dtype is torch.bool else slice(None)
