@@ -4,7 +4,7 @@ import poptile
 import pytest
 import torch
 import torch.nn.functional as F
-from capturing import check, plain
+from capturing import check, plain, refusal
 from torch import nn
 from torch.nn.utils import parametrizations
 
@@ -74,3 +74,28 @@ def test_arguments_that_pytorch_hides_from_a_mode_count():
         return torch.nn.functional.l1_loss(x, y, weight=y.abs()), product
 
     check(forward, (torch.randn(3, 3), torch.randn(3, 3)))
+
+
+@pytest.mark.parametrize("x", [torch.tensor(True), torch.tensor([200, 100, 7], dtype=torch.uint8)])
+def test_a_running_total_in_place_keeps_its_dtype(x):
+    check(lambda x: x.cumsum_(0), x)
+
+
+@pytest.mark.parametrize("view", [lambda x: x.view(3, 4), lambda x: x.view_as(torch.ones(12))])
+def test_a_view_that_needs_the_strides_of_an_input(view):
+    check(lambda x: view((x + 1).t()) * 2, torch.randn(6, 2).t())
+
+
+def test_a_write_through_such_a_view_is_refused():
+    def forward(x):
+        x.t().view(12).add_(1)
+        return x * 2
+
+    assert "strides that cannot be known" in refusal(forward, torch.randn(6, 2).t())
+
+
+@pytest.mark.parametrize("clamp", [torch.clamp, F.hardtanh])
+def test_a_bound_beyond_the_range_of_integers_cuts_nothing_off(clamp):
+    model = plain(lambda x: (clamp(x, -1, 9), clamp(x, 3, 300)))
+    results = poptile.inferenceModel(model)(torch.tensor([0, 5, 255], dtype=torch.uint8))
+    assert [each.tolist() for each in results] == [[0, 5, 9], [3, 5, 255]]

@@ -38,6 +38,7 @@ _NO_ELEMENTS = ("Cannot access data pointer", "its data is not allocated yet")
 _MISTYPED = {"aten.multi_margin_loss", "aten.multilabel_margin_loss"}
 
 _DEVICE = torch.ops.prim.device.default
+_RESHAPES = {aten.view.default: aten.reshape.default, aten.view_as.default: aten.reshape_as.default}
 _SCALAR_READS = {aten.item.default, aten._local_scalar_dense.default, aten.is_nonzero.default}
 
 
@@ -175,6 +176,10 @@ class OpHook(TorchDispatchMode):
                 result = decomposition.run(tracer, schema.name, parts, args, kwargs)
             if result is not NotImplemented:
                 return result
+        if tracer.has_strided_input and op in _RESHAPES and not _is_possible(op, args, kwargs):
+            # It may be possible with the input's strides. The compiler refuses a write that would
+            # show the difference.
+            op, kwargs, args = _RESHAPES[op], {}, [*args, *kwargs.values()]
         if schema.name in _MISTYPED and active() is tracer:
             return self._record_untyped(op, args, kwargs, "is not supported in this form")
         try:
@@ -265,6 +270,14 @@ def _inferred(
             return list(tensors_in(op(*args, **kwargs)))
     except RuntimeError:
         return None
+
+
+def _is_possible(view: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    try:
+        view(*args, **kwargs)
+    except (RuntimeError, ValueError):
+        return False
+    return True
 
 
 def _why_untyped(error: RuntimeError) -> str | None:

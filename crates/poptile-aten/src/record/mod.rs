@@ -177,6 +177,14 @@ impl<'a> Recorder<'a> {
             }
         }
 
+        // As with `out=`, an op that takes a dtype computes in that of the tensor that it writes.
+        if op.is_in_place
+            && op.value("dtype").is_none()
+            && let Some(subject) = op.subject()
+        {
+            op.set("dtype", self.ty(operands[subject]).dtype.into());
+        }
+
         let returns_many = op.overload.returns_many();
         let results = if !outs.is_empty() {
             self.add_with_outs(op, &operands, &outs, location)?

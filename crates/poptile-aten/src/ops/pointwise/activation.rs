@@ -1,10 +1,11 @@
 //! Activation functions.
 
 use poptile_graph::{DType, Range, Result, Scalar, ValueId, ensure, invalid};
+use poptile_ir::BinaryOp::{Max, Min};
 use poptile_ir::Builder;
 use poptile_ir::composite::Activation;
 
-use super::arithmetic::check_bound;
+use super::arithmetic::held_bound;
 use crate::ops::promotion::{Operand, check_range, widened};
 use crate::ops::{Args, Entry, op};
 
@@ -76,9 +77,8 @@ fn hardtanh(b: &mut Builder, x: ValueId, bounds: [Scalar; 2]) -> Result<ValueId>
     let dtype = b.dtype(x);
     ensure!(dtype != DType::Bool, "is not defined for bool");
     let [min, max] = bounds.map(|n| if dtype.is_float() { n } else { n.to_i64().into() });
-    for bound in [min, max] {
-        check_bound(bound, dtype)?;
-    }
+    let min = held_bound(min, Max, dtype)?;
+    let max = held_bound(max, Min, dtype)?;
     b.op(Activation::HardTanh { min, max }, &[x])
 }
 

@@ -177,10 +177,20 @@ fn clamp_both(b: &mut Builder, a: &Args) -> Result<ValueId> {
     clamp(b, a.this()?, [a.optional_operand("min")?, a.optional_operand("max")?])
 }
 
-/// A bound that wrapped around would cut off what it should leave alone.
-pub(super) fn check_bound(bound: Scalar, dtype: DType) -> Result<()> {
+/// A lower bound, for `Max`, or an upper one, as `dtype` holds it. One beyond that end of the
+/// integers' range cuts nothing off. One beyond the other end is an error, and does not wrap.
+pub(super) fn held_bound(bound: Scalar, op: BinaryOp, dtype: DType) -> Result<Scalar> {
+    if dtype.is_integer() {
+        let (lowest, highest) = (Scalar::lowest(dtype), Scalar::highest(dtype));
+        if op == Max && bound.to_f64() < lowest.to_f64() {
+            return Ok(lowest);
+        }
+        if op == Min && dtype.size() < 8 && bound.to_f64() > highest.to_f64() {
+            return Ok(highest);
+        }
+    }
     ensure!(dtype.is_signed() || bound.to_f64() >= 0.0, "a negative bound does not fit {dtype}");
-    check_range(bound, dtype)
+    check_range(bound, dtype).map(|()| bound)
 }
 
 pub(crate) fn clamp(b: &mut Builder, x: ValueId, bounds: [Option<Operand>; 2]) -> Result<ValueId> {
@@ -196,11 +206,13 @@ pub(crate) fn clamp(b: &mut Builder, x: ValueId, bounds: [Option<Operand>; 2]) -
     let ops = [(Max, Activation::ClampMin), (Min, Activation::ClampMax)];
     for ((by_tensor, by_number), bound) in ops.into_iter().zip(bounds) {
         let Some(bound) = bound else { continue };
-        let limit = bound.to(b, dtype)?;
         result = match bound {
-            Operand::Tensor(_) => b.binary(by_tensor, result, limit)?,
+            Operand::Tensor(limit) => {
+                let limit = b.cast(limit, dtype)?;
+                b.binary(by_tensor, result, limit)?
+            }
             Operand::Number(number) => {
-                check_bound(number, dtype)?;
+                let limit = b.scalar(held_bound(number, by_tensor, dtype)?, dtype)?;
                 b.op(by_number, &[result, limit])?
             }
         };
