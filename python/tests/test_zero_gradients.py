@@ -13,6 +13,7 @@ CASES = {
     "compared in place with a number": lambda a, b: a.ge_(0) + b,
     "an empty diagonal": lambda a, b: a.diagonal(9).sum() + b,
     "written to an empty diagonal": lambda a, b: a.diagonal_scatter(b[0, :0], 9),
+    "joined as an empty vector": lambda a, b: torch.cat([a[0, :0], b]),
     "scattered by no index": lambda a, b: a.scatter(0, NO_INDICES, b[:0]),
     "negated in place": lambda a, b: a.logical_not_() + b,
     "joined by logic in place": lambda a, b: a.logical_and_(b),

@@ -8,6 +8,7 @@ use super::strided::overwrite;
 use super::view::{at_least, selected, sliced, unsqueeze};
 use crate::ops::Aliasing::{AnyLayout, RowMajor, Scatter};
 use crate::ops::arguments::wrap_axis;
+use crate::ops::pointwise::marks::regardless;
 use crate::ops::promotion::promote;
 use crate::ops::{Args, Entry, op};
 
@@ -101,9 +102,12 @@ fn cat(b: &mut Builder, a: &Args) -> Result<ValueId> {
 
 fn join(b: &mut Builder, all: &[ValueId], dim: i64) -> Result<ValueId> {
     // An empty vector may be joined to a tensor of any shape.
-    let pieces: Vec<_> = all.iter().copied().filter(|&x| b.ty(x).shape != [0]).collect();
-    let Some(&first) = pieces.first() else { return Ok(all[0]) };
-    concat(b, &pieces, wrap_axis(dim, b.ty(first).rank())?)
+    let (empty, pieces): (Vec<_>, Vec<_>) = all.iter().partition(|&&x| b.ty(x).shape == [0]);
+    let joined = match pieces.first() {
+        Some(&first) => concat(b, &pieces, wrap_axis(dim, b.ty(first).rank())?)?,
+        None => all[0],
+    };
+    empty.into_iter().try_fold(joined, |joined, x| regardless(b, joined, x))
 }
 
 pub(super) fn concat(b: &mut Builder, pieces: &[ValueId], axis: usize) -> Result<ValueId> {
