@@ -2,17 +2,18 @@
 
 import copy
 import statistics
-import time
+from functools import partial
 
 import poptile
 import pretrained
 import torch
+from ratios import seconds, verdict
 
 ROUNDS = 9
 MAX_RATIO = 1.3
 
 
-def seconds(name: str) -> list[float]:
+def compare(name: str) -> list[float]:
     """The median time of a call in f32, and in f16."""
     module, inputs = pretrained.load(name)
     options = poptile.Options().showCompilationProgressBar(False)
@@ -21,21 +22,16 @@ def seconds(name: str) -> list[float]:
         model = poptile.inferenceModel(copy.deepcopy(module).to(dtype), options)
         arguments = [x.to(dtype) if x.is_floating_point() else x for x in inputs]
         model(*arguments)
-        runs.append((model, arguments))
-    times: list[list[float]] = [[], []]
-    for _ in range(ROUNDS):
-        for (model, arguments), taken in zip(runs, times, strict=True):
-            start = time.perf_counter()
-            model(*arguments)
-            taken.append(time.perf_counter() - start)
-    return [statistics.median(taken) for taken in times]
+        runs.append(partial(model, *arguments))
+    rounds = [[seconds(run) for run in runs] for _ in range(ROUNDS)]
+    return [statistics.median(taken) for taken in zip(*rounds, strict=True)]
 
 
 def main() -> None:
     print("\n| Model | `f32` | `f16` | Ratio |\n|---|---|---|---|")
     for name in ("resnet50", "bert"):
-        single, half = seconds(name)
-        ratio = f"{half / single:.2f}x" + ("" if half / single <= MAX_RATIO else " MISSED")
+        single, half = compare(name)
+        ratio = f"{half / single:.2f}x" + verdict(half / single <= MAX_RATIO)
         print(f"| {name} | {single * 1e3:.0f} ms | {half * 1e3:.0f} ms | {ratio} |")
 
 

@@ -28,8 +28,6 @@ class First(nn.Module):
 def load(name: str) -> tuple[nn.Module, tuple[Tensor, ...]]:
     """The model in eval mode, with seeded inputs. MobileNetV3 and the LSTM have random weights."""
     torch.manual_seed(0)
-    if name == "one_op":
-        return nn.ReLU(), (torch.randn(32, 32),)
     if name == "lstm":
         lstm = nn.LSTM(256, 512, num_layers=2, batch_first=True)
         return First(lstm).eval(), (torch.randn(1, pretrained.TOKENS, 256),)

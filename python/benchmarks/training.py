@@ -3,18 +3,17 @@
 import argparse
 import copy
 import statistics
-import time
 from collections.abc import Callable
 from functools import partial
 
 import poptile
 import torch
 from pretrained import load
+from ratios import Ratios, seconds
 from torch import Tensor, nn
 
 BATCH = 4
 ROUNDS = 7
-MAX_RATIO = 4.0
 
 OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "resnet18": partial(torch.optim.SGD, lr=1e-3, momentum=0.9),
@@ -36,14 +35,8 @@ class Classifier(nn.Module):
         )
 
 
-def seconds(step: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    step()
-    return time.perf_counter() - start
-
-
-def compare(name: str) -> str:
-    """One row of the table."""
+def compare(name: str) -> tuple[float, float]:
+    """The seconds of our step, and of PyTorch's."""
     model, example = load(name)
     # Batch norm is in training mode, and dropout is off.
     ours = Classifier(model).train(name == "resnet18")
@@ -61,26 +54,18 @@ def compare(name: str) -> str:
         optimizer.step()
 
     simulated = partial(executor, *inputs)
-    first = seconds(simulated)
+    simulated()
     eager()
     rounds = [(seconds(simulated), seconds(eager)) for _ in range(ROUNDS)]
     step, their_step = map(statistics.median, zip(*rounds, strict=True))
-    ratio = f"{step / their_step:.2f}x" + ("" if step / their_step <= MAX_RATIO else " MISSED")
-    fullest = executor.report()["memory"]["max_tile_bytes"]
-    times = f"{first:.1f} s | {step * 1e3:.0f} ms | {their_step * 1e3:.0f} ms"
-    return f"| {name} | {times} | {ratio} | {fullest:,} |"
+    return step, their_step
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="+", choices=OPTIMIZERS)
-    names = parser.parse_args().names
-    print(
-        "\n| Model | First call | Training step | Eager | Slower by | Bytes on the fullest tile |"
-    )
-    print("|---" * 6 + "|")
-    for name in names:
-        print(compare(name), flush=True)
+    rows = {name: compare(name) for name in parser.parse_args().names}
+    print(Ratios("Training step in `tiles` mode", "Eager", 2.5, 3, rows=rows))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 //! `cargo xtask`: the tests, lints and benchmarks, each with the set-up that it needs.
 
+mod bench;
 mod fuzz;
 mod package;
 mod python;
@@ -63,10 +64,10 @@ enum Task {
     /// Compare all the pretrained models with PyTorch, the large ones too, and ops larger than a
     /// tile
     Models,
-    /// Measure compile time, run time and memory against PyTorch
+    /// Measure compile time, run time and memory against PyTorch and ONNX Runtime
     Bench {
         /// The models to measure; all by default
-        #[arg(value_parser = ALL_MODELS)]
+        #[arg(value_parser = bench::MODELS)]
         models: Vec<String>,
     },
     /// Fuzz the parsers with libFuzzer, under a cap of 4 GB
@@ -151,7 +152,7 @@ fn main() -> Result<()> {
             run(python.command().arg("examples/pipeline_bert.py"))?;
             run(python.command().arg("examples/decode.py"))
         }
-        Task::Bench { models } => bench(&python, &models),
+        Task::Bench { models } => bench::bench(&python, &models),
         Task::Torch { arguments } => {
             let mut cargo =
                 if arguments[0] == "test" { cargo_for_tests(&python)? } else { python.cargo() };
@@ -229,29 +230,6 @@ fn lint_python(python: &Python) -> Result<()> {
     run(python.command().args(["-m", "ruff", "check"]))?;
     run(python.command().args(["-m", "ruff", "format", "--check"]))?;
     run(python.command().args(["-m", "mypy"]))
-}
-
-fn bench(python: &Python, models: &[String]) -> Result<()> {
-    let names: Vec<_> = ALL_MODELS
-        .into_iter()
-        .filter(|name| models.is_empty() || models.iter().any(|m| m == name))
-        .collect();
-    let folders = pretrained(python, &names)?;
-    package::build_in_place(python, Profile::Release)?;
-    let poptile = target().join("release/poptile");
-    let compare = ["python/benchmarks/compare.py", "--poptile"];
-    run(python.command().args(compare).arg(poptile).args(folders))?;
-    let trained: Vec<_> = names.iter().filter(|name| SMALL_MODELS.contains(name)).collect();
-    if !trained.is_empty() {
-        run(python.command().arg("python/benchmarks/training.py").args(trained))?;
-    }
-    if models.is_empty() {
-        run(python.command().arg("python/benchmarks/half_speed.py"))?;
-        run(python.command().arg("python/benchmarks/depth.py"))?;
-        run(python.command().arg("python/benchmarks/replicas.py"))?;
-        run(python.command().arg("python/benchmarks/page.py"))?;
-    }
-    Ok(())
 }
 
 /// Does two jobs at once, and fails if either does.
