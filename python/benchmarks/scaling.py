@@ -52,7 +52,9 @@ def batches(name: str) -> str:
     model, inputs = load(name)
     calls = []
     for size in (1, 10):
-        calls.append(partial(poptile.inferenceModel(model), *(torch.cat([x] * size) for x in inputs)))
+        calls.append(
+            partial(poptile.inferenceModel(model), *(torch.cat([x] * size) for x in inputs))
+        )
         calls[-1]()
     rounds = [[seconds(call) for call in calls] for _ in range(ROUNDS)]
     one, ten = map(statistics.median, zip(*rounds, strict=True))

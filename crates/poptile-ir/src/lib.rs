@@ -25,7 +25,7 @@ pub use builder::Builder;
 pub use chips::ChipOp;
 pub use composite::Composite;
 pub use core_op::{CoreOp, Pads};
-pub use evaluate::{Evaluation, evaluate, evaluate_with_host};
+pub use evaluate::{Evaluation, Evaluator, evaluate, evaluate_with_host};
 pub use loops::{Loop, LoopInputs, LoopOutputs};
 pub use op::Op;
 pub use passes::{Optimized, available_memory, optimize, optimize_with};

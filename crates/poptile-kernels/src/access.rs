@@ -11,6 +11,8 @@ pub(crate) struct Access {
     rows: Vec<usize>,
     row_length: usize,
     stride: usize,
+    /// Whether there are several rows, and all are the same elements.
+    is_periodic: bool,
 }
 
 /// The positions of a box of `(size, stride)` axes, outermost first, in row-major order.
@@ -30,7 +32,8 @@ impl Access {
         while let Some((size, _)) = axes.pop_if(|(_, outer)| *outer == row_length * stride) {
             row_length *= size;
         }
-        Access { dtype, rows: positions(axes), row_length, stride }
+        let is_periodic = !axes.is_empty() && axes.iter().all(|&(_, stride)| stride == 0);
+        Access { dtype, rows: positions(axes), row_length, stride, is_periodic }
     }
 
     pub fn len(&self) -> usize {
@@ -58,9 +61,22 @@ impl Access {
     /// Copies the elements from number `start` on into `lanes`, with the block moved by `base`.
     #[inline(always)]
     pub fn load<L: Lane>(&self, bytes: &[u8], base: usize, start: usize, lanes: &mut [L]) {
-        for (at, piece) in self.pieces(start, lanes.len()) {
+        let is_short = self.is_periodic && 8 * self.row_length <= lanes.len();
+        let mut done = if is_short { 2 * self.row_length } else { lanes.len() };
+        for (at, piece) in self.pieces(start, done) {
             L::load(self.dtype, bytes, base + at, self.stride, &mut lanes[piece]);
         }
+        while done < lanes.len() {
+            let more = done.min(lanes.len() - done);
+            lanes.copy_within(..more, done);
+            done += more;
+        }
+    }
+
+    /// Whether each run of `count` elements is the same as the one before.
+    pub fn repeats_every(&self, count: usize) -> bool {
+        let is_one = self.rows.len() == 1 && self.stride == 0;
+        is_one || (self.is_periodic && count.is_multiple_of(self.row_length))
     }
 
     /// `bytes` as lanes, if the elements are lanes as they stand and lie in one run.

@@ -49,16 +49,6 @@ pub(crate) fn store(stored: &mut [f16], stride: usize, lanes: &[f32]) {
 /// How many strided elements are brought together for one conversion.
 const STRIDED: usize = 64;
 
-/// Fills the beginning of each row with `columns` neighbours from its position in `stored`.
-pub(crate) fn load_rows<'a>(
-    stored: &[f16],
-    columns: usize,
-    rows: impl Iterator<Item = (usize, &'a mut [f32])>,
-) {
-    try_x86!(load_rows(stored, columns, rows));
-    rows.for_each(|(start, row)| widen(&stored[start..][..columns], &mut row[..columns]));
-}
-
 fn widen(halves: &[f16], lanes: &mut [f32]) {
     try_x86!(widen(halves, lanes));
     halves.convert_to_f32_slice(lanes);
@@ -135,18 +125,6 @@ mod x86 {
         convert(lanes, halves, |lanes| {
             cast(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(cast(lanes)))
         });
-    }
-
-    #[target_feature(enable = "avx,f16c")]
-    pub fn load_rows<'a>(
-        stored: &[f16],
-        columns: usize,
-        rows: impl Iterator<Item = (usize, &'a mut [f32])>,
-    ) {
-        for (start, row) in rows {
-            let (halves, row) = (&stored[start..][..columns], &mut row[..columns]);
-            convert(halves, row, |halves| cast(_mm256_cvtph_ps(cast(halves))));
-        }
     }
 
     #[target_feature(enable = "avx,f16c")]

@@ -1,70 +1,120 @@
 //! Matrix products and convolutions, as one product through tables of offsets.
 //!
 //! A row is a batch item at one output position, a column is an output channel, and the depth runs
-//! over window taps and then input channels. `x[row + depth]` then needs no unfolded copy. Each
-//! result is summed in depth order, whatever the strides.
+//! over window taps and then input channels. `x[row + depth]` then needs no unfolded copy.
 
-use bytemuck::{cast_slice, cast_slice_mut};
+use bytemuck::cast_slice_mut;
 use poptile_graph::{DType, Result};
 
 use crate::access::positions;
 use crate::arithmetic::Arithmetic;
+use crate::depthwise::depthwise;
 use crate::exceptions::{Terms, are_in_range, element};
 use crate::half_partials::HalfSums;
-use crate::lane::{Chunk, GROUP, Lane, with_lane};
-use crate::microkernel::{self, Offsets, PANEL};
-use crate::{Block, FloatUnit, Scratch, Window, binary16};
+use crate::lane::{Chunk, Lane, with_lane};
+use crate::microkernel::{CHAIN, LANES, Offsets, Product, Results};
+use crate::one_row::one_row;
+use crate::scratch::at_least;
+use crate::{Block, FloatUnit, Scratch, Window};
 
-pub(crate) struct ContractPlan {
-    dtype: DType,
-    groups: usize,
+/// The most columns in a packed panel.
+pub(crate) const PANEL: usize = 64;
+
+/// Where a product's elements lie.
+pub(crate) struct Tables {
+    pub groups: usize,
     /// From one group to the next in `x`, `w` and the output.
-    group_strides: [usize; 3],
-    columns: usize,
+    pub group_strides: [usize; 3],
+    pub columns: usize,
     /// From one column to the next in `w` and the output.
-    column_strides: [usize; 2],
+    pub column_strides: [usize; 2],
     /// Offsets in `x` and the output.
-    rows: Offsets,
+    pub rows: Offsets,
     /// Offsets in `x` and `w`.
-    depth: Offsets,
-    /// Offsets in `x` and a packed panel, if the microkernel cannot read `w` where it lies.
-    packed_depth: Option<Offsets>,
-    /// Set if the partial sums are `f16`.
-    half_sums: Option<HalfSums>,
+    pub depth: Offsets,
 }
 
-impl ContractPlan {
-    pub fn new(window: &Window, extents: &[usize], inputs: &[Block], output: &Block) -> Self {
+impl Tables {
+    pub fn new(window: &Window, extents: &[usize], inputs: &[Block], output: &Block) -> Tables {
         let (x, w, out) = (&inputs[0].strides, &inputs[1].strides, &output.strides);
         let (channels, batch, groups, columns) = (extents[0], extents[1], extents[2], extents[3]);
         let field = 0..window.rank();
         let places =
             field.clone().map(|i| (extents[4 + i], window.strides[i] * x[3 + i], out[4 + i]));
         let taps = field.map(|i| (window.sizes[i], window.dilations[i] * x[3 + i], w[3 + i]));
-        let rows = offsets([(batch, x[0], out[1])].into_iter().chain(places));
-        let depth = offsets(taps.chain([(channels, x[2], w[2])]));
-
-        let dtype = inputs[0].dtype;
-        let is_panel = dtype == DType::F32 && w[1] == 1 && columns.is_multiple_of(GROUP);
-        // Rows far apart would evict each other from the cache.
-        let packed_depth = (!is_panel || w[2] > 4 * PANEL).then(|| {
-            let pitch = panel_pitch(columns);
-            Offsets::new(depth.pairs().iter().enumerate().map(|(k, [x, _])| [*x, k * pitch]))
-        });
-        let (group_strides, column_strides) = ([x[1], w[0], out[2]], [w[1], out[3]]);
-        let half_sums = packed_depth.as_ref().filter(|_| output.dtype == DType::F16);
-        let half_sums = half_sums.map(|depth| HalfSums::new(&rows, depth, channels, columns));
-        Self {
-            dtype,
+        Tables {
             groups,
-            group_strides,
+            group_strides: [x[1], w[0], out[2]],
             columns,
-            column_strides,
-            rows,
-            depth,
-            packed_depth,
-            half_sums,
+            column_strides: [w[1], out[3]],
+            rows: offsets([(batch, x[0], out[1])].into_iter().chain(places)),
+            depth: offsets(taps.chain([(channels, x[2], w[2])])),
         }
+    }
+
+    /// How many elements of `x` and of `w` there are from the first read to the last.
+    fn spans(&self) -> [usize; 2] {
+        let within = [self.rows.last()[0], (self.columns - 1) * self.column_strides[0]];
+        [0, 1].map(|i| {
+            (self.groups - 1) * self.group_strides[i] + self.depth.last()[i] + within[i] + 1
+        })
+    }
+}
+
+pub(crate) struct ContractPlan {
+    dtype: DType,
+    tables: Tables,
+    method: Method,
+    /// How many elements of `x` and of `w` are first copied as `f32`; none if it is read in place.
+    copied: [usize; 2],
+    /// How many `f32` the method works in.
+    room: usize,
+}
+
+/// How `f32` sums are taken. Tables of offsets here are in `x` and a panel.
+enum Method {
+    /// The microkernel reads `w` as it lies.
+    Direct,
+    /// Both operands and the output are dense.
+    OneRow,
+    Packed(Offsets),
+    Depthwise(Offsets),
+    /// The partial sums are `f16`.
+    HalfSums(HalfSums),
+}
+
+impl ContractPlan {
+    pub fn new(window: &Window, extents: &[usize], inputs: &[Block], output: &Block) -> Self {
+        let (tables, dtype) = (Tables::new(window, extents, inputs, output), inputs[0].dtype);
+        let Tables { groups, group_strides, columns, column_strides, ref rows, ref depth } = tables;
+        let (spans, length, pitch) = (tables.spans(), depth.pairs().len(), panel_pitch(columns));
+        let mut copied = [if dtype == DType::F32 { 0 } else { spans[0] }, 0];
+        // Rows far apart would evict each other from the cache.
+        let is_panel = column_strides[0] == 1
+            && columns.is_multiple_of(LANES)
+            && inputs[1].strides[2] <= 4 * PANEL;
+        let (method, room) = if output.dtype == DType::F16 {
+            let sums = HalfSums::new(rows, &depth.packed(pitch), extents[0], columns);
+            let room = length * pitch + sums.room();
+            (Method::HalfSums(sums), room)
+        } else if columns == 1 && [group_strides[0], group_strides[2]] == [1, 1] && length <= CHAIN
+        {
+            let pitch = groups.next_multiple_of(LANES);
+            if pitch != groups {
+                copied[0] = spans[0];
+            }
+            (Method::Depthwise(depth.packed(pitch)), length * pitch)
+        } else if is_panel && (dtype == DType::F32 || spans[1] <= 2 * groups * length * columns) {
+            copied[1] = if dtype == DType::F32 { 0 } else { spans[1] };
+            let is_dense = |(k, pair): (usize, &[usize; 2])| *pair == [k, k * columns];
+            let is_row = rows.pairs().len() == 1
+                && column_strides[1] == 1
+                && depth.pairs().iter().enumerate().all(is_dense);
+            (if is_row { Method::OneRow } else { Method::Direct }, 0)
+        } else {
+            (Method::Packed(depth.packed(pitch)), length * pitch)
+        };
+        Self { dtype, tables, method, copied, room }
     }
 
     pub fn run(&self, x: &[u8], w: &[u8], output: &mut [u8], scratch: &mut Scratch) -> Result<()> {
@@ -82,18 +132,24 @@ impl ContractPlan {
 
     /// Fails if a result is not finite for a reason of this product's own.
     fn find_traps<L: Lane>(&self, [x, w, output]: [&[u8]; 3], unit: &mut FloatUnit) -> Result<()> {
-        let dtype = if self.half_sums.is_some() { DType::F16 } else { self.dtype.accumulator() };
-        let [w_stride, out_stride] = self.column_strides;
-        let mut sums = vec![L::zeroed(); self.columns];
-        for group in 0..self.groups {
-            let [x_at, w_at, out_at] = self.group_strides.map(|stride| group * stride);
-            for [x_row, out_row] in self.rows.pairs() {
+        let dtype = if matches!(self.method, Method::HalfSums(_)) {
+            DType::F16
+        } else {
+            self.dtype.accumulator()
+        };
+        let Tables { groups, group_strides, columns, column_strides, ref rows, ref depth } =
+            self.tables;
+        let [w_stride, out_stride] = column_strides;
+        let mut sums = vec![L::zeroed(); columns];
+        for group in 0..groups {
+            let [x_at, w_at, out_at] = group_strides.map(|stride| group * stride);
+            for [x_row, out_row] in rows.pairs() {
                 L::load(dtype, output, out_at + out_row, out_stride, &mut sums);
                 if are_in_range(dtype, &sums) {
                     continue;
                 }
                 unit.settle("a product", dtype, &mut sums, &|column| {
-                    Terms::NONE.with(self.depth.pairs().iter().flat_map(|[in_x, in_w]| {
+                    Terms::NONE.with(depth.pairs().iter().flat_map(|[in_x, in_w]| {
                         let factor = element(self.dtype, x, x_at + x_row + in_x);
                         [factor, element(self.dtype, w, w_at + column * w_stride + in_w)]
                     }))
@@ -103,94 +159,101 @@ impl ContractPlan {
         Ok(())
     }
 
-    /// How many elements of `x` there are from the first read to the last.
-    fn x_span(&self) -> usize {
-        (self.groups - 1) * self.group_strides[0] + self.rows.last()[0] + self.depth.last()[0] + 1
-    }
-
     fn run_f32(&self, x: &[u8], w: &[u8], output: &mut [u8], scratch: &mut Scratch) -> Result<()> {
-        let arch = scratch.arch;
-        let pitch = panel_pitch(self.columns);
-        let panel_length =
-            self.packed_depth.as_ref().map_or(0, |depth| depth.pairs().len() * pitch);
-        let widened_length = if self.dtype == DType::F32 { 0 } else { self.x_span() };
-        let sums_length = self.half_sums.as_ref().map_or(0, HalfSums::room);
-        let bytes = 4 * (panel_length + sums_length + widened_length);
-        let (room, unit) = scratch.parts(bytes.div_ceil(size_of::<Chunk>()));
-        let (panel, rest) = cast_slice_mut::<_, f32>(room).split_at_mut(panel_length);
-        let (sums, widened) = rest.split_at_mut(sums_length);
-        let x: &[f32] = if self.dtype == DType::F32 {
-            cast_slice(x)
-        } else {
-            f32::load(self.dtype, x, 0, 1, &mut widened[..widened_length]);
-            widened
-        };
+        let Tables { groups, group_strides, columns: all, column_strides, ref rows, ref depth } =
+            self.tables;
+        let Scratch { arch, floats: unit, repeats, widened: [x_copy, w_copy], chunks } = scratch;
+        let (arch, chunk_count) = (*arch, (4 * self.room).div_ceil(size_of::<Chunk>()));
+        let room: &mut [f32] = cast_slice_mut(at_least(chunks, chunk_count));
+        let x = x_copy.of(self.dtype, x, self.copied[0], repeats[0]);
+        let is_direct = matches!(self.method, Method::Direct | Method::OneRow);
+        let direct =
+            w_copy.of(self.dtype, if is_direct { w } else { &[] }, self.copied[1], repeats[1]);
 
-        let [w_stride, out_stride] = self.column_strides;
-        for group in 0..self.groups {
-            let [x_at, w_at, out_at] = self.group_strides.map(|stride| group * stride);
-            for first in (0..self.columns).step_by(PANEL) {
-                let columns = PANEL.min(self.columns - first);
-                let w_at = w_at + first * w_stride;
-                let (w, depth) = match &self.packed_depth {
-                    None => (&cast_slice(w)[w_at..], &self.depth),
-                    Some(packed_depth) => {
-                        self.pack(w, w_at, columns, panel);
-                        (&*panel, packed_depth)
-                    }
-                };
-                let out_at = out_at + first * out_stride;
-                if let Some(half_sums) = &self.half_sums {
-                    let rows = half_sums.run(arch, [&x[x_at..], w], columns, sums, unit)?;
-                    for (row, [_, at]) in rows.zip(self.rows.pairs()) {
-                        f32::store(DType::F16, output, out_at + at, out_stride, row);
-                    }
-                    continue;
+        let [w_stride, column_stride] = column_strides;
+        let starts = (0..groups).map(|group| group_strides.map(|stride| group * stride));
+        let panels = starts.clone().flat_map(|[x_at, w_at, out_at]| {
+            (0..all).step_by(PANEL).map(move |first| {
+                let columns = PANEL.min(all - first);
+                ([x_at, w_at + first * w_stride, out_at + first * column_stride], columns)
+            })
+        });
+        let multiply = |[x, w]: [&[f32]; 2], output: &mut [u8], at: usize, depth, columns| {
+            let output = Results::new(&mut cast_slice_mut(output)[at..]);
+            Product { x, w, output, rows, depth, columns, column_stride, ahead: &[] }.run(arch);
+        };
+        match &self.method {
+            Method::Direct => {
+                for [x_at, w_at, out_at] in starts {
+                    multiply([&x[x_at..], &direct[w_at..]], output, out_at, depth, all);
                 }
-                arch.dispatch(microkernel::Product {
-                    x: &x[x_at..],
-                    w,
-                    output: &mut cast_slice_mut(output)[out_at..],
-                    rows: &self.rows,
-                    depth,
-                    columns,
-                    column_stride: out_stride,
-                });
+            }
+            Method::OneRow => {
+                for [x_at, w_at, out_at] in starts {
+                    let results = &mut cast_slice_mut(output)[out_at..][..all];
+                    one_row(arch, &x[x_at..][..depth.pairs().len()], &direct[w_at..], results);
+                }
+            }
+            Method::Packed(depth) => {
+                for ([x_at, w_at, out_at], columns) in panels {
+                    self.pack(w, w_at, w_stride, columns, panel_pitch(all), room);
+                    multiply([&x[x_at..], room], output, out_at, depth, columns);
+                }
+            }
+            Method::Depthwise(taps) => {
+                self.pack(w, 0, group_strides[1], groups, groups.next_multiple_of(LANES), room);
+                depthwise(arch, [x, room], cast_slice_mut(output), [rows, taps], groups);
+            }
+            Method::HalfSums(half_sums) => {
+                let (sums, panel) = room.split_at_mut(half_sums.room());
+                for ([x_at, w_at, out_at], columns) in panels {
+                    self.pack(w, w_at, w_stride, columns, panel_pitch(all), panel);
+                    let results = half_sums.run(arch, [&x[x_at..], panel], columns, sums, unit)?;
+                    for (row, [_, at]) in results.zip(rows.pairs()) {
+                        f32::store(DType::F16, output, out_at + at, column_stride, row);
+                    }
+                }
             }
         }
         Ok(())
     }
 
-    /// Fills `panel` with `columns` of `w`, from the one at `first`.
-    fn pack(&self, w: &[u8], first: usize, columns: usize, panel: &mut [f32]) {
-        let (pitch, stride) = (panel_pitch(self.columns), self.column_strides[0]);
-        if columns < pitch {
-            panel.fill(0.0);
+    /// Fills rows of `pitch` in `panel` with `count` elements of `w`, `stride` apart from `first`.
+    fn pack(
+        &self,
+        w: &[u8],
+        first: usize,
+        stride: usize,
+        count: usize,
+        pitch: usize,
+        panel: &mut [f32],
+    ) {
+        let depth = self.tables.depth.pairs();
+        if count < pitch {
+            panel[..depth.len() * pitch].fill(0.0);
         }
-        let starts = self.depth.pairs().iter().map(|[_, at]| first + at);
-        let rows = starts.zip(panel.chunks_exact_mut(pitch));
-        if self.dtype == DType::F16 && stride == 1 {
-            binary16::load_rows(cast_slice(w), columns, rows);
-        } else {
-            rows.for_each(|(at, row)| f32::load(self.dtype, w, at, stride, &mut row[..columns]));
+        for ([_, at], row) in depth.iter().zip(panel.chunks_exact_mut(pitch)) {
+            f32::load(self.dtype, w, first + at, stride, &mut row[..count]);
         }
     }
 
     /// For `f64` and the integers, which are rare enough to leave to the compiler's vectoriser.
     fn run_plain<L: Arithmetic>(&self, x: &[u8], w: &[u8], output: &mut [u8]) {
-        let [w_stride, out_stride] = self.column_strides;
-        let mut x_lanes = vec![L::zeroed(); self.x_span()];
+        let Tables { groups, group_strides, columns, column_strides, ref rows, ref depth } =
+            self.tables;
+        let [w_stride, out_stride] = column_strides;
+        let mut x_lanes = vec![L::zeroed(); self.tables.spans()[0]];
         L::load(self.dtype, x, 0, 1, &mut x_lanes);
-        let mut panel = vec![L::zeroed(); self.depth.pairs().len() * self.columns];
-        let mut sums = vec![L::zeroed(); self.columns];
-        for group in 0..self.groups {
-            let [x_at, w_at, out_at] = self.group_strides.map(|stride| group * stride);
-            for (row, [_, at]) in panel.chunks_mut(self.columns).zip(self.depth.pairs()) {
+        let mut panel = vec![L::zeroed(); depth.pairs().len() * columns];
+        let mut sums = vec![L::zeroed(); columns];
+        for group in 0..groups {
+            let [x_at, w_at, out_at] = group_strides.map(|stride| group * stride);
+            for (row, [_, at]) in panel.chunks_mut(columns).zip(depth.pairs()) {
                 L::load(self.dtype, w, w_at + at, w_stride, row);
             }
-            for [x_row, out_row] in self.rows.pairs() {
+            for [x_row, out_row] in rows.pairs() {
                 sums.fill(L::zeroed());
-                for (weights, [at, _]) in panel.chunks(self.columns).zip(self.depth.pairs()) {
+                for (weights, [at, _]) in panel.chunks(columns).zip(depth.pairs()) {
                     let factor = x_lanes[x_at + x_row + at];
                     sums.iter_mut()
                         .zip(weights)
@@ -203,7 +266,7 @@ impl ContractPlan {
 }
 
 fn panel_pitch(columns: usize) -> usize {
-    PANEL.min(columns.next_multiple_of(GROUP))
+    PANEL.min(columns.next_multiple_of(LANES))
 }
 
 /// The positions, in two blocks at once, of a box of `(size, stride, other stride)` axes.
@@ -215,35 +278,57 @@ fn offsets(axes: impl Iterator<Item = (usize, usize, usize)> + Clone) -> Offsets
 
 #[cfg(test)]
 mod tests {
+    use bytemuck::cast_slice;
     use pulp::Arch;
 
     use super::*;
 
-    #[test]
-    fn every_size_of_product_is_the_same_chain_of_multiply_adds_on_every_instruction_set() {
-        let ramp = |length: usize| (0..length).map(|i| (i as f32 * 0.37).sin()).collect::<Vec<_>>();
-        let block = |strides: &[usize]| Block { dtype: DType::F32, strides: strides.to_vec() };
-        let mut arches = vec![Arch::new(), Arch::Scalar];
-        #[cfg(target_arch = "x86_64")]
-        arches.extend(pulp::x86::V3::try_new().map(Arch::V3));
-        for (m, n) in (1..20).flat_map(|m| [1, 7, 16, 24, 32, 48, 64, 81].map(|n| (m, n))) {
-            let k = 5;
-            let (x, w) = (ramp(m * k), ramp(k * n));
-            let dot = |i: usize| {
-                (0..k).fold(0.0, |sum, c| x[i / n * k + c].mul_add(w[c * n + i % n], sum))
-            };
-            let expected: Vec<f32> = (0..m * n).map(dot).collect();
+    fn ramp(length: usize) -> Vec<f32> {
+        (0..length).map(|i| (i as f32 * 0.37).sin()).collect()
+    }
 
-            let inputs = [block(&[k, 0, 1]), block(&[0, 1, n])];
-            let output = block(&[0, n, 0, 1]);
-            let plan = ContractPlan::new(&Window::default(), &[k, m, 1, n], &inputs, &output);
-            for &arch in &arches {
-                let mut product = vec![f32::NAN; m * n];
-                let scratch = &mut Scratch::with_arch(arch);
-                plan.run(cast_slice(&x), cast_slice(&w), cast_slice_mut(&mut product), scratch)
-                    .unwrap();
-                assert_eq!(product, expected, "{m}x{n} on {arch:?}");
+    /// The product, which must have the same bits on every instruction set.
+    fn product(extents: [usize; 4], strides: [&[usize]; 3], x: &[f32], w: &[f32]) -> Vec<f32> {
+        let [a, b, out] =
+            strides.map(|strides| Block { dtype: DType::F32, strides: strides.to_vec() });
+        let plan = ContractPlan::new(&Window::default(), &extents, &[a, b], &out);
+        let on = |arch| {
+            let mut results = vec![f32::NAN; extents[1..].iter().product()];
+            let scratch = &mut Scratch::with_arch(arch);
+            plan.run(cast_slice(x), cast_slice(w), cast_slice_mut(&mut results), scratch).unwrap();
+            results
+        };
+        let results = on(Arch::new());
+        assert_eq!(results, on(Arch::Scalar), "{extents:?}");
+        #[cfg(target_arch = "x86_64")]
+        if let Some(narrow) = pulp::x86::V3::try_new() {
+            assert_eq!(results, on(Arch::V3(narrow)), "{extents:?}");
+        }
+        results
+    }
+
+    #[test]
+    fn every_size_of_product_is_right_and_the_same_on_every_instruction_set() {
+        let sizes = (1..20).flat_map(|m| [1, 7, 8, 16, 24, 32, 40, 48, 64, 81].map(|n| (m, n)));
+        for (m, n, k) in sizes.flat_map(|(m, n)| [5, 131].map(|k| (m, n, k))).chain([(1, 16, 603)])
+        {
+            let (x, w) = (ramp(m * k), ramp(k * n));
+            let results = product([k, m, 1, n], [&[k, 0, 1], &[0, 1, n], &[0, n, 0, 1]], &x, &w);
+            for (i, result) in results.into_iter().enumerate() {
+                let term = |c: usize| f64::from(x[i / n * k + c]) * f64::from(w[c * n + i % n]);
+                let exact: f64 = (0..k).map(term).sum();
+                assert!((f64::from(result) - exact).abs() < 2e-7 * k as f64, "{m}x{n}x{k}");
             }
+        }
+    }
+
+    #[test]
+    fn groups_of_one_channel_are_products_of_elements() {
+        for (m, groups) in (1..10).flat_map(|m| (2..20).map(move |groups| (m, groups))) {
+            let (x, w) = (ramp(m * groups), ramp(groups));
+            let strides: [&[usize]; 3] = [&[groups, 1, 0], &[1, 0, 0], &[0, groups, 1, 0]];
+            let expected: Vec<_> = x.iter().zip(w.iter().cycle()).map(|(x, w)| x * w).collect();
+            assert_eq!(product([1, m, groups, 1], strides, &x, &w), expected);
         }
     }
 }

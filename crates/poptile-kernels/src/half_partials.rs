@@ -6,8 +6,9 @@
 use poptile_graph::{DType, Result};
 use pulp::Arch;
 
+use crate::contract::PANEL;
 use crate::exceptions::Terms;
-use crate::microkernel::{Offsets, PANEL, Product};
+use crate::microkernel::{Offsets, Product, Results};
 use crate::{FloatUnit, binary16};
 
 /// The input channels of a block.
@@ -27,7 +28,7 @@ impl HalfSums {
         let pitch = columns.min(PANEL);
         let blocks = depth.pairs().chunks(channels).flat_map(|tap| tap.chunks(BLOCK));
         HalfSums {
-            rows: Offsets::new(rows.pairs().iter().enumerate().map(|(i, [x, _])| [*x, i * pitch])),
+            rows: rows.packed(pitch),
             blocks: blocks.map(|block| Offsets::new(block.iter().copied())).collect(),
             pitch,
         }
@@ -51,8 +52,8 @@ impl HalfSums {
         let (products, rest) = room.split_at_mut(self.room() / 3);
         let (mut sums, mut next) = rest.split_at_mut(products.len());
         for depth in &self.blocks {
-            let (rows, output) = (&self.rows, &mut *products);
-            arch.dispatch(Product { x, w, output, rows, depth, columns, column_stride: 1 });
+            let (rows, output) = (&self.rows, Results::new(products));
+            Product { x, w, output, rows, depth, columns, column_stride: 1, ahead: &[] }.run(arch);
             for ((next, sum), product) in next.iter_mut().zip(&*sums).zip(&*products) {
                 *next = sum + product;
             }

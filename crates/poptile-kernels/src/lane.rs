@@ -83,7 +83,15 @@ pub(crate) trait Lane: Pod + PartialOrd {
 fn convert<From: Copy, To: Copy>(from: &[From], to: &mut [To], each: impl Fn(From) -> To) {
     let (Some(&last), Some(end)) = (from.last_chunk::<GROUP>(), to.last_chunk_mut::<GROUP>())
     else {
-        return from.iter().zip(to).for_each(|(&from, to)| *to = each(from));
+        const HALF: usize = GROUP / 2;
+        let Some(second) = from.len().checked_sub(HALF) else {
+            return from.iter().zip(to).for_each(|(&from, to)| *to = each(from));
+        };
+        for at in [0, second] {
+            let half: [From; HALF] = from[at..][..HALF].try_into().expect("it has that length");
+            to[at..][..HALF].iter_mut().zip(half).for_each(|(to, from)| *to = each(from));
+        }
+        return;
     };
     end.iter_mut().zip(last).for_each(|(to, from)| *to = each(from));
     if from.len() > GROUP {

@@ -56,12 +56,14 @@ impl MapPlan {
                 let (earlier, rest) = registers.split_at_mut(index);
                 let result = &mut rest[0];
                 match instruction {
+                    // Later chunks are no longer than the first, and find the register filled.
+                    Instruction::Constant(_) if start > 0 => {}
+                    Instruction::Load(at) if start > 0 && self.inputs[*at].repeats_every(CHUNK) => {
+                    }
                     Instruction::Load(operand) => with_lane!(*dtype, L => {
                         let lanes = &mut result.lanes_mut::<L>()[..count];
                         self.inputs[*operand].load(inputs[*operand], 0, start, lanes);
                     }),
-                    // Later chunks are no longer than the first, and find the register filled.
-                    Instruction::Constant(_) if start > 0 => {}
                     Instruction::Constant(value) => with_lane!(*dtype, L => {
                         result.lanes_mut()[..count].fill(L::from_scalar(*value));
                     }),

@@ -1,16 +1,14 @@
 //! A kernel prepared for blocks of one size.
 
 use poptile_graph::{DType, Result};
-use pulp::Arch;
 
 use crate::contract::ContractPlan;
 use crate::gather::{GatherPlan, iota};
-use crate::lane::Chunk;
 use crate::map::MapPlan;
 use crate::ordered::Rows;
 use crate::reduce::ReducePlan;
 use crate::scatter::ScatterPlan;
-use crate::{FloatUnit, Kernel, ReduceOp};
+use crate::{Kernel, ReduceOp, Scratch};
 
 /// How an operand's elements lie in a slice of bytes that starts with the first of them.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -81,33 +79,5 @@ impl Plan {
             Kind::Iota(length) => iota(origin, *length, output),
         }
         Ok(())
-    }
-}
-
-/// One thread's working memory. No result depends on what earlier calls left in it.
-#[derive(Default)]
-pub struct Scratch {
-    /// The control bits that kernels obey, and the overflows that they count.
-    pub floats: FloatUnit,
-    pub(crate) arch: Arch,
-    chunks: Vec<Chunk>,
-}
-
-impl Scratch {
-    /// Working memory for running on a given instruction set.
-    #[cfg(test)]
-    pub(crate) fn with_arch(arch: Arch) -> Scratch {
-        Scratch { arch, ..Scratch::default() }
-    }
-
-    pub(crate) fn chunks(&mut self, count: usize) -> &mut [Chunk] {
-        self.parts(count).0
-    }
-
-    pub(crate) fn parts(&mut self, count: usize) -> (&mut [Chunk], &mut FloatUnit) {
-        if self.chunks.len() < count {
-            self.chunks.resize(count, bytemuck::Zeroable::zeroed());
-        }
-        (&mut self.chunks[..count], &mut self.floats)
     }
 }

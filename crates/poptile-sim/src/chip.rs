@@ -9,6 +9,9 @@ use crate::memory::{Geometry, TileMemory};
 use crate::route::Receiver;
 use crate::workers::Workers;
 
+/// About what a host core's own cache holds.
+const CACHE_BYTES: usize = 1 << 20;
+
 pub(crate) struct Chip {
     pub memory: TileMemory,
     pub workers: Workers,
@@ -34,9 +37,23 @@ impl Chip {
     ) -> Result<()> {
         let (memory, layout, addresses) = (&self.memory, &variable.layout, variable.addresses());
         let work = layout.tiles.saturating_mul(50 + receiver.bytes / 8);
-        self.workers.for_tiles(layout.tiles, work, |_, tiles| {
-            let source = host.map_or(memory.base().cast_const(), <[u8]>::as_ptr);
-            for tile in tiles {
+        // A block of a large tensor is many short runs of it, and the host would wait for each. So
+        // tiles go in the tensor's order, and it is read through just ahead of them.
+        let mut reaches = Vec::new();
+        if host.is_some_and(|host| host.len() > CACHE_BYTES / 4) {
+            reaches.extend((0..layout.tiles).map(|tile| (receiver.reach(tile), tile)));
+            reaches.sort_by_key(|(reach, _)| reach.start);
+        }
+        self.workers.for_tiles(layout.tiles, work, |_, positions| {
+            let (source, mut read) = (host.map_or(memory.base().cast_const(), <[u8]>::as_ptr), 0);
+            for position in positions {
+                let tile = reaches.get(position).map_or(position, |(reach, tile)| {
+                    if reach.len() < CACHE_BYTES {
+                        touch(host.and_then(|host| host.get(reach.start.max(read)..reach.end)));
+                        read = reach.end.max(read);
+                    }
+                    *tile
+                });
                 // SAFETY: each thread writes the blocks of its own tiles, and the verifier has
                 // found the variable apart from everything that its exchange reads.
                 unsafe {
@@ -70,4 +87,9 @@ impl Chip {
         unsafe { self.send(receiver, &mut buffer) };
         Tensor::from_shared(ty.clone(), SharedBytes::new(buffer))
     }
+}
+
+/// Reads a byte of each cache line. A prefetch would skip the pages of a file that are not mapped.
+fn touch(bytes: Option<&[u8]>) {
+    std::hint::black_box(bytes.unwrap_or_default().iter().step_by(64).fold(0, |all, x| all | x));
 }

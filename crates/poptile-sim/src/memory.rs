@@ -91,10 +91,7 @@ impl TileMemory {
     /// tiles are far apart, so its own prefetcher never sees one coming.
     #[inline(always)]
     pub fn prefetch(&self, tile: usize, addresses: &Range<usize>) {
-        let start = self.pointer(tile, addresses);
-        for offset in (0..addresses.len().min(4096) + start.addr() % LINE).step_by(LINE) {
-            prefetch_line(start.wrapping_add(offset));
-        }
+        poptile_kernels::prefetch(self.pointer(tile, addresses), addresses.len().min(4096));
     }
 
     /// Some bytes of one tile, while nothing runs.
@@ -103,14 +100,3 @@ impl TileMemory {
         unsafe { self.block_mut(tile, addresses) }
     }
 }
-
-#[cfg(target_arch = "x86_64")]
-#[inline(always)]
-fn prefetch_line(address: *const u8) {
-    use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
-    // SAFETY: SSE is part of x86-64, and a prefetch never faults.
-    unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
-}
-
-#[cfg(not(target_arch = "x86_64"))]
-fn prefetch_line(_: *const u8) {}

@@ -186,7 +186,8 @@ impl Vertices {
         tile: usize,
     ) -> Result<()> {
         let own = self.first_tile + tile;
-        for input in &self.inputs {
+        scratch.repeats = [false; 2];
+        for (position, input) in self.inputs.iter().enumerate() {
             if let Some((late, receivers)) = input.late.as_ref().zip(exchange) {
                 // A broadcast that the tile before also got is still in the inbox.
                 let repeats = |digits: &Vec<_>| number(digits, tile) == number(digits, tile - 1);
@@ -195,6 +196,8 @@ impl Vertices {
                     // SAFETY: these steps write only their outputs, and a variable is received late
                     // only if its sources do not overlap those.
                     unsafe { receivers[late.delivery].receive(tile, memory.base(), block) };
+                } else if let Some(flag) = scratch.repeats.get_mut(position) {
+                    *flag = true;
                 }
             } else if let Some(spare) = &input.spare {
                 // SAFETY: only this thread acts as this tile.

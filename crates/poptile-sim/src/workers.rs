@@ -11,8 +11,9 @@ use rayon::prelude::*;
 /// The least work, in rough nanoseconds, that repays waking other threads.
 pub(crate) const PARALLEL_WORK: usize = 40_000;
 
-/// What one thread needs to act as any tile.
+/// What one thread needs to act as any tile. It shares no cache line with another.
 #[derive(Default)]
+#[repr(align(128))]
 pub(crate) struct Worker {
     pub kernels: Scratch,
     /// Stands in for the variables that a tile receives and uses up within one step.
@@ -31,6 +32,10 @@ impl Worker {
         (bytemuck::cast_slice_mut(&mut self.inbox), &mut self.kernels)
     }
 }
+
+/// The next tile of a share, on a cache line of its own.
+#[repr(align(128))]
+struct Cursor(AtomicUsize);
 
 #[derive(Default)]
 pub(crate) struct Workers(Vec<Worker>);
@@ -57,18 +62,25 @@ impl Workers {
         if threads == 1 {
             return job(&mut self.0[0], 0..tiles);
         }
-        let batch = tiles.div_ceil(8 * threads);
-        let next = AtomicUsize::new(0);
-        let first_failure = |worker: &mut Worker| loop {
-            let start = next.fetch_add(batch, Ordering::Relaxed);
-            if start >= tiles {
-                return None;
-            }
-            if let Err(error) = job(worker, start..tiles.min(start + batch)) {
-                return Some((start, error));
-            }
+        // Each thread starts on its own share, which the step before has left in its cache, and then
+        // helps the others.
+        let (share, batch) = (tiles.div_ceil(threads), tiles.div_ceil(16 * threads));
+        let next: Vec<_> = (0..threads).map(|own| Cursor(AtomicUsize::new(own * share))).collect();
+        let first_failure = |(own, worker): (usize, &mut Worker)| {
+            (own..threads).chain(0..own).find_map(|other| {
+                loop {
+                    let end = tiles.min((other + 1) * share);
+                    let start = next[other].0.fetch_add(batch, Ordering::Relaxed);
+                    if start >= end {
+                        return None;
+                    }
+                    if let Err(error) = job(worker, start..end.min(start + batch)) {
+                        return Some((start, error));
+                    }
+                }
+            })
         };
-        let failures = self.0[..threads].par_iter_mut().filter_map(first_failure);
+        let failures = self.0[..threads].par_iter_mut().enumerate().filter_map(first_failure);
         failures.min_by_key(|(start, _)| *start).map_or(Ok(()), |(_, error)| Err(error))
     }
 }

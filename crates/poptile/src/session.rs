@@ -11,7 +11,7 @@ use poptile_graph::{
     DeviceFault, Error, HostFunctions, Monitor, Result, Tensor, TensorView, Weights, ensure,
     invalid, unsupported,
 };
-use poptile_ir::{FloatState, Overflow, evaluate_with_host};
+use poptile_ir::{Evaluator, FloatState, Overflow, evaluate_with_host};
 use poptile_sim::Machine;
 
 use crate::boundary::{Ports, real_weights, restored};
@@ -65,8 +65,7 @@ pub struct Session {
 
 enum Engine {
     Chip(Machine, poptile_sim::Mode),
-    /// The weights that the optimized graph reads.
-    Evaluator(Weights),
+    Evaluator(Box<Evaluator>),
 }
 
 /// What one call gives. It dereferences to the outputs, in order.
@@ -127,7 +126,10 @@ impl Session {
             Ok(match mode {
                 Mode::Tiles => Engine::Chip(machine()?, poptile_sim::Mode::Tiles),
                 Mode::Strict => Engine::Chip(machine()?, poptile_sim::Mode::Strict),
-                Mode::Evaluate => Engine::Evaluator(loaded),
+                Mode::Evaluate => {
+                    let main = &compiled.parts.stages.optimized().main;
+                    Engine::Evaluator(Box::new(Evaluator::new(main, &loaded, floats.control)?))
+                }
             })
         })?;
         let load_time = start.elapsed();
@@ -172,7 +174,7 @@ impl Session {
         let port = self.executable.0.parts.weights.port(name)?;
         let current = match &mut self.engine {
             Engine::Chip(machine, _) => machine.download(name)?,
-            Engine::Evaluator(loaded) => loaded.get(name).cloned(),
+            Engine::Evaluator(evaluator) => evaluator.weight(name).cloned(),
         };
         let value = current.or_else(|| self.weights.get(name).cloned());
         restored(&value.ok_or_else(|| invalid!("the weight `{name}` has no value"))?, port)
@@ -206,7 +208,7 @@ impl Session {
             changed.extend(prepared(&stale, &all, &mut self.floats, &self.hosting.monitor)?);
             match &mut self.engine {
                 Engine::Chip(machine, _) => machine.upload(&changed)?,
-                Engine::Evaluator(loaded) => loaded.extend(changed),
+                Engine::Evaluator(evaluator) => evaluator.set_weights(changed)?,
             }
             self.weights = all;
             Ok(())
@@ -303,23 +305,16 @@ impl Engine {
                     program.updated_inputs.iter().map(|&input| program.inputs[input].name.clone());
                 Ok(Outputs { tensors, updated_inputs: names.zip(updated).collect() })
             }
-            Engine::Evaluator(loaded) => {
+            Engine::Evaluator(evaluator) => {
                 let inputs: Vec<_> =
                     inputs.iter().map(TensorView::to_tensor).collect::<Result<_>>()?;
-                let result = evaluate_with_host(
-                    &compiled.parts.stages.optimized().main,
-                    &inputs,
-                    loaded,
-                    host,
-                    floats,
-                    monitor,
-                )?;
+                let result = evaluator.call(&inputs, host, floats, monitor)?;
                 let is_input = |(name, _): &(String, Tensor)| {
                     program.inputs.iter().any(|port| port.name == *name)
                 };
                 let (updated_inputs, weights): (Vec<_>, Vec<_>) =
                     result.updates.into_iter().partition(is_input);
-                loaded.extend(weights);
+                evaluator.set_weights(weights.into_iter().collect())?;
                 Ok(Outputs { tensors: result.outputs, updated_inputs })
             }
         }

@@ -1,92 +1,194 @@
-//! Running a kernel on whole tensors, in slabs on several threads.
+//! A kernel on whole tensors, in slabs for several threads.
 
-use poptile_graph::{Buffer, Location, Result, SharedBytes, TensorType, View, ordered_strides};
-use poptile_kernels::{Block, FloatState, Index, Kernel, Operand, Plan, Scratch};
+use std::sync::Arc;
+
+use poptile_graph::{Location, Result, TensorType};
+use poptile_kernels::{
+    Block, FloatState, Index, Kernel, Operand, Plan, Scratch, Signature, WholeProduct,
+};
 use rayon::prelude::*;
 
+use super::memory::{Memory, Place, Slot};
+use super::schedule::Scheduler;
+use super::step::{Packing, Work};
 use super::value::Value;
 use crate::{Feed, Task};
 
 /// The fewest iteration points that are worth a thread.
-const SLAB_WORK: usize = 1 << 16;
+const SLAB_WORK: usize = 1 << 14;
 
-pub(super) fn run(
-    task: &Task,
-    operands: &[Value],
-    location: &Location,
-    floats: &mut FloatState,
-) -> Result<Value> {
-    let Task { kernel, extents, .. } = task;
-    let inputs: Vec<_> = task.feeds.iter().zip(operands).map(fed).collect::<Result<_>>()?;
-    let signature = kernel.signature(extents, &inputs.iter().map(|v| &v.ty).collect::<Vec<_>>())?;
-    let block = |value: &Value| Block {
-        dtype: value.ty.dtype,
-        strides: value.view.strides().expect("`fed` gives one stride per axis"),
-    };
-    let blocks: Vec<_> = inputs.iter().map(block).collect();
-
-    let size = |index: &Index| if let Index::Axis(axis) = index { extents[*axis] } else { 1 };
-    let shape: Vec<_> = signature.output.axes.iter().map(size).collect();
-    let order = signature.output.order.clone().unwrap_or_else(|| (0..shape.len()).collect());
-    let output = Block { dtype: signature.dtype, strides: ordered_strides(&shape, &order) };
-    let mut buffer = Buffer::zeroed(TensorType::new(output.dtype, shape.clone()).bytes())?;
-
-    // Slabs are cut along the outermost output axis, so each writes one range of the buffer.
-    let outermost = order.iter().find(|&&axis| shape[axis] > 1);
-    let cut = outermost.filter(|&&axis| Some(axis) != kernel.whole_axis()).map(|&axis| {
-        let Index::Axis(along) = signature.output.axes[axis] else {
-            unreachable!("parts have size 1")
+impl Scheduler {
+    pub fn compute(&mut self, task: &Task, operands: &[Value]) -> Result<Value> {
+        let Task { kernel, extents, feeds, .. } = task;
+        let views = feeds.iter().zip(operands).map(|(feed, value)| self.viewed(value, &feed.views));
+        let views = views.collect::<Result<Vec<_>>>()?;
+        let padded = |(Feed { padding, .. }, Value { ty, .. }): (&Feed, &Value)| match padding {
+            Some((pads, _)) => TensorType::new(ty.dtype, pads.around(&ty.shape).0),
+            None => ty.clone(),
         };
-        let thickness = shape[axis].div_ceil(slab_count(task));
-        (along, thickness, thickness * output.strides[axis] * output.dtype.size())
-    });
-    let slab_bytes = cut.map_or(buffer.len(), |(_, _, bytes)| bytes);
-    let slab = |(index, bytes): (usize, &mut [u8])| {
-        let (along, start) = cut.map_or((0, 0), |(along, thickness, _)| (along, index * thickness));
-        let mut extents = extents.clone();
-        if let Some((_, thickness, _)) = cut {
-            extents[along] = thickness.min(extents[along] - start);
-        }
-        let slice = |i: usize| {
-            let first =
-                inputs[i].view.offset() + start * pace(&signature.inputs[i], &blocks[i], along);
-            &inputs[i].data[first * blocks[i].dtype.size()..]
+        let types: Vec<_> = feeds.iter().zip(&views).map(padded).collect();
+        let signature = kernel.signature(extents, &types.iter().collect::<Vec<_>>())?;
+        let fed = |i: usize| self.fed(&views[i], &feeds[i], &types[i], &signature.inputs[i]);
+        let inputs: Vec<_> = (0..views.len()).map(fed).collect();
+
+        let size = |index: &Index| if let Index::Axis(axis) = index { extents[*axis] } else { 1 };
+        let shape: Vec<_> = signature.output.axes.iter().map(size).collect();
+        let order = match kernel {
+            Kernel::Map(_) | Kernel::Reduce(..) | Kernel::Window(..) => {
+                inputs.iter().find_map(Value::order)
+            }
+            _ => signature.output.order.clone(),
         };
-        let slices: Vec<_> = (0..inputs.len()).map(slice).collect();
-        let origin = if along == kernel.origin_axis() { start } else { 0 };
-        let mut scratch = Scratch::default();
-        scratch.floats.control = floats.control;
-        Plan::new(kernel, &extents, &blocks, &output).run(origin, &slices, bytes, &mut scratch)?;
-        Ok(scratch.floats)
-    };
-    let results: Vec<_> = buffer.par_chunks_mut(slab_bytes).enumerate().map(slab).collect();
-    let units: Result<Vec<_>> = results.into_iter().collect();
-    floats.absorb(&mut units.map_err(|error| error.or_at(location))?, location);
+        let order = order.unwrap_or_else(|| (0..shape.len()).collect());
+        let output =
+            Value::ordered(TensorType::new(signature.dtype, shape), self.add_slot(), &order);
 
-    let view = View::strided(0, &shape, &output.strides);
-    Value::new(output.dtype, SharedBytes::new(buffer), view).viewed(&task.result)
-}
+        let (to, bytes) = (output.slot, output.ty.bytes());
+        let blocks: Vec<_> = inputs.iter().map(block).collect();
+        // Only a plan can say where a trap arose.
+        let product = WholeProduct::new(kernel, extents, &blocks, &block(&output));
+        let work = match product.filter(|_| !self.control.traps).map(Arc::new) {
+            Some(product) => {
+                let (x, packed) = (inputs[0].place(), self.pack(&product, &inputs[1]));
+                Work::Multiply { to, bytes, product, x, packed }
+            }
+            None => {
+                let slabs = Slabs::new(task, &signature, &inputs, &output, &order);
+                Work::Compute { to, bytes, slabs }
+            }
+        };
+        self.is_parallel |= slab_count(task) > 1;
+        self.push(work);
+        self.viewed(&output, &task.result)
+    }
 
-/// An operand as the kernel reads it.
-fn fed((feed, operand): (&Feed, &Value)) -> Result<Value> {
-    let value = operand.viewed(&feed.views)?;
-    match &feed.padding {
-        Some((pads, fill)) => {
-            let (shape, ranges) = pads.around(&value.ty.shape);
-            let padded = TensorType::new(value.ty.dtype, shape);
-            Value::assemble(&padded, Some(*fill), [(&value, &ranges[..])])
+    /// `value` as the kernel reads it: padded to `ty`, and with one stride per axis.
+    fn fed(&mut self, value: &Value, feed: &Feed, ty: &TensorType, operand: &Operand) -> Value {
+        let order = operand.order.clone().or_else(|| value.order());
+        match &feed.padding {
+            Some((pads, fill)) => {
+                let ranges = pads.around(&value.ty.shape).1;
+                self.assemble(ty, order, Some(*fill), [(value, &ranges[..])])
+            }
+            None if value.view.strides().is_some() => value.clone(),
+            None => self.copied(value, order),
         }
-        None if value.view.strides().is_some() => Ok(value),
-        None => value.contiguous(),
+    }
+
+    /// The slot of `w` as the product reads it. A weight is packed once for all calls.
+    fn pack(&mut self, product: &Arc<WholeProduct>, w: &Value) -> Slot {
+        let key = (w.slot, w.view.clone());
+        if let Some(&known) = self.packed.get(&key) {
+            return known;
+        }
+        let to = self.add_slot();
+        let packing = Packing { product: product.clone(), from: w.place(), to };
+        if self.resident.contains(&w.slot) {
+            self.resident.insert(to);
+            self.packed.insert(key, to);
+            self.packings.push(packing);
+        } else {
+            self.push(Work::Pack(packing));
+        }
+        to
     }
 }
 
+/// A kernel that is cut along its outermost output axis, so that each slab writes one range.
+pub(super) struct Slabs {
+    /// For the last slab, and for the others if there are any.
+    plans: Vec<Plan>,
+    /// Where the first slab reads each input, and the bytes from there to the next.
+    inputs: Vec<(Place, usize)>,
+    output_bytes: usize,
+    /// From one slab to the next on the kernel's origin axis.
+    origin_step: usize,
+}
+
+impl Slabs {
+    fn new(
+        task: &Task,
+        signature: &Signature,
+        inputs: &[Value],
+        output: &Value,
+        order: &[usize],
+    ) -> Slabs {
+        let (Task { kernel, extents, .. }, shape) = (task, &output.ty.shape);
+        let (blocks, result): (Vec<_>, _) = (inputs.iter().map(block).collect(), block(output));
+        let outermost = order.iter().copied().find(|&axis| shape[axis] > 1);
+        let cut =
+            outermost.filter(|&axis| Some(axis) != kernel.whole_axis() && slab_count(task) > 1);
+        let Some((axis, Index::Axis(along))) = cut.map(|axis| (axis, signature.output.axes[axis]))
+        else {
+            return Slabs {
+                plans: vec![Plan::new(kernel, extents, &blocks, &result)],
+                inputs: inputs.iter().map(|value| (value.place(), 0)).collect(),
+                output_bytes: output.ty.bytes(),
+                origin_step: 0,
+            };
+        };
+        let thickness = shape[axis].div_ceil(slab_count(task));
+        let plan = |thickness: usize| {
+            let mut extents = extents.clone();
+            extents[along] = thickness;
+            Plan::new(kernel, &extents, &blocks, &result)
+        };
+        let input = |i: usize| {
+            let elements = thickness * pace(&signature.inputs[i], &blocks[i], along);
+            (inputs[i].place(), elements * blocks[i].dtype.size())
+        };
+        Slabs {
+            plans: vec![plan((shape[axis] - 1) % thickness + 1), plan(thickness)],
+            inputs: (0..inputs.len()).map(input).collect(),
+            output_bytes: thickness * result.strides[axis] * result.dtype.size(),
+            origin_step: if along == kernel.origin_axis() { thickness } else { 0 },
+        }
+    }
+
+    pub fn reads(&self) -> impl Iterator<Item = Slot> {
+        self.inputs.iter().map(|(place, _)| place.slot)
+    }
+
+    pub fn run(
+        &self,
+        memory: &Memory,
+        output: &mut [u8],
+        floats: &mut FloatState,
+        location: &Location,
+    ) -> Result<()> {
+        let count = output.len().div_ceil(self.output_bytes);
+        let slab = |(index, bytes): (usize, &mut [u8])| {
+            let input = |&(place, step): &(Place, usize)| &memory.bytes(place)[index * step..];
+            let inputs: Vec<_> = self.inputs.iter().map(input).collect();
+            let mut scratch = Scratch::default();
+            scratch.floats.control = floats.control;
+            let plan = &self.plans[usize::from(index + 1 < count)];
+            plan.run(index * self.origin_step, &inputs, bytes, &mut scratch)?;
+            Ok(scratch.floats)
+        };
+        let results: Vec<_> = match count {
+            1 => vec![slab((0, output))],
+            _ => output.par_chunks_mut(self.output_bytes).enumerate().map(slab).collect(),
+        };
+        floats.absorb(&mut results.into_iter().collect::<Result<Vec<_>>>()?, location);
+        Ok(())
+    }
+}
+
+fn block(value: &Value) -> Block {
+    let strides = value.view.strides().expect("`fed` gives one stride per axis");
+    Block { dtype: value.ty.dtype, strides }
+}
+
+/// The bits of a sum may depend on its cut, so that must not depend on the threads.
 fn slab_count(task: &Task) -> usize {
-    let work = task.extents.iter().fold(1, |work, &size| size.saturating_mul(work));
-    // Each slab of a product packs the weights again, so there are few. Its bits do not depend on
-    // the cut; those of a reduction may, so its cut must not depend on the threads.
-    let most =
-        if let Kernel::Contract(..) = task.kernel { rayon::current_num_threads() } else { 16 };
+    let taps = match &task.kernel {
+        Kernel::Contract(window, _) | Kernel::Window(_, window) => &window.sizes[..],
+        _ => &[],
+    };
+    let work = task.extents.iter().chain(taps).fold(1, |work, &size| size.saturating_mul(work));
+    // Each slab of a product packs the weights again.
+    let most = if let Kernel::Contract(..) = task.kernel { 8 } else { 16 };
     (work / SLAB_WORK).clamp(1, most)
 }
 

@@ -1,18 +1,27 @@
 //! The whole-tensor evaluator.
 //!
 //! It runs the simulator's kernels with no tiles. It serves constant folding, the prepare graph,
-//! checks of passes and of the lowering, and users who only want numbers.
+//! checks of passes and of the lowering, and users who only want numbers. Shapes are static, so
+//! views are resolved and kernels planned once, and a call only goes through a list of steps.
 
 mod compute;
+mod memory;
+mod run;
+mod schedule;
+mod step;
 mod value;
 
+use std::collections::BTreeMap;
+
 use poptile_graph::{
-    Error, HostFunctions, InputKind, Monitor, Operation, Range, Result, Scalar, Tensor, ViewOp,
-    Weights, ensure, invalid, unsupported,
+    HostFunctions, InputKind, Monitor, Result, Tensor, TensorType, Weights, ensure, invalid,
 };
 
-use self::value::Value;
-use crate::{Action, ChipOp, CoreOp, FloatControl, FloatState, Graph, Loop, Node, Op, passes};
+use self::memory::{Memory, Slot};
+use self::run::Run;
+use self::schedule::Scheduler;
+use self::step::{Block, Packing};
+use crate::{CoreOp, FloatControl, FloatState, Graph, Node, passes};
 
 /// What one call of a graph gives.
 #[derive(Clone, Debug)]
@@ -43,21 +52,7 @@ pub fn evaluate_with_host(
     floats: &mut FloatState,
     monitor: &Monitor,
 ) -> Result<Evaluation> {
-    let count = graph.data_inputs().count();
-    ensure!(inputs.len() == count, "the graph takes {count} inputs, but got {}", inputs.len());
-    let mut data = inputs.iter();
-    let mut arguments = Vec::new();
-    for input in graph.inputs() {
-        let (name, ty) = (&input.name, graph.ty(input.value));
-        let given = if input.kind == InputKind::Data { data.next() } else { weights.get(name) };
-        let given = given.ok_or_else(|| invalid!("the weight `{name}` is missing"))?;
-        ensure!(given.ty() == ty, "`{name}` must be {ty}, but is {}", given.ty());
-        arguments.push(Value::from(given));
-    }
-    let mut evaluator = Evaluator { host, floats, monitor, updates: Vec::new() };
-    let outputs = evaluator.call(&passes::expand(graph)?, arguments)?;
-    let outputs = outputs.iter().map(Value::to_tensor).collect::<Result<_>>()?;
-    Ok(Evaluation { outputs, updates: evaluator.updates })
+    Evaluator::new(graph, weights, floats.control)?.call(inputs, host, floats, monitor)
 }
 
 /// The result of one core op of `graph` on `operands`. Any floating-point exception is an error.
@@ -68,136 +63,97 @@ pub(crate) fn evaluate_core(
     operands: &[&Tensor],
 ) -> Result<Tensor> {
     let floats = &mut FloatState::new(FloatControl { traps: true, ..FloatControl::default() });
-    core(graph, node, op, operands.iter().map(|&tensor| tensor.into()).collect(), floats)?
-        .to_tensor()
+    let mut scheduler = Scheduler::new(floats.control);
+    let operands: Vec<_> = operands.iter().map(|tensor| scheduler.constant(tensor)).collect();
+    let block =
+        scheduler.block(|own| Ok((Vec::new(), vec![own.core(graph, node, op, &operands)?])))?;
+    let (memory, host, monitor) = (&mut scheduler.memory, &Default::default(), &Default::default());
+    Ok(Run { memory, host, floats, monitor, updates: Vec::new() }.block(&block, [])?.remove(0))
 }
 
-struct Evaluator<'a> {
-    host: &'a HostFunctions,
-    floats: &'a mut FloatState,
-    monitor: &'a Monitor,
-    updates: Vec<(String, Tensor)>,
+/// A graph with its weights, ready for many calls.
+pub struct Evaluator {
+    main: Block,
+    inputs: Vec<(String, TensorType)>,
+    weights: BTreeMap<String, (Slot, Tensor)>,
+    /// What is done at each change of a weight, rather than in each call.
+    packings: Vec<Packing>,
+    memory: Memory,
+    /// Whether any step is worth several threads.
+    is_parallel: bool,
 }
 
-impl Evaluator<'_> {
-    fn call(&mut self, graph: &Graph, arguments: Vec<Value>) -> Result<Vec<Value>> {
-        let mut uses = graph.use_counts();
-        let mut values = vec![None; graph.value_count()];
-        for (input, argument) in graph.inputs().iter().zip(arguments) {
-            values[input.value.index()] = Some(argument);
-        }
-        // The last use takes the value, so that its memory is freed.
-        let mut read = |values: &mut [Option<Value>], index: usize| {
-            uses[index] -= 1;
-            let value = if uses[index] == 0 { values[index].take() } else { values[index].clone() };
-            value.expect("a value is defined before its uses, which were counted")
-        };
-        for (done, node) in graph.nodes().iter().enumerate() {
-            self.monitor.report("evaluate", done, graph.nodes().len())?;
-            let operands = node.operands.iter().map(|v| read(&mut values, v.index())).collect();
-            for (result, value) in node.results.iter().zip(self.node(graph, node, operands)?) {
-                values[result.index()] = Some(value);
+impl Evaluator {
+    /// Plans `graph` for calls under `control`.
+    pub fn new(graph: &Graph, weights: &Weights, control: FloatControl) -> Result<Evaluator> {
+        let graph = &passes::expand(graph)?;
+        let (mut inputs, mut own_weights) = (Vec::new(), BTreeMap::new());
+        let mut scheduler = Scheduler::new(control);
+        let main = scheduler.block(|scheduler| {
+            let (mut slots, mut arguments) = (Vec::new(), Vec::new());
+            for input in graph.inputs() {
+                let (name, ty) = (&input.name, graph.ty(input.value));
+                arguments.push(if input.kind == InputKind::Data {
+                    inputs.push((name.clone(), ty.clone()));
+                    scheduler.parameter(ty, &mut slots)
+                } else {
+                    let given = weights.get(name);
+                    let given = given.ok_or_else(|| invalid!("the weight `{name}` is missing"))?;
+                    ensure_type(name, ty, given)?;
+                    let value = scheduler.constant(given);
+                    own_weights.insert(name.clone(), (value.slot, given.clone()));
+                    value
+                });
             }
-        }
-        Ok(graph.outputs().iter().map(|output| read(&mut values, output.value.index())).collect())
+            Ok((slots, scheduler.graph(graph, arguments)?))
+        })?;
+        let Scheduler { mut memory, packings, is_parallel, .. } = scheduler;
+        packings.iter().try_for_each(|packing| packing.run(&mut memory))?;
+        Ok(Evaluator { main, inputs, weights: own_weights, packings, memory, is_parallel })
     }
 
-    fn node(&mut self, graph: &Graph, node: &Node, mut operands: Vec<Value>) -> Result<Vec<Value>> {
-        match &node.op {
-            Op::Constant(tensor) => Ok(vec![tensor.into()]),
-            Op::Core(op) => Ok(vec![core(graph, node, op, operands, self.floats)?]),
-            Op::Composite(_) | Op::Call { .. } | Op::CustomGradient { .. } | Op::Objective => {
-                unreachable!("{} has been expanded", node.op.name())
-            }
-            Op::Check { message } => match operands[0].to_tensor()?.as_bytes() {
-                [0] => Ok(Vec::new()),
-                _ => Err(Error::runtime(message).at(&node.origin())),
-            },
-            Op::RandomKey => Err(invalid!("a graph that draws must be specialized first")),
-            Op::Chip(ChipOp::Collective { .. }) => {
-                Err(unsupported!("replicas run on the tiles, not in `evaluate` mode"))
-            }
-            Op::Chip(_) | Op::Accumulate { count: 1 } => Ok(operands),
-            Op::Accumulate { .. } => {
-                Err(unsupported!("gradients accumulate on the tiles, not in `evaluate` mode"))
-            }
-            Op::Repeat(rounds) => self.repeat(graph, node, rounds, operands),
-            Op::If => {
-                let is_true = operands.remove(0).to_tensor()?.as_bytes() != [0];
-                self.call(&node.regions[usize::from(!is_true)], operands)
-            }
-            Op::HostCall { function, .. } => {
-                let arguments: Vec<_> =
-                    operands.iter().map(Value::to_tensor).collect::<Result<_>>()?;
-                let results = self.host.call(function, &arguments, &graph.types(&node.results));
-                Ok(results
-                    .map_err(|error| error.or_at(&node.origin()))?
-                    .iter()
-                    .map(Value::from)
-                    .collect())
-            }
-            Op::VarUpdate => {
-                let target = graph.as_input(node.operands[0]);
-                let target = target.ok_or_else(|| invalid!("VarUpdate's target is no input"))?;
-                self.updates.push((target.name.clone(), operands[1].to_tensor()?));
-                Ok(Vec::new())
-            }
-        }
+    /// The value of a weight, if the graph has it.
+    pub fn weight(&self, name: &str) -> Option<&Tensor> {
+        self.weights.get(name).map(|(_, tensor)| tensor)
     }
 
-    fn repeat(
+    /// Replaces those of `weights` that the graph has.
+    pub fn set_weights(&mut self, weights: Weights) -> Result<()> {
+        let mut changed = Vec::new();
+        for (name, new) in weights {
+            let Some((slot, old)) = self.weights.get_mut(&name) else { continue };
+            ensure_type(&name, old.ty(), &new)?;
+            self.memory.give(*slot, &new);
+            changed.push(*slot);
+            *old = new;
+        }
+        changed.sort_unstable();
+        let is_stale = |packing: &&Packing| changed.binary_search(&packing.from.slot).is_ok();
+        self.packings.iter().filter(is_stale).try_for_each(|own| own.run(&mut self.memory))
+    }
+
+    /// One call. It changes no weight: that is for the caller to do with the updates.
+    pub fn call(
         &mut self,
-        graph: &Graph,
-        node: &Node,
-        rounds: &Loop,
-        mut operands: Vec<Value>,
-    ) -> Result<Vec<Value>> {
-        let sequences = operands.split_off(operands.len() - rounds.scanned);
-        let (carried, stacked) = node.results.split_at(node.results.len() - rounds.stacked);
-        let mut pieces = vec![Vec::new(); stacked.len()];
-        for position in (0..rounds.count).map(|round| rounds.position(round)) {
-            let ranges =
-                |item: &[usize]| [vec![Range::dense(position, 1)], Range::covering(item)].concat();
-            let mut arguments = operands.clone();
-            for sequence in &sequences {
-                let shape = sequence.ty.shape[1..].to_vec();
-                arguments.push(
-                    sequence.viewed(&[ViewOp::Slice(ranges(&shape)), ViewOp::Reshape(shape)])?,
-                );
-            }
-            let mut results = self.call(&node.regions[0], arguments)?;
-            for (item, pieces) in results.split_off(carried.len()).iter().zip(&mut pieces) {
-                let shape = &item.ty.shape;
-                let piece = item.viewed(&[ViewOp::Reshape([&[1], &shape[..]].concat())])?;
-                pieces.push((piece, ranges(shape)));
-            }
-            operands.splice(..carried.len(), results);
+        inputs: &[Tensor],
+        host: &HostFunctions,
+        floats: &mut FloatState,
+        monitor: &Monitor,
+    ) -> Result<Evaluation> {
+        let (wanted, given) = (self.inputs.len(), inputs.len());
+        ensure!(wanted == given, "the graph takes {wanted} inputs, but got {given}");
+        for ((name, ty), given) in self.inputs.iter().zip(inputs) {
+            ensure_type(name, ty, given)?;
         }
-        operands.truncate(carried.len());
-        for (ty, pieces) in graph.types(stacked).into_iter().zip(&pieces) {
-            operands.push(match ty.elements() {
-                0 => Value::splat(ty, Scalar::Int(0)),
-                _ => Value::assemble(ty, None, pieces.iter().map(|(piece, at)| (piece, &at[..]))),
-            }?);
-        }
-        Ok(operands)
+        let mut run = Run { memory: &mut self.memory, host, floats, monitor, updates: Vec::new() };
+        let mut work = || run.block(&self.main, inputs.iter().cloned());
+        // It moves to a thread of the pool once, rather than at every step.
+        let outputs = if self.is_parallel { rayon::scope(|_| work()) } else { work() }?;
+        Ok(Evaluation { outputs, updates: run.updates })
     }
 }
 
-fn core(
-    graph: &Graph,
-    node: &Node,
-    op: &CoreOp,
-    operands: Vec<Value>,
-    floats: &mut FloatState,
-) -> Result<Value> {
-    let (ty, location) = (graph.ty(node.results[0]), node.origin());
-    match op.action(&graph.types(&node.operands), ty, &location)? {
-        Action::Fill(value) => Value::splat(ty, value),
-        Action::View(op) => operands[0].viewed(&[op]),
-        Action::Assemble { fill, pieces } => {
-            Value::assemble(ty, fill, pieces.iter().map(|(i, ranges)| (&operands[*i], &ranges[..])))
-        }
-        Action::Compute(task) => compute::run(&task, &operands, &location, floats),
-    }
+fn ensure_type(name: &str, ty: &TensorType, given: &Tensor) -> Result<()> {
+    ensure!(given.ty() == ty, "`{name}` must be {ty}, but is {}", given.ty());
+    Ok(())
 }

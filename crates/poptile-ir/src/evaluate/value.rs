@@ -1,85 +1,105 @@
-//! The evaluator's values: views of host memory, which are copied only when a kernel needs it.
+//! The evaluator's values: views of slots, which are copied only when a kernel needs it.
 
-use poptile_graph::{
-    Buffer, DType, Range, Result, Scalar, SharedBytes, Tensor, TensorType, View, ViewOp,
-};
+use std::cmp::Reverse;
+
+use poptile_graph::{Range, Result, Scalar, Tensor, TensorType, View, ViewOp, ordered_strides};
+
+use super::memory::{Place, Slot};
+use super::schedule::Scheduler;
+use super::step::{Whole, Work};
 
 #[derive(Clone)]
 pub(super) struct Value {
     pub ty: TensorType,
-    pub data: SharedBytes,
+    pub slot: Slot,
     /// Meaningless if the value is empty; no action reads an empty operand.
     pub view: View,
 }
 
-impl From<&Tensor> for Value {
-    fn from(tensor: &Tensor) -> Value {
-        let view = View::contiguous(tensor.shape());
-        Value { ty: tensor.ty().clone(), data: tensor.shared_bytes().clone(), view }
+impl Value {
+    /// All of a slot, whose axes lie in `order` from the outermost.
+    pub fn ordered(ty: TensorType, slot: Slot, order: &[usize]) -> Value {
+        let view = View::strided(0, &ty.shape, &ordered_strides(&ty.shape, order));
+        Value { ty, slot, view }
+    }
+
+    pub fn contiguous(ty: &TensorType, slot: Slot) -> Value {
+        Value { ty: ty.clone(), slot, view: View::contiguous(&ty.shape) }
+    }
+
+    /// Where its first element is.
+    pub fn place(&self) -> Place {
+        Place { slot: self.slot, start: self.view.offset() * self.ty.dtype.size() }
+    }
+
+    /// The order of its axes in memory, unless it repeats elements or has no plain strides. Results
+    /// keep their operands' order, so that images stay channels-last between convolutions.
+    pub fn order(&self) -> Option<Vec<usize>> {
+        let (strides, shape) = (self.view.strides()?, &self.ty.shape);
+        let mut order: Vec<_> = (0..shape.len()).collect();
+        order.sort_by_key(|&axis| Reverse(strides[axis]));
+        order.iter().all(|&axis| strides[axis] > 0 || shape[axis] == 1).then_some(order)
     }
 }
 
-impl Value {
-    pub fn new(dtype: DType, data: SharedBytes, view: View) -> Value {
-        Value { ty: TensorType::new(dtype, view.shape()), data, view }
-    }
-
+impl Scheduler {
     /// A value whose elements are all `number`.
-    pub fn splat(ty: &TensorType, number: Scalar) -> Result<Value> {
+    pub fn splat(&mut self, ty: &TensorType, number: Scalar) -> Result<Value> {
         let one = Tensor::from_scalars(TensorType::new(ty.dtype, []), &[number])?;
         let view = View::strided(0, &ty.shape, &vec![0; ty.rank()]);
-        Ok(Value { ty: ty.clone(), data: one.shared_bytes().clone(), view })
+        Ok(Value { ty: ty.clone(), view, ..self.constant(&one) })
     }
 
-    /// A contiguous value that starts as `fill`, with each piece copied over its ranges.
+    /// A value that starts as `fill`, with each piece copied over its ranges. Its axes lie in
+    /// `order`, or else in their own.
     pub fn assemble<'a>(
+        &mut self,
         ty: &TensorType,
+        order: Option<Vec<usize>>,
         fill: Option<Scalar>,
         pieces: impl IntoIterator<Item = (&'a Value, &'a [Range])>,
-    ) -> Result<Value> {
-        let mut buffer = Buffer::zeroed(ty.bytes())?;
-        if let Some(number) = fill {
-            poptile_kernels::fill(ty.dtype, number, &mut buffer);
-        }
-        for (piece, ranges) in pieces {
-            let mapping = piece.view.copy_into(&ty.shape, ranges);
-            poptile_kernels::copy(ty.dtype, &mapping, &piece.data, &mut buffer);
-        }
-        Ok(Value::new(ty.dtype, SharedBytes::new(buffer), View::contiguous(&ty.shape)))
+    ) -> Value {
+        let order = order.unwrap_or_else(|| (0..ty.rank()).collect());
+        let shape: Vec<_> = order.iter().map(|&axis| ty.shape[axis]).collect();
+        let piece = |(piece, ranges): (&Value, &[Range])| {
+            let ranges: Vec<_> = order.iter().map(|&axis| ranges[axis]).collect();
+            let view = piece.view.apply(&ViewOp::Transpose(order.clone()));
+            (piece.slot, view.expect("a transpose is a view").copy_into(&shape, &ranges))
+        };
+        let (to, pieces) = (self.add_slot(), pieces.into_iter().map(piece).collect());
+        self.push(Work::Assemble { to, ty: ty.clone(), fill, pieces });
+        Value::ordered(ty.clone(), to, &order)
+    }
+
+    /// A copy without gaps.
+    pub fn copied(&mut self, value: &Value, order: Option<Vec<usize>>) -> Value {
+        self.assemble(&value.ty, order, None, [(value, &Range::covering(&value.ty.shape)[..])])
     }
 
     /// The same elements in row-major order without gaps.
-    pub fn contiguous(&self) -> Result<Value> {
-        if self.view.is_contiguous() {
-            return Ok(self.clone());
-        }
-        let whole = Range::covering(&self.ty.shape);
-        Value::assemble(&self.ty, None, [(self, &whole[..])])
+    pub fn whole(&mut self, value: &Value) -> Whole {
+        let place = match value.ty.elements() {
+            0 => Place { slot: value.slot, start: 0 },
+            _ if value.view.is_contiguous() => value.place(),
+            _ => self.copied(value, None).place(),
+        };
+        Whole { place, ty: value.ty.clone() }
     }
 
-    pub fn viewed(&self, ops: &[ViewOp]) -> Result<Value> {
-        ops.iter().try_fold(self.clone(), |value, op| {
-            if value.ty.elements() == 0 {
-                let ty = TensorType::new(value.ty.dtype, op.infer(&value.ty.shape)?);
+    pub fn viewed(&mut self, value: &Value, ops: &[ViewOp]) -> Result<Value> {
+        ops.iter().try_fold(value.clone(), |value, op| {
+            let ty = TensorType::new(value.ty.dtype, op.infer(&value.ty.shape)?);
+            if ty.elements() == 0 {
                 return Ok(Value { ty, ..value });
             }
-            let (data, view) = match value.view.apply(op) {
-                Some(view) => (value.data, view),
+            Ok(match value.view.apply(op) {
+                Some(view) => Value { ty, view, ..value },
                 None => {
-                    let copy = value.contiguous()?;
-                    (copy.data, copy.view.apply(op).expect("a contiguous view takes every op"))
+                    let copy = self.copied(&value, None);
+                    let view = copy.view.apply(op).expect("a contiguous view takes every op");
+                    Value { ty, view, ..copy }
                 }
-            };
-            Ok(Value::new(value.ty.dtype, data, view))
+            })
         })
-    }
-
-    pub fn to_tensor(&self) -> Result<Tensor> {
-        if self.ty.elements() == 0 {
-            return Tensor::from_bytes(self.ty.dtype, &self.ty.shape, &[]);
-        }
-        let Value { ty, data, view } = self.contiguous()?;
-        let bytes = data.slice(view.offset() * ty.dtype.size(), ty.bytes());
-        Tensor::from_shared(ty, bytes.expect("a view lies inside its data"))
     }
 }

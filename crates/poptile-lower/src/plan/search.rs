@@ -148,7 +148,7 @@ impl<'a> Search<'a> {
         best: &mut Best,
     ) {
         let Some((own, later)) = choices.split_first() else {
-            if best.0.excess > 0 || self.work / (tiles as u64) < best.0.cycles {
+            if best.0.excess > 0 || self.may_take(best.0.cycles, grid, tiles) {
                 let axes = [3, 1].into_iter().chain(4..grid.block.len());
                 let (score, last) = self.score(grid, tiles, axes, None);
                 if score < best.0 {
@@ -164,6 +164,30 @@ impl<'a> Search<'a> {
             (grid.block[axis], grid.parts[axis]) = (block, parts);
             self.visit(later, grid, tiles * parts, best);
         }
+    }
+
+    /// Whether `grid` could take as few as `cycles`, by bounds that are quicker than its score.
+    fn may_take(&self, cycles: u64, grid: &Grid, tiles: usize) -> bool {
+        let (target, Problem { kernel, inputs, are_new_weights, .. }) =
+            (self.planner.target, self.problem);
+        if self.work / tiles as u64 >= cycles {
+            return false;
+        }
+        let received = |position: usize| {
+            let ty = &inputs[position];
+            let (elements, blocks) = share(grid, &self.signature.inputs[position], &ty.shape);
+            let may_stay = are_new_weights[position] && blocks == tiles;
+            if may_stay { 0 } else { elements.saturating_mul(ty.dtype.size()) }
+        };
+        let mut moving = cost::receive(target, received(0).saturating_add(received(1)), 0, true);
+        if grid.parts[0] > 1 {
+            let size = self.signature.dtype.size();
+            let partials = grid.block[1..].iter().product::<usize>().saturating_mul(size);
+            moving = moving.saturating_add(cost::send(target, partials, 0));
+        }
+        let Some(left) = cycles.checked_sub(moving) else { return false };
+        self.work / tiles as u64 <= left
+            && cost::vertex(target, kernel, &grid.block, inputs[0].dtype) <= left
     }
 
     /// The score with the best of `lasts` as the axis on which neighbouring tiles differ, and that

@@ -2,6 +2,8 @@
 
 #![allow(unsafe_code, reason = "a route reads many tiles while other threads write others")]
 
+use std::ops::Range;
+
 use pulp::Arch;
 use smallvec::SmallVec;
 
@@ -27,6 +29,19 @@ impl Receiver {
             // route stays inside the source's blocks and inside `block`.
             unsafe { route.copy(self.arch, tile, source, block.as_mut_ptr()) };
         }
+    }
+
+    /// The bytes of the source from the first that `tile` reads to the last, roughly.
+    pub fn reach(&self, tile: usize) -> Range<usize> {
+        let route = &self.routes[0];
+        let mut ends = [route.start[0]; 2];
+        for Strand { digits, buckets, runs, from_stride, .. } in &route.strands {
+            let runs = &runs[buckets[number(digits, tile)].runs.clone()];
+            let (Some(first), Some(last)) = (runs.first(), runs.last()) else { return 0..0 };
+            let end = last.from.wrapping_add_signed(from_stride * (last.length as isize - 1));
+            ends = [ends[0].wrapping_add(first.from), ends[1].wrapping_add(end)];
+        }
+        ends[0]..ends[1]
     }
 }
 
