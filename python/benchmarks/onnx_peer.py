@@ -1,4 +1,4 @@
-"""Prints the seconds that ONNX Runtime takes to open a model, for a first call, and for later ones."""
+"""Prints the seconds that ONNX Runtime takes to open a model, for one call, and for more."""
 
 import sys
 import time

@@ -39,7 +39,7 @@ def chain(command: Path, folder: Path) -> str:
     np.save(folder / "input0.npy", np.eye(4, dtype=np.float32))
     taken = []
     for length in (10_000, 100_000):
-        ops = (f"%v{i + 1} = aten.mm(%v{i}, %v0)" for i in range(length))
+        ops = (f"%v{i + 1} = aten.mm(%v{i}, %v{i})" for i in range(length))
         lines = ["aten {", "input %v0: f32[4,4]", *ops, f"return %v{length}", "}"]
         (model := folder / f"{length}.txt").write_text("\n".join(lines))
         taken.append(statistics.median(run(command, model).compile_seconds for _ in range(3)))

@@ -127,7 +127,7 @@ fn a_wrong_call_exits_with_2_and_a_failure_with_1() {
         ("run @mlp.pt2 --input @conv_block.input.npy", 1, "but the model was exported for"),
         ("run absent.pt2", 1, "absent.pt2: "),
         ("run @mlp.pt2 --target absent.toml", 1, "absent.toml: "),
-        ("run @mlp.pt2 --weights @mlp.input.npy", 1, "not a safetensors file"),
+        ("run @mlp.pt2 --weights @mlp.input.npy", 1, "weights must have names"),
         ("run @mlp.pt2 --ipus 2 --execution pipelined", 1, "at least 2 device iterations"),
         ("run @mlp.pt2 --input @mlp.input.npy --replicas 3", 1, "must hold 3 batches"),
     ];

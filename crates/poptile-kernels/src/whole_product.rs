@@ -30,12 +30,17 @@ pub struct WholeProduct {
 }
 
 impl WholeProduct {
-    /// It is `None` for other kernels and dtypes, and where most of each panel would be padding.
+    /// It is `None` for other kernels and dtypes, for an output with gaps, and where most of each panel would be padding.
     pub fn new(kernel: &Kernel, extents: &[usize], inputs: &[Block], out: &Block) -> Option<Self> {
         let Kernel::Contract(window, _) = kernel else { return None };
         if inputs[0].dtype != DType::F32 || extents[3] < LANES / 2 {
             return None;
         }
+        // Threads rely on each result having a place of its own.
+        let mut axes: Vec<_> = out.strides.iter().zip(extents).skip(1).collect();
+        axes.retain(|&(_, &size)| size > 1);
+        axes.sort_unstable();
+        axes.iter().try_fold(1, |span, &(&stride, size)| (stride == span).then(|| span * size))?;
         let (tables, arch) = (Tables::new(window, extents, inputs, out), Arch::new());
         let width = microkernel::widest(arch).min(tables.columns.next_multiple_of(LANES));
         let rows = tables.rows.pairs();

@@ -224,10 +224,11 @@ impl Emitter<'_> {
     pub fn emit(
         &mut self,
         kernel: &Kernel,
-        split: Split,
+        mut split: Split,
         order: &[usize],
         inputs: Vec<Input>,
     ) -> Result<Value> {
+        self.crowding.admit(&mut split, &self.program.target);
         let types: Vec<_> = inputs.iter().map(Input::padded_type).collect();
         let Signature { inputs: operands, output, dtype } =
             kernel.signature(&split.extents, &types.iter().collect::<Vec<_>>())?;

@@ -12,6 +12,7 @@ use poptile_ipu::{
 };
 
 use crate::Options;
+use crate::crowding::Crowding;
 use crate::host::Hosts;
 use crate::plan::Planner;
 use crate::value::{Held, Storage, Value};
@@ -20,6 +21,7 @@ pub(crate) struct Emitter<'a> {
     pub program: Program,
     pub planner: Planner<'a>,
     pub hosts: Hosts,
+    pub crowding: Crowding,
     /// The op being lowered.
     pub location: Location,
     /// The pipeline stage being lowered.
@@ -36,6 +38,7 @@ impl<'a> Emitter<'a> {
             program: Program { target: options.target.clone(), variables, remotes, steps },
             planner: Planner::new(options, ipu),
             hosts: Hosts::new(&options.target),
+            crowding: Crowding::default(),
             location: Location::default(),
             stage: None,
             preludes: Vec::new(),

@@ -12,6 +12,7 @@ mod call;
 mod collective;
 mod compute;
 mod control;
+mod crowding;
 mod emit;
 mod fuse;
 mod host;

@@ -167,7 +167,7 @@ impl Vertices {
             origin: (Digit::new(&first), first.step),
             inputs: inputs.iter().map(input).collect(),
             output: program[*output].addresses(),
-            work: split.tiles().saturating_mul(100 + bytes / 8 + products / 32),
+            work: split.tiles().saturating_mul(250 + bytes / 8 + products / 32),
         }
     }
 

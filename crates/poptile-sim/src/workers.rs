@@ -9,7 +9,10 @@ use poptile_kernels::{FloatUnit, Scratch};
 use rayon::prelude::*;
 
 /// The least work, in rough nanoseconds, that repays waking other threads.
-pub(crate) const PARALLEL_WORK: usize = 40_000;
+pub(crate) const PARALLEL_WORK: usize = 60_000;
+
+/// The same on a thread of the pool, where the others are mostly awake from the step before.
+const POOL_WORK: usize = 10_000;
 
 /// What one thread needs to act as any tile. It shares no cache line with another.
 #[derive(Default)]
@@ -54,8 +57,8 @@ impl Workers {
         work: usize,
         job: impl Fn(&mut Worker, Range<usize>) -> Result<()> + Sync,
     ) -> Result<()> {
-        let threads =
-            if work < PARALLEL_WORK { 1 } else { rayon::current_num_threads().min(tiles) };
+        let least = if rayon::current_thread_index().is_some() { POOL_WORK } else { PARALLEL_WORK };
+        let threads = if work < least { 1 } else { rayon::current_num_threads().min(tiles) };
         if self.0.len() < threads {
             self.0.resize_with(threads, Worker::default);
         }

@@ -83,7 +83,9 @@ pub(crate) fn decode(file: &[u8]) -> Result<Tensor> {
         DType::ALL.iter().copied().find(|&dtype| dtype != DType::BF16 && code(dtype) == named);
     ensure!(named != "O", "the array holds pickled objects, which Poptile does not run");
     let dtype = dtype.ok_or_else(|| invalid!("the array holds `{descr}`, not plain numbers"))?;
-    let (needed, held) = (TensorType::new(dtype, &shape[..]).bytes(), bytes.len());
+    let ty = TensorType::new(dtype, &shape[..]);
+    ty.check_limits()?;
+    let (needed, held) = (ty.bytes(), bytes.len());
     ensure!(
         needed <= held,
         "the file is truncated: its array takes {needed} bytes, but got {held}"

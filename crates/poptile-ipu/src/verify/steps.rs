@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use poptile_graph::{DType, Result, TensorType, ensure, invalid};
-use poptile_kernels::Operand;
+use poptile_kernels::{Kernel, Operand};
 
 use crate::{
     Action, Compute, Contents, Delivery, Gathering, HostCall, Link, Place, Port, Program, Remote,
@@ -87,6 +87,8 @@ impl<'a> Checker<'a> {
                 let follows =
                     matches!(before, Some(Action::Compute(b)) if tiles(b) == tiles(compute));
                 ensure!(follows || !compute.is_fused, "there are no vertices to fuse it into");
+                let is_map = matches!(compute.kernel, Kernel::Map(_));
+                ensure!(is_map || !compute.is_fused, "only a map can be fused");
             }
             Action::Call { .. } => self.open.push(Bracket::Call),
             Action::Take(slot @ Slot { place: Place::Ring { delay }, .. })

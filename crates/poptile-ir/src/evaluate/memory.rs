@@ -21,7 +21,8 @@ pub(super) struct Place {
 enum Contents {
     Nothing,
     Shared(SharedBytes),
-    Own(Buffer),
+    /// So many of its bytes.
+    Own(Buffer, usize),
 }
 
 #[derive(Default)]
@@ -58,12 +59,13 @@ impl Memory {
         let spare = self.spares.iter().position(suits).and_then(|at| self.spares.remove(at));
         let mut buffer = spare.map_or_else(|| Buffer::zeroed(bytes), Ok)?;
         write(self, &mut buffer[..bytes])?;
-        self.slots[slot.0] = Contents::Own(buffer);
+        self.slots[slot.0] = Contents::Own(buffer, bytes);
         Ok(())
     }
 
     pub fn free(&mut self, slot: Slot) {
-        if let Contents::Own(buffer) = std::mem::replace(&mut self.slots[slot.0], Contents::Nothing)
+        if let Contents::Own(buffer, _) =
+            std::mem::replace(&mut self.slots[slot.0], Contents::Nothing)
         {
             self.spares.truncate(SPARES - 1);
             self.spares.push_front(buffer);
@@ -74,7 +76,7 @@ impl Memory {
     pub fn bytes(&self, Place { slot, start }: Place) -> &[u8] {
         match &self.slots[slot.0] {
             Contents::Shared(bytes) => &bytes[start..],
-            Contents::Own(bytes) => &bytes[start..],
+            Contents::Own(buffer, length) => &buffer[start..*length],
             Contents::Nothing => unreachable!("a slot is filled before its uses, and freed after"),
         }
     }
@@ -86,7 +88,9 @@ impl Memory {
         }
         let shared = match std::mem::replace(&mut self.slots[slot.0], Contents::Nothing) {
             Contents::Shared(bytes) => bytes,
-            Contents::Own(buffer) => SharedBytes::new(buffer),
+            Contents::Own(buffer, length) => {
+                SharedBytes::new(buffer).slice(0, length).expect("the buffer has so many")
+            }
             Contents::Nothing => unreachable!("a slot is filled before its uses, and freed after"),
         };
         let bytes = shared.slice(start, ty.bytes()).expect("a view lies inside its slot");

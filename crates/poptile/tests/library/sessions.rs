@@ -128,7 +128,10 @@ fn wrong_inputs_and_weights_are_named() {
         let error = session.run(&[tensor(&[2], |_| 0.0).view()]).unwrap_err().to_string();
         assert!(error.contains("`ids` must be i64[2], but is f32[2]"), "{error}");
         let error = session.weight("tabel").unwrap_err().to_string();
-        assert_eq!(error, "the model has no weight `tabel`; it has table, total");
+        assert_eq!(
+            error,
+            "the model has no weight `tabel`; the nearest is `table`; it has table, total"
+        );
     }
     let error = model(LOOKUP_AND_COUNT).compile(&Options::new()).unwrap().session().unwrap_err();
     assert_eq!(error.to_string(), "the weight `table` is missing");
