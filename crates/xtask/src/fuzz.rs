@@ -3,7 +3,7 @@
 use std::process::Command;
 use std::{env, fs};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result};
 
 use crate::python::Python;
 use crate::{cargo, run, target};
@@ -14,7 +14,7 @@ pub const TARGETS: [&str; 6] = ["script", "pickle", "pt2", "onnx", "text", "ptil
 const COVERAGE: &str = "-Cpasses=sancov-module -Cllvm-args=-sanitizer-coverage-level=3 \
     -Cllvm-args=-sanitizer-coverage-inline-8bit-counters -Cllvm-args=-sanitizer-coverage-pc-table";
 
-/// Fuzzes each target for so many seconds, and fails if there is any finding.
+/// Fuzzes each target for so many seconds, and stops at the first finding.
 pub fn fuzz(python: &Python, targets: &[String], seconds: u32) -> Result<()> {
     let samples = [
         python.generate("cases", &["op_cases.py", "cases"], &[])?,
@@ -34,9 +34,13 @@ pub fn fuzz(python: &Python, targets: &[String], seconds: u32) -> Result<()> {
     for name in targets {
         let [corpus, findings] = ["corpus", "findings"].map(|x| folder.join(format!("{x}-{name}")));
         fs::create_dir_all(&findings)?;
-        let options = ["-fork=1", "-ignore_crashes=1", "-timeout=20", "-max_len=400000"];
-        // Its status tells only of its last job, so the findings are counted instead.
-        let _ = run(Command::new("sh")
+        let options = [
+            "-entropic_scale_per_exec_time=1",
+            "-rss_limit_mb=4096",
+            "-timeout=20",
+            "-max_len=400000",
+        ];
+        run(Command::new("sh")
             .args(["-c", "ulimit -v 4194304; exec \"$@\"", "sh"])
             .args([&program, &corpus])
             .args(options)
@@ -45,9 +49,8 @@ pub fn fuzz(python: &Python, targets: &[String], seconds: u32) -> Result<()> {
             .env("POPTILE_FUZZ_TARGET", name)
             .env("POPTILE_FUZZ_SAMPLES", env::join_paths(&samples)?)
             .env("POPTILE_FUZZ_CORPUS", &corpus)
-            .env("RAYON_NUM_THREADS", "1"));
-        let count = fs::read_dir(&findings)?.count();
-        ensure!(count == 0, "there are {count} findings in {}", findings.display());
+            .env("RAYON_NUM_THREADS", "1"))
+        .with_context(|| format!("the finding is in {}", findings.display()))?;
     }
     Ok(())
 }
