@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use poptile_graph::{Monitor, Result, View};
+use poptile_graph::{Error, Monitor, Result, View};
 use poptile_ipu::{Action, Lifetime, Program, Transfer, VariableId, Verified, lifetimes};
 use rayon::prelude::*;
 
@@ -11,6 +11,9 @@ use crate::memory::Geometry;
 use crate::route::Receiver;
 use crate::vertex::Chain;
 use crate::workers::PARALLEL_WORK;
+
+/// The plan of a vertex has tables that grow with its blocks.
+const LARGEST_BLOCK: usize = 1 << 28;
 
 /// Programs that are ready to run. They hold no tile memory, so any number of machines can share
 /// them.
@@ -65,12 +68,18 @@ impl Simulator {
 
 impl Resolved {
     fn new(program: &Program, monitor: &Monitor) -> Result<Resolved> {
+        if let Some(large) = program.variables.iter().find(|x| x.bytes_per_tile() > LARGEST_BLOCK) {
+            let (name, bytes) = (&large.name, large.bytes_per_tile());
+            let why = format!("`{name}` has {bytes} bytes on a tile; at most 2^28 are simulated");
+            return Err(Error::limit(why).at(&large.location));
+        }
         let geometry = Geometry::new(&program.high_water(|_| true));
         let lifetimes = lifetimes(program);
         let (total, done) = (program.steps.len(), AtomicUsize::new(0));
         let step = |at| {
             monitor.report("resolve", done.fetch_add(1, Ordering::Relaxed), total)?;
-            Ok(prepare(program, at, &lifetimes, geometry.pitch))
+            prepare(program, at, &lifetimes, geometry.pitch)
+                .map_err(|error| error.or_at(&program.steps[at].location))
         };
         let steps = (0..total).into_par_iter().with_min_len(16).map(step).collect::<Result<_>>()?;
 
@@ -120,34 +129,40 @@ fn stores(program: &Program, partners: &[usize]) -> Vec<bool> {
     stores
 }
 
-fn prepare(program: &Program, at: usize, lifetimes: &[Option<Lifetime>], pitch: usize) -> Prepared {
+fn prepare(
+    program: &Program,
+    at: usize,
+    lifetimes: &[Option<Lifetime>],
+    pitch: usize,
+) -> Result<Prepared> {
     let out = |sent: &Transfer| Receiver::stream(&program[sent.from], &sent.mapping, true, pitch);
     let whole = |to: VariableId| {
         let mapping = View::contiguous(&program[to].ty.shape).copy_out();
         Receiver::stream(&program[to], &mapping, false, pitch)
     };
-    match &program.steps[at].action {
-        Action::Exchange(deliveries) => Prepared::Copies(
-            deliveries.iter().map(|d| Receiver::delivery(program, d, pitch)).collect(),
-        ),
+    fn copies(receivers: impl IntoIterator<Item = Result<Receiver>>) -> Result<Prepared> {
+        receivers.into_iter().collect::<Result<_>>().map(Prepared::Copies)
+    }
+    Ok(match &program.steps[at].action {
+        Action::Exchange(deliveries) => {
+            copies(deliveries.iter().map(|d| Receiver::delivery(program, d, pitch)))?
+        }
         Action::StreamIn { to, mapping, .. } | Action::Load { to, mapping, .. } => {
-            Prepared::Copies(vec![Receiver::stream(&program[*to], mapping, false, pitch)])
+            copies([Receiver::stream(&program[*to], mapping, false, pitch)])?
         }
         Action::StreamOut { transfer, .. } | Action::Store { transfer, .. } => {
-            Prepared::Copies(vec![out(transfer)])
+            copies([out(transfer)])?
         }
         Action::HostCall(call) => {
             let sent = call.arguments.iter().filter_map(|(_, transfer)| transfer.as_ref());
             let received = call.results.iter().filter_map(|(_, to)| *to);
-            Prepared::Copies(sent.map(out).chain(received.map(whole)).collect())
+            copies(sent.map(out).chain(received.map(whole)))?
         }
         Action::Link(link) => {
             let sent = link.sends.iter().map(|message| out(&message.end));
-            Prepared::Copies(sent.chain(link.receives.iter().map(|got| whole(got.end))).collect())
+            copies(sent.chain(link.receives.iter().map(|got| whole(got.end))))?
         }
-        Action::Collective(gathering) => {
-            Prepared::Copies(vec![out(&gathering.from), whole(gathering.to)])
-        }
+        Action::Collective(gathering) => copies([out(&gathering.from), whole(gathering.to)])?,
         Action::Compute(compute) if compute.is_fused => Prepared::Fused,
         Action::Compute(_) => Prepared::Compute(chain(program, at, lifetimes)),
         Action::Take(_) | Action::Put(_) | Action::Check { .. } | Action::Call { .. } => {
@@ -158,7 +173,7 @@ fn prepare(program: &Program, at: usize, lifetimes: &[Option<Lifetime>], pitch: 
         | Action::If { .. }
         | Action::Else
         | Action::End => Prepared::Nothing,
-    }
+    })
 }
 
 fn chain(program: &Program, at: usize, lifetimes: &[Option<Lifetime>]) -> Chain {

@@ -33,7 +33,7 @@ pub(crate) fn upload(
                 _ => continue,
             };
             monitor.report("upload", done, program.variables.len())?;
-            let receiver = Receiver::stream(variable, mapping, false, resolved.geometry.pitch);
+            let receiver = Receiver::stream(variable, mapping, false, resolved.geometry.pitch)?;
             for (chip, tensor) in replicas.iter_mut().zip(tensors) {
                 // SAFETY: the tensor has the type that the mapping was verified for.
                 unsafe { chip.deliver(variable, &receiver, Some(tensor.as_bytes())) }?;
@@ -87,7 +87,7 @@ pub(crate) fn download(
         let mut parts: Vec<_> = match (on_tiles, remote) {
             (Some((variable, port, mapping)), _) => {
                 let back = mapping.inverse().expect("the verifier has inverted it");
-                let receiver = Receiver::stream(variable, &back, true, resolved.geometry.pitch);
+                let receiver = Receiver::stream(variable, &back, true, resolved.geometry.pitch)?;
                 replicas
                     // SAFETY: the receiver is of this program, and reads from the tiles.
                     .map(|chip| unsafe { chip.collect(&port.ty, &receiver) })

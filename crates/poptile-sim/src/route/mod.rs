@@ -8,7 +8,7 @@
 mod copy;
 mod resolve;
 
-use poptile_graph::{DType, Mapping, Scalar};
+use poptile_graph::{DType, Mapping, Result, Scalar};
 use poptile_ipu::{Delivery, Program, Variable};
 use pulp::Arch;
 
@@ -68,7 +68,7 @@ pub(crate) struct Receiver {
 
 impl Receiver {
     /// For a delivery of a verified program, whose tiles are `pitch` bytes apart.
-    pub fn delivery(program: &Program, delivery: &Delivery, pitch: usize) -> Receiver {
+    pub fn delivery(program: &Program, delivery: &Delivery, pitch: usize) -> Result<Receiver> {
         let to = &program[delivery.to];
         let route = |t: &poptile_ipu::Transfer| {
             resolve::route(
@@ -79,24 +79,29 @@ impl Receiver {
                 pitch,
             )
         };
-        let routes = delivery.transfers.iter().map(route).collect();
-        Receiver {
+        let routes = delivery.transfers.iter().map(route).collect::<Result<_>>()?;
+        Ok(Receiver {
             dtype: to.ty.dtype,
             fill: delivery.fill,
             routes,
             bytes: to.bytes_per_tile(),
             arch: Arch::new(),
-        }
+        })
     }
 
     /// For a verified mapping between the host and `variable`, or the other way if `outward`.
-    pub fn stream(variable: &Variable, mapping: &Mapping, outward: bool, pitch: usize) -> Receiver {
+    pub fn stream(
+        variable: &Variable,
+        mapping: &Mapping,
+        outward: bool,
+        pitch: usize,
+    ) -> Result<Receiver> {
         let (dtype, tiles) = (variable.ty.dtype, End::Tiles(variable));
         let (from, to, bytes) = match outward {
             true => (tiles, End::Host, mapping.elements() * dtype.size()),
             false => (End::Host, tiles, variable.bytes_per_tile()),
         };
-        let routes = vec![resolve::route(mapping, from, to, dtype, pitch)];
-        Receiver { dtype, fill: None, routes, bytes, arch: Arch::new() }
+        let routes = vec![resolve::route(mapping, from, to, dtype, pitch)?];
+        Ok(Receiver { dtype, fill: None, routes, bytes, arch: Arch::new() })
     }
 }

@@ -1,6 +1,6 @@
 //! From a mapping and two layouts to strands of runs.
 
-use poptile_graph::{DType, Mapping, row_major_strides};
+use poptile_graph::{DType, Error, Mapping, Result, row_major_strides};
 use poptile_ipu::Cut;
 
 use super::{Bucket, End, Route, Run, Strand};
@@ -8,6 +8,9 @@ use crate::digit::Digit;
 
 const FROM: usize = 0;
 const TO: usize = 1;
+
+/// A reshape that does not divide its axes has about as many runs as elements.
+const MOST_RUNS: usize = 1 << 26;
 
 /// An axis of a variable, of size 2 or more.
 #[derive(Clone, Copy)]
@@ -48,7 +51,13 @@ struct Group {
 /// A loop of the mapping: its size, and its stride on each side.
 type Loop = (usize, [isize; 2]);
 
-pub(super) fn route(mapping: &Mapping, from: End, to: End, dtype: DType, pitch: usize) -> Route {
+pub(super) fn route(
+    mapping: &Mapping,
+    from: End,
+    to: End,
+    dtype: DType,
+    pitch: usize,
+) -> Result<Route> {
     let element = dtype.size();
     let loops: Vec<Loop> = mapping.axes.iter().map(|a| (a.size, [a.from, a.to as isize])).collect();
     let mut groups: Vec<_> =
@@ -85,10 +94,10 @@ pub(super) fn route(mapping: &Mapping, from: End, to: End, dtype: DType, pitch: 
         }
     }
     let on_host = [from, to].map(|end| matches!(end, End::Host));
-    let mut strands: Vec<_> =
-        groups.iter().map(|group| strand(group, &loops, on_host, element)).collect();
+    let strands = groups.iter().map(|group| strand(group, &loops, on_host, element));
+    let mut strands = strands.collect::<Result<Vec<_>>>()?;
     strands.sort_by_key(|strand| strand.to_stride);
-    Route { element, start, strands }
+    Ok(Route { element, start, strands })
 }
 
 /// Cuts a variable's axes wherever the loops inside stay inside, starting from position `first`.
@@ -135,11 +144,12 @@ fn room(index: usize, by: isize, range: std::ops::Range<usize>) -> usize {
     1 + if by > 0 { range.end - 1 - index } else { index - range.start } / by.unsigned_abs()
 }
 
-fn strand(group: &Group, loops: &[Loop], on_host: [bool; 2], element: usize) -> Strand {
+fn strand(group: &Group, loops: &[Loop], on_host: [bool; 2], element: usize) -> Result<Strand> {
     // Runs go along the loop that moves least in the destination.
     let mut own: Vec<Loop> = group.loops.iter().map(|&l| loops[l]).collect();
     own.sort_by_key(|(_, by)| std::cmp::Reverse(by[TO]));
     let (length, by) = own.pop().unwrap_or((1, [0, 0]));
+    ensure_few(own.iter().fold(1, |lines, (size, _)| size.saturating_mul(lines)))?;
     let lines = own.iter().fold(vec![group.start], |outer, &(size, by)| {
         let along = |at: [usize; 2]| (0..size as isize).map(move |i| advance(at, by, i));
         outer.into_iter().flat_map(along).collect()
@@ -160,6 +170,7 @@ fn strand(group: &Group, loops: &[Loop], on_host: [bool; 2], element: usize) -> 
                 &mut keyed,
             );
             done += count;
+            ensure_few(keyed.len())?;
         }
     }
     keyed.sort_by_key(|&(bucket, _)| bucket);
@@ -174,7 +185,14 @@ fn strand(group: &Group, loops: &[Loop], on_host: [bool; 2], element: usize) -> 
         first += same.len();
     }
     let runs = keyed.into_iter().map(|(_, run)| run).collect();
-    Strand { digits, buckets, runs, from_stride: source.stride, to_stride: target.stride }
+    Ok(Strand { digits, buckets, runs, from_stride: source.stride, to_stride: target.stride })
+}
+
+fn ensure_few(runs: usize) -> Result<()> {
+    match runs {
+        0..=MOST_RUNS => Ok(()),
+        _ => Err(Error::limit("a copy has over 2^26 separate runs, which is too many to simulate")),
+    }
 }
 
 fn advance(at: [usize; 2], by: [isize; 2], steps: isize) -> [usize; 2] {

@@ -100,3 +100,14 @@ fn a_chain_of_a_hundred_thousand_ops_compiles_and_runs() {
     let outputs = executable.session().unwrap().run(&[input.view()]).unwrap();
     assert_eq!(outputs[0].to_f64_vec(), tensor(&[2], |at| [3.0, 300_005.0][at]).to_f64_vec());
 }
+
+#[test]
+fn what_fits_a_vast_chip_but_not_the_simulator_is_refused() {
+    let vast = poptile::Target::from_toml("bytes_per_tile = 1099511627776").unwrap();
+    let refusal = |text: &str| {
+        model(text).compile(&Options::new().target(vast.clone())).unwrap_err().to_string()
+    };
+    let product = "aten { input %x: f32[1000000000000,2] \n input %w: f32[2,2]
+        %y = aten.mm(%x, %w) \n return %y }";
+    assert!(refusal(product).contains("at most 2^28 are simulated"));
+}
