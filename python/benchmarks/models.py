@@ -32,7 +32,7 @@ def load(name: str) -> tuple[nn.Module, tuple[Tensor, ...]]:
         lstm = nn.LSTM(256, 512, num_layers=2, batch_first=True)
         return First(lstm).eval(), (torch.randn(1, pretrained.TOKENS, 256),)
     if name == "mobilenetv3":
-        import torchvision
+        import torchvision  # type: ignore[import-untyped]
 
         model = torchvision.models.mobilenet_v3_large()
         # Without statistics, the signal would die away to subnormal numbers, which are slow.

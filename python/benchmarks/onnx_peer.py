@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
+import onnxruntime  # type: ignore[import-untyped]
 from ratios import THREADS, seconds
 
 

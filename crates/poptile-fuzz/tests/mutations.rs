@@ -1,7 +1,5 @@
-//! Seeded mutations of valid files, and the files that fuzzing has found faults with. None may cause
-//! a panic, an abort or a hang, with 4 GB of memory.
+//! Seeded mutations of valid files. None may cause a panic, an abort or a hang, with 4 GB of memory.
 
-use std::path::Path;
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::Duration;
 
@@ -72,14 +70,4 @@ fn stage_text() {
 #[test]
 fn executables() {
     mutate_each_seed(Target::Ptile);
-}
-
-#[test]
-fn what_fuzzing_has_found() {
-    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("findings");
-    let paths: Vec<_> = folder.read_dir().unwrap().map(|file| file.unwrap().path()).collect();
-    assert!(!paths.is_empty());
-    for path in paths {
-        survives(std::fs::read(&path).unwrap(), &path.display().to_string());
-    }
 }

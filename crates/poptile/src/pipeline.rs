@@ -156,7 +156,7 @@ impl Stages {
                 Some(Tiles::Verified(Arc::new(verified)))
             }
             (true, false) => match plan::refusal(ir, &candidate, &plan)? {
-                why if goal == Goal::Draft => Some(Tiles::Draft(plan.system, why)),
+                why if goal == Goal::Draft => Some(Tiles::Draft(plan.system, Box::new(why))),
                 why => return Err(Error::DoesNotFit(Box::new(why))),
             },
         };

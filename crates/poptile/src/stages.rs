@@ -106,7 +106,7 @@ pub(crate) enum Tiles {
     Verified(Arc<Verified>),
     /// With the reason why it does not fit.
     #[cfg(feature = "compiler")]
-    Draft(System, poptile_graph::OutOfMemory),
+    Draft(System, Box<poptile_graph::OutOfMemory>),
 }
 
 /// A graph, or what a saved executable has of one.

@@ -249,7 +249,7 @@ class Fields:
         return [min(size, self._random.randint(1, 5)) for size in self._shape]
 
     def _indices(self, shape: list[int], low: int, high: int) -> str:
-        if low >= high and math.prod(shape):
+        if low >= high and 0 not in shape:
             raise Rejected("there is nothing to index")
         values = [self._random.randrange(low, high) for _ in range(math.prod(shape))]
         dtype = torch.int32 if self._random.random() < 0.1 else torch.int64

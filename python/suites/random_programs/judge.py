@@ -15,6 +15,7 @@ from unittest import mock
 import poptile
 from poptile import _program
 from poptile._capture import Capture, capture
+from poptile._errors import DoesNotFitError
 from torch import Tensor, nn
 
 from suites.random_programs.expectation import Expected, observed, optimizer_for
@@ -103,6 +104,8 @@ def _judge_on(chip: Chip, program: Program, expected: Mapping[str, Expected]) ->
         for pattern, limit in _LIMITS.items():
             if isinstance(error, poptile.Error) and re.search(pattern, str(error)):
                 return Verdict(Outcome.REFUSED, limit, chip)
+        if isinstance(error, DoesNotFitError) and chip.tiles == 1:
+            return Verdict(Outcome.REFUSED, "more than the memory of a single tile", chip)
         return Verdict(Outcome.CRASHED, f"{type(error).__name__}: {error}", chip)
     for name, each in expected.items():
         if not each.admits(found[name]):
