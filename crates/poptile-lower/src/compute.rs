@@ -228,7 +228,7 @@ impl Emitter<'_> {
         order: &[usize],
         inputs: Vec<Input>,
     ) -> Result<Value> {
-        self.crowding.admit(&mut split, &self.program.target);
+        self.crowding.admit(&mut split);
         let types: Vec<_> = inputs.iter().map(Input::padded_type).collect();
         let Signature { inputs: operands, output, dtype } =
             kernel.signature(&split.extents, &types.iter().collect::<Vec<_>>())?;

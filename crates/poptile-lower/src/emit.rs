@@ -38,7 +38,7 @@ impl<'a> Emitter<'a> {
             program: Program { target: options.target.clone(), variables, remotes, steps },
             planner: Planner::new(options, ipu),
             hosts: Hosts::new(&options.target),
-            crowding: Crowding::default(),
+            crowding: Crowding::new(&options.target),
             location: Location::default(),
             stage: None,
             preludes: Vec::new(),

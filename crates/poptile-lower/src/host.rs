@@ -14,7 +14,9 @@ pub(crate) struct Hosts {
     load: Vec<usize>,
     /// Ranges of tiles start at multiples of this, so that neighbours can share their bus.
     alignment: usize,
-    /// For each function, the `(count, first)` of the ranges that its first call chose, in order.
+    /// How many bytes more than others the tiles that a function's calls share may come to hold.
+    slack: usize,
+    /// For each function, the `(count, first)` of the ranges that its calls share, in order.
     choices: HashMap<String, Vec<(usize, usize)>>,
     /// The function being lowered, and how many ranges this call has chosen.
     call: Option<(String, usize)>,
@@ -59,7 +61,8 @@ impl Hosts {
     pub fn new(target: &Target) -> Hosts {
         let (load, alignment) = (vec![0; target.tiles], target.tiles_per_shared_bus);
         let (tensors, choices, loaded) = Default::default();
-        Hosts { tensors, load, alignment, choices, call: None, loaded, depth: 0 }
+        let slack = target.bytes_per_tile / 4;
+        Hosts { tensors, load, alignment, slack, choices, call: None, loaded, depth: 0 }
     }
 
     /// Ends an op. The next one that reads a tensor of streaming memory loads it again.
@@ -69,8 +72,8 @@ impl Hosts {
         }
     }
 
-    /// Starts a call. Its weights go to the same tiles as those of the function's first call, since
-    /// calls can share their code only then.
+    /// Starts a call. Its weights go to the same tiles as those of the call before, unless those are
+    /// getting full, since calls can share their code only then.
     pub fn enter(&mut self, function: &str) {
         self.call = Some((function.to_owned(), 0));
     }
@@ -131,9 +134,16 @@ impl Hosts {
         if choices.len() == *chosen {
             choices.push((count, emptiest));
         }
-        let (earlier_count, first) = choices[*chosen];
+        let (earlier_count, first) = &mut choices[*chosen];
         *chosen += 1;
-        if earlier_count == count { first } else { emptiest }
+        if *earlier_count != count {
+            return emptiest;
+        }
+        let fullest = |first: usize| self.load[first..first + count].iter().max().unwrap_or(&0);
+        if *fullest(*first) > fullest(emptiest) + self.slack {
+            *first = emptiest;
+        }
+        *first
     }
 
     /// The first of `count` tiles in a row whose fullest one holds the least.

@@ -180,6 +180,31 @@ fn repeated_layers_share_their_code_unless_attributes_keep_them_apart() {
     results(&shared).iter().zip(results(&apart)).for_each(|(a, b)| assert_close(a, &b));
 }
 
+#[test]
+fn the_small_weights_of_many_repeated_layers_do_not_all_lie_on_one_tile() {
+    const LAYERS: usize = 400;
+    let mut text = String::from("ir { input %h0: f32[1,8]\n");
+    (1..=LAYERS).for_each(|i| writeln!(text, "parameter %w{i}: f32[8,8]").unwrap());
+    for i in 1..=LAYERS {
+        writeln!(text, "%l{i} = Linear(%h{}, %w{i}) @layers.{i}", i - 1).unwrap();
+        writeln!(text, "%h{i} = Softmax(%l{i}, axis=1) @layers.{i}").unwrap();
+    }
+    let executable = squeezed(&format!("{text} return %h{LAYERS} }}"), 96 << 10, |same| same);
+    assert_eq!(executable.stage(Stage::Optimized).matches("Call(").count(), LAYERS);
+    assert_eq!(executable.report().fit, None);
+}
+
+#[test]
+fn the_code_of_many_ops_that_each_take_a_few_tiles_is_spread_over_the_others() {
+    const OPS: usize = 3000;
+    let mut text = String::from("ir { input %v0: f32[256,2]\n");
+    for i in 1..=OPS {
+        writeln!(text, "%v{i} = Scan(%v{}, op=\"Sum\", axis=1)", i - 1).unwrap();
+    }
+    let executable = squeezed(&format!("{text} return %v{OPS} }}"), 64 << 10, |same| same);
+    assert_eq!(executable.report().fit, None);
+}
+
 /// The bytes of variables on the one tile of a chip.
 fn data_bytes(text: &str) -> usize {
     let memory = crate::model(text).compile(&chip("tiles = 1")).unwrap().report().memory;
