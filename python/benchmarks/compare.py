@@ -10,6 +10,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
@@ -61,11 +62,21 @@ def check(poptile: Path, folder: Path) -> None:
             sys.exit(f"{folder / file} is off by {error:.1e} of its largest output in {mode} mode")
 
 
+def on_one_thread(poptile: Path, model: Path, copies: int) -> float:
+    """The time of a call, while so many processes make it side by side."""
+
+    def call(_: int) -> float:
+        return run(poptile, model, f"--repeat={CALLS}", threads=1).run_seconds
+
+    with ThreadPoolExecutor(copies) as pool:
+        return statistics.harmonic_mean(list(pool.map(call, range(copies))))
+
+
 def one_round(poptile: Path, folder: Path, peer: Peer) -> dict[str, float]:
     model, repeat = folder / "model.pt2", f"--repeat={CALLS}"
     eager = peer.ask("eager")
     tiles = run(poptile, model, repeat)
-    alone = run(poptile, model, "--repeat=3", threads=1)
+    alone, side_by_side = (on_one_thread(poptile, model, copies) for copies in (1, THREADS))
     evaluate = run(poptile, model, repeat, "--mode=evaluate")
     once = run(poptile, folder / "model.onnx")
     onnx_peer = [sys.executable, str(HERE / "onnx_peer.py"), str(folder), str(CALLS)]
@@ -73,7 +84,8 @@ def one_round(poptile: Path, folder: Path, peer: Peer) -> dict[str, float]:
     return {
         "eager": eager,
         "tiles": tiles.run_seconds,
-        "one thread": alone.run_seconds,
+        "one thread": alone,
+        "side by side": side_by_side,
         "evaluate": evaluate.run_seconds,
         "pt2": tiles.compile_seconds,
         "onnx": once.compile_seconds,
@@ -99,8 +111,10 @@ def measure(poptile: Path, folder: Path, rounds: int, first_calls: bool) -> dict
 def for_scale(name: str, figures: dict[str, float]) -> str:
     keys = "first output", "ort first output", "ort", "one thread"
     gain = figures["one thread"] / figures["tiles"]
+    # Cores that share a cache, or a host with other guests, do less than that many times the work.
+    ceiling = THREADS * figures["one thread"] / figures["side by side"]
     times = " | ".join(f"{figures[key] * 1e3:,.0f} ms" for key in keys)
-    return f"| {name} | {times} | {gain:.2f}x{verdict(gain >= MIN_THREAD_GAIN)} |"
+    return f"| {name} | {times} | {gain:.2f}x{verdict(gain >= MIN_THREAD_GAIN)} | {ceiling:.2f}x |"
 
 
 def main() -> None:
@@ -137,9 +151,9 @@ def main() -> None:
     print(*(table for table in (whole | inference).values() if table.rows), sep="\n")
     print(
         "\n| Model | File to first output | The same in ONNX Runtime | Its inference "
-        f"| `tiles` mode on one thread | Gain from {THREADS} |"
+        f"| `tiles` mode on one thread | Gain from {THREADS} | From as many processes |"
     )
-    print("|---" * 6 + "|", *others, sep="\n")
+    print("|---" * 7 + "|", *others, sep="\n")
 
 
 if __name__ == "__main__":
