@@ -75,8 +75,8 @@ pub(crate) struct ContractPlan {
 enum Method {
     /// The microkernel reads `w` as it lies.
     Direct,
-    /// Both operands and the output are dense.
-    OneRow,
+    /// The blocks hold one dense row of `x` and of the output, and rows of `w` so far apart.
+    OneRow(usize),
     Packed(Offsets),
     Depthwise(Offsets),
     /// The partial sums are `f16`.
@@ -90,9 +90,14 @@ impl ContractPlan {
         let (spans, length, pitch) = (tables.spans(), depth.pairs().len(), panel_pitch(columns));
         let mut copied = [if dtype == DType::F32 { 0 } else { spans[0] }, 0];
         // Rows far apart would evict each other from the cache.
-        let is_panel = column_strides[0] == 1
-            && columns.is_multiple_of(LANES)
-            && inputs[1].strides[2] <= 4 * PANEL;
+        let w_pitch = inputs[1].strides[2];
+        let is_panel = column_strides[0] == 1 && w_pitch <= 4 * PANEL;
+        // Such a row is summed in an order of its own. The blocks decide, which a step's last and
+        // smaller boxes share with the others, so equal rows or columns get equal bits.
+        let is_row = column_strides[1] == 1
+            && output.strides[4..].iter().chain([&output.strides[1]]).all(|&stride| stride == 0)
+            && depth.pairs().iter().enumerate().all(|(k, pair)| *pair == [k, k * w_pitch]);
+        let w_copied = if dtype == DType::F32 { 0 } else { spans[1] };
         let (method, room) = if output.dtype == DType::F16 {
             let sums = HalfSums::new(rows, &depth.packed(pitch), extents[0], columns);
             let room = length * pitch + sums.room();
@@ -104,13 +109,15 @@ impl ContractPlan {
                 copied[0] = spans[0];
             }
             (Method::Depthwise(depth.packed(pitch)), length * pitch)
-        } else if is_panel && (dtype == DType::F32 || spans[1] <= 2 * groups * length * columns) {
-            copied[1] = if dtype == DType::F32 { 0 } else { spans[1] };
-            let is_dense = |(k, pair): (usize, &[usize; 2])| *pair == [k, k * columns];
-            let is_row = rows.pairs().len() == 1
-                && column_strides[1] == 1
-                && depth.pairs().iter().enumerate().all(is_dense);
-            (if is_row { Method::OneRow } else { Method::Direct }, 0)
+        } else if is_panel && is_row {
+            copied[1] = w_copied;
+            (Method::OneRow(w_pitch), 0)
+        } else if is_panel
+            && columns.is_multiple_of(LANES)
+            && w_copied <= 2 * groups * length * columns
+        {
+            copied[1] = w_copied;
+            (Method::Direct, 0)
         } else {
             (Method::Packed(depth.packed(pitch)), length * pitch)
         };
@@ -166,7 +173,7 @@ impl ContractPlan {
         let (arch, chunk_count) = (*arch, (4 * self.room).div_ceil(size_of::<Chunk>()));
         let room: &mut [f32] = cast_slice_mut(at_least(chunks, chunk_count));
         let x = x_copy.of(self.dtype, x, self.copied[0], repeats[0]);
-        let is_direct = matches!(self.method, Method::Direct | Method::OneRow);
+        let is_direct = matches!(self.method, Method::Direct | Method::OneRow(_));
         let direct =
             w_copy.of(self.dtype, if is_direct { w } else { &[] }, self.copied[1], repeats[1]);
 
@@ -188,10 +195,11 @@ impl ContractPlan {
                     multiply([&x[x_at..], &direct[w_at..]], output, out_at, depth, all);
                 }
             }
-            Method::OneRow => {
+            Method::OneRow(pitch) => {
                 for [x_at, w_at, out_at] in starts {
                     let results = &mut cast_slice_mut(output)[out_at..][..all];
-                    one_row(arch, &x[x_at..][..depth.pairs().len()], &direct[w_at..], results);
+                    let row = &x[x_at..][..depth.pairs().len()];
+                    one_row(arch, row, &direct[w_at..], *pitch, results);
                 }
             }
             Method::Packed(depth) => {
@@ -313,7 +321,9 @@ mod tests {
         for (m, n, k) in sizes.flat_map(|(m, n)| [5, 131].map(|k| (m, n, k))).chain([(1, 16, 603)])
         {
             let (x, w) = (ramp(m * k), ramp(k * n));
-            let results = product([k, m, 1, n], [&[k, 0, 1], &[0, 1, n], &[0, n, 0, 1]], &x, &w);
+            // A block has no stride on an axis of size 1.
+            let output = [0, if m == 1 { 0 } else { n }, 0, 1];
+            let results = product([k, m, 1, n], [&[k, 0, 1], &[0, 1, n], &output], &x, &w);
             for (i, result) in results.into_iter().enumerate() {
                 let term = |c: usize| f64::from(x[i / n * k + c]) * f64::from(w[c * n + i % n]);
                 let exact: f64 = (0..k).map(term).sum();

@@ -167,6 +167,27 @@ fn strict_and_tiles_give_the_same_bits_on_one_thread_and_on_two() {
     assert_close(&first[0], &run(2, Mode::Evaluate)[0]);
 }
 
+/// A softmax of large scores would turn the least difference into a wrong class.
+#[test]
+fn equal_rows_and_columns_of_a_product_get_equal_bits_on_whichever_tile() {
+    for (rows, depth, columns) in [(1, 2048, 1000), (1, 700, 333), (3, 512, 1001), (17, 300, 250)] {
+        let text = format!(
+            "ir {{ input %x: f32[{rows},{depth}]  input %w: f32[{depth},{columns}]
+            %y = MatMul(%x, %w)  return %y }}"
+        );
+        let x = tensor(&[rows, depth], |i| ((i % depth) as f32).sin());
+        let w = tensor(&[depth, columns], |i| ((i / columns) as f32 * 0.7).cos());
+        for tiles in [4, 64, 1472] {
+            let executable = model(&text)
+                .compile(&chip(&format!("tiles = {tiles}\nbytes_per_tile = 4194304")))
+                .unwrap();
+            let mut session = executable.session().unwrap();
+            let y = session.run(&[x.view(), w.view()]).unwrap()[0].to_f64_vec();
+            assert!(y.iter().all(|&own| own == y[0]), "{rows}x{depth}x{columns} on {tiles} tiles");
+        }
+    }
+}
+
 #[test]
 fn a_long_sum_or_product_stays_accurate() {
     let text = "ir {
