@@ -158,6 +158,9 @@ impl ParseOperation for AtenOp {
 /// The error for a typed op, or a keyword of it, that is near one of the table.
 fn misspelling(name: &str, arguments: &[Argument]) -> Option<Error> {
     let Ok((overloads, _)) = ops::find(name) else {
+        if let Some((op, _)) = name.rsplit_once('.').filter(|(op, _)| ops::find(op).is_ok()) {
+            return Some(invalid!("an op is written without its overload, as `{op}`"));
+        }
         let (namespace, bare) = name.split_once('.').unwrap_or(("aten", name));
         let nearest = suggestion(bare, ops::supported_ops().map(|op| op.name));
         let is_near = namespace == "aten" && !nearest.is_empty();

@@ -60,6 +60,7 @@ fn a_misspelt_name_is_given_with_the_nearest() {
         (node("ir", "Concat(%input, axes=0)"), "`axis` is missing; is that `axes`?"),
         (node("ir", "Slice(%input, starts=[0], sizes=[1], step=[1])"), "the nearest is `steps`"),
         (node("aten", "aten.sigmiod(%input)"), "the nearest is `sigmoid`"),
+        (node("aten", "aten.add.Tensor(%input, 1)"), "without its overload, as `aten.add`"),
         (node("aten", "aten.softmax(%input, dims=0)"), "no argument `dims`; the nearest is `dim`"),
     ];
     for (text, cause) in cases {
