@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
-use clap::Parser;
+use clap::{Parser, Subcommand};
 
 use crate::package::Profile;
 use crate::python::Python;
@@ -36,6 +36,18 @@ const SUITES_IN_TEST: [&[&str]; 3] = [
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
+    #[command(flatten)]
+    WithPython(PythonTask),
+    /// Compare cycles with poplibs' layer benchmarks, given the path of their CSV file
+    #[command(disable_help_flag = true)]
+    Calibrate {
+        #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<OsString>,
+    },
+}
+
+#[derive(Subcommand)]
+enum PythonTask {
     /// Run every test, and fail on a changed or orphaned snapshot
     Test {
         /// Write changed snapshots and delete orphaned ones. Read the diff before committing it
@@ -84,12 +96,6 @@ enum Task {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<OsString>,
     },
-    /// Compare cycles with poplibs' layer benchmarks, given the path of their CSV file
-    #[command(disable_help_flag = true)]
-    Calibrate {
-        #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
-        arguments: Vec<OsString>,
-    },
     /// Run cargo with libtorch and the tests' files, as in `torch run --features tch --example
     /// trace`
     Torch {
@@ -99,66 +105,68 @@ enum Task {
 }
 
 fn main() -> Result<()> {
-    let task = Task::parse();
-    if let Task::Calibrate { arguments } = task {
-        let example = ["run", "--release", "--package=poptile", "--example=calibrate", "--"];
-        let folder = std::env::current_dir()?;
-        return run(Command::new(cargo()).args(example).args(arguments).current_dir(folder));
+    match Task::parse() {
+        Task::WithPython(task) => with_python(&Python::set_up()?, task),
+        Task::Calibrate { arguments } => {
+            let example = ["run", "--release", "--package=poptile", "--example=calibrate", "--"];
+            let folder = std::env::current_dir()?;
+            run(Command::new(cargo()).args(example).args(arguments).current_dir(folder))
+        }
     }
-    let python = Python::set_up()?;
+}
+
+fn with_python(python: &Python, task: PythonTask) -> Result<()> {
     match task {
-        Task::Calibrate { .. } => Ok(()),
-        Task::Fuzz { targets, seconds } => fuzz::fuzz(&python, &targets, seconds),
-        Task::Programs { arguments } => {
-            package::build_in_place(&python, Profile::Dev)?;
+        PythonTask::Fuzz { targets, seconds } => fuzz::fuzz(python, &targets, seconds),
+        PythonTask::Programs { arguments } => {
+            package::build_in_place(python, Profile::Dev)?;
             let programs = ["-m", "suites.random_programs", "--jobs", &cores()];
             run(python.command().args(programs).args(arguments))
         }
-        Task::Test { accept } => test(&python, accept),
-        Task::Pytest { arguments } => {
-            package::build_in_place(&python, Profile::Dev)?;
+        PythonTask::Test { accept } => test(python, accept),
+        PythonTask::Pytest { arguments } => {
+            package::build_in_place(python, Profile::Dev)?;
             run(python.command().args(["-m", "pytest"]).args(arguments))
         }
-        Task::Suites { arguments } => {
-            package::build_in_place(&python, Profile::Dev)?;
-            run(suites(&python).args(arguments))
+        PythonTask::Suites { arguments } => {
+            package::build_in_place(python, Profile::Dev)?;
+            run(suites(python).args(arguments))
         }
-        Task::Wheel { torches } => package::test_installed(&python, &torches),
-        Task::Lint => lint(&python),
-        Task::Models => {
-            let mut cargo = python.cargo();
-            cargo.env(
-                "POPTILE_PRETRAINED",
-                std::env::join_paths(pretrained(&python, &ALL_MODELS)?)?,
-            );
-            cargo.args([
-                "test",
-                "--release",
-                "--package=poptile",
-                "--features=pytorch-tests",
-                "--test=pytorch",
-            ]);
-            run(cargo.args(["--", "--nocapture", "pretrained"]))?;
-            package::build_in_place(&python, Profile::Release)?;
-            let tests = [
-                "python/tests/test_pretrained.py",
-                "python/tests/test_large_chips.py",
-                "python/tests/test_large_models.py",
-                "python/tests/test_large_ops.py",
-                "python/tests/test_onnx_models.py",
-            ];
-            let pytest = ["-m", "pytest", "--capture=no"];
-            run(python.command().args(pytest).args(tests).env("POPTILE_ALL_MODELS", "1"))?;
-            run(python.command().arg("examples/pipeline_bert.py"))?;
-            run(python.command().arg("examples/decode.py"))
-        }
-        Task::Bench { models } => bench::bench(&python, &models),
-        Task::Torch { arguments } => {
+        PythonTask::Wheel { torches } => package::test_installed(python, &torches),
+        PythonTask::Lint => lint(python),
+        PythonTask::Models => models(python),
+        PythonTask::Bench { models } => bench::bench(python, &models),
+        PythonTask::Torch { arguments } => {
             let mut cargo =
-                if arguments[0] == "test" { cargo_for_tests(&python)? } else { python.cargo() };
+                if arguments[0] == "test" { cargo_for_tests(python)? } else { python.cargo() };
             run(cargo.args(arguments))
         }
     }
+}
+
+fn models(python: &Python) -> Result<()> {
+    let mut cargo = python.cargo();
+    cargo.env("POPTILE_PRETRAINED", std::env::join_paths(pretrained(python, &ALL_MODELS)?)?);
+    cargo.args([
+        "test",
+        "--release",
+        "--package=poptile",
+        "--features=pytorch-tests",
+        "--test=pytorch",
+    ]);
+    run(cargo.args(["--", "--nocapture", "pretrained"]))?;
+    package::build_in_place(python, Profile::Release)?;
+    let tests = [
+        "python/tests/test_pretrained.py",
+        "python/tests/test_large_chips.py",
+        "python/tests/test_large_models.py",
+        "python/tests/test_large_ops.py",
+        "python/tests/test_onnx_models.py",
+    ];
+    let pytest = ["-m", "pytest", "--capture=no"];
+    run(python.command().args(pytest).args(tests).env("POPTILE_ALL_MODELS", "1"))?;
+    run(python.command().arg("examples/pipeline_bert.py"))?;
+    run(python.command().arg("examples/decode.py"))
 }
 
 fn test(python: &Python, accept: bool) -> Result<()> {
