@@ -19,9 +19,6 @@ from suites.case import INEXACT, Case, Sample, Tolerance
 BY_F64 = "judged against f64"
 BY_DECLARED = "PyTorch's declared tolerance"
 
-MOST_ROUNDING = 1e-5
-"""Of a tensor's largest value. A larger change is a step of the function, which excuses nothing."""
-
 _NUDGES = 8
 
 
@@ -113,7 +110,8 @@ class Judge:
             args = pytree.tree_map_only(Tensor, nudge, self._sample.args)
             other._sample = replace(self._sample, args=args)
             errors.append((other._canonical(other._repeated())[path] - exact).abs().max())
-        reach = max((e for e in errors if e <= MOST_ROUNDING * exact.abs().max()), default=0)
+        # A larger change is a step of the function, which excuses nothing.
+        reach = max((e for e in errors if e <= 1e-5 * exact.abs().max()), default=0)
         return bool((ours - exact).abs()[~is_right].max() <= reach)
 
 

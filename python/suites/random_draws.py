@@ -23,7 +23,7 @@ from torch.utils import _pytree as pytree
 from suites import gradients, inference
 from suites.call import Call, Observed, as_reference, instantiate
 from suites.case import INEXACT, Case, Sample, Tolerance, Verdict
-from suites.compare import BY_F64, MOST_ROUNDING, Judge, Mismatch, _ensure_same_types, _parts
+from suites.compare import Judge, Mismatch, _ensure_same_types, _parts
 
 BY_DISTRIBUTION = "judged by distribution"
 
@@ -83,11 +83,7 @@ class _DistributionJudge(Judge):
     def _reference(self, in_f64: bool) -> Observed:
         if in_f64:
             raise ValueError("the draws would be others")
-        self._theirs = self._on_host(in_f64=False)
-        return self._theirs[0]
-
-    def _on_host(self, in_f64: bool) -> list[Observed]:
-        call, inputs = instantiate(self._sample, in_f64)
+        call, inputs = instantiate(self._sample)
         seeds = iter(range(RUNS))
 
         def on_host(given: list[Tensor]) -> object:
@@ -101,7 +97,8 @@ class _DistributionJudge(Judge):
             as_reference(in_f64),
             torch.no_grad(),
         ):
-            return _runs(call, inputs, on_host, RUNS)
+            self._theirs = _runs(call, inputs, on_host, RUNS)
+        return self._theirs[0]
 
     def _repeated(self) -> Observed:
         return _on_device(self._sample, False, 1)[0]
@@ -112,32 +109,19 @@ class _DistributionJudge(Judge):
         for path, part in parts[0].items():
             if isinstance(part, Tensor):
                 both = torch.stack([run[path].detach() for run in parts])
-                self._check_tensor(path, *both.split(RUNS))
+                ours, theirs = both.split(RUNS)
+                fault = difference(ours, theirs)
+                if fault is not None and (last_resort := self._last_resort(part)) is not None:
+                    self.allowances.add(last_resort[0])
+                    fault = difference(ours, theirs, last_resort[1])
+                if fault is not None and part.dtype is torch.float32 and theirs.isfinite().all():
+                    self.allowances.add(INEXACT)
+                    ties = Tolerance(0, _CANCELLING * float(theirs.abs().max()))
+                    fault = difference(ours, theirs, ties)
+                if fault is not None:
+                    raise Mismatch(f"{path}: {fault}")
         self.expected = runs[0]
         self.allowances.add(BY_DISTRIBUTION)
-
-    def _check_tensor(self, path: str, ours: Tensor, theirs: Tensor) -> None:
-        """The allowances are those of a sample that does not draw, in the same order."""
-        if (fault := difference(ours, theirs)) is None:
-            return
-        attempts: list[tuple[str, Tensor, Tolerance | None]] = []
-        references, is_single = [theirs], theirs.dtype is torch.float32
-        if is_single and self._case.may_use_f64:
-            exact = torch.stack([dict(_parts(run, ""))[path] for run in self._on_host(in_f64=True)])
-            references.append(exact.float())
-            attempts.append((BY_F64, references[-1], None))
-        if (last_resort := self._last_resort(ours[0])) is not None:
-            attempts.append((last_resort[0], theirs, last_resort[1]))
-        if is_single and theirs.isfinite().all():
-            largest = float(theirs.abs().max())
-            own_error = min(float((theirs - references[-1]).abs().max()), MOST_ROUNDING * largest)
-            attempts.append((INEXACT, theirs, Tolerance(0, _CANCELLING * largest)))
-            attempts.append((INEXACT, references[-1], Tolerance(0, own_error)))
-        for allowance, reference, tolerance in attempts:
-            if difference(ours, reference, tolerance) is None:
-                self.allowances.add(allowance)
-                return
-        raise Mismatch(f"{path}: {fault}")
 
 
 def difference(ours: Tensor, theirs: Tensor, ties: Tolerance | None = None) -> str | None:
