@@ -1,6 +1,7 @@
 """Writes one small model as the installed PyTorch saves it. Run it with each old release."""
 
 from pathlib import Path
+from zipfile import ZipFile
 
 import numpy as np
 import torch
@@ -27,12 +28,25 @@ class Net(nn.Module):
         return (y * self.even + self.last + self.offset).flatten(1).softmax(-1)
 
 
+def hide_folders(archive: str, folders: list[Path]) -> None:
+    """Blanks them in stack traces. Lengths stay, since pickles and source maps count bytes."""
+    with ZipFile(archive) as old:
+        entries = [(entry, old.read(entry)) for entry in old.infolist()]
+    with ZipFile(archive, "w") as new:
+        for entry, data in entries:
+            for folder in map(bytes, folders):
+                data = data.replace(folder, b"." * len(folder))
+            new.writestr(entry, data)
+
+
 def main() -> None:
     torch.manual_seed(0)
     model, x = Net().eval(), torch.randn(2, 2, 4, 4)
     stem = Path(__file__).with_name("torch-" + ".".join(torch.__version__.split(".")[:2]))
     torch.jit.trace(model, x).save(f"{stem}.pt")
     torch.export.save(torch.export.export(model, (x,)), f"{stem}.pt2")
+    for suffix in "pt", "pt2":
+        hide_folders(f"{stem}.{suffix}", [Path(torch.__file__).parents[1], stem.resolve().parent])
     np.savez(f"{stem}.npz", x=x.numpy(), expected=model(x).detach().numpy())
 
 
