@@ -53,6 +53,13 @@ impl Access {
             .flat_map(move |row| (0..self.row_length).map(move |i| row + i * self.stride))
     }
 
+    /// The positions of the elements from number `start` on.
+    #[inline(always)]
+    pub fn positions_from(&self, start: usize) -> impl Iterator<Item = usize> {
+        let pieces = self.pieces(start, self.len() - start);
+        pieces.flat_map(move |(at, piece)| (0..piece.len()).map(move |i| at + i * self.stride))
+    }
+
     /// The position of the element with this number.
     pub fn position(&self, number: usize) -> usize {
         self.rows[number / self.row_length] + number % self.row_length * self.stride

@@ -1,5 +1,7 @@
 //! Convolutions with one input and one output channel in each group. Lanes run across the groups.
 
+#![allow(unsafe_code, reason = "bounds are checked once, not in the innermost loop")]
+
 use pulp::Arch;
 
 use crate::microkernel::{LANES, Offsets};
@@ -17,10 +19,11 @@ pub(crate) fn depthwise(
     [rows, taps]: [&Offsets; 2],
     groups: usize,
 ) {
-    #[inline(always)]
-    fn vector(slice: &[f32], at: usize) -> [f32; LANES] {
-        slice[at..at + LANES].try_into().expect("it has that length")
-    }
+    let (last, padded) = (taps.last(), groups.next_multiple_of(LANES));
+    assert!(rows.last()[0] + last[0] + padded <= x.len() && last[1] + padded <= w.len());
+    // SAFETY: the vectors at the greatest offsets have just been found inside `x` and `w`.
+    let vector =
+        |of: &[f32], at: usize| unsafe { of.as_ptr().add(at).cast::<[f32; LANES]>().read() };
     vectorized(
         arch,
         #[inline(always)]
@@ -38,10 +41,12 @@ pub(crate) fn depthwise(
                             }
                         }
                     }
-                    for (sums, [_, at]) in sums.into_iter().zip(patch) {
+                    // Or the compiler would cut the vectors above to suit the short copies below.
+                    let sums = std::hint::black_box(sums);
+                    for (sums, [_, at]) in sums.iter().zip(patch) {
                         match &mut output[at + first..at + groups.min(first + LANES)] {
-                            results if results.len() == LANES => results.copy_from_slice(&sums),
-                            results => copy_few(&sums, results),
+                            results if results.len() == LANES => results.copy_from_slice(sums),
+                            results => copy_few(sums, results),
                         }
                     }
                 }

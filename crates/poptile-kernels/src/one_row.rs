@@ -3,6 +3,8 @@
 //! One chain of multiply-adds would wait for itself, so the depth is dealt out to several. Every
 //! column is summed in that same order, wherever it lies.
 
+#![allow(unsafe_code, reason = "checking each row would take longer than multiplying it")]
+
 use pulp::Arch;
 
 use crate::microkernel::{CHAIN, LANES};
@@ -30,7 +32,10 @@ pub(crate) fn one_row(arch: Arch, x: &[f32], w: &[f32], pitch: usize, output: &m
 /// The first `N` columns.
 #[inline(always)]
 fn columns<const N: usize>(x: &[f32], w: &[f32], pitch: usize) -> [f32; N] {
-    let row = |at: usize| *w[at..].first_chunk().expect("the block holds every column");
+    let last = x.len().saturating_sub(1).saturating_mul(pitch);
+    assert!(w.get(last..).is_some_and(|last| last.len() >= N));
+    // SAFETY: one row is read for each element of `x`, and the last of them is inside `w`.
+    let row = |at: usize| unsafe { w.as_ptr().add(at).cast::<[f32; N]>().read() };
     let (mut total, mut at) = ([0.0; N], 0);
     for part in x.chunks(CHAINS * CHAIN) {
         let mut sums = [[0.0f32; N]; CHAINS];

@@ -149,7 +149,15 @@ impl ReducePlan {
             if is_common { arch } else { Arch::Scalar },
             #[inline(always)]
             || {
-                if self.along {
+                if let Some(elements) = self.reduced.dense(input)
+                    && self.along
+                    && self.reduced.len() <= CHUNK
+                {
+                    let identity = L::from_scalar(self.identity);
+                    for (first, result) in self.kept.positions_from(start).zip(results) {
+                        *result = short_row(op, identity, &elements[first..][..self.reduced.len()]);
+                    }
+                } else if self.along {
                     for (number, result) in (start..).zip(results) {
                         *result = self.one_result(op, input, self.kept.position(number), loaded);
                     }
@@ -183,12 +191,7 @@ impl ReducePlan {
             combine(op, &mut partial[..tail.len()], tail);
             sum.add(&partial);
         }
-        let total = sum.finish();
-        for width in [8, 4, 2, 1] {
-            let (low, high) = total.split_at_mut(width);
-            combine(op, low, &high[..width]);
-        }
-        total[0]
+        pairwise(op, *sum.finish().first_chunk().expect("a level is one group"))
     }
 
     /// Computes the results from number `start` on, one in each lane.
@@ -204,20 +207,15 @@ impl ReducePlan {
     ) {
         let identity = L::from_scalar(self.identity);
         if let Some(elements) = self.kept.dense(input)
-            && results.len() >= GROUP
+            && results.len() >= GROUP / 2
             && !self.offsets.is_empty()
         {
-            // Joining partial results is this case. Each group of sums stays in a register, and
-            // the last group overlaps the one before rather than being short.
-            let last = results.len() - GROUP;
-            for first in (0..last).step_by(GROUP).chain([last]) {
-                let mut sums = [identity; GROUP];
-                for offset in &self.offsets {
-                    combine(op, &mut sums, &elements[offset + start + first..][..GROUP]);
-                }
-                results[first..][..GROUP].copy_from_slice(&sums);
-            }
-            return;
+            // Joining partial results is this case.
+            let (elements, offsets) = (&elements[start..], &self.offsets[..]);
+            return match results.len() {
+                GROUP.. => columns::<L, GROUP>(op, identity, elements, offsets, results),
+                _ => columns::<L, { GROUP / 2 }>(op, identity, elements, offsets, results),
+            };
         }
         let (length, mut levels) = (results.len(), levels.iter_mut());
         let levels = std::array::from_fn(|_| {
@@ -232,6 +230,59 @@ impl ReducePlan {
         }
         results.copy_from_slice(sum.finish());
     }
+}
+
+/// Reduces the rows at `offsets` into `N` results or more. Each `N` sums stay in registers, and the
+/// last overlap those before rather than being fewer.
+#[inline(always)]
+fn columns<L: Copy, const N: usize>(
+    op: impl Fn(L, L) -> L + Copy,
+    identity: L,
+    elements: &[L],
+    offsets: &[usize],
+    results: &mut [L],
+) {
+    let last = results.len() - N;
+    for first in (0..last).step_by(N).chain([last]) {
+        let mut sums = [identity; N];
+        for offset in offsets {
+            for (sum, &value) in sums.iter_mut().zip(&elements[offset + first..][..N]) {
+                *sum = op(*sum, value);
+            }
+        }
+        results[first..][..N].copy_from_slice(&sums);
+    }
+}
+
+/// Reduces a row of one group or more in registers. Its last group overlaps the one before.
+#[inline(always)]
+fn short_row<L: Copy>(op: impl Fn(L, L) -> L + Copy, identity: L, row: &[L]) -> L {
+    let (groups, tail) = row.as_chunks::<GROUP>();
+    let last = row.last_chunk::<GROUP>().expect("lanes run along a group or more");
+    let mut sums = [identity; GROUP];
+    for group in groups {
+        combine(op, &mut sums, group);
+    }
+    if !tail.is_empty() {
+        let is_new = |lane: usize| lane as u32 >= (GROUP - tail.len()) as u32;
+        let mut new = *last;
+        for (lane, value) in new.iter_mut().enumerate() {
+            *value = if is_new(lane) { *value } else { identity };
+        }
+        combine(op, &mut sums, &new);
+    }
+    pairwise(op, sums)
+}
+
+#[inline(always)]
+fn pairwise<L: Copy>(op: impl Fn(L, L) -> L + Copy, mut lanes: [L; GROUP]) -> L {
+    macro_rules! halve {
+        ($($width:literal)*) => {$(for lane in 0..$width {
+            lanes[lane] = op(lanes[lane], lanes[lane + $width]);
+        })*};
+    }
+    halve!(8 4 2 1);
+    lanes[0]
 }
 
 /// A running total in each lane. It works as a counter does: a full level carries into the next.
@@ -279,5 +330,40 @@ fn combine<L: Copy>(op: impl Fn(L, L) -> L, totals: &mut [L], values: &[L]) {
     }
     for (total, &value) in total_tail.iter_mut().zip(value_tail) {
         *total = op(*total, value);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use bytemuck::{cast_slice, cast_slice_mut};
+
+    use super::*;
+
+    /// Reduces one axis of a dense matrix.
+    fn reduce(op: ReduceOp, axis: usize, shape: [usize; 2], input: &[f32]) -> Vec<f32> {
+        let block = |strides: [usize; 2]| Block { dtype: DType::F32, strides: strides.to_vec() };
+        let output = block([axis, 1 - axis]);
+        let plan = ReducePlan::over_axes(op, &[axis], &shape, &block([shape[1], 1]), &output);
+        let mut results = vec![f32::NAN; shape[1 - axis]];
+        plan.run(cast_slice(input), cast_slice_mut(&mut results), &mut Scratch::default()).unwrap();
+        results
+    }
+
+    /// The elements are small integers, so every order of summing is exact.
+    #[test]
+    fn overlapping_groups_count_each_element_once() {
+        let lengths = (1..50).chain([255, 256, 257, 300]);
+        for shape in lengths.flat_map(|columns| [1, 3, 300].map(|rows| [rows, columns])) {
+            let element = |at: usize| -1.0 - (at * 37 % 101) as f32;
+            let input: Vec<_> = (0..shape[0] * shape[1]).map(element).collect();
+            for (axis, [along, across]) in [[shape[1], 1], [1, shape[1]]].into_iter().enumerate() {
+                let terms = |at| (0..shape[axis]).map(move |i| element(at * across + i * along));
+                let lines = (0..shape[1 - axis]).map(terms);
+                let sums: Vec<f32> = lines.clone().map(Iterator::sum).collect();
+                let largest: Vec<_> = lines.map(|line| line.fold(f32::MIN, f32::max)).collect();
+                assert_eq!(reduce(ReduceOp::Sum, axis, shape, &input), sums, "{shape:?}");
+                assert_eq!(reduce(ReduceOp::Max, axis, shape, &input), largest, "{shape:?}");
+            }
+        }
     }
 }
