@@ -43,5 +43,5 @@ pub use plan::{Block, Plan};
 pub use program::{Instruction, MapProgram, Register};
 pub use scalar_op::{BinaryOp, ScalarOp, UnaryOp};
 pub use scratch::Scratch;
-pub use simd::{prefetch, vectorized};
+pub use simd::{prefetch, prefetch_to_write, vectorized};
 pub use whole_product::WholeProduct;

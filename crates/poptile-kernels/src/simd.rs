@@ -28,12 +28,43 @@ pub fn vectorized<R>(arch: Arch, body: impl FnOnce() -> R) -> R {
 #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
 pub fn prefetch(start: *const u8, bytes: usize) {
     #[cfg(target_arch = "x86_64")]
-    for offset in (0..bytes + start.addr() % 64).step_by(64) {
+    for line in lines(start, bytes) {
         use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
         #[allow(unsafe_code, reason = "the compiler has no portable hint")]
         // SAFETY: SSE is part of x86-64, and a prefetch never faults.
         unsafe {
-            _mm_prefetch::<_MM_HINT_T1>(start.wrapping_add(offset).cast());
+            _mm_prefetch::<_MM_HINT_T1>(line.cast());
         }
     }
+}
+
+/// As [`prefetch`], and also takes the bytes out of the caches of other cores if the host can.
+#[inline(always)]
+pub fn prefetch_to_write(start: *const u8, bytes: usize) {
+    #[cfg(target_arch = "x86_64")]
+    #[allow(unsafe_code, reason = "the intrinsic needs a target feature that is not stable")]
+    {
+        use std::arch::{asm, x86_64::__cpuid};
+        use std::sync::LazyLock;
+
+        #[allow(unused_unsafe, reason = "older compilers need it")]
+        // SAFETY: every x86-64 processor has this leaf.
+        static HAS_IT: LazyLock<bool> =
+            LazyLock::new(|| unsafe { __cpuid(0x8000_0001) }.ecx & 1 << 8 != 0);
+        if *HAS_IT {
+            for line in lines(start, bytes) {
+                // SAFETY: the host has the instruction, which changes no memory and never faults.
+                unsafe { asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly)) };
+            }
+            return;
+        }
+    }
+    prefetch(start, bytes);
+}
+
+/// An address in each cache line of so many bytes.
+#[inline(always)]
+#[cfg(target_arch = "x86_64")]
+fn lines(start: *const u8, bytes: usize) -> impl Iterator<Item = *const u8> {
+    (0..(bytes + start.addr() % 64).div_ceil(64)).map(move |line| start.wrapping_add(64 * line))
 }

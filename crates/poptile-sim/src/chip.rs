@@ -5,6 +5,7 @@
 use poptile_graph::{Buffer, Result, SharedBytes, Tensor, TensorType};
 use poptile_ipu::{Program, Variable};
 
+use crate::grid::Grid;
 use crate::memory::{Geometry, TileMemory};
 use crate::route::Receiver;
 use crate::workers::Workers;
@@ -44,7 +45,7 @@ impl Chip {
             reaches.extend((0..layout.tiles).map(|tile| (receiver.reach(tile), tile)));
             reaches.sort_by_key(|(reach, _)| reach.start);
         }
-        self.workers.for_tiles(layout.tiles, work, |_, positions| {
+        self.workers.for_tiles(Grid::row(layout.tiles), work, |_, positions| {
             let (source, mut read) = (host.map_or(memory.base().cast_const(), <[u8]>::as_ptr), 0);
             for position in positions {
                 let tile = reaches.get(position).map_or(position, |(reach, tile)| {

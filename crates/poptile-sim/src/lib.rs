@@ -7,6 +7,7 @@
 mod call;
 mod chip;
 mod digit;
+mod grid;
 mod machine;
 mod member;
 mod memory;

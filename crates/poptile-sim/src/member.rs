@@ -271,7 +271,7 @@ impl<'a> Member<'a> {
             // SAFETY: all three are of one program, and the threads get disjoint tiles.
             unsafe { chain.run(stages.clone(), memory, exchange, worker, tiles) }
         };
-        let result = workers.for_tiles(chain.tiles, chain.work(), job);
+        let result = workers.for_tiles(chain.grid, chain.work(), job);
         // How far a failing step gets depends on the threads, so it counts nothing.
         let floats = if result.is_ok() { floats } else { &mut FloatState::default() };
         floats.absorb(workers.float_units(), &program.steps[at].location);

@@ -94,6 +94,14 @@ impl TileMemory {
         poptile_kernels::prefetch(self.pointer(tile, addresses), addresses.len().min(4096));
     }
 
+    /// The same for a block that is about to be written. Another core often has it from the step
+    /// before, and each store would wait for that core to give up a line.
+    #[inline(always)]
+    pub fn prefetch_to_write(&self, tile: usize, addresses: &Range<usize>) {
+        let bytes = addresses.len().min(16_384);
+        poptile_kernels::prefetch_to_write(self.pointer(tile, addresses), bytes);
+    }
+
     /// Some bytes of one tile, while nothing runs.
     pub fn bytes(&mut self, tile: usize, addresses: &Range<usize>) -> &mut [u8] {
         // SAFETY: the slice borrows the whole memory exclusively.

@@ -7,6 +7,7 @@ use poptile_graph::{Error, Monitor, Result, View};
 use poptile_ipu::{Action, Lifetime, Program, Transfer, VariableId, Verified, lifetimes};
 use rayon::prelude::*;
 
+use crate::grid::Grid;
 use crate::memory::Geometry;
 use crate::route::Receiver;
 use crate::vertex::Chain;
@@ -196,5 +197,6 @@ fn chain(program: &Program, at: usize, lifetimes: &[Option<Lifetime>]) -> Chain 
         let is_brief = lifetimes[id.0] == Some(Lifetime { first: before, last: at + stage });
         (is_safe && is_alone && is_brief).then_some(position)
     };
-    Chain::new(program, &computes, late)
+    let before = program.steps[..at].last().map(|step| &step.action);
+    Chain::new(program, &computes, Grid::new(program, computes[0], before), late)
 }

@@ -10,16 +10,20 @@ use poptile_kernels::{Block, Kernel, Plan, Scratch};
 use smallvec::SmallVec;
 
 use crate::digit::{Digit, number};
+use crate::grid::Grid;
 use crate::memory::TileMemory;
 use crate::route::Receiver;
 use crate::workers::Worker;
 
 /// A compute step and those fused into it, which are all on the same tiles.
 pub(crate) struct Chain {
-    pub tiles: usize,
+    pub grid: Grid,
     stages: Vec<Vertices>,
     /// What they need of a worker's inbox.
     inbox_bytes: usize,
+    /// The blocks of a tile's own memory that they only read, and those that they write.
+    reads: Vec<Range<usize>>,
+    writes: Vec<Range<usize>>,
 }
 
 struct Vertices {
@@ -60,14 +64,23 @@ impl Chain {
     pub fn new(
         program: &Program,
         computes: &[&Compute],
+        grid: Grid,
         late: impl Fn(VariableId, usize) -> Option<usize>,
     ) -> Chain {
         let mut inbox_bytes = 0;
         let stage = |(stage, compute): (usize, &&Compute)| {
             Vertices::new(program, compute, &mut inbox_bytes, |id| late(id, stage))
         };
-        let stages = computes.iter().enumerate().map(stage).collect();
-        Chain { tiles: computes[0].split.tiles(), stages, inbox_bytes }
+        let stages: Vec<_> = computes.iter().enumerate().map(stage).collect();
+        let mut writes: Vec<_> = stages.iter().map(|stage| stage.output.clone()).collect();
+        let inputs = stages.iter().flat_map(|stage| &stage.inputs);
+        let in_place = inputs.filter(|input| input.late.is_none()).map(|input| &input.addresses);
+        let mut reads: Vec<_> = in_place.filter(|block| !writes.contains(block)).cloned().collect();
+        for blocks in [&mut reads, &mut writes] {
+            blocks.sort_by_key(|block| (block.start, block.end));
+            blocks.dedup();
+        }
+        Chain { grid, stages, inbox_bytes, reads, writes }
     }
 
     /// Roughly how many nanoseconds it takes on the host.
@@ -98,6 +111,11 @@ impl Chain {
     ) -> Result<()> {
         let (inbox, scratch) = worker.parts(self.inbox_bytes);
         for tile in tiles.clone() {
+            if tile + 1 < tiles.end {
+                let next = self.stages[0].first_tile + tile + 1;
+                self.reads.iter().for_each(|block| memory.prefetch(next, block));
+                self.writes.iter().for_each(|block| memory.prefetch_to_write(next, block));
+            }
             for stage in stages.clone() {
                 scratch.floats.stage = stage;
                 // SAFETY: the caller upholds the same.
@@ -203,12 +221,6 @@ impl Vertices {
                 // SAFETY: only this thread acts as this tile.
                 inbox[spare.clone()]
                     .copy_from_slice(unsafe { memory.block(own, &input.addresses) });
-            }
-        }
-        if tile + 1 < tiles.end {
-            let in_place = self.inputs.iter().filter(|input| input.late.is_none());
-            for addresses in in_place.map(|input| &input.addresses).chain([&self.output]) {
-                memory.prefetch(own + 1, addresses);
             }
         }
         let mut inputs = SmallVec::<[&[u8]; 6]>::new();

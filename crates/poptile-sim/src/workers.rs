@@ -8,6 +8,8 @@ use poptile_graph::Result;
 use poptile_kernels::{FloatUnit, Scratch};
 use rayon::prelude::*;
 
+use crate::grid::Grid;
+
 /// The least work, in rough nanoseconds, that repays waking other threads.
 pub(crate) const PARALLEL_WORK: usize = 60_000;
 
@@ -36,7 +38,7 @@ impl Worker {
     }
 }
 
-/// The next tile of a share, on a cache line of its own.
+/// How many tiles of a share are taken, on a cache line of its own.
 #[repr(align(128))]
 struct Cursor(AtomicUsize);
 
@@ -49,36 +51,39 @@ impl Workers {
         self.0.iter_mut().map(|worker| &mut worker.kernels.floats)
     }
 
-    /// Calls `job` on ranges that together are `0..tiles`, on the current rayon pool if `work` is
-    /// enough. If some fail, the lowest one's error is given, however the threads interleave.
+    /// Calls `job` on ranges that together are the tiles of `grid`, on the current rayon pool if
+    /// `work` is enough. If some fail, the lowest one's error is given, however the threads
+    /// interleave.
     pub fn for_tiles(
         &mut self,
-        tiles: usize,
+        grid: Grid,
         work: usize,
         job: impl Fn(&mut Worker, Range<usize>) -> Result<()> + Sync,
     ) -> Result<()> {
         let least = if rayon::current_thread_index().is_some() { POOL_WORK } else { PARALLEL_WORK };
-        let threads = if work < least { 1 } else { rayon::current_num_threads().min(tiles) };
+        let threads = if work < least { 1 } else { rayon::current_num_threads().min(grid.tiles) };
         if self.0.len() < threads {
             self.0.resize_with(threads, Worker::default);
         }
         if threads == 1 {
-            return job(&mut self.0[0], 0..tiles);
+            return job(&mut self.0[0], 0..grid.tiles);
         }
         // Each thread starts on its own share, which the step before has left in its cache, and then
         // helps the others.
-        let (share, batch) = (tiles.div_ceil(threads), tiles.div_ceil(16 * threads));
-        let next: Vec<_> = (0..threads).map(|own| Cursor(AtomicUsize::new(own * share))).collect();
+        let batch = grid.tiles.div_ceil(16 * threads);
+        let next: Vec<_> = (0..threads).map(|_| Cursor(AtomicUsize::new(0))).collect();
         let first_failure = |(own, worker): (usize, &mut Worker)| {
             (own..threads).chain(0..own).find_map(|other| {
+                let share = grid.share(other, threads);
                 loop {
-                    let end = tiles.min((other + 1) * share);
                     let start = next[other].0.fetch_add(batch, Ordering::Relaxed);
-                    if start >= end {
+                    if start >= share.len() {
                         return None;
                     }
-                    if let Err(error) = job(worker, start..end.min(start + batch)) {
-                        return Some((start, error));
+                    for tiles in share.ranges(start..share.len().min(start + batch)) {
+                        if let Err(error) = job(worker, tiles.clone()) {
+                            return Some((tiles.start, error));
+                        }
                     }
                 }
             })
