@@ -175,8 +175,12 @@ impl Vertices {
         };
         let bytes: usize =
             inputs.iter().chain([output]).map(|&id| program[id].bytes_per_tile()).sum();
-        let products =
-            if let Kernel::Contract(..) = kernel { split.block.iter().product() } else { 0 };
+        let points = || split.block.iter().product::<usize>();
+        let arithmetic = match kernel {
+            Kernel::Contract(..) => points() / 32,
+            Kernel::Map(map) => points() * map.instructions().len() / 4,
+            _ => 0,
+        };
         let first = cuts.get(kernel.origin_axis()).copied().unwrap_or(Cut::whole(1));
         Vertices {
             first_tile: split.first_tile,
@@ -185,7 +189,7 @@ impl Vertices {
             origin: (Digit::new(&first), first.step),
             inputs: inputs.iter().map(input).collect(),
             output: program[*output].addresses(),
-            work: split.tiles().saturating_mul(250 + bytes / 8 + products / 32),
+            work: split.tiles().saturating_mul(250 + bytes / 8 + arithmetic),
         }
     }
 

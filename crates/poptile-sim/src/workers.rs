@@ -13,8 +13,8 @@ use crate::grid::Grid;
 /// The least work, in rough nanoseconds, that repays waking other threads.
 pub(crate) const PARALLEL_WORK: usize = 60_000;
 
-/// The same on a thread of the pool, where the others are mostly awake from the step before.
-const POOL_WORK: usize = 10_000;
+/// The least that repays one more thread. In the pool, they are mostly awake from the step before.
+const THREAD_WORK: usize = 2_500;
 
 /// What one thread needs to act as any tile. It shares no cache line with another.
 #[derive(Default)]
@@ -60,8 +60,11 @@ impl Workers {
         work: usize,
         job: impl Fn(&mut Worker, Range<usize>) -> Result<()> + Sync,
     ) -> Result<()> {
-        let least = if rayon::current_thread_index().is_some() { POOL_WORK } else { PARALLEL_WORK };
-        let threads = if work < least { 1 } else { rayon::current_num_threads().min(grid.tiles) };
+        let is_awake = rayon::current_thread_index().is_some();
+        let threads = match is_awake || work >= PARALLEL_WORK {
+            true => rayon::current_num_threads().min(grid.tiles).min(work / THREAD_WORK).max(1),
+            false => 1,
+        };
         if self.0.len() < threads {
             self.0.resize_with(threads, Worker::default);
         }
