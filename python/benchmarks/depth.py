@@ -44,6 +44,8 @@ def seconds_to_stop(model: Blocks, delay: float) -> float | None:
 
 
 def main() -> None:
+    # A job that a shell starts in the background ignores the signal.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     compile_seconds(Blocks(1))
     print("\n| Blocks | Capture and compile | Per block |\n|---|---|---|")
     for depth in DEPTHS:
