@@ -48,9 +48,7 @@ impl Access {
     /// Every position, in order.
     #[inline(always)]
     pub fn positions(&self) -> impl Iterator<Item = usize> {
-        self.rows
-            .iter()
-            .flat_map(move |row| (0..self.row_length).map(move |i| row + i * self.stride))
+        self.positions_from(0)
     }
 
     /// The positions of the elements from number `start` on.

@@ -158,8 +158,8 @@ impl ReducePlan {
                         *result = short_row(op, identity, &elements[first..][..self.reduced.len()]);
                     }
                 } else if self.along {
-                    for (number, result) in (start..).zip(results) {
-                        *result = self.one_result(op, input, self.kept.position(number), loaded);
+                    for (first, result) in self.kept.positions_from(start).zip(results) {
+                        *result = self.one_result(op, input, first, loaded);
                     }
                 } else {
                     self.many_results(op, input, start, results, loaded, levels);
@@ -246,9 +246,7 @@ fn columns<L: Copy, const N: usize>(
     for first in (0..last).step_by(N).chain([last]) {
         let mut sums = [identity; N];
         for offset in offsets {
-            for (sum, &value) in sums.iter_mut().zip(&elements[offset + first..][..N]) {
-                *sum = op(*sum, value);
-            }
+            combine(op, &mut sums, &elements[offset + first..][..N]);
         }
         results[first..][..N].copy_from_slice(&sums);
     }
