@@ -102,6 +102,11 @@ class Arguments:
         self.tensors: list[Tensor] = []
         self.names: list[str] = []
         self.signature: Signature = {}
+        self.containers: list[object] = []
+        """Those around the tensors, inner ones first."""
+        self.objects: dict[str, object] = {}
+        """By path, the other arguments that are more than a number or a string."""
+        self._parameters = parameters
         self._args, self._kwargs = args, kwargs
         self._named = parameters.name(args, kwargs)
         for name, _, value in self._named:
@@ -137,12 +142,19 @@ class Arguments:
             f"compiled for the order {', '.join(signature)}, but got {', '.join(self.signature)}"
         ]
 
-    def call(self, function: Callable[..., object], tensors: Sequence[Tensor]) -> object:
-        """Makes this call with other tensors, in new containers."""
+    def with_tensors(self, tensors: Sequence[Tensor]) -> "Arguments":
+        """This call with other tensors, in new containers."""
         remaining = iter(tensors)
         values = {place: _rebuild(name, value, remaining) for name, place, value in self._named}
         args = [values[position] for position in range(len(self._args))]
-        return function(*args, **{key: values[key] for key in self._kwargs})
+        return Arguments(self._parameters, args, {key: values[key] for key in self._kwargs})
+
+    def without_values(self) -> "Arguments":
+        """A call that is captured as this one is, and keeps none of its tensors alive."""
+        return self.with_tensors([torch.empty_like(x, device="meta") for x in self.tensors])
+
+    def pass_to(self, function: Callable[..., object]) -> object:
+        return function(*self._args, **self._kwargs)
 
     def _add(self, path: str, value: object) -> None:
         if path in self.signature:
@@ -159,10 +171,12 @@ class Arguments:
             self.signature[path] = repr(value)
         elif kind in _parsers:
             self._add_parsed(path, value)
+            self.containers.append(value)
         elif (parts := parts_of(value)) is not None:
             self.signature[path] = Container(kind, [selector for selector, _ in parts])
             for selector, part in parts:
                 self._add(path + selector, part)
+            self.containers.append(value)
         else:
             state, tensors = fingerprint(value)
             if state is None or tensors:
@@ -171,7 +185,7 @@ class Arguments:
                     f"`{path}` is a {kind.__name__}, which {fault}. Pass tuples, lists, dicts or "
                     "dataclasses, or describe the class with registerCustomArgParser"
                 )
-            self.signature[path] = state
+            self.signature[path], self.objects[path] = state, value
 
     def _add_parsed(self, path: str, value: object) -> None:
         kind = type(value)

@@ -18,14 +18,10 @@ import poptile
 from poptile._backend_views import Views
 from poptile._capture.nests import join, split
 from poptile._capture.places import is_library, source_line
-from poptile._capture.stand_ins import memory_of
 from poptile._capture.tracer import Tracer, active
 from poptile._errors import Error
-from poptile._tensors import to_native
 
-# Bytes compared at a time: few enough for their copy to stay in the cache.
-_CHUNK = 1 << 16
-# Each program of a graph holds the weights, on the host and on its device.
+# Each program of a graph holds the weights on its device.
 _MOST_PROGRAMS = 8
 
 
@@ -67,9 +63,7 @@ class _Compiled:
         )
         program = self._programs.pop(key, None)
         if program is None:
-            # Its copies of the weights must be writable in any later mode.
-            with torch.inference_mode(False):
-                program = _Program(self._graph, arguments, self._numbers, self._options)
+            program = _Program(self._graph, arguments, self._numbers, self._options)
         self._programs[key] = program
         if len(self._programs) > _MOST_PROGRAMS:
             del self._programs[next(iter(self._programs))]
@@ -83,18 +77,10 @@ class _Compiled:
 
 
 class _Model(nn.Module):
-    """Dynamo's graph as a module that owns copies of the weights, and takes the other tensors."""
+    """Dynamo's graph as a module that has the weights as buffers, and takes the other tensors."""
 
-    def __init__(
-        self,
-        graph: fx.GraphModule,
-        arguments: Sequence[Any],
-        numbers: set[int],
-        on_written: Callable[[list[int]], None],
-    ) -> None:
-        """`on_written` is told which arguments the graph changes: a capture undoes attributes."""
+    def __init__(self, graph: fx.GraphModule, arguments: Sequence[Any], numbers: set[int]) -> None:
         super().__init__()
-        self._on_written = on_written
         self._graph = graph
         self._count = len(arguments)
         self._fixed: dict[int, object] = {}
@@ -108,7 +94,7 @@ class _Model(nn.Module):
                 self._fixed[at] = argument.detach().clone()
             elif isinstance(argument, nn.Parameter) or "_buffers_" in node.name:
                 self.weight_names[at] = node.name
-                self.register_buffer(node.name, argument.detach().clone())
+                self.register_buffer(node.name, argument)
             else:
                 self.data.append(at)
 
@@ -118,13 +104,11 @@ class _Model(nn.Module):
         weights = {at: self.get_buffer(name) for at, name in self.weight_names.items()}
         arguments = self._fixed | weights | dict(zip(self.data, data, strict=True))
         returned = _Replay(self._graph, tracer).run(*(arguments[at] for at in range(self._count)))
-        written = [at for at, x in arguments.items() if torch.is_tensor(x) and tracer.is_written(x)]
-        if any(at in self._fixed for at in written):
+        if any(torch.is_tensor(x) and tracer.is_written(x) for x in self._fixed.values()):
             raise Error(
                 "the graph both reads a tensor's value with `item` and writes to that tensor; "
                 "put torch._dynamo.graph_break() between the two"
             )
-        self._on_written(written)
         return returned
 
 
@@ -138,43 +122,17 @@ class _Program:
         numbers: set[int],
         options: poptile.Options | None,
     ) -> None:
-        self._written: set[int] = set()
-        self._model = _Model(graph, arguments, numbers, self._written.update)
+        self._model = _Model(graph, arguments, numbers)
         self._views = Views(graph, arguments, numbers)
         self._executor = poptile.inferenceModel(self._model, options)
 
     def __call__(self, arguments: Sequence[Any]) -> Any:
-        model, executor = self._model, self._executor
-        data = [arguments[at] for at in model.data]
-        is_stale = False
-        for at, name in model.weight_names.items():
-            # Version counters miss writes through `.data`, so the bytes are compared.
-            if not _same_bytes(copy := model.get_buffer(name), arguments[at]):
-                copy.copy_(arguments[at])
-                is_stale = True
-        if not executor.isCompiled():
-            executor.compile(*data)
-        elif is_stale:
-            executor.copyWeightsToDevice()
-        self._check_apart(arguments)
-        returned = executor(*data)
-        if changed := self._written & model.weight_names.keys():
-            executor.copyWeightsToHost()
-            for at in changed:
-                arguments[at].copy_(model.get_buffer(model.weight_names[at]))
+        # One graph may serve several layers, each with weights of its own.
+        self._model._buffers |= {
+            name: arguments[at] for at, name in self._model.weight_names.items()
+        }
+        returned = self._executor(*(arguments[at] for at in self._model.data))
         return self._views.restore(returned, arguments)
-
-    def _check_apart(self, arguments: Sequence[Any]) -> None:
-        """The executor checks its inputs against each other, but has only copies of the weights."""
-        names = self._model.weight_names
-        for at in self._written:
-            memory = memory_of(arguments[at])
-            for other in [*names, *self._model.data] if at in names else names:
-                if other != at and memory_of(arguments[other]) == memory:
-                    raise Error(
-                        f"`{names.get(at) or names[other]}` shares memory with another tensor, "
-                        "and the graph writes to one of them; clone one"
-                    )
 
 
 class _Replay(fx.Interpreter):
@@ -216,13 +174,6 @@ def _placeholders(graph: fx.GraphModule) -> list[fx.Node]:
 def _is_number(node: fx.Node) -> bool:
     """Whether the graph reads the argument with `item`, as it does a float that has varied."""
     return any(user.op == "call_method" and user.target == "item" for user in node.users)
-
-
-def _same_bytes(a: Tensor, b: Tensor) -> bool:
-    left, right = to_native(a)[2], to_native(b)[2]
-    # A bytearray compares with `memcmp`, and a memoryview element by element.
-    chunks = (slice(at, at + _CHUNK) for at in range(0, len(left), _CHUNK))
-    return all(bytearray(left[chunk]) == right[chunk] for chunk in chunks)
 
 
 def _module_path(meta: Mapping[str, Any]) -> str:

@@ -1,264 +1,249 @@
 """The simulated chip of one executor, and the weights on it."""
 
-import threading
-import weakref
-from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Literal
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Literal
 
 from torch import Tensor, nn
 
 from poptile import _native
 from poptile._arguments import Arguments
+from poptile._capture.effects import Call
+from poptile._distributed import Peers
 from poptile._errors import Error, RecoverableError, UnrecoverableError
-from poptile._logging import logger
+from poptile._homes import Home, Uploads
+from poptile._optimizer_state import homes_in_optimizer
 from poptile._options import Options
 from poptile._program import Program, Results
 from poptile._progress import Progress
-from poptile._random_state import RANDOM_STATE, first_state
+from poptile._random_state import RANDOM_STATE, RandomState
 from poptile._tensors import from_native, to_native, write
-from poptile._training_plan import TrainingPlan
 
 FaultKind = Literal["parity", "link", "dead_tile"]
 
-_LOCK = threading.RLock()
-_DEVICES: "weakref.WeakSet[Device]" = weakref.WeakSet()
+
+@dataclass
+class _Chip:
+    """A session, and what it has been given."""
+
+    executable: _native.Executable
+    session: _native.Session
+    uploads: Uploads
+    host_functions: "dict[str, _native._HostFunction]" = field(default_factory=dict)
+    """Those of the program that runs, which may share its executable with another."""
+    training: str | None = None
 
 
 class Device:
-    """Holds one program at a time, as a chip does.
+    """Holds one executable at a time, as a chip does.
 
-    Edits on the host reach the chip at `attach` and at an upload, and at no other time. That takes
-    care in two cases. Loading another program uploads all weights again; and after an upload of
-    some weights, the native module reads the others again to redo its folding. If the options allow
-    either, the module's weights are uploaded from private copies. Otherwise nothing is copied.
-
-    What a training model changes is no edit on the host: it reaches the chip before the next call.
+    The host has the true value of every weight. A call first uploads those that differ on the chip,
+    and ends by writing back those that it has changed. So the chip can be given up at any time.
     """
 
-    def __init__(self, module: nn.Module, options: Options) -> None:
-        self._module = module
-        self._is_strict = options.strict_mode
-        self._needs_copies = options.recompile_per_shape or bool(options.updatable_named_buffers)
-        self._loaded: tuple[Program, _native.Session] | None = None
-        self._has_failed = False
-        self._copies: dict[str, Tensor] = {}
-        # The buffers that the device has changed, as last read, and how to find the host's.
-        self._changed: dict[str, tuple[Tensor, Callable[[], Tensor]]] = {}
-        # The host's tensors, and the names of those that another device has trained since.
-        self._watched: dict[str, Tensor] = {}
-        self._outdated: set[str] = set()
-        self._seed = options.random_seed
-        self._random_state: Tensor | None = None
-        with _LOCK:
-            _DEVICES.add(self)
+    def __init__(self, module: nn.Module, options: Options, is_training: bool) -> None:
+        self._module, self._options = module, options
+        self.random_state = RandomState(options.random_seed)
+        self.replica_buffers: dict[str, Tensor] = {}
+        """Each replica's value of the buffers in which they differ. The module has the first's."""
+        self._has_own_buffers = options.replication_factor > 1 and not options.broadcast_buffers
+        self._chip: _Chip | None = None
+        self._has_failed = self._is_running = False
+        self._homes: tuple[object, list[Home]] = None, []
+        is_one_of_several = is_training and options.Distributed.num_processes > 1
+        self._peers = Peers(options.Distributed) if is_one_of_several else None
+        self._has_met_peers = False
 
     @property
     def is_attached(self) -> bool:
-        return self._loaded is not None
+        return self._chip is not None
 
-    def plan(self, is_first: bool = False) -> TrainingPlan | None:
-        """How the model is to be trained."""
-        return None
-
-    def attach(self, program: Program, progress: Progress | None = None) -> None:
-        """Loads `program`, in place of any other."""
-        is_switch = self._loaded is not None
-        if is_switch:
-            self._ensure_healthy()
-            # The old program's memory is freed before the new one's is taken.
-            self._unload()
-        self._follow_training()
-        if not (is_switch and self._copies):
-            self._watch()
+    def attach(self, program: Program, progress: Progress | None = None) -> _Chip:
+        """Loads the program's executable, unless the chip has it."""
+        if self._chip is not None and self._chip.executable is program.executable:
+            return self._chip
+        self._ensure_usable()
+        # The old program's memory is freed before the new one's is taken.
+        self._chip = None
+        if self._peers is not None and not self._has_met_peers:
+            # Several processes all start from the first one's weights.
+            form = repr((program.executable.weight_types, self._options._batches))
+            self._peers.agree(form, self._module, 0)
+            self._has_met_peers = True
+        homes, uploads = self._homes_of(program), Uploads(self._options.compare_weights)
+        hosts = _found(homes)
+        marks = uploads.look(hosts)
+        functions: dict[str, _native._HostFunction] = {}
         session = program.executable.session(
-            {name: to_native(value) for name, value in self._first_values(program).items()},
-            self._host_functions(program),
-            strict=self._is_strict,
+            {name: to_native(value) for name, value in _for_device(homes, hosts).items()},
+            {name: partial(_call, functions, name) for name in program.interface.host_functions}
+            | (self._peers.host_functions() if self._peers else {}),
+            strict=self._options.strict_mode,
             progress=progress,
         )
-        self._loaded = program, session
+        self._restore_replicas(session)
+        uploads.note(marks)
+        self._chip = _Chip(program.executable, session, uploads, functions)
+        return self._chip
 
     def detach(self) -> None:
-        """Frees the chip. Buffers that it changed keep their values, unless a fault lost them."""
-        if self._loaded is not None and self._has_failed:
-            program = self._loaded[0]
-            if lost := [n for n in program.executable.updated_weights if n in program.weights]:
-                logger.warning(
-                    "The device fault lost the values of %s. They start again from the host's",
-                    ", ".join(lost),
-                )
-            self._changed = {k: v for k, v in self._changed.items() if k not in lost}
-        self._unload()
-        self._has_failed, self._copies = False, {}
+        """Frees the chip. After a fault, this is the reset."""
+        self._ensure_idle()
+        self._chip, self._has_failed, self._homes = None, False, (None, [])
 
-    def destroy(self) -> None:
-        """Frees the chip, and forgets the buffers that it changed."""
-        self.detach()
-        self._changed, self._watched = {}, {}
+    def doubt_weights(self) -> None:
+        """Makes the next call upload all weights, whether or not they seem to differ."""
+        self._ensure_usable()
+        if self._chip is not None:
+            self._chip.uploads.doubt()
 
     def run(self, program: Program, arguments: Arguments) -> Results:
         """Computes a call that fits `program`, which is loaded if it is not."""
+        self._ensure_idle()
+        program.check_arguments(arguments)
+        if program.draws:
+            self._begin_draws()
         try:
-            return program.run(self._session_for(program), arguments)
+            chip = self._synchronized(program)
+            self._is_running = True
+            if not program.has_state:
+                return program.run(chip.session, arguments)
+            # Until they are written back. If that never happens, the call has not taken place.
+            chip.uploads.doubt(program.updated_weights)
+            try:
+                results = program.run(chip.session, arguments)
+            except (RecoverableError, UnrecoverableError):
+                raise
+            except BaseException:
+                # Some of its batches may have ended.
+                _native.uninterrupted(partial(self._write_back, chip, program, arguments, False))
+                raise
+            _native.uninterrupted(partial(self._write_back, chip, program, arguments, True))
+            return results
         except (RecoverableError, UnrecoverableError):
             self._has_failed = True
             raise
+        finally:
+            self._is_running = False
 
-    def upload(self, keep: Collection[str] = ()) -> None:
-        """Gives the device the host's weights, apart from the changed buffers that `keep` names."""
-        self._ensure_healthy()
-        self._follow_training()
-        if keep:
-            self._read_changed()
-        self._changed = {name: entry for name, entry in self._changed.items() if name in keep}
-        if self._loaded is not None:
-            self._watch()
-            self._send(self._loaded[0].weights)
-
-    def upload_buffers(self, names: Collection[str]) -> None:
-        """Gives the device the host's values of these buffers alone."""
-        self._ensure_healthy()
-        # A buffer that modules share has several names, and the graph has one of them.
-        wanted = {id(self._module.get_buffer(name)) for name in names}
-        buffers = self._module.named_buffers(remove_duplicate=False)
-        chosen = {name: buffer for name, buffer in buffers if id(buffer) in wanted}
-        self._changed = {k: v for k, v in self._changed.items() if k not in chosen}
-        if self._loaded is not None:
-            self._copies |= {name: buffer.detach().clone() for name, buffer in chosen.items()}
-            self._send([name for name in self._loaded[0].weights if name in chosen])
-
-    def download(self) -> None:
-        """Writes the buffers that the device has changed into the host's tensors."""
-        self._ensure_healthy()
-        self._follow_training()
-        self._read_changed()
-        for name, (value, find_host) in self._changed.items():
-            host = find_host()
-            if (host.dtype, host.shape) != (value.dtype, value.shape):
-                raise Error(
-                    f"`{name}` is {value.dtype} {list(value.shape)} on the device, "
-                    f"but has become {host.dtype} {list(host.shape)} on the host"
-                )
-            write(host, value)
-
-    def random_state(self, program: Program) -> Tensor:
-        """The generator's seed and its count of steps."""
-        self._read_random_state()
-        if self._random_state is None and not program.draws:
-            return first_state(self._seed or 0)
-        if self._random_state is None:
-            self._random_state = first_state(self._seed)
-        return self._random_state
-
-    def set_random_state(self, state: Tensor) -> None:
-        self._ensure_healthy()
-        if self._loaded is not None and self._loaded[0].draws:
-            self._loaded[1].set_weights({RANDOM_STATE: to_native(state)})
-        self._random_state = state
+    def values(self, program: Program) -> dict[str, Tensor]:
+        """The weights that a call would start from. They come from the host, not the chip."""
+        if program.draws:
+            self.random_state.current()
+        homes = self._homes_of(program)
+        return _for_device(homes, _found(homes))
 
     def report(self, program: Program) -> str:
         """The report of `program`, with the time of its calls if it is loaded."""
-        if self._loaded is not None and self._loaded[0] is program:
-            return self._loaded[1].report()
+        chip = self._chip
+        if chip is not None and chip.executable is program.executable and not self._is_running:
+            return chip.session.report()
         return program.executable.report()
 
-    def export_onnx(self, program: Program) -> bytes:
-        """`program` as ONNX, with the weights that loading it would upload."""
-        self._follow_training()
-        weights = {name: to_native(self._value(program, name)) for name in program.weights}
-        return program.executable.export_onnx(weights)
-
-    def current_values(self, program: Program) -> dict[str, Tensor]:
-        """The weights that loading `program` would upload, with what calls have changed."""
-        self._ensure_healthy()
-        self._follow_training()
-        self._read_changed()
-        return Device._first_values(self, program)
-
     def inject_fault(self, kind: FaultKind, step: int, tile: int) -> None:
-        if self._loaded is None:
+        self._ensure_idle()
+        if self._chip is None:
             raise Error("a fault needs a model that is attached to a device")
-        self._loaded[1].inject_fault(kind, step, tile)
+        self._chip.session.inject_fault(kind, step, tile)
 
-    def _host_functions(self, program: Program) -> "Mapping[str, _native._HostFunction]":
-        return program.interface.host_functions
+    def _begin_draws(self) -> None:
+        self.random_state.begin_call()
+        if self._peers is not None:
+            # They must round alike, whatever each one's program has seeded.
+            state = self.random_state.tensor
+            assert state is not None
+            write(state, self._peers._from_first(state.clone()))
 
-    def _value(self, program: Program, name: str) -> Tensor:
-        if name in self._changed:
-            return self._changed[name][0]
-        return self._copies[name] if name in self._copies else program.weights[name]()
+    def _synchronized(self, program: Program) -> _Chip:
+        """The chip, with the program and with the host's values."""
+        chip = self.attach(program)
+        if homes := self._homes_of(program):
+            hosts = _found(homes)
+            if len(hosts) < len(homes) and chip.uploads.has_any(
+                home.name for home in homes if home.name not in hosts
+            ):
+                # The optimizer's state has been cleared, and only a new session has first values.
+                self._ensure_usable()
+                self._chip = None
+                del chip
+                return self._synchronized(program)
+            marks = chip.uploads.look(hosts)
+            if names := chip.uploads.differing(marks):
+                chip.uploads.doubt(names)
+                values = _for_device(homes, {name: hosts[name] for name in names})
+                chip.session.set_weights({name: to_native(x) for name, x in values.items()})
+                self._restore_replicas(chip.session)
+                chip.uploads.note(marks)
+        if chip.training != program.training and program.training is not None:
+            chip.training = None
+            chip.session.set_training(program.training)
+            chip.training = program.training
+        chip.host_functions.update(program.interface.host_functions)
+        return chip
 
-    def _send(self, names: Collection[str]) -> None:
-        assert self._loaded is not None
-        program, session = self._loaded
-        session.set_weights({name: to_native(self._value(program, name)) for name in names})
+    def _write_back(
+        self, chip: _Chip, program: Program, arguments: Arguments, has_ended: bool
+    ) -> None:
+        """A signal handler sees the host before all of this or after it, so it can checkpoint."""
 
-    def _session_for(self, program: Program) -> _native.Session:
-        if self._loaded is None or self._loaded[0] is not program:
-            self.attach(program)
-        self._follow_training()
-        assert self._loaded is not None
-        return self._loaded[1]
+        def read(name: str) -> Tensor:
+            return from_native(chip.session.weight(name))
 
-    def _first_values(self, program: Program) -> dict[str, Tensor]:
-        values = {name: self._value(program, name) for name in program.weights}
-        if program.draws:
-            values[RANDOM_STATE] = self.random_state(program)
-        return values
+        effects = program.interface.effects
+        changed = program.updated_weights - effects.weights
+        homes = (home for home in self._homes_of(program) if home.name in changed)
+        chip.uploads.download(chip.session, homes, read)
+        if self._has_own_buffers:
+            found = chip.session.replica_buffers()
+            self.replica_buffers |= {name: from_native(x) for name, x in found.items()}
+            for name in {f"replicas.{name}" for name in program.updated_weights} - found.keys():
+                self.replica_buffers.pop(name, None)
+        # The copy has memory of PyTorch's own, which can be moved and resized.
+        call = Call(arguments, lambda name: read(name).clone())
+        for assignments in (effects.others if has_ended else None, effects.carried):
+            if assignments is not None:
+                assignments.apply(call)
+        if has_ended and program.plan is not None:
+            # A scheduler warns unless the optimizer has stepped before it.
+            program.plan.optimizer._opt_called = True  # type: ignore[attr-defined]
 
-    def _unload(self) -> None:
-        if self._loaded is not None and not self._has_failed:
-            self._read_changed()
-            self._read_random_state()
-        self._loaded = None
+    def _restore_replicas(self, session: _native.Session) -> None:
+        if buffers := self.replica_buffers:
+            session.restore_replica_buffers({name: to_native(x) for name, x in buffers.items()})
 
-    def _watch(self) -> None:
-        """Notes the module's tensors as they are now."""
-        weights = dict(self._module.named_parameters(remove_duplicate=False))
-        self._watched = {**weights, **dict(self._module.named_buffers(remove_duplicate=False))}
-        self._copy(self._watched)
+    def _homes_of(self, program: Program) -> list[Home]:
+        plan = program.plan
+        key = program, plan and (plan.optimizer, list(map(id, plan.parameters.values())))
+        if self._homes[0] != key:
+            homes = [Home(name, find) for name, find in program.weights.items()]
+            if plan is not None:
+                homes += homes_in_optimizer(program, plan)
+            if program.draws:
+                homes.append(Home(RANDOM_STATE, partial(getattr, self.random_state, "tensor")))
+            self._homes = key, homes
+        return self._homes[1]
 
-    def _copy(self, named: Mapping[str, Tensor]) -> None:
-        if self._needs_copies:
-            distinct = {id(tensor): tensor for tensor in named.values()}
-            clones = {key: tensor.detach().clone() for key, tensor in distinct.items()}
-            self._copies |= {name: clones[id(tensor)] for name, tensor in named.items()}
+    def _ensure_idle(self) -> None:
+        if self._is_running:
+            raise Error(
+                "the model is in the middle of a call. A signal handler may read its weights and "
+                "save it, but not call, upload or detach it"
+            )
 
-    def _announce(self, tensors: Iterable[Tensor]) -> None:
-        """Tells the other devices that training has changed these."""
-        changed = set(map(id, tensors))
-        with _LOCK:
-            for other in (device for device in _DEVICES if device is not self):
-                watched = list(other._watched.items())
-                other._outdated |= {name for name, tensor in watched if id(tensor) in changed}
-
-    def _follow_training(self) -> None:
-        """Takes over what other devices have announced."""
-        if not self._outdated or self._has_failed:
-            return
-        with _LOCK:
-            names, self._outdated = self._outdated & self._watched.keys(), set()
-        try:
-            self._changed = {k: v for k, v in self._changed.items() if k not in names}
-            if self._copies:
-                self._copy({name: self._watched[name] for name in names})
-            if self._loaded is not None:
-                self._send(names.intersection(self._loaded[0].executable.weights))
-        except BaseException:
-            self._outdated |= names
-            raise
-
-    def _read_random_state(self) -> None:
-        if self._loaded is not None and self._loaded[0].draws:
-            self._random_state = from_native(self._loaded[1].weight(RANDOM_STATE))
-
-    def _read_changed(self) -> None:
-        if self._loaded is not None:
-            program, session = self._loaded
-            for name in program.executable.updated_weights:
-                if name in program.weights:
-                    self._changed[name] = from_native(session.weight(name)), program.weights[name]
-
-    def _ensure_healthy(self) -> None:
+    def _ensure_usable(self) -> None:
+        self._ensure_idle()
         if self._has_failed:
             raise Error("the device has had a fault; detachFromDevice() resets it")
+
+
+def _found(homes: list[Home]) -> dict[str, Tensor]:
+    return {home.name: host for home in homes if (host := home.find()) is not None}
+
+
+def _for_device(homes: list[Home], hosts: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {home.name: home.for_device(hosts[home.name]) for home in homes if home.name in hosts}
+
+
+def _call(functions: Mapping[str, Callable[..., Any]], name: str, arrays: object) -> Any:
+    return functions[name](arrays)

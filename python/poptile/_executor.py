@@ -3,7 +3,6 @@
 import json
 import os
 import threading
-import time
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import Any, NoReturn, Self
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from poptile import _hooks, optim
+from poptile import optim
 from poptile._arguments import Arguments, Parameters
 from poptile._check import Check, check
 from poptile._device import Device
@@ -20,13 +19,14 @@ from poptile._errors import Error, error_context
 from poptile._forwarding import forwarded
 from poptile._inert import InertExecutor
 from poptile._logging import logger
+from poptile._optimizer_state import hand_over
 from poptile._options import Options, frozen
-from poptile._program import Program, captured, compiled
-from poptile._progress import progress_bar
-from poptile._random_state import checked_state
+from poptile._program import Program
+from poptile._programs import Programs
 from poptile._review import Review, review_of
 from poptile._saved import SavedFile, write_file
-from poptile._training_device import TrainingDevice
+from poptile._tensors import to_native
+from poptile._training_plan import TrainingPlan, algorithm_of
 from poptile.enums import ConnectionType
 from poptile.ops import isRunningOnIpu
 
@@ -53,7 +53,8 @@ def trainingModel(
 class PoplarExecutor(InertExecutor):
     """A model on the device. The first call compiles it for that call's signature.
 
-    Attributes that it lacks are looked up on the user's module. Threads take turns.
+    Each call sees the module and its optimizer as they are then, and leaves its changes in them.
+    Attributes that it lacks are looked up on the module. Threads take turns.
     """
 
     def __init__(
@@ -73,24 +74,18 @@ class PoplarExecutor(InertExecutor):
             _ensure_options_suit(model, options, training)
         self._options = frozen(Options() if options is None else options)
         self._user_module = model
-        self._module = _shallow_copy(model)
         self._name = self._options.model_name or type(model).__name__
         self._parameters_of_forward = Parameters(model.forward)
         self._lock = threading.RLock()
-        if training and optimizer is None:
-            optimizer = optim.SGD([{"params": list(model.parameters())}], lr=0.01)
         self._anchored: dict[str, Tensor] = {}
-        self._is_training = training
-        self._device = (
-            Device(self._module, self._options)
-            if optimizer is None
-            else TrainingDevice(self._module, self._options, optimizer)
-        )
-        # The one that was used last comes first.
-        self._programs: list[Program] = []
-        self._compilation_time = timedelta()
-        # A loaded program, until a call has shown that it is this module's.
-        self._unconfirmed: tuple[Program, SavedFile] | None = None
+        self._is_training, self._optimizer = training, optimizer
+        self._has_default_optimizer = training and optimizer is None
+        if self._has_default_optimizer:
+            self._optimizer = optim.SGD([{"params": list(model.parameters())}], lr=0.01)
+        # An optimizer that the device cannot run is refused at once.
+        self._plan()
+        self._device = Device(model, self._options, training)
+        self._programs = Programs(model, self._options, training, self._name, self._device)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Runs the model, after compiling it and attaching to a device if need be."""
@@ -99,7 +94,8 @@ class PoplarExecutor(InertExecutor):
         self._ensure_may_attach()
         arguments = Arguments(self._parameters_of_forward, args, kwargs)
         with self._lock:
-            outputs, self._anchored = self._device.run(self._program_for(arguments), arguments)
+            program = self._programs.for_call(arguments, self._plan())
+            outputs, self._anchored = self._device.run(program, arguments)
             if self._options.log_cycle_count:
                 logger.info("Total number of IPU cycles: %d", self.cycleCount())
         return outputs
@@ -127,12 +123,10 @@ class PoplarExecutor(InertExecutor):
         return self._options
 
     def train(self, mode: bool = True) -> Self:
-        """Sets the mode of the user's module and of this wrapper's copy, for the next compile."""
-        # A training model's mode is checked in a call, so that it can be left for an evaluation.
-        if self._programs and mode != self._module.training and not self._is_training:
-            raise Error("the mode is compiled in; call destroy() before changing it")
-        self._user_module.train(mode)
-        self._module.training = mode
+        """Sets the module's mode, and makes this executor run in it."""
+        with self._lock:
+            self._user_module.train(mode)
+            self._programs.modes.refresh(as_they_are=True)
         return self
 
     def eval(self) -> Self:
@@ -142,7 +136,8 @@ class PoplarExecutor(InertExecutor):
     def compile(self, *args: Any, **kwargs: Any) -> None:
         """Compiles the model for these arguments, without running it."""
         with self._lock:
-            self._program_for(Arguments(self._parameters_of_forward, args, kwargs))
+            arguments = Arguments(self._parameters_of_forward, args, kwargs)
+            self._programs.for_call(arguments, self._plan())
 
     def compileAndExport(
         self, filename: str | os.PathLike[str], *args: Any, export_model: bool = True, **kwargs: Any
@@ -163,18 +158,16 @@ class PoplarExecutor(InertExecutor):
         With `export_model`, it also holds a pickle of the module for `load(trusted=True)`.
         """
         with self._lock:
-            if self._unconfirmed is not None and self._unconfirmed[0] is self._compiled("save"):
-                capturer = self._unconfirmed[1].capturer
-            else:
-                capturer = None
+            program = self._up_to_date("save")
             write_file(
                 filename,
-                self._compiled("save"),
+                program,
                 self._device,
                 self._user_module,
                 self._options,
                 self._parameters_of_forward,
-                capturer=capturer,
+                modes=self._programs.modes.by_id,
+                capturer=self._programs.capturer_of(program),
                 pickles_model=export_model,
                 saves_random_state=save_rng_state,
             )
@@ -187,30 +180,30 @@ class PoplarExecutor(InertExecutor):
         saved = SavedFile(filename)
         with self._lock, error_context(f"loading {saved.name}"):
             saved.ensure_settings(self._options, self._is_training)
-            self._unconfirmed = self._take(saved), saved
+            self._programs.take(saved, self._plan(), has_code=True)
 
     def isCompiled(self) -> bool:
         """Whether there is a compiled program."""
-        return bool(self._programs)
+        return self._programs.last is not None
 
     def destroy(self) -> None:
-        """Frees the device and the compiled programs. What was trained stays, on the host."""
+        """Frees the device and the compiled programs."""
         with self._lock:
-            self._device.destroy()
-            self._programs, self._unconfirmed = [], None
+            self._device.detach()
+            self._programs.clear()
 
     def isAttachedToDevice(self) -> bool:
         """Whether the model holds a chip."""
         return self._device.is_attached
 
     def attachToDevice(self) -> None:
-        """Takes a chip. It gets the host's weights, and the buffers as the last one left them."""
+        """Takes a chip, and uploads the weights."""
         with self._lock:
-            program = self._compiled("attachToDevice")
+            self._compiled("attachToDevice")
             self._ensure_may_attach()
             if self._device.is_attached:
                 raise Error("the model is already attached to a device")
-            self._device.attach(program)
+            self._device.attach(self._up_to_date("attachToDevice"))
 
     def detachFromDevice(self) -> None:
         """Frees the chip's memory. After a device fault, this is the reset."""
@@ -220,55 +213,55 @@ class PoplarExecutor(InertExecutor):
             self._device.detach()
 
     def copyWeightsToDevice(self) -> None:
-        """Uploads the module's parameters and buffers."""
+        """Has the next call upload all weights, and not only those that it finds changed."""
         with self._lock:
             self._compiled("copyWeightsToDevice")
-            self._device.upload()
+            self._device.doubt_weights()
 
     def copyNamedBuffersToDevice(self) -> None:
-        """Uploads the buffers that `Options.updatableNamedBuffers` names, and nothing else."""
-        with self._lock:
-            self._compiled("copyNamedBuffersToDevice")
-            if not self._options.updatable_named_buffers:
-                raise Error("no buffer is named by Options.updatableNamedBuffers")
-            self._device.upload_buffers(self._options.updatable_named_buffers)
+        """The same, if `Options.updatableNamedBuffers` names any buffer."""
+        self._compiled("copyNamedBuffersToDevice")
+        if not self._options.updatable_named_buffers:
+            raise Error("no buffer is named by Options.updatableNamedBuffers")
+        self.copyWeightsToDevice()
 
     def copyWeightsToHost(self) -> None:
-        """Writes the buffers that the device has changed into the module."""
+        """Waits for any call in progress. Each call leaves its changes in the module."""
         with self._lock:
             self._compiled("copyWeightsToHost")
-            self._device.download()
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> Any:
-        """Loads the module's state, and uploads it."""
+        """Loads the module's state, between two calls."""
         with self._lock:
-            keys = self._user_module.load_state_dict(state_dict, strict, assign)
-            buffers = self._module.named_buffers(remove_duplicate=False)
-            self._device.upload(keep={name for name, _ in buffers if name not in state_dict})
-            return keys
+            return self._user_module.load_state_dict(state_dict, strict, assign)
 
     def setOptimizer(self, optimizer: Optimizer) -> None:
-        """Gives the device the optimizer's settings as they are now, as after a scheduler's step.
+        """Trains with this optimizer from now on. It takes over the state of one of its kind.
 
-        Changed numbers need no compile. Anything else compiles again in the next call.
+        Changes to the present one, such as a scheduler's, need no such call.
         """
-        if not isinstance(self._device, TrainingDevice):
-            raise Error("setOptimizer needs a training model")
         with self._lock:
-            self._device.set_optimizer(optimizer)
+            if self._optimizer is None:
+                raise Error("setOptimizer needs a training model")
+            kind = TrainingPlan(self._user_module, optimizer, self._options).kind
+            if optimizer is not self._optimizer and kind == algorithm_of(self._optimizer):
+                hand_over(self._optimizer, optimizer)
+            self._optimizer, self._has_default_optimizer = optimizer, False
 
     @property
     def rng_state(self) -> list[int]:
         """The seed of the device's generator, and how many batches it has drawn for."""
         with self._lock:
-            return self._device.random_state(self._compiled("rng_state")).tolist()
+            state = self._device.random_state
+            tensor = state.current() if self._compiled("rng_state").draws else state.tensor
+            return [0, 0] if tensor is None else tensor.tolist()
 
     @rng_state.setter
     def rng_state(self, state: Sequence[int]) -> None:
         with self._lock:
-            self._device.set_random_state(checked_state(state))
+            self._device.random_state.set(state)
 
     def getTensorNames(self) -> list[str]:
         """The long names that `Options.anchorTensor` takes."""
@@ -291,7 +284,9 @@ class PoplarExecutor(InertExecutor):
     def exportONNX(self, path: str | Path) -> None:
         """Writes the compiled graph and the weights as a standard ONNX file."""
         with self._lock:
-            Path(path).write_bytes(self._device.export_onnx(self._compiled("exportONNX")))
+            program = self._up_to_date("exportONNX")
+            weights = {name: to_native(find()) for name, find in program.weights.items()}
+            Path(path).write_bytes(program.executable.export_onnx(weights))
 
     def report(self) -> dict[str, Any]:
         """The cycles, memory and ops of a call, as `poptile run --json` prints them."""
@@ -302,13 +297,11 @@ class PoplarExecutor(InertExecutor):
     def review(self, *args: Any, **kwargs: Any) -> Review:
         """A compile to look at: for these arguments, even if it does not fit, or else the last."""
         with self._lock:
-            if self._programs and not args and not kwargs:
-                return self._programs[0].review(self._name)
+            if self._programs.last is not None and not args and not kwargs:
+                return self._programs.last.review(self._name)
             arguments = Arguments(self._parameters_of_forward, args, kwargs)
-            if not self._programs:
-                self._follow_mode()
             with error_context(f"the compile of {self._name}"):
-                interface = captured(self._module, arguments, self._options, self._device.plan())
+                interface = self._programs.capture(arguments, self._plan())
                 assert interface.graph is not None
                 return review_of(interface.graph, interface.settings, self._name)
 
@@ -324,8 +317,8 @@ class PoplarExecutor(InertExecutor):
         self._ensure_may_attach()
         arguments = Arguments(self._parameters_of_forward, args, kwargs)
         with self._lock:
-            program = self._program_for(arguments)
-            weights = self._device.current_values(program)
+            program = self._programs.for_call(arguments, None)
+            weights = self._device.values(program)
             return check(program, weights, arguments, expect, tolerance, self._options.strict_mode)
 
     def cycleCount(self) -> int:
@@ -340,101 +333,24 @@ class PoplarExecutor(InertExecutor):
     def compilationTime(self) -> timedelta:
         """How long the last compile took, with its capture and upload."""
         self._compiled("compilationTime")
-        return self._compilation_time
+        return self._programs.compilation_time
 
-    def _program_for(self, arguments: Arguments) -> Program:
-        for index, program in enumerate(self._programs):
-            if program.fits(arguments):
-                self._ensure_mode(self._module.training, self._user_module.training)
-                is_unconfirmed = self._unconfirmed is not None and self._unconfirmed[0] is program
-                if not program.adopt(self._device.plan()) or is_unconfirmed:
-                    replacement = self._confirmed(program, arguments) or self._compile(arguments)
-                    self._programs.remove(program)
-                    return replacement
-                if index:
-                    self._programs.insert(0, self._programs.pop(index))
-                return program
-        if self._programs and not self._options.recompile_per_shape:
-            lines = "".join(f"\n  {line}" for line in self._programs[0].differences(arguments))
-            raise Error(
-                f"{self._name} was compiled for other arguments:{lines}\n"
-                "Pass arguments like those of the first call (pad a short batch, or give the "
-                "DataLoader drop_last=True), or set Options.recompilePerShape(True)"
-            )
-        return self._compile(arguments)
-
-    def _compile(self, arguments: Arguments) -> Program:
-        options = self._options
-        _hooks.pre_compile.call()
-        self._ensure_mode(self._user_module.training)
-        self._follow_mode()
-        if self._module.training != self._user_module.training:
-            logger.warning(
-                "%s changed between training and evaluation after it was wrapped. Its layers "
-                "follow, but its own `training` does not: call eval() before inferenceModel()",
-                self._name,
-            )
-        start = time.perf_counter()
-        with (
-            error_context(f"the compile of {self._name}"),
-            progress_bar(f"Compiling {self._name}", options.show_compilation_progress_bar) as bar,
-        ):
-            plan = self._device.plan(is_first=not self._programs)
-            interface = captured(self._module, arguments, options, plan)
-            executable = compiled(interface, options, self._name, bar)
-            program = Program(executable, interface, options, plan)
-            if options.connection_type is ConnectionType.Always:
-                self._device.attach(program, bar)
-        self._programs.insert(0, program)
-        self._compilation_time = timedelta(seconds=time.perf_counter() - start)
-        logger.info("Compiled %s in %.3f s", self._name, self._compilation_time.total_seconds())
-        _hooks.post_compile.call()
-        return program
-
-    def _take(self, saved: SavedFile) -> Program:
-        """Makes the file's program the only one."""
-        self._follow_mode()
-        program = Program(saved.executable, saved.interface(self._module), self._options, None)
-        if not program.adopt(self._device.plan(is_first=True)):
-            raise Error("the file was compiled for another optimizer, or for other parameters")
-        self.destroy()
-        if self._options.connection_type is ConnectionType.Always:
-            self._device.attach(program)
-        self._programs = [program]
-        return program
-
-    def _confirmed(self, loaded: Program, arguments: Arguments) -> Program | None:
-        """The loaded executable with this module's own interface, unless it needs a compile."""
-        if self._unconfirmed is None or self._unconfirmed[0] is not loaded:
+    def _plan(self) -> TrainingPlan | None:
+        """What the optimizer asks for now."""
+        if self._optimizer is None:
             return None
-        saved, plan = self._unconfirmed[1], self._device.plan()
-        with error_context(f"the first call of {saved.name}"):
-            interface = captured(self._module, arguments, self._options, plan)
-            if not loaded.adopt(plan) or not saved.is_compiled_from(interface):
-                return None
-        self._programs.insert(0, Program(saved.executable, interface, self._options, plan))
-        self._unconfirmed = None
-        return self._programs[0]
-
-    def _follow_mode(self) -> None:
-        if self._is_training:
-            self._module.training = self._user_module.training
-
-    def _ensure_mode(self, *modes: bool) -> None:
-        """A training model goes on only if it was compiled in one of these modes."""
-        if self._is_training and any(
-            p.interface.is_in_training_mode not in modes for p in self._programs
-        ):
-            mode = "eval()" if modes[0] else "train()"
-            raise Error(
-                f"{self._name} was compiled in the mode {mode}, and each call updates its weights. "
-                f"Call {mode} again to go on; evaluate with poptile.inferenceModel"
-            )
+        if self._has_default_optimizer:
+            self._optimizer.param_groups[0]["params"] = list(self._user_module.parameters())
+        return TrainingPlan(self._user_module, self._optimizer, self._options)
 
     def _compiled(self, action: str) -> Program:
-        if not self._programs:
+        if self._programs.last is None:
             raise Error(f"{action} needs a compiled model: call the model, or its compile(), first")
-        return self._programs[0]
+        return self._programs.last
+
+    def _up_to_date(self, action: str) -> Program:
+        """The last program, compiled again if the module or the optimizer has changed."""
+        return self._programs.renewed(self._compiled(action), self._plan())
 
     def _ensure_may_attach(self) -> None:
         if self._options.connection_type is ConnectionType.Never:
@@ -451,13 +367,3 @@ def _ensure_options_suit(model: nn.Module, options: Options, is_training: bool) 
     for name in options.updatable_named_buffers:
         if name not in buffers:
             raise Error(f"updatableNamedBuffers names `{name}`, which is no buffer of the model")
-
-
-def _shallow_copy(module: nn.Module) -> nn.Module:
-    """A module with the same layers, weights and hooks, and attributes of its own."""
-    # `copy.copy` goes through `__getstate__`, which a module with a parametrization refuses.
-    twin = object.__new__(type(module))
-    vars(twin).update(vars(module))
-    # `Module.compile` leaves this, bound to the original.
-    vars(twin).pop("_compiled_call_impl", None)
-    return twin

@@ -39,7 +39,6 @@ def load(
             executor._parameters_of_forward = saved.parameters_of_forward()
         if saved.random_state is not None:
             executor.rng_state = saved.random_state
-        program = executor._take(saved)
-        if trusted:
-            executor._unconfirmed = program, saved
+        executor._device.replica_buffers = saved.replica_buffers
+        executor._programs.take(saved, executor._plan(), has_code=trusted)
     return executor

@@ -198,6 +198,15 @@ class Session:
         """The outputs; and the position and new value of each input that is changed in place."""
 
     def weight(self, name: str) -> Array: ...
+    def read_into(self, targets: Sequence[tuple[str, Buffer]]) -> None:
+        """Writes each weight into the bytes beside its name. No two of them may overlap."""
+
+    def replica_buffers(self) -> dict[str, Array]:
+        """The buffers in which replicas differ, as a saved file's attachments."""
+
+    def restore_replica_buffers(self, buffers: Mapping[str, _Data]) -> None:
+        """Gives each replica its own values again, where the first one's are unchanged."""
+
     def set_weights(self, weights: Mapping[str, _Data]) -> None: ...
     def set_training(self, json: str) -> None:
         """Changes the optimizer's numbers. The form must be the one that was compiled."""
@@ -257,6 +266,12 @@ def load(path: str) -> tuple[Executable, dict[str, Array], dict[str, Array]]:
 
 def has_same_form(compiled: str, other: str) -> bool:
     """Whether a program that was compiled for the first training can take the second's numbers."""
+
+def digests(buffers: Sequence[Buffer]) -> list[int]:
+    """A 128-bit hash of the bytes of each."""
+
+def uninterrupted(function: Callable[[], None]) -> None:
+    """Calls `function` on another thread. No signal handler runs until it has returned."""
 
 def set_log_sink(sink: Callable[[str, int, str], None], level: int) -> None:
     """`sink` gets a component ("ir", "session" or "device"), a level and a line.

@@ -1,99 +1,128 @@
 """Pairs the optimizer's state on the device with `optimizer.state`, which has PyTorch's format."""
 
-from dataclasses import dataclass
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from poptile._errors import Error
+from poptile._homes import Home, Reader
 from poptile._program import Program
-from poptile._tensors import DTYPES
+from poptile._tensors import DTYPES, write
 from poptile._training_plan import TrainingPlan
 
+_LOSS_SCALE = "poptile.loss_scale"
+_NO, _YES = (torch.tensor(flag, dtype=torch.float64, device="cpu") for flag in (0, 1))
 
-@dataclass(frozen=True, eq=False)
-class _Entry:
+
+def homes_in_optimizer(program: Program, plan: TrainingPlan) -> list[Home]:
+    """One for each of the program's weights that is the optimizer's state."""
+    homes: list[Home] = []
+    types = program.executable.weight_types
+    for name in program.updated_weights:
+        key, _, owner = name.removeprefix("poptile.").partition(".")
+        if name == _LOSS_SCALE:
+            homes.append(_LossScale(plan))
+        elif name not in program.weights and owner in plan.parameters:
+            if key == "step" and plan.kind == "Sgd":
+                homes.append(_FirstStep(name, plan.optimizer, plan.parameters[owner]))
+            else:
+                homes.append(_Entry(name, plan, DTYPES[types[name][0]], types[name][1]))
+    return homes
+
+
+class _Entry(Home):
     """The weight `poptile.KEY.PARAMETER`."""
 
-    parameter: Tensor
-    key: str
-    dtype: torch.dtype
-    shape: list[int]
-    scaling: float
+    def __init__(self, name: str, plan: TrainingPlan, dtype: torch.dtype, shape: list[int]) -> None:
+        super().__init__(name, self._find)
+        self._key, _, owner = name.removeprefix("poptile.").partition(".")
+        self._optimizer, self._parameter = plan.optimizer, plan.parameters[owner]
+        self._dtype, self._shape, self._step = dtype, torch.Size(shape), f"poptile.step.{owner}"
+        # What the device holds it multiplied by.
+        self._scaling = (
+            1 if self._key == "step" else plan.settings[owner].get("velocity_scaling", 1)
+        )
+        # This is wide enough for a checkpoint to give the device its own bits back.
+        least = self._parameter.dtype if self._scaling == 1 else torch.float64
+        is_step = self._key == "step"
+        self._host_dtype = torch.float32 if is_step else torch.promote_types(dtype, least)
 
-    def found_in(self, optimizer: Optimizer) -> Any:
-        return optimizer.state.get(self.parameter, {}).get(self.key)
+    def for_device(self, host: Tensor) -> Tensor:
+        return (host if self._scaling == 1 else host.double() * self._scaling).to(self._dtype)
 
-    @property
-    def host_dtype(self) -> torch.dtype:
-        """Wide enough for a checkpoint to give the device its own bits back."""
-        if self.key == "step":
-            return torch.float32
-        least = self.parameter.dtype if self.scaling == 1 else torch.float64
-        return torch.promote_types(self.dtype, least)
+    def takes_bytes(self, host: Tensor) -> bool:
+        is_alike = self._scaling == 1 and host.dtype == self._dtype == self._host_dtype
+        return is_alike and host.shape == self._shape and super().takes_bytes(host)
+
+    def store(self, read: Reader) -> None:
+        host = self._optimizer.state.get(self._parameter, {}).get(self._key)
+        # PyTorch gives a parameter its state at its first step.
+        if host is None and not read(self._step):
+            return
+        value = read(self.name)
+        value = value if self._scaling == 1 else value.double() / self._scaling
+        if isinstance(host, Tensor) and (host.dtype, host.shape) == (self._host_dtype, self._shape):
+            write(host, value)
+        else:
+            # The copy has memory of PyTorch's own, which can be moved and resized.
+            value = value.to(self._host_dtype, copy=True)
+            self._optimizer.state[self._parameter][self._key] = value
+
+    def _find(self) -> Tensor | None:
+        found = self._optimizer.state.get(self._parameter, {}).get(self._key)
+        if found is None or isinstance(found, Tensor):
+            return found
+        return torch.tensor(found, device="cpu")
 
 
-class OptimizerState:
-    """The state of one program, as the optimizer had it when that was loaded."""
+class _FirstStep(Home):
+    """PyTorch's SGD counts no steps. It tells the first by the lack of a velocity."""
 
-    def __init__(self, program: Program, plan: TrainingPlan) -> None:
-        self._entries: dict[str, _Entry] = {}
-        types = program.executable.weight_types
-        for name in program.executable.updated_weights:
-            key, _, owner = name.removeprefix("poptile.").partition(".")
-            if name not in program.weights and owner in plan.parameters:
-                dtype, shape = types[name]
-                scaling = plan.settings[owner].get("velocity_scaling", 1) if key != "step" else 1
-                parameter = plan.parameters[owner]
-                self._entries[name] = _Entry(parameter, key, DTYPES[dtype], shape, scaling)
-        self.step_names = [name for name, entry in self._entries.items() if entry.key == "step"]
-        # PyTorch's SGD counts no steps. It tells the first by the lack of a velocity.
-        uncounted = self.step_names if plan.kind == "Sgd" else []
-        self._uncounted = {name: self._entries.pop(name).parameter for name in uncounted}
-        self._hosts = {name: e.found_in(plan.optimizer) for name, e in self._entries.items()}
-        self.is_created = False
+    def __init__(self, name: str, optimizer: Optimizer, parameter: Tensor) -> None:
+        def find() -> Tensor:
+            velocity = optimizer.state.get(parameter, {}).get("momentum_buffer")
+            return _NO if velocity is None else _YES
 
-    def first_values(self, optimizer: Optimizer) -> dict[str, Tensor]:
-        """What to upload. The program has first values for the rest."""
-        values = {n: self.for_device(n) for n, host in self._hosts.items() if host is not None}
-        for name, parameter in self._uncounted.items():
-            has_stepped = optimizer.state.get(parameter, {}).get("momentum_buffer") is not None
-            values[name] = torch.tensor(has_stepped, dtype=torch.float64, device="cpu")
-        return values
+        super().__init__(name, find)
 
-    def for_device(self, name: str) -> Tensor:
-        entry, host = self._entries[name], torch.as_tensor(self._hosts[name], device="cpu")
-        return (host if entry.scaling == 1 else host.double() * entry.scaling).to(entry.dtype)
+    def takes_bytes(self, host: Tensor) -> bool:
+        return False
 
-    def scaling(self, name: str) -> float:
-        """What the device holds the weight multiplied by. It need not be state."""
-        return self._entries[name].scaling if name in self._entries else 1
+    def store(self, read: Reader) -> None:
+        pass
 
-    def is_replaced_in(self, optimizer: Optimizer) -> bool:
-        """Whether the optimizer has other state now, as after its `load_state_dict`."""
-        entries = self._entries.items()
-        return any(entry.found_in(optimizer) is not self._hosts[name] for name, entry in entries)
 
-    def tensors(self) -> dict[str, Tensor]:
-        """The host's tensors so far, by the name of the weight."""
-        return {name: host for name, host in self._hosts.items() if isinstance(host, Tensor)}
+class _LossScale(Home):
+    """The automatic loss scale and its count of steps, in the state of one parameter.
 
-    def create_in(self, optimizer: Optimizer) -> None:
-        """Gives the optimizer a tensor for each entry, as its first step would."""
-        for name, entry in self._entries.items():
-            host = self._hosts[name]
-            if not isinstance(host, Tensor) or host.dtype != entry.host_dtype:
-                with torch.inference_mode(False):
-                    host = torch.zeros(entry.shape, dtype=entry.host_dtype, device="cpu")
-                optimizer.state[entry.parameter][entry.key] = self._hosts[name] = host
-        self.is_created = True
+    They are Python's floats, which `load_state_dict` does not round to the parameter's dtype.
+    """
 
-    def drop_from(self, optimizer: Optimizer) -> None:
-        """Makes the optimizer start afresh, unless it has been given other state."""
-        if not self.is_replaced_in(optimizer):
-            for entry in self._entries.values():
-                optimizer.state.pop(entry.parameter, None)
+    _KEY = "loss_scale"
+
+    def __init__(self, plan: TrainingPlan) -> None:
+        super().__init__(_LOSS_SCALE, self._find)
+        self._optimizer, self._holder = plan.optimizer, next(iter(plan.parameters.values()))
+
+    def takes_bytes(self, host: Tensor) -> bool:
+        return False
+
+    def store(self, read: Reader) -> None:
+        for state in self._optimizer.state.values():
+            state.pop(self._KEY, None)
+        self._optimizer.state[self._holder][self._KEY] = read(self.name).tolist()
+
+    def _find(self) -> Tensor | None:
+        states = self._optimizer.state.values()
+        saved = next((state[self._KEY] for state in states if self._KEY in state), None)
+        if saved is None:
+            return None
+        value = torch.tensor(saved, dtype=torch.float64, device="cpu")
+        if value.shape != (2,) or not (value.isfinite().all() and value[0] > 0):
+            raise Error(
+                f"`{self._KEY}` must be a positive scale and a count of steps, but is {saved!r}"
+            )
+        return value
 
 
 def hand_over(old: Optimizer, new: Optimizer) -> None:

@@ -80,6 +80,7 @@ class Options(InertOptions):
     finest_split = False
     strict_mode = False
     recompile_per_shape = False
+    compare_weights = True
     cache_path: str | None = None
     profile_dir: Path | None = None
     skipped_passes: tuple[str, ...] = ()
@@ -253,6 +254,14 @@ class Options(InertOptions):
     def recompilePerShape(self, recompile: bool = True) -> Self:
         """Compiles another program for a call that fits none so far, rather than refusing it."""
         return self._set(recompile_per_shape=checked_flag("recompilePerShape", recompile))
+
+    def compareWeights(self, compare: bool = True) -> Self:
+        """Whether each call reads all weights to find those that were edited on the host.
+
+        Otherwise it trusts PyTorch's count of each tensor's writes, which misses those through
+        `.data` or NumPy; they then need `copyWeightsToDevice()`.
+        """
+        return self._set(compare_weights=checked_flag("compareWeights", compare))
 
 
 def frozen(options: object) -> Options:

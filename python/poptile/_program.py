@@ -4,19 +4,21 @@ import itertools
 import json
 import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
 
-from poptile import _loss_scale, _native
+from poptile import _native
 from poptile._arguments import Arguments, Signature
-from poptile._capture import InputSpec, autocast, capture
+from poptile._capture import Dependencies, InputSpec, Request, autocast, capture
+from poptile._capture.effects import Effects
 from poptile._capture.layouts import LayoutNeeds
-from poptile._errors import DoesNotFitError, Error, error_context
+from poptile._errors import DoesNotFitError, Error
 from poptile._logging import backend_logger, logger
 from poptile._options import Options
 from poptile._progress import Progress
@@ -24,7 +26,7 @@ from poptile._random_state import RANDOM_STATE
 from poptile._review import Review, review_of
 from poptile._settings import settings_of
 from poptile._strategies import Placer
-from poptile._tensors import from_native, to_native, write
+from poptile._tensors import addresses, from_native, overlap, to_native, write
 from poptile._training_plan import TrainingPlan
 
 _STAGES = ("aten", "functional", "ir", "optimized", "tiles", "profile")
@@ -53,46 +55,62 @@ class Interface:
     training: str | None
     settings: str
     """The options to compile under."""
+    dependencies: Dependencies
     graph: _native.Graph | None = None
-    """A saved executable has none."""
+    """A saved executable has none, nor any of the following."""
+    arguments: Arguments | None = None
+    """The call that was captured, without its tensors' values."""
+    effects: Effects = field(default_factory=Effects)
+    written: frozenset[str] = frozenset()
+    """The weights that `forward` itself writes to."""
     decomposed: frozenset[str] = frozenset()
+
+    def has_graph_of(self, other: "Interface") -> bool:
+        """Whether both compile to one executable, if their optimizers have the same form."""
+        if self.graph is None or other.graph is None:
+            return False
+        first, second = ({**json.loads(it.settings), "training": None} for it in (self, other))
+        return first == second and self.graph.text() == other.graph.text()
 
 
 def captured(
-    module: nn.Module, arguments: Arguments, options: Options, plan: TrainingPlan | None
+    module: nn.Module,
+    arguments: Arguments,
+    options: Options,
+    modes: Mapping[int, bool],
+    plan: TrainingPlan | None,
 ) -> Interface:
-    """Records a call."""
+    """Records a call, with each module in the mode that `modes` has for its `id`."""
     batches, placer = options._batches, Placer(options.execution_strategy)
     anchored = {name for name, _, _ in options.anchored_tensors.values()}
     inputs = [
         _input_spec(name, tensor, batches, f"Gradient___{name}" in anchored)
         for name, tensor in zip(arguments.names, arguments.tensors, strict=True)
     ]
-    found = capture(
-        module,
-        lambda tensors: arguments.call(module, tensors),
-        inputs,
-        training=plan is not None,
-        placer=placer,
-    )
-    training, weights = None, frozenset(found.graph.weights)
+    found = capture(Request(module, arguments, inputs, batches, modes, plan is not None, placer))
+    training, needed = None, frozenset(found.graph.weights)
+    weights = {name: binding for name, binding in found.weights.items() if name in needed}
     if plan is not None:
         _ensure_apart(module, plan)
-        plan.warn_of_lacking(weights)
+        plan.ensure_none_is_missed({name: each.tensor for name, each in weights.items()})
         training = _training_json(plan, weights, options.Training.automatic_loss_scaling)
     return Interface(
         signature=arguments.signature,
         autocast=autocast.current(),
         strided_inputs=[spec.is_strided for spec in inputs],
-        weights={name: read for name, read in found.weights.items() if name in weights},
+        weights={name: partial(getattr, binding, "tensor") for name, binding in weights.items()},
         host_functions=found.host_functions,
         rebuild=found.rebuild,
         layout_needs=found.layout_needs,
         anchors=list(options.anchored_tensors),
-        is_in_training_mode=module.training,
+        is_in_training_mode=modes[id(module)],
         training=training,
         settings=settings_of(options, training, placer.is_used),
+        dependencies=found.dependencies,
         graph=found.graph,
+        arguments=arguments.without_values(),
+        effects=found.effects,
+        written=found.written & weights.keys(),
         decomposed=found.decomposed,
     )
 
@@ -129,14 +147,19 @@ class Program:
         options: Options,
         plan: TrainingPlan | None,
     ) -> None:
-        self.executable, self.interface, self._plan = executable, interface, plan
+        self.executable, self.interface, self.plan = executable, interface, plan
         self._scales_loss = options.Training.automatic_loss_scaling
         self.training = interface.training
         """The optimizer's settings, for a session."""
         names = (name for name in executable.weights if name in interface.weights)
         self.weights = {name: interface.weights[name] for name in names}
         self.draws = RANDOM_STATE in executable.weights
+        self.updated_weights = frozenset(executable.updated_weights)
+        self.has_state = bool(self.updated_weights) or interface.effects != Effects()
+        """Whether a call changes anything but its own tensors."""
         self._changed_inputs = executable.updated_inputs
+        self._has_run = False
+        self._accepted_modes: Mapping[int, bool] | None = None
 
     def review(self, name: str) -> Review:
         """This compile, to look at."""
@@ -150,14 +173,32 @@ class Program:
         )
         return is_alike and not self._newly_strided(arguments)
 
+    def outdated_by(self, modes: Mapping[int, bool], plan: TrainingPlan | None) -> str | None:
+        """Words for a change since the capture that this program cannot follow, if any."""
+        needs = self.interface.dependencies
+        if self._has_run and needs.volatile is not None:
+            return f"`{needs.volatile}`"
+        if (label := needs.guards.change()) is not None:
+            return f"`{label}`"
+        if modes is not self._accepted_modes:
+            for path, module, mode in needs.modes:
+                if modes.get(id(module)) != mode:
+                    return f"the mode of `{path}`" if path else "the model's mode"
+            self._accepted_modes = modes
+        return None if self.adopt(plan) else "the optimizer's form"
+
     def adopt(self, plan: TrainingPlan | None) -> bool:
         """Takes the plan's settings, unless they need another program."""
-        if plan is not None and plan is not self._plan:
-            training = _training_json(plan, frozenset(self.interface.weights), self._scales_loss)
-            if self.training is None or not _native.has_same_form(self.training, training):
+        if plan is not None and not (self.plan is not None and plan.is_like(self.plan)):
+            if (training := self._settings_for(plan)) is None:
                 return False
-            self._plan, self.training = plan, training
+            plan.ensure_none_is_missed({name: find() for name, find in self.weights.items()})
+            self.plan, self.training = plan, training
         return True
+
+    def has_form_of(self, plan: TrainingPlan | None) -> bool:
+        """Whether the plan differs from the compiled one in numbers at most."""
+        return plan is None or self._settings_for(plan) is not None
 
     def differences(self, arguments: Arguments) -> list[str]:
         """A line for each way in which the call does not fit."""
@@ -172,15 +213,28 @@ class Program:
             for name in self._newly_strided(arguments)
         ]
 
+    def check_arguments(self, arguments: Arguments) -> None:
+        """Refuses a call that fits, but whose tensors lie in memory as the device's cannot."""
+        names, tensors = arguments.names, arguments.tensors
+        if self.interface.layout_needs is not None:
+            self.interface.layout_needs.check(names, tensors)
+        for position in self._changed_inputs:
+            _ensure_writable(position, names, tensors)
+        # On the device each tensor has memory of its own, so a write cannot show through another.
+        written = self.interface.written - self.interface.effects.weights
+        if written or self._changed_inputs:
+            for position, own in enumerate(map(addresses, tensors)):
+                for name in self.weights if position in self._changed_inputs else written:
+                    if overlap(own, addresses(self.interface.weights[name]())):
+                        raise Error(
+                            f"`{names[position]}` shares memory with `{name}`, and the model "
+                            "changes one of them in place. Pass a clone"
+                        )
+
     def run(self, session: _native.Session, arguments: Arguments) -> Results:
         """Computes a call that fits, and writes the inputs that it changes back."""
-        tensors = arguments.tensors
-        if self.interface.layout_needs is not None:
-            self.interface.layout_needs.check(arguments.names, tensors)
-        for position in self._changed_inputs:
-            _ensure_writable(position, arguments.names, tensors)
-        with _loss_scale.kept_in(self._plan if self._scales_loss else None, session):
-            outputs, changes = session.run([to_native(tensor) for tensor in tensors])
+        tensors, self._has_run = arguments.tensors, True
+        outputs, changes = session.run([to_native(tensor) for tensor in tensors])
         for position, array in changes:
             write(tensors[position], from_native(array))
         results = [from_native(array) for array in outputs]
@@ -191,6 +245,11 @@ class Program:
         anchored = dict(zip(self.interface.anchors, results[count:], strict=True))
         return Results(self.interface.rebuild(results[:count]), anchored)
 
+    def _settings_for(self, plan: TrainingPlan) -> str | None:
+        training = _training_json(plan, self.interface.weights, self._scales_loss)
+        is_alike = self.training is not None and _native.has_same_form(self.training, training)
+        return training if is_alike else None
+
     def _newly_strided(self, arguments: Arguments) -> list[str]:
         # Whether a write through `reshape` or `contiguous` reaches an input depends on its strides.
         return [
@@ -200,7 +259,7 @@ class Program:
         ]
 
 
-def _training_json(plan: TrainingPlan, weights: frozenset[str], scales_loss: bool) -> str:
+def _training_json(plan: TrainingPlan, weights: Collection[str], scales_loss: bool) -> str:
     return json.dumps({**json.loads(plan.json(weights)), "automatic_loss_scaling": scales_loss})
 
 
@@ -220,21 +279,19 @@ def _refuse_backward(*args: object, **kwargs: object) -> NoReturn:
 def _ensure_apart(module: nn.Module, plan: TrainingPlan) -> None:
     """PyTorch gives each `Parameter` a gradient and a step of its own, even if memory is shared."""
     named = itertools.chain(module.named_parameters(), module.named_buffers())
-    dense = ((_addresses(x), name) for name, x in named if x.layout is torch.strided)
     end, last = 0, ""
-    for addresses, name in sorted(dense, key=lambda pair: pair[0].start):
-        if 0 < addresses.start < end and plan.parameters.keys() & {last, name}:
+    for own, name in sorted(
+        ((addresses(x), name) for name, x in named), key=lambda it: it[0].start
+    ):
+        if 0 < own.start < end and plan.parameters.keys() & {last, name}:
             raise Error(
                 f"`{last}` and `{name}` share memory, so they cannot be trained. To tie weights, "
                 "assign the same Parameter to both, rather than its `data`"
             )
-        end, last = max((end, last), (addresses.stop, name))
+        end, last = max((end, last), (own.stop, name))
 
 
 def _input_spec(name: str, tensor: Tensor, batches: int, requires_grad: bool) -> InputSpec:
-    # A tensor that cannot be sent is refused before any work is done.
-    with error_context(f"the argument `{name}`"):
-        to_native(tensor)
     shape = tuple(tensor.shape)
     if batches > 1:
         if not shape or shape[0] % batches:
@@ -248,28 +305,19 @@ def _input_spec(name: str, tensor: Tensor, batches: int, requires_grad: bool) ->
 
 
 def _ensure_writable(position: int, names: Sequence[str], tensors: Sequence[Tensor]) -> None:
-    """On the device each input has memory of its own, so a write cannot show through another."""
     name, tensor = names[position], tensors[position]
     if _may_repeat_elements(tensor):
         raise Error(
             f"the model changes `{name}` in place, but its elements may share memory with each "
             "other, as after `expand`. Pass a clone"
         )
-    own = _addresses(tensor)
-    for index, other in enumerate(map(_addresses, tensors)):
-        if index != position and max(own.start, other.start) < min(own.stop, other.stop):
+    own = addresses(tensor)
+    for index, other in enumerate(map(addresses, tensors)):
+        if index != position and overlap(own, other):
             raise Error(
                 f"the model changes `{name}` in place, but it shares memory with "
                 f"`{names[index]}`. Pass a clone of one of them"
             )
-
-
-def _addresses(tensor: Tensor) -> range:
-    if tensor.numel() == 0:
-        return range(0)
-    axes = zip(tensor.shape, tensor.stride(), strict=True)
-    span = 1 + sum((size - 1) * stride for size, stride in axes)
-    return range(tensor.data_ptr(), tensor.data_ptr() + span * tensor.element_size())
 
 
 def _may_repeat_elements(tensor: Tensor) -> bool:

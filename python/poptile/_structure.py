@@ -48,6 +48,13 @@ def with_parts(value: Any, parts: Sequence[Any]) -> Any:
     return twin
 
 
+def storage_of(value: Any) -> Any:
+    """The list or dict that has a container's parts. It is empty if those cannot be changed."""
+    if isinstance(value, list | dict):
+        return value
+    return value.data if isinstance(value, UserDict) else getattr(value, "__dict__", {})
+
+
 def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     """`value` with `function` applied to each tensor in it."""
     if isinstance(value, Tensor):

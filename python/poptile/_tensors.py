@@ -50,11 +50,44 @@ def to_native(tensor: Tensor) -> tuple[str, Sequence[int], memoryview]:
     if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_nested:
         kind = "nested" if tensor.is_nested else tensor.layout
         raise Error(f"a tensor must be dense and on the CPU, but is {kind} on {tensor.device}")
-    if tensor.is_neg() or tensor.is_conj() or not tensor.is_contiguous():
+    if not is_plain(tensor):
         tensor = tensor.detach().resolve_conj().resolve_neg().contiguous()
-    size = tensor.nbytes
+    return name, tensor.shape, _bytes(tensor, tensor.nbytes)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether its memory has the elements as they are, in row-major order."""
+    return tensor.is_contiguous() and not (tensor.is_neg() or tensor.is_conj())
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """Whether it has strides and an address, which sparse, fake and lazy tensors lack."""
+    is_dense = tensor.layout is torch.strided and not tensor.is_nested
+    is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return is_dense and not is_wrapper and not torch.nn.parameter.is_lazy(tensor)
+
+
+def addresses(tensor: Tensor) -> range:
+    """Those that the elements lie between."""
+    if not has_memory(tensor) or tensor.numel() == 0 or not (start := tensor.data_ptr()):
+        return range(0)
+    axes = zip(tensor.shape, tensor.stride(), strict=True)
+    span = 1 + sum((size - 1) * stride for size, stride in axes)
+    return range(start, start + span * tensor.itemsize)
+
+
+def overlap(first: range, second: range) -> bool:
+    return max(first.start, second.start) < min(first.stop, second.stop)
+
+
+def memory_between(tensor: Tensor) -> memoryview:
+    """The bytes from its first element to its last, which are never copied."""
+    return _bytes(tensor, len(addresses(tensor)) or tensor.nbytes)
+
+
+def _bytes(tensor: Tensor, size: int) -> memoryview:
     if size == 0:
-        return name, tensor.shape, memoryview(b"")
+        return memoryview(b"")
     # A subclass that wraps other tensors, and a tensor whose storage was freed, have no bytes.
     end = size + int(tensor.storage_offset()) * tensor.itemsize
     storage = tensor.untyped_storage()
@@ -63,7 +96,7 @@ def to_native(tensor: Tensor) -> tuple[str, Sequence[int], memoryview]:
     # Unlike `Tensor.numpy`, this needs no NumPy, takes any dtype and leaves the storage resizable.
     elements = (ctypes.c_ubyte * size).from_address(tensor.data_ptr())
     elements.storage = storage  # type: ignore[attr-defined]
-    return name, tensor.shape, memoryview(elements).cast("B")
+    return memoryview(elements).cast("B")
 
 
 def write(tensor: Tensor, value: Tensor) -> None:

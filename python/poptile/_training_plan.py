@@ -2,12 +2,14 @@
 
 import inspect
 import json
+import operator
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from poptile import optim
 from poptile._errors import Error, not_built
@@ -25,8 +27,9 @@ class TrainingPlan:
 
     def __init__(self, module: nn.Module, optimizer: Optimizer, options: Options) -> None:
         self.kind, read = _reader(optimizer)
-        self.optimizer, self._param_groups = optimizer, optimizer.param_groups
-        names = {id(parameter): name for name, parameter in module.named_parameters()}
+        self.optimizer = optimizer
+        named = list(module.named_parameters())
+        names = {id(parameter): name for name, parameter in named}
         self.parameters: dict[str, Tensor] = {}
         """Those to train, by name."""
         self.settings: dict[str, _Settings] = {}
@@ -47,12 +50,11 @@ class TrainingPlan:
 
         self._lacking = [
             name
-            for name, parameter in module.named_parameters()
+            for name, parameter in named
             if parameter.requires_grad and name not in self.parameters
         ]
-        self._strangers = sum(
-            id(p) not in names for group in optimizer.param_groups for p in group["params"]
-        )
+        everyone = (p for group in optimizer.param_groups for p in group["params"])
+        self._strangers = {id(p) for p in everyone if id(p) not in names and p.requires_grad}
         is_clipped = getattr(optimizer, "max_grad_norm", None) not in (None, float("inf"))
         reduction = options.Training.accumulation_and_replication_reduction_type
         self._shared = {
@@ -65,10 +67,14 @@ class TrainingPlan:
             "max_grad_norm": _number(vars(optimizer), "max_grad_norm") if is_clipped else None,
         }
 
-    @property
-    def is_reloaded(self) -> bool:
-        """Whether the optimizer has loaded a state dict since, which replaces its groups."""
-        return self.optimizer.param_groups is not self._param_groups
+    def is_like(self, other: "TrainingPlan") -> bool:
+        """Whether both ask for the same of the same tensors."""
+        return (
+            self.optimizer is other.optimizer
+            and (self._groups, self._shared) == (other._groups, other._shared)
+            and self._strangers == other._strangers
+            and all(map(operator.is_, self.parameters.values(), other.parameters.values()))
+        )
 
     def json(self, weights: Collection[str]) -> str:
         """The native module's `Training`, for a graph with these weights."""
@@ -78,22 +84,30 @@ class TrainingPlan:
         ]
         return json.dumps({**self._shared, "groups": groups})
 
+    def ensure_none_is_missed(self, weights: Mapping[str, Tensor]) -> None:
+        """Refuses a tensor that PyTorch would train, but that is no parameter of the model."""
+        for name, tensor in weights.items():
+            if id(tensor) in self._strangers:
+                raise Error(
+                    f"forward reads `{name}`, which the optimizer has, but which is no parameter "
+                    "of the model and so cannot be trained; register it with the module"
+                )
+
     def warn_of_lacking(self, weights: Collection[str]) -> None:
         """Names those of `weights` that require a gradient, but are not in the optimizer."""
         if lacking := [name for name in self._lacking if name in weights]:
-            strangers = f" It has {self._strangers} that the model lacks." * bool(self._strangers)
+            count = len(self._strangers)
             logger.warning(
                 "The optimizer lacks the parameters %s, so they are not trained.%s Make the "
                 "optimizer after the last change to the model, or set requires_grad to False",
                 ", ".join(lacking),
-                strangers,
+                f" It has {count} that the model lacks." * bool(count),
             )
-        elif self._strangers:
-            logger.warning(
-                "The optimizer has %d parameters that the model lacks, so they are not trained. "
-                "Register each that forward reads with the module",
-                self._strangers,
-            )
+
+
+def algorithm_of(optimizer: Optimizer) -> str:
+    """Its name in the compiler."""
+    return _reader(optimizer)[0]
 
 
 def _sgd(group: Mapping[str, Any], optimizer: Optimizer) -> _Settings:
@@ -158,7 +172,8 @@ def _reader(optimizer: Optimizer) -> tuple[str, _Reader]:
                 f"{name} has a `step` of its own, which the device would not run; "
                 f"use {base.__name__} itself"
             )
-        if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+        own = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+        if any((*own, _global_optimizer_pre_hooks, _global_optimizer_post_hooks)):
             raise Error("the optimizer has hooks on its step, which the device would not run")
         return kind, read
     raise Error(

@@ -27,7 +27,7 @@ def check(case: Case, sample: Sample, judge_type: type[Judge] = Judge) -> Verdic
         model = poptile.inferenceModel(call, options(is_finest))
         result = call_or_refuse(model, inputs)
         model.copyWeightsToHost()
-        decomposed.update(model._programs[0].interface.decomposed)
+        decomposed.update(model._compiled("a sample").interface.decomposed)
         return call.observed(result, inputs)
 
     verdict = both_ways(partial(judge_type, case, sample), run)

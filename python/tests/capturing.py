@@ -30,7 +30,7 @@ def plain(function):
 
 
 def check(model, *calls, **tolerance):
-    """Holds each call's results, and its writes to its arguments, to PyTorch's on the CPU.
+    """Holds each call's results, and its writes to arguments and buffers, to PyTorch's.
 
     A call is a tensor or a tuple of arguments. All run in order, as a user would and then with the
     finest split. Gives the executor that has the default options.
@@ -40,12 +40,15 @@ def check(model, *calls, **tolerance):
         poptile.inferenceModel(model, poptile.Options().finestSplit(finest))
         for finest in (False, True)
     ]
+    first = {name: buffer.clone() for name, buffer in model.named_buffers()}
     calls = [call if isinstance(call, tuple) else (call,) for call in calls]
 
     def outcomes(run):
-        return [(copy.deepcopy(run(*args)), args) for args in map(_copies, calls)]
+        for name, buffer in first.items():
+            model.get_buffer(name).detach().copy_(buffer)
+        results = [(copy.deepcopy(run(*args)), args) for args in map(_copies, calls)]
+        return results, {name: buffer.clone() for name, buffer in model.named_buffers()}
 
-    # The CPU goes last, since it changes the module's own buffers.
     found = [outcomes(executor) for executor in executors]
     with torch.no_grad():
         expected = outcomes(model)

@@ -139,6 +139,15 @@ def iterations():
         assert_close(model(x), sum(part * part for part in x.chunk(2)))
 
 
+@uses("Options.compareWeights")
+def counted_writes():
+    module = torch.nn.Linear(X.shape[-1], 2)
+    model = poptile.inferenceModel(module, Options().compareWeights(False))
+    for _ in range(2):
+        assert_close(model(X), module(X))
+        module.reset_parameters()
+
+
 @uses("Options.connectionType Options.useOfflineIpuTarget ConnectionType")
 def offline():
     never = Options().connectionType(poptile.ConnectionType.Never)

@@ -85,9 +85,10 @@ def test_weight_norm_as_a_hook():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)
         model = nn.utils.weight_norm(nn.Conv1d(2, 3, 2))
-    weight = model.weight
+    model.weight_g.data.mul_(2)
+    expected = model.weight.detach() * 2
     poptile.inferenceModel(model)(torch.randn(1, 2, 4))
-    assert model.weight is weight
+    torch.testing.assert_close(model.weight, expected)
     check(model, torch.randn(1, 2, 4))
 
 
@@ -110,7 +111,6 @@ def test_a_weight_reached_another_way_is_still_that_weight():
     x = torch.randn(2, 3)
     executor = check(model, x)
     layer.weight.data.mul_(2)
-    executor.copyWeightsToDevice()
     torch.testing.assert_close(executor(x), model(x))
 
 
@@ -140,19 +140,6 @@ def test_a_constant_may_be_read():
         return x.reshape(self.sizes.tolist()) * scale + torch.tensor([self.scale, 1.0])
 
     check(Call(forward, scale=torch.tensor(2.0), sizes=torch.tensor([3, 2])), torch.randn(6))
-
-
-@pytest.mark.parametrize("size", [2, 40])
-def test_a_plain_attribute_starts_each_call_from_its_value_at_compile_time(size, caplog):
-    model = Call(lambda self, x: self.total.add_(x), total=torch.ones(size))
-    executor = poptile.inferenceModel(model)
-    x = torch.full((size,), 2.0)
-    assert executor(x).tolist() == [3.0] * size
-    assert model.total.tolist() == [1.0] * size
-    model.total.zero_()
-    executor.copyWeightsToDevice()
-    assert executor(x).tolist() == [3.0] * size
-    assert "`total`, a plain attribute" in caplog.text
 
 
 def _add_in_place(self, x):
@@ -269,7 +256,7 @@ def test_outputs_keep_their_structure():
 
 
 @pytest.mark.parametrize("fails", [False, True])
-def test_the_module_is_left_as_it_was(fails):
+def test_a_compile_leaves_the_module_as_it_was(fails):
     class Cache:
         last = None
 
@@ -289,7 +276,7 @@ def test_the_module_is_left_as_it_was(fails):
         with pytest.raises(KeyError, match="mine"):
             executor(torch.ones(2))
     else:
-        executor(torch.ones(2))
+        executor.compile(torch.ones(2))
     assert model.layer.weight is weight
     assert (model.history, model.cache.last, model.count) == ({"all": []}, None, 0)
     assert not hasattr(model, "last")

@@ -1,5 +1,7 @@
 """What cannot be captured is an error that says where, and what to do."""
 
+import functools
+
 import numpy as np
 import poptile
 import pytest
@@ -148,10 +150,10 @@ def test_a_lazy_module():
 
 
 def test_a_tensor_kept_from_an_earlier_capture():
-    cache = {}
+    ones = functools.cache(lambda: torch.ones(2))
 
     def forward(x):
-        return x + cache.setdefault("ones", torch.ones(2)) + x.item()
+        return x + ones() + x.item()
 
     refusal(forward, torch.ones(1))
     assert "earlier" in refusal(forward, torch.ones(1))

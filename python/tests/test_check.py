@@ -1,5 +1,6 @@
 """`executor.check` finds the op where a model leaves its result in f64."""
 
+import copy
 import math
 
 import poptile
@@ -15,10 +16,9 @@ def test_a_sound_model_passes_and_is_held_to_the_expected_outputs():
     found = executor.check(x, expect=model(x))
     assert found and found.first_jump is None
     assert [op["scope"] for op in found.ops] == ["0", "1", "2", "3"]
-    exact = model.double()(x.double())
+    exact = copy.deepcopy(model).double()(x.double())
     error = (executor(x) - exact).abs().max() / exact.max()
     assert found.outputs[0]["error"] == pytest.approx(error.item(), rel=1e-3)
-    model.float()
     assert not executor.check(x, expect=exact * 1.01)
     assert executor.check(x, expect=exact * 1.01, tolerance=0.02)
     with pytest.raises(poptile.Error, match=r"f64\[8,14\] is expected"):

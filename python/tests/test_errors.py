@@ -48,12 +48,10 @@ def test_an_error_at_run_time_leaves_the_model_usable():
         ("dead_tile", poptile.UnrecoverableError, "poplar_unrecoverable_runtime_error", None),
     ],
 )
-def test_the_model_runs_again_after_a_fault(fault, kind, type_name, action, warnings_logged):
+def test_the_model_runs_again_after_a_fault(fault, kind, type_name, action):
     model, expected, x = poptile.inferenceModel(RunningTotal()), RunningTotal(), torch.ones(2)
-    model(x)
-    model.copyWeightsToHost()
-    expected(x)
-    model(x)
+    for _ in range(2):
+        assert_close(model(x), expected(x))
     injectFault(model, fault, step=1)
     for _ in range(2):
         with pytest.raises(kind) as caught:
@@ -63,10 +61,9 @@ def test_the_model_runs_again_after_a_fault(fault, kind, type_name, action, warn
     twin = pickle.loads(pickle.dumps(error))
     assert (type(twin), vars(twin), str(twin)) == (kind, vars(error), str(error))
     with pytest.raises(poptile.Error, match="has had a fault"):
-        model.copyWeightsToHost()
+        model.copyWeightsToDevice()
 
     model.detachFromDevice()
-    assert "lost the values of total" in warnings_logged()[-1]
     assert_close(model(x), expected(x))
 
 

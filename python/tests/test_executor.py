@@ -56,35 +56,21 @@ def test_an_input_must_divide_over_the_iterations(x):
         on_device(lambda x: x + 1, Options().deviceIterations(2))(x)
 
 
-def test_host_edits_need_an_upload():
+def test_the_copy_calls_go_on_working():
     module, x = conv_and_norm(), torch.randn(1, 2, 5, 5)
-    model = poptile.inferenceModel(module)
-    before = model(x)
-    module[0].weight.data.mul_(2)
-    module[1].running_mean = torch.randn(3)
-    assert_close(model(x), before)
-    model.copyWeightsToDevice()
-    assert_close(model(x), module(x))
-
+    model = poptile.inferenceModel(module, Options().updatableNamedBuffers(["1.running_mean"]))
+    model(x)
+    for copy_call in model.copyWeightsToDevice, model.copyNamedBuffersToDevice:
+        module[1].running_mean.add_(1)
+        copy_call()
+        model.copyWeightsToHost()
+        assert_close(model(x), module(x))
     other = conv_and_norm()
     model.load_state_dict(other.state_dict())
     assert_close(model(x), other(x))
 
 
-def test_an_upload_of_named_buffers_leaks_no_other_edit():
-    module, x = conv_and_norm(), torch.randn(1, 2, 5, 5)
-    expected = copy.deepcopy(module)
-    model = poptile.inferenceModel(module, Options().updatableNamedBuffers(["1.running_mean"]))
-    model(x)
-    for each in module, expected:
-        each[1].running_mean.add_(1)
-    module[0].weight.data.mul_(2)
-    module[1].running_var.mul_(2)
-    model.copyNamedBuffersToDevice()
-    assert_close(model(x), expected(x))
-
-
-def test_changed_buffers_stay_on_the_device_until_copied():
+def test_changed_buffers_reach_the_module_and_outlive_the_chip():
     module, expected, x = RunningTotal(), RunningTotal(), torch.randn(3)
     model = poptile.inferenceModel(module)
     for between in (
@@ -92,20 +78,16 @@ def test_changed_buffers_stay_on_the_device_until_copied():
         model.detachFromDevice,
         lambda: (model.detachFromDevice(), model.attachToDevice()),
         lambda: model.load_state_dict({"scale": expected.scale}, strict=False),
-        model.detachFromDevice,
+        model.destroy,
+        lambda: (module.total.zero_(), expected.total.zero_()),
+        lambda: None,
     ):
         assert_close(model(x), expected(x))
+        assert_close(module.total, expected.total)
         between()
-    assert module.total == 0
-    model.copyWeightsToHost()
-    assert_close(module.total, expected.total)
-
-    module.total.zero_()
-    model.copyWeightsToDevice()
-    assert_close(model(x), RunningTotal()(x))
 
 
-def test_recompiling_carries_buffers_over_and_leaks_no_host_edit():
+def test_programs_for_several_shapes_share_buffers_and_edits():
     module, expected = RunningTotal(), RunningTotal()
     model = poptile.inferenceModel(module, Options().recompilePerShape(True))
     compiles = []
@@ -113,10 +95,9 @@ def test_recompiling_carries_buffers_over_and_leaks_no_host_edit():
         for size in 2, 3, 2, 2, 4, 3:
             x = torch.randn(size)
             assert_close(model(x), expected(x))
-            module.scale.data.add_(1)
+            for each in module, expected:
+                each.scale.data.add_(1)
     assert len(compiles) == 3
-    model.load_state_dict(RunningTotal().state_dict())
-    assert_close(model(torch.ones(2)), RunningTotal()(torch.ones(2)))
 
 
 def test_the_life_of_an_executor():
@@ -135,6 +116,7 @@ def test_the_life_of_an_executor():
     assert model.isAttachedToDevice()
     model.destroy()
     assert not model.isCompiled() and not model.isAttachedToDevice()
+    model.total.zero_()
     assert_close(model(torch.ones(3)), RunningTotal()(torch.ones(3)))
 
 
@@ -232,21 +214,6 @@ def test_attributes_come_from_the_module_with_a_warning_if_it_runs(warnings_logg
     assert not hasattr(model, "missing") and not warnings_logged()
     model.generate(torch.ones(2))
     assert ["runs the model on the host" in line for line in warnings_logged()] == [True]
-
-
-def test_the_mode_is_that_of_the_module_when_wrapped(warnings_logged):
-    class Model(nn.Module):
-        def forward(self, x):
-            return x + self.training
-
-    module, x = Model(), torch.zeros(1)
-    model = poptile.inferenceModel(module)
-    module.eval()
-    assert model(x) == 1
-    assert "after it was wrapped" in warnings_logged()[0]
-    with pytest.raises(poptile.Error, match="mode is compiled in"):
-        model.eval()
-    assert poptile.inferenceModel(Model()).eval()(x) == 0
 
 
 def test_threads_share_one_compile_and_take_turns():

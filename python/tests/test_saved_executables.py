@@ -67,7 +67,7 @@ def path(tmp_path):
 
 
 def forbid_compiles(monkeypatch):
-    monkeypatch.setattr("poptile._executor.compiled", lambda *_: pytest.fail("it compiles"))
+    monkeypatch.setattr("poptile._programs.compiled", lambda *_: pytest.fail("it compiles"))
 
 
 def test_an_offline_compile_runs_once_loaded(path, monkeypatch):
@@ -284,3 +284,89 @@ def test_rounds_of_compile_and_destroy_leave_no_object_behind():
 
     settled = objects_after(20)
     assert objects_after(100) - settled < 100
+
+
+def freeze(model, module, optimizer):
+    module.layers[1].requires_grad_(False)
+    model.setOptimizer(optimizer)
+
+
+CHANGES = {
+    "freeze": freeze,
+    "momentum": lambda model, module, optimizer: optimizer.param_groups[0].update(momentum=0.5),
+    "rate": lambda model, module, optimizer: optimizer.param_groups[0].update(lr=0.5),
+    "algorithm": lambda model, module, _: model.setOptimizer(torch.optim.Adam(module.parameters())),
+    "layer": lambda model, module, _: module.layers.__setitem__(0, nn.Linear(5, 5, bias=False)),
+    "a layer's mode": lambda model, module, _: module.layers[1].eval(),
+    "the whole's mode": lambda model, module, _: module.eval(),
+}
+
+
+@pytest.mark.parametrize("trusted", [False, True])
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_a_save_after_a_change_loads_and_goes_on(path, change, trusted):
+    module, x = Noisy(), X.reshape(10, 5)
+    optimizer = torch.optim.SGD(module.parameters(), 0.1)
+    model = poptile.trainingModel(module, Options().randomSeed(3), optimizer)
+    model(x)
+    change(model, module, optimizer)
+    model.save(path)
+    loaded = poptile.load(path, trusted=trusted)
+    assert [loaded(x).item() for _ in range(2)] == [model(x).item() for _ in range(2)]
+    assert_close(loaded.state_dict(), module.state_dict(), rtol=0, atol=0)
+
+
+def test_a_loaded_model_that_would_need_a_compile_leaves_its_file_alone(path):
+    poptile.trainingModel(Noisy()).compileAndExport(path, x := X.reshape(10, 5))
+    loaded, saved = poptile.load(path), path.read_bytes()
+    loaded.get_parameter("layers.0.weight").requires_grad_(False)
+    with pytest.raises(poptile.Error, match="has changed since the program was loaded"):
+        loaded.save(path)
+    with pytest.raises(poptile.Error, match="has no code"):
+        loaded(x)
+    assert path.read_bytes() == saved
+
+
+class Counting(nn.Module):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x * self.calls
+
+
+def test_python_state_needs_the_module(path):
+    model = poptile.inferenceModel(Counting())
+    model(X)
+    model.save(path)
+    with pytest.raises(poptile.Error, match="changes `calls` in each call"):
+        poptile.load(path)
+    loaded = poptile.load(path, trusted=True)
+    assert_close([loaded(X), loaded(X)], [X * 2, X * 3])
+
+
+class Adding(nn.Module):
+    def __init__(self, is_in_place):
+        super().__init__()
+        self.is_in_place = is_in_place
+        self.register_buffer("total", torch.zeros(1))
+
+    def forward(self, x):
+        self.total = self.total.add_(x) if self.is_in_place else self.total + x
+        return self.total.clone()
+
+
+@pytest.mark.parametrize("is_in_place", [False, True])
+@pytest.mark.parametrize("between", ["nothing", "detach", "destroy", "load", "trusted load"])
+def test_each_replica_keeps_its_own_buffers(path, between, is_in_place):
+    options, x = Options().replicationFactor(2).broadcastBuffers(False), torch.tensor([1.0, 10.0])
+    model = poptile.inferenceModel(Adding(is_in_place), options)
+    model(x)
+    if "load" in between:
+        model.save(path)
+        model = poptile.load(path, trusted="trusted" in between)
+    elif between != "nothing":
+        model.detachFromDevice() if between == "detach" else model.destroy()
+    assert model(x).tolist() == [2, 20]
+    model.total.fill_(5)
+    assert model(x).tolist() == [6, 15]

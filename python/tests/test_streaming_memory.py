@@ -58,17 +58,15 @@ def test_everything_can_live_off_the_chips_of_replicated_stages(strategy):
     assert_close(optimizer.state_dict()["state"], momenta.state_dict()["state"])
 
 
-def test_weights_larger_than_the_chip_run_and_change_only_at_an_upload(tmp_path):
+def test_weights_larger_than_the_chip_run_and_follow_the_module(tmp_path):
     (chip := tmp_path / "chip.toml").write_text("tiles = 4\nbytes_per_tile = 65536")
     layers = [nn.Linear(128, 128) for _ in range(8)]
     model, x = nn.Sequential(*layers, nn.LSTM(128, 16)).eval(), torch.randn(3, 128)
     with pytest.raises(poptile.Error, match="does not fit"):
         poptile.inferenceModel(model, poptile.Options().target(chip))(x)
     executor = poptile.inferenceModel(model, off_chip(poptile.Options().target(chip), ["Weight"]))
-    assert_close(executor(x), before := model(x))
+    assert_close(executor(x), model(x))
     layers[7].weight.data.neg_()
-    assert_close(executor(x), before)
-    executor.copyWeightsToDevice()
     assert_close(executor(x), model(x))
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 from capturing import Call, line_of
 from poptile._backend import backend
+from poptile._homes import Uploads
 from torch import nn
 from torch.testing import assert_close
 
@@ -50,9 +51,13 @@ def test_weights_are_uploaded_only_when_they_change(executors, monkeypatch):
     model, x = network(), torch.randn(1, 2, 5, 5)
     compiled = torch.compile(Call(lambda self, x: self.model(x), model=model), backend=backend)
     compiled(x)
-    uploads, executor_type = [], type(executors[0])
-    upload = executor_type.copyWeightsToDevice
-    monkeypatch.setattr(executor_type, "copyWeightsToDevice", lambda e: uploads.append(upload(e)))
+    uploads, differing = [], Uploads.differing
+
+    def noted(self, marks):
+        uploads.extend(filter(None, [names := differing(self, marks)]))
+        return names
+
+    monkeypatch.setattr(Uploads, "differing", noted)
     changes = [
         lambda: model[0].weight.data.mul_(2),
         lambda: model[1].running_mean.add_(1),

@@ -12,7 +12,7 @@ from pathlib import Path
 import poptile
 import pytest
 import torch
-from poptile import Options, _training_device, optim
+from poptile import Options, optim
 from poptile._backend import backend
 from small_models import on_device
 from torch import nn
@@ -25,6 +25,12 @@ X = torch.linspace(-1, 1, 8).view(2, 4)
 def saved(value, **settings):
     torch.save(value, file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()), **settings)
+
+
+def given_as_data(weight):
+    other = torch.zeros_like(weight)
+    other.data = weight
+    return other
 
 
 LOOKS = {
@@ -41,6 +47,10 @@ LOOKS = {
     "double": lambda layer: layer.double().weight,
     "export": lambda layer: torch.export.export(layer, (X,)).module()(X),
     "compile": lambda layer: torch.compile(layer, backend=backend)(X),
+    "tensor": lambda layer: torch.tensor(layer.weight),
+    "as_tensor": lambda layer: torch.as_tensor(layer.weight, dtype=torch.float64),
+    "set data": lambda layer: given_as_data(layer.weight),
+    "vmap": lambda layer: torch.vmap(torch.sum)(layer.weight),
     "closure": lambda layer: on_device(lambda x: layer(x))(X),
 }
 if hasattr(torch.jit, "trace"):
@@ -56,22 +66,51 @@ def test_a_look_sees_trained_values(look):
     assert_close(look(twins.module.body), look(twins.expected.body))
 
 
-def test_only_what_is_looked_at_is_copied(monkeypatch):
-    read, names = _training_device._read, []
-    monkeypatch.setattr(_training_device, "_read", lambda *a: (names.append(a[1]), read(*a))[1])
-    twins = Twins(adam)
-    weight = twins.module.head.weight
-    for _ in range(3):
-        twins.optimizer.zero_grad()
-        twins.step()
-        twins.optimizer.step()
-        twins.model.setOptimizer(twins.optimizer)
-        assert sum(parameter.numel() for parameter in twins.model.parameters()) == 44
-        assert isinstance(weight, nn.Parameter) and weight.shape == (2, 6)
-    assert not names
+ALIASES = {
+    "state dict": lambda layer: layer.state_dict()["weight"],
+    "data": lambda layer: layer.weight.data,
+    "view": lambda layer: layer.weight.detach()[1:, 0],
+    "array": lambda layer: layer.weight.detach().numpy(),
+    "parameter": lambda layer: nn.Parameter(layer.weight),
+}
+
+
+@pytest.mark.parametrize("alias", ALIASES.values(), ids=ALIASES)
+def test_an_alias_from_before_the_step_sees_it(alias):
+    twins = Twins()
+    ours, theirs = alias(twins.module.body), alias(twins.expected.body)
     for _ in range(2):
-        assert_close(weight, twins.expected.head.weight)
-    assert names == ["head.weight"] and type(weight) is nn.Parameter
+        twins.step()
+        assert_close(ours, theirs)
+
+
+def test_an_alias_of_the_optimizers_state_sees_later_steps():
+    twins = Twins(adam)
+    twins.step()
+    ours, theirs = twins.optimizer.state_dict()["state"], twins.reference.state_dict()["state"]
+    twins.step()
+    assert_close(ours, theirs)
+
+
+def test_autograd_notices_that_a_step_has_changed_what_it_saved():
+    twins = Twins()
+    loss = twins.module(*batch())
+    twins.step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.parametrize(
+    "layout", [lambda w: w.t().contiguous().t(), lambda w: w.repeat(1, 2)[:, ::2]]
+)
+def test_a_parameter_that_is_not_contiguous(layout):
+    module = Regression()
+    module.body.weight.data = layout(module.body.weight.data)
+    twins = Twins(adam, module=module)
+    twins.check(2)
+    for each in twins.module, twins.expected:
+        each.body.weight.data[-1, -1] = 3
+    twins.check(1)
 
 
 def test_weights_outlive_their_executor_and_then_die():
@@ -147,19 +186,6 @@ def test_a_tie_through_data_is_refused():
         poptile.trainingModel(module)(*torch.randint(16, (2, 6)))
 
 
-def test_an_edit_on_the_host_needs_an_upload():
-    twins = Twins()
-    twins.step()
-    twins.module.head.bias.data.zero_()
-    twins.check(1)
-    twins.step()
-    for module, optimizer in (twins.module, twins.optimizer), (twins.expected, twins.reference):
-        module.head.bias.data.zero_()
-        optimizer.state[module.head.bias]["momentum_buffer"].fill_(1)
-    twins.model.copyWeightsToDevice()
-    twins.check(1)
-
-
 @pytest.mark.parametrize("optimizer", [sgd, adam])
 def test_training_moves_between_the_cpu_and_the_device(optimizer):
     twins = Twins(optimizer)
@@ -195,18 +221,17 @@ def test_a_call_that_fails_is_no_step():
     twins.check()
 
 
-def test_a_fault_loses_what_was_not_read(warnings_logged):
+def test_a_fault_loses_only_the_call_that_it_ends():
     twins = Twins()
-    twins.check(1)
-    twins.model(*batch())
+    twins.check(2)
     poptile.testing.injectFault(twins.model, "parity", step=1, tile=0)
-    for action in lambda: twins.model(*batch()), twins.module.state_dict:
+    for _ in range(2):
         with pytest.raises(poptile.RecoverableError):
-            action()
+            twins.model(*batch())
+    twins.check()
     twins.model.detachFromDevice()
-    assert "lost the values of" in warnings_logged()[0]
-    twins.reference.state.clear()
     twins.check(1)
+    twins.check_state()
 
 
 def test_the_generator_outlives_chips_and_programs():

@@ -16,7 +16,7 @@ use crate::fork::with_own_threads;
 use crate::review::Review;
 use crate::settings::{options, parse_training};
 use crate::supervise::Watch;
-use crate::tensors::{Array, Data, borrow};
+use crate::tensors::{Array, Data, Writable, borrow};
 
 /// A call this short is over before Ctrl-C could matter, and a thread for it would be felt.
 const BRIEF: Duration = Duration::from_millis(5);
@@ -233,6 +233,28 @@ impl Session {
         // A weight that is not on the tiles is still the caller's own memory.
         let copy = py.detach(|| unwound(|| session.weight(name)?.view().to_tensor()));
         copy.map(|tensor| Array::of_fresh(&tensor)).map_err(exception)
+    }
+
+    /// Writes each weight into the buffer beside its name.
+    fn read_into(&self, py: Python, targets: Vec<(String, Bound<PyAny>)>) -> PyResult<()> {
+        let (names, objects): (Vec<_>, Vec<_>) = targets.into_iter().unzip();
+        let (mut buffers, session) = (Writable::new(&objects)?, &mut self.turn(py)?.session);
+        let mut targets: Vec<_> = names.iter().map(String::as_str).zip(buffers.slices()).collect();
+        py.detach(|| unwound(|| with_own_threads(|| session.read_weights(&mut targets))))
+            .map_err(exception)
+    }
+
+    fn replica_buffers(&self, py: Python) -> PyResult<BTreeMap<String, Array>> {
+        let session = &mut self.turn(py)?.session;
+        let buffers = py.detach(|| unwound(|| session.replica_buffers())).map_err(exception)?;
+        Ok(buffers.into_iter().map(|(name, tensor)| (name, Array::of_fresh(&tensor))).collect())
+    }
+
+    fn restore_replica_buffers(&self, py: Python, buffers: BTreeMap<String, Data>) -> PyResult<()> {
+        let buffers = borrow_all(buffers)?.into_iter().collect();
+        let session = &mut self.turn(py)?.session;
+        py.detach(|| unwound(|| with_own_threads(|| session.restore_replica_buffers(&buffers))))
+            .map_err(exception)
     }
 
     fn set_weights(&self, py: Python, weights: BTreeMap<String, Data>) -> PyResult<()> {

@@ -4,6 +4,7 @@
 //! private to the package, and is described in `python/poptile/_native.pyi`.
 
 mod check;
+mod digest;
 mod errors;
 mod executable;
 mod fork;
@@ -48,6 +49,8 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(saved::load, module)?)?;
     module.add_function(wrap_pyfunction!(check::check, module)?)?;
     module.add_function(wrap_pyfunction!(executable::has_same_form, module)?)?;
+    module.add_function(wrap_pyfunction!(digest::digests, module)?)?;
+    module.add_function(wrap_pyfunction!(supervise::uninterrupted, module)?)?;
     module.add_function(wrap_pyfunction!(logging::set_log_sink, module)?)?;
     module.add_function(wrap_pyfunction!(command, module)?)
 }

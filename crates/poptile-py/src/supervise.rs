@@ -21,6 +21,28 @@ const PERIOD: Duration = Duration::from_millis(100);
 /// As much as Python's main thread has, since host functions may run on this one.
 const STACK_BYTES: usize = 8 << 20;
 
+/// Calls `function` on another thread, and waits without looking for signals. So a signal handler,
+/// Ctrl-C's included, runs before all of it or after all of it.
+#[pyfunction]
+pub fn uninterrupted(py: Python, function: Py<PyAny>) -> PyResult<Py<PyAny>> {
+    py.detach(|| {
+        thread::scope(|scope| {
+            let call = || Python::attach(|py| function.call0(py));
+            let thread = worker().spawn_scoped(scope, call).map_err(no_thread)?;
+            thread.join().map_err(|_| Error::internal("a thread was lost"))
+        })
+    })
+    .map_err(exception)?
+}
+
+fn worker() -> thread::Builder {
+    thread::Builder::new().name("poptile".into()).stack_size(STACK_BYTES)
+}
+
+fn no_thread(error: std::io::Error) -> Error {
+    Error::limit(format!("cannot start a thread: {error}"))
+}
+
 /// What the working thread and the caller's share.
 #[derive(Default)]
 pub struct Watch {
@@ -55,12 +77,8 @@ impl Watch {
         let outcome = py.detach(|| {
             thread::scope(|scope| {
                 let (sender, receiver) = channel();
-                let worker = thread::Builder::new().name("poptile".into()).stack_size(STACK_BYTES);
-                if let Err(error) = worker.spawn_scoped(scope, move || {
-                    drop(sender.send(unwound(|| with_own_threads(work))))
-                }) {
-                    return Err(Error::limit(format!("cannot start a thread: {error}")));
-                }
+                let job = move || drop(sender.send(unwound(|| with_own_threads(work))));
+                worker().spawn_scoped(scope, job).map_err(no_thread)?;
                 loop {
                     match receiver.recv_timeout(PERIOD) {
                         Ok(result) => return result,

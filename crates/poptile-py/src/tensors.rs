@@ -28,14 +28,22 @@ pub fn tensor_types(types: Vec<Type>) -> poptile::Result<Vec<TensorType>> {
 
 /// A tensor that shares the object's memory, and keeps the object alive.
 pub fn borrow((dtype, shape, object): Data) -> PyResult<Tensor> {
-    let buffer = PyUntypedBuffer::get(&object)?;
-    guarded(|| {
-        ensure!(buffer.is_c_contiguous(), "a tensor's bytes are not contiguous");
-        Tensor::from_shared(tensor_type((dtype, shape))?, SharedBytes::new(Borrowed(buffer)))
-    })
+    let bytes = Borrowed::new(&object)?;
+    guarded(|| Tensor::from_shared(tensor_type((dtype, shape))?, SharedBytes::new(bytes)))
 }
 
-struct Borrowed(PyUntypedBuffer);
+/// The contiguous bytes of a Python object.
+pub struct Borrowed(PyUntypedBuffer);
+
+impl Borrowed {
+    pub fn new(object: &Bound<PyAny>) -> PyResult<Borrowed> {
+        let buffer = PyUntypedBuffer::get(object)?;
+        guarded(|| {
+            ensure!(buffer.is_c_contiguous(), "a tensor's bytes are not contiguous");
+            Ok(Borrowed(buffer))
+        })
+    }
+}
 
 impl AsRef<[u8]> for Borrowed {
     fn as_ref(&self) -> &[u8] {
@@ -45,6 +53,31 @@ impl AsRef<[u8]> for Borrowed {
         // SAFETY: the exporter keeps these contiguous bytes in place while the buffer is held. As
         // with any PyTorch op, the user must not write to a tensor from another thread during a call.
         unsafe { std::slice::from_raw_parts(self.0.buf_ptr().cast(), self.0.len_bytes()) }
+    }
+}
+
+/// The bytes of Python objects that may be written to, and of which no two overlap.
+pub struct Writable(Vec<Borrowed>);
+
+impl Writable {
+    pub fn new(objects: &[Bound<PyAny>]) -> PyResult<Writable> {
+        let buffers: Vec<_> = objects.iter().map(Borrowed::new).collect::<PyResult<_>>()?;
+        let mut ranges: Vec<_> = buffers.iter().map(|it| it.as_ref().as_ptr_range()).collect();
+        ranges.sort_by_key(|range| range.start);
+        let are_apart = ranges.windows(2).all(|pair| pair[0].end <= pair[1].start);
+        let are_writable = buffers.iter().all(|it| !it.0.readonly() && it.0.len_bytes() > 0);
+        guarded(|| {
+            ensure!(are_apart, "two tensors that a call changes share memory; clone one of them");
+            ensure!(are_writable, "a tensor's bytes cannot be written to");
+            Ok(Writable(buffers))
+        })
+    }
+
+    pub fn slices(&mut self) -> impl Iterator<Item = &mut [u8]> {
+        // SAFETY: as in `Borrowed::as_ref`; and `new` has found them writable and apart.
+        self.0.iter_mut().map(|Borrowed(buffer)| unsafe {
+            std::slice::from_raw_parts_mut(buffer.buf_ptr().cast(), buffer.len_bytes())
+        })
     }
 }
 

@@ -73,8 +73,8 @@ impl Chip {
     ///
     /// # Safety
     /// The receiver must be one from a variable of this chip's program to the host.
-    pub unsafe fn send(&mut self, receiver: &Receiver, bytes: &mut [u8]) {
-        // SAFETY: nothing else runs while `self` is borrowed.
+    pub unsafe fn send(&self, receiver: &Receiver, bytes: &mut [u8]) {
+        // SAFETY: nothing writes to the tiles while `self` is borrowed.
         unsafe { receiver.receive(0, self.memory.base(), bytes) };
     }
 
@@ -82,7 +82,7 @@ impl Chip {
     ///
     /// # Safety
     /// The receiver must be one from a variable of this chip's program to the host.
-    pub unsafe fn collect(&mut self, ty: &TensorType, receiver: &Receiver) -> Result<Tensor> {
+    pub unsafe fn collect(&self, ty: &TensorType, receiver: &Receiver) -> Result<Tensor> {
         let mut buffer = Buffer::zeroed(ty.bytes())?;
         // SAFETY: the caller vouches for the receiver.
         unsafe { self.send(receiver, &mut buffer) };

@@ -12,7 +12,8 @@ use poptile_kernels::FloatState;
 
 use crate::chip::Chip;
 use crate::member::{Member, Shared};
-use crate::{Simulator, call, weights};
+use crate::weights::{self, Downloads};
+use crate::{Simulator, call};
 
 /// How closely a run follows the chip. Both modes give the same bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,6 +30,7 @@ pub struct Machine {
     simulator: Arc<Simulator>,
     /// Each chip's replicas in a row.
     chips: Vec<Chip>,
+    downloads: Downloads,
     health: Health,
 }
 
@@ -57,22 +59,37 @@ impl Machine {
                 .map(Some)
                 .ok_or_else(|| invalid!("the weight `{name}` is missing"))
         };
-        in_pool(&simulator, || weights::upload(&simulator, &mut chips, true, &given, monitor))?;
-        Ok(Machine { simulator, chips, health: Health::Sound(None) })
+        let all = 0..simulator.system.replicas;
+        in_pool(&simulator, || {
+            weights::upload(&simulator, &mut chips, all, true, &given, monitor)
+        })?;
+        Ok(Machine {
+            simulator,
+            chips,
+            downloads: Downloads::default(),
+            health: Health::Sound(None),
+        })
     }
 
-    /// Uploads those of `weights` that the programs have. It stops at one of the wrong type.
-    pub fn upload(&mut self, weights: &Weights) -> Result<()> {
+    /// Uploads to these replicas those of `weights` that the programs have. It stops at one of the
+    /// wrong type.
+    pub fn upload(&mut self, weights: &Weights, replicas: Range<usize>) -> Result<()> {
         self.coming_fault()?;
         let (given, monitor) = (|name: &str| Ok(weights.get(name).cloned()), Monitor::default());
         let (simulator, chips) = (&*self.simulator, &mut self.chips);
-        in_pool(simulator, || weights::upload(simulator, chips, false, &given, &monitor))
+        in_pool(simulator, || weights::upload(simulator, chips, replicas, false, &given, &monitor))
     }
 
-    /// Reads a weight back, if a chip has it.
-    pub fn download(&mut self, name: &str) -> Result<Option<Tensor>> {
+    /// Reads a replica's weight back, if a chip has it. A sharded one comes whole.
+    pub fn download(&mut self, name: &str, replica: usize) -> Result<Option<Tensor>> {
         self.coming_fault()?;
-        weights::download(&self.simulator, &mut self.chips, name)
+        self.downloads.tensor(&self.simulator, &self.chips, name, replica)
+    }
+
+    /// Reads weights of the first replica back, each into the bytes beside its name.
+    pub fn download_into(&mut self, targets: &mut [(&str, &mut [u8])]) -> Result<()> {
+        self.coming_fault()?;
+        self.downloads.fill(&self.simulator, &self.chips, targets)
     }
 
     /// Bytes of one tile of the first chip, to read or change between calls.

@@ -2,30 +2,39 @@
 
 #![allow(unsafe_code, reason = "it upholds what receivers ask of tile memory")]
 
-use poptile_graph::{Monitor, Result, Tensor, TensorType, ensure};
-use poptile_ipu::{Contents, Port, System};
+use std::collections::HashMap;
+use std::ops::Range;
+
+use poptile_graph::{Monitor, Result, Tensor, TensorType, ensure, invalid};
+use poptile_ipu::{Contents, Port, Program, System, Variable};
 use poptile_kernels::joined;
+use rayon::prelude::*;
 
 use crate::Simulator;
 use crate::chip::Chip;
 use crate::route::Receiver;
 
-/// Uploads the weights that `pick` gives by name, and with `constants` those too. `chips` has each
-/// chip's replicas in a row. It stops at a weight of the wrong type.
+/// The fewest bytes that repay waking another thread to copy them.
+const PARALLEL_BYTES: usize = 1 << 18;
+
+/// Uploads to these `replicas` the weights that `pick` gives by name, and with `constants` those
+/// too. `chips` has each chip's replicas in a row. It stops at a weight of the wrong type.
 pub(crate) fn upload(
     Simulator { system, chips: resolved, .. }: &Simulator,
     chips: &mut [Chip],
+    replicas: Range<usize>,
     constants: bool,
     pick: &(dyn Fn(&str) -> Result<Option<Tensor>> + Sync),
     monitor: &Monitor,
 ) -> Result<()> {
     let all = system.chips.iter().zip(resolved).zip(chips.chunks_mut(system.replicas));
-    for ((program, resolved), replicas) in all {
+    for ((program, resolved), chips) in all {
+        let chips = &mut chips[replicas.clone()];
         for (done, variable) in program.variables.iter().enumerate() {
             let (tensors, mapping) = match &variable.contents {
                 Contents::Weight(Port { name, ty, .. }, mapping) => {
                     let Some(tensor) = pick(name)? else { continue };
-                    (dealt(system, name, ty, tensor)?, mapping)
+                    (dealt(system, name, ty, tensor, replicas.clone())?, mapping)
                 }
                 Contents::Constant(tensor, mapping) if constants => {
                     (vec![tensor.clone(); replicas.len()], mapping)
@@ -34,7 +43,7 @@ pub(crate) fn upload(
             };
             monitor.report("upload", done, program.variables.len())?;
             let receiver = Receiver::stream(variable, mapping, false, resolved.geometry.pitch)?;
-            for (chip, tensor) in replicas.iter_mut().zip(tensors) {
+            for (chip, tensor) in chips.iter_mut().zip(tensors) {
                 // SAFETY: the tensor has the type that the mapping was verified for.
                 unsafe { chip.deliver(variable, &receiver, Some(tensor.as_bytes())) }?;
             }
@@ -43,63 +52,158 @@ pub(crate) fn upload(
             let Some(tensor) = pick(&remote.name)? else { continue };
             monitor.report("upload", at, program.remotes.len())?;
             // The caller may go on to change its own memory.
-            let tensors = dealt(system, &remote.name, &remote.ty, tensor.view().to_tensor()?)?;
-            replicas
-                .iter_mut()
-                .zip(tensors)
-                .for_each(|(chip, own)| chip.remotes[at][0] = Some(own));
+            let copy = tensor.view().to_tensor()?;
+            let tensors = dealt(system, &remote.name, &remote.ty, copy, replicas.clone())?;
+            chips.iter_mut().zip(tensors).for_each(|(chip, own)| chip.remotes[at][0] = Some(own));
         }
     }
     Ok(())
 }
 
-/// What each replica holds of a weight, as a tensor of type `held`.
-fn dealt(system: &System, name: &str, held: &TensorType, whole: Tensor) -> Result<Vec<Tensor>> {
+/// What each of `replicas` holds of a weight, as a tensor of type `held`.
+fn dealt(
+    system: &System,
+    name: &str,
+    held: &TensorType,
+    whole: Tensor,
+    replicas: Range<usize>,
+) -> Result<Vec<Tensor>> {
     let sharded = system.sharded.iter().find(|port| port.name == name);
     let ty = sharded.map_or(held, |port| &port.ty);
     ensure!(whole.ty() == ty, "`{name}` must be {ty}, but is {}", whole.ty());
     if sharded.is_none() {
-        return Ok(vec![whole; system.replicas]);
+        return Ok(vec![whole; replicas.len()]);
     }
     let shard = |replica: usize| {
         let rest = whole.as_bytes().get(replica * held.bytes()..).unwrap_or_default();
         let own = &rest[..rest.len().min(held.bytes())];
         joined(held, &[Tensor::from_bytes(poptile_graph::DType::U8, &[own.len()], own)?])
     };
-    (0..system.replicas).map(shard).collect()
+    replicas.map(shard).collect()
 }
 
-/// Reads a weight back, if a chip has it. Unless it is sharded, it is the first replica's.
-pub(crate) fn download(
-    Simulator { system, chips: resolved, .. }: &Simulator,
-    chips: &mut [Chip],
-    name: &str,
-) -> Result<Option<Tensor>> {
-    let sharded = system.sharded.iter().find(|port| port.name == name);
-    let all = system.chips.iter().zip(resolved).zip(chips.chunks_mut(system.replicas));
-    for ((program, resolved), replicas) in all {
-        let replicas = replicas.iter_mut().take(sharded.map_or(1, |_| system.replicas));
-        let on_tiles = program.variables.iter().find_map(|variable| match &variable.contents {
-            Contents::Weight(port, mapping) if port.name == name => Some((variable, port, mapping)),
-            _ => None,
-        });
-        let remote = program.remotes.iter().position(|own| own.is_weight && own.name == name);
-        let mut parts: Vec<_> = match (on_tiles, remote) {
-            (Some((variable, port, mapping)), _) => {
-                let back = mapping.inverse().expect("the verifier has inverted it");
-                let receiver = Receiver::stream(variable, &back, true, resolved.geometry.pitch)?;
-                replicas
-                    // SAFETY: the receiver is of this program, and reads from the tiles.
-                    .map(|chip| unsafe { chip.collect(&port.ty, &receiver) })
-                    .collect::<Result<_>>()?
-            }
-            (None, Some(at)) => replicas.filter_map(|chip| chip.remotes[at][0].clone()).collect(),
-            (None, None) => continue,
-        };
-        return match sharded {
-            Some(port) => joined(&port.ty, &parts).map(Some),
-            None => Ok(parts.pop()),
-        };
+/// Reads weights back. The copy of each out of the tiles is resolved once, since a training model
+/// reads them all after every call.
+#[derive(Default)]
+pub(crate) struct Downloads(HashMap<String, Option<Source>>);
+
+/// Where a weight is read from.
+struct Source {
+    /// The first chip that has it.
+    chip: usize,
+    /// The whole weight's type, if each replica has only a shard.
+    sharded: Option<TensorType>,
+    memory: Memory,
+}
+
+enum Memory {
+    Tiles(TensorType, Receiver),
+    /// A position among the chip's remotes.
+    Streaming(usize),
+}
+
+impl Downloads {
+    /// A weight as `replica` has it, if a chip does. A sharded one is joined from all replicas.
+    pub fn tensor(
+        &mut self,
+        simulator: &Simulator,
+        chips: &[Chip],
+        name: &str,
+        replica: usize,
+    ) -> Result<Option<Tensor>> {
+        let source = self.resolve(simulator, name)?;
+        source.map(|source| source.tensor(simulator, chips, replica)).transpose()
     }
-    Ok(None)
+
+    /// Writes each weight, as the first replica has it, into the bytes beside its name.
+    pub fn fill(
+        &mut self,
+        simulator: &Simulator,
+        chips: &[Chip],
+        targets: &mut [(&str, &mut [u8])],
+    ) -> Result<()> {
+        targets.iter().try_for_each(|(name, _)| self.resolve(simulator, name).map(drop))?;
+        let fill = |(name, bytes): &mut (&str, &mut [u8])| {
+            let source = self.0[*name].as_ref();
+            source.ok_or_else(|| invalid!("no chip has `{name}`"))?.fill(simulator, chips, bytes)
+        };
+        match targets.iter().map(|(_, bytes)| bytes.len()).sum::<usize>() < PARALLEL_BYTES {
+            true => targets.iter_mut().try_for_each(fill),
+            false => targets.par_iter_mut().with_max_len(1).try_for_each(fill),
+        }
+    }
+
+    fn resolve(&mut self, simulator: &Simulator, name: &str) -> Result<Option<&Source>> {
+        if !self.0.contains_key(name) {
+            self.0.insert(name.to_owned(), Source::find(simulator, name)?);
+        }
+        Ok(self.0[name].as_ref())
+    }
+}
+
+impl Source {
+    fn find(Simulator { system, chips, .. }: &Simulator, name: &str) -> Result<Option<Source>> {
+        let sharded = system.sharded.iter().find(|port| port.name == name);
+        for (chip, (program, resolved)) in system.chips.iter().zip(chips).enumerate() {
+            if let Some(memory) = Memory::find(program, resolved.geometry.pitch, name)? {
+                let sharded = sharded.map(|port| port.ty.clone());
+                return Ok(Some(Source { chip, sharded, memory }));
+            }
+        }
+        Ok(None)
+    }
+
+    fn tensor(&self, simulator: &Simulator, chips: &[Chip], replica: usize) -> Result<Tensor> {
+        let replicas = self.replicas(simulator, chips);
+        let read = |chip: &Chip| match &self.memory {
+            // SAFETY: the receiver is of this chip's program, and reads from the tiles.
+            Memory::Tiles(ty, receiver) => unsafe { chip.collect(ty, receiver) },
+            Memory::Streaming(at) => chip.remotes[*at][0]
+                .clone()
+                .ok_or_else(|| invalid!("a weight in streaming memory has no value")),
+        };
+        match &self.sharded {
+            Some(ty) => joined(ty, &replicas.iter().map(read).collect::<Result<Vec<_>>>()?),
+            None => read(&replicas[replica]),
+        }
+    }
+
+    fn fill(&self, simulator: &Simulator, chips: &[Chip], bytes: &mut [u8]) -> Result<()> {
+        let room = bytes.len();
+        let fits = |ty: &TensorType| {
+            ensure!(ty.bytes() == room, "a weight of {ty} does not fill {room} bytes");
+            Ok(())
+        };
+        if let (Memory::Tiles(ty, receiver), None) = (&self.memory, &self.sharded) {
+            fits(ty)?;
+            // SAFETY: the receiver is of this chip's program, and reads from the tiles.
+            unsafe { self.replicas(simulator, chips)[0].send(receiver, bytes) };
+        } else {
+            let tensor = self.tensor(simulator, chips, 0)?;
+            fits(tensor.ty())?;
+            bytes.copy_from_slice(tensor.as_bytes());
+        }
+        Ok(())
+    }
+
+    fn replicas<'a>(&self, simulator: &Simulator, chips: &'a [Chip]) -> &'a [Chip] {
+        let count = simulator.system.replicas;
+        &chips[self.chip * count..][..count]
+    }
+}
+
+impl Memory {
+    fn find(program: &Program, pitch: usize, name: &str) -> Result<Option<Memory>> {
+        let on_tiles = |variable: &Variable| match &variable.contents {
+            Contents::Weight(port, mapping) if port.name == name => {
+                let back = mapping.inverse().expect("the verifier has inverted it");
+                let receiver = Receiver::stream(variable, &back, true, pitch);
+                Some(receiver.map(|receiver| Memory::Tiles(port.ty.clone(), receiver)))
+            }
+            _ => None,
+        };
+        let remote = || program.remotes.iter().position(|it| it.is_weight && it.name == name);
+        let memory = program.variables.iter().find_map(on_tiles).transpose()?;
+        Ok(memory.or_else(|| remote().map(Memory::Streaming)))
+    }
 }

@@ -8,8 +8,8 @@ use std::str::FromStr;
 use std::time::{Duration, Instant};
 
 use poptile_graph::{
-    DeviceFault, Error, HostFunctions, Monitor, Result, Tensor, TensorView, Weights, ensure,
-    invalid, unsupported,
+    DeviceFault, Error, HostFunctions, InputKind, Monitor, Result, Tensor, TensorView, Weights,
+    ensure, invalid, unsupported,
 };
 use poptile_ir::{Evaluator, FloatState, Overflow, evaluate_with_host};
 use poptile_sim::Machine;
@@ -20,6 +20,9 @@ use crate::{Executable, OpOverflows, Report, SessionOptions, Training};
 
 /// How many calls the median run time is taken over.
 const TIMED_CALLS: usize = 1024;
+
+/// With a buffer's name after it, the attachment that has each replica's value of that buffer.
+const REPLICAS: &str = "replicas.";
 
 /// How a session computes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -134,7 +137,8 @@ impl Session {
         })?;
         let load_time = start.elapsed();
         tracing::info!(target: "session", "loaded {} weights in {load_time:.1?}", weights.len());
-        Ok(Session {
+        let attachments = compiled.parts.saved.attachments.clone();
+        let mut session = Session {
             executable,
             weights,
             engine,
@@ -143,7 +147,9 @@ impl Session {
             hosting,
             load_time,
             run_times: VecDeque::new(),
-        })
+        };
+        session.restore_replica_buffers(&attachments)?;
+        Ok(session)
     }
 
     /// The executable that this runs.
@@ -169,26 +175,86 @@ impl Session {
         outputs.restored(&compiled.ports)
     }
 
-    /// The current value of a parameter or buffer.
+    /// The current value of a parameter or buffer, as the first replica has it.
     pub fn weight(&mut self, name: &str) -> Result<Tensor> {
         let port = self.executable.0.parts.weights.port(name)?;
         let current = match &mut self.engine {
-            Engine::Chip(machine, _) => machine.download(name)?,
+            Engine::Chip(machine, _) => machine.download(name, 0)?,
             Engine::Evaluator(evaluator) => evaluator.weight(name).cloned(),
         };
         let value = current.or_else(|| self.weights.get(name).cloned());
         restored(&value.ok_or_else(|| invalid!("the weight `{name}` has no value"))?, port)
     }
 
-    /// Saves the executable with the weights as they are now. They include the optimizer's state
-    /// and the generator's, so a session of the loaded file goes on where this one is.
+    /// Copies weights that calls change into the caller's memory, each to the bytes beside its name.
+    #[doc(hidden)]
+    pub fn read_weights(&mut self, targets: &mut [(&str, &mut [u8])]) -> Result<()> {
+        match &mut self.engine {
+            Engine::Chip(machine, _) => self.hosting.in_pool(|| machine.download_into(targets)),
+            Engine::Evaluator(_) => Err(invalid!("there is no chip to read in `evaluate` mode")),
+        }
+    }
+
+    /// The buffers in which replicas differ, as a saved file's attachments. Each has the values of
+    /// all replicas along a new first axis.
+    #[doc(hidden)]
+    pub fn replica_buffers(&mut self) -> Result<Weights> {
+        let (replicas, mut buffers) = (self.replicas(), Weights::default());
+        let Engine::Chip(machine, _) = &mut self.engine else { return Ok(buffers) };
+        let inputs = self.executable.0.parts.stages.optimized().main.inputs().iter();
+        let names = inputs.filter(|input| input.kind == InputKind::Buffer).map(|it| &*it.name);
+        // The compiler's own state is the same on all replicas.
+        for name in names.filter(|name| replicas > 1 && !name.starts_with("poptile.")) {
+            let values = (0..replicas).filter_map(|at| machine.download(name, at).transpose());
+            let values = values.collect::<Result<Vec<_>>>()?;
+            if values.iter().any(|value| value.as_bytes() != values[0].as_bytes()) {
+                let bytes = values.iter().map(Tensor::as_bytes).collect::<Vec<_>>().concat();
+                let shape = [&[replicas], values[0].shape()].concat();
+                let stacked = Tensor::from_bytes(values[0].dtype(), &shape, &bytes)?;
+                buffers.insert(format!("{REPLICAS}{name}"), stacked);
+            }
+        }
+        Ok(buffers)
+    }
+
+    /// Gives each replica its own part of what [`Session::replica_buffers`] gave. A buffer that is
+    /// no longer as the first replica had it has been set since, for all, and stays.
+    #[doc(hidden)]
+    pub fn restore_replica_buffers(&mut self, attachments: &Weights) -> Result<()> {
+        let replicas = self.replicas();
+        let Engine::Chip(machine, _) = &mut self.engine else { return Ok(()) };
+        for (name, stacked) in attachments {
+            let Some(name) = name.strip_prefix(REPLICAS) else { continue };
+            let Some(first) = machine.download(name, 0)? else { continue };
+            let (all, size) = (stacked.as_bytes(), first.ty().bytes());
+            if all.len() == replicas * size && all.starts_with(first.as_bytes()) {
+                for at in 1..replicas {
+                    let bytes = &all[at * size..][..size];
+                    let value = Tensor::from_bytes(first.dtype(), first.shape(), bytes)?;
+                    machine.upload(&Weights::from_iter([(name.to_owned(), value)]), at..at + 1)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn replicas(&self) -> usize {
+        self.executable.0.simulator.system().replicas
+    }
+
+    /// Saves the executable with the weights as they are now. They include the optimizer's state,
+    /// the generator's and each replica's buffers, so a session of the loaded file goes on where
+    /// this one is.
     pub fn save(&mut self, path: impl AsRef<Path>) -> Result<()> {
         let executable = self.executable.clone();
         let mut weights = self.weights.clone();
         for name in executable.updated_weights() {
             weights.insert(name.to_owned(), self.weight(name)?);
         }
-        executable.with_weights(weights)?.save(path)
+        let mut attachments = executable.0.parts.saved.attachments.clone();
+        attachments.retain(|name, _| !name.starts_with(REPLICAS));
+        attachments.extend(self.replica_buffers()?);
+        executable.with_weights(weights)?.with_attachments(attachments).save(path)
     }
 
     /// Replaces some weights, without recompiling. What was computed from weights, such as a folded
@@ -200,14 +266,14 @@ impl Session {
         let compiled = &self.executable.0.parts;
         let given = compiled.weights.checked(weights)?;
         let mut changed = real_weights(&given)?;
-        let mut all = self.weights.clone();
+        let (mut all, replicas) = (self.weights.clone(), self.replicas());
         all.extend(given);
         self.hosting.in_pool(|| {
             let optimized = compiled.stages.optimized();
             let stale = optimized.prepare_after(|name| changed.contains_key(name))?;
             changed.extend(prepared(&stale, &all, &mut self.floats, &self.hosting.monitor)?);
             match &mut self.engine {
-                Engine::Chip(machine, _) => machine.upload(&changed)?,
+                Engine::Chip(machine, _) => machine.upload(&changed, 0..replicas)?,
                 Engine::Evaluator(evaluator) => evaluator.set_weights(changed)?,
             }
             self.weights = all;

@@ -96,6 +96,12 @@ enum PythonTask {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<OsString>,
     },
+    /// Compare random scripts of training and evaluation with eager PyTorch
+    #[command(disable_help_flag = true)]
+    Scripts {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<OsString>,
+    },
     /// Run cargo with libtorch and the tests' files, as in `torch run --features tch --example
     /// trace`
     Torch {
@@ -118,11 +124,8 @@ fn main() -> Result<()> {
 fn with_python(python: &Python, task: PythonTask) -> Result<()> {
     match task {
         PythonTask::Fuzz { targets, seconds } => fuzz::fuzz(python, &targets, seconds),
-        PythonTask::Programs { arguments } => {
-            package::build_in_place(python, Profile::Dev)?;
-            let programs = ["-m", "suites.random_programs", "--jobs", &cores()];
-            run(python.command().args(programs).args(arguments))
-        }
+        PythonTask::Programs { arguments } => random(python, "suites.random_programs", &arguments),
+        PythonTask::Scripts { arguments } => random(python, "suites.random_scripts", &arguments),
         PythonTask::Test { accept } => test(python, accept),
         PythonTask::Pytest { arguments } => {
             package::build_in_place(python, Profile::Dev)?;
@@ -142,6 +145,12 @@ fn with_python(python: &Python, task: PythonTask) -> Result<()> {
             run(cargo.args(arguments))
         }
     }
+}
+
+/// Runs one of the suites of seeded random cases on all cores.
+fn random(python: &Python, suite: &str, arguments: &[OsString]) -> Result<()> {
+    package::build_in_place(python, Profile::Dev)?;
+    run(python.command().args(["-m", suite, "--jobs", &cores()]).args(arguments))
 }
 
 fn models(python: &Python) -> Result<()> {

@@ -5,16 +5,19 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from poptile._capture.stand_ins import StandIns, is_stand_in, memory_of, on_host
+from poptile._capture.watch import Watch
 from poptile._errors import Error
-from poptile._logging import logger
-from poptile._tensors import to_native
+from poptile._guards import Binding
+from poptile._tensors import addresses, to_native
+
+_Kind = Literal["parameter", "buffer", "closed over", "made in forward", "kept"]
+"""A tensor is "kept" if it only takes a value off the chip, for an attribute."""
 
 
 @dataclass(eq=False)
@@ -22,10 +25,13 @@ class Held:
     """A real tensor and its stand-in."""
 
     name: str
-    kind: Literal["parameter", "buffer", "closed over", "made in forward"]
+    kind: _Kind
     tensor: Tensor
     stand_in: Tensor
     is_used: bool = False
+    """Whether the graph has it."""
+    is_read: bool = False
+    """Whether Python has read its elements."""
 
     @property
     def is_weight(self) -> bool:
@@ -45,16 +51,17 @@ class Slot:
 class HeldTensors:
     """Gives each real tensor one stand-in and one name, however it is reached."""
 
-    def __init__(self, root: nn.Module, stand_ins: StandIns) -> None:
-        self.root = root
+    def __init__(self, root: nn.Module, stand_ins: StandIns, watch: Watch) -> None:
+        self.root, self._watch = root, watch
         self.slots: list[Slot] = []
-        self.weights: dict[str, Callable[[], Tensor]] = {}
+        self.weights: dict[str, Binding] = {}
         self._stand_ins = stand_ins
         self._all: list[Held] = []
         self._by_id: dict[int, Held] = {}
         self._names: set[str] = set()
-        # Tensors that are plain attributes of modules, by path.
-        self._attributes: dict[str, tuple[nn.Module, str, Tensor]] = {}
+        self._numbers: dict[str, Iterator[int]] = {}
+        # The path of each tensor that is a plain attribute of a module, by its `id`.
+        self._attributes: dict[int, str] = {}
         self._find_weights()
 
     def get(self, tensor: Tensor) -> Held | None:
@@ -72,44 +79,46 @@ class HeldTensors:
             return tensor
         held = self.get(tensor)
         if held is None:
-            paths = (path for path, (_, _, found) in self._attributes.items() if found is tensor)
-            held = self._add(self.unique(next(paths, "constant")), "closed over", tensor)
+            name = self._attributes.get(id(tensor), "constant")
+            held = self._add(name, "closed over", tensor)
         return held.stand_in
 
     def lift(self, tensor: Tensor) -> Tensor:
         """The stand-in for a tensor that `forward` has just made from Python's or NumPy's data."""
-        return self._add(self.unique("constant"), "made in forward", tensor).stand_in
+        return self._add("constant", "made in forward", tensor).stand_in
 
-    def install(self, replace: Callable[[Tensor], Tensor]) -> None:
-        """Puts the replacement of each weight into the module."""
-        for slot in self.slots:
-            # TorchScript keeps its tables in C++. Its weights are replaced as ops read them.
-            if slot.held is not None and isinstance(slot.table, dict):
-                slot.table[slot.key] = replace(slot.held.tensor)
+    def add_buffer(self, tensor: Tensor) -> Held:
+        """A buffer that the graph has, and the module does not."""
+        return self._add("kept", "kept", tensor)
 
     def use(self, held: Held) -> None:
         """Makes `held` one of the graph's weights."""
-        if held.is_weight:
-            self.weights[held.name] = partial(look_up, self.root, held.name)
-        else:
-            to_native(held.tensor)
+        to_native(held.tensor)
+        if held.kind in ("made in forward", "kept"):
             copy = held.tensor.detach().clone(memory_format=torch.contiguous_format)
-            self.weights[held.name] = lambda: copy
+            self.weights[held.name] = Binding(held.name, copy, is_replaceable=False)
+        else:
+            self.weights[held.name] = self._watch.bind(held.name, held.tensor)
+
+    def used(self) -> Iterator[Held]:
+        """Those that are weights of the graph, and whose writes outlive a batch."""
+        return (it for it in self._all if it.name in self.weights and it.kind != "made in forward")
 
     def unique(self, name: str) -> str:
         """Takes `name`, with a number after it if it is taken."""
-        numbered = (f"{name}_{number}" for number in itertools.count(1))
-        name = next(n for n in itertools.chain([name], numbered) if n not in self._names)
-        self._names.add(name)
-        return name
+        numbers, chosen = self._numbers.setdefault(name, itertools.count(1)), name
+        while chosen in self._names:
+            chosen = f"{name}_{next(numbers)}"
+        self._names.add(chosen)
+        return chosen
 
     def check_writes(self, is_written: Callable[[Tensor], bool]) -> None:
         """The graph keeps tensors apart, so no write may show that two of them share memory."""
-        used = [(_extent(held.tensor), held) for held in self._all if held.is_used]
+        used = [(addresses(it.tensor), it) for it in self._all if it.is_used or it.is_read]
         # Going up the addresses: those that reach past the current one, each with its end.
         reaching: list[tuple[int, Held]] = []
-        for (start, end), later in sorted(used, key=lambda each: each[0]):
-            reaching = [each for each in reaching if each[0] > start]
+        for own, later in sorted(used, key=lambda each: each[0].start):
+            reaching = [each for each in reaching if each[0] > own.start]
             for _, earlier in reaching:
                 for held, other in ((earlier, later), (later, earlier)):
                     if is_written(held.stand_in):
@@ -117,17 +126,7 @@ class HeldTensors:
                             f"forward writes to `{held.name}`, which shares memory with "
                             f"`{other.name}`; clone one of them, or take the view within forward"
                         )
-            reaching.append((end, later))
-        for path, (module, key, tensor) in self._attributes.items():
-            attribute = self.get(tensor)
-            if attribute is None or attribute.is_weight or not attribute.is_used:
-                continue
-            if is_written(attribute.stand_in) or vars(module).get(key) is not tensor:
-                logger.warning(
-                    "forward changes `%s`, a plain attribute, which starts each call from its "
-                    "value at compile time; use register_buffer to keep the change",
-                    path,
-                )
+            reaching.append((own.stop, later))
 
     def _find_weights(self) -> None:
         by_elements: dict[Hashable, Held] = {}
@@ -138,18 +137,20 @@ class HeldTensors:
                 _check_weight(path, tensor)
                 identity = _elements(tensor)
                 if identity not in by_elements:
-                    by_elements[identity] = self._add(self.unique(path), kind, tensor)
+                    by_elements[identity] = self._add(path, kind, tensor)
                 held = self._by_id[id(tensor)] = by_elements[identity]
+                # The optimizer knows a parameter by its identity.
+                self._watch.bind(path, tensor).is_replaceable = kind == "buffer"
             self.slots.append(Slot(path, table, key, held))
         for prefix, module in self.root.named_modules():
             for key, value in vars(module).items():
                 if isinstance(value, Tensor):
-                    self._attributes[_join(prefix, key)] = module, key, value
+                    self._attributes.setdefault(id(value), _join(prefix, key))
 
     def _add(
         self,
         name: str,
-        kind: Literal["parameter", "buffer", "closed over", "made in forward"],
+        kind: _Kind,
         tensor: Tensor,
     ) -> Held:
         stand_in = self._stand_ins.like(tensor)
@@ -161,7 +162,7 @@ class HeldTensors:
         # Libraries tag their weights with attributes.
         for key, value in vars(tensor).items():
             vars(stand_in).setdefault(key, value)
-        held = Held(name, kind, tensor, stand_in)
+        held = Held(self.unique(name), kind, tensor, stand_in)
         self._all.append(held)
         self._by_id[id(tensor)] = self._by_id[id(stand_in)] = held
         return held
@@ -191,17 +192,8 @@ def _check_weight(path: str, tensor: Tensor) -> None:
 
 def _elements(tensor: Tensor) -> Hashable:
     """Equal for tensors that are the same elements, as weights tied through `.data` are."""
-    start, end = _extent(tensor)
-    return (start, tensor.dtype, tensor.shape, tensor.stride()) if start < end else id(tensor)
-
-
-def _extent(tensor: Tensor) -> tuple[int, int]:
-    """The addresses that the elements lie between."""
-    has_data = tensor.layout is torch.strided and tensor.is_cpu and not is_stand_in(tensor)
-    if not has_data or tensor.numel() == 0 or not (start := tensor.data_ptr()):
-        return 0, 0
-    last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return start, start + (last + 1) * tensor.itemsize
+    own = addresses(tensor)
+    return (own.start, tensor.dtype, tensor.shape, tensor.stride()) if own else id(tensor)
 
 
 def look_up(root: nn.Module, path: str) -> Tensor:

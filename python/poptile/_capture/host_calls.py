@@ -8,12 +8,12 @@ from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from poptile._capture.nests import Structure, join, split
-from poptile._capture.snapshot import Snapshot
 from poptile._capture.stand_ins import describe, is_stand_in, on_host, type_of
 from poptile._capture.tracer import Tracer, activated
+from poptile._capture.watch import Watch
 from poptile._errors import Error
 from poptile._tensors import from_native, to_native
 
@@ -47,7 +47,7 @@ def block(tracer: Tracer, name: str, function: Callable[..., object], arguments:
         return split(function(*args, **kwargs))
 
     with _with_autograd() if tracer.flow is not None else nullcontext():
-        like, structure = _probe(tracer, name, flat, inputs)
+        like, structure = _probe(tracer, name, flat, function, inputs)
     with on_host():
         is_trained = tracer.flow is not None and any(result.requires_grad for result in like)
     if is_trained and torch.is_grad_enabled():
@@ -113,23 +113,25 @@ def _record(
 
 
 def _probe(
-    tracer: Tracer, name: str, function: _Function, inputs: list[Tensor]
+    tracer: Tracer, name: str, function: _Function, users: object, inputs: list[Tensor]
 ) -> tuple[list[Tensor], Structure]:
     """Tensors of the types that `function` returns. Every real call is held to them.
 
-    It is tried on stand-ins. If it needs values, as NumPy does, it is run on zeros.
+    It is tried on stand-ins. If it needs values, as NumPy does, it is run on zeros. What that
+    does to the model, and to what the user's own function reaches, is undone.
     """
-    root = tracer.held.root
     with activated(None):
         try:
-            with Snapshot(root):
+            with _undone(tracer, users):
                 return function([tracer.stand_ins.new(x.dtype, x.shape) for x in inputs])
         except Exception:
             pass  # If the fault is the function's own, it comes again below.
         try:
-            with Snapshot(root), on_host():
+            with _undone(tracer, users) as watch, on_host():
                 # Buffers are copied, so that statistics learn nothing from the zeros.
-                tracer.held.install(lambda w: w if isinstance(w, nn.Parameter) else w.clone())
+                for shadow in watch.shadows.values():
+                    buffers = shadow.tables.get("_buffers", {})
+                    buffers |= {key: x.clone() for key, x in buffers.items() if x is not None}
                 return function([torch.zeros(x.shape, dtype=x.dtype) for x in inputs])
         except Exception as error:
             cause = error
@@ -137,3 +139,11 @@ def _probe(
         f"the CPU block `{name}` was run on zeros to find the types of its results, and raised "
         f"{type(cause).__name__}: {cause}"
     ) from cause
+
+
+@contextmanager
+def _undone(tracer: Tracer, function: object) -> Iterator[Watch]:
+    """The function runs in every call, so the program depends on nothing that it reads."""
+    with (watch := Watch(tracer.held.root, {})).watching():
+        watch.visit("the function", function)
+        yield watch

@@ -24,6 +24,7 @@ from poptile._capture import (
     autocast,
     control_flow,
     custom_gradients,
+    host_state,
     registered_ops,
     scalar_indices,
     torch_settings,
@@ -33,7 +34,7 @@ from poptile._capture.autograd_calls import AutogradCalls
 from poptile._capture.dropped_arguments import restored
 from poptile._capture.function_hook import taking_functions
 from poptile._capture.nests import tensors_in
-from poptile._capture.stand_ins import memory_of, on_host
+from poptile._capture.stand_ins import is_stand_in, memory_of, on_host
 from poptile._capture.tracer import Tracer, activated, active
 from poptile._logging import log_no_effect
 
@@ -47,6 +48,7 @@ _CONSTRUCTORS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor
 _INDEXINGS = {Tensor.__getitem__, Tensor.__setitem__}
 _DIFFERENTIATIONS = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
 _PACKINGS = {torch._pack_padded_sequence, torch._pad_packed_sequence}
+_GET_REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 _CHUNKED_LOSS = getattr(F, "linear_cross_entropy", None)
@@ -60,6 +62,7 @@ def intercepting(tracer: Tracer) -> Iterator[None]:
     try:
         with (
             torch_settings.for_capture(),
+            host_state.noticed(tracer),
             torch.set_grad_enabled(tracer.flow is not None),
             torch._C._AutoDispatchBelowADInplaceOrView(),
             activated(tracer),
@@ -104,7 +107,22 @@ class _Functions(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> object:
-        tracer, kwargs = self._tracer, restored(func, kwargs)
+        # The module keeps its real tensors. Some methods, such as `.data`, would use one without
+        # any op, so each is given the stand-in. One that returns its tensor returns the real one.
+        kwargs = {key: self._stand_in(value) for key, value in restored(func, kwargs).items()}
+        given = [self._stand_in(argument) for argument in args]
+        result = self._call(func, given, kwargs)
+        return args[0] if args and result is given[0] else result
+
+    def _stand_in(self, argument: Any) -> Any:
+        if not isinstance(argument, Tensor) or is_stand_in(argument):
+            return argument
+        return self._tracer.held.stand_in(argument)
+
+    def _call(self, func: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> object:
+        tracer = self._tracer
+        if func == _GET_REQUIRES_GRAD:
+            tracer.reads_requires_grad = True
         if isinstance(func, HigherOrderOperator):
             if func.name() != "cond" or active() is not tracer:
                 raise tracer.refuse(
@@ -198,7 +216,7 @@ class _Functions(TorchFunctionMode):
 
 def _caller() -> FrameType:
     """The frame whose call the modes are handling."""
-    frame = sys._getframe(1)
+    frame = sys._getframe(2)
     while frame.f_code.co_name == "__torch_function__" and frame.f_back is not None:
         frame = frame.f_back
     return frame

@@ -13,6 +13,7 @@ import operator
 import pickle
 import types
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -26,45 +27,60 @@ def flatten(returned: object) -> tuple[list[Tensor], Callable[[Sequence[Tensor]]
     """The distinct tensors in `returned`, and a function that makes its like around others."""
     if isinstance(returned, Tensor):
         return [returned], operator.itemgetter(0)
-    file = io.BytesIO()
-    writer = _Writer(file)
-    try:
-        writer.dump(returned)
-    except (pickle.PicklingError, TypeError) as error:
-        raise Error(
-            f"forward returns a {type(returned).__name__} that cannot be copied ({error}); "
-            "return tensors in tuples, lists, dicts or dataclasses"
-        ) from None
-    template, shared = file.getvalue(), writer.shared
-    return writer.tensors, lambda tensors: _Reader(template, tensors, shared).load()
+    template = Template(returned, "returns", lambda x: isinstance(x, Tensor), lambda _: False)
+    return template.holes, template.fill
 
 
-class _Writer(pickle.Pickler):
-    """A hole is a tensor's index, or the complement of a shared object's."""
+class Template:
+    """A value with holes in it, to make copies of around other contents."""
 
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file, pickle.HIGHEST_PROTOCOL)
-        self.tensors: list[Tensor] = []
-        self.shared: list[object] = []
-        self._indices: dict[int, int] = {}
+    def __init__(
+        self,
+        value: object,
+        verb: str,
+        is_hole: Callable[[object], bool],
+        is_shared: Callable[[object], bool],
+    ) -> None:
+        """`verb` says what `forward` does with the value, for an error."""
+        self.holes: list[Any] = []
+        """The distinct objects that have been taken out."""
+        self._shared: list[object] = []
+        positions: dict[int, int] = {}
 
-    def persistent_id(self, obj: object) -> int | None:
-        if isinstance(obj, Tensor):
-            if id(obj) not in self._indices:
-                self._indices[id(obj)] = len(self.tensors)
-                self.tensors.append(obj)
-            return self._indices[id(obj)]
-        if isinstance(obj, _SHARED):
-            self.shared.append(obj)
-            return ~(len(self.shared) - 1)
-        return None
+        def persistent_id(part: object) -> int | None:
+            """A hole's position, or the complement of a shared object's."""
+            if is_hole(part):
+                if positions.setdefault(id(part), len(self.holes)) == len(self.holes):
+                    self.holes.append(part)
+                return positions[id(part)]
+            if isinstance(part, _SHARED) or is_shared(part):
+                self._shared.append(part)
+                return ~(len(self._shared) - 1)
+            return None
+
+        class Writer(pickle.Pickler):
+            def persistent_id(self, obj: object) -> int | None:
+                return persistent_id(obj)
+
+        file = io.BytesIO()
+        try:
+            Writer(file, pickle.HIGHEST_PROTOCOL).dump(value)
+        except (pickle.PicklingError, TypeError) as error:
+            raise Error(
+                f"forward {verb} a value that cannot be copied ({error}); hold tensors in tuples, "
+                "lists, dicts or dataclasses"
+            ) from None
+        self._pickle = file.getvalue()
+
+    def fill(self, contents: Sequence[object]) -> object:
+        return _Reader(self._pickle, contents, self._shared).load()
 
 
 class _Reader(pickle.Unpickler):
-    def __init__(self, template: bytes, tensors: Sequence[Tensor], shared: list[object]) -> None:
+    def __init__(self, template: bytes, contents: Sequence[object], shared: list[object]) -> None:
         super().__init__(io.BytesIO(template))
-        self._tensors = tensors
+        self._contents = contents
         self._shared = shared
 
     def persistent_load(self, pid: int) -> object:
-        return self._tensors[pid] if pid >= 0 else self._shared[~pid]
+        return self._contents[pid] if pid >= 0 else self._shared[~pid]

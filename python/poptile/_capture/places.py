@@ -10,13 +10,10 @@ from itertools import takewhile
 from types import FrameType
 from typing import NamedTuple
 
-import torch
 from torch import nn
 
-_LIBRARIES = (
-    os.path.dirname(torch.__file__) + os.sep,
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
-)
+from poptile._capture.functions import Origin, origin_of_file
+
 _ENTRY = os.path.join(os.path.dirname(__file__), "run.py")
 
 
@@ -103,8 +100,8 @@ class Places:
 
 
 def is_library(filename: str) -> bool:
-    """Whether the file is PyTorch's or Poptile's, rather than the model's."""
-    return filename.startswith(_LIBRARIES)
+    """Whether the file is Python's, PyTorch's or Poptile's, rather than the model's."""
+    return origin_of_file(filename) in (Origin.PYTHON, Origin.FRAMEWORK)
 
 
 def source_line(filename: str, number: int) -> str:

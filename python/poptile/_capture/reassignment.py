@@ -2,27 +2,29 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from torch import Tensor
 
 from poptile._capture.held import Held, tables
 from poptile._capture.stand_ins import describe, memory_of
 from poptile._capture.tracer import Tracer
+from poptile._capture.watch import Change
 from poptile._errors import Error
 
 
-def record(tracer: Tracer, outputs: list[Tensor]) -> list[Tensor]:
-    """Records each reassignment as a write at the end of the call. Gives the outputs to use."""
-    changes = _changes(tracer)
-    if not changes:
-        return outputs
-    # An output or a new value may be an old buffer, so all are copied before the first write.
-    outputs = [output.clone() for output in outputs]
-    for held, new in [(held, new.clone()) for held, new in changes.items()]:
-        held.stand_in.copy_(new)
-    return outputs
+def changes(tracer: Tracer) -> tuple[list[Change], dict[Held, Tensor]]:
+    """The entries of the modules' tables that get new tensors, and each buffer's new value."""
+    new = _new_values(tracer)
+    entries = [
+        Change(slot.path, held.tensor, new[held], partial(slot.table.__setitem__, slot.key), True)
+        for slot in tracer.held.slots
+        if (held := slot.held) is not None and held in new
+    ]
+    return entries, new
 
 
-def _changes(tracer: Tracer) -> dict[Held, Tensor]:
+def _new_values(tracer: Tracer) -> dict[Held, Tensor]:
     before = {slot.path: slot.held for slot in tracer.held.slots if slot.held is not None}
     after = {
         path: tracer.held.stand_in(table[key])

@@ -10,19 +10,26 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from poptile._capture import autograd_calls, outputs, reassignment
+from poptile._arguments import Arguments
+from poptile._capture import autograd_calls, effects, outputs, signals
+from poptile._capture.effects import Effects
 from poptile._capture.interception import intercepting
 from poptile._capture.layouts import LayoutNeeds
-from poptile._capture.snapshot import Snapshot
-from poptile._capture.stand_ins import memory_of
+from poptile._capture.shadows import observed_by
+from poptile._capture.stand_ins import memory_of, on_host
 from poptile._capture.tracer import Tracer
+from poptile._capture.watch import Watch
+from poptile._errors import Error
+from poptile._guards import Binding, Guards, items_of
 from poptile._strategies import Placer
+from poptile._structure import storage_of
 
 if TYPE_CHECKING:
     from poptile import _native
 
-# A capture puts stand-ins into its module, which another thread may be about to capture too.
+# A capture changes classes and settings of the whole process.
 _LOCK = threading.RLock()
+_ARGUMENT = "the argument "
 
 
 @dataclass(frozen=True)
@@ -38,19 +45,51 @@ class InputSpec:
 
 
 @dataclass(frozen=True)
+class Request:
+    """A call to capture."""
+
+    module: nn.Module
+    arguments: Arguments
+    inputs: Sequence[InputSpec]
+    """One batch of each of the call's tensors."""
+    batches: int
+    modes: Mapping[int, bool]
+    """The mode that each module is to run in, by its `id`."""
+    is_training: bool
+    placer: Placer
+
+
+@dataclass(frozen=True)
+class Dependencies:
+    """What must stay as it is for a graph to be the model's."""
+
+    guards: Guards
+    modes: Sequence[tuple[str, nn.Module, bool]]
+    """The modules whose mode `forward` has read, each with its path and that mode."""
+    volatile: str | None
+    """What `forward` reads that is other in each call, so that the graph serves only one."""
+
+
+@dataclass(frozen=True)
 class Capture:
     """A graph, and what it takes to run it."""
 
     graph: _native.Graph
     """Its data inputs are in the order of the specs."""
 
-    weights: Mapping[str, Callable[[], Tensor]]
-    """By name in the graph: the tensor that the module has now, or a closed-over tensor's copy."""
+    weights: Mapping[str, Binding]
+    """By name in the graph."""
+
+    written: frozenset[str]
+    """The weights that `forward` itself writes to."""
 
     host_functions: Mapping[str, _native._HostFunction]
 
     rebuild: Callable[[Sequence[Tensor]], object]
     """Puts the graph's outputs into the structure that `forward` returned."""
+
+    effects: Effects
+    dependencies: Dependencies
 
     decomposed: frozenset[str]
     """The ops that were recorded through PyTorch's decompositions."""
@@ -58,48 +97,74 @@ class Capture:
     layout_needs: LayoutNeeds | None
 
 
-def capture(
-    module: nn.Module,
-    call: Callable[[Sequence[Tensor]], object],
-    inputs: Sequence[InputSpec],
-    training: bool = False,
-    placer: Placer | None = None,
-) -> Capture:
-    """Records `call`, which takes one stand-in for each input and calls `module` with them.
-
-    The module is left as it was, whether or not this succeeds.
-    """
+def capture(request: Request) -> Capture:
+    """Records the call on stand-ins. The module is left as it was, whether or not this succeeds."""
     # If the caller is itself under `torch.compile`, Dynamo must not trace the tracer.
-    untraced = torch.compiler.disable(_capture)
-    captured: Capture = untraced(module, call, inputs, training, placer or Placer())
+    captured: Capture = torch.compiler.disable(_capture)(request)
     return captured
 
 
-def _capture(
-    module: nn.Module,
-    call: Callable[[Sequence[Tensor]], object],
-    inputs: Sequence[InputSpec],
-    training: bool,
-    placer: Placer,
-) -> Capture:
-    if training:
+def is_of_argument(label: str) -> bool:
+    """Whether a guard's label is that of an object among the call's arguments, or of its parts."""
+    return label.startswith(_ARGUMENT)
+
+
+def _capture(request: Request) -> Capture:
+    module, specs = request.module, request.inputs
+    if request.is_training:
         autograd_calls.check_hooks(module)
-    with _LOCK, Snapshot(module):
-        tracer = Tracer(module, training, placer)
-        arguments = [tracer.input(s.name, s.dtype, s.shape, s.is_strided) for s in inputs]
+    with _LOCK, signals.handled_outside():
+        watch = Watch(module, request.modes)
+        tracer = Tracer(module, request.is_training, request.placer, watch)
+        inputs = [tracer.input(s.name, s.dtype, s.shape, s.is_strided) for s in specs]
         if tracer.flow is not None:
-            for argument, spec in zip(arguments, inputs, strict=True):
-                tracer.flow.start(argument, spec.requires_grad)
-        tracer.held.install(tracer.held.stand_in)
-        with intercepting(tracer):
-            returned, rebuild = outputs.flatten(call(arguments))
-            returned = reassignment.record(tracer, returned)
-            values = [tracer.value(tensor) for tensor in returned]
-        tracer.held.check_writes(tracer.is_written)
-        graph = tracer.recorder.finish(values)
+            for stand_in, spec in zip(inputs, specs, strict=True):
+                tracer.flow.start(stand_in, spec.requires_grad)
+        arguments = request.arguments.with_tensors(inputs)
+        containers = [(each, items_of(storage_of(each))) for each in arguments.containers]
+        with watch.watching():
+            for path, value in arguments.objects.items():
+                watch.visit(_ARGUMENT + path, value)
+            with intercepting(tracer):
+                returned, rebuild = outputs.flatten(arguments.pass_to(module))
+                for tensor in returned:
+                    tracer.value(tensor)
+                with on_host():
+                    tracer.held.check_writes(tracer.is_written)
+                returned, found = effects.record(
+                    tracer, returned, inputs, containers, request.batches
+                )
+                values = [tracer.value(tensor) for tensor in returned]
+            labels = [change.label for change in watch.changes()]
+        with observed_by(None):
+            graph = tracer.recorder.finish(values)
+            guards = watch.guards(tracer.reads_requires_grad)
+            written = [held for held in tracer.held.used() if tracer.is_written(held.stand_in)]
+
+    # The next call may bring an equal object, which these effects would not reach.
+    volatile = watch.volatile or next(filter(is_of_argument, labels), None)
+    reread = next((held.name for held in written if held.is_read), None)
+    if request.batches > 1 and (label := volatile or found.unsettled or reread):
+        raise Error(
+            f"forward reads and changes `{label}`, but its Python code runs once for all "
+            f"{request.batches} batches of a call. Keep that state in a tensor of a fixed shape; "
+            "to fill a cache, call the model once on the CPU first"
+        )
+    if watch.reads_clock:
+        volatile = volatile or "the clock"
+    modes = [(path, part, request.modes[id(part)]) for path, part in watch.modes_read.values()]
     needs = None
     if tracer.addressing_op is not None:
-        at_start = (at for at, x in enumerate(arguments) if memory_of(x) in tracer.addressed)
+        at_start = (at for at, x in enumerate(inputs) if memory_of(x) in tracer.addressed)
         needs = LayoutNeeds(tracer.addressing_op, frozenset(at_start))
-    decomposed = frozenset(tracer.decomposed)
-    return Capture(graph, tracer.held.weights, tracer.host_functions, rebuild, decomposed, needs)
+    return Capture(
+        graph=graph,
+        weights=tracer.held.weights,
+        written=frozenset(held.name for held in written),
+        host_functions=tracer.host_functions,
+        rebuild=rebuild,
+        effects=found,
+        dependencies=Dependencies(guards, modes, volatile),
+        decomposed=frozenset(tracer.decomposed),
+        layout_needs=needs,
+    )

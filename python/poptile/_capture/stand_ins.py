@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,12 +16,25 @@ from poptile._tensors import dtype_name
 _CPU = torch.device("cpu")
 
 
+class _Mode(FakeTensorMode):
+    """An op on a stand-in enters its mode, on whichever thread it runs."""
+
+    def __init__(self) -> None:
+        # A fallback kernel would find an op's types by running it on zeros.
+        super().__init__(allow_fallback_kernels=False)
+        self._thread = threading.get_ident()
+        self.has_other_threads = False
+
+    def __enter__(self) -> Any:
+        self.has_other_threads |= threading.get_ident() != self._thread
+        return super().__enter__()
+
+
 class StandIns:
     """Makes stand-ins. While `mode` is on, PyTorch infers the types of ops on them."""
 
     def __init__(self) -> None:
-        # A fallback kernel would find an op's types by running it on zeros.
-        self.mode = FakeTensorMode(allow_fallback_kernels=False)
+        self.mode = _Mode()
 
     def new(
         self, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int] | None = None

@@ -12,19 +12,22 @@ import torch
 from torch import Tensor, nn
 
 from poptile import _native
+from poptile._capture.arrays import SharedArrays
 from poptile._capture.gradient_flow import GradientFlow
 from poptile._capture.held import Held, HeldTensors
 from poptile._capture.layouts import not_at_start
 from poptile._capture.nests import tensors_in
 from poptile._capture.places import Places
 from poptile._capture.stand_ins import StandIns, memory_of, on_host, type_of
+from poptile._capture.watch import Watch
 from poptile._errors import Error
+from poptile._guards import is_equal
 from poptile._strategies import Placer
 from poptile._tensors import DTYPES, dtype_name, to_native
 
 _T = TypeVar("_T")
 
-# A closed-over tensor of more elements is a weight, which is not copied into the graph.
+# A tensor that `forward` makes from more numbers is a weight, which is not copied into the graph.
 _LARGEST_CONSTANT = 16
 
 _AT_TENSOR = "`x[i]` or `narrow` at a tensor `i`"
@@ -59,14 +62,17 @@ class Tracer:
     A stand-in keeps its first value for good: the compiler follows writes and aliases itself.
     """
 
-    def __init__(self, module: nn.Module, is_training: bool, placer: Placer) -> None:
+    def __init__(self, module: nn.Module, is_training: bool, placer: Placer, watch: Watch) -> None:
+        self.watch = watch
         self.recorder = _native.Recorder()
         self.stand_ins = StandIns()
-        self.held = HeldTensors(module, self.stand_ins)
+        self.held = HeldTensors(module, self.stand_ins, watch)
+        self._arrays = SharedArrays(watch, self.refuse)
         self.places, self.placer = Places(module), placer
         self.flow = GradientFlow(self.held, self.places, self.refuse) if is_training else None
         self.host_functions: dict[str, _native._HostFunction] = {}
         self.has_strided_input = False
+        self.reads_requires_grad = is_training
         # An op that addresses memory, and the memory that such ops address from its start.
         self.addressing_op: str | None = None
         self.addressed: set[int] = set()
@@ -145,11 +151,17 @@ class Tracer:
     ) -> tuple[_native.Region, list[Tensor], _T]:
         """Records `body`, which gives the region's outputs and anything else, on new stand-ins."""
         parameters = self.recorder.begin_region([type_of(tensor) for tensor in inputs])
-        self._values = self._values.new_child()
+        self._values, assigned = self._values.new_child(), self._assigned()
         try:
             # What a loop carries may come to require a gradient in any round.
             outputs, extra = body(self.define(parameters, inputs, torch.is_grad_enabled()))
             values = [self.operand(output) for output in outputs]
+            for label, value in self._assigned().items():
+                if label not in assigned or not _is_same(assigned[label], value):
+                    raise self.refuse(
+                        f"`{label}` is changed in a loop, a branch or a backward, whose Python "
+                        "code runs only once; return the value instead"
+                    )
         except Exception as error:
             # The recorder is left within the region, so the capture cannot go on.
             self.failure = self.failure or error
@@ -189,6 +201,7 @@ class Tracer:
             raise self.refuse(
                 f"{what} {_FALSE_VIEW} shows no later write to `x`; index again, or clone"
             )
+        self._arrays.check_read(stand_in)
         if (value := self._values.get(id(stand_in))) is not None:
             return value
         if (held := self.held.get(stand_in)) is not None:
@@ -211,6 +224,7 @@ class Tracer:
             what = self._false_views[memory][1]
             way_out = "use `x[i] = x[i] + y`" if what == _AT_TENSOR else "clone it first"
             raise self.refuse(f"{what} {_FALSE_VIEW} passes no write to `x`; {way_out}")
+        self._arrays.check_write(memory)
         self._written.add(memory)
         views = self._false_views.items()
         self._stale |= {copy: what for copy, (base, what) in views if base == memory}
@@ -233,10 +247,15 @@ class Tracer:
         return memory_of(self.held.stand_in(tensor)) in self._written
 
     def constant(self, tensor: Tensor) -> Tensor | None:
-        """The real tensor, if `tensor` has the same elements in every call."""
+        """The real tensor, if Python may read `tensor`. The program then depends on its values."""
         held = self.held.get(self.held.stand_in(tensor))
         if held is None or held.is_weight or self.is_written(tensor):
             return None
+        if held.kind == "closed over" and not held.is_read:
+            binding = self.watch.bind(held.name, held.tensor)
+            with on_host():
+                self.watch.probe(binding.label, lambda: bytes(to_native(binding.tensor)[2]))
+        held.is_read = True
         return held.tensor
 
     def refuse(self, message: str) -> Error:
@@ -253,6 +272,9 @@ class Tracer:
         """The binding lasts until the current region ends."""
         self._values[id(stand_in)] = value
         self._seen[id(stand_in)] = stand_in
+
+    def _assigned(self) -> dict[str, object]:
+        return {change.label: change.new for change in self.watch.changes() if not change.is_append}
 
     @property
     def _users_op(self) -> str | None:
@@ -281,10 +303,9 @@ class Tracer:
                 value = self._constant_or_weight(held)
         except Error as error:
             raise self.refuse(f"`{held.name}`: {error.message}") from None
-        # Writes go to a copy, so that each call starts afresh. A copy made within a region would
-        # start afresh in each round; without one, the compiler refuses the write.
-        if held.is_weight or (self.is_in_region and held.kind == "closed over"):
+        if held.kind != "made in forward":
             return value
+        # Writes go to a copy, so that each call starts afresh.
         return self._unary("aten.clone", value, held.stand_in)
 
     def _constant_or_weight(self, held: Held) -> _native.Value:
@@ -292,7 +313,9 @@ class Tracer:
         if tensor.layout is not torch.strided:
             raise Error("sparse tensors are not supported")
         is_strided = not tensor.is_contiguous()
-        if not held.is_weight and tensor.numel() <= _LARGEST_CONSTANT and not is_strided:
+        self._arrays.add(held)
+        is_small = tensor.numel() <= _LARGEST_CONSTANT and not is_strided
+        if held.kind == "made in forward" and is_small:
             return self.recorder.constant(to_native(tensor))
         if held.name not in self._weights:
             self.held.use(held)
@@ -338,3 +361,9 @@ class Tracer:
         if argument is torch.strided:
             return None
         raise self.refuse(f"{op}: the argument {argument!r} is not supported")
+
+
+def _is_same(old: object, new: object) -> bool:
+    if isinstance(old, tuple) and isinstance(new, tuple):
+        return len(old) == len(new) and all(map(is_equal, old, new))
+    return is_equal(old, new)

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -13,9 +13,11 @@ from torch.optim import Optimizer
 
 from poptile import _native
 from poptile._arguments import Parameters, TensorType
+from poptile._capture import Dependencies
 from poptile._capture.held import look_up
 from poptile._capture.layouts import LayoutNeeds
 from poptile._errors import Error
+from poptile._guards import Guards
 from poptile._logging import logger
 from poptile._options import Options
 from poptile._program import Interface
@@ -47,6 +49,9 @@ class SavedFile:
         self._is_from_python = text is not None
         with torch.inference_mode(False):
             self._tensors = {name: from_native(x) for name, x in (weights | attached).items()}
+        self.replica_buffers = {
+            name: self._tensors.pop(name) for name in attached if name.startswith("replicas.")
+        }
         self._restore = modules.Restorer(self._tensors)
         with _decoding():
             self._own = self._of_ports() if text is None else json.loads(bytes(text))
@@ -61,6 +66,11 @@ class SavedFile:
                 f"the model calls Python on the host ({', '.join(functions)}), so it needs its "
                 "code: pass trusted=True, or wrap the module and call loadExecutable"
             )
+        if label := self._own.get("python_state"):
+            raise Error(
+                f"the model's Python code changes `{label}` in each call, so it needs that code: "
+                "pass trusted=True, or wrap the module and call loadExecutable"
+            )
         module = modules.stand_in(self._own["tensors"], self._restore)
         return module.train(self._own["is_in_training_mode"])
 
@@ -72,6 +82,9 @@ class SavedFile:
             module, options = modules.unpickled(bytes(self._pickle), self._restore)
         except Exception as error:
             raise Error(f"the module cannot be unpickled: {error!r}") from error
+        # The module may have been in other modes than the executor, for the sake of another one.
+        for path, part in module.named_modules():
+            part.training = self._own.get("modes", {}).get(path, part.training)
         return module, self._on_its_target(options.clone())
 
     @_decoding()
@@ -109,9 +122,10 @@ class SavedFile:
         if isinstance(module, modules.StandIn):
             paths &= {path for path, _ in [*module.named_parameters(), *module.named_buffers()]}
         weights: dict[str, Callable[[], Tensor]] = {}
+        types = self.executable.weight_types
         for name in own["weights"]:
             weights[name] = (
-                self._of_module(module, name)
+                self._of_module(module, name, types)
                 if name in paths
                 else partial(self._tensors.__getitem__, name)
             )
@@ -129,6 +143,9 @@ class SavedFile:
             is_in_training_mode=own["is_in_training_mode"],
             training=own["training"],
             settings=own["settings"],
+            dependencies=Dependencies(
+                Guards([], [], [], [], False), [("", module, own["is_in_training_mode"])], None
+            ),
         )
 
     def is_compiled_from(self, interface: Interface) -> bool:
@@ -157,8 +174,9 @@ class SavedFile:
         """The environment may ask for another default chip than it did then."""
         return options._set(_target_text=json.loads(self._own["settings"])["target"])
 
-    def _of_module(self, module: nn.Module, name: str) -> Callable[[], Tensor]:
-        tensor, (dtype, shape) = look_up(module, name), self.executable.weight_types[name]
+    @staticmethod
+    def _of_module(module: nn.Module, name: str, types: Mapping[str, Any]) -> Callable[[], Tensor]:
+        tensor, (dtype, shape) = look_up(module, name), types[name]
         wanted, found = (DTYPES[dtype], shape), (tensor.dtype, list(tensor.shape))
         if found != wanted:
             raise Error(

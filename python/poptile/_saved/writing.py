@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
@@ -46,19 +47,18 @@ def write_file(
     options: Options,
     parameters: Parameters,
     *,
+    modes: Mapping[int, bool],
     capturer: str | None,
     pickles_model: bool,
     saves_random_state: bool,
 ) -> None:
     """`capturer` is that of the file which `program` is from, if it is from one."""
-    path, interface, plan = checked_path(filename), program.interface, device.plan()
-    values = device.current_values(program)
+    path, interface, plan = checked_path(filename), program.interface, program.plan
+    values = device.values(program)
     if not saves_random_state:
         values.pop(RANDOM_STATE, None)
     attachments: dict[str, Tensor] = {}
-    # The host's tensor of a buffer that the device has changed stands for the new value.
-    hosts = {name: find() for name, find in program.weights.items()}
-    names = {id(tensor): name for name, tensor in [*values.items(), *hosts.items()]}
+    names = {id(tensor): name for name, tensor in values.items()}
 
     def store(tensor: Tensor) -> str:
         if id(tensor) not in names:
@@ -82,6 +82,8 @@ def write_file(
         "anchors": list(interface.anchors),
         "host_functions": list(interface.host_functions),
         "is_in_training_mode": interface.is_in_training_mode,
+        "modes": {path: modes[id(part)] for path, part in module.named_modules()},
+        "python_state": interface.effects.unsettled or interface.dependencies.volatile,
         "training": program.training,
         "settings": interface.settings,
         "weights": list(interface.weights),
@@ -99,6 +101,7 @@ def write_file(
             logger.warning(
                 "%s is saved without the module's code, which cannot be pickled: %s", path, error
             )
+    attachments |= device.replica_buffers
     attached = {name: to_native(tensor) for name, tensor in attachments.items()}
     attached |= {name: ("u8", [len(blob)], memoryview(blob)) for name, blob in blobs.items()}
     weights = {name: to_native(value) for name, value in values.items()}

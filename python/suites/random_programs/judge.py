@@ -7,16 +7,15 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
-from typing import Any
 from unittest import mock
 
 import poptile
 from poptile import _program
-from poptile._capture import Capture, capture
+from poptile._capture import Capture, Request, capture
 from poptile._errors import DoesNotFitError
-from torch import Tensor, nn
+from poptile._guards import Binding
+from torch import Tensor
 
 from suites.random_programs.expectation import Expected, observed, optimizer_for
 from suites.random_programs.program import Program
@@ -85,11 +84,11 @@ def _capturing_once() -> Iterator[None]:
     """A capture takes most of the time, and does not depend on the chip."""
     captures: list[Capture] = []
 
-    def first(module: nn.Module, *args: Any, **kwargs: Any) -> Capture:
+    def first(request: Request) -> Capture:
         if not captures:
-            captures.append(capture(module, *args, **kwargs))
-        held = module.state_dict(keep_vars=True)
-        weights = {name: partial(held.__getitem__, name) for name in held}
+            captures.append(capture(request))
+        held = request.module.state_dict(keep_vars=True)
+        weights = {name: Binding(name, tensor, False) for name, tensor in held.items()}
         return replace(captures[0], weights={**captures[0].weights, **weights})
 
     with mock.patch.object(_program, "capture", first):
@@ -125,7 +124,6 @@ def _run(program: Program, chip: Chip) -> dict[str, Tensor]:
     else:
         executor = poptile.inferenceModel(model.eval(), options)
     outputs = executor(*inputs)
-    executor.copyWeightsToHost()
     gradients = {name: executor.getAnchoredTensor(name) for name in anchored}
     executor.destroy()
     return observed(program, model, inputs, outputs, gradients)

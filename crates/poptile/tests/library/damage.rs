@@ -201,5 +201,5 @@ fn changing_a_byte_of_a_weight_in_tile_memory_changes_the_output() {
         before[i] as f32 + if i % 8 == 0 { 2.0 * (1 + i / 8 * 6) as f32 } else { 0.0 }
     });
     assert_eq!(run(&mut machine, Mode::Tiles), expected);
-    assert_eq!(machine.download("w").unwrap().unwrap().to_f64_vec()[0], 2.0);
+    assert_eq!(machine.download("w", 0).unwrap().unwrap().to_f64_vec()[0], 2.0);
 }

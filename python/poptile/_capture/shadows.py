@@ -1,0 +1,185 @@
+"""Shows a capture the attributes that its thread reads, and keeps what it writes private.
+
+Python tells only a class of such reads. So while a capture runs, the classes of the objects that it
+watches have hooks. They do nothing for other objects or on other threads, which go on seeing the
+real attributes and never a stand-in.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, Protocol
+
+from torch import nn
+
+from poptile._guards import MISSING
+
+WEIGHT_TABLES = ("_parameters", "_buffers")
+
+# Whoever gets one of these can reach all attributes without asking for each.
+_WHOLE = frozenset({"__dict__", "__getstate__", "__reduce__", "__reduce_ex__"})
+# `nn.Module` uses `__dict__` only to find its tables.
+_MODULE_SOURCE = nn.Module.__init__.__code__.co_filename
+_IMMUTABLE_TYPE = 1 << 8
+
+
+class Observer(Protocol):
+    shadows: dict[int, Shadow]
+
+    def read(self, shadow: Shadow, name: str) -> object:
+        """Notes that an attribute is read. Gives its value for this capture, or else `MISSING`."""
+
+    def read_all(self, shadow: Shadow) -> None:
+        """Notes that any attribute may be read or written from now on."""
+
+
+class Shadow:
+    """An object's attributes, as the capturing thread sees them."""
+
+    def __init__(self, owner: object, label: str) -> None:
+        self.owner, self.label = owner, label
+        self.real: dict[str, Any] = object.__getattribute__(owner, "__dict__")
+        self.before = dict(self.real)
+        self.written: dict[str, Any] = {}
+        """An attribute that is deleted is `MISSING`."""
+        self.tables: dict[str, dict[str, Any]] = {}
+        """Private copies of a module's tables of weights."""
+        self.is_open = False
+        """Whether the thread has got hold of `real`, so that its writes go there."""
+
+    def path(self, name: str) -> str:
+        return f"{self.label}.{name}" if self.label else name
+
+    def open(self) -> None:
+        self.is_open = True
+        self.real.update(self.tables)
+        for name, value in self.written.items():
+            assign(self.real, name, value)
+
+
+def assign(table: dict[Any, Any], key: object, value: object) -> None:
+    """Sets an item, or deletes it for `MISSING`."""
+    if value is MISSING:
+        table.pop(key, None)
+    else:
+        table[key] = value
+
+
+class _Current(threading.local):
+    observer: Observer | None = None
+
+
+_current = _Current()
+# The shadows of all captures in progress, which may nest.
+_live: list[dict[int, Shadow]] = []
+
+
+@contextmanager
+def observed_by(observer: Observer | None) -> Iterator[None]:
+    """Within it, this thread's reads and writes go to `observer`; with `None`, to the objects."""
+    outer, _current.observer = _current.observer, observer
+    _live.append({} if observer is None else observer.shadows)
+    try:
+        yield
+    finally:
+        _live.pop()
+        _current.observer = outer
+
+
+def can_be_shadowed(cls: type) -> bool:
+    """Whether its instances keep their attributes in a dict, and all reads would reach the hook."""
+    getter: object = cls.__getattribute__
+    is_plain = getter in (object.__getattribute__, _get)
+    return is_plain and bool(cls.__dictoffset__) and not cls.__flags__ & _IMMUTABLE_TYPE
+
+
+def install_hooks(cls: type, cleanup: ExitStack) -> None:
+    """Gives the class hooks until `cleanup` closes, unless it has or inherits them."""
+    if cls.__getattribute__ is not _get:  # type: ignore[comparison-overlap]
+        replace(cls, "__getattribute__", _get, cleanup)
+        replace(cls, "__setattr__", _setter(cls.__setattr__), cleanup)
+        replace(cls, "__delattr__", _deleter(cls.__delattr__), cleanup)
+
+
+def replace(owner: object, name: str, value: object, cleanup: ExitStack) -> None:
+    """Sets an attribute of a class or of a Python module until `cleanup` closes."""
+    if name in vars(owner):
+        cleanup.callback(setattr, owner, name, vars(owner)[name])
+    else:
+        cleanup.callback(delattr, owner, name)
+    setattr(owner, name, value)
+
+
+def _get(self: object, name: str) -> Any:
+    observer = _current.observer
+    if observer is None or (shadow := observer.shadows.get(id(self))) is None:
+        return object.__getattribute__(self, name)
+    if name in shadow.tables:
+        return shadow.tables[name]
+    if name in shadow.written:
+        if shadow.is_open:
+            return object.__getattribute__(self, name)
+        if (value := shadow.written[name]) is MISSING:
+            raise AttributeError(name)
+        return value
+    _current.observer = None
+    try:
+        value = MISSING
+        if name not in _WHOLE:
+            value = observer.read(shadow, name)
+        elif not shadow.is_open and sys._getframe(1).f_code.co_filename != _MODULE_SOURCE:
+            observer.read_all(shadow)
+            shadow.open()
+    finally:
+        _current.observer = observer
+    if value is not MISSING:
+        return value
+    for table in shadow.tables.values():
+        if name in table and not hasattr(type(self), name):
+            return table[name]
+    return object.__getattribute__(self, name)
+
+
+def _setter(original: Callable[..., None]) -> Callable[[object, str, object], None]:
+    def set_attribute(self: object, name: str, value: object) -> None:
+        observer = _current.observer
+        if observer is None or (shadow := observer.shadows.get(id(self))) is None:
+            original(self, name, value)
+            _note_foreign_write(self, name)
+            return
+        # The class decides where the value goes. If that is the object's dict, it moves on at once.
+        old = shadow.real.get(name, MISSING)
+        original(self, name, value)
+        if (new := shadow.real.get(name, MISSING)) is not old or value is old:
+            shadow.written[name] = new
+            if not shadow.is_open:
+                assign(shadow.real, name, old)
+
+    return set_attribute
+
+
+def _deleter(original: Callable[..., None]) -> Callable[[object, str], None]:
+    def delete_attribute(self: object, name: str) -> None:
+        observer = _current.observer
+        shadow = None if observer is None else observer.shadows.get(id(self))
+        if shadow is None:
+            original(self, name)
+            _note_foreign_write(self, name)
+        elif shadow.is_open or (name not in shadow.real and name not in shadow.written):
+            original(self, name)
+        else:
+            # This fails, as `del` does, if the attribute has been deleted already.
+            getattr(self, name)
+            shadow.written[name] = MISSING
+
+    return delete_attribute
+
+
+def _note_foreign_write(owner: object, name: str) -> None:
+    """What another thread assigns meanwhile is not the doing of `forward`, and must stay."""
+    for shadows in list(_live):
+        if (shadow := shadows.get(id(owner))) is not None:
+            assign(shadow.before, name, shadow.real.get(name, MISSING))
