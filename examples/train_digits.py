@@ -54,11 +54,9 @@ def main() -> float:
             for batch in loader:
                 _, loss = training(*batch)
                 scheduler.step()
-                training.setOptimizer(optimizer)
                 bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
                 bar.update()
 
-    # The trained weights follow the module.
     (scores,) = poptorch.inferenceModel(model.eval())(images[:HELD_OUT])
     accuracy = float((scores.argmax(1) == labels[:HELD_OUT]).float().mean())
     print(f"{accuracy:.1%} of {HELD_OUT} held-out images are right.")

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from poptile._errors import Error
 from poptile._fingerprint import fingerprint
-from poptile._logging import log_once
 from poptile._structure import parts_of, with_parts
 
 # For the path of every argument and of every part of one, a description that `str` can print.
@@ -189,13 +188,13 @@ class Arguments:
 
     def _add_parsed(self, path: str, value: object) -> None:
         kind = type(value)
-        state, _ = fingerprint(value)
+        state, _ = fingerprint(value, takes_handles=True)
         if state is None:
-            log_once(
-                f"A {kind.__name__} cannot be pickled, so only its tensors are checked from call "
-                "to call. Its other contents are fixed when the model is compiled"
+            raise Error(
+                f"`{path}` is a {kind.__name__}, which cannot be checked for changes; give the "
+                "class a __getstate__ with the values that forward reads"
             )
-        self.signature[path] = state or Container(kind, [])
+        self.signature[path] = state
         for index, tensor in enumerate(_parsers[kind].yieldTensors(value)):
             if not isinstance(tensor, Tensor):
                 raise Error(f"the parser for {kind.__name__} yielded a {type(tensor).__name__}")

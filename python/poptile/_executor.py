@@ -106,6 +106,13 @@ class PoplarExecutor(InertExecutor):
             raise AttributeError(name)
         return forwarded(self, self._user_module, name)
 
+    def __setattr__(self, name: str, value: object) -> None:
+        # An attribute that is read from the module must also be assigned there.
+        if name.startswith("_") or hasattr(type(self), name) or not hasattr(self.model, name):
+            super().__setattr__(name, value)
+        else:
+            setattr(self.model, name, value)
+
     def __reduce__(self) -> NoReturn:
         raise Error("an executor cannot be copied or pickled; do that to its `model`")
 
@@ -167,6 +174,7 @@ class PoplarExecutor(InertExecutor):
                 self._options,
                 self._parameters_of_forward,
                 modes=self._programs.modes.by_id,
+                python_state=self._programs.python_state(program.interface, program.plan),
                 capturer=self._programs.capturer_of(program),
                 pickles_model=export_model,
                 saves_random_state=save_rng_state,

@@ -3,10 +3,13 @@
 import io
 import pickle
 import reprlib
+import threading
 from dataclasses import dataclass, field
 from types import FunctionType, ModuleType
 
 from torch import Tensor
+
+_HANDLES = type(threading.Lock()), type(threading.RLock()), io.IOBase
 
 
 @dataclass(frozen=True)
@@ -24,10 +27,15 @@ class Fingerprint:
         return self.text
 
 
-def fingerprint(value: object) -> tuple[Fingerprint | None, list[Tensor]]:
-    """The state of `value`, or None if it cannot be read; and the tensors found in it."""
+def fingerprint(
+    value: object, takes_handles: bool = False
+) -> tuple[Fingerprint | None, list[Tensor]]:
+    """The state of `value`, or None if it cannot be read; and the tensors found in it.
+
+    If it `takes_handles`, a lock or an open file counts by its type alone.
+    """
     state = io.BytesIO()
-    pickler = _Pickler(state)
+    pickler = _Pickler(state, takes_handles)
     try:
         pickler.dump(value)
     except Exception:  # `__reduce__` may raise anything.
@@ -37,8 +45,9 @@ def fingerprint(value: object) -> tuple[Fingerprint | None, list[Tensor]]:
 
 
 class _Pickler(pickle.Pickler):
-    def __init__(self, file: io.BytesIO) -> None:
+    def __init__(self, file: io.BytesIO, takes_handles: bool) -> None:
         super().__init__(file)
+        self._takes_handles = takes_handles
         # With no memo, the bytes do not depend on which equal parts are the same object.
         self.fast = True
         self.tensors: list[Tensor] = []
@@ -52,4 +61,6 @@ class _Pickler(pickle.Pickler):
         if isinstance(value, (type, FunctionType, ModuleType)):
             self.code.append(value)
             return "code"
+        if self._takes_handles and isinstance(value, _HANDLES):
+            return type(value).__name__
         return None

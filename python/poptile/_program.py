@@ -72,6 +72,11 @@ class Interface:
         first, second = ({**json.loads(it.settings), "training": None} for it in (self, other))
         return first == second and self.graph.text() == other.graph.text()
 
+    def has_weights_of(self, other: "Interface") -> bool:
+        """For one with the same graph. Each capture has its own copies of constants."""
+        pairs = ((find(), other.weights[name]()) for name, find in self.weights.items())
+        return all(ours is theirs or ours.equal(theirs) for ours, theirs in pairs)
+
 
 def captured(
     module: nn.Module,

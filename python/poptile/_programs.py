@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from contextlib import suppress
 from datetime import timedelta
 
 import torch
@@ -9,7 +10,7 @@ from torch import nn
 
 from poptile import _hooks
 from poptile._arguments import Arguments
-from poptile._capture import is_of_argument
+from poptile._capture import is_of_argument, once_for_all_batches
 from poptile._device import Device
 from poptile._errors import Error, error_context
 from poptile._logging import logger
@@ -81,14 +82,31 @@ class Programs:
                 f"{cause} has changed since the program was loaded; undo that, or call a model "
                 "that has its code once, so that it is compiled again"
             )
-        dtype = program.interface.autocast
-        with torch.autocast("cpu", dtype, enabled=dtype is not None):
+        with _autocast_of(program.interface):
             found = self._find(arguments, plan)
             return found if isinstance(found, Program) else self._make(arguments, plan, None, False)
 
     def capture(self, arguments: Arguments, plan: TrainingPlan | None) -> Interface:
         self.modes.refresh()
-        return captured(self._module, arguments, self._options, self.modes.by_id, plan)
+        interface = captured(self._module, arguments, self._options, self.modes.by_id, plan)
+        if self._options._batches > 1 and (label := self.python_state(interface, plan)):
+            raise once_for_all_batches(label, self._options._batches)
+        return interface
+
+    def python_state(self, interface: Interface, plan: TrainingPlan | None) -> str | None:
+        """The label of state that `forward` reads and changes, unless one graph serves for good.
+
+        That is so if the first call only sets something up, as Hugging Face's classifiers do.
+        """
+        if (label := interface.effects.unsettled) is None or interface.arguments is None:
+            return None
+        with interface.effects.tried(), _autocast_of(interface), suppress(Exception):
+            modes = self.modes.by_id
+            later = captured(self._module, interface.arguments, self._options, modes, plan)
+            is_alike = later.has_graph_of(interface) and later.has_weights_of(interface)
+            if is_alike and later.effects.unsettled is None:
+                return None
+        return label
 
     def take(self, saved: SavedFile, plan: TrainingPlan | None, has_code: bool) -> None:
         """Makes the file's program the only one. If the module `has_code`, a call checks that."""
@@ -206,3 +224,7 @@ class Programs:
                 f"{self._name} was compiled in the mode train(), and each call updates its "
                 "weights. Call train() again to go on; evaluate with poptile.inferenceModel"
             )
+
+
+def _autocast_of(interface: Interface) -> torch.autocast:
+    return torch.autocast("cpu", interface.autocast, enabled=interface.autocast is not None)

@@ -334,6 +334,14 @@ def test_what_forward_read_changes(change, monkeypatch):
     assert model(X).signbit().equal(module(X).signbit()) and not before.allclose(module(X))
 
 
+def test_an_attribute_is_assigned_through_the_executor():
+    model = poptile.inferenceModel(module := Everything())
+    model(X)
+    model.scale = 3.0
+    assert module.scale == 3
+    assert_close(model(X), module(X))
+
+
 def test_a_closures_variable_changes():
     model = on_device(lambda x: x * factor)
     for factor in 2.0, 3.0, torch.tensor(4.0), torch.tensor(5.0):

@@ -197,6 +197,19 @@ def test_other_state_is_refused_with_device_iterations(forward, name):
         model(XS.flatten(0, 1))
 
 
+def test_a_first_call_may_set_something_up_for_all_iterations(tmp_path):
+    def forward(self, x):
+        if self.box.item is None:
+            self.box.item = 3.0
+        return x * self.box.item
+
+    model = poptile.inferenceModel(module := stateful(forward), Options().deviceIterations(4))
+    model.compileAndExport(tmp_path / "saved", XS, export_model=False)
+    assert module.box.item is None
+    assert_close([model(XS), model(XS), poptile.load(tmp_path / "saved")(XS)], [XS * 3] * 3)
+    assert module.box.item == 3
+
+
 def test_state_in_a_loops_body_is_refused():
     def forward(self, x):
         return poptile.for_loop(3, lambda x: count(self, x), [x])
@@ -280,6 +293,44 @@ def test_an_object_among_the_arguments_is_changed():
     model = on_device(forward)
     for box in Box(1), Box(1):
         assert_close((model(XS[0], box), box.item), (XS[0] * 2, 2))
+
+
+def write_then_block(self, x):
+    self.t.add_(1)
+    return poptile.CPU(lambda x: x * self.t, "block")(x)
+
+
+def assign_then_block(self, x):
+    self.n = 3
+    return poptile.CPU(lambda x: x * self.n, "block")(x)
+
+
+def block_then_write(self, x):
+    return poptile.CPU(lambda x: x * self.t, "block")(x) + self.t.add_(1)
+
+
+def block_writes(self, x):
+    return poptile.CPU(lambda x: x * self.t.add_(1), "block")(x) + self.t
+
+
+@pytest.mark.parametrize(
+    ("forward", "iterations", "words"),
+    [
+        (write_then_block, 1, "reads `t`, which the device changes"),
+        (assign_then_block, 1, "reads `n`, which the device changes"),
+        (block_then_write, 2, "reads `t`, which the device changes"),
+        (block_writes, 1, "writes to `t`, which the device uses too"),
+    ],
+)
+def test_a_cpu_block_and_the_device_cannot_see_each_others_changes(forward, iterations, words):
+    model = poptile.inferenceModel(stateful(forward), Options().deviceIterations(iterations))
+    with pytest.raises(poptile.Error, match=words):
+        model(XS[:iterations, 0])
+
+
+def test_a_cpu_block_sees_the_changes_of_earlier_calls():
+    model, expected = poptile.inferenceModel(stateful(block_then_write)), stateful(block_then_write)
+    assert_close([model(x) for x in XS], [expected(x) for x in XS])
 
 
 def test_a_clock_is_read_in_each_call():

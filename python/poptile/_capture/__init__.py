@@ -5,6 +5,22 @@ arithmetic runs here, and no value can reach Python unnoticed. Ops are recorded 
 every rewrite is left to the compiler.
 """
 
-from poptile._capture.run import Capture, Dependencies, InputSpec, Request, capture, is_of_argument
+from poptile._capture.run import (
+    Capture,
+    Dependencies,
+    InputSpec,
+    Request,
+    capture,
+    is_of_argument,
+    once_for_all_batches,
+)
 
-__all__ = ["Capture", "Dependencies", "InputSpec", "Request", "capture", "is_of_argument"]
+__all__ = [
+    "Capture",
+    "Dependencies",
+    "InputSpec",
+    "Request",
+    "capture",
+    "is_of_argument",
+    "once_for_all_batches",
+]

@@ -8,6 +8,7 @@ next batch finds it. Any other is written into a buffer of its own.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -67,6 +68,17 @@ class Effects:
     unsettled: str | None = None
     """The label of state that `forward` reads and changes, so that the next call may differ."""
     changes_arguments: bool = False
+    in_python: Sequence[Change] = ()
+    """The changes that need no tensor from the chip."""
+
+    @contextmanager
+    def tried(self) -> Iterator[None]:
+        """Within it, Python's state is as a call would leave it, but for the tensors."""
+        with ExitStack() as undo:
+            for change in self.in_python:
+                undo.callback(change.put, change.old)
+                change.put(change.new)
+            yield
 
 
 def record(
@@ -89,7 +101,9 @@ def record(
     carried = new_buffers | _carried(tracer, changes)
     carrying = [*buffers, *(it for it in changes if _is_carried(tracer, it, carried))]
     others = [it for it in changes if not _is_carried(tracer, it, carried)]
-    unsettled = next((it.label for it in others if _is_unsettled(tracer, it)), None)
+    unsettled = [it.label for it in others if _is_unsettled(tracer, it)]
+    read = (held for held in tracer.held.used() if held.is_read)
+    unsettled += [held.name for held in read if held in carried or tracer.is_written(held.stand_in)]
     of_arguments = list(_argument_changes(containers))
 
     sources = _Sources(tracer, inputs, [container for container, _ in containers])
@@ -101,8 +115,9 @@ def record(
             [*((partial(_put, it), it.new) for it in others), *of_arguments]
         ),
         weights=frozenset(held.name for held in (*carried, *sources.kept)),
-        unsettled=unsettled,
+        unsettled=next(iter(unsettled), None),
         changes_arguments=bool(of_arguments),
+        in_python=tuple(it for it in others if not (it.is_append or sources.has_stand_in(it.new))),
     )
     with torch.no_grad():
         for held, value in sources.kept.items():
@@ -131,6 +146,11 @@ class _Sources:
         values = Template([value for _, value in pairs], "keeps", self._is_hole, self._is_shared)
         return Assignments([put for put, _ in pairs], values, list(map(self._find, values.holes)))
 
+    def has_stand_in(self, value: object) -> bool:
+        if isinstance(value, tuple):
+            return any(map(self.has_stand_in, value))
+        return not self._tracer.watch.knows(value) and any(map(is_stand_in, fingerprint(value)[1]))
+
     def _is_hole(self, value: object) -> bool:
         return isinstance(value, Tensor) or id(value) in self.known
 
@@ -142,7 +162,7 @@ class _Sources:
             return True
         if isinstance(value, list | dict | set):
             return False
-        return not any(map(is_stand_in, fingerprint(value)[1]))
+        return not self.has_stand_in(value)
 
     def _find(self, value: Any) -> _Source:
         tracer = self._tracer

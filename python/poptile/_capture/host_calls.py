@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from poptile._capture.host_sharing import Sharing
 from poptile._capture.nests import Structure, join, split
 from poptile._capture.stand_ins import describe, is_stand_in, on_host, type_of
 from poptile._capture.tracer import Tracer, activated
@@ -47,7 +48,8 @@ def block(tracer: Tracer, name: str, function: Callable[..., object], arguments:
         return split(function(*args, **kwargs))
 
     with _with_autograd() if tracer.flow is not None else nullcontext():
-        like, structure = _probe(tracer, name, flat, function, inputs)
+        like, structure, reads = _probe(tracer, name, flat, function, inputs)
+    sharing = Sharing(tracer, name, reads)
     with on_host():
         is_trained = tracer.flow is not None and any(result.requires_grad for result in like)
     if is_trained and torch.is_grad_enabled():
@@ -71,7 +73,8 @@ def block(tracer: Tracer, name: str, function: Callable[..., object], arguments:
         with torch.inference_mode(False), torch.no_grad():
             tensors = [from_native(array) for array in arrays]
             versions = [tensor._version for tensor in tensors]
-            results, found = flat(tensors)
+            with sharing.unchanged(failure):
+                results, found = flat(tensors)
         if versions != [tensor._version for tensor in tensors]:
             raise failure("writes to its argument, which is a copy; return the new value instead")
         if any(map(is_stand_in, results)):
@@ -114,16 +117,17 @@ def _record(
 
 def _probe(
     tracer: Tracer, name: str, function: _Function, users: object, inputs: list[Tensor]
-) -> tuple[list[Tensor], Structure]:
-    """Tensors of the types that `function` returns. Every real call is held to them.
+) -> tuple[list[Tensor], Structure, dict[str, object]]:
+    """Tensors of the types that `function` returns, and the attributes that it reads.
 
     It is tried on stand-ins. If it needs values, as NumPy does, it is run on zeros. What that
     does to the model, and to what the user's own function reaches, is undone.
     """
     with activated(None):
         try:
-            with _undone(tracer, users):
-                return function([tracer.stand_ins.new(x.dtype, x.shape) for x in inputs])
+            with _undone(tracer, users) as watch:
+                given = [tracer.stand_ins.new(x.dtype, x.shape) for x in inputs]
+                return *function(given), watch.attributes_read
         except Exception:
             pass  # If the fault is the function's own, it comes again below.
         try:
@@ -132,7 +136,8 @@ def _probe(
                 for shadow in watch.shadows.values():
                     buffers = shadow.tables.get("_buffers", {})
                     buffers |= {key: x.clone() for key, x in buffers.items() if x is not None}
-                return function([torch.zeros(x.shape, dtype=x.dtype) for x in inputs])
+                zeros = [torch.zeros(x.shape, dtype=x.dtype) for x in inputs]
+                return *function(zeros), watch.attributes_read
         except Exception as error:
             cause = error
     raise tracer.refuse(

@@ -109,6 +109,15 @@ def is_of_argument(label: str) -> bool:
     return label.startswith(_ARGUMENT)
 
 
+def once_for_all_batches(label: str, batches: int) -> Error:
+    """The refusal of Python state that each batch of a call would have to see anew."""
+    return Error(
+        f"forward reads and changes `{label}`, but its Python code runs once for all {batches} "
+        "batches of a call. Keep that state in a tensor of a fixed shape; to fill a cache, call "
+        "the model once on the CPU first"
+    )
+
+
 def _capture(request: Request) -> Capture:
     module, specs = request.module, request.inputs
     if request.is_training:
@@ -129,6 +138,8 @@ def _capture(request: Request) -> Capture:
                 returned, rebuild = outputs.flatten(arguments.pass_to(module))
                 for tensor in returned:
                     tracer.value(tensor)
+                for check in tracer.at_end:
+                    check(request.batches)
                 with on_host():
                     tracer.held.check_writes(tracer.is_written)
                 returned, found = effects.record(
@@ -143,13 +154,8 @@ def _capture(request: Request) -> Capture:
 
     # The next call may bring an equal object, which these effects would not reach.
     volatile = watch.volatile or next(filter(is_of_argument, labels), None)
-    reread = next((held.name for held in written if held.is_read), None)
-    if request.batches > 1 and (label := volatile or found.unsettled or reread):
-        raise Error(
-            f"forward reads and changes `{label}`, but its Python code runs once for all "
-            f"{request.batches} batches of a call. Keep that state in a tensor of a fixed shape; "
-            "to fill a cache, call the model once on the CPU first"
-        )
+    if volatile is not None and request.batches > 1:
+        raise once_for_all_batches(volatile, request.batches)
     if watch.reads_clock:
         volatile = volatile or "the clock"
     modes = [(path, part, request.modes[id(part)]) for path, part in watch.modes_read.values()]

@@ -72,6 +72,8 @@ class Tracer:
         self.flow = GradientFlow(self.held, self.places, self.refuse) if is_training else None
         self.host_functions: dict[str, _native._HostFunction] = {}
         self.has_strided_input = False
+        # Checks for when `forward` has returned. Each takes the number of batches in a call.
+        self.at_end: list[Callable[[int], None]] = []
         self.reads_requires_grad = is_training
         # An op that addresses memory, and the memory that such ops address from its start.
         self.addressing_op: str | None = None

@@ -70,6 +70,8 @@ class Watch:
         self.shadows: dict[int, Shadow] = {}
         self.bindings: dict[int, Binding] = {}
         self.modes_read: dict[int, tuple[str, nn.Module]] = {}
+        self.attributes_read: dict[str, object] = {}
+        """By path, the value that each had at first. Parameters and buffers are among them."""
         self.arrays: list[np.ndarray[Any, Any]] = []
         self.builtins: dict[int, str] = {}
         """By `id`, the label of each function of Python or PyTorch that a variable holds."""
@@ -136,6 +138,9 @@ class Watch:
             value = shadow.before.get(name, MISSING)
             self._slots[key] = Slot(shadow.path(name), shadow.real.get, name, value)
             self._pending.append((shadow.path(name), value))
+            weights = (shadow.before[table].get(name) for table in shadow.tables)
+            found = next((weight for weight in weights if weight is not None), value)
+            self.attributes_read[shadow.path(name)] = found
         self._class_attribute(type(shadow.owner), name)
         self._drain()
         return MISSING

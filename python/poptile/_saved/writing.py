@@ -48,11 +48,15 @@ def write_file(
     parameters: Parameters,
     *,
     modes: Mapping[int, bool],
+    python_state: str | None,
     capturer: str | None,
     pickles_model: bool,
     saves_random_state: bool,
 ) -> None:
-    """`capturer` is that of the file which `program` is from, if it is from one."""
+    """`python_state` names what only the model's code can follow from call to call, if anything.
+
+    `capturer` is that of the file which `program` is from, if it is from one.
+    """
     path, interface, plan = checked_path(filename), program.interface, program.plan
     values = device.values(program)
     if not saves_random_state:
@@ -83,7 +87,7 @@ def write_file(
         "host_functions": list(interface.host_functions),
         "is_in_training_mode": interface.is_in_training_mode,
         "modes": {path: modes[id(part)] for path, part in module.named_modules()},
-        "python_state": interface.effects.unsettled or interface.dependencies.volatile,
+        "python_state": python_state or interface.dependencies.volatile,
         "training": program.training,
         "settings": interface.settings,
         "weights": list(interface.weights),

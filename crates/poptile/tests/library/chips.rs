@@ -183,3 +183,27 @@ fn a_failure_between_two_stores_is_never_passed_over() {
     assert!(matches!(session.run(&[x.view()]), Err(Error::Torn(_))));
     assert!(session.weight("w").unwrap_err().to_string().contains("must be loaded again"));
 }
+
+#[test]
+fn a_saved_session_keeps_each_replicas_own_buffers() {
+    let text = "ir {
+      input %x: f32[1]
+      buffer %total: f32[1]
+      %sum = Add(%total, %x)
+      VarUpdate(%total, %sum)
+      return %sum
+    }";
+    let mut model = model(text);
+    model.set_weights([("total", tensor(&[1], |_| 0.0))]).unwrap();
+    let options = Options::new().replicas(count(2)).broadcast_buffers(false);
+    let mut session = model.compile(&options).unwrap().session().unwrap();
+    let x = tensor(&[2], |replica| [1.0, 10.0][replica]);
+    session.run(&[x.view()]).unwrap();
+    let folder = tempfile::tempdir().unwrap();
+    session.save(folder.path().join("saved.ptile")).unwrap();
+
+    let loaded = Executable::load(folder.path().join("saved.ptile")).unwrap();
+    assert_eq!(loaded.session().unwrap().run(&[x.view()]).unwrap()[0].to_f64_vec(), [2.0, 20.0]);
+    let reset = loaded.with_weights([("total", tensor(&[1], |_| 5.0))]).unwrap();
+    assert_eq!(reset.session().unwrap().run(&[x.view()]).unwrap()[0].to_f64_vec(), [6.0, 15.0]);
+}
