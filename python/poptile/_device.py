@@ -158,7 +158,8 @@ class Device:
     def _synchronized(self, program: Program) -> _Chip:
         """The chip, with the program and with the host's values."""
         chip = self.attach(program)
-        if homes := self._homes_of(program):
+        if program.weights or program.has_state:
+            homes = self._homes_of(program)
             hosts = _found(homes)
             if len(hosts) < len(homes) and chip.uploads.has_any(
                 home.name for home in homes if home.name not in hosts
@@ -179,7 +180,8 @@ class Device:
             chip.training = None
             chip.session.set_training(program.training)
             chip.training = program.training
-        chip.host_functions.update(program.interface.host_functions)
+        if functions := program.interface.host_functions:
+            chip.host_functions.update(functions)
         return chip
 
     def _write_back(

@@ -95,7 +95,8 @@ class PoplarExecutor(InertExecutor):
         arguments = Arguments(self._parameters_of_forward, args, kwargs)
         with self._lock:
             program = self._programs.for_call(arguments, self._plan())
-            outputs, self._anchored = self._device.run(program, arguments)
+            outputs, anchored = self._device.run(program, arguments)
+            self._anchored.update(anchored)
             if self._options.log_cycle_count:
                 logger.info("Total number of IPU cycles: %d", self.cycleCount())
         return outputs

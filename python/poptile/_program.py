@@ -163,6 +163,7 @@ class Program:
         self.has_state = bool(self.updated_weights) or interface.effects != Effects()
         """Whether a call changes anything but its own tensors."""
         self._changed_inputs = executable.updated_inputs
+        self._written_in_place = interface.written - interface.effects.weights
         self._has_run = False
         self._accepted_modes: Mapping[int, bool] | None = None
 
@@ -176,7 +177,7 @@ class Program:
             arguments.fits(self.interface.signature)
             and autocast.current() == self.interface.autocast
         )
-        return is_alike and not self._newly_strided(arguments)
+        return is_alike and not (self._changed_inputs and self._newly_strided(arguments))
 
     def outdated_by(self, modes: Mapping[int, bool], plan: TrainingPlan | None) -> str | None:
         """Words for a change since the capture that this program cannot follow, if any."""
@@ -226,8 +227,7 @@ class Program:
         for position in self._changed_inputs:
             _ensure_writable(position, names, tensors)
         # On the device each tensor has memory of its own, so a write cannot show through another.
-        written = self.interface.written - self.interface.effects.weights
-        if written or self._changed_inputs:
+        if (written := self._written_in_place) or self._changed_inputs:
             for position, own in enumerate(map(addresses, tensors)):
                 for name in self.weights if position in self._changed_inputs else written:
                     if overlap(own, addresses(self.interface.weights[name]())):
@@ -246,6 +246,8 @@ class Program:
         for result in results:
             # A subclass would be no plain tensor. The second attribute keeps both out of pickles.
             vars(result).update(backward=_refuse_backward, __getstate__=dict)
+        if not self.interface.anchors:
+            return Results(self.interface.rebuild(results), {})
         count = len(results) - len(self.interface.anchors)
         anchored = dict(zip(self.interface.anchors, results[count:], strict=True))
         return Results(self.interface.rebuild(results[:count]), anchored)

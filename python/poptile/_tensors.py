@@ -14,6 +14,8 @@ from poptile._errors import Error
 if TYPE_CHECKING:
     from poptile import _native
 
+_CPU = torch.device("cpu")
+
 DTYPE_NAMES: dict[torch.dtype, str] = {
     torch.bool: "bool",
     torch.uint8: "u8",
@@ -91,12 +93,12 @@ def _bytes(tensor: Tensor, size: int) -> memoryview:
     # A subclass that wraps other tensors, and a tensor whose storage was freed, have no bytes.
     end = size + int(tensor.storage_offset()) * tensor.itemsize
     storage = tensor.untyped_storage()
-    if storage.device.type != "cpu" or storage.nbytes() < end or not tensor.data_ptr():
+    if storage.device != _CPU or storage.nbytes() < end or not (start := tensor.data_ptr()):
         raise Error(f"a {type(tensor).__name__} of shape {list(tensor.shape)} holds no data")
     # Unlike `Tensor.numpy`, this needs no NumPy, takes any dtype and leaves the storage resizable.
-    elements = (ctypes.c_ubyte * size).from_address(tensor.data_ptr())
+    elements = (ctypes.c_ubyte * size).from_address(start)
     elements.storage = storage  # type: ignore[attr-defined]
-    return memoryview(elements).cast("B")
+    return memoryview(elements)
 
 
 def write(tensor: Tensor, value: Tensor) -> None:
