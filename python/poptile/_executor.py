@@ -293,7 +293,7 @@ class PoplarExecutor(InertExecutor):
     def exportONNX(self, path: str | Path) -> None:
         """Writes the compiled graph and the weights as a standard ONNX file."""
         with self._lock:
-            program = self._up_to_date("exportONNX")
+            program = self._programs.for_export(self._up_to_date("exportONNX"))
             weights = {name: to_native(find()) for name, find in program.weights.items()}
             Path(path).write_bytes(program.executable.export_onnx(weights))
 

@@ -84,6 +84,7 @@ def captured(
     options: Options,
     modes: Mapping[int, bool],
     plan: TrainingPlan | None,
+    keeps_values: bool = True,
 ) -> Interface:
     """Records a call, with each module in the mode that `modes` has for its `id`."""
     batches, placer = options._batches, Placer(options.execution_strategy)
@@ -92,7 +93,9 @@ def captured(
         _input_spec(name, tensor, batches, f"Gradient___{name}" in anchored)
         for name, tensor in zip(arguments.names, arguments.tensors, strict=True)
     ]
-    found = capture(Request(module, arguments, inputs, batches, modes, plan is not None, placer))
+    found = capture(
+        Request(module, arguments, inputs, batches, modes, plan is not None, placer, keeps_values)
+    )
     training, needed = None, frozenset(found.graph.weights)
     weights = {name: binding for name, binding in found.weights.items() if name in needed}
     if plan is not None:

@@ -86,6 +86,18 @@ class Programs:
             found = self._find(arguments, plan)
             return found if isinstance(found, Program) else self._make(arguments, plan, None, False)
 
+    def for_export(self, program: Program) -> Program:
+        """The same without the tensors that `forward` only stores, which a file has no use for."""
+        interface, options, plan = program.interface, self._options, program.plan
+        if label := self.python_state(interface, plan) or interface.dependencies.volatile:
+            raise Error(f"forward reads and changes `{label}`, which an ONNX file cannot do")
+        if interface.effects.others is None or interface.arguments is None:
+            return program
+        with _autocast_of(interface):
+            modes = self.modes.by_id
+            bare = captured(self._module, interface.arguments, options, modes, plan, False)
+        return Program(compiled(bare, options, self._name, None), bare, options, plan)
+
     def capture(self, arguments: Arguments, plan: TrainingPlan | None) -> Interface:
         self.modes.refresh()
         interface = captured(self._module, arguments, self._options, self.modes.by_id, plan)

@@ -1,7 +1,11 @@
 """Every call sees the module and its optimizer as they are then. PyTorch gives the right values."""
 
+import contextvars
 import copy
 import dataclasses
+import multiprocessing
+import os
+import threading
 import types
 from contextlib import contextmanager
 
@@ -340,6 +344,34 @@ def test_an_attribute_is_assigned_through_the_executor():
     model.scale = 3.0
     assert module.scale == 3
     assert_close(model(X), module(X))
+
+
+def test_state_that_no_module_holds_changes(monkeypatch):
+    variable, local = contextvars.ContextVar("scale", default=1.0), threading.local()
+    shared, stop = multiprocessing.Value("d", 1.0), threading.Event()
+
+    def forward(self, x):
+        weight, rate = self.layer.weight, self.optimizer.param_groups[0]["lr"]
+        numbers = [variable.get(), getattr(local, "scale", 1), shared.value, stop.is_set(), rate]
+        numbers += [float(os.environ.get("SCALE", 1)), getattr(weight, "scale", 1)]
+        return x * sum(numbers) + (0 if weight.grad is None else weight.grad[0])
+
+    module = Call(forward, layer=(layer := nn.Linear(4, 4)), optimizer=sgd(layer))
+    model = poptile.inferenceModel(module)
+    for change in (
+        lambda: None,
+        lambda: variable.set(2.0),
+        lambda: setattr(local, "scale", 2),
+        lambda: setattr(shared, "value", 2),
+        stop.set,
+        lambda: module.optimizer.param_groups[0].update(lr=2),
+        lambda: monkeypatch.setenv("SCALE", "2"),
+        lambda: setattr(layer.weight, "scale", 2),
+        lambda: layer(X).square().sum().backward(),
+        lambda: layer.weight.grad.mul_(2),
+    ):
+        change()
+        assert_close(model(X), module(X))
 
 
 def test_a_closures_variable_changes():

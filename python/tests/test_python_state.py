@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from random import uniform
 
 import numpy as np
+import onnxruntime
 import poptile
 import pytest
 import torch
@@ -230,6 +231,29 @@ def test_a_training_model_keeps_its_loss_and_its_hidden_state():
         assert_close(state_of(twins.module), state_of(twins.expected))
     twins.check()
     assert twins.module.training and not twins.module.layer.training
+
+
+def test_a_parameter_that_forward_freezes_stays_frozen():
+    def forward(self, x):
+        self.layer.bias.requires_grad_(False)
+        return F.mse_loss(self.layer(x), x)
+
+    twins, module = Twins(module=stateful(forward)), stateful(forward)
+    for x in XS:
+        twins.step([x])
+    poptile.inferenceModel(module)(XS[0])
+    assert not twins.module.layer.bias.requires_grad and not module.layer.bias.requires_grad
+
+
+def test_an_export_leaves_out_what_is_only_kept_and_refuses_other_state(tmp_path):
+    (model := poptile.inferenceModel(stateful(keep_the_last)))(XS[0])
+    model.exportONNX(path := tmp_path / "model.onnx")
+    session = onnxruntime.InferenceSession(path)
+    found = session.run(None, {session.get_inputs()[0].name: XS[0].numpy()})
+    assert_close(found, [XS[0].numpy() + 1])
+    (model := poptile.inferenceModel(stateful(count)))(XS[0])
+    with pytest.raises(poptile.Error, match="reads and changes `n`"):
+        model.exportONNX(path)
 
 
 def test_a_hook_collects_activations():

@@ -20,10 +20,9 @@ from poptile._arguments import Arguments
 from poptile._capture import reassignment
 from poptile._capture.held import Held
 from poptile._capture.outputs import Template
-from poptile._capture.shadows import assign
 from poptile._capture.stand_ins import is_stand_in, on_host
 from poptile._capture.tracer import Tracer
-from poptile._capture.watch import Change, refill
+from poptile._capture.variables import Change, assign, refill
 from poptile._errors import Error
 from poptile._fingerprint import fingerprint
 from poptile._guards import MISSING, Binding, is_equal, items_of
@@ -87,17 +86,19 @@ def record(
     inputs: Sequence[Tensor],
     containers: Sequence[tuple[object, tuple[object, ...]]],
     batches: int,
+    keeps_values: bool,
 ) -> tuple[list[Tensor], Effects]:
     """Adds the writes that the effects need to the graph. Gives the outputs to use with them.
 
     `containers` are the copies of the caller's containers that `forward` was given, each with its
-    items at that time.
+    items at that time. Unless the graph `keeps_values`, it has only those that it carries.
     """
     if batches > 1:
         # Each batch has tensors and containers of its own, and none is the caller's.
         inputs, containers = (), ()
     buffers, new_buffers = reassignment.changes(tracer)
     changes = [_for_all(batches, it) if it.is_append else it for it in tracer.watch.changes()]
+    changes += _freezes(tracer)
     carried = new_buffers | _carried(tracer, changes)
     carrying = [*buffers, *(it for it in changes if _is_carried(tracer, it, carried))]
     others = [it for it in changes if not _is_carried(tracer, it, carried)]
@@ -120,7 +121,7 @@ def record(
         in_python=tuple(it for it in others if not (it.is_append or sources.has_stand_in(it.new))),
     )
     with torch.no_grad():
-        for held, value in sources.kept.items():
+        for held, value in sources.kept.items() if keeps_values else ():
             held.stand_in.copy_(value)
     if carried:
         # An output or a new value may be an old tensor, so all are copied before the first write.
@@ -181,6 +182,18 @@ class _Sources:
         if value.dtype != owner.tensor.dtype:
             raise Error(f"forward keeps a view of `{owner.name}` in another dtype; keep a clone")
         return partial(_view, binding, value.shape, value.stride(), value.storage_offset())
+
+
+def _freezes(tracer: Tracer) -> Iterator[Change]:
+    """The parameters whose `requires_grad` has changed."""
+    for slot in tracer.held.slots:
+        if (held := slot.held) is not None and held.kind == "parameter":
+            with on_host():
+                old, new = held.tensor.requires_grad, held.stand_in.requires_grad
+            new = new if tracer.flow is None else tracer.flow.requires_grad(held.stand_in)
+            if new != old:
+                put = partial(setattr, held.tensor, "requires_grad")
+                yield Change(f"{slot.path}.requires_grad", old, new, put, was_read=False)
 
 
 def _for_all(batches: int, append: Change) -> Change:

@@ -1,7 +1,8 @@
 """Notices when `forward` uses state of the host that no attribute holds.
 
-That is random generators, other threads and clocks. A capture would see one outcome of each, and
-the program would repeat it for ever. So their functions are wrapped while a capture runs.
+That is random generators, other threads, clocks and the environment. A capture would see one
+outcome of each, and the program would repeat it for ever. So their functions are wrapped while a
+capture runs.
 """
 
 from __future__ import annotations
@@ -86,6 +87,7 @@ def _functions() -> Iterator[tuple[Any, str, _Notice]]:
     yield threading.Thread, "join", partial(_refuse, _THREADS)
     yield threading.Condition, "wait", partial(_refuse, _THREADS)
     yield ThreadPoolExecutor, "submit", partial(_refuse, _THREADS)
+    yield type(os.environ), "__getitem__", _note_variable
     for name in _CLOCKS:
         yield time, name, _note_clock
 
@@ -129,3 +131,8 @@ def _refuse_worker(tracer: Tracer, name: str, arguments: tuple[Any, ...]) -> Non
 
 def _note_clock(tracer: Tracer, name: str, arguments: tuple[Any, ...]) -> None:
     tracer.watch.reads_clock = True
+
+
+def _note_variable(tracer: Tracer, name: str, arguments: tuple[Any, ...]) -> None:
+    variables, key = arguments
+    tracer.watch.probe(f"os.environ[{key!r}]", partial(variables.get, key))

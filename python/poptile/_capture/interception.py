@@ -49,6 +49,7 @@ _INDEXINGS = {Tensor.__getitem__, Tensor.__setitem__}
 _DIFFERENTIATIONS = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
 _PACKINGS = {torch._pack_padded_sequence, torch._pad_packed_sequence}
 _GET_REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
+_GET_GRAD = Tensor.grad.__get__  # type: ignore[union-attr]
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 _CHUNKED_LOSS = getattr(F, "linear_cross_entropy", None)
@@ -123,6 +124,10 @@ class _Functions(TorchFunctionMode):
         tracer = self._tracer
         if func == _GET_REQUIRES_GRAD:
             tracer.reads_requires_grad = True
+        if func == _GET_GRAD and (held := tracer.held.get(args[0])) and held.kind == "parameter":
+            with on_host():
+                tracer.watch.attribute(f"{held.name}.grad", held.tensor, "grad")
+                return held.tensor.grad
         if isinstance(func, HigherOrderOperator):
             if func.name() != "cond" or active() is not tracer:
                 raise tracer.refuse(

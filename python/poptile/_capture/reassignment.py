@@ -9,7 +9,7 @@ from torch import Tensor
 from poptile._capture.held import Held, tables
 from poptile._capture.stand_ins import describe, memory_of
 from poptile._capture.tracer import Tracer
-from poptile._capture.watch import Change
+from poptile._capture.variables import Change
 from poptile._errors import Error
 
 

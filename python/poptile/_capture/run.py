@@ -57,6 +57,8 @@ class Request:
     """The mode that each module is to run in, by its `id`."""
     is_training: bool
     placer: Placer
+    keeps_values: bool = True
+    """Whether the graph keeps the tensors that `forward` only stores. An export does not."""
 
 
 @dataclass(frozen=True)
@@ -143,7 +145,7 @@ def _capture(request: Request) -> Capture:
                 with on_host():
                     tracer.held.check_writes(tracer.is_written)
                 returned, found = effects.record(
-                    tracer, returned, inputs, containers, request.batches
+                    tracer, returned, inputs, containers, request.batches, request.keeps_values
                 )
                 values = [tracer.value(tensor) for tensor in returned]
             labels = [change.label for change in watch.changes()]

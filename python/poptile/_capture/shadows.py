@@ -15,6 +15,7 @@ from typing import Any, Protocol
 
 from torch import nn
 
+from poptile._capture.variables import assign
 from poptile._guards import MISSING
 
 WEIGHT_TABLES = ("_parameters", "_buffers")
@@ -58,14 +59,6 @@ class Shadow:
         self.real.update(self.tables)
         for name, value in self.written.items():
             assign(self.real, name, value)
-
-
-def assign(table: dict[Any, Any], key: object, value: object) -> None:
-    """Sets an item, or deletes it for `MISSING`."""
-    if value is MISSING:
-        table.pop(key, None)
-    else:
-        table[key] = value
 
 
 class _Current(threading.local):

@@ -16,12 +16,14 @@ import io
 import pickle
 import random
 import sys
+import threading
 import types
 from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextvars import ContextVar
 from functools import partial
+from multiprocessing.sharedctypes import Synchronized
 from typing import Any
 
 import numpy as np
@@ -29,10 +31,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as nn_module
 
-from poptile._capture import shadows
+from poptile._capture import shadows, variables
 from poptile._capture.functions import Names, Origin, names_in, origin_of_file, origin_of_module
-from poptile._capture.shadows import WEIGHT_TABLES, Shadow, assign
+from poptile._capture.shadows import WEIGHT_TABLES, Shadow
 from poptile._capture.stand_ins import is_stand_in
+from poptile._capture.variables import Change, assign, refill
 from poptile._guards import MISSING, Binding, Contents, Guards, Probe, Slot, is_equal, items_of
 
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype})
@@ -47,19 +50,6 @@ _OPERATORS = frozenset(
     {"__call__", "__getattr__", "__getitem__", "__iter__", "__len__", "__bool__", "__next__"}
     | {"__enter__", "__exit__", "__float__", "__int__", "__index__", "__mul__", "__rmul__"}
 )
-
-
-@dataclass(frozen=True)
-class Change:
-    """A place that `forward` has written. For a container, the values are tuples of its items."""
-
-    label: str
-    old: object
-    new: object
-    put: Callable[[Any], None]
-    was_read: bool
-    is_append: bool = False
-    """Whether the place is a list that is only appended to. `new` then has the added items."""
 
 
 class Watch:
@@ -122,6 +112,10 @@ class Watch:
 
     def probe(self, label: str, read: Callable[[], object]) -> None:
         self._probes.append(Probe(label, read, read()))
+
+    def attribute(self, label: str, owner: object, name: str) -> None:
+        """Guards one attribute of an object whose other reads are not seen."""
+        self._variable(label, owner, name, is_read=True, is_written=False)
 
     def holders(self, tensor: Tensor) -> int:
         """In how many of the watched places the tensor was."""
@@ -200,6 +194,8 @@ class Watch:
         if isinstance(value, Tensor):
             if not is_stand_in(value):
                 self.bind(label, value)
+                # Libraries tag their weights with attributes.
+                self._pending.append((label, vars(value)))
         elif isinstance(value, nn.Module):
             if (shadow := self._module(label, value)) is not None:
                 self._pending += [(shadow.path(name), shadow.real[name]) for name in WEIGHT_TABLES]
@@ -217,6 +213,13 @@ class Watch:
             self.probe(label, lambda: (elements.dtype, elements.shape, elements.tobytes()))
         elif isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom):
             self._generators.append(Probe(label, partial(pickle.dumps, value), pickle.dumps(value)))
+        elif isinstance(value, ContextVar):
+            found = self._slot(label, lambda _, default: value.get(default), value, "value")
+            self._pending.append((label, found))
+        elif isinstance(value, threading.local):
+            self.attribute(label, value, "__dict__")
+        elif isinstance(value, Synchronized | threading.Event):
+            self.probe(label, getattr(value, "is_set", None) or partial(getattr, value, "value"))
         elif isinstance(value, partial):
             self._pending += [(label, each) for each in (value.func, value.args, value.keywords)]
         elif isinstance(value, property | functools.cached_property | staticmethod | classmethod):
@@ -274,7 +277,9 @@ class Watch:
             if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
                 self.volatile = label
             return
-        is_of_models = cls.__module__.startswith(("torch.nn.", "torch.distributions.", "torch.ao."))
+        is_of_models = cls.__module__.startswith(
+            ("torch.nn.", "torch.distributions.", "torch.ao.", "torch.optim.")
+        )
         if origin is Origin.FRAMEWORK and not is_of_models:
             return
         self._class(cls, _OPERATORS)
@@ -293,7 +298,7 @@ class Watch:
         if origin in (Origin.PYTHON, Origin.FRAMEWORK):
             # It may be a decorator's wrapper around the user's function.
             self.builtins[id(function)] = label
-            inner = (_cell_value(cell, "", MISSING) for cell in cells)
+            inner = (variables.cell_value(cell, "", MISSING) for cell in cells)
             kinds = types.FunctionType, types.MethodType, nn.Module
             self._pending += [(label, each) for each in inner if isinstance(each, kinds)]
             return
@@ -305,10 +310,10 @@ class Watch:
         places |= zip(code.co_freevars, cells, strict=True)
         for name, place in places.items():
             is_read, is_written = name in names.read_variables, name in names.written_variables
-            value = _getter(place)(name, MISSING)
+            value = variables.getter_of(place)(name, MISSING)
             is_log = type(value) is list and not (is_read or self.knows(value))
             if name in names.appended_variables and is_log:
-                self._slot(name, _getter(place), place, name)
+                self._slot(name, variables.getter_of(place), place, name)
                 self._logs.setdefault(id(value), (name, value, len(value)))
             else:
                 is_read |= name in names.appended_variables
@@ -357,12 +362,12 @@ class Watch:
 
     def _variable(self, label: str, place: Any, name: str, is_read: bool, is_written: bool) -> None:
         """`place` is a dict of globals, a closure's cell, or an object with the attribute."""
-        get = _getter(place)
+        get = variables.getter_of(place)
         if is_read:
             self._pending.append((label, self._slot(label, get, place, name)))
         if is_written and (key := (id(place), name)) not in self._assigned:
             slot = Slot(label, get, name, get(name, MISSING))
-            self._assigned[key] = slot, partial(_put, place, name)
+            self._assigned[key] = slot, partial(variables.put, place, name)
 
     def _slot(self, label: str, get: Callable[[Any, Any], Any], place: object, name: str) -> object:
         key = id(place), name
@@ -411,44 +416,6 @@ class Watch:
             for name in [*shadow.before, *shadow.real]:
                 if shadow.real.get(name, MISSING) is not (old := shadow.before.get(name, MISSING)):
                     assign(shadow.real, name, old)
-
-
-def refill(container: Any, items: tuple[object, ...]) -> None:
-    """Gives a container the items that `items_of` took from it."""
-    container.clear()
-    if isinstance(container, dict):
-        for key, value in zip(items[: len(items) // 2], items[len(items) // 2 :], strict=True):
-            container[key] = value
-    elif isinstance(container, set):
-        container.update(items)
-    else:
-        container.extend(items)
-
-
-def _getter(place: Any) -> Callable[[Any, Any], Any]:
-    if isinstance(place, dict):
-        return place.get
-    if isinstance(place, types.CellType):
-        return partial(_cell_value, place)
-    return (
-        vars(place).get if isinstance(place, type | types.ModuleType) else partial(getattr, place)
-    )
-
-
-def _cell_value(cell: types.CellType, name: str, default: object) -> object:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return default
-
-
-def _put(place: Any, name: str, value: object) -> None:
-    if isinstance(place, dict):
-        assign(place, name, value)
-    elif value is MISSING:
-        delattr(place, "cell_contents" if isinstance(place, types.CellType) else name)
-    else:
-        setattr(place, "cell_contents" if isinstance(place, types.CellType) else name, value)
 
 
 def _count(tensor: Tensor, value: object) -> int:
