@@ -11,7 +11,6 @@ use std::collections::{HashMap, HashSet};
 
 use petgraph::graph::{DiGraph, NodeIndex};
 use petgraph::visit::{Dfs, Reversed};
-use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use crate::text::join;
@@ -56,7 +55,7 @@ impl ValueId {
 }
 
 /// Where an input's value comes from.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum InputKind {
     /// The caller gives it on each call; or, in a region, the enclosing node does.
     Data,

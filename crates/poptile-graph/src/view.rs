@@ -4,13 +4,12 @@
 //! NumPy view, one axis may consist of several strided factors, so a reshape after a transpose is
 //! usually still a view. Views are never empty: callers deal with zero-sized tensors first.
 
-use serde::{Deserialize, Serialize};
 use smallvec::{SmallVec, smallvec};
 
 use crate::{Dims, Result, broadcast_shapes, ensure, row_major_strides};
 
 /// Evenly spaced positions along one axis.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Range {
     /// The first position.
     pub start: usize,
@@ -39,7 +38,7 @@ impl Range {
 }
 
 /// A change of view.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum ViewOp {
     /// The same elements in row-major order, in this shape.
     Reshape(Vec<usize>),
@@ -230,7 +229,7 @@ impl View {
 
 /// A copy between two tensors, affine in their row-major positions: for every index `i` of
 /// `axes`, position `to + Σ i·axis.to` gets the element at `from + Σ i·axis.from`.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Mapping {
     /// The first position read.
     pub from: usize,
@@ -241,7 +240,7 @@ pub struct Mapping {
 }
 
 /// One loop of a [`Mapping`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct MappingAxis {
     /// The number of steps.
     pub size: usize,

@@ -7,13 +7,12 @@ use std::ops::Range;
 
 use poptile_graph::{Result, ensure, ordered_strides};
 use poptile_kernels::{Index, Operand};
-use serde::{Deserialize, Serialize};
 
 /// Where a variable's elements live.
 ///
 /// Each tile holds one block. Blocks are laid out alike on all tiles, with gaps where the edge of
 /// the tensor cuts one short. Tiles that differ in no axis's piece hold copies of one block.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Layout {
     /// The lowest tile.
     pub first_tile: usize,
@@ -26,7 +25,7 @@ pub struct Layout {
 }
 
 /// How one axis is cut. Piece `p` covers `extent` positions from `p * step`, as far as they exist.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Cut {
     /// The number of pieces.
     pub parts: usize,
@@ -137,7 +136,7 @@ fn is_permutation(order: &[usize], rank: usize) -> bool {
 }
 
 /// An iteration space cut into one box per tile.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Split {
     /// The lowest tile.
     pub first_tile: usize,

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use crate::{Gathering, Layout, Link, Remote, RemoteSlot, Rounds, Split, Target};
 
 /// What one chip holds and does.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct Program {
     /// The chip.
     pub target: Target,
@@ -43,11 +43,11 @@ impl Port {
 }
 
 /// A position in [`Program::variables`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct VariableId(pub usize);
 
 /// A tensor on the tiles. It is never empty.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct Variable {
     /// Unique in the program.
     pub name: String,
@@ -64,7 +64,7 @@ pub struct Variable {
 }
 
 /// What a variable holds when a call starts.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Contents {
     /// Nothing. Its memory is its own only from its first write to its last use.
     Temporary,
@@ -105,7 +105,7 @@ impl Variable {
 }
 
 /// One step of all tiles.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct Step {
     /// What happens.
     pub action: Action,
@@ -114,7 +114,7 @@ pub struct Step {
 }
 
 /// What a step does. Exchanges, streams and branches begin with a sync of all tiles.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 #[allow(missing_docs, reason = "each variant describes its fields")]
 pub enum Action {
     /// Moves data between tiles. No variable is both read and written.
@@ -160,7 +160,7 @@ pub enum Action {
 }
 
 /// Writes a whole variable, on every tile that holds a part or a copy of it.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct Delivery {
     /// The variable written.
     pub to: VariableId,
@@ -171,7 +171,7 @@ pub struct Delivery {
 }
 
 /// Elements of a variable whose layout is a partition.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct Transfer {
     /// The variable read.
     pub from: VariableId,
@@ -180,7 +180,7 @@ pub struct Transfer {
 }
 
 /// One kernel over a split. Each operand's layout is the one that the split gives it.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct Compute {
     /// What each vertex runs.
     pub kernel: Kernel,
@@ -198,7 +198,7 @@ pub struct Compute {
 ///
 /// The sequence is laid out as the item is, with one more axis that is outermost and whole on each
 /// tile. So no data leaves its tile, and no exchange depends on the round.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug)]
 pub struct Slot {
     /// The items.
     pub sequence: VariableId,
@@ -209,7 +209,7 @@ pub struct Slot {
 }
 
 /// How a round finds its item in a sequence.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Place {
     /// There is one for each round, in order.
     Forwards,
@@ -233,7 +233,7 @@ impl Place {
 }
 
 /// A call of the host's function of this name. An empty tensor has a type and nothing else.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct HostCall {
     /// Its name.
     pub function: String,

@@ -2,12 +2,11 @@
 
 use poptile_graph::TensorType;
 use poptile_kernels::Collective;
-use serde::{Deserialize, Serialize};
 
 use crate::{Action, Port, Program, Target, Transfer, VariableId};
 
 /// What an executable runs. Replicas are a count: each runs these same programs.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct System {
     /// What the host streams in at each call. Each time that a stream runs, every replica takes the
     /// next part in turn.
@@ -39,7 +38,7 @@ impl System {
 
 /// A meeting of all chips of all replicas, at which each may send to others of its own replica.
 /// Between two chips, messages pair up in order.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default)]
 pub struct Link {
     /// What leaves this chip.
     pub sends: Vec<Message<Transfer>>,
@@ -48,7 +47,7 @@ pub struct Link {
 }
 
 /// One end of a tensor's way between two chips.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct Message<End> {
     /// The other chip.
     pub peer: usize,
@@ -59,7 +58,7 @@ pub struct Message<End> {
 }
 
 /// A collective op of this chip with the same chip of each other replica.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct Gathering {
     /// What they compute.
     pub op: Collective,
@@ -72,7 +71,7 @@ pub struct Gathering {
 }
 
 /// A tensor in a chip's streaming memory, or a ring of them.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct Remote {
     /// A weight's own name; or else one that is unique in the program.
     pub name: String,
@@ -85,7 +84,7 @@ pub struct Remote {
 }
 
 /// One tensor of streaming memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RemoteSlot {
     /// A position in [`Program::remotes`].
     pub remote: usize,
@@ -94,7 +93,7 @@ pub struct RemoteSlot {
 }
 
 /// Some of a loop's rounds, which are counted from 0.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Rounds {
     /// The first.
     pub first: usize,

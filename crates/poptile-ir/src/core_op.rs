@@ -7,10 +7,9 @@ use poptile_graph::{
     DType, Dims, Range, Result, Scalar, TensorType, ViewOp, broadcast_shapes, ensure, invalid,
 };
 use poptile_kernels::{MapProgram, ReduceOp, ScalarOp, Window};
-use serde::{Deserialize, Serialize};
 
 /// The closed set of ops that everything else expands to. Each has one result.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[allow(missing_docs, reason = "each variant describes its fields")]
 pub enum CoreOp {
     /// One scalar op, on operands that broadcast by NumPy's rule.
@@ -53,7 +52,7 @@ pub enum CoreOp {
 }
 
 /// Elements added before and after each of the last few axes.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Pads(pub Vec<[usize; 2]>);
 
 impl Pads {

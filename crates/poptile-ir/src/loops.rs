@@ -1,7 +1,6 @@
 //! Loops of a fixed number of rounds, which may go along sequences.
 
 use poptile_graph::{Argument, Arguments, InputKind, Result, TensorType, ValueId, ensure};
-use serde::{Deserialize, Serialize};
 
 use crate::op::call;
 use crate::{Builder, Graph, Op};
@@ -11,7 +10,7 @@ use crate::{Builder, Graph, Op};
 /// Its operands are carried, fixed and scanned, in that order; its results are carried and stacked.
 /// The body takes the operands and returns the results, but has one item of each sequence. What it
 /// returns for a carried value is that operand in the next round.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Loop {
     /// The number of rounds, which is the size of axis 0 of each sequence.
     pub count: usize,

@@ -8,19 +8,17 @@ use poptile_graph::{
     Argument, DType, InputKind, Location, Operation, Result, Scalar, Tensor, TensorType, ValueId,
     ViewOp, ensure, invalid,
 };
-use serde::{Deserialize, Serialize};
 
 use crate::{ChipOp, Composite, CoreOp, Graph, Loop, Node};
 
 /// An op of the `ir` and `optimized` stages. Only those of the second are ever saved.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Op {
     /// A small tensor known at compile time. Weights are inputs, never constants.
     Constant(Tensor),
     /// An op with a kernel, or a view.
     Core(CoreOp),
     /// An op that expands to core ops.
-    #[serde(skip)]
     Composite(Composite),
     /// Moves a value between chips, replicas or memories.
     Chip(ChipOp),
@@ -38,18 +36,15 @@ pub enum Op {
     /// the region. That takes each result's gradient and the saved values, and returns each
     /// input's.
     #[allow(missing_docs)]
-    #[serde(skip)]
     CustomGradient { results: usize },
     /// An `i64` that differs from that of every other node, round of a loop and step. It is the
     /// only source of chance: a draw is a pure function of such a key and of each element's
     /// position.
-    #[serde(skip)]
     RandomKey,
     /// An effect: the call fails with this message if its operand, one `bool`, is true.
     #[allow(missing_docs)]
     Check { message: String },
     /// An effect: marks its operand as what training should minimise, unless a later one does.
-    #[serde(skip)]
     Objective,
     /// An effect: the graph up to here runs `count` times, each on inputs of its own, and the rest
     /// runs once after. The results are the sums of the operands.

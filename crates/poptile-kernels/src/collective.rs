@@ -5,10 +5,9 @@ use std::ops::AddAssign;
 use poptile_graph::{
     Buffer, DType, Element, Error, Result, SharedBytes, Tensor, TensorType, ensure,
 };
-use serde::{Deserialize, Serialize};
 
 /// An op with one operand and one result on each replica. Sums are taken in the replicas' order.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Collective {
     /// Each gets the sum of all.
     AllReduce,

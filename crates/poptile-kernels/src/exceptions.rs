@@ -50,7 +50,7 @@ impl FromStr for Overflow {
 }
 
 /// The floating-point control bits.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct FloatControl {
     /// For `f16` alone; other floats overflow to infinity.
     pub overflow: Overflow,

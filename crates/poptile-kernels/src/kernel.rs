@@ -16,7 +16,7 @@ use crate::scalar_op::named_enum;
 use crate::{BinaryOp, MapProgram};
 
 /// What a vertex computes.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Kernel {
     /// A fused elementwise map. Operands have the output's rank, and size 1 where they broadcast.
     Map(Arc<MapProgram>),
@@ -124,7 +124,7 @@ impl ReduceOp {
 }
 
 /// A sliding window, with one entry per axis in each field.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Window {
     /// The number of taps.
     pub sizes: Vec<usize>,

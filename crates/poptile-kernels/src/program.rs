@@ -3,8 +3,7 @@
 use std::fmt;
 
 use poptile_graph::text::join;
-use poptile_graph::{DType, Error, Location, Result, Scalar, ensure};
-use serde::{Deserialize, Serialize};
+use poptile_graph::{DType, Location, Result, Scalar, ensure};
 use smallvec::SmallVec;
 
 use crate::ScalarOp;
@@ -13,7 +12,7 @@ use crate::ScalarOp;
 pub type Register = usize;
 
 /// One step of a [`MapProgram`].
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Instruction {
     /// The element of the operand at this position.
     Load(usize),
@@ -34,29 +33,18 @@ pub enum Instruction {
 ///
 /// Each instruction rounds to its own dtype, exactly as if its result were stored, so fusing ops
 /// into one program changes no bit.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(try_from = "Stored", into = "Stored")]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct MapProgram {
     instructions: Vec<(Instruction, DType)>,
     operands: Vec<DType>,
 }
 
-/// A program's instructions, from which it is built again when it is read.
-type Stored = Vec<(Instruction, DType)>;
-
 /// The most instructions that are read. Fusion makes a few hundred.
 const MAX_INSTRUCTIONS: usize = 4096;
 
-impl From<MapProgram> for Stored {
-    fn from(program: MapProgram) -> Stored {
-        program.instructions
-    }
-}
-
-impl TryFrom<Stored> for MapProgram {
-    type Error = Error;
-
-    fn try_from(stored: Stored) -> Result<MapProgram> {
+impl MapProgram {
+    /// The program with these instructions and dtypes, if they are consistent.
+    pub fn from_instructions(stored: Vec<(Instruction, DType)>) -> Result<MapProgram> {
         ensure!(stored.len() <= MAX_INSTRUCTIONS, "a map has over {MAX_INSTRUCTIONS} instructions");
         let mut program = MapProgram::default();
         for (at, (instruction, dtype)) in stored.iter().enumerate() {
@@ -73,9 +61,7 @@ impl TryFrom<Stored> for MapProgram {
         ensure!(program.instructions == stored, "a map's operands or dtypes are inconsistent");
         Ok(program)
     }
-}
 
-impl MapProgram {
     /// Where each of its ops came from.
     pub fn locations(&self) -> impl Iterator<Item = &Location> {
         self.instructions().iter().filter_map(|(instruction, _)| match instruction {

@@ -4,10 +4,9 @@
 //! complex numbers have a type rule but no arithmetic: a pass rewrites them before any kernel runs.
 
 use poptile_graph::{DType, Result, ensure};
-use serde::{Deserialize, Serialize};
 
 /// An operation on one element of each operand.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum ScalarOp {
     /// Of one operand.
     Unary(UnaryOp),
@@ -28,7 +27,7 @@ pub enum ScalarOp {
 macro_rules! named_enum {
     ($(#[$doc:meta])* $name:ident { $($(#[$item_doc:meta])* $item:ident,)* }) => {
         $(#[$doc])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[allow(missing_docs, reason = "most variants are the function of that name")]
         pub enum $name { $($(#[$item_doc])* $item,)* }
 

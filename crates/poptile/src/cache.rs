@@ -17,8 +17,9 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use crate::files::{UNFINISHED, write_whole};
-use crate::ptile::Programs;
 use crate::ptile::container::{Reader, Writer};
+use crate::ptile::convert::{Load, Store};
+use crate::ptile::{Programs, newest};
 use crate::stages::{Stages, Tiles};
 use crate::{BUILD, Options};
 
@@ -31,10 +32,11 @@ pub(crate) struct Entry<'a> {
     key: String,
 }
 
+/// Only this build reads it, since the key has its fingerprint.
 #[derive(Serialize, Deserialize)]
-struct Description<'a> {
+struct Description {
     key: String,
-    programs: Programs<'a>,
+    programs: newest::Programs,
 }
 
 impl<'a> Entry<'a> {
@@ -75,9 +77,10 @@ impl<'a> Entry<'a> {
             read => read.map_err(|error| Error::io(&path, error)),
         };
         let restored = bytes.and_then(|bytes| {
-            let (entry, mut reader) = Reader::open::<Description>(&SharedBytes::new(bytes))?;
+            let mut reader = Reader::open(&SharedBytes::new(bytes))?;
+            let entry: Description = reader.description()?;
             ensure!(entry.key == self.key, "it belongs to another compile");
-            entry.programs.restore(stages, &mut reader, &options.hosting.monitor)
+            entry.programs.load()?.restore(stages, &mut reader, &options.hosting.monitor)
         });
         stages.is_cached = restored.is_ok();
         match restored {
@@ -91,13 +94,14 @@ impl<'a> Entry<'a> {
     /// Keeps programs that fit. A cache that cannot be written costs only time, so that is no error.
     pub fn store(&self, stages: &Stages) {
         let Some((Tiles::Verified(_), _)) = stages.tiles else { return };
-        let mut writer = Writer::default();
-        let entry =
-            Description { key: self.key.clone(), programs: Programs::of(stages, &mut writer) };
-        let stored = fs::create_dir_all(self.folder)
-            .map_err(|error| Error::io(self.folder, error))
-            .and_then(|()| writer.finish(&entry, |parts| write_whole(&self.path(), parts)));
-        if let Err(why) = stored {
+        let store = || {
+            let mut writer = Writer::default();
+            let programs = Store::store(&Programs::of(stages, &mut writer))?;
+            fs::create_dir_all(self.folder).map_err(|error| Error::io(self.folder, error))?;
+            let entry = Description { key: self.key.clone(), programs };
+            writer.finish(&entry, |parts| write_whole(&self.path(), parts))
+        };
+        if let Err(why) = store() {
             tracing::warn!(target: "ir", "the compile is not cached: {why}");
         }
         self.remove_abandoned();

@@ -12,7 +12,6 @@ use poptile_ipu::{Port, Target};
 use poptile_ir::{FloatControl, Op, Partials};
 use poptile_sim::Simulator;
 use rayon::ThreadPool;
-use serde::{Deserialize, Serialize};
 
 use crate::boundary::Ports;
 use crate::stages::{Stages, Tiles};
@@ -45,7 +44,7 @@ pub(crate) struct Parts {
 }
 
 /// The options that running or checking an executable needs.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone)]
 pub(crate) struct Settings {
     pub floats: FloatControl,
     /// Its form alone. Its numbers are weights.

@@ -8,7 +8,6 @@ use poptile_graph::text::{Style, join, print, unmarked};
 use poptile_graph::{Error, Graph, Operation, Result, TensorType, Weights, invalid};
 use poptile_ipu::{Profile, System, Verified};
 use poptile_ir::Optimized;
-use serde::{Deserialize, Serialize};
 
 use crate::{Cut, Fit};
 
@@ -90,7 +89,7 @@ pub(crate) struct Stages {
 }
 
 /// What the plan has settled that its programs do not show.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Choices {
     /// The types of the inputs and the outputs of one batch, before complex numbers become pairs.
     pub declared: [Vec<TensorType>; 2],
@@ -131,7 +130,7 @@ impl<O: Operation + fmt::Debug + Send + Sync> Shown for Graph<O> {
 }
 
 /// A stage's text in each style.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub(crate) struct Texts {
     pub marked: String,
     pub with_sources: String,

@@ -2,10 +2,9 @@
 
 use poptile_graph::{Argument, Result, TensorType, invalid};
 use poptile_kernels::Collective;
-use serde::{Deserialize, Serialize};
 
 /// An op that moves a value, or marks where the nodes after it run.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[allow(missing_docs, reason = "each variant describes its fields")]
 pub enum ChipOp {
     /// An effect: the nodes up to the next mark run on this chip, after all phases of a lower

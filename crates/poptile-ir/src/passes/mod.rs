@@ -20,7 +20,6 @@ mod stochastic;
 
 use poptile_graph::text::{Style, print};
 use poptile_graph::{Monitor, Result, Rewriter, ensure};
-use serde::{Deserialize, Serialize};
 
 pub use self::batch_norm::fold_batch_norm;
 pub use self::complex::split_complex;
@@ -55,7 +54,7 @@ const WHOLE: &[Pass] = &[
 ];
 
 /// The `optimized` stage. Neither graph holds a composite or a complex value.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct Optimized {
     /// Run at each upload of weights. Its named outputs are the `prepared` inputs of `main`.
     pub prepare: Graph,

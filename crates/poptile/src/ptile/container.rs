@@ -7,12 +7,10 @@ use poptile_graph::files::{Format, wrong_format};
 use poptile_graph::{
     Buffer, Error, Result, SharedBytes, Tensor, TensorType, Weights, ensure, invalid, unsupported,
 };
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 
-/// The format that is written. Any change to what is serialized needs the next number, and the
-/// older ones must go on being read.
-const VERSION: u32 = 1;
+use super::VERSION;
 
 /// The magic, the version, the checksum of all that follows it, and two lengths.
 const HEADER: usize = 32;
@@ -22,13 +20,12 @@ const CHECKED_FROM: usize = 16;
 const ALIGNMENT: usize = 64;
 
 /// Where tensors are in a file, by name.
-pub(crate) type Table = BTreeMap<String, Stored>;
+pub(crate) type Table = BTreeMap<String, Placed>;
 
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Stored {
-    ty: TensorType,
+pub(crate) struct Placed {
+    pub ty: TensorType,
     /// From the start of the data. A tensor that has none is all zeros.
-    offset: Option<usize>,
+    pub offset: Option<usize>,
 }
 
 /// The tensors of a file that is being written.
@@ -49,7 +46,7 @@ impl<'a> Writer<'a> {
                 self.length = offset + bytes.len();
                 offset
             });
-            Stored { ty: tensor.ty().clone(), offset }
+            Placed { ty: tensor.ty().clone(), offset }
         };
         tensors.into_iter().map(|(name, tensor)| (name.clone(), place(tensor))).collect()
     }
@@ -76,15 +73,17 @@ impl<'a> Writer<'a> {
     }
 }
 
-/// The tensors of a file whose checksum is right.
+/// A file whose checksum is right.
 pub(crate) struct Reader {
+    pub version: u32,
+    json: SharedBytes,
     data: SharedBytes,
     /// One allocation for all tensors of zeros that have one size.
     zeros: HashMap<usize, SharedBytes>,
 }
 
 impl Reader {
-    pub fn open<T: DeserializeOwned>(file: &SharedBytes) -> Result<(T, Reader)> {
+    pub fn open(file: &SharedBytes) -> Result<Reader> {
         if Format::of(file) != Some(Format::Ptile) {
             return Err(wrong_format(file, "a .ptile executable"));
         }
@@ -96,7 +95,8 @@ impl Reader {
         );
         let word = |at: usize| u32::from_le_bytes(header.as_chunks().0[at / 4]);
         let length = |at: usize| u64::from_le_bytes(header.as_chunks().0[at / 8]);
-        if let version @ (0 | 2..) = word(8) {
+        let version = word(8);
+        if !(1..=VERSION).contains(&version) {
             return Err(unsupported!(
                 "the executable has format {version}, and this release reads formats up to \
                  {VERSION}; use a later one, or compile the model again"
@@ -117,14 +117,17 @@ impl Reader {
             Some((json, file.slice(HEADER + length, file.len() - HEADER - length)?))
         });
         let (json, data) = split.ok_or_else(|| invalid!("the description runs past the end"))?;
-        let description = serde_json::from_slice(&json)
-            .map_err(|error| invalid!("the executable's description is wrong: {error}"))?;
-        Ok((description, Reader { data, zeros: HashMap::new() }))
+        Ok(Reader { version, json, data, zeros: HashMap::new() })
+    }
+
+    /// `T` must be a type of the file's format.
+    pub fn description<T: DeserializeOwned>(&self) -> Result<T> {
+        serde_json::from_slice(&self.json).map_err(|error| invalid!("{error}"))
     }
 
     /// They share the file's bytes.
     pub fn tensors(&mut self, table: Table) -> Result<Weights> {
-        let mut tensor = |name: &str, Stored { ty, offset }| {
+        let mut tensor = |name: &str, Placed { ty, offset }| {
             let bytes = match (offset, self.zeros.get(&ty.bytes())) {
                 (Some(offset), _) => self.data.slice(offset, ty.bytes()),
                 (None, Some(zeros)) => Some(zeros.clone()),

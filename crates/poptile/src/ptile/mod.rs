@@ -1,8 +1,11 @@
 //! Saved executables. `docs/executables.md` describes the format.
 
 pub(crate) mod container;
+pub(crate) mod convert;
+pub(crate) mod format_1;
+#[cfg(test)]
+mod tests;
 
-use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
@@ -12,20 +15,24 @@ use poptile_graph::text::Style;
 use poptile_graph::{Monitor, Result, SharedBytes, Tensor, Weights, ensure};
 use poptile_ipu::{Port, Profile, System};
 use poptile_ir::Optimized;
-use serde::{Deserialize, Serialize};
 
 use self::container::{Reader, Table, Writer};
+use self::convert::{Load, Store};
+pub(crate) use self::format_1 as newest;
 use crate::executable::{Hosting, Parts, Saved, Settings};
 use crate::files::{map_file, write_whole};
 use crate::stages::{Choices, Stages, Texts, Tiles};
 use crate::weights::WeightSet;
 use crate::{Executable, Stage};
 
+/// The number of the format that is written, whose types are in [`newest`].
+const VERSION: u32 = 1;
+
 /// The stages that are kept as text alone, so that their ops are no part of the format.
 const AS_TEXT: [Stage; 3] = [Stage::Aten, Stage::Functional, Stage::Ir];
 
-#[derive(Serialize, Deserialize)]
-struct Description<'a> {
+/// What a file says besides its tensors' bytes, in the compiler's types.
+struct Description {
     written_by: String,
     settings: Settings,
     /// Those of the model and of the compiler, in order of name.
@@ -34,26 +41,34 @@ struct Description<'a> {
     attachments: Table,
     tensor_names: Vec<String>,
     texts: BTreeMap<String, Texts>,
-    programs: Programs<'a>,
+    programs: Programs,
+}
+
+impl Description {
+    fn read(reader: &Reader) -> Result<Description> {
+        match reader.version {
+            1 => reader.description::<format_1::Description>()?.load(),
+            version => unreachable!("format {version} is refused on opening"),
+        }
+    }
 }
 
 /// The stages from `optimized` on.
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Programs<'a> {
-    choices: Cow<'a, Choices>,
+pub(crate) struct Programs {
+    choices: Choices,
     /// The first values of the compiler's weights.
     state: Table,
-    optimized: Cow<'a, Optimized>,
-    system: Cow<'a, System>,
+    optimized: Optimized,
+    system: System,
 }
 
-impl<'a> Programs<'a> {
-    pub fn of(stages: &'a Stages, writer: &mut Writer<'a>) -> Programs<'a> {
+impl Programs {
+    pub fn of<'a>(stages: &'a Stages, writer: &mut Writer<'a>) -> Programs {
         Programs {
-            choices: Cow::Borrowed(&stages.choices),
+            choices: stages.choices.clone(),
             state: writer.add(&stages.state),
-            optimized: Cow::Borrowed(stages.optimized()),
-            system: Cow::Borrowed(stages.lowered().0),
+            optimized: stages.optimized().clone(),
+            system: stages.lowered().0.clone(),
         }
     }
 
@@ -65,7 +80,7 @@ impl<'a> Programs<'a> {
         monitor: &Monitor,
     ) -> Result<()> {
         self.optimized.verify()?;
-        let system = poptile_ipu::verify(self.system.into_owned(), monitor)?;
+        let system = poptile_ipu::verify(self.system, monitor)?;
         let profile = Profile::of(&system);
         // The file may be replaced while they are in use, and those that are not zeros are small.
         let own = |(name, tensor): (String, Tensor)| match tensor.as_bytes().len() {
@@ -73,8 +88,8 @@ impl<'a> Programs<'a> {
             _ => Ok((name, tensor)),
         };
         stages.state = reader.tensors(self.state)?.into_iter().map(own).collect::<Result<_>>()?;
-        stages.choices = self.choices.into_owned();
-        stages.optimized = Some(self.optimized.into_owned());
+        stages.choices = self.choices;
+        stages.optimized = Some(self.optimized);
         stages.tiles = Some((Tiles::Verified(Arc::new(system)), profile));
         Ok(())
     }
@@ -145,12 +160,14 @@ impl Executable {
             texts: AS_TEXT.into_iter().filter_map(texts).collect(),
             programs: Programs::of(stages, &mut writer),
         };
-        writer.finish(&description, write)
+        writer.finish(&newest::Description::store(&description)?, write)
     }
 
     pub(crate) fn read(file: SharedBytes, start: Instant) -> Result<Executable> {
         let _span = tracing::info_span!("read").entered();
-        let (description, mut reader) = Reader::open::<Description>(&file)?;
+        let mut reader = Reader::open(&file)?;
+        let description = Description::read(&reader)
+            .map_err(|error| error.context("the executable's description is wrong"))?;
         let Description { settings, weights: ports, tensor_names, mut texts, .. } = description;
         let (mut stages, hosting) = (Stages::default(), Hosting::default());
         (description.programs.restore(&mut stages, &mut reader, &hosting.monitor))

@@ -1,11 +1,10 @@
 //! Saved executables.
 
-use std::collections::BTreeSet;
 use std::fs;
 
 use poptile::{
-    CheckOptions, DType, Executable, Mode, Model, Options, Result, Sgd, Stage, Tensor, Training,
-    npy,
+    CheckOptions, DType, Executable, Mode, Model, Options, Result, SessionOptions, Sgd, Stage,
+    Tensor, Training, npy,
 };
 
 use crate::{assert_close, example, model, stored, stored_call, tensor, views};
@@ -25,43 +24,40 @@ fn files_of_format_1_give_pytorchs_results() -> Result<()> {
     let outputs = Executable::load(example("mlp.ptile"))?.session()?.run(&[input?.view()])?;
     assert_close(&outputs[0], &expected?);
 
-    let (inputs, expected) = stored_call("format-1-inference.npz");
-    let inference = Executable::load(stored("format-1-inference.ptile"))?;
-    for mode in [Mode::Tiles, Mode::Strict, Mode::Evaluate] {
-        assert_close(&inference.session_with(mode)?.run(&views(&inputs))?[0], &expected);
+    let paths = stored("").read_dir().unwrap().map(|entry| entry.unwrap().path());
+    let paths: Vec<_> = paths.filter(|path| path.extension() == Some("ptile".as_ref())).collect();
+    assert_eq!(paths.len(), 14);
+    for path in paths {
+        let (inputs, expected) = stored_call(path.with_extension("npz").to_str().unwrap());
+        let executable = Executable::load(&path)?;
+        // The evaluator has neither replicas nor accumulation.
+        let evaluate = (executable.report().batches == 1).then_some(Mode::Evaluate);
+        for mode in [Mode::Tiles, Mode::Strict].into_iter().chain(evaluate) {
+            println!("{} in {mode:?}", path.display());
+            let mut session = executable.session_with(with_host_functions(mode))?;
+            session.run(&views(&inputs))?;
+            assert_close(&session.run(&views(&inputs))?[0], &expected);
+        }
     }
-
-    let (inputs, expected) = stored_call("format-1-training.npz");
-    let mut training = Executable::load(stored("format-1-training.ptile"))?.session()?;
-    training.run(&views(&inputs))?;
-    assert_close(&training.run(&views(&inputs))?[0], &expected);
     Ok(())
 }
 
-/// The keys of a file's description, at any depth.
-fn keys(file: &[u8]) -> BTreeSet<String> {
-    let mut values = serde_json::Deserializer::from_slice(&file[32..]).into_iter();
-    let (mut pending, mut keys) = (vec![values.next().unwrap().unwrap()], BTreeSet::new());
-    while let Some(value) = pending.pop() {
-        match value {
-            serde_json::Value::Array(items) => pending.extend(items),
-            serde_json::Value::Object(fields) => {
-                keys.extend(fields.keys().cloned());
-                pending.extend(fields.into_values());
-            }
-            _ => {}
-        }
-    }
-    keys
+fn with_host_functions(mode: Mode) -> SessionOptions {
+    SessionOptions::from(mode).host_function("print", |_| Ok(Vec::new())).host_function(
+        "flip",
+        |arguments| {
+            let values = arguments[0].as_slice::<f32>()?;
+            Ok(vec![tensor(&[2], |at| values[1 - at])])
+        },
+    )
 }
 
 #[test]
-fn the_format_does_not_change_without_its_number() -> Result<()> {
-    for name in ["format-1-inference.ptile", "format-1-training.ptile"] {
-        let old = fs::read(stored(name)).unwrap();
-        let new = Executable::from_bytes(old.clone())?.to_bytes()?;
-        assert!(old[8..12] != new[8..12] || keys(&old) == keys(&new), "{name}");
-    }
+fn a_stored_check_still_fails() -> Result<()> {
+    let executable = Executable::load(stored("format-1-host.ptile"))?;
+    let mut session = executable.session_with(with_host_functions(Mode::Tiles))?;
+    let error = session.run(&[tensor(&[2], |_| -1.0).view()]).unwrap_err();
+    assert!(error.to_string().contains("x must be positive"), "{error}");
     Ok(())
 }
 
