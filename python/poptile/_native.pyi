@@ -252,6 +252,9 @@ def whole_target(toml: str) -> str:
 def read_target(path: str) -> str:
     """The same for a file."""
 
+def write_file(path: str, data: bytes) -> None:
+    """The file appears whole or not at all. Its folder must exist."""
+
 def save(
     executable: Executable,
     path: str,

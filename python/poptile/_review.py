@@ -71,6 +71,6 @@ def review_of(graph: _native.Graph, settings: str, name: str) -> Review:
 def _write(path: Path, text: str) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text, encoding="utf-8")
     except OSError as error:
         raise Error(f"cannot write {path}: {error.strerror}") from None
+    _native.write_file(str(path), text.encode())

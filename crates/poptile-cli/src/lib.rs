@@ -17,7 +17,7 @@ use poptile::{Outputs, Session, Tensor, TensorType};
 
 use crate::arguments::{Cli, Command, Compile, Export, Run};
 use crate::job::{Job, Subject, target};
-use crate::output::{ensure_apart, print, print_json, write_file};
+use crate::output::{ensure_apart, json_line, print, print_beside, print_json, write_file};
 
 /// Why a command ended early.
 #[derive(Debug, thiserror::Error)]
@@ -90,11 +90,12 @@ fn compile(Compile { common, out, json }: &Compile) -> Result<(), Failure> {
     ensure_apart(out, &common.model)?;
     let executable = Job::new(common)?.executable()?;
     executable.save(out)?;
-    if *json {
-        print_json(serde_json::to_string_pretty(&executable.report()))
+    let text = if *json {
+        json_line(serde_json::to_string_pretty(&executable.report()))?
     } else {
-        print(&format!("{}\nwrote {}\n", executable.report(), out.display()))
-    }
+        format!("{}\nwrote {}\n", executable.report(), out.display())
+    };
+    print_beside(&[out], &text)
 }
 
 fn export(Export { common, out }: &Export) -> Result<(), Failure> {

@@ -13,7 +13,26 @@ pub fn print(text: &str) -> Result<(), Failure> {
 }
 
 pub fn print_json(json: serde_json::Result<String>) -> Result<(), Failure> {
-    print(&(json.map_err(|error| Failure::Refused(error.to_string()))? + "\n"))
+    print(&json_line(json)?)
+}
+
+pub fn json_line(json: serde_json::Result<String>) -> Result<String, Failure> {
+    Ok(json.map_err(|error| Failure::Refused(error.to_string()))? + "\n")
+}
+
+/// Prints after writing `files`. If one of them is standard output, the text goes to standard
+/// error, so that it does not become a part of the file.
+pub fn print_beside(files: &[&Path], text: &str) -> Result<(), Failure> {
+    #[cfg(unix)]
+    {
+        use std::os::unix::fs::MetadataExt;
+        let identity = |path: &Path| path.metadata().ok().map(|facts| (facts.dev(), facts.ino()));
+        let output = identity(Path::new("/dev/stdout"));
+        if output.is_some() && files.iter().any(|file| identity(file) == output) {
+            return checked(std::io::stderr().write_all(text.as_bytes()));
+        }
+    }
+    print(text)
 }
 
 /// The same for text with diffs in it. They get colours on a terminal, unless `NO_COLOR` is set.

@@ -7,7 +7,7 @@ use clap::{Args, Parser};
 use poptile::Review;
 
 use crate::arguments::{Cli, Command, Common};
-use crate::output::{ensure_apart, print, write_file};
+use crate::output::{ensure_apart, print_beside, write_file};
 use crate::{Failure, Job};
 
 #[derive(Args)]
@@ -34,7 +34,8 @@ pub struct Report {
 
 /// `line` is the whole command line, of which `given` is the reading.
 pub(crate) fn report(given: &Report, line: &[OsString]) -> Result<(), Failure> {
-    for out in [&given.out].into_iter().chain(&given.trace) {
+    let files: Vec<_> = [&*given.out].into_iter().chain(given.trace.as_deref()).collect();
+    for out in &files {
         ensure_apart(out, &given.common.model)?;
     }
     let first = review(&given.common, &[])?;
@@ -58,7 +59,7 @@ pub(crate) fn report(given: &Report, line: &[OsString]) -> Result<(), Failure> {
     write_file(&given.out, page.as_bytes())?;
     given.trace.iter().try_for_each(|path| write_file(path, first.trace().as_bytes()))?;
     let verdict = if first.report().fits { "" } else { "the model does not fit\n" };
-    print(&format!("{}\n{verdict}wrote {}\n", first.report(), given.out.display()))
+    print_beside(&files, &format!("{}\n{verdict}wrote {}\n", first.report(), given.out.display()))
 }
 
 /// It is named after its file, without the folder, and then the words that set it apart.

@@ -7,6 +7,7 @@ mod check;
 mod digest;
 mod errors;
 mod executable;
+mod files;
 mod fork;
 mod logging;
 mod onnx;
@@ -45,6 +46,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(review::after_pass, module)?)?;
     module.add_function(wrap_pyfunction!(review::whole_target, module)?)?;
     module.add_function(wrap_pyfunction!(review::read_target, module)?)?;
+    module.add_function(wrap_pyfunction!(files::write_file, module)?)?;
     module.add_function(wrap_pyfunction!(saved::save, module)?)?;
     module.add_function(wrap_pyfunction!(saved::load, module)?)?;
     module.add_function(wrap_pyfunction!(check::check, module)?)?;

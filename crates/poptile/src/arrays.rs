@@ -10,16 +10,20 @@ use poptile_graph::{
 };
 use zip::ZipArchive;
 
-use crate::files::map_file;
+use crate::files::read_file;
 use crate::{npy, safetensors};
+
+const WANTED: &str = "a .npy, .npz or .safetensors file";
 
 /// Reads every array of a file, whose format is told by its content.
 ///
-/// Those of a `.npy` file, and those that `numpy.savez` was given by position, have no names. A
-/// `.safetensors` file is mapped, and must not be overwritten while its tensors are in use.
+/// Those of a `.npy` file, and those that `numpy.savez` was given by position, have no names.
 pub fn read(path: impl AsRef<Path>) -> Result<Vec<(Option<String>, Tensor)>> {
     let path = path.as_ref();
-    decode(map_file(path)?).map_err(|error| error.context(path.display()))
+    let suits = |head: &[u8]| {
+        matches!(Format::of(head), Some(Format::Npy | Format::Zip | Format::Safetensors))
+    };
+    decode(read_file(path, WANTED, suits)?).map_err(|error| error.context(path.display()))
 }
 
 /// Reads what [`read`] does, from memory.
@@ -34,7 +38,7 @@ fn decode(bytes: SharedBytes) -> Result<Vec<(Option<String>, Tensor)>> {
         Some(Format::Safetensors) => {
             Ok(safetensors::decode(&bytes)?.into_iter().map(|(name, x)| (Some(name), x)).collect())
         }
-        _ => Err(wrong_format(&bytes, "a .npy, .npz or .safetensors file")),
+        _ => Err(wrong_format(&bytes, WANTED)),
     }
 }
 

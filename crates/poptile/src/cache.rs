@@ -71,7 +71,6 @@ impl<'a> Entry<'a> {
     /// Puts the entry in `stages`, and tells whether there is a sound one.
     pub fn restore(&self, stages: &mut Stages, options: &Options) -> Result<bool> {
         let path = self.path();
-        // It is copied, since a mapped file that is cut short would kill the process.
         let bytes = match fs::read(&path) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(false),
             read => read.map_err(|error| Error::io(&path, error)),

@@ -13,10 +13,13 @@ use poptile_graph::{
 use poptile_ipu::Port;
 use poptile_onnx::{DeclaredInput, Folder, Given, OnnxModel};
 
-use crate::files::map_file;
+use crate::files::read_file;
 use crate::stages::Stages;
 use crate::weights::WeightSet;
 use crate::{Executable, Options, Stage};
+
+const WANTED: &str = "a .pt file from torch.jit.trace, a .pt2 file from torch.export, an ONNX file, \
+    or the text of the aten, functional or ir stage";
 
 /// What the file that a command is given holds.
 #[doc(hidden)]
@@ -29,7 +32,7 @@ impl File {
     /// The file is read once, since it may be a pipe.
     pub fn load(path: &Path) -> Result<File> {
         let start = Instant::now();
-        let bytes = map_file(path)?;
+        let bytes = read_file(path, WANTED, may_be_model)?;
         match Format::of(&bytes) {
             Some(Format::Ptile) => Executable::read(bytes, start).map(File::Executable),
             _ => Model::read(bytes, path, start).map(File::Model),
@@ -58,15 +61,16 @@ impl Model {
     /// Reads a `.pt` file from `torch.jit.trace`, a `.pt2` file from `torch.export`, an ONNX file,
     /// or the text of the `aten`, `functional` or `ir` stage. They are told apart by content.
     ///
-    /// The file is mapped rather than copied, so it must not be overwritten while the model, or
-    /// anything made from it, is in use. Where it may be, use [`Model::from_bytes`].
+    /// The model holds a copy of the file and of its external data, so those may then change.
     pub fn load(path: impl AsRef<Path>) -> Result<Model> {
         let (path, start) = (path.as_ref(), Instant::now());
-        Model::read(map_file(path)?, path, start).map_err(|error| error.context(path.display()))
+        let bytes = read_file(path, WANTED, may_be_model)?;
+        Model::read(bytes, path, start).map_err(|error| error.context(path.display()))
     }
 
     fn read(bytes: SharedBytes, path: &Path, start: Instant) -> Result<Model> {
-        let folder = path.parent().map(|path| Folder { path, open: map_file });
+        let open = |path: &Path| read_file(path, "data", |_| true);
+        let folder = path.parent().map(|path| Folder { path, open });
         Ok(Model::new(Source::read(bytes, folder)?, start))
     }
 
@@ -195,11 +199,18 @@ impl Source {
             Some(stage @ ("prepare" | "optimized")) => Err(invalid!(
                 "the text of `{stage}` does not read back; give that of aten, functional or ir"
             )),
-            _ => Err(wrong_format(
-                &bytes,
-                "a .pt file from torch.jit.trace, a .pt2 file from torch.export, an ONNX file, or \
-                 the text of the aten, functional or ir stage",
-            )),
+            _ => Err(wrong_format(&bytes, WANTED)),
+        }
+    }
+}
+
+/// Whether a file that starts with `head` is worth reading. Checkpoints are, for their own message.
+fn may_be_model(head: &[u8]) -> bool {
+    match Format::of(head) {
+        Some(format) => matches!(format, Format::Zip | Format::Pickle | Format::Ptile),
+        None => {
+            let is_text = !head.contains(&0) || matches!(head, [0xff, 0xfe, ..] | [0xfe, 0xff, ..]);
+            is_text || OnnxModel::recognizes(head)
         }
     }
 }

@@ -8,14 +8,18 @@ use std::path::Path;
 use poptile_graph::files::{Format, wrong_format};
 use poptile_graph::text::join;
 use poptile_graph::{
-    Buffer, DType, Error, Result, SharedBytes, Tensor, TensorType, TensorView, View, ensure,
-    invalid, ordered_strides,
+    Buffer, DType, Result, SharedBytes, Tensor, TensorType, TensorView, View, ensure, invalid,
+    ordered_strides,
 };
+
+use crate::files::{read_file, write_whole};
+
+const WANTED: &str = "a .npy file, as numpy.save writes";
 
 /// Reads an array of numbers or truth values, in either order and either endianness.
 pub fn read(path: impl AsRef<Path>) -> Result<Tensor> {
     let path = path.as_ref();
-    let bytes = std::fs::read(path).map_err(|error| Error::io(path, error))?;
+    let bytes = read_file(path, WANTED, |head| Format::of(head) == Some(Format::Npy))?;
     decode(&bytes).map_err(|error| error.context(path.display()))
 }
 
@@ -26,7 +30,7 @@ pub fn write(path: impl AsRef<Path>, tensor: &Tensor) -> Result<()> {
         let wide = TensorType::new(DType::F32, tensor.shape());
         return write(path, &Tensor::from_scalars(wide, &tensor.scalars().collect::<Vec<_>>())?);
     }
-    crate::files::write_whole(path, &[&header(tensor.ty()), tensor.as_bytes()])
+    write_whole(path, &[&header(tensor.ty()), tensor.as_bytes()])
 }
 
 /// NumPy's name for a dtype, without the byte order.
@@ -74,7 +78,7 @@ fn split(file: &[u8]) -> Option<(&str, bool, Vec<usize>, &[u8])> {
 
 pub(crate) fn decode(file: &[u8]) -> Result<Tensor> {
     if Format::of(file) != Some(Format::Npy) {
-        return Err(wrong_format(file, "a .npy file, as numpy.save writes"));
+        return Err(wrong_format(file, WANTED));
     }
     let (descr, is_fortran, shape, bytes) =
         split(file).ok_or_else(|| invalid!("the header is truncated or damaged"))?;

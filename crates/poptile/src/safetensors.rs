@@ -3,22 +3,21 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use poptile_graph::files::{Format, wrong_format};
+use poptile_graph::files::Format;
 use poptile_graph::{DType, Result, SharedBytes, Tensor, TensorType, invalid};
 use safetensors::{Dtype, SafeTensors};
 
+use crate::files::read_file;
+
 /// Reads every tensor, by name, as for [`Session::set_weights`](crate::Session::set_weights).
-///
-/// The file is mapped, and must not be overwritten while the tensors are in use.
 pub fn read(path: impl AsRef<Path>) -> Result<BTreeMap<String, Tensor>> {
     let path = path.as_ref();
-    decode(&crate::files::map_file(path)?).map_err(|error| error.context(path.display()))
+    let suits = |head: &[u8]| Format::of(head) == Some(Format::Safetensors);
+    decode(&read_file(path, "a safetensors file", suits)?)
+        .map_err(|error| error.context(path.display()))
 }
 
 pub(crate) fn decode(bytes: &SharedBytes) -> Result<BTreeMap<String, Tensor>> {
-    if Format::of(bytes) != Some(Format::Safetensors) {
-        return Err(wrong_format(bytes, "a safetensors file"));
-    }
     let (header_length, metadata) = SafeTensors::read_metadata(bytes)
         .map_err(|error| invalid!("the safetensors file is truncated or corrupt: {error}"))?;
     let entries: BTreeMap<_, _> = metadata.tensors().into_iter().collect();

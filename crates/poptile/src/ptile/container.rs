@@ -12,6 +12,8 @@ use serde::de::DeserializeOwned;
 
 use super::VERSION;
 
+pub(crate) const WANTED: &str = "a .ptile executable";
+
 /// The magic, the version, the checksum of all that follows it, and two lengths.
 const HEADER: usize = 32;
 const CHECKED_FROM: usize = 16;
@@ -85,7 +87,7 @@ pub(crate) struct Reader {
 impl Reader {
     pub fn open(file: &SharedBytes) -> Result<Reader> {
         if Format::of(file) != Some(Format::Ptile) {
-            return Err(wrong_format(file, "a .ptile executable"));
+            return Err(wrong_format(file, WANTED));
         }
         let header: &[u8; HEADER] =
             file.first_chunk().ok_or_else(|| invalid!("the executable is truncated"))?;

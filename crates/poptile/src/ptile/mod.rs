@@ -11,16 +11,17 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Instant;
 
+use poptile_graph::files::Format;
 use poptile_graph::text::Style;
 use poptile_graph::{Monitor, Result, SharedBytes, Tensor, Weights, ensure};
 use poptile_ipu::{Port, Profile, System};
 use poptile_ir::Optimized;
 
-use self::container::{Reader, Table, Writer};
+use self::container::{Reader, Table, WANTED, Writer};
 use self::convert::{Load, Store};
 pub(crate) use self::format_1 as newest;
 use crate::executable::{Hosting, Parts, Saved, Settings};
-use crate::files::{map_file, write_whole};
+use crate::files::{read_file, write_whole};
 use crate::stages::{Choices, Stages, Texts, Tiles};
 use crate::weights::WeightSet;
 use crate::{Executable, Stage};
@@ -82,7 +83,7 @@ impl Programs {
         self.optimized.verify()?;
         let system = poptile_ipu::verify(self.system, monitor)?;
         let profile = Profile::of(&system);
-        // The file may be replaced while they are in use, and those that are not zeros are small.
+        // Those that are not zeros are small, and as copies they do not keep the whole file in memory.
         let own = |(name, tensor): (String, Tensor)| match tensor.as_bytes().len() {
             ..=64 => Ok((name, tensor.view().to_tensor()?)),
             _ => Ok((name, tensor)),
@@ -109,13 +110,10 @@ impl Executable {
     }
 
     /// Reads a `.ptile` file, and verifies its checksum and its programs. Nothing in it is run.
-    ///
-    /// The file is mapped rather than copied. While the executable is in use, [`Executable::save`]
-    /// may replace it, but nothing may write into it. Where that may happen, use
-    /// [`Executable::from_bytes`].
     pub fn load(path: impl AsRef<Path>) -> Result<Executable> {
         let (path, start) = (path.as_ref(), Instant::now());
-        Executable::read(map_file(path)?, start).map_err(|error| error.context(path.display()))
+        let file = read_file(path, WANTED, |head| Format::of(head) == Some(Format::Ptile))?;
+        Executable::read(file, start).map_err(|error| error.context(path.display()))
     }
 
     /// Reads what [`Executable::load`] does, from memory.

@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::{self, Write as _};
-use std::io::{ErrorKind, Write as _};
+use std::io::ErrorKind;
 use std::path::Path;
 
 use poptile_graph::text::{Name, join};
@@ -274,14 +274,8 @@ fn read(path: &Path) -> Result<Option<String>> {
     }
 }
 
-/// Replaces a file whole or not at all.
 fn write(path: &Path, text: &str) -> Result<()> {
-    let (folder, mut draft) = (path.parent().unwrap_or(path), path.as_os_str().to_owned());
-    draft.push(format!(".{}.new", std::process::id()));
-    let write = || {
-        std::fs::create_dir_all(folder)?;
-        std::fs::File::create(&draft)?.write_all(text.as_bytes())?;
-        std::fs::rename(&draft, path)
-    };
-    write().map_err(|error| Error::io(path, error))
+    let folder = path.parent().unwrap_or(path);
+    std::fs::create_dir_all(folder).map_err(|error| Error::io(path, error))?;
+    crate::files::write_whole(path, &[text.as_bytes()])
 }

@@ -76,7 +76,7 @@ fn a_loaded_executable_is_the_one_that_was_saved() -> Result<()> {
             (original.tensor_names(), original.report().ops)
         );
 
-        // The file is replaced while it is mapped.
+        // The file is replaced while it is in use.
         compiled("mlp.pt2").save(&path)?;
         let array = |part| npy::read(example(name).with_extension(part));
         let input = [array("input.npy")?];
