@@ -8,7 +8,7 @@ A case's folder holds:
 - `after.safetensors`, if a call changes anything: inputs by position and buffers by name.
 
 `refused/` holds files that must not compile. Beside each, `NAME.txt` has the phrases that its error
-must contain, one on each line.
+must contain, one on each line. `gradients/` and `guards/` are described by their own scripts.
 """
 
 import argparse
@@ -22,7 +22,7 @@ from pathlib import Path
 
 import cases
 import torch
-from cases import refused
+from cases import gradients, guards, refused
 from cases.harness import Case, save_case
 
 
@@ -40,6 +40,9 @@ def main() -> None:
         jobs = [pool.submit(save, name, arguments.out) for name in wanted]
         if arguments.only is None or "refused" in arguments.only:
             jobs.append(pool.submit(refused.save_all, arguments.out / "refused"))
+        for name, family in [("gradients", gradients), ("guards", guards)]:
+            if arguments.only is None or name in arguments.only:
+                jobs.append(pool.submit(family.save_all, arguments.out / name))
         for job in jobs:
             job.result()
 

@@ -4,6 +4,7 @@ use poptile_graph::{Error, Result, Rewriter};
 use poptile_ir::{Builder, Graph, Op};
 
 use crate::prune::prune;
+use crate::unknown_gradient::Sources;
 use crate::{AtenGraph, functionalize, ops};
 
 /// The `ir` stage of `graph`, which is functionalized first if it has not been.
@@ -17,7 +18,7 @@ pub fn canonicalize(graph: &AtenGraph) -> Result<Graph> {
     let graph = functionalize(graph)?;
     let uses = graph.use_counts();
     let mut rewriter = Rewriter::<_, Op>::new(&graph)?;
-    let mut refusals = Vec::new();
+    let (mut refusals, mut sources) = (Vec::new(), Sources::default());
     for node in graph.nodes() {
         let operands = rewriter.operands(node)?;
         let regions: Vec<_> = node.regions.iter().map(canonicalize).collect::<Result<_>>()?;
@@ -38,7 +39,9 @@ pub fn canonicalize(graph: &AtenGraph) -> Result<Graph> {
             }
             other => other,
         };
-        rewriter.replace(&node.results, &results.map_err(|error| error.at(&node.origin()))?)?;
+        let results = results.map_err(|error| error.at(&node.origin()))?;
+        let results = sources.guard(&mut b, node, &operands, results)?;
+        rewriter.replace(&node.results, &results)?;
     }
     if refusals.is_empty() { prune(&rewriter.finish()?) } else { Err(Error::Unsupported(refusals)) }
 }

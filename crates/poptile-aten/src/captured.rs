@@ -24,6 +24,8 @@ pub struct Captured {
     pub(crate) code: Code,
     pub(crate) weights: WeightTable,
     pub(crate) inputs: Vec<DataInput>,
+    /// The outputs of a trace whose gradients are not those of its closure.
+    pub(crate) unknown_gradients: Vec<usize>,
 }
 
 pub(crate) enum Code {
@@ -56,18 +58,21 @@ impl Captured {
             "the file is not a zip archive, as .pt and .pt2 files are"
         );
         let archive = Archive::open(bytes)?;
+        let is_export = archive.contains("archive_format");
+        if !is_export && !archive.contains("constants.pkl") {
+            return Err(not_a_model(&archive));
+        }
+        archive.verify()?;
         let mut weights = WeightTable::default();
-        let (code, inputs) = if archive.contains("archive_format") {
+        let (code, inputs) = if is_export {
             let (export, inputs) = Export::read(&archive, &mut weights)?;
             (Code::Export(Box::new(export)), inputs)
-        } else if archive.contains("constants.pkl") {
+        } else {
             let mut script = Script::read(&archive, &mut weights)?;
             let inputs = script.read_inputs(&archive, &mut weights)?;
             (Code::Script(script), inputs)
-        } else {
-            return Err(not_a_model(&archive));
         };
-        Ok(Captured { code, weights, inputs })
+        Ok(Captured { code, weights, inputs, unknown_gradients: Vec::new() })
     }
 
     /// The parameters and buffers by name. Tied weights are there once, under their first name.
@@ -96,19 +101,29 @@ impl Captured {
     /// model was captured with, but for the sizes that a `.pt2` file declares dynamic. Ops that
     /// cannot be compiled are all listed in one [`Error::Unsupported`].
     pub fn bind(&self, inputs: &[TensorType]) -> Result<AtenGraph> {
-        self.bind_with(inputs, &[])
+        self.bind_with(inputs, &[], false)
     }
 
     /// The same, with the user's definitions of ops that have no rule.
-    pub fn bind_with(&self, inputs: &[TensorType], custom: &[CustomOp]) -> Result<AtenGraph> {
+    ///
+    /// For training, frozen parameters are detached, and ops whose gradients the file has lost are
+    /// marked, so that no gradient may pass them.
+    pub fn bind_with(
+        &self,
+        inputs: &[TensorType],
+        custom: &[CustomOp],
+        is_training: bool,
+    ) -> Result<AtenGraph> {
         let _span = tracing::info_span!("bind").entered();
         self.check_inputs(inputs)?;
         let mut recorder = Recorder::new(&self.weights, custom);
+        recorder.is_training = is_training;
         let pairs = self.inputs.iter().zip(inputs);
         let values = pairs.map(|(input, ty)| recorder.input(&input.name, ty.clone()));
         let values = values.collect::<Result<Vec<_>>>()?;
         let returned = match &self.code {
-            Code::Script(script) => script.record(&mut recorder, &values),
+            Code::Script(script) => (script.record(&mut recorder, &values))
+                .and_then(|outputs| self.mark_outputs(outputs, &mut recorder)),
             Code::Export(export) => export.record(&mut recorder, &values),
         };
         let mut graph = recorder.finish(returned)?;

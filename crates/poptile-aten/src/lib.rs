@@ -42,6 +42,7 @@ mod script;
 mod source;
 mod strides;
 mod traced;
+mod unknown_gradient;
 mod weights;
 
 pub use canonicalize::canonicalize;
@@ -54,3 +55,5 @@ pub use ops::{SupportedOp, supported_ops};
 pub use record::{Operand, Recorded, Recording, Region};
 #[doc(hidden)]
 pub use traced::Variable;
+#[doc(hidden)]
+pub use unknown_gradient::explain_unknown_gradients;

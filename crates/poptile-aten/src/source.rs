@@ -18,7 +18,13 @@ pub(crate) fn user_line<'a>(innermost_first: impl Iterator<Item = Frame<'a>>) ->
     innermost.map(display)
 }
 
-fn path_within_torch(path: &str) -> Option<&str> {
+/// Whether the model called the op within a function under `@torch.no_grad()` or its like.
+pub(crate) fn is_decorated<'a>(innermost_first: impl Iterator<Item = Frame<'a>>) -> bool {
+    let paths = innermost_first.filter_map(|(path, _)| path_within_torch(path));
+    paths.take_while(|path| !path.starts_with("jit")).any(|path| path.ends_with("_contextlib.py"))
+}
+
+pub(crate) fn path_within_torch(path: &str) -> Option<&str> {
     ["-packages/torch/", "-packages\\torch\\", "pytorch/torch/"]
         .iter()
         .find_map(|marker| Some(path.rsplit_once(marker)?.1))

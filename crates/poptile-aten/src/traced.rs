@@ -4,7 +4,9 @@ use poptile_graph::{InputKind, Location, Result, Rewriter, SharedBytes, Tensor, 
 
 use crate::archive::Archive;
 use crate::captured::{Code, DataInput};
+use crate::record::{Recorder, Value};
 use crate::script::{Script, Structure};
+use crate::unknown_gradient::Cause;
 use crate::weights::WeightTable;
 use crate::{AtenGraph, Captured};
 
@@ -46,7 +48,30 @@ impl Captured {
             sample: Some(sample.clone()),
         });
         let inputs = inputs.collect();
-        Ok(Captured { code: Code::Script(script), weights, inputs })
+        Ok(Captured { code: Code::Script(script), weights, inputs, unknown_gradients: Vec::new() })
+    }
+
+    /// The same trace, which may not be trained on the outputs at these positions.
+    #[doc(hidden)]
+    pub fn with_unknown_gradients(self, outputs: Vec<usize>) -> Captured {
+        Captured { unknown_gradients: outputs, ..self }
+    }
+
+    pub(crate) fn mark_outputs(
+        &self,
+        mut returned: Value,
+        recorder: &mut Recorder,
+    ) -> Result<Value> {
+        if let (Value::List(outputs), true) = (&mut returned, recorder.is_training) {
+            let location = Cause::Trace.mark(Location::default());
+            for (at, output) in outputs.iter_mut().enumerate() {
+                if self.unknown_gradients.contains(&at) {
+                    *output =
+                        recorder.call("aten.clone", vec![(None, output.clone())], &location)?;
+                }
+            }
+        }
+        Ok(returned)
     }
 }
 
@@ -63,8 +88,9 @@ pub(crate) fn with_scopes_of_weights(graph: &AtenGraph) -> Result<AtenGraph> {
         if node.operands.iter().all(|operand| scopes[operand.index()].is_some()) {
             node.results.iter().for_each(|result| scopes[result.index()] = scope);
         }
-        let (operands, location) =
-            (rewriter.operands(node)?, Location::new(scope.unwrap_or(""), ""));
+        let (operands, attributes) =
+            (rewriter.operands(node)?, node.location.attributes().to_vec());
+        let location = Location::new(scope.unwrap_or(""), "").with_attributes(attributes);
         let results = rewriter.new.add_node(node.op.clone(), &operands, Vec::new(), location)?;
         let results = results.to_vec();
         rewriter.replace(&node.results, &results)?;

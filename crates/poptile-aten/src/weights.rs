@@ -1,6 +1,6 @@
 //! The tensors that a file holds, sorted into weights and constants.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use poptile_graph::text::Namer;
 use poptile_graph::{InputKind, Result, Tensor, Weights};
@@ -26,6 +26,8 @@ pub(crate) struct WeightTable {
     facts: HashMap<String, Facts>,
     by_place: HashMap<StoredTensor, String>,
     names: Namer,
+    /// The parameters that were saved with `requires_grad` off.
+    frozen: HashSet<String>,
 }
 
 /// What the values of a weight do not tell.
@@ -88,6 +90,19 @@ impl WeightTable {
     /// A name like `stem` for a data input, which no weight or other input has.
     pub fn input_name(&mut self, stem: &str) -> String {
         self.names.fresh(stem)
+    }
+
+    /// Notes that `held` needs no gradient.
+    pub fn freeze(&mut self, held: &Held) {
+        if let Held::Weight(name) = held
+            && self.kind(name) == InputKind::Parameter
+        {
+            self.frozen.insert(name.clone());
+        }
+    }
+
+    pub fn is_frozen(&self, name: &str) -> bool {
+        self.frozen.contains(name)
     }
 
     pub fn kind(&self, name: &str) -> InputKind {

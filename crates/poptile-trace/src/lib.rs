@@ -7,6 +7,7 @@
 #![cfg(feature = "tch")]
 
 mod convert;
+mod gradients;
 mod record;
 mod trace;
 

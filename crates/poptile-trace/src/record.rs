@@ -16,10 +16,21 @@ pub(crate) fn record(
     variables: &[Tensor],
     values: &[Tensor],
 ) -> Result<SharedBytes> {
-    let mut substitution = Substitution(Vec::new());
-    for (variable, value) in variables.iter().zip(values) {
-        substitution.add(variable, value)?;
-    }
+    let _substitution = Substitution::new(variables, values)?;
+    let module = run_tracer(forward, inputs, variables)?;
+    // `tch` saves only to a path.
+    let folder = tempfile::tempdir().map_err(|error| Error::io(std::env::temp_dir(), error))?;
+    let path = folder.path().join("traced.pt");
+    module.save(&path).map_err(libtorch)?;
+    std::fs::read(&path).map(SharedBytes::new).map_err(|error| Error::io(path, error))
+}
+
+/// The module of that archive. Run by libtorch, it gives the first output alone.
+pub(crate) fn run_tracer(
+    forward: &dyn Fn(&[Tensor]) -> Vec<Tensor>,
+    inputs: &[Tensor],
+    variables: &[Tensor],
+) -> Result<CModule> {
     let arguments: Vec<_> = inputs.iter().chain(variables).map(Tensor::shallow_clone).collect();
     let mut failure = None;
     // Unwinding through the tracer would leave it running.
@@ -32,15 +43,7 @@ pub(crate) fn record(
     if module.is_err() {
         stop_tracer();
     }
-    if let Some(error) = failure {
-        return Err(error);
-    }
-
-    // `tch` saves only to a path.
-    let folder = tempfile::tempdir().map_err(|error| Error::io(std::env::temp_dir(), error))?;
-    let path = folder.path().join("traced.pt");
-    module.and_then(|module| module.save(&path)).map_err(libtorch)?;
-    std::fs::read(&path).map(SharedBytes::new).map_err(|error| Error::io(path, error))
+    failure.map_or_else(|| module.map_err(libtorch), Err)
 }
 
 /// A saved method has one result, and `tch` cannot make a tuple. So the trace ends in an op that
@@ -63,9 +66,15 @@ fn panicked(payload: &(dyn Any + Send)) -> Error {
 }
 
 /// Variables that point at other memory until this is dropped, each with its own.
-struct Substitution(Vec<(Tensor, Tensor)>);
+pub(crate) struct Substitution(Vec<(Tensor, Tensor)>);
 
 impl Substitution {
+    pub fn new(variables: &[Tensor], values: &[Tensor]) -> Result<Substitution> {
+        let mut substitution = Substitution(Vec::new());
+        variables.iter().zip(values).try_for_each(|(old, new)| substitution.add(old, new))?;
+        Ok(substitution)
+    }
+
     fn add(&mut self, variable: &Tensor, value: &Tensor) -> Result<()> {
         let (mut variable, own) = (variable.shallow_clone(), variable.f_data().map_err(libtorch)?);
         variable.f_set_data(value).map_err(libtorch)?;

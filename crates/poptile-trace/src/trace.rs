@@ -9,12 +9,13 @@ use tch::nn::{ModuleT, VarStore};
 use tch::{Kind, TchError, Tensor};
 
 use crate::convert::{from_tch, libtorch};
+use crate::gradients::Closure;
 use crate::record::record;
 
 /// Captures what `forward` does to tensors of the types of `inputs`.
 ///
 /// The variables of `store` become the model's weights, under their names, and the inputs its
-/// samples. `forward` runs two or three times, without gradients, on copies of both, so neither
+/// samples. `forward` runs several times on copies of both, so neither
 /// changes. No other thread may use the variables meanwhile. A panic in `forward` becomes an error.
 ///
 /// # Limits
@@ -29,7 +30,9 @@ use crate::record::record;
 /// - Tensors that `forward` closes over and that are not in `store`, views of variables among them,
 ///   are captured by value. They must not need gradients, and must not be written to.
 /// - There are no source lines. An op's scope is the path of the variable that it reads, if any.
-/// - `tch::no_grad` within `forward` leaves no mark, so gradients pass it; use `detach`.
+/// - `tch::no_grad` within `forward` leaves no mark. So libtorch's gradients are compared with those
+///   of the trace, and training on an output where they differ is refused; use `detach`. To compare
+///   them, a closure that draws random numbers has libtorch's generator seeded from itself.
 ///
 /// ```
 /// use tch::nn::{self, Module};
@@ -70,7 +73,11 @@ pub fn trace(
     let difference = match first.lines().zip(second.lines()).find(|(one, other)| one != other) {
         Some((one, other)) => format!("`{}` became `{}`", one.trim(), other.trim()),
         None if model.weights() != other.weights() => "a tensor that it closes over changed".into(),
-        None => return Ok(model),
+        None => {
+            let closure = Closure { forward: &forward, inputs, variables: &tensors };
+            let outputs = closure.outputs_with_other_gradients(model.bind(&types)?.outputs().len());
+            return Ok(model.with_unknown_gradients(outputs));
+        }
     };
     Err(invalid!(
         "the closure depends on values that it reads from tensors, which a trace would freeze: \
@@ -98,7 +105,7 @@ fn variables_of(store: &VarStore) -> Result<(Vec<Variable>, Vec<Tensor>)> {
     named.into_iter().map(describe).collect()
 }
 
-fn same(x: &Tensor) -> Result<Tensor, TchError> {
+pub(crate) fn same(x: &Tensor) -> Result<Tensor, TchError> {
     let mut copy = x.f_empty_like()?;
     copy.f_copy_(x).map(|()| copy)
 }

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Instant;
 
-use poptile_aten::{CustomOp, canonicalize, functionalize};
+use poptile_aten::{CustomOp, canonicalize, explain_unknown_gradients, functionalize};
 use poptile_graph::text::{self, Style, join};
 use poptile_graph::{Error, OutOfMemory, Result, Weights, ensure, invalid};
 use poptile_ir::{Graph, Optimized};
@@ -89,7 +89,7 @@ impl Stages {
         }
         let entry = Entry::of(&ir, options);
         if !entry.as_ref().map_or(Ok(false), |entry| entry.restore(&mut stages, options))? {
-            stages.plan(goal, &ir, options)?;
+            stages.plan(goal, &ir, options).map_err(explain_unknown_gradients)?;
             entry.inspect(|entry| entry.store(&stages));
         }
         stages.ir = Some(ir);
@@ -113,7 +113,11 @@ impl Stages {
         }
         let mut stages = Stages::default();
         let aten = match &*model.source {
-            Source::Captured(captured) => captured.bind_with(&types, &options.custom_ops)?,
+            Source::Captured(captured) => captured.bind_with(
+                &types,
+                &options.custom_ops,
+                options.purpose.training.is_some(),
+            )?,
             Source::Aten(graph) => graph.clone(),
             Source::Ir(graph) => return Ok(Stages { ir: Some(graph.clone()), ..stages }),
             Source::Onnx(onnx) => {

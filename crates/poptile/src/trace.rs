@@ -34,7 +34,8 @@ impl Model {
     /// - Making a tensor from Rust data within `forward` is refused; make it before.
     /// - Tensors that `forward` closes over, and that are not in `store`, are captured by value.
     /// - There are no source lines. An op's scope is the path of the variable that it reads.
-    /// - `tch::no_grad` within `forward` leaves no mark, so gradients pass it; use `detach`.
+    /// - `tch::no_grad` within `forward` leaves no mark, so training on an output whose gradient it
+    ///   changes is refused; use `detach`.
     ///
     /// For [`Options::training`](crate::Options::training), call the module with `train` set and
     /// return a loss. Dropout then draws on the device, and batch norm updates its statistics

@@ -86,3 +86,40 @@ fn a_traced_dropout_draws_anew_in_each_call() {
         assert!((call.iter().sum::<f64>() - 10_000.0).abs() < 500.0);
     }
 }
+
+/// The weight after one step on the output at `objective`, from `[1, 2]` with inputs of ones.
+fn stepped(
+    objective: usize,
+    forward: impl Fn(&Tensor, &Tensor) -> Vec<Tensor>,
+) -> poptile::Result<Vec<f64>> {
+    let store = VarStore::new(Device::Cpu);
+    let weight = store.root().var_copy("w", &Tensor::from_slice(&[1f32, 2.0]));
+    let ones = [Tensor::ones([2], (Kind::Float, Device::Cpu))];
+    let model = Model::trace(|x| forward(&x[0], &weight), &store, &ones)?;
+    assert!(!weight.grad().defined() && weight.double_value(&[1]) == 2.0);
+    model.compile(&Options::new()).expect("inference needs no gradient");
+    let training = Training::new(Sgd::new(1.0)).objective(objective);
+    let mut session = model.compile(&Options::new().training(training))?.session()?;
+    session.run(&[from_tch(&ones[0])?.view()])?;
+    Ok(session.weight("w")?.to_f64_vec())
+}
+
+#[test]
+fn no_grad_is_refused_where_it_changes_the_gradient() -> poptile::Result<()> {
+    let is_refused = |result: poptile::Result<_>| {
+        result.is_err_and(|error| error.to_string().contains("tch::no_grad in the closure"))
+    };
+    assert!(is_refused(stepped(0, |x, w| vec![w * tch::no_grad(|| x * w)])));
+    assert!(is_refused(stepped(0, |x, w| vec![tch::no_grad(|| x * w)])));
+    assert!(is_refused(stepped(0, |x, w| vec![(w * tch::no_grad(|| x * w)).softmax(0, None)])));
+    let with_metric = |x: &Tensor, w: &Tensor| vec![x * w, tch::no_grad(|| w * w), x.gt(0)];
+    assert!(is_refused(stepped(1, with_metric)));
+    assert_eq!(stepped(0, with_metric)?, [0.0, 1.0]);
+    assert_eq!(stepped(0, |x, w| vec![w * tch::no_grad(|| x * 3)])?, [-2.0, -1.0]);
+    assert_eq!(stepped(0, |x, w| vec![w * (x * w).detach()])?, [0.0, 0.0]);
+
+    let noise = |x: &Tensor| x.rand_like() + 1;
+    assert!(is_refused(stepped(0, |x, w| vec![w * noise(x) + tch::no_grad(|| w * w)])));
+    assert_eq!(stepped(0, |x, w| vec![w * noise(x).floor() + noise(x) * w.detach()])?, [0.0, 1.0]);
+    Ok(())
+}

@@ -8,7 +8,7 @@ use std::io::Cursor;
 use poptile_graph::files::read_entry;
 use poptile_graph::{Error, Result, SharedBytes, invalid};
 use zip::read::{ArchiveOffset, Config};
-use zip::{CompressionMethod, ZipArchive};
+use zip::{CompressionMethod, ZipArchive, ZipReadOptions};
 
 pub(crate) use pickle::{Object, Pickle, Pickled};
 pub(crate) use storage::{Storages, StoredTensor, WITHIN};
@@ -48,14 +48,20 @@ impl Archive {
         self.index(name).is_ok()
     }
 
-    /// An entry that describes the model. Its checksum is verified.
-    pub fn read(&self, name: &str) -> Result<SharedBytes> {
-        self.entry(name, true)
-    }
-
-    /// An entry of tensor data. A stored one is neither copied nor read, so it is not verified.
-    pub fn share(&self, name: &str) -> Result<SharedBytes> {
-        self.entry(name, false)
+    /// Compares every entry with its checksum. PyTorch writes 0 when told not to compute one.
+    pub fn verify(&self) -> Result<()> {
+        let (mut zip, mut unread) = (self.zip.clone(), self.bytes.len() as u64);
+        for name in self.names() {
+            let file = zip.by_index_raw(self.index(name)?).map_err(|why| corrupt(name, why))?;
+            // Entries that overlap could make the same bytes be read over and over.
+            unread = (unread.checked_sub(file.compressed_size()))
+                .ok_or_else(|| corrupt(name, "it declares more bytes than the file can hold"))?;
+            let (bytes, checksum) = (self.read(name)?, file.crc32());
+            if checksum != 0 && crc32fast::hash(&bytes) != checksum {
+                return Err(corrupt(name, "its checksum does not match"));
+            }
+        }
+        Ok(())
     }
 
     pub fn text(&self, name: &str) -> Result<String> {
@@ -71,20 +77,26 @@ impl Archive {
         index.ok_or_else(|| invalid!("the archive has no entry {name}"))
     }
 
-    fn entry(&self, name: &str, verify: bool) -> Result<SharedBytes> {
-        let corrupt = |why: &dyn std::fmt::Display| invalid!("the entry {name} is corrupt: {why}");
-        let index = self.index(name)?;
+    /// An entry's bytes, which are shared with the archive's unless they are compressed. Only
+    /// [`Archive::verify`] looks at checksums.
+    pub fn read(&self, name: &str) -> Result<SharedBytes> {
         let mut zip = self.zip.clone();
-        let mut file = zip.by_index(index).map_err(|error| corrupt(&error))?;
-        let size = usize::try_from(file.size()).map_err(|error| corrupt(&error))?;
-        // PyTorch writes a checksum of zero when told not to compute one.
-        if file.compression() == CompressionMethod::Stored && (!verify || file.crc32() == 0) {
+        let (index, options) = (self.index(name)?, ZipReadOptions::new().ignore_crc32(true));
+        let mut file =
+            zip.by_index_with_options(index, options).map_err(|why| corrupt(name, why))?;
+        let size = usize::try_from(file.size()).map_err(|why| corrupt(name, why))?;
+        if file.compression() == CompressionMethod::Stored {
             let start = file.data_start().and_then(|start| usize::try_from(start).ok());
             let bytes = start.and_then(|start| self.bytes.slice(start, size));
-            return bytes.ok_or_else(|| corrupt(&"it runs past the end of the file"));
+            let bytes = bytes.filter(|_| file.size() == file.compressed_size());
+            return bytes.ok_or_else(|| corrupt(name, "its size is not that in the file"));
         }
         let available = file.compressed_size().min(self.bytes.len() as u64);
         let buffer = read_entry(&mut file, size as u64, available);
         buffer.map(SharedBytes::new).map_err(|e| e.context(format!("the entry {name} is corrupt")))
     }
+}
+
+fn corrupt(name: &str, why: impl std::fmt::Display) -> Error {
+    invalid!("the entry {name} is corrupt: {why}")
 }

@@ -4,10 +4,10 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use poptile_graph::{
-    Buffer, Error, Result, SharedBytes, Tensor, TensorType, ensure, invalid, unsupported,
+    Buffer, Error, Result, Scalar, SharedBytes, Tensor, TensorType, ensure, invalid, unsupported,
 };
 
-use super::{Archive, Pickled};
+use super::{Archive, Object, Pickled};
 use crate::dtypes;
 use crate::strides::{is_contiguous, is_ordered};
 
@@ -60,6 +60,14 @@ impl StoredTensor {
         read().ok_or_else(malformed).map(Some)
     }
 
+    /// Whether the tensor that `object` is has `requires_grad` off.
+    pub fn is_frozen(object: Pickled) -> bool {
+        let flag = object.call().and_then(|(callee, arguments)| {
+            arguments.item(if callee.ends_with("_rebuild_parameter") { 1 } else { 4 })
+        });
+        flag.is_some_and(|flag| matches!(flag.object(), Object::Number(Scalar::Bool(false))))
+    }
+
     pub fn is_contiguous(&self) -> bool {
         is_contiguous(&self.ty.shape, &self.strides)
     }
@@ -101,7 +109,8 @@ impl<'a> Storages<'a> {
     /// The entry that `torch.save` has written, as an archive.
     pub fn nested(&mut self, entry: &str) -> Result<&Archive> {
         if !self.nested.contains_key(entry) {
-            let nested = Archive::open(self.archive.share(entry)?).map_err(|e| e.context(entry))?;
+            let nested = Archive::open(self.archive.read(entry)?).map_err(|e| e.context(entry))?;
+            nested.verify().map_err(|error| error.context(entry))?;
             self.nested.insert(entry.to_owned(), nested);
         }
         Ok(&self.nested[entry])
@@ -114,8 +123,8 @@ impl<'a> Storages<'a> {
         ensure!(strides.len() == ty.rank(), "a tensor of type {ty} has {} strides", strides.len());
         if !self.loaded.contains_key(entry) {
             let bytes = match entry.split_once(WITHIN) {
-                Some((outer, inner)) => self.nested(outer)?.share(inner),
-                None => self.archive.share(entry),
+                Some((outer, inner)) => self.nested(outer)?.read(inner),
+                None => self.archive.read(entry),
             };
             self.loaded.insert(entry.clone(), bytes?);
         }

@@ -2,6 +2,7 @@
 //! them. They are read as integer arithmetic, and never run.
 
 use poptile_graph::Scalar;
+use serde_json::{Value, json};
 
 use crate::script::lexer::{Token, lines};
 
@@ -30,8 +31,8 @@ const OPERATORS: [(&str, u8); 14] = [
 pub(super) trait Sizes {
     /// That of a symbol, such as `s0`.
     fn symbol(&self, name: &str) -> Option<i64>;
-    /// The shape of the argument at a path, such as `x_0` for `L['x'][0]`.
-    fn shape(&self, path: &str) -> Option<&[usize]>;
+    /// The shape of the argument at a path, such as `["x", 0]` for `L['x'][0]`.
+    fn shape(&self, path: &[Value]) -> Option<&[usize]>;
 }
 
 /// The value of a formula, with 1 for true. There is none if it is not understood, or undefined.
@@ -102,8 +103,8 @@ impl<'a, S: Sizes> Reader<'a, S> {
         let mut path = Vec::new();
         while self.expect("[").is_some() {
             path.push(match self.next()? {
-                Token::String(key) => key.to_lowercase(),
-                Token::Number(index) => index.to_string(),
+                Token::String(key) => json!(key),
+                Token::Number(Scalar::Int(index)) => json!(index),
                 _ => return None,
             });
             self.expect("]")?;
@@ -111,7 +112,7 @@ impl<'a, S: Sizes> Reader<'a, S> {
         [".", "size", "()["].iter().try_for_each(|text| self.expect(text))?;
         let axis = usize::try_from(self.binding(0)?).ok()?;
         self.expect("]")?;
-        i64::try_from(*self.sizes.shape(&path.join("_"))?.get(axis)?).ok()
+        i64::try_from(*self.sizes.shape(&path)?.get(axis)?).ok()
     }
 
     fn next(&mut self) -> Option<&'a Token<'a>> {
@@ -168,8 +169,8 @@ mod tests {
             (name == "s7").then_some(5)
         }
 
-        fn shape(&self, path: &str) -> Option<&[usize]> {
-            (path == "x_0").then_some(&[2, 16])
+        fn shape(&self, path: &[Value]) -> Option<&[usize]> {
+            (path == [json!("X"), json!(0)]).then_some(&[2, 16])
         }
     }
 
@@ -183,8 +184,8 @@ mod tests {
             ("1 // 0", None),
             ("3 > 2 > 1", None),
             ("floor(7)", None),
-            ("L['y'].size()[0]", None),
-            ("L['x'][0].stride()[0]", None),
+            ("L['x'][0].size()[0]", None),
+            ("L['X'][0].stride()[0]", None),
         ];
         for (text, value) in cases {
             assert_eq!(evaluate(text, &Fixed), value, "{text}");

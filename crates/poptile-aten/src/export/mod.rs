@@ -3,10 +3,12 @@
 //! `models/NAME.json` holds the graph. `data/weights` and `data/constants` hold raw storages with
 //! an index of them, and `data/sample_inputs/NAME.pt` is a nested `torch.save` of the examples.
 
+mod arguments;
 mod formula;
 mod replay;
 mod schema;
 mod shapes;
+mod stack;
 mod tensors;
 
 use std::collections::HashMap;
@@ -89,6 +91,9 @@ impl Export {
                 InputSpec::UserInput { .. } | InputSpec::ConstantInput(_) => continue,
             };
             let held = weights.add(name, kind, index.find(name)?, &mut storages)?;
+            if self.meta(&arg.name).is_ok_and(|meta| meta.requires_grad == Some(false)) {
+                weights.freeze(&held);
+            }
             self.held.push((arg.name.clone(), held));
             self.placeholders.insert(name.clone(), arg.name.clone());
         }

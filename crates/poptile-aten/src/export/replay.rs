@@ -5,10 +5,10 @@ use std::collections::HashMap;
 use poptile_graph::{Error, Location, Result, Scalar, invalid, unsupported};
 
 use super::Export;
-use super::schema::{Argument, Float, Graph, Metadata, Node, OutputSpec, STRIDED, TreeSpec};
+use super::schema::{Argument, Float, Graph, Node, OutputSpec, STRIDED, TreeSpec};
 use crate::dtypes;
 use crate::record::{Recorder, Value};
-use crate::source::user_line;
+use crate::unknown_gradient::Cause;
 
 /// Wraps the body of a `with torch.no_grad()` or `torch.enable_grad()`.
 const GRAD_MODE: &str = "torch.ops.higher_order.wrap_with_set_grad_enabled";
@@ -88,18 +88,30 @@ struct Replay<'a> {
     /// Results to which the file gives another type than the op's rule, with both types. That
     /// matters only if they are used: a norm's statistics, for one, vary by device.
     disputed: HashMap<&'a str, String>,
+    /// Why no gradient is known for any of its nodes.
+    cause: Option<Cause>,
 }
 
 impl<'a> Replay<'a> {
     fn new(graph: &'a Graph, values: HashMap<&'a str, Value>) -> Self {
-        Replay { graph, values, disputed: HashMap::new() }
+        Replay { graph, values, disputed: HashMap::new(), cause: None }
     }
 
     fn run(&mut self, recorder: &mut Recorder) -> Result<()> {
+        let mut follows_function = false;
         for node in &self.graph.nodes {
-            let (name, location) = (op_name(&node.target), location(&node.metadata));
+            let (name, mut location) = (op_name(&node.target), node.location());
+            if recorder.is_training
+                && let Some(cause) = self.why_gradient_is_unknown(node)
+            {
+                location = cause.mark(location);
+            }
+            // A function's `forward` runs with the grad mode off. If it sets the mode itself,
+            // PyTorch also records the nodes after it as if the mode had stayed off.
+            let is_function = recorder.is_training && is_block_of_function(node);
+            let is_doubtful = std::mem::replace(&mut follows_function, is_function) || is_function;
             let result = if node.target == GRAD_MODE {
-                self.inline(node, recorder, &location)?
+                self.inline(node, recorder, is_doubtful.then_some(Cause::Function))?
             } else {
                 // Python's operators have no schema, so their arguments' names mean nothing.
                 let has_names = node.target.starts_with("torch.ops.");
@@ -130,21 +142,34 @@ impl<'a> Replay<'a> {
         Ok(())
     }
 
-    /// Records the body of a [`GRAD_MODE`] node. If the mode is off, it reads its operands detached.
-    fn inline(&self, node: &'a Node, recorder: &mut Recorder, at: &Location) -> Result<Value> {
+    fn why_gradient_is_unknown(&self, node: &Node) -> Option<Cause> {
+        let own = node.has_lost_grad_mode().then_some(Cause::GradMode);
+        self.cause.or(own).or_else(|| node.is_in_function().then_some(Cause::Function))
+    }
+
+    /// Records the body of a [`GRAD_MODE`] node. If the mode is off, it reads its operands detached,
+    /// unless there is a `doubt` that no gradient passes.
+    fn inline(
+        &self,
+        node: &'a Node,
+        recorder: &mut Recorder,
+        doubt: Option<Cause>,
+    ) -> Result<Value> {
         let arguments: Vec<_> = node.inputs.iter().map(|input| &input.arg).collect();
         let [Argument::Bool(enabled), Argument::Graph { graph }, operands @ ..] = &arguments[..]
         else {
             return Err(invalid!("a change of grad mode has no body"));
         };
-        let mut body = Replay::new(graph, HashMap::new());
+        let cause = doubt.filter(|_| !enabled).or(self.cause);
+        let mut body = Replay { cause, ..Replay::new(graph, HashMap::new()) };
         let mut originals = HashMap::new();
         for (parameter, operand) in graph.inputs.iter().zip(operands) {
             let mut value = self.value(operand)?;
             if let Value::Tensor(original) = value
                 && !enabled
+                && cause.is_none()
             {
-                value = recorder.call("aten.detach", vec![(None, value)], at)?;
+                value = recorder.call("aten.detach", vec![(None, value)], &node.location())?;
                 if let Value::Tensor(detached) = value {
                     originals.insert(detached, original);
                 }
@@ -234,6 +259,16 @@ impl<'a> Replay<'a> {
     }
 }
 
+/// Whether `node` has a body that is all within an `autograd.Function`.
+fn is_block_of_function(node: &Node) -> bool {
+    node.inputs.iter().any(|input| match &input.arg {
+        Argument::Graph { graph } => {
+            !graph.nodes.is_empty() && graph.nodes.iter().all(Node::is_in_function)
+        }
+        _ => false,
+    })
+}
+
 fn float(value: &Float) -> Result<Value> {
     let value = match value {
         Float::Finite(value) => *value,
@@ -248,16 +283,4 @@ fn op_name(target: &str) -> String {
         Some(name) => name.splitn(3, '.').take(2).collect::<Vec<_>>().join("."),
         None => target.to_owned(),
     }
-}
-
-/// The module stack is `key,path,class` for each module, joined by `;`. The stack trace is as
-/// Python prints it. Both have the innermost last.
-fn location(metadata: &Metadata) -> Location {
-    let innermost = metadata.nn_module_stack.rsplit(';').next().unwrap_or_default();
-    let scope = innermost.rsplit(',').nth(1).unwrap_or_default();
-    let frames = metadata.stack_trace.lines().rev().filter_map(|line| {
-        let (path, rest) = line.trim_start().strip_prefix("File \"")?.rsplit_once("\", line ")?;
-        Some((path, rest.split(',').next()?))
-    });
-    Location::new(scope, &user_line(frames).unwrap_or_default())
 }

@@ -49,6 +49,11 @@ pub(super) struct ModuleCall {
 pub(super) struct CallSignature {
     /// A [`TreeSpec`] after its version, as JSON.
     pub out_spec: String,
+    /// The same for `(args, kwargs)`.
+    #[serde(default)]
+    pub in_spec: String,
+    /// Those of `args`, and then those of `kwargs`.
+    pub forward_arg_names: Option<Vec<String>>,
 }
 
 /// The containers around flattened values.
@@ -84,6 +89,9 @@ pub(super) struct Metadata {
     pub stack_trace: String,
     #[serde(default)]
     pub nn_module_stack: String,
+    /// The function of PyTorch that Python called.
+    #[serde(default)]
+    pub torch_fn: String,
 }
 
 #[derive(Deserialize)]
@@ -164,6 +172,7 @@ pub(super) struct TensorMeta {
     pub strides: Vec<Size>,
     pub storage_offset: Size,
     pub layout: i64,
+    pub requires_grad: Option<bool>,
 }
 
 #[derive(Deserialize)]

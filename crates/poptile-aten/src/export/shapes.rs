@@ -6,6 +6,7 @@ use poptile_graph::text::join;
 use poptile_graph::{Result, TensorType, ensure, invalid, unsupported};
 
 use super::Export;
+use super::arguments::Paths;
 use super::formula::{Sizes, evaluate};
 use super::schema::{STRIDED, Size, TensorMeta};
 use crate::archive::StoredTensor;
@@ -23,7 +24,8 @@ impl Export {
 
     /// Checks the inputs of a program that [`Export::is_dynamic`].
     pub fn check_dynamic(&self, types: &[TensorType]) -> Result<()> {
-        let mut bound = Bound { names: &self.inputs, types, symbols: HashMap::new() };
+        let paths = Paths::of(&self.program.graph_module);
+        let mut bound = Bound { paths, types, symbols: HashMap::new() };
         let mut derived = Vec::new();
         for (name, ty) in self.inputs.iter().zip(types) {
             let meta = self.meta(name)?;
@@ -82,7 +84,7 @@ impl Export {
 
 /// The sizes of one set of inputs.
 struct Bound<'a> {
-    names: &'a [String],
+    paths: Paths,
     types: &'a [TensorType],
     /// Each with the first input that has it.
     symbols: HashMap<&'a str, (&'a String, i64)>,
@@ -93,11 +95,8 @@ impl Sizes for Bound<'_> {
         self.symbols.get(name).map(|(_, size)| *size)
     }
 
-    fn shape(&self, path: &str) -> Option<&[usize]> {
-        // An argument that has the name of a built-in function, as `input` has, gets a number.
-        let find = |name: &str| self.names.iter().position(|own| own == name);
-        let position = find(path).or_else(|| find(&format!("{path}_1")))?;
-        Some(&self.types.get(position)?.shape)
+    fn shape(&self, path: &[serde_json::Value]) -> Option<&[usize]> {
+        Some(&self.types.get(self.paths.input(path)?)?.shape)
     }
 }
 

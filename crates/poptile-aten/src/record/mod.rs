@@ -34,6 +34,8 @@ pub(crate) struct Recorder<'a> {
     /// What stands for a tensor since an op such as `unsqueeze_` changed its shape.
     reshaped: HashMap<ValueId, ValueId>,
     refusals: Vec<Diagnostic>,
+    /// Whether the graph is to show what a file tells about gradients.
+    pub is_training: bool,
 }
 
 impl<'a> Recorder<'a> {
@@ -45,6 +47,7 @@ impl<'a> Recorder<'a> {
             weight_values: HashMap::new(),
             reshaped: HashMap::new(),
             refusals: Vec::new(),
+            is_training: false,
         }
     }
 
@@ -62,7 +65,11 @@ impl<'a> Recorder<'a> {
             let value = self.graph.add_input(name, self.weights.kind(name), ty)?;
             self.weight_values.insert(name.clone(), value);
         }
-        Ok(Value::Tensor(self.weight_values[name]))
+        let weight = Value::Tensor(self.weight_values[name]);
+        if self.is_training && self.weights.is_frozen(name) {
+            return self.call("aten.detach", vec![(None, weight)], &Location::default());
+        }
+        Ok(weight)
     }
 
     /// The tensor that `value` is: itself, unless it is the result of a write.

@@ -8,41 +8,55 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use crate::archive::{Pickle, Pickled};
-use crate::source::{Frame, user_line};
+use crate::source::{Frame, is_decorated, user_line};
 
 /// The source line of each stretch of one file of code.
 #[derive(Default)]
 pub(super) struct SourceMap {
     /// Sorted by the offset at which each starts.
-    stretches: Vec<(usize, Option<Arc<str>>)>,
+    stretches: Vec<(usize, Origin)>,
+}
+
+/// The Python that a stretch was traced from.
+#[derive(Clone, Default)]
+pub(super) struct Origin {
+    /// `file.py:line`, or nothing.
+    pub line: Arc<str>,
+    /// Whether a decorator had set the grad mode.
+    pub has_lost_grad_mode: bool,
 }
 
 impl SourceMap {
     /// The map, unless the pickle is in another format. A model compiles without one.
     pub fn read(pickle: &Pickle) -> Option<SourceMap> {
         let strings = pickle.root().item(1)?;
-        let mut lines: HashMap<usize, Option<Arc<str>>> = HashMap::new();
+        let mut lines: HashMap<usize, Origin> = HashMap::new();
         let mut stretches = Vec::new();
         for range in pickle.root().item(2)?.items()? {
             let source = range.item(1)?.item(0)?;
-            let line = lines.entry(source.id()).or_insert_with(|| line(source, strings));
+            let line = lines
+                .entry(source.id())
+                .or_insert_with(|| origin(source, strings).unwrap_or_default());
             stretches.push((range.item(0)?.size()?, line.clone()));
         }
         stretches.sort_by_key(|(offset, _)| *offset);
         Some(SourceMap { stretches })
     }
 
-    /// `file.py:line` for the code at `offset`, or nothing.
-    pub fn at(&self, offset: usize) -> &str {
+    /// That of the code at `offset`.
+    pub fn at(&self, offset: usize) -> Origin {
         let before = &self.stretches[..self.stretches.partition_point(|(at, _)| *at <= offset)];
-        before.last().and_then(|(_, line)| line.as_deref()).unwrap_or("")
+        before.last().map(|(_, origin)| origin.clone()).unwrap_or_default()
     }
 }
 
-fn line(source: Pickled, strings: Pickled) -> Option<Arc<str>> {
+fn origin(source: Pickled, strings: Pickled) -> Option<Origin> {
     let pieces = source.item(0)?.items()?.into_iter();
     let frames = pieces.filter_map(|index| frame(strings.item(index.size()?)?.string()?));
-    user_line(frames).map(Arc::from)
+    Some(Origin {
+        has_lost_grad_mode: is_decorated(frames.clone()),
+        line: user_line(frames)?.into(),
+    })
 }
 
 /// Reads `path(line): function`.

@@ -8,6 +8,7 @@ use super::debug::SourceMap;
 use super::parser::{Definition, Expression, Function, Statement};
 use super::{Member, Script, Structure};
 use crate::record::{Recorder, Value};
+use crate::unknown_gradient::Cause;
 use crate::weights::Held;
 
 /// How deep calls and expressions may nest together, so that no file overflows the stack.
@@ -226,7 +227,11 @@ impl<'a> Interpreter<'a, '_> {
                 None => Err(unsupported!("the code makes an object of the class {path}")),
             },
             None => {
-                let location = Location::new(frame.scope, frame.sources.at(offset));
+                let origin = frame.sources.at(offset);
+                let mut location = Location::new(frame.scope, &origin.line);
+                if origin.has_lost_grad_mode && self.recorder.is_training {
+                    location = Cause::GradMode.mark(location);
+                }
                 self.call_builtin(&path, values, &location)
             }
         }

@@ -161,7 +161,11 @@ impl Script {
                 (Some(stored), _) => {
                     let is_parameter = parameters.iter().any(|parameter| parameter == name);
                     let kind = if is_parameter { InputKind::Parameter } else { InputKind::Buffer };
-                    Member::Tensor(tree.weights.add(&path, kind, stored, &mut tree.storages)?)
+                    let held = tree.weights.add(&path, kind, stored, &mut tree.storages)?;
+                    if StoredTensor::is_frozen(value) {
+                        tree.weights.freeze(&held);
+                    }
+                    Member::Tensor(held)
                 }
                 (_, Object::None) => Member::None,
                 (_, Object::Number(number)) => Member::Number(*number),

@@ -14,9 +14,12 @@ mod gradients;
 mod host;
 mod iterations;
 mod limits;
+mod loading;
 mod reviewing;
 mod sessions;
 mod training;
+#[cfg(unix)]
+mod writing;
 
 use std::path::{Path, PathBuf};
 

@@ -3,6 +3,8 @@
 
 mod capture;
 mod case;
+mod gradients;
+mod guards;
 mod op_cases;
 mod pretrained;
 mod stages;
