@@ -14,7 +14,7 @@ from poptile._errors import Error
 from poptile._inert import InertOptions, InertTrainingOptions, PopartOptions
 from poptile._locations import TensorLocationOptions
 from poptile._option_group import checked_flag, checked_integer, checked_member, checked_proportion
-from poptile._options_file import apply_file
+from poptile._options_file import apply_environment, apply_file
 from poptile._precision import PrecisionOptions
 from poptile._strategies import PipelinedExecution
 from poptile._target import CHIP_OF_VERSION, target_text
@@ -51,7 +51,8 @@ class Options(InertOptions):
     """How a model is compiled and run.
 
     Setters chain, and values read back in snake case. Options freeze once a model or a
-    `DataLoader` has them; `clone()` gives a free copy.
+    `DataLoader` has them; `clone()` gives a free copy. New options start with the settings in
+    the variable POPTORCH_DEFAULT_OPTIONS.
     """
 
     Distributed: DistributedOptions
@@ -87,6 +88,10 @@ class Options(InertOptions):
     _target_text: str | None = None
 
     def __init__(self) -> None:
+        self._add_groups()
+        apply_environment(self)
+
+    def _add_groups(self) -> None:
         self._set(
             Distributed=DistributedOptions(),
             Precision=PrecisionOptions(),
@@ -262,6 +267,13 @@ class Options(InertOptions):
         `.data` or NumPy; they then need `copyWeightsToDevice()`.
         """
         return self._set(compare_weights=checked_flag("compareWeights", compare))
+
+
+def plain_options() -> Options:
+    """Options without the settings in POPTORCH_DEFAULT_OPTIONS, to describe a saved program."""
+    options = Options.__new__(Options)
+    options._add_groups()
+    return options
 
 
 def frozen(options: object) -> Options:

@@ -5,6 +5,7 @@ import poptile
 import pytest
 import torch
 from poptile import Options, OutputMode
+from poptile._options import plain_options
 from torch import nn
 
 
@@ -124,3 +125,40 @@ def test_a_wrong_line_is_named_and_no_code_runs(tmp_path, line, message):
     with pytest.raises(poptile.Error, match=message) as caught:
         Options().loadFromFile(path)
     assert caught.value.location == f"{path}:2"
+
+
+def test_default_options_from_the_environment(monkeypatch):
+    expected = Options().deviceIterations(2).outputMode(OutputMode.EveryN, 2).modelName("a.b")
+    expected.Precision.setPartialsType(torch.half)
+    expected._Popart.set("key", [1, 2])
+    plain = Options().toDict()
+    monkeypatch.setenv(
+        "POPTORCH_DEFAULT_OPTIONS",
+        """{"deviceIterations": 2, "outputMode": ["OutputMode.EveryN", 2], "modelName": "a.b",
+            "Precision.setPartialsType": "torch.half", "_Popart.set": ["key", [1, 2]]}""",
+    )
+    assert Options().toDict() == expected.toDict()
+    assert Options().deviceIterations(3).clone().device_iterations == 3
+    assert plain_options().toDict() == plain
+    # Each of the two iterations gets half of the input, and the second one's result is returned.
+    x = torch.randn(4)
+    torch.testing.assert_close(poptile.inferenceModel(nn.Softmax(0))(x), x[2:].softmax(0))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("deviceIterations(2)", "not JSON"),
+        ("[2]", "must be a JSON object"),
+        ('{"deviceIteration": 2}', "the nearest is `deviceIterations`"),
+        ('{"deviceIterations": "2"}', "integer from 1"),
+        ('{"deviceIterations": []}', "missing"),
+        ('{"Train.gradientAccumulation": 2}', "`Train` is not a group"),
+        ('{"enableSyntheticData": true}', "not built"),
+    ],
+)
+def test_wrong_default_options_are_refused(monkeypatch, text, message):
+    monkeypatch.setenv("POPTORCH_DEFAULT_OPTIONS", text)
+    with pytest.raises(poptile.Error, match=message) as caught:
+        Options()
+    assert caught.value.location == "POPTORCH_DEFAULT_OPTIONS"
