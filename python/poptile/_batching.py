@@ -1,6 +1,7 @@
 """Makes a call's batch out of smaller ones."""
 
 import itertools
+import reprlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -11,27 +12,39 @@ from poptile._errors import Error
 from poptile._structure import parts_of, with_parts
 
 
-class CombinedBatchSampler:
-    """Joins each `count` batches of a user's batch sampler, one for each run of the model."""
+def joined(batches: Iterable[Any], count: int, drop_last: bool) -> Iterator[Any]:
+    """Each `count` batches as one, which the device cuts into the same batches again."""
+    source = iter(batches)
+    while group := list(itertools.islice(source, count)):
+        if len(group) < count and drop_last:
+            return
+        yield _join_runs(group)
 
-    def __init__(self, batches: Iterable[Sequence[Any]], count: int, drop_last: bool) -> None:
-        self._batches = batches
-        self._count = count
-        self._drop_last = drop_last
 
-    def __iter__(self) -> Iterator[list[Any]]:
-        batches = iter(self._batches)
-        while group := list(itertools.islice(batches, self._count)):
-            if len(group) < self._count and self._drop_last:
-                return
-            # The device cuts a call into equal parts, which would mix batches of unequal sizes.
-            sizes = [len(batch) for batch in group]
-            if len(set(sizes)) > 1:
-                raise Error(f"the batch_sampler's batches for one call differ in size: {sizes}")
-            yield [index for batch in group for index in batch]
-
-    def __len__(self) -> int:
-        return batch_count(len(self._batches), self._count, self._drop_last)  # type: ignore[arg-type]
+def _join_runs(batches: Sequence[Any]) -> Any:
+    first = batches[0]
+    if isinstance(first, Tensor) and all(isinstance(batch, Tensor) for batch in batches):
+        # The device cuts a call into equal parts, which would mix batches of unequal sizes.
+        shapes = [list(batch.shape) for batch in batches]
+        if any(shape != shapes[0] for shape in shapes):
+            raise Error(
+                f"the batch_sampler's batches for one call differ in shape: {shapes}. "
+                "Pad them to one shape in collate_fn"
+            )
+        return torch.cat([torch.atleast_1d(batch) for batch in batches])
+    if not isinstance(first, Tensor) and all(map(_is_column, batches)):
+        return type(first)(itertools.chain(*batches))
+    parts = [dict(parts_of(batch) or ()) for batch in batches]
+    if parts[0] and all(own.keys() == parts[0].keys() for own in parts):
+        return with_parts(first, [_join_runs([own[key] for own in parts]) for key in parts[0]])
+    # Anything else is a constant of the program, so every run must have the same.
+    is_plain = all(isinstance(batch, bool | int | float | str | None) for batch in batches)
+    if is_plain and all(batch == first for batch in batches):
+        return first
+    raise Error(
+        f"the batch_sampler's batches for one call cannot be joined: {reprlib.repr(batches)}. "
+        "They must have one structure, and hold tensors, lists of strings, or equal constants"
+    )
 
 
 def batch_count(samples: int, size: int, drop_last: bool) -> int:

@@ -2,19 +2,19 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch.utils.data
 from torch.utils.data import Dataset, IterableDataset
 
-from poptile._batching import CombinedBatchSampler, batch_count, rebatched
+from poptile._batching import batch_count, joined, rebatched
 from poptile._distributed import ProcessSampler
 from poptile._errors import Error
 from poptile._logging import logger
 from poptile._option_group import checked_integer, checked_member
 from poptile._options import Options, frozen
-from poptile._prefetch import Prefetcher, buffer_size_of
+from poptile._prefetch import buffer_size_of, closable, give_worker
 from poptile.enums import DataLoaderMode
 
 
@@ -24,14 +24,16 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
     Args:
         options: They give the number of runs, and are frozen.
         batch_size: The samples of one run, or None if the dataset's items are whole calls.
-        drop_last: Whether to leave out a last batch that is short.
+        drop_last: Whether to leave out a last batch that is short, and the samples that are left
+            over when several processes get equal shares.
         persistent_workers: By default, true if there are workers.
-        auto_distributed_partitioning: Whether each of several processes gets its own equal share.
-        mode: `Async` loads ahead. `AsyncRebatched` also joins the workers' batches, so that only
-            the very last can be short.
+        auto_distributed_partitioning: Whether each of several processes gets its own share.
+        mode: `Async` loads ahead, in one worker if `num_workers` is 0. `AsyncRebatched` also joins
+            the workers' batches, so that only the very last can be short.
         async_options: Arguments of `AsynchronousDataAccessor`.
         rebatched_worker_size: The size of the workers' batches for `AsyncRebatched`.
-        batch_sampler: It gives the indices for one run at a time.
+        batch_sampler: It gives the indices for one run at a time. `collate_fn` gets each run's
+            samples, and must give tensors of the same shapes for the runs of one call.
         kwargs: Other arguments of PyTorch's loader.
     """
 
@@ -53,27 +55,32 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
     ) -> None:
         self._options = frozen(options)
         self._mode = checked_member("mode", mode, DataLoaderMode)
-        self._buffer_size = buffer_size_of(async_options or {})
+        buffer_size = buffer_size_of(async_options or {})
         self._drops_last = drop_last
         self._combined_batch_size: int | None = None
         self._rebatched_size: int | None = None
-        self._epochs: weakref.WeakSet[Prefetcher] = weakref.WeakSet()
+        self._joined_batches = 1
+        self._epochs: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
         runs = options._batches
 
         if auto_distributed_partitioning and options.Distributed.num_processes > 1:
-            if isinstance(dataset, IterableDataset) or batch_sampler or kwargs.get("sampler"):
+            has_sampler = batch_sampler is not None or kwargs.get("sampler") is not None
+            if isinstance(dataset, IterableDataset) or has_sampler:
                 raise Error(
                     "an iterable dataset, or one with a sampler, cannot be shared out among the "
                     "processes. Do that yourself, and pass auto_distributed_partitioning=False"
                 )
             seed = options.random_seed or 0
-            kwargs["sampler"] = ProcessSampler(dataset, options.Distributed, bool(shuffle), seed)
+            kwargs["sampler"] = ProcessSampler(
+                dataset, options.Distributed, bool(shuffle), seed, drop_last
+            )
             shuffle = None
 
         if batch_sampler is not None:
             if batch_size not in (1, None) or shuffle:
                 raise Error("a batch_sampler excludes batch_size and shuffle")
-            kwargs["batch_sampler"] = CombinedBatchSampler(batch_sampler, runs, drop_last)
+            kwargs["batch_sampler"] = batch_sampler
+            self._joined_batches = runs
         elif batch_size is None:
             kwargs["batch_size"] = None
         else:
@@ -93,7 +100,10 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
             else persistent_workers,
             **kwargs,
         )
+        if mode is not DataLoaderMode.Sync:
+            self._load_ahead(buffer_size, kwargs.get("prefetch_factor"))
         self._warn_of_dropped_samples()
+        self._warn_of_unequal_shares()
 
     @property
     def combinedBatchSize(self) -> int | None:
@@ -107,30 +117,44 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
 
     def terminate(self) -> None:
         """Stops loading ahead, and the persistent workers. Another iteration starts them again."""
-        self._stop_loading_ahead()
+        self._end_epochs()
         self._iterator = None
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        if self._mode is DataLoaderMode.Sync:
+        if self._mode is DataLoaderMode.Sync and self._joined_batches == 1:
             return super().__iter__()
         if self.persistent_workers:
-            # Every epoch then has the same iterator, which two threads must not share.
-            self._stop_loading_ahead()
+            # Every epoch then has the same iterator, which starts again.
+            self._end_epochs()
         batches: Iterator[Any] = super().__iter__()
         if self._rebatched_size is not None:
             batches = rebatched(batches, self._rebatched_size, self._drops_last)
-        epoch = Prefetcher(batches, self._buffer_size)
+        if self._joined_batches > 1:
+            batches = joined(batches, self._joined_batches, self._drops_last)
+        epoch = closable(batches)
         self._epochs.add(epoch)
         return epoch
 
     def __len__(self) -> int:
         if self._rebatched_size is None:
-            return super().__len__()
+            return batch_count(super().__len__(), self._joined_batches, self._drops_last)
         return batch_count(self._sample_count(), self._rebatched_size, self._drops_last)
 
-    def _stop_loading_ahead(self) -> None:
+    def _load_ahead(self, calls: int, prefetch_factor: int | None) -> None:
+        """Has the workers keep the batches of so many calls ready."""
+        batches = calls * self._joined_batches
+        if self._rebatched_size is not None and self.batch_size is not None:
+            batches = batch_count(calls * self._rebatched_size, self.batch_size, drop_last=False)
+        if self.num_workers == 0:
+            give_worker(self, batches)
+        elif prefetch_factor is None:
+            # Each worker's share of them comes on top of PyTorch's default.
+            assert self.prefetch_factor is not None, "a loader with workers has one"
+            self.prefetch_factor += batch_count(batches, self.num_workers, drop_last=False)
+
+    def _end_epochs(self) -> None:
         for epoch in list(self._epochs):
-            epoch.stop()
+            epoch.close()
 
     def _sample_count(self) -> int:
         """Raises `TypeError` if the number is not known."""
@@ -141,12 +165,31 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         if not self._drops_last or self._combined_batch_size is None:
             return
         with contextlib.suppress(TypeError, NotImplementedError):
-            count = self._sample_count()
-            if dropped := count % self._combined_batch_size:
+            count, size = self._sample_count(), self._combined_batch_size
+            if isinstance(self.sampler, ProcessSampler):
+                count, size = len(self.dataset), size * self.sampler.num_replicas  # type: ignore[arg-type]
+            if dropped := count % size:
                 logger.warning(
                     "%d of the %d samples are dropped in each epoch: they do not fill a batch of "
                     "%d, and drop_last is set",
                     dropped,
                     count,
-                    self._combined_batch_size,
+                    size,
                 )
+
+    def _warn_of_unequal_shares(self) -> None:
+        if not isinstance(self.sampler, ProcessSampler):
+            return
+        most, fewest = (
+            batch_count(
+                self.sampler.share_of(rank), self._combined_batch_size or 1, self._drops_last
+            )
+            for rank in (0, self.sampler.num_replicas - 1)
+        )
+        if most != fewest:
+            logger.warning(
+                "some processes get %d batches in each epoch, and others %d. Training needs "
+                "equally many: set drop_last for that",
+                most,
+                fewest,
+            )

@@ -1,8 +1,8 @@
 """Training in several processes, over `torch.distributed` with gloo."""
 
-import functools
 import itertools
 import os
+import weakref
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,24 +15,30 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset, DistributedSampler
 
 from poptile import _native
-from poptile._errors import Error
+from poptile._errors import Error, error_context
 from poptile._option_group import OptionGroup, checked_integer
 from poptile._tensors import from_native, to_native, write
 
 _MOST_PROCESSES = 4096
+# The variables with a process's rank and the number of processes, from `torchrun` and `mpirun`.
+# The first pair wins, because `mpirun` may start one `torchrun` on each host.
+_LAUNCHER_VARIABLES = (("RANK", "WORLD_SIZE"), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"))
 
 
 class DistributedOptions(OptionGroup):
-    """`Options.Distributed`. Under `torchrun`, it starts with the rank and size that this gives."""
+    """`Options.Distributed`. It starts with the rank and size from `torchrun` or `mpirun`."""
 
     process_id = 0
     num_processes = 1
     timeout_seconds = 300
 
     def __init__(self) -> None:
-        rank, size = (os.environ.get(name, "") for name in ("RANK", "WORLD_SIZE"))
-        if rank.isdecimal() and size.isdecimal():
-            self.configureProcessId(int(rank), int(size))
+        for names in _LAUNCHER_VARIABLES:
+            rank, size = (os.environ.get(name, "").strip() for name in names)
+            if rank.isdecimal() and size.isdecimal():
+                with error_context(f"the variables {' and '.join(names)}"):
+                    self.configureProcessId(int(rank), int(size))
+                return
 
     @property
     def processId(self) -> int:
@@ -110,12 +116,17 @@ class Peers:
         except (RuntimeError, ValueError) as error:
             raise Error(
                 f"process {rank} of {size} cannot reach the others: one has ended, has not "
-                f"answered within {seconds} s, or was not started by torchrun. "
+                f"answered within {seconds} s, or does not know where to meet. torchrun says "
+                "where; with any other launcher, set MASTER_ADDR and MASTER_PORT. "
                 f"torch.distributed says: {error}"
             ) from error
 
 
-@functools.cache
+# Poptile's groups by their time limit, for each default group. They end when that one is destroyed.
+_GROUPS: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[int, dist.ProcessGroup]]
+_GROUPS = weakref.WeakKeyDictionary()
+
+
 def _gloo_group(rank: int, size: int, seconds: int) -> dist.ProcessGroup:
     """A group of Poptile's own, so that its time limit and its order of calls are its own."""
     timeout = timedelta(seconds=seconds)
@@ -126,21 +137,43 @@ def _gloo_group(rank: int, size: int, seconds: int) -> dist.ProcessGroup:
             f"the options make this process {rank} of {size}, but torch.distributed makes it "
             f"{found[0]} of {found[1]}"
         )
-    group = dist.new_group(backend="gloo", timeout=timeout)
-    assert isinstance(group, dist.ProcessGroup), "every process is a member"
-    return group
+    assert dist.group.WORLD is not None, "the default group exists"
+    groups = _GROUPS.setdefault(dist.group.WORLD, {})
+    if seconds not in groups:
+        group = dist.new_group(backend="gloo", timeout=timeout)
+        assert isinstance(group, dist.ProcessGroup), "every process is a member"
+        groups[seconds] = group
+    return groups[seconds]
 
 
 class ProcessSampler(DistributedSampler[Any]):
-    """One process's share of a dataset. All get equally many samples, and shuffle alike."""
+    """One process's share of a dataset. All shuffle alike, and no sample is in two shares.
+
+    With `drop_last` the shares are equal. Without it they hold every sample, so the first
+    processes may have one more than the others.
+    """
 
     def __init__(
-        self, dataset: Dataset[Any], options: DistributedOptions, shuffle: bool, seed: int
+        self,
+        dataset: Dataset[Any],
+        options: DistributedOptions,
+        shuffle: bool,
+        seed: int,
+        drop_last: bool,
     ) -> None:
         size, rank = options.num_processes, options.process_id
-        super().__init__(dataset, size, rank, shuffle, seed % 2**63, drop_last=True)
+        super().__init__(dataset, size, rank, shuffle, seed % 2**63, drop_last)
+        self._shared = min(self.total_size, len(dataset))  # type: ignore[arg-type]
 
     def __iter__(self) -> Iterator[Any]:
-        indices = super().__iter__()
+        # PyTorch fills up a short share with a repeated sample, which is cut off here.
+        indices = itertools.islice(super().__iter__(), len(self))
         self.epoch += 1
         return indices
+
+    def __len__(self) -> int:
+        return self.share_of(self.rank)
+
+    def share_of(self, rank: int) -> int:
+        """How many samples that process gets."""
+        return len(range(rank, self._shared, self.num_replicas))

@@ -1,15 +1,19 @@
 """Loads batches ahead of their use.
 
-A thread is enough for that: the simulator releases the GIL, and a loader's workers are processes.
+A PyTorch loader does that in its worker processes, which have random generators of their own. Any
+other iterable is read by a thread, which is enough because the simulator releases the GIL.
 """
 
+import copy
 import queue
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 from torch import Tensor
+from torch.utils.data import DataLoader
 
 from poptile._batching import rebatched
 from poptile._errors import Error
@@ -52,7 +56,7 @@ class AsynchronousDataAccessor:
         self._rebatched_size = rebatched_size
         if rebatched_size is not None:
             checked_integer("rebatched_size", rebatched_size)
-        self._epoch: Prefetcher | None = None
+        self._epoch: Prefetcher | Generator[Any, None, None] | None = None
 
     def __iter__(self) -> Iterator[Any]:
         self.terminate()
@@ -72,14 +76,42 @@ class AsynchronousDataAccessor:
     def terminate(self) -> None:
         """Stops loading. Another iteration starts from the beginning."""
         if self._epoch is not None:
-            self._epoch.stop()
+            self._epoch.close()
 
-    def _start(self) -> "Prefetcher":
+    def _start(self) -> "Prefetcher | Generator[Any, None, None]":
+        if isinstance(self._dataset, DataLoader):
+            loader = self._dataset
+            if loader.num_workers == 0:
+                loader = copy.copy(loader)
+                give_worker(loader, self._buffer_size)
+            return closable(self._rebatched(iter(loader)))
         # An iterable may fill the same tensor again while an earlier item is still waiting.
-        items: Iterator[Any] = (map_tensors(Tensor.clone, item) for item in self._dataset)
-        if self._rebatched_size is not None:
-            items = rebatched(items, self._rebatched_size, drop_last=False)
-        return Prefetcher(items, self._buffer_size)
+        items = (map_tensors(Tensor.clone, item) for item in self._dataset)
+        return Prefetcher(self._rebatched(items), self._buffer_size)
+
+    def _rebatched(self, items: Iterator[Any]) -> Iterator[Any]:
+        size = self._rebatched_size
+        return items if size is None else rebatched(items, size, drop_last=False)
+
+
+def give_worker(loader: DataLoader[Any], ahead: int) -> None:
+    """Makes a loader that has no workers load `ahead` batches in one.
+
+    The worker is forked for each epoch, so it sees the dataset as it then is, with no pickling.
+    """
+    loader.num_workers, loader.prefetch_factor = 1, ahead
+    loader.multiprocessing_context = "fork"
+    loader.collate_fn = partial(_copied, loader.collate_fn)
+
+
+def _copied(collate: Callable[[Any], Any], samples: Any) -> Any:
+    """A dataset may fill the same tensor again while an earlier batch is still waiting."""
+    return map_tensors(Tensor.clone, collate(samples))
+
+
+def closable(items: Iterator[Any]) -> Generator[Any, None, None]:
+    """`items`, until it is closed. That drops them, which stops a loader's workers."""
+    yield from items
 
 
 def buffer_size_of(options: dict[str, Any]) -> int:
@@ -89,7 +121,7 @@ def buffer_size_of(options: dict[str, Any]) -> int:
             known = ", ".join(_PROCESS_OPTIONS)
             raise Error(f"`{name}` is not one of the async_options: buffer_size, {known}")
         if name != "buffer_size" and value is not None:
-            log_no_effect(name, "a thread loads the batches, one epoch at a time")
+            log_no_effect(name, "batches are loaded one epoch at a time")
     return checked_integer("buffer_size", options.get("buffer_size", 3))
 
 
@@ -108,7 +140,7 @@ class Prefetcher:
             target=_fill, args=(items, self._ready, self._stopped), name="poptile-data", daemon=True
         )
         thread.start()
-        self.stop = weakref.finalize(self, _stop, thread, self._stopped)
+        self.close = weakref.finalize(self, _stop, thread, self._stopped)
 
     def __iter__(self) -> Self:
         return self
@@ -121,7 +153,7 @@ class Prefetcher:
                 continue
             if not isinstance(item, _End):
                 return item
-            self.stop()
+            self.close()
             if item.error is not None:
                 raise item.error
         raise StopIteration

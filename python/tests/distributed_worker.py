@@ -7,12 +7,13 @@ from pathlib import Path
 
 import poptile
 import torch
+import torch.distributed as dist
 from spread_models import LanguageModel, batches, options, sgd, with_blocks
 
 folder, fate = Path(sys.argv[1]), sys.argv[2]
 made = options(5).replicationFactor(2)
 rank = made.Distributed.processId
-made.Distributed.setTimeout(60 if fate == "none" else 8)
+made.Distributed.setTimeout(8 if fate in ("dies", "hangs") else 60)
 sharded = poptile.TensorLocationSettings().useReplicatedTensorSharding()
 made.TensorLocations.setOptimizerLocation(sharded.minElementsForReplicatedTensorSharding(30))
 
@@ -27,6 +28,10 @@ try:
             os._exit(0)
         if (rank, step, fate) == (1, 1, "hangs"):
             time.sleep(600)
+        if (step, fate) in [(2, "regroups"), (4, "regroups")]:
+            dist.destroy_process_group()
+            store = dist.FileStore(str(folder / f"store{step}"), 2)
+            dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
         executor(ids, labels)
 except poptile.Error as error:
     (folder / f"{rank}.error").write_text(str(error))

@@ -1,5 +1,6 @@
 import itertools
 import multiprocessing
+import random
 import threading
 
 import poptile
@@ -28,7 +29,6 @@ def test_every_mode_gives_pytorchs_batches(mode, drop_last):
     assert (loader.combinedBatchSize, len(loader)) == (12, len(expected))
     for _ in range(2):
         assert poptile.testing.allclose(list(expected), list(loader))
-    assert not loading_threads()
 
 
 def test_ten_samples_at_batch_four(warnings_logged):
@@ -81,8 +81,77 @@ def test_a_batch_sampler_gives_one_run_at_a_time():
     loader = DataLoader(options, range(10), batch_sampler=BatchSampler(range(10), 2, True))
     assert [batch.tolist() for batch in loader] == [[0, 1, 2, 3], [4, 5, 6, 7]]
     assert len(loader) == 2
-    with pytest.raises(poptile.Error, match=r"differ in size: \[1, 3\]"):
+    with pytest.raises(poptile.Error, match=r"differ in shape: \[\[1\], \[3\]\]"):
         list(DataLoader(options, range(4), batch_sampler=[[0], [1, 2, 3]]))
+
+
+def padded(samples):
+    values = torch.tensor([*samples, 0, 0, 0][:3])
+    names = [f"sample {sample}" for sample in samples]
+    return {"values": values, "count": torch.tensor(len(samples)), "names": names, "mask": None}
+
+
+@pytest.mark.parametrize("drop_last", [True, False])
+@pytest.mark.parametrize("mode", DataLoaderMode)
+def test_collate_fn_gets_each_run_of_a_batch_sampler(mode, drop_last):
+    options = Options().deviceIterations(2)
+    arguments = {"batch_sampler": [[1], [2, 3, 4], [5, 6]], "collate_fn": padded}
+    loader = DataLoader(options, range(7), drop_last=drop_last, mode=mode, **arguments)
+    first, *rest = loader
+    assert len(loader) == 1 + len(rest) == (1 if drop_last else 2)
+    assert (first["names"], first["mask"]) == ([f"sample {i}" for i in (1, 2, 3, 4)], None)
+    mean = on_device(lambda values, count: values.sum() / count, options)
+    assert mean(first["values"], first["count"]).tolist() == [1, 3]
+
+
+@pytest.mark.parametrize(
+    "collate", [len, lambda samples: {samples[0]: torch.ones(1)}, lambda samples: object()]
+)
+def test_runs_that_cannot_be_joined_are_refused(collate):
+    options = Options().deviceIterations(2)
+    with pytest.raises(poptile.Error, match="cannot be joined"):
+        list(DataLoader(options, range(3), batch_sampler=[[0], [1, 2]], collate_fn=collate))
+
+
+class Noise(torch.utils.data.Dataset):
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        return torch.tensor([index, torch.rand(()), random.random()])
+
+
+@pytest.mark.parametrize(
+    "load",
+    [
+        lambda data: DataLoader(Options(), data, 2, True, mode=DataLoaderMode.Async),
+        lambda data: DataLoader(Options(), data, 2, True, mode=DataLoaderMode.AsyncRebatched),
+        lambda data: AsynchronousDataAccessor(DataLoader(Options(), data, 2, True)),
+        lambda data: AsynchronousDataAccessor(torch.utils.data.DataLoader(data, 2, True)),
+    ],
+)
+def test_loading_ahead_repeats_a_seeded_run_that_draws_too(load):
+    def run(loader):
+        torch.manual_seed(1)
+        random.seed(1)
+        return [(batch, torch.rand(1), random.random()) for _ in range(2) for batch in loader]
+
+    expected = run(torch.utils.data.DataLoader(Noise(), 2, True, num_workers=1))
+    assert_close(run(load(Noise())), expected, rtol=0, atol=0)
+
+
+def test_loading_ahead_needs_no_pickling_and_copies_a_refilled_tensor():
+    class Refilled(IterableDataset):
+        start = 0
+
+        def __iter__(self):
+            tensor = torch.tensor(self.start)
+            return (tensor.add_(1) for _ in range(3))
+
+    loader = DataLoader(Options(), Refilled(), batch_size=None, mode=DataLoaderMode.Async)
+    assert list(loader) == [1, 2, 3]
+    loader.dataset.start = 10
+    assert list(loader) == [11, 12, 13]
 
 
 def test_no_batch_size_passes_items_through():
@@ -111,9 +180,17 @@ def test_an_abandoned_epoch_stops_its_thread():
     assert next(iter(accessor)) == 0
     accessor.terminate()
     assert not loading_threads()
+
+
+def test_an_abandoned_epoch_stops_its_worker():
+    others = set(multiprocessing.active_children())
     loader = DataLoader(Options(), range(100), mode=DataLoaderMode.Async)
     assert next(iter(loader)) == 0
-    assert not loading_threads()
+    assert set(multiprocessing.active_children()) <= others
+    epoch = iter(loader)
+    loader.terminate()
+    assert set(multiprocessing.active_children()) <= others
+    assert not list(epoch)
 
 
 def test_an_error_of_the_dataset_reaches_the_reader():

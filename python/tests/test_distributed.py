@@ -53,6 +53,39 @@ def test_a_lost_peer_is_an_error_that_leaves_the_last_whole_step(fate, tmp_path)
     assert_trained(tmp_path / "0.pt", 1)
 
 
+def test_two_processes_of_mpirun_train_on_through_new_process_groups(tmp_path):
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "OMPI_COMM_WORLD_SIZE": "2"}
+    command = [sys.executable, WORKER, str(tmp_path), "regroups"]
+    shared = os.environ | LOOPBACK | meeting
+    processes = [subprocess.Popen(command, env=shared | {"OMPI_COMM_WORLD_RANK": r}) for r in "01"]
+    try:
+        assert [process.wait(200) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
+    assert not list(tmp_path.glob("*.error"))
+    for rank in range(2):
+        assert_trained(tmp_path / f"{rank}.pt", 5)
+
+
+def test_a_process_with_no_place_to_meet_does_not_train_alone(monkeypatch):
+    monkeypatch.delenv("MASTER_ADDR", raising=False)
+    monkeypatch.setenv("OMPI_COMM_WORLD_RANK", "1")
+    monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "2")
+    executor = poptile.trainingModel(LanguageModel())
+    with pytest.raises(poptile.Error, match=r"process 1 of 2 cannot reach .* set MASTER_ADDR"):
+        executor(*batches(1, 2)[0])
+
+
+def test_torchrun_within_mpirun_gives_the_rank(monkeypatch):
+    variables = {"OMPI_COMM_WORLD_RANK": 1, "OMPI_COMM_WORLD_SIZE": 2, "RANK": 5, "WORLD_SIZE": 8}
+    for name, value in variables.items():
+        monkeypatch.setenv(name, str(value))
+    group = poptile.Options().Distributed
+    assert (group.processId, group.numProcesses) == (5, 8)
+
+
 def loader(rank, dataset, **kwargs):
     options = poptile.Options().deviceIterations(2)
     options.Distributed.configureProcessId(rank, 3)
@@ -69,3 +102,20 @@ def test_the_loader_gives_each_process_its_own_share_in_each_epoch():
     assert len(loader(1, range(12), auto_distributed_partitioning=False)) == 6
     with pytest.raises(poptile.Error, match="cannot be shared out"):
         loader(0, range(12), sampler=range(12))
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("count", [2, 7, 10, 12])
+def test_without_drop_last_every_sample_is_seen_once(count, shuffle, warnings_logged):
+    loaders = [loader(rank, range(count), shuffle=shuffle, drop_last=False) for rank in range(3)]
+    for _ in range(2):
+        shares = [list(own) for own in loaders]
+        assert sorted(torch.cat([b for share in shares for b in share])) == list(range(count))
+        assert [len(share) for share in shares] == [len(own) for own in loaders]
+    assert bool(warnings_logged()) == (len({len(own) for own in loaders}) > 1)
+
+
+def test_the_samples_that_no_process_gets_are_counted(warnings_logged):
+    loader(0, range(7))
+    (warning,) = warnings_logged()
+    assert warning.startswith("1 of the 7 samples are dropped")
