@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 
 from suites.call import Observed, run_eagerly
 from suites.case import INEXACT, Case, Sample, Tolerance
+from suites.rounding import nudged
 
 BY_F64 = "judged against f64"
 BY_DECLARED = "PyTorch's declared tolerance"
@@ -28,6 +29,9 @@ class Mismatch(Exception):
 
 class Judge:
     """Holds PyTorch's result for one sample. Making one raises whatever PyTorch raises."""
+
+    _BY_ROUNDING = INEXACT
+    """The allowance of a sample that needs `_is_rounding`."""
 
     def __init__(self, case: Case, sample: Sample) -> None:
         self._case, self._sample = case, sample
@@ -52,10 +56,8 @@ class Judge:
     def _tolerance(self, theirs: Tensor) -> Tolerance:
         return self._case.tolerance or Tolerance(*default_tolerances(theirs))
 
-    def _last_resort(self, theirs: Tensor) -> tuple[str, Tolerance] | None:
-        """A wider tolerance, and the name under which its use is counted."""
-        declared = self._case.declared_tolerance
-        return (BY_DECLARED, declared) if declared and theirs.dtype is torch.float32 else None
+    def _declared_tolerance(self, theirs: Tensor) -> Tolerance | None:
+        return self._case.declared_tolerance if theirs.dtype is torch.float32 else None
 
     def _canonical(self, observed: Observed) -> dict[str, Any]:
         if self._sample.canonical is not None:
@@ -82,15 +84,16 @@ class Judge:
             if is_right.all():
                 self.allowances.add(BY_F64)
                 return
-        if (last_resort := self._last_resort(theirs)) is not None:
-            allowance, wider = last_resort
-            is_right |= _is_close(ours, theirs, wider)
+        if (declared := self._declared_tolerance(theirs)) is not None:
+            is_right |= _is_close(ours, theirs, declared)
             if is_right.all():
-                self.allowances.add(allowance)
+                self.allowances.add(BY_DECLARED)
                 return
-        if exact is not None and self._is_rounding(path, ours, exact, is_right):
-            self.allowances.add(INEXACT)
-            return
+        if exact is not None and exact.shape == ours.shape:
+            is_right |= self._is_rounding(path, ours, exact)
+            if is_right.all():
+                self.allowances.add(self._BY_ROUNDING)
+                return
         wrong = (~is_right).nonzero()
         at = tuple(wrong[0].tolist())
         raise Mismatch(
@@ -98,29 +101,21 @@ class Judge:
             f"{ours[at].item()!r}, but PyTorch has {theirs[at].item()!r}"
         )
 
-    def _is_rounding(self, path: str, ours: Tensor, exact: Tensor, is_right: Tensor) -> bool:
-        """Whether the elements that differ are as near the `f64` result as PyTorch's own `f32`
-        results stay when each argument moves by one unit in its last place."""
-        if exact.shape != ours.shape or not exact.isfinite().all():
-            return False
+    def _is_rounding(self, path: str, ours: Tensor, exact: Tensor) -> Tensor:
+        """Which elements are as near the `f64` result as PyTorch's own `f32` results stay when
+        each argument moves by one unit in its last place."""
+        if not exact.isfinite().all():
+            return torch.tensor(False)
         errors = []
         for seed in range(_NUDGES):
-            nudge = partial(_nudged, generator=torch.Generator().manual_seed(seed))
+            nudge = partial(nudged, generator=torch.Generator().manual_seed(seed))
             other = copy.copy(self)
             args = pytree.tree_map_only(Tensor, nudge, self._sample.args)
             other._sample = replace(self._sample, args=args)
             errors.append((other._canonical(other._repeated())[path] - exact).abs().max())
         # A larger change is a step of the function, which excuses nothing.
         reach = max((e for e in errors if e <= 1e-5 * exact.abs().max()), default=0)
-        return bool((ours - exact).abs()[~is_right].max() <= reach)
-
-
-def _nudged(x: Tensor, generator: torch.Generator) -> Tensor:
-    if x.dtype is not torch.float32 or x.layout is not torch.strided:
-        return x
-    sides = torch.randn(x.shape, generator=generator, dtype=x.dtype) * torch.inf
-    moved = x.detach().nextafter(sides).where(x.isfinite() & (x != 0), x.detach())
-    return moved.requires_grad_(x.requires_grad)
+        return (ours - exact).abs() <= reach
 
 
 def _is_close(ours: Tensor, theirs: Tensor, tolerance: Tolerance) -> Tensor:

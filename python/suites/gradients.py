@@ -2,14 +2,18 @@
 
 The loss is the sum of each differentiable output times fixed random weights. The gradients are
 those of the parameters, and of the sample's tensors that require one.
+
+No absolute tolerance is shared between elements, since a wrong small gradient would pass under it.
+An element that misses the relative tolerance must be within its own rounding error.
 """
 
 from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 from unittest import mock
 
@@ -18,21 +22,28 @@ import torch
 from poptile import _program
 from poptile._capture import Capture, capture
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from suites import inference
+from suites import inference, rounding
 from suites.call import Call, Observed, as_reference, inputs_of, instantiate, run_eagerly
 from suites.case import Case, Key, Outcome, Sample, Tolerance, Verdict
 from suites.compare import Judge
 
 VARIANT = "grad"
-BY_SAMPLE_SCALE = "atol scaled to all of the sample's gradients"
+BY_OWN_ROUNDING = "within each element's own rounding error"
 
-_RTOL = 1e-4
-_ATOL_PER_LARGEST = 1e-5
-# Terms of about 1, as the loss's weights are, leave this much when they cancel.
-_LEAST_ATOL = 1e-6
+# Kernels may flush a subnormal number to zero.
+_TOLERANCE = Tolerance(rtol=1e-4, atol=torch.finfo(torch.float32).tiny)
+_NUDGES = 16
+# A nudge rounds each term of a sum once, but a kernel also rounds each partial sum, and another
+# formula may have larger terms.
+_MARGIN = 32
+# Rounding explains no error beyond this share of the sample's largest gradient. Where all of them
+# cancel, the scale is that of the terms: about 1, as the loss's weights are.
+_MOST_ROUNDING = 1e-5
+_LEAST_SCALE = 0.1
 
 
 def case(suite: str, name: str, samples: Callable[[], Any], variant: str = VARIANT) -> Case:
@@ -77,6 +88,8 @@ def _loss(outputs: list[Tensor], weights: dict[int, Tensor]) -> Tensor:
 
 
 class _GradientJudge(Judge):
+    _BY_ROUNDING = BY_OWN_ROUNDING
+
     def __init__(self, case: Case, sample: Sample) -> None:
         self.weights: dict[int, Tensor] = {}
         if draws(sample):
@@ -84,35 +97,64 @@ class _GradientJudge(Judge):
         super().__init__(case, sample)
 
     def _reference(self, in_f64: bool) -> Observed:
-        call, inputs = instantiate(self._sample, in_f64)
+        return Observed(self._gradients(*instantiate(self._sample, in_f64), in_f64), [], {})
+
+    def _gradients(
+        self, call: Call, inputs: list[Tensor], in_f64: bool, mode: Any = None
+    ) -> dict[str, Tensor]:
         parameters = {f"call.{name}": p for name, p in call.named_parameters() if p.requires_grad}
         leaves: dict[str, Tensor] = dict(parameters)
         for at, given in enumerate(inputs_of(self._sample)):
             if given.requires_grad and given.is_floating_point():
                 leaves[f"inputs[{at}]"] = inputs[at].requires_grad_()
                 inputs[at] = _writable(inputs[at])
-        with as_reference(in_f64):
+        with as_reference(in_f64), mode or nullcontext():
             outputs = _outputs(call, inputs)
             self.weights = self.weights or _weights(outputs)
             loss = _loss(outputs, self.weights)
             found = torch.autograd.grad(loss, list(leaves.values()), allow_unused=True)
-        gradients = {
+        return {
             name: torch.zeros_like(leaf) if gradient is None else gradient.to_dense()
             for (name, leaf), gradient in zip(leaves.items(), found, strict=True)
             # A parameter that forward does not read is not in the program.
             if gradient is not None or name not in parameters
         }
-        return Observed(gradients, [], {})
 
     def _canonical(self, observed: Observed) -> dict[str, Any]:
         return {f"result[{name}]": gradient for name, gradient in observed.result.items()}
 
     def _tolerance(self, theirs: Tensor) -> Tolerance:
-        return _scaled_to([theirs])
+        return _TOLERANCE
 
-    def _last_resort(self, theirs: Tensor) -> tuple[str, Tolerance] | None:
-        # A gradient that cancels to 0, such as a bias's before a norm, is all rounding error.
-        return BY_SAMPLE_SCALE, _scaled_to(list(self.expected.result.values()))
+    def _is_rounding(self, path: str, ours: Tensor, exact: Tensor) -> Tensor:
+        sizes = (x.abs().nan_to_num(0, 0).max() for x in self.expected.result.values() if x.numel())
+        most = _MOST_ROUNDING * float(max(_LEAST_SCALE, *sizes))
+        runs = [self._canonical(self.expected), *self._nudged_runs]
+        moves = torch.stack([run[path] - exact for run in runs])
+        return (ours - exact).abs() <= rounding.bound(moves, _MARGIN, most)
+
+    @cached_property
+    def _nudged_runs(self) -> list[dict[str, Tensor]]:
+        """Half of the runs nudge the operands alone. The others nudge every op's result, which
+        shows more, but breaks a gradient that looks for an equal value, as that of `amax` does."""
+        runs = []
+        for seed in range(_NUDGES):
+            generator = torch.Generator().manual_seed(seed)
+            call, inputs = instantiate(self._sample)
+            other, mode = copy.copy(self), None
+            if seed % 2:
+                mode = rounding.NudgedResults(generator)
+            else:
+                other.weights = {
+                    at: rounding.nudged(w, generator) for at, w in self.weights.items()
+                }
+            for x in [*inputs, *call.parameters()]:
+                rounding.nudge(x, generator)
+            # A nudged operand may be outside the op's domain. Fused attention would hide its terms.
+            with suppress(RuntimeError), sdpa_kernel(SDPBackend.MATH):
+                gradients = other._gradients(call, inputs, False, mode)
+                runs.append(self._canonical(Observed(gradients, [], {})))
+        return runs
 
 
 def _writable(leaf: Tensor) -> Tensor:
@@ -132,11 +174,6 @@ def _weights(outputs: list[Tensor]) -> dict[int, Tensor]:
     if not weights:
         raise ValueError("no output is differentiable")
     return weights
-
-
-def _scaled_to(gradients: list[Tensor]) -> Tolerance:
-    sizes = (each.abs().nan_to_num(0, 0).max().item() for each in gradients if each.numel())
-    return Tolerance(_RTOL, max(_ATOL_PER_LARGEST * max(sizes, default=0), _LEAST_ATOL))
 
 
 def _check(case: Case, sample: Sample) -> Verdict:

@@ -84,4 +84,4 @@ def _without_places(message: str) -> str:
     if len(lines) > 1 and lines[0].endswith("ops cannot be compiled:"):
         del lines[0]
     lines = [re.sub(r"^(aten\.\w+)( in \S+)?( \(\S+\))?: ", r"\1: ", x.strip()) for x in lines]
-    return "; ".join(dict.fromkeys(lines))
+    return re.sub(r" \(\w+\.py:\d+\)", "", "; ".join(dict.fromkeys(lines)))

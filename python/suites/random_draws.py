@@ -4,14 +4,16 @@ PyTorch and the device each run the sample many times. Types must be equal. Then
 Kolmogorov-Smirnov test compares each element, and some summaries of a whole tensor, which show
 smaller faults and how neighbours depend on each other. Runs are independent whatever the op, so the
 test's bound holds for every op.
+
+Two values that differ by rounding alone must count as one, or an element with few values would seem
+to take others on the device. PyTorch repeats its draws on nudged operands to measure that rounding.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
 from unittest import mock
 
 import poptile
@@ -20,18 +22,20 @@ from torch import Tensor
 from torch.testing._comparison import default_tolerances
 from torch.utils import _pytree as pytree
 
-from suites import gradients, inference
+from suites import gradients, inference, rounding
 from suites.call import Call, Observed, as_reference, instantiate
 from suites.case import INEXACT, Case, Sample, Tolerance, Verdict
-from suites.compare import Judge, Mismatch, _ensure_same_types, _parts
+from suites.compare import BY_DECLARED, Judge, Mismatch, _ensure_same_types, _parts
 
 BY_DISTRIBUTION = "judged by distribution"
 
 RUNS = 256
 # The chance that one tensor of a faultless op fails.
 _FALSE_ALARM = 1e-7
-# The rounding of a sum that cancels, as a share of the tensor's largest value: 8 units in `f32`.
-_CANCELLING = 1e-6
+# Both sides round, and each in its own order.
+_MARGIN = 4
+# Rounding explains no difference beyond this share of the tensor's largest value.
+_MOST_ROUNDING = 1e-4
 
 
 def is_random(sample: Sample) -> bool:
@@ -83,56 +87,88 @@ class _DistributionJudge(Judge):
     def _reference(self, in_f64: bool) -> Observed:
         if in_f64:
             raise ValueError("the draws would be others")
-        call, inputs = instantiate(self._sample)
-        seeds = iter(range(RUNS))
+        self._theirs = self._on_host(is_nudged=False)
+        return self._theirs[0]
 
-        def on_host(given: list[Tensor]) -> object:
+    def _on_host(self, is_nudged: bool) -> list[Observed]:
+        """PyTorch's runs. The one at each position makes the same draws, nudged or not."""
+        call, inputs = instantiate(self._sample)
+        seeds, nudges = iter(range(RUNS)), torch.Generator().manual_seed(0)
+
+        def run(given: list[Tensor]) -> object:
             torch.default_generator.manual_seed(next(seeds))
-            return call(*given)
+            if not is_nudged:
+                return call(*given)
+            for x in given:
+                rounding.nudge(x, nudges)
+            with rounding.NudgedResults(nudges):
+                return call(*given)
 
         # The entries of `op_db` set one seed before each call.
         with (
             mock.patch.object(torch, "manual_seed"),
             torch.random.fork_rng(devices=[]),
-            as_reference(in_f64),
+            as_reference(False),
             torch.no_grad(),
         ):
-            self._theirs = _runs(call, inputs, on_host, RUNS)
-        return self._theirs[0]
+            return _runs(call, inputs, run, RUNS)
 
-    def _repeated(self) -> Observed:
-        return _on_device(self._sample, False, 1)[0]
+    @cached_property
+    def _nudged_runs(self) -> list[Observed]:
+        try:
+            return self._on_host(is_nudged=True)
+        except RuntimeError:
+            # A nudged operand is outside the op's domain, so nothing is excused.
+            return self._theirs
+
+    def _rounding(self, path: str) -> Tensor:
+        """For each element, how far apart two results of the same draws may be."""
+        theirs = _stacked(self._theirs, path)
+        most = _MOST_ROUNDING * float(theirs.abs().nan_to_num(0, 0).max())
+        return rounding.bound(_stacked(self._nudged_runs, path) - theirs, _MARGIN, most)
+
+    def _is_rounding(self, path: str, ours: Tensor, exact: Tensor) -> Tensor:
+        return (ours - exact).abs() <= self._rounding(path)
 
     def check_distribution(self, runs: list[Observed]) -> None:
-        parts: list[dict[str, Any]] = [dict(_parts(run, "")) for run in runs + self._theirs]
-        _ensure_same_types(parts[0], parts[-1])
-        for path, part in parts[0].items():
+        parts = dict(_parts(runs[0], ""))
+        _ensure_same_types(parts, dict(_parts(self._theirs[0], "")))
+        for path, part in parts.items():
             if isinstance(part, Tensor):
-                both = torch.stack([run[path].detach() for run in parts])
-                ours, theirs = both.split(RUNS)
+                ours, theirs = _stacked(runs, path), _stacked(self._theirs, path)
                 fault = difference(ours, theirs)
-                if fault is not None and (last_resort := self._last_resort(part)) is not None:
-                    self.allowances.add(last_resort[0])
-                    fault = difference(ours, theirs, last_resort[1])
-                if fault is not None and part.dtype is torch.float32 and theirs.isfinite().all():
+                if fault is not None and (declared := self._declared_tolerance(part)) is not None:
+                    self.allowances.add(BY_DECLARED)
+                    fault = difference(ours, theirs, declared)
+                if fault is not None and part.dtype is torch.float32:
                     self.allowances.add(INEXACT)
-                    ties = Tolerance(0, _CANCELLING * float(theirs.abs().max()))
-                    fault = difference(ours, theirs, ties)
+                    fault = difference(ours, theirs, slack=self._rounding(path))
                 if fault is not None:
                     raise Mismatch(f"{path}: {fault}")
         self.expected = runs[0]
         self.allowances.add(BY_DISTRIBUTION)
 
 
-def difference(ours: Tensor, theirs: Tensor, ties: Tolerance | None = None) -> str | None:
-    """How two equally long stacks of independent runs differ in distribution, if they do."""
+def _stacked(runs: list[Observed], path: str) -> Tensor:
+    return torch.stack([dict(_parts(run, ""))[path].detach() for run in runs])
+
+
+def difference(
+    ours: Tensor, theirs: Tensor, ties: Tolerance | None = None, slack: Tensor | None = None
+) -> str | None:
+    """How two equally long stacks of independent runs differ in distribution, if they do.
+
+    Values count as equal within `ties`, plus the `slack` of their element.
+    """
     both = torch.cat([ours, theirs])
     if (both == both[0]).all():
         return None
     if ours.isfinite().all() != theirs.isfinite().all():
         return "only one side has elements that are not finite"
     both = torch.view_as_real(both) if both.is_complex() else both
-    ranks = _ranks(both.reshape(len(both), -1).T, *(ties or default_tolerances(both)))
+    rtol, atol = ties or default_tolerances(both)
+    gaps = atol if slack is None else atol + slack.reshape(-1, 1)
+    ranks = _ranks(both.reshape(len(both), -1).T, rtol, gaps)
     summaries = dict(_summaries(ranks.T.reshape(both.shape)))
     distances = _distances(torch.cat([ranks, torch.stack(list(summaries.values()))]))
     limit = math.sqrt(math.log(2 * len(distances) / _FALSE_ALARM) / len(ours))
@@ -143,7 +179,7 @@ def difference(ours: Tensor, theirs: Tensor, ties: Tolerance | None = None) -> s
     return f"{what} is not distributed as in PyTorch: distance {distances[at]:.2f} > {limit:.2f}"
 
 
-def _ranks(rows: Tensor, rtol: float, atol: float) -> Tensor:
+def _ranks(rows: Tensor, rtol: float, atol: float | Tensor) -> Tensor:
     """Each value's rank in its row, centred on 0. Values that differ by rounding alone tie."""
     values, order = rows.double().nan_to_num(3e300, 2e300, -2e300).contiguous().sort()
     is_new = values.diff(prepend=values[:, :1]) > atol + rtol * values.abs()

@@ -1,17 +1,19 @@
 """The suites' runner finds the faults that it is there to find."""
 
 import dataclasses
+import functools
 import os
 
 import poptile
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 pytest.importorskip("suites", reason="it is in the checkout, not in the wheel")
 
-from suites import gradients, inference, refused, unspecified, workers
-from suites.case import Case, Key, Outcome, Result, Sample, Verdict
+from suites import gradients, inference, random_draws, refused, unspecified, workers
+from suites.case import INEXACT, Case, Key, Outcome, Result, Sample, Verdict
 from suites.compare import BY_F64
 
 CASE = Case(Key("ops", "f32", "made_up"), list, inference.check)
@@ -132,3 +134,65 @@ def test_a_sample_without_a_fixed_gradient_is_left_out(target):
     case = gradients.case("ops", "made_up", list)
     sample = Sample(target, [torch.ones(3, requires_grad=True)])
     assert case.check(case, sample).outcome is Outcome.UNRUNNABLE
+
+
+def gradient_verdict(on_cpu, on_device, *values):
+    def target(*args):
+        return (on_device if poptile.isRunningOnIpu() else on_cpu)(*args)
+
+    case = gradients.case("ops", "made_up", list)
+    return case.check(case, Sample(target, [x.clone().requires_grad_() for x in values]))
+
+
+@pytest.mark.parametrize("factor", [0, -1, 1.01])
+@pytest.mark.parametrize(
+    "function",
+    [
+        # The small gradient is alone, beside another tensor's, or beside another element's.
+        lambda x, y, factor: 1e-8 * factor * (x + y),
+        lambda x, y, factor: 1e3 * x + 1e-4 * factor * y,
+        lambda x, y, factor: (x + y) * torch.tensor([1e3, 1e-4 * factor, 1]),
+    ],
+)
+def test_a_wrong_small_gradient_is_found(function, factor):
+    right, wrong = (functools.partial(function, factor=each) for each in (1, factor))
+    values = torch.randn(2, 3)
+    assert gradient_verdict(right, right, *values) == Verdict(Outcome.PASS)
+    assert gradient_verdict(right, wrong, *values).outcome is Outcome.WRONG
+
+
+def test_a_gradient_where_pytorch_has_none_is_found():
+    leaky = functools.partial(F.leaky_relu, negative_slope=1e-9)
+    assert gradient_verdict(F.relu, leaky, torch.tensor([-1.0, 2])).outcome is Outcome.WRONG
+
+
+@pytest.mark.parametrize(("leak", "outcome"), [(0, Outcome.PASS), (1e-4, Outcome.WRONG)])
+def test_a_gradient_that_cancels_is_held_to_its_own_rounding(leak, outcome):
+    def centred(x, bias):
+        return (x + bias) - (x + bias).mean(0)
+
+    def reordered(x, bias):
+        return (x + bias) - ((x + bias) / 7).flip(0).sum(0) + leak * bias
+
+    found = gradient_verdict(centred, reordered, torch.randn(7, 20), torch.randn(20))
+    assert found.outcome is outcome
+    assert outcome is Outcome.WRONG or gradients.BY_OWN_ROUNDING in found.allowances
+
+
+@pytest.mark.parametrize(
+    ("on_device", "outcome"),
+    [
+        (lambda x: F.dropout(x), Outcome.PASS),
+        (lambda x: F.dropout(x) * 1.001, Outcome.WRONG),
+        (lambda x: F.dropout(x, 0.25) * 1.5, Outcome.WRONG),
+        (lambda x: F.dropout1d(x), Outcome.WRONG),
+    ],
+)
+def test_rounding_is_told_from_other_draws(on_device, outcome):
+    def target(x):
+        # The sum rounds by up to 3e-5 on the host alone.
+        return on_device(x) if poptile.isRunningOnIpu() else F.dropout(x) + 1000 - 1000
+
+    found = random_draws.check(CASE, Sample(target, [torch.rand(8, 20) + 5]))
+    assert found.outcome is outcome, found.reason
+    assert outcome is Outcome.WRONG or INEXACT in found.allowances
