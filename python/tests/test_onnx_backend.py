@@ -56,6 +56,45 @@ def test_a_node_runs_in_the_opset_given():
     assert (onnx_backend.run_node(node, [x], opset_version=11)[0] == 1 / 8).all()
 
 
+@pytest.mark.parametrize(
+    "imports", ['"" : 11, "" : 13', '"" : 13, "" : 11', '"" : 11, "ai.onnx" : 13']
+)
+def test_the_highest_import_of_a_domain_counts(imports):
+    graph = "g (float[1,2,4] x) => (y) { y = Softmax(x) }"
+    text = f"<ir_version: 10, opset_import: [{imports}]> {graph}"
+    (y,) = onnx_backend.run_model(onnx.parser.parse_model(text), [np.zeros((1, 2, 4), np.float32)])
+    assert (y == 1 / 4).all()
+
+
+@pytest.mark.parametrize(
+    "declared", ["float[2,4]", "float[N]", "float[1,N]", "float", "int64[2,3]"]
+)
+def test_an_output_that_contradicts_its_declaration_is_refused(declared):
+    text = f"g (float[N,3] x) => ({declared} y) {{ y = Relu(x) }}"
+    with pytest.raises(poptile.Error, match=r"the output `y` is f32.*, but declared"):
+        onnx_backend.run_model(model(text), [X])
+
+
+def test_nodes_with_one_seed_draw_alike():
+    def draws(*seeds):
+        nodes = (f"y{i} = RandomNormalLike <seed = {s}> (x)" for i, s in enumerate(seeds))
+        text = f"g (float[2,3] x) => (y0, y1, y2) {{ {' '.join(nodes)} }}"
+        prepared = onnx_backend.prepare(model(text))
+        return [y.tobytes() for _ in range(2) for y in prepared.run([X])]
+
+    found = draws(1.0, 2.0, 1.0)
+    assert [found.index(y) for y in found] == [0, 1, 0, 3, 4, 3]
+    assert draws(2.0, 3.0, 1.0)[0:3:2] == [found[1], found[0]]
+
+
+def test_a_seeded_node_draws_anew_in_each_round_of_an_unrolled_loop():
+    text = """g (float[1] x) => (y) <int64 n = {3}, bool yes = {1}> {
+        y = Loop(n, yes, x) <body = b (int64 i, bool c, float[?] v) => (bool d, float[?] w) {
+            d = Identity(c) r = RandomNormalLike <seed = 1.0> (x) w = Concat <axis = 0> (v, r) }>
+    }"""
+    assert len(set(onnx_backend.run_model(model(text), [np.float32([9])])[0])) == 4
+
+
 def test_f16_overflows_to_infinity():
     node, x = onnx.helper.make_node("Mul", ["x", "x"], ["y"]), np.float16([300, 2])
     np.testing.assert_array_equal(onnx_backend.run_node(node, [x, x])[0], [np.inf, 4])
@@ -128,6 +167,14 @@ def test_a_bounded_loop_stops_on_the_tiles():
     }"""
     ir = check(text, *([np.float32(x), go] for x in (0.1, 7, 200) for go in (True, False)))
     assert "Repeat(" in ir and "If(" in ir
+
+
+def test_a_loop_with_no_first_condition_still_stops_on_that_of_its_body():
+    text = """g (float x) => (float y) <int64 n = {8}, float most = {100}> {
+        y = Loop(n, "", x) <body = b (int64 i, bool c, float v) => (bool d, float w) {
+            w = Add(v, v) d = Less(w, most) }>
+    }"""
+    check(text, *([np.float32(x)] for x in (0.1, 7, 200)))
 
 
 def test_a_loop_whose_shapes_change_is_unrolled():

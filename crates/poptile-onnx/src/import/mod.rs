@@ -27,7 +27,7 @@ pub(crate) use self::known::{Known, Need};
 pub(crate) use self::subgraph::Subgraph;
 pub(crate) use self::walk::{Attributes, Context, Names};
 use crate::OnnxModel;
-use crate::read::declared_dtype;
+use crate::read::check_output;
 
 /// What is known of the inputs when a model is imported.
 #[derive(Clone, Copy, Debug)]
@@ -88,6 +88,7 @@ impl OnnxModel {
             monitor,
             steps: &Cell::new(0),
             known: &Known::new(&source),
+            seeded_key: &Cell::new(None),
             opsets: &self.opsets,
             attributes: &HashMap::new(),
             depth: 0,
@@ -96,10 +97,8 @@ impl OnnxModel {
         let returned = self.graph.output.iter().map(|info| &*info.name);
         let outputs = context.run(&mut b, &self.graph.node, names, returned)?;
         for (info, value) in self.graph.output.iter().zip(outputs) {
-            let (name, dtype) = (&info.name, draft.ty(value).dtype);
-            let declared = declared_dtype(info)?.unwrap_or(dtype);
-            ensure!(dtype == declared, "the output `{name}` is {dtype}, but declared {declared}");
-            draft.add_output(Some(name.clone()), value);
+            check_output(info, draft.ty(value))?;
+            draft.add_output(Some(info.name.clone()), value);
         }
 
         let asked = asked.into_inner();

@@ -1,6 +1,7 @@
 //! The graphs that are attributes of control flow. They see the values around them by name, whereas
 //! a region of the IR is closed.
 
+use std::cell::Cell;
 use std::collections::{HashMap, HashSet};
 
 use poptile_graph::{InputKind, Result, TensorType, ValueId, ensure, unsupported};
@@ -88,6 +89,8 @@ impl<'a> Subgraph<'a> {
         for proto in initializer {
             names.define(&proto.name, Some(b.constant(tensor(proto)?)?))?;
         }
+        // Each round of a loop draws anew, even if it is unrolled.
+        let context = Context { seeded_key: &Cell::new(None), ..context };
         context.run(b, node, names, output.iter().map(|info| &*info.name))
     }
 }

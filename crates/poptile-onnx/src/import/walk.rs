@@ -76,6 +76,8 @@ pub(crate) struct Context<'a> {
     pub steps: &'a Cell<usize>,
     /// For the graph that is being built.
     pub known: &'a Known<'a>,
+    /// The random key that the nodes with a `seed` share, once one has asked for it.
+    pub seeded_key: &'a Cell<Option<ValueId>>,
     pub opsets: &'a [OperatorSetId],
     /// Those of the call, within a function.
     pub attributes: &'a Attributes<'a>,

@@ -3,7 +3,7 @@
 use std::cell::{Cell, RefCell};
 
 use poptile_graph::{Result, Tensor, ValueId, invalid, unsupported};
-use poptile_ir::Builder;
+use poptile_ir::{BinaryOp, Builder, Op};
 
 use super::convert::{FromAttribute, FromTensor};
 use crate::import::{Attributes, Context, Names, Need, Subgraph};
@@ -38,6 +38,14 @@ impl<'a> Args<'a> {
     /// The version of the op's domain that the model imports.
     pub fn opset(&self) -> i64 {
         self.opset
+    }
+
+    /// The key for the node's draws. The nodes of one graph that have one `seed` get one key.
+    pub fn random_key(&self, b: &mut Builder, seed: Option<i64>) -> Result<ValueId> {
+        let Some(seed) = seed else { return b.op(Op::RandomKey, &[]) };
+        let shared = self.context.seeded_key.get().map_or_else(|| b.op(Op::RandomKey, &[]), Ok)?;
+        self.context.seeded_key.set(Some(shared));
+        b.with(BinaryOp::Threefry, shared, seed)
     }
 
     /// An input that must be there.

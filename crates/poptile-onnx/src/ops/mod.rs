@@ -119,8 +119,10 @@ pub(crate) fn find(node: &NodeProto, opsets: &[OperatorSetId]) -> Result<Found> 
         "" => unsupported!("the op is not supported"),
         _ => unsupported!("the op, of the domain {domain}, is not supported"),
     })?;
-    let imported = opsets.iter().find(|opset| plain(&opset.domain) == domain);
-    let opset = imported.ok_or_else(|| invalid!("no opset is imported for its domain"))?.version;
+    // Of several imports of one domain, the standard binds a node to the highest.
+    let imported = opsets.iter().filter(|opset| plain(&opset.domain) == domain);
+    let highest = imported.map(|opset| opset.version).max();
+    let opset = highest.ok_or_else(|| invalid!("no opset is imported for its domain"))?;
     if !(since..=latest).contains(&opset) {
         return Err(unsupported!("is supported in opsets {since} to {latest}, but not in {opset}"));
     }

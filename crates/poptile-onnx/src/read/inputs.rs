@@ -35,10 +35,7 @@ impl DeclaredInput {
 
     /// Refuses a type that the declaration rules out.
     pub(crate) fn check(&self, ty: &TensorType) -> Result<()> {
-        let allows = |(dim, &size)| fixed(dim).is_none_or(|fixed| fixed == size);
-        let fits = self.shape.as_ref().is_none_or(|shape| {
-            shape.len() == ty.rank() && shape.iter().zip(&ty.shape).all(allows)
-        });
+        let fits = self.shape.as_ref().is_none_or(|shape| allows(shape, &ty.shape));
         ensure!(fits && ty.dtype == self.dtype, "the model takes {self}, but got {ty}");
         Ok(())
     }
@@ -47,13 +44,40 @@ impl DeclaredInput {
 /// Reads as `x: f32[batch,3,?]`.
 impl fmt::Display for DeclaredInput {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let size = |dim: &Dimension| {
-            let known = fixed(dim).map(|size| size.to_string());
-            known.or_else(|| dim.dim_param.clone()).unwrap_or_else(|| "?".into())
-        };
-        let sizes = self.shape.as_ref().map(|shape| join(shape.iter().map(size), ","));
+        let sizes = self.shape.as_deref().map(listed);
         write!(f, "{}: {}[{}]", self.name, self.dtype, sizes.as_deref().unwrap_or("..."))
     }
+}
+
+/// Refuses a type for an output that its declaration rules out.
+pub(crate) fn check_output(info: &ValueInfo, ty: &TensorType) -> Result<()> {
+    let (name, dtype) = (&info.name, ty.dtype);
+    let declared = declared_dtype(info)?.unwrap_or(dtype);
+    ensure!(dtype == declared, "the output `{name}` is {dtype}, but declared {declared}");
+    if let Some(shape) = tensor_type(info)?.and_then(|declared| declared.shape.as_ref()) {
+        ensure!(
+            allows(&shape.dim, &ty.shape),
+            "the output `{name}` is {ty}, but declared {dtype}[{}]; if the declaration is out of \
+             date, clear its shape in the file",
+            listed(&shape.dim)
+        );
+    }
+    Ok(())
+}
+
+/// A size with a name is open: exporters give one name to sizes that differ.
+fn allows(declared: &[Dimension], shape: &[usize]) -> bool {
+    let suits = |(dim, &size)| fixed(dim).is_none_or(|fixed| fixed == size);
+    declared.len() == shape.len() && declared.iter().zip(shape).all(suits)
+}
+
+/// Reads as `batch,3,?`.
+fn listed(shape: &[Dimension]) -> String {
+    let size = |dim: &Dimension| {
+        let known = fixed(dim).map(|size| size.to_string());
+        known.or_else(|| dim.dim_param.clone()).unwrap_or_else(|| "?".into())
+    };
+    join(shape.iter().map(size), ",")
 }
 
 /// Some exporters write -1 for an open size.
@@ -62,7 +86,7 @@ fn fixed(dim: &Dimension) -> Option<usize> {
 }
 
 /// The dtype of a value, if it is declared.
-pub(crate) fn declared_dtype(info: &ValueInfo) -> Result<Option<DType>> {
+pub(super) fn declared_dtype(info: &ValueInfo) -> Result<Option<DType>> {
     let number = tensor_type(info)?.map(|ty| ty.elem_type).filter(|&number| number != 0);
     number.map(|number| dtype(number.into())).transpose()
 }

@@ -14,7 +14,8 @@ use prost::Message;
 use self::external::ExternalData;
 pub use self::external::Folder;
 pub use self::inputs::DeclaredInput;
-pub(crate) use self::inputs::declared_dtype;
+pub(crate) use self::inputs::check_output;
+use self::inputs::declared_dtype;
 #[allow(unused_imports)]
 pub(crate) use self::tensor::{DTYPES, dtype, tensor};
 use crate::proto::{Bytes, FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetId};

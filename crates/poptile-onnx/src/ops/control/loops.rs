@@ -20,8 +20,7 @@ const MAX_UNROLLED: usize = 1024;
 struct Parts<'a> {
     body: Subgraph<'a>,
     bound: Option<usize>,
-    /// Without one, the body's own condition counts for nothing.
-    condition: Option<ValueId>,
+    condition: ValueId,
     carried: Vec<ValueId>,
     stacked: usize,
 }
@@ -29,7 +28,9 @@ struct Parts<'a> {
 pub(super) fn repeat(b: &mut Builder, a: &Args) -> Result<Vec<ValueId>> {
     let (body, carried) = (a.subgraph("body")?, a.inputs_from(2)?);
     let bound = a.maybe_known::<i64>(b, 0)?.map(|count| count.max(0) as usize);
-    let condition = a.optional(1).map(|condition| b.reshape(condition, &[])).transpose()?;
+    // As in ONNX Runtime, the body's own condition ends the loop even if there is no first one.
+    let condition = a.optional(1).map_or_else(|| b.scalar(true, DType::Bool), Ok)?;
+    let condition = b.reshape(condition, &[])?;
     let outputs = body.proto.output.len();
     ensure!(outputs > carried.len(), "the body must return a condition and each carried value");
     let stacked = outputs - carried.len() - 1;
@@ -52,8 +53,7 @@ impl Parts<'_> {
     /// The loop as a `Repeat`, if the number of its rounds allows that.
     fn rolled(&self, b: &mut Builder, a: &Args) -> Result<Option<Vec<ValueId>>> {
         let Some(mut count) = self.bound else { return Ok(None) };
-        let yes = b.scalar(true, DType::Bool)?;
-        let first = [b.scalar(0, DType::I64)?, self.condition.unwrap_or(yes)];
+        let first = [b.scalar(0, DType::I64)?, self.condition];
         let (state, fixed) = ([&first, &self.carried[..]].concat(), self.body.captures());
 
         // The body runs only while its condition holds, so it is given `true` for that.
@@ -63,8 +63,7 @@ impl Parts<'_> {
                 let yes = b.scalar(true, DType::Bool)?;
                 let mut outputs =
                     body.run(b, &[&[inputs[0], yes], &inputs[2..state.len()]].concat())?;
-                outputs[0] =
-                    if self.condition.is_some() { b.reshape(outputs[0], &[])? } else { yes };
+                outputs[0] = b.reshape(outputs[0], &[])?;
                 goes_on = body.known.flag(b, outputs[0], self.need()).ok();
                 outputs.insert(0, b.with(Add, inputs[0], 1)?);
                 Ok(outputs)
@@ -83,7 +82,7 @@ impl Parts<'_> {
         let (mut condition, mut carried) = (self.condition, self.carried.clone());
         let mut stacks = vec![Vec::new(); self.stacked];
         for round in 0..self.bound.unwrap_or(usize::MAX) {
-            let holds = condition.map_or(Ok(true), |condition| a.flag(b, condition, need));
+            let holds = a.flag(b, condition, need);
             if !holds.map_err(|e| e.context("the number of rounds must be known when compiling"))? {
                 break;
             }
@@ -96,7 +95,7 @@ impl Parts<'_> {
                 stack.push(b.reshape(item, &[&[1], &b.shape(item)[..]].concat())?);
             }
             carried = outputs.split_off(1);
-            condition = condition.and(Some(outputs[0]));
+            condition = outputs[0];
         }
         for stack in stacks {
             if stack.is_empty() {

@@ -1,4 +1,4 @@
-//! Random draws. They all follow the seed of the options, so a node's own `seed` has no effect.
+//! Random draws. They follow the seed of the options, and a node's own `seed` if it has one.
 
 use poptile_graph::{DType, Result, TensorType, ValueId, ensure};
 use poptile_ir::composite::{Normalization, Random};
@@ -28,8 +28,9 @@ pub(super) const OPS: &[Entry] = &[
 ];
 
 fn draw(b: &mut Builder, a: &Args, op: Random, operands: &[ValueId]) -> Result<ValueId> {
-    a.ignore("seed");
-    b.draw(op, operands).map(|[draws]| draws)
+    let seed = a.maybe::<f64>("seed")?.map(|seed| seed.to_bits() as i64);
+    let key = a.random_key(b, seed)?;
+    b.op(op, &[operands, &[key]].concat())
 }
 
 fn listed(a: &Args) -> Result<TensorType> {
@@ -54,10 +55,13 @@ fn normal(b: &mut Builder, a: &Args, ty: TensorType) -> Result<ValueId> {
 fn dropout(b: &mut Builder, a: &Args) -> Result<Vec<ValueId>> {
     let x = a.input(0)?;
     let [y, mask] = if a.opset() >= 12 {
-        a.ignore("seed");
+        let seed = a.maybe("seed")?;
         let is_off = |flag| a.constant(b, flag).is_some_and(|flag| flag.to_f64_vec() == [0.0]);
         match (a.optional(1), a.optional(2).filter(|&flag| !is_off(flag))) {
-            (ratio, Some(is_training)) => dropout_by_inputs(b, x, ratio, is_training)?,
+            (ratio, Some(is_training)) => {
+                let key = a.random_key(b, seed)?;
+                dropout_by_inputs(b, x, ratio, is_training, key)?
+            }
             (_, None) => keep_all(b, x)?,
         }
     } else {
@@ -81,6 +85,7 @@ fn dropout_by_inputs(
     x: ValueId,
     ratio: Option<ValueId>,
     is_training: ValueId,
+    key: ValueId,
 ) -> Result<[ValueId; 2]> {
     let dtype = b.dtype(x).accumulator();
     let ratio = ratio.map_or_else(|| b.scalar(0.5, dtype), Ok)?;
@@ -88,7 +93,7 @@ fn dropout_by_inputs(
     let rest = b.number_with(BinaryOp::Sub, 1, ratio)?;
     let chance = b.select(is_training, rest, one)?;
     let chance = b.reshape(chance, &[])?;
-    let [mask] = b.draw(Random::Bernoulli { shape: b.shape(x) }, &[chance])?;
+    let mask = b.op(Random::Bernoulli { shape: b.shape(x) }, &[chance, key])?;
     let y = widened(b, x, |b, x| {
         let (scaled, zero) = (b.div(x, chance)?, b.scalar(0, dtype)?);
         b.select(mask, scaled, zero)

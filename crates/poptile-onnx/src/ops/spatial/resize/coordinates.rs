@@ -1,7 +1,10 @@
 //! Where each element of a resized axis lies on the original one.
+//!
+//! The arithmetic is ONNX Runtime's, in `f32` and in its order. A scale such as 1/3 is not exact in
+//! a file, so more precision would put a coordinate just below the element that was meant.
 
 use poptile_graph::{DType, Result, ValueId};
-use poptile_ir::BinaryOp::{Add, Div, Mul};
+use poptile_ir::BinaryOp::{Add, Div, Mul, Sub};
 use poptile_ir::Builder;
 
 use crate::ops::Args;
@@ -11,16 +14,9 @@ pub(super) struct Stretch {
     pub axis: usize,
     pub from: usize,
     pub to: usize,
-    /// The scale as a fraction, so that a coordinate that is whole comes out whole.
-    pub ratio: [f64; 2],
-    /// The start and the end of the part to crop, from 0 to 1, in `f64`.
+    pub scale: f32,
+    /// The start and the end of the part to crop, from 0 to 1, in `f32`.
     pub region: Option<[ValueId; 2]>,
-}
-
-impl Stretch {
-    pub fn scale(&self) -> f64 {
-        self.ratio[0] / self.ratio[1]
-    }
 }
 
 /// A `coordinate_transformation_mode`.
@@ -49,29 +45,53 @@ impl Transform {
         a.choice("coordinate_transformation_mode", &choices)
     }
 
-    /// The coordinate of each element of the result, in `f64`.
+    /// The coordinate of each element of the result, in `f32`.
     pub fn coordinates(self, b: &mut Builder, stretch: &Stretch) -> Result<ValueId> {
-        let (from, to) = (stretch.from as f64, stretch.to as f64);
+        let (from, to, scale) = (stretch.from as f32, stretch.to as f32, f64::from(stretch.scale));
+        let [last, steps] = [from - 1.0, to - 1.0].map(f64::from);
         let index = b.iota(stretch.to)?;
-        let index = b.cast(index, DType::F64)?;
-        // Each is `(index + before) / ratio + after`.
-        let (before, ratio, after) = match self {
-            Transform::Crop if stretch.to == 1 => (0.5, [1.0, from - 1.0], 0.0),
-            Transform::PytorchHalfPixel | Transform::Corners if stretch.to == 1 => {
-                (0.0, [1.0; 2], 0.0)
-            }
-            Transform::HalfPixel | Transform::PytorchHalfPixel => (0.5, stretch.ratio, -0.5),
-            Transform::Symmetric => (0.5, stretch.ratio, (from - to / stretch.scale()) / 2.0 - 0.5),
-            Transform::Corners | Transform::Crop => (0.0, [to - 1.0, from - 1.0], 0.0),
-            Transform::Asymmetric => (0.0, stretch.ratio, 0.0),
-            Transform::Middles => (0.5, stretch.ratio, 0.0),
+        let index = b.cast(index, DType::F32)?;
+        let middles = |b: &mut Builder, index| {
+            let middle = b.with(Add, index, 0.5)?;
+            b.with(Div, middle, scale)
         };
-        let at = b.with(Add, index, before)?;
-        let at = b.with(Mul, at, ratio[1])?;
-        let at = b.with(Div, at, ratio[0])?;
-        let Some([start, end]) = stretch.region else { return b.with(Add, at, after) };
-        let (extent, origin) = (b.sub(end, start)?, b.with(Mul, start, from - 1.0)?);
-        let within = b.mul(at, extent)?;
-        b.add(origin, within)
+        match self {
+            Transform::PytorchHalfPixel | Transform::Corners if stretch.to == 1 => Ok(index),
+            Transform::Asymmetric => b.with(Div, index, scale),
+            Transform::Middles => middles(b, index),
+            Transform::HalfPixel | Transform::PytorchHalfPixel => {
+                let at = middles(b, index)?;
+                b.with(Sub, at, 0.5)
+            }
+            // This one alone is finished in `f64`.
+            Transform::Symmetric => {
+                let offset = from / 2.0 * (1.0 - to / (stretch.scale * from));
+                let index = b.cast(index, DType::F64)?;
+                let at = middles(b, index)?;
+                let at = b.with(Add, at, f64::from(offset))?;
+                let at = b.with(Sub, at, 0.5)?;
+                b.cast(at, DType::F32)
+            }
+            Transform::Corners => {
+                let spread = b.with(Mul, index, last)?;
+                b.with(Div, spread, steps)
+            }
+            Transform::Crop => {
+                let [start, end] = match stretch.region {
+                    Some(region) => region,
+                    None => [b.scalar(0, DType::F32)?, b.scalar(1, DType::F32)?],
+                };
+                if stretch.to == 1 {
+                    let sum = b.add(start, end)?;
+                    let middle = b.with(Mul, sum, last / 2.0)?;
+                    return b.reshape(middle, &[1]);
+                }
+                let (extent, origin) = (b.sub(end, start)?, b.with(Mul, start, last)?);
+                let part = b.mul(index, extent)?;
+                let spread = b.with(Mul, part, last)?;
+                let within = b.with(Div, spread, steps)?;
+                b.add(origin, within)
+            }
+        }
     }
 }

@@ -9,6 +9,9 @@ use super::coordinates::Stretch;
 use crate::ops::Args;
 use crate::ops::spatial::counting;
 
+/// ONNX Runtime takes a coordinate that is this near a half for that half.
+const NEAR_HALF: f64 = 1e-6;
+
 #[derive(Clone, Copy)]
 pub(super) enum Rounding {
     HalfDown,
@@ -64,12 +67,14 @@ impl Filter {
         stretch: &Stretch,
         at: ValueId,
     ) -> Result<ValueId> {
+        let at = b.cast(at, DType::F64)?;
         let reach = match self.kernel {
             Kernel::Nearest(rounding) => return nearest(b, x, stretch, at, rounding),
             Kernel::Linear => 1.0,
             Kernel::Cubic(_) => 2.0,
         };
-        let scale = if self.antialias && stretch.to > 0 { stretch.scale().min(1.0) } else { 1.0 };
+        let widens = self.antialias && stretch.to > 0;
+        let scale = if widens { f64::from(stretch.scale).min(1.0) } else { 1.0 };
         let side = (reach / scale).ceil() as usize;
         // `[taps, to]`
         let (base, offsets) =
@@ -120,9 +125,9 @@ fn nearest(
     rounding: Rounding,
 ) -> Result<ValueId> {
     let (shift, whole) = match rounding {
-        Rounding::HalfDown => (-0.5, UnaryOp::Ceil),
-        Rounding::HalfUp => (0.5, UnaryOp::Floor),
-        Rounding::Inwards if stretch.scale() < 1.0 => (0.0, UnaryOp::Ceil),
+        Rounding::HalfDown => (-0.5 - NEAR_HALF, UnaryOp::Ceil),
+        Rounding::HalfUp => (0.5 + NEAR_HALF, UnaryOp::Floor),
+        Rounding::Inwards if stretch.scale < 1.0 => (0.0, UnaryOp::Ceil),
         Rounding::Down | Rounding::Inwards => (0.0, UnaryOp::Floor),
         Rounding::Up => (0.0, UnaryOp::Ceil),
     };

@@ -39,8 +39,8 @@ fn resize(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let (region, transform) = (given(1), Transform::read(a)?);
     let policies = [
         ("stretch", None),
-        ("not_larger", Some(f64::min as fn(f64, f64) -> f64)),
-        ("not_smaller", Some(f64::max as fn(f64, f64) -> f64)),
+        ("not_larger", Some(f32::min as fn(f32, f32) -> f32)),
+        ("not_smaller", Some(f32::max)),
     ];
     let policy = a.choice("keep_aspect_ratio_policy", &policies)?;
     let mut stretches = match (given(2), given(3)) {
@@ -51,7 +51,7 @@ fn resize(b: &mut Builder, a: &Args) -> Result<ValueId> {
     if let Some(region) = region.filter(|_| transform == Transform::Crop) {
         let suits = b.shape(region) == [2 * axes.len()];
         ensure!(suits, "{} is not a start and an end for {} axes", b.ty(region), axes.len());
-        let region = b.cast(region, DType::F64)?;
+        let region = b.cast(region, DType::F32)?;
         for (i, stretch) in stretches.iter_mut().enumerate() {
             let mut bound = |i| b.slice(region, 0, Range::dense(i, 1));
             stretch.region = Some([bound(i)?, bound(axes.len() + i)?]);
@@ -72,14 +72,10 @@ fn by_scales(b: &Builder, x: ValueId, axes: &[usize], scales: &[f64]) -> Result<
         "a scale is not positive"
     );
     let stretch = |(&axis, &scale): (&usize, &f64)| {
-        let from = b.ty(x).shape[axis];
-        Stretch {
-            axis,
-            from,
-            to: (from as f64 * scale) as usize,
-            ratio: [scale, 1.0],
-            region: None,
-        }
+        // In `f32`, 10 elements by 0.7 are 7. With more precision they would be 6.
+        let (from, scale) = (b.ty(x).shape[axis], scale as f32);
+        let to = if scale == 1.0 { from } else { (from as f32 * scale) as usize };
+        Stretch { axis, from, to, scale, region: None }
     };
     Ok(axes.iter().zip(scales).map(stretch).collect())
 }
@@ -90,18 +86,19 @@ fn by_sizes(
     x: ValueId,
     axes: &[usize],
     sizes: &[usize],
-    policy: Option<fn(f64, f64) -> f64>,
+    policy: Option<fn(f32, f32) -> f32>,
 ) -> Result<Vec<Stretch>> {
     ensure!(sizes.len() == axes.len(), "there are {} sizes for {} axes", sizes.len(), axes.len());
     let stretch = |(&axis, &to): (&usize, &usize)| {
         let from = b.ty(x).shape[axis];
-        Stretch { axis, from, to, ratio: [to as f64, from as f64], region: None }
+        let scale = if from == to { 1.0 } else { to as f32 / from as f32 };
+        Stretch { axis, from, to, scale, region: None }
     };
     let mut stretches: Vec<_> = axes.iter().zip(sizes).map(stretch).collect();
-    if let Some(scale) = policy.and_then(|pick| stretches.iter().map(Stretch::scale).reduce(pick)) {
+    if let Some(scale) = policy.and_then(|pick| stretches.iter().map(|s| s.scale).reduce(pick)) {
         for stretch in &mut stretches {
-            stretch.to = (stretch.from as f64 * scale + 0.5) as usize;
-            stretch.ratio = [scale, 1.0];
+            stretch.to = (stretch.from as f32 * scale).round() as usize;
+            stretch.scale = scale;
         }
     }
     Ok(stretches)
@@ -115,7 +112,11 @@ fn apply(
     filter: Filter,
     outside: f64,
 ) -> Result<ValueId> {
-    stretches.retain(|s| s.from != s.to || s.ratio[0] != s.ratio[1] || s.region.is_some());
+    // Scales that change no size leave the tensor as it is, as in ONNX Runtime.
+    if stretches.iter().all(|s| s.from == s.to && s.region.is_none()) {
+        return Ok(x);
+    }
+    stretches.retain(|s| s.from != s.to || s.scale != 1.0 || s.region.is_some());
     ensure!(stretches.iter().all(|stretch| stretch.from > 0), "cannot resize an empty axis");
     if let Some(op) = composite(b, x, &stretches, transform, filter) {
         return b.op(op, &[x]);
@@ -162,9 +163,9 @@ fn composite(
         }
         _ => return None,
     };
-    let mut sizes = b.shape(x).get(2..).filter(|_| !stretches.is_empty())?.to_vec();
+    let mut sizes = b.shape(x).get(2..)?.to_vec();
     for stretch in stretches {
-        let is_exact = [2.0, 4.0, 8.0, 16.0].contains(&stretch.scale());
+        let is_exact = [2.0, 4.0, 8.0, 16.0].contains(&stretch.scale);
         *sizes.get_mut(stretch.axis.checked_sub(2).filter(|_| is_exact)?)? = stretch.to;
     }
     let scales = vec![0.0.into(); sizes.len()];
