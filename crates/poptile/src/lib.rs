@@ -50,6 +50,8 @@ mod check;
 #[cfg(feature = "compiler")]
 mod chips;
 #[cfg(feature = "compiler")]
+mod export;
+#[cfg(feature = "compiler")]
 pub mod extend;
 #[cfg(feature = "compiler")]
 mod model;

@@ -177,7 +177,7 @@ impl Model {
     /// The bytes of a standard ONNX file that holds the `ir` stage and the weights.
     pub fn export_onnx(&self, options: &Options) -> Result<Vec<u8>> {
         let stages = options.in_pool(|| Stages::up_to(Stage::Ir.into(), self, options))?;
-        stages.export_onnx(&self.weights.values, options.purpose.training.is_some())
+        stages.export_onnx(&self.weights.values, &options.settings())
     }
 }
 

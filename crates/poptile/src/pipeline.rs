@@ -71,7 +71,7 @@ impl Executable {
     pub fn export_onnx(&self, weights: &Weights) -> Result<Vec<u8>> {
         let Parts { stages, settings, weights: own, .. } = &self.0.parts;
         let all = own.values.clone().into_iter().chain(weights.clone()).collect();
-        stages.export_onnx(&all, settings.training.is_some())
+        stages.export_onnx(&all, settings)
     }
 }
 
@@ -215,11 +215,6 @@ impl Stages {
             error
                 .context("use the model's own file, since the executable's `ir` does not read back")
         })
-    }
-
-    pub fn export_onnx(&self, weights: &Weights, is_training: bool) -> Result<Vec<u8>> {
-        ensure!(!is_training, "training cannot be exported to ONNX");
-        poptile_onnx::export(&*self.ir()?, weights)
     }
 
     fn log(&self, stage: Stage, options: &Options) {

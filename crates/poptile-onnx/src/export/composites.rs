@@ -5,7 +5,9 @@ use poptile_graph::{DType, Scalar, TensorType};
 use poptile_ir::Composite;
 use poptile_ir::composite::{Activation, Indexing, Normalization, Ordering, Padding, Reduction};
 
+use super::checks::strict_indices;
 use super::core_ops::{reduce, top};
+use super::extremes::{any_marked, nan_marks};
 use super::layers;
 use super::writer::{Value, Writer, flag, float, int, listed, text};
 
@@ -32,7 +34,7 @@ pub(super) fn translate(
         _ if !x.iter().all(is_float) => None,
         Composite::Activation(op) => activation(w, op, x, ty),
         Composite::Normalization(op) => normalization(w, op, x),
-        Composite::Reduction(op) => reduction(w, op, &first.name),
+        Composite::Reduction(op) => reduction(w, op, first),
         Composite::Padding(op) => padding(w, op, first),
         Composite::Convolution(op) => layers::convolve(w, op, x),
         Composite::Pooling(op) => layers::pool(w, op, first),
@@ -131,20 +133,22 @@ fn normalization(w: &mut Writer, op: &Normalization, x: &[Value]) -> Option<Stri
     ))
 }
 
-fn reduction(w: &mut Writer, op: &Reduction, x: &str) -> Option<String> {
+fn reduction(w: &mut Writer, op: &Reduction, x: &Value) -> Option<String> {
     use Reduction::*;
     let name = Composite::Reduction(op.clone()).name();
     match op {
-        ReduceSum { axes, keep }
-        | ReduceMean { axes, keep }
-        | ReduceProd { axes, keep }
-        | ReduceMax { axes, keep }
-        | ReduceMin { axes, keep }
-        | ReduceLogSumExp { axes, keep } => Some(reduce(w, name, x, axes, *keep)),
+        ReduceSum { axes, keep } | ReduceMean { axes, keep } | ReduceProd { axes, keep } => {
+            Some(reduce(w, name, &x.name, axes, *keep))
+        }
         &ArgMax { axis, keep, last } | &ArgMin { axis, keep, last } => {
             let attributes =
                 vec![int("axis", axis), flag("keepdims", keep), flag("select_last_index", last)];
-            Some(w.with(name, &[x], attributes))
+            let (extreme, marks) = (w.with(name, &[&x.name], attributes.clone()), nan_marks(w, x));
+            let greatest =
+                |w: &mut Writer, marks: &str| reduce(w, "ReduceMax", marks, &[axis], keep);
+            let has_nan = any_marked(w, &marks, x.ty.dtype, greatest);
+            let nan = w.with("ArgMax", &[&marks], attributes);
+            Some(w.op("Where", &[&has_nan, &nan, &extreme]))
         }
         _ => None,
     }
@@ -171,6 +175,6 @@ fn indexing(w: &mut Writer, op: &Indexing, x: &[Value]) -> Option<String> {
         Indexing::GatherElements { axis } => ("GatherElements", axis),
         _ => return None,
     };
-    let indices = w.cast(&x[1].name, x[1].ty.dtype, DType::I64);
+    let indices = strict_indices(w, &x[1], x[0].ty.shape[axis]);
     Some(w.with(name, &[&x[0].name, &indices], vec![int("axis", axis)]))
 }

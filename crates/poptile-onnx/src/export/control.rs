@@ -1,18 +1,22 @@
 //! Loops and branches. A subgraph reads the values around it by their names.
+//!
+//! Its last output is the token of its run-time checks, which the graph around it takes over.
 
 use poptile_graph::{DType, Result, TensorType};
 use poptile_ir::{Graph, Loop};
 
-use super::core_ops::reversed;
-use super::inline;
+use super::core_ops::{reduce, reversed};
 use super::writer::{Value, Writer};
+use super::{checks, inline};
 
 pub(super) fn branch(w: &mut Writer, regions: &[Graph], x: &[Value]) -> Result<Vec<String>> {
-    let count = regions[0].outputs().len();
-    let branch = |(name, region)| w.subgraph(name, &[], |w| inline(w, region, &x[1..]));
+    let count = regions[0].outputs().len() + 1;
+    let branch = |(name, region)| w.subgraph(name, &[], |w| with_token(w, region, &x[1..]));
     let branches = ["then_branch", "else_branch"].into_iter().zip(regions).map(branch);
     let branches = branches.collect::<Result<_>>()?;
-    Ok(if count == 0 { Vec::new() } else { w.node("If", &[&x[0].name], branches, count) })
+    let mut results = w.node("If", &[&x[0].name], branches, count);
+    w.tokens.extend(results.pop());
+    Ok(results)
 }
 
 pub(super) fn repeat(
@@ -22,9 +26,6 @@ pub(super) fn repeat(
     x: &[Value],
 ) -> Result<Vec<String>> {
     let count = body.outputs().len();
-    if count == 0 {
-        return Ok(Vec::new());
-    }
     let (whole, sequences) = x.split_at(x.len() - rounds.scanned);
     let (carried, fixed) = whole.split_at(count - rounds.stacked);
     let types = [DType::I64, DType::Bool].map(|dtype| TensorType::new(dtype, []));
@@ -40,13 +41,24 @@ pub(super) fn repeat(
             let name = w.op("Gather", &[name, &inputs[0].name]);
             arguments.push(Value { name, ty: TensorType::new(ty.dtype, &ty.shape[1..]) });
         }
-        Ok([vec![inputs[1].clone()], inline(w, body, &arguments)?].concat())
+        Ok([vec![inputs[1].clone()], with_token(w, body, &arguments)?].concat())
     })?;
     let (trips, always) = (w.scalar(rounds.count as i64, DType::I64), w.scalar(true, DType::Bool));
     let operands = [&*trips, &*always].into_iter().chain(carried.iter().map(|x| &*x.name));
-    let mut results = w.node("Loop", &operands.collect::<Vec<_>>(), vec![graph], count);
+    let mut results = w.node("Loop", &operands.collect::<Vec<_>>(), vec![graph], count + 1);
+    // The sum of each round's token.
+    let token = reduce(w, "ReduceSum", &results.remove(count), &[0], false);
+    w.tokens.push(token);
     for stacked in &mut results[carried.len()..] {
         *stacked = in_order(w, stacked);
     }
+    Ok(results)
+}
+
+/// Writes `region`, and gives its outputs and then its token.
+fn with_token(w: &mut Writer, region: &Graph, arguments: &[Value]) -> Result<Vec<Value>> {
+    let mut results = inline(w, region, arguments)?;
+    let name = checks::token(w).unwrap_or_else(|| w.scalar(0, DType::I64));
+    results.push(Value { name, ty: TensorType::new(DType::I64, []) });
     Ok(results)
 }

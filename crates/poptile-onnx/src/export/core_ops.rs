@@ -3,7 +3,9 @@
 use poptile_graph::{DType, Range, Result, Scalar, TensorType, ViewOp};
 use poptile_ir::{BinaryOp, CoreOp, Pads, ReduceOp, ScalarOp, UnaryOp, Window};
 
+use super::checks::strict_indices;
 use super::elementwise::{binary, unary};
+use super::extremes::or_nan;
 use super::layers::convolution;
 use super::refusal;
 use super::writer::{Value, Writer, flag, int, ints, listed, text};
@@ -66,6 +68,22 @@ fn compute(w: &mut Writer, op: &CoreOp, x: &[Value], ty: &TensorType) -> Result<
             let identity = w.scalar(op.identity(ty.dtype), dtype);
             w.expand(&identity, &ty.shape)
         }
+        CoreOp::Reduce { op: op @ (ReduceOp::Max | ReduceOp::Min), axes } => {
+            let extreme = reduce(w, &format!("Reduce{}", op.name()), first, axes, true);
+            or_nan(w, &x[0], extreme, |w, marks| reduce(w, "ReduceMax", marks, axes, true))
+        }
+        // ONNX Runtime adds and multiplies integers in `f64` when it reduces, but not when it scans.
+        CoreOp::Reduce { op: op @ (ReduceOp::Sum | ReduceOp::Prod), axes } if !dtype.is_float() => {
+            let mut total = x[0].clone();
+            for &axis in axes {
+                let (running, mut ranges) =
+                    (scan(w, *op, axis, &total, ty.dtype)?, Range::covering(&total.ty.shape));
+                ranges[axis] = Range::dense(shape[axis] - 1, 1);
+                total.name = slice(w, &running, &ranges);
+                total.ty.shape[axis] = 1;
+            }
+            total.name
+        }
         CoreOp::Reduce { op, axes } if *op != ReduceOp::Merge => {
             reduce(w, &format!("Reduce{}", op.name()), first, axes, true)
         }
@@ -77,21 +95,31 @@ fn compute(w: &mut Writer, op: &CoreOp, x: &[Value], ty: &TensorType) -> Result<
         }
         CoreOp::ReduceWindow { op, window, pads } => windows(w, *op, window, pads, &x[0], ty)?,
         CoreOp::Lookup => {
-            let indices = index_column(w, &x[1]);
+            let indices = index_column(w, &x[1], shape[1]);
             w.with("GatherND", &[first, &indices], vec![int("batch_dims", 1)])
         }
-        CoreOp::Scatter { op, .. } => {
-            let (identity, indices) =
-                (w.scalar(op.identity(ty.dtype), dtype), index_column(w, &x[1]));
-            let (table, indices) = (w.expand(&identity, &ty.shape), w.expand(&indices, shape));
-            let reduction = text("reduction", &op.pairwise().name().to_lowercase());
-            w.with("ScatterElements", &[&table, &indices, first], vec![int("axis", 1), reduction])
+        CoreOp::Scatter { op, rows } => {
+            let indices = index_column(w, &x[1], *rows);
+            let indices = w.expand(&indices, shape);
+            let scatter = |w: &mut Writer, op: ReduceOp, updates: &str| {
+                let identity = w.scalar(op.identity(ty.dtype), dtype);
+                let table = w.expand(&identity, &ty.shape);
+                let reduction = text("reduction", &op.pairwise().name().to_lowercase());
+                w.with(
+                    "ScatterElements",
+                    &[&table, &indices, updates],
+                    vec![int("axis", 1), reduction],
+                )
+            };
+            let combined = scatter(w, *op, first);
+            match op {
+                ReduceOp::Max | ReduceOp::Min => {
+                    or_nan(w, &x[0], combined, |w, marks| scatter(w, ReduceOp::Max, marks))
+                }
+                _ => combined,
+            }
         }
-        CoreOp::Scan { op: ReduceOp::Sum, axis } => {
-            let axis = w.scalar(*axis as i64, DType::I64);
-            w.op("CumSum", &[first, &axis])
-        }
-        CoreOp::Scan { op, axis } => doubling_scan(w, *op, *axis, &x[0], op.identity(ty.dtype))?,
+        CoreOp::Scan { op, axis } => scan(w, *op, *axis, &x[0], ty.dtype)?,
         CoreOp::Sort { axis } => top(w, first, *axis, shape[*axis], false).remove(0),
         CoreOp::Pad { pads, value } => pad(w, &x[0], pads, value.cast(ty.dtype)),
         CoreOp::UpdateSlice { ranges } => {
@@ -158,9 +186,9 @@ pub(super) fn top(
     w.node("TopK", &[x, &count], vec![int("axis", axis), flag("largest", largest)], 2)
 }
 
-/// Indices in `i64`, with a last axis of size 1.
-fn index_column(w: &mut Writer, indices: &Value) -> String {
-    let long = w.cast(&indices.name, indices.ty.dtype, DType::I64);
+/// Indices of so many `rows`, in `i64` and with a last axis of size 1.
+fn index_column(w: &mut Writer, indices: &Value, rows: usize) -> String {
+    let long = strict_indices(w, indices, rows);
     w.reshape(&long, &[&indices.ty.shape[..], &[1]].concat())
 }
 
@@ -204,19 +232,18 @@ fn windows(
     Ok(result)
 }
 
-/// Combines each element with the one 1, 2, 4, ... before it.
-fn doubling_scan(
-    w: &mut Writer,
-    op: ReduceOp,
-    axis: usize,
-    x: &Value,
-    identity: Scalar,
-) -> Result<String> {
+/// The running results along `axis`, for elements that were of `dtype` before they were widened.
+fn scan(w: &mut Writer, op: ReduceOp, axis: usize, x: &Value, dtype: DType) -> Result<String> {
+    if op == ReduceOp::Sum {
+        let axis = w.scalar(axis as i64, DType::I64);
+        return Ok(w.op("CumSum", &[&x.name, &axis]));
+    }
+    // Each element is combined with the one 1, 2, 4, ... before it.
     let (mut result, mut distance) = (x.clone(), 1);
     while distance < x.ty.shape[axis] {
         let mut pads = Pads(vec![[0, 0]; x.ty.rank()]);
         pads.0[axis][0] = distance;
-        let padded = pad(w, &result, &pads, identity);
+        let padded = pad(w, &result, &pads, op.identity(dtype));
         let earlier = slice(w, &padded, &Range::covering(&x.ty.shape));
         result.name = binary(w, op.pairwise(), [&earlier, &result.name], x.ty.dtype)?;
         distance *= 2;

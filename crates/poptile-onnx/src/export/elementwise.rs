@@ -5,8 +5,8 @@ use std::f64::consts::{LOG2_E, LOG10_E, PI};
 use poptile_graph::{DType, Result};
 use poptile_ir::{BinaryOp, UnaryOp};
 
-use super::refusal;
 use super::writer::{Writer, flag};
+use super::{integers, refusal};
 
 /// `op(x, number)`
 fn by(w: &mut Writer, op: &str, x: &str, number: f64, dtype: DType) -> String {
@@ -54,9 +54,14 @@ pub(super) fn unary(w: &mut Writer, op: UnaryOp, x: &str, dtype: DType) -> Resul
             let log = w.op("Log", &[x]);
             by(w, "Mul", &log, if op == Log2 { LOG2_E } else { LOG10_E }, dtype)
         }
+        // `1 - erf(x)` cancels in the upper tail.
         Erfc => {
             let (one, erf) = (w.scalar(1, dtype), w.op("Erf", &[x]));
-            w.op("Sub", &[&one, &erf])
+            let (near, is_far) = (w.op("Sub", &[&one, &erf]), by(w, "Greater", x, 0.5, dtype));
+            let wide = w.cast(x, dtype, DType::F64);
+            let far = upper_tail(w, &wide);
+            let far = w.cast(&far, DType::F64, dtype);
+            w.op("Where", &[&is_far, &far, &near])
         }
         _ => return Err(refusal(&format!("`{}`", op.name()))),
     })
@@ -71,6 +76,8 @@ pub(super) fn binary(
     use BinaryOp::*;
     Ok(match op {
         And | Or | Xor if dtype != DType::Bool => w.op(&format!("Bitwise{}", op.name()), &[x, y]),
+        Div if !dtype.is_float() => integers::quotient(w, x, y, dtype),
+        Pow if !dtype.is_float() => integers::power(w, x, y, dtype),
         Add | Sub | Mul | Div | Pow | Max | Min | And | Or | Xor | Equal | Less | LessOrEqual
         | Greater | GreaterOrEqual => w.op(op.name(), &[x, y]),
         NotEqual => {
@@ -79,7 +86,7 @@ pub(super) fn binary(
         }
         Rem if dtype.is_float() => w.with("Mod", &[x, y], vec![flag("fmod", true)]),
         Rem => {
-            let quotient = w.op("Div", &[x, y]);
+            let quotient = integers::quotient(w, x, y, dtype);
             let whole = w.op("Mul", &[&quotient, y]);
             w.op("Sub", &[x, &whole])
         }
@@ -89,13 +96,50 @@ pub(super) fn binary(
                 let side = w.cast(side, dtype, DType::F64);
                 w.op("Mul", &[&side, &side])
             });
-            let sum = w.op("Add", &[&x, &y]);
-            let root = w.op("Sqrt", &[&sum]);
+            let (sum, infinity) = (w.op("Add", &[&x, &y]), w.scalar(f64::INFINITY, DType::F64));
+            // An infinite side wins over NaN.
+            let root = [x, y].iter().fold(w.op("Sqrt", &[&sum]), |root, square| {
+                let is_infinite = w.op("Equal", &[square, &infinity]);
+                w.op("Where", &[&is_infinite, &infinity, &root])
+            });
             w.cast(&root, DType::F64, dtype)
         }
         Atan2 => angle(w, x, y, dtype),
         _ => return Err(refusal(&format!("`{}` of {dtype}", op.name()))),
     })
+}
+
+/// `erfc(x)` for an `f64` from 0.5 on, by the trapezoidal rule with the step `h`:
+///
+/// `(2hx / π) e^(-x²) (1 / 2x² + Σ e^(-k²h²) / (k²h² + x²))`, plus `2 / (1 - e^(2πx / h))` for a pole
+/// of the integrand while `x < π / h`. The relative error is about `e^(-π² / h²)`.
+fn upper_tail(w: &mut Writer, x: &str) -> String {
+    const STEP: f64 = 0.5;
+    const TERMS: u32 = 12;
+    let dtype = DType::F64;
+    // The result is 0 from here on.
+    let x = &by(w, "Min", x, 30.0, dtype);
+    let square = w.op("Mul", &[x, x]);
+    let over = |w: &mut Writer, number: f64, divisor: &str| {
+        let number = w.scalar(number, dtype);
+        w.op("Div", &[&number, divisor])
+    };
+    let sum = (1..=TERMS).fold(over(w, 0.5, &square), |sum, k| {
+        let node = (STEP * f64::from(k)).powi(2);
+        let divisor = by(w, "Add", &square, node, dtype);
+        let term = over(w, libm::exp(-node), &divisor);
+        w.op("Add", &[&sum, &term])
+    });
+    let (negated, scale) = (w.op("Neg", &[&square]), by(w, "Mul", x, 2.0 * STEP / PI, dtype));
+    let (bell, scaled) = (w.op("Exp", &[&negated]), w.op("Mul", &[&scale, &sum]));
+    let rule = w.op("Mul", &[&bell, &scaled]);
+
+    let exponent = by(w, "Mul", x, 2.0 * PI / STEP, dtype);
+    let power = w.op("Exp", &[&exponent]);
+    let divisor = by(w, "Sub", &power, 1.0, dtype);
+    let (pole, has_pole) = (over(w, -2.0, &divisor), by(w, "Less", x, PI / STEP, dtype));
+    let corrected = w.op("Add", &[&rule, &pole]);
+    w.op("Where", &[&has_pole, &corrected, &rule])
 }
 
 /// `atan(y / x)`, with half a turn towards `y` on the left of the origin.
@@ -107,8 +151,12 @@ fn angle(w: &mut Writer, y: &str, x: &str, dtype: DType) -> String {
         let sum = w.op("Add", &[side, &reciprocal]);
         w.op("Less", &[&sum, &zero])
     });
-    let (ratio, is_level) = (w.op("Div", &[y, x]), w.op("Equal", &[y, &zero]));
-    let ratio = w.op("Where", &[&is_level, &zero, &ratio]);
+    // Two zeros or two infinities have no quotient, but their signs give the angle.
+    let [height, width] = [y, x].map(|side| w.op("Abs", &[side]));
+    let [rise, run] = [y, x].map(|side| w.op("Sign", &[side]));
+    let (is_diagonal, slope) = (w.op("Equal", &[&height, &width]), w.op("Mul", &[&rise, &run]));
+    let ratio = w.op("Div", &[y, x]);
+    let ratio = w.op("Where", &[&is_diagonal, &slope, &ratio]);
     let (right, turn) = (w.op("Atan", &[&ratio]), w.op("Where", &[&is_below, &back, &half_turn]));
     let left = w.op("Add", &[&right, &turn]);
     w.op("Where", &[&is_left, &left, &right])

@@ -1,13 +1,16 @@
 //! The composites of layers that ONNX has an op for. All operands are floats of one dtype.
 
-use poptile_graph::TensorType;
+use poptile_graph::{DType, TensorType};
 use poptile_ir::Pads;
 use poptile_ir::composite::{
     Alignment, Convolution, Divisor, Interpolation, Outside, Pooling, Product, Recurrent,
     Resampling,
 };
 
+use super::checks::check;
 use super::composites::names;
+use super::core_ops::reduce;
+use super::extremes::max_pool;
 use super::writer::{Value, Writer, flag, float, int, ints, listed, text, texts};
 use crate::proto::AttributeProto;
 
@@ -69,7 +72,9 @@ pub(super) fn pool(w: &mut Writer, op: &Pooling, x: &Value) -> Option<String> {
     let is_short = |(taps, sides): (&usize, &[usize; 2])| sides.iter().all(|side| side < taps);
     let suits = window.len() == field.len() && window.iter().zip(&pads.0).all(is_short);
     let attributes = vec![ints("kernel_shape", window), flag("ceil_mode", ceil), own];
-    suits.then(|| w.with(name, &[&x.name], [sliding(strides, pads), attributes].concat()))
+    let attributes = [sliding(strides, pads), attributes].concat();
+    let pool = |w: &mut Writer, x: &str| w.with(name, &[x], attributes.clone());
+    suits.then(|| if name == "MaxPool" { max_pool(w, x, pool) } else { pool(w, &x.name) })
 }
 
 pub(super) fn multiply(w: &mut Writer, op: &Product, x: &[Value]) -> Option<String> {
@@ -94,7 +99,13 @@ pub(super) fn multiply(w: &mut Writer, op: &Product, x: &[Value]) -> Option<Stri
                 poptile_graph::ViewOp::Broadcast(scores.to_vec()).infer(&mask.ty.shape).ok()?;
                 mask.name = w.expand(&mask.name, &[batch, 1, queries, scores[3]]);
             }
-            Some(w.with("Attention", &names(&operands), vec![float("scale", *scale)]))
+            // Runtimes keep the scores in the operands' dtype, and `f16` would overflow.
+            let dtype = x[0].ty.dtype;
+            for operand in &mut operands {
+                operand.name = w.cast(&operand.name, dtype, DType::F32);
+            }
+            let result = w.with("Attention", &names(&operands), vec![float("scale", *scale)]);
+            Some(w.cast(&result, DType::F32, dtype))
         }
         _ => None,
     }
@@ -143,6 +154,7 @@ pub(super) fn resample(
                 Interpolation::Linear => "linear",
                 _ => return None,
             };
+            let grid = safe_grid(w, &x[1], field, *outside);
             let outside = match outside {
                 Outside::Zeros => "zeros",
                 Outside::Border => "border",
@@ -153,10 +165,30 @@ pub(super) fn resample(
                 text("padding_mode", outside),
                 flag("align_corners", *align_corners),
             ];
-            Some(w.with("GridSample", &names(x), attributes))
+            Some(w.with("GridSample", &[&x[0].name, &grid], attributes))
         }
         _ => None,
     }
+}
+
+/// ONNX Runtime turns a position in the `field` into an `i32` unchecked. So far coordinates are moved
+/// nearer where that changes no result, and the call fails on any other that is too far or NaN.
+fn safe_grid(w: &mut Writer, grid: &Value, field: &[usize], outside: Outside) -> String {
+    let reflects = outside == Outside::Reflection;
+    let longest = field.iter().fold(1, |longest, &size| size.max(longest));
+    let limit = if reflects { 1e9 / longest as f64 } else { f64::INFINITY };
+    let wide = w.cast(&grid.name, grid.ty.dtype, DType::F32);
+    let (distance, limit) = (w.op("Abs", &[&wide]), w.scalar(limit, DType::F32));
+    let is_near = w.op("Less", &[&distance, &limit]);
+    let is_far = w.op("Not", &[&is_near]);
+    let fault = reduce(w, "ReduceMax", &is_far, &Vec::from_iter(0..grid.ty.rank()), false);
+    check(w, &fault, "a coordinate of the grid is NaN or too large");
+    if reflects {
+        return grid.name.clone();
+    }
+    // The field ends at 1, and no element is read from more than 2 beyond it.
+    let [low, high] = [-4, 4].map(|bound| w.scalar(bound, grid.ty.dtype));
+    w.op("Clip", &[&grid.name, &low, &high])
 }
 
 /// A recurrent layer, whose hidden states are of the type `ty`.

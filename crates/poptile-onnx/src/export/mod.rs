@@ -1,12 +1,15 @@
 //! From the `ir` stage of an inference graph to a standard ONNX model.
 //!
 //! A composite that ONNX has an op for becomes that op, and any other goes through its expansion.
-//! ONNX has no way to fail a call, so run-time checks are left out.
+//! The file computes what the graph does, on NaN and on bad indices too, or the export is refused.
 
+mod checks;
 mod composites;
 mod control;
 mod core_ops;
 mod elementwise;
+mod extremes;
+mod integers;
 mod layers;
 mod writer;
 
@@ -47,7 +50,10 @@ pub fn export(graph: &Graph, weights: &Weights) -> Result<Vec<u8>> {
         w.fresh(&output.name.clone().unwrap_or_else(|| format!("output{position}")))
     };
     let names: Vec<_> = graph.outputs().iter().enumerate().map(name).collect();
-    let results = inline(&mut w, graph, &arguments)?;
+    let mut results = inline(&mut w, graph, &arguments)?;
+    if let Some(token) = checks::token(&mut w) {
+        results = results.iter().map(|x| checks::after(&mut w, x, &token)).collect();
+    }
     let output = names.into_iter().zip(&results).map(|(name, x)| w.output(name, x)).collect();
 
     let (node, initializer) = w.finish();
@@ -97,6 +103,8 @@ fn translate(w: &mut Writer, graph: &Graph, node: &Node, x: &[Value]) -> Result<
     let names = |values: &[Value]| values.iter().map(|value| value.name.clone()).collect();
     Ok(match &node.op {
         Op::Constant(tensor) => vec![w.constant(tensor)],
+        // Runtimes mishandle empty tensors in many ops.
+        Op::Core(_) if types[0].elements() == 0 => vec![w.empty(types[0])],
         Op::Core(op) => vec![core_ops::translate(w, op, x, types[0])?],
         Op::Composite(op) => match composites::translate(w, op, x, types[0]) {
             Some(results) => results,
@@ -105,7 +113,11 @@ fn translate(w: &mut Writer, graph: &Graph, node: &Node, x: &[Value]) -> Result<
         Op::Repeat(rounds) => control::repeat(w, rounds, &node.regions[0], x)?,
         Op::If => control::branch(w, &node.regions, x)?,
         Op::Call { .. } => names(&inline(w, &node.regions[0], x)?),
-        Op::CustomGradient { .. } | Op::Objective | Op::Check { .. } => names(&x[..types.len()]),
+        Op::CustomGradient { .. } | Op::Objective => names(&x[..types.len()]),
+        Op::Check { message } => {
+            checks::check(w, &x[0].name, message);
+            Vec::new()
+        }
         Op::RandomKey => return Err(refusal("random draws")),
         Op::VarUpdate => return Err(refusal("a change to an input or a weight")),
         Op::HostCall { .. } => return Err(refusal("a call to the host")),

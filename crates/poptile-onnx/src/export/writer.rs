@@ -74,6 +74,8 @@ pub(super) fn listed(pads: &Pads, rank: usize) -> Vec<usize> {
 pub(super) struct Writer {
     /// The module path of the nodes being written.
     pub scope: String,
+    /// The tokens of the run-time checks in the graph being written.
+    pub tokens: Vec<String>,
     nodes: Vec<NodeProto>,
     initializers: Vec<TensorProto>,
     constants: HashMap<(TensorType, Bytes), String>,
@@ -128,6 +130,11 @@ impl Writer {
 
     pub fn constant(&mut self, tensor: &Tensor) -> String {
         self.literal(tensor.ty().clone(), tensor.as_bytes().to_vec())
+    }
+
+    /// A constant of a type that has no elements.
+    pub fn empty(&mut self, ty: &TensorType) -> String {
+        self.literal(ty.clone(), Vec::new())
     }
 
     pub fn scalar(&mut self, value: impl Into<Scalar>, dtype: DType) -> String {
@@ -202,13 +209,13 @@ impl Writer {
         body: impl FnOnce(&mut Writer) -> Result<Vec<Value>>,
     ) -> Result<AttributeProto> {
         let (outer, scope) = (std::mem::take(&mut self.nodes), self.scope.clone());
-        let mut output = Vec::new();
+        let (outer_tokens, mut output) = (std::mem::take(&mut self.tokens), Vec::new());
         for result in body(self)? {
             let name = self.fresh("result");
             output.push(self.output(name, &result));
         }
         let node = std::mem::replace(&mut self.nodes, outer);
-        self.scope = scope;
+        (self.scope, self.tokens) = (scope, outer_tokens);
         let input = inputs.iter().map(Value::declared).collect();
         let graph =
             GraphProto { node, name: self.fresh(name), input, output, ..GraphProto::default() };
