@@ -50,6 +50,21 @@ def writes_through_strided_views(x: Tensor, v: Tensor) -> object:
     return y, z, overlapping, last
 
 
+@CASES.add(lambda: (normal(3, 3), normal(2, 3, 2)))
+def writes_through_einsum(x: Tensor, t: Tensor) -> object:
+    y, z = x.clone(), t.clone()
+    turned, trace = torch.einsum("ji", y), torch.einsum("ii", y)
+    # `torch.jit.trace` drops a write through `einsum` unless its result is used.
+    written = [
+        torch.einsum("ii->i", y).add_(1),
+        torch.einsum("ii->i", y.t()[1:, :2]).mul_(3),
+        torch.einsum("i...i->...i", z)[1].neg_(),
+        torch.einsum("...", z)[0].add_(10),
+    ]
+    copies = [torch.einsum("...j->j", y).neg_(), torch.einsum("ij->i", y[:, :1]).neg_()]
+    return y, z, turned, trace, written, copies
+
+
 @CASES.add(lambda: (normal(4, 6), normal(6)))
 def writes_through_lists_of_views(x: Tensor, v: Tensor) -> object:
     y, w = x.clone(), v.clone()

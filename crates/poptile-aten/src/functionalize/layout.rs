@@ -40,8 +40,8 @@ pub(super) fn relations(
     let subject = op.subject().unwrap_or(0);
     let (from, known) = (operands[subject], layouts[subject]);
     let (alias, either) = (Relation::Alias(subject), Relation::Either(subject));
-    if let Some(restride) = op.restride() {
-        return Ok(vec![(alias, known.cloned().map(restride).transpose()?)]);
+    if op.restride(&Geometry::row_major(&from.shape))?.is_some() {
+        return Ok(vec![(alias, known.map_or(Ok(None), |known| op.restride(known))?)]);
     }
     if matches!(op.aliasing(), Aliasing::View | Aliasing::Reinterpret) {
         let sketch = Sketch::of(op, &operands)?;
@@ -84,6 +84,7 @@ pub(super) fn relations(
                 _ => (either, None),
             }
         }
+        (Aliasing::Einsum, _) => separate(to),
         (Aliasing::MaybeSame, _) if from != to => separate(to),
         (Aliasing::Convert, _)
             if from.dtype != to.dtype || op.value("copy") == Some(&true.into()) =>
@@ -116,7 +117,7 @@ fn of_new(op: &AtenOp, result: &TensorType, operands: &[Option<&Geometry>]) -> L
             shape,
             &[0].into_iter().chain(2..rank).chain([1]).collect::<Vec<_>>(),
         )),
-        (_, Some(_)) | (Aliasing::AnyLayout, _) => None,
+        (_, Some(_)) | (Aliasing::AnyLayout | Aliasing::Einsum, _) => None,
         (
             Aliasing::Constant | Aliasing::RowMajor | Aliasing::Contiguous | Aliasing::MemoryCopy,
             _,

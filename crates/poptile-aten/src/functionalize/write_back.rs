@@ -33,8 +33,9 @@ impl Pass<'_> {
         at: &Location,
     ) -> Result<ValueId> {
         let (op, parent) = (&view.node.op, self.aliases[view.parent].value);
-        if let Some(restride) = op.restride() {
-            let within_parent = restride(Geometry::row_major(&self.new.ty(parent).shape))?;
+        if let Some(within_parent) =
+            op.restride(&Geometry::row_major(&self.new.ty(parent).shape))?
+        {
             if within_parent.may_overlap() {
                 return Err(shares_memory(view));
             }

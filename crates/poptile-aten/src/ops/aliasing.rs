@@ -29,6 +29,8 @@ pub(crate) enum Aliasing {
     Contiguous,
     /// The first argument itself if that has the dtype, the device and the memory format.
     Convert,
+    /// A view of the only operand if the equation sums nothing, and else like `AnyLayout`.
+    Einsum,
     /// Perhaps the first operand itself, if that has the result's type.
     MaybeSame,
     /// A view of the memory that the first argument lies in, with the given strides.
@@ -41,8 +43,9 @@ pub(crate) enum Aliasing {
 
 impl Aliasing {
     pub fn may_alias(self) -> bool {
-        use Aliasing::{Contiguous, Convert, MaybeSame, Reinterpret, Reshape};
-        self.is_view() || matches!(self, Reinterpret | Reshape | Contiguous | Convert | MaybeSame)
+        use Aliasing::{Contiguous, Convert, Einsum, MaybeSame, Reinterpret, Reshape};
+        self.is_view()
+            || matches!(self, Reinterpret | Reshape | Contiguous | Convert | Einsum | MaybeSame)
     }
 
     /// Whether the op has a `_copy` form, and an in-place form that changes only the shape.

@@ -238,10 +238,14 @@ fn run(op: &AtenOp, b: &mut Builder, args: Args) -> Result<(Vec<ValueId>, Vec<us
 }
 
 impl AtenOp {
-    /// What the op does to its operand's geometry, if its rule is given so.
-    pub(crate) fn restride(&self) -> Option<impl Fn(Geometry) -> Result<Geometry>> {
-        let Rule::Restride(rule) = self.overload.rule else { return None };
-        Some(move |geometry| rule(&Args::new(self, &[], &[], &[]), geometry))
+    /// The view that the op takes of an operand with this geometry, if it is told by its strides.
+    pub(crate) fn restride(&self, operand: &Geometry) -> Result<Option<Geometry>> {
+        let args = &Args::new(self, &[], &[], &[]);
+        match self.overload.rule {
+            Rule::Restride(rule) => rule(args, operand.clone()).map(Some),
+            _ if self.overload.aliasing == Aliasing::Einsum => linear::einsum_view(args, operand),
+            _ => Ok(None),
+        }
     }
 }
 

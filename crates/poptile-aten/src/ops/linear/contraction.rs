@@ -1,14 +1,17 @@
 //! Products of tensors of any rank.
 
-use poptile_graph::{DType, Range, Result, ValueId, ViewOp, broadcast_shapes, ensure, invalid};
+use poptile_graph::{
+    DType, Range, Result, TensorType, ValueId, ViewOp, broadcast_shapes, ensure, invalid,
+};
 use poptile_ir::BinaryOp::Equal;
-use poptile_ir::composite::Product;
+use poptile_ir::composite::{Product, einsum_view_axes};
 use poptile_ir::{Builder, CoreOp, ReduceOp};
 
-use crate::ops::Aliasing::{AnyLayout, RowMajor};
+use crate::ops::Aliasing::{AnyLayout, Einsum, RowMajor};
 use crate::ops::promotion::{Operand, promote, unify, widened};
 use crate::ops::shape::view::unsqueeze;
 use crate::ops::{Args, Entry, op};
+use crate::strides::Geometry;
 
 pub(crate) const OPS: &[Entry] = &[
     op("einsum(str equation, Tensor[] tensors, *, int[]? path=None)", |b, a| {
@@ -18,7 +21,7 @@ pub(crate) const OPS: &[Entry] = &[
         let path = a.get::<Option<_>>("path")?.unwrap_or_default();
         b.op(Product::Einsum { equation: a.get("equation")?, path }, &operands)
     })
-    .with(AnyLayout),
+    .with(Einsum),
     op("tensordot(Tensor self, Tensor other, int[] dims_self, int[] dims_other)", |b, a| {
         let [x, y] = [a.this()?, a.tensor("other")?];
         let left = a.axes("dims_self", b.ty(x).rank())?.unwrap_or_default();
@@ -52,6 +55,22 @@ pub(crate) const OPS: &[Entry] = &[
     })
     .with(RowMajor),
 ];
+
+/// The view that `einsum` is, if it has one operand and sums nothing.
+pub(crate) fn einsum_view(a: &Args, of: &Geometry) -> Result<Option<Geometry>> {
+    let equation: String = a.get("equation")?;
+    if equation.contains(',') {
+        return Ok(None);
+    }
+    let axes = einsum_view_axes(&TensorType::new(DType::F32, &of.shape[..]), &equation)?;
+    let stride =
+        |axes: &Vec<usize>| axes.iter().map(|&at| of.strides[at]).fold(0, usize::saturating_add);
+    Ok(axes.map(|axes| Geometry {
+        shape: axes.iter().map(|axes| of.shape[axes[0]]).collect(),
+        strides: axes.iter().map(stride).collect(),
+        offset: of.offset,
+    }))
+}
 
 /// An `Einsum` from left to right, with a result in the operands' dtype.
 pub(super) fn einsum(b: &mut Builder, equation: &str, x: &[ValueId]) -> Result<ValueId> {

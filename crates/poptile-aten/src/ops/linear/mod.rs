@@ -6,6 +6,7 @@ mod product;
 mod recurrent;
 mod transformer;
 
+pub(super) use self::contraction::einsum_view;
 pub(crate) use self::recurrent::refuse_packed;
 use super::Family;
 

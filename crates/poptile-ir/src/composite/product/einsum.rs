@@ -31,7 +31,9 @@ pub(super) fn einsum(
     let dtype = b.dtype(x[0]);
     ensure!(x.iter().all(|&x| b.dtype(x) == dtype), "the operands must have one dtype");
     ensure!(path.is_empty() || path.len() == 2 * (x.len() - 1), "the path has the wrong length");
-    let (terms, output) = parse(b, x, &equation.replace(' ', ""))?;
+    let (inputs, output) = parse(&x.iter().map(|&x| b.ty(x)).collect::<Vec<_>>(), &equation)?;
+    let terms: Vec<_> =
+        x.iter().zip(inputs).map(|(&value, labels)| Term { value, labels }).collect();
     let sizes = sizes(b, &terms)?;
     let mut terms: Vec<_> =
         terms.into_iter().map(|term| term.simplified(b)).collect::<Result<_>>()?;
@@ -51,22 +53,31 @@ pub(super) fn einsum(
     if dtype.is_float() { b.cast(result, dtype) } else { Ok(result) }
 }
 
-/// The labelled operands, and the labels of the result.
-fn parse(b: &Builder, x: &[ValueId], equation: &str) -> Result<(Vec<Term>, Vec<Label>)> {
+/// If an `Einsum` of this one operand sums nothing: for each axis of the result, the operand's axes
+/// that it runs along. Several make a diagonal.
+pub fn einsum_view_axes(operand: &TensorType, equation: &str) -> Result<Option<Vec<Vec<usize>>>> {
+    let (inputs, output) = parse(&[operand], equation)?;
+    let axes = |label: &Label| (0..operand.rank()).filter(|&at| inputs[0][at] == *label).collect();
+    let sums_nothing = inputs[0].iter().all(|label| output.contains(label));
+    Ok(sums_nothing.then(|| output.iter().map(axes).collect()))
+}
+
+/// The labels of each operand, and those of the result.
+fn parse(x: &[&TensorType], equation: &str) -> Result<(Vec<Vec<Label>>, Vec<Label>)> {
+    let equation = &equation.replace(' ', "")[..];
     let (inputs, output) =
         equation.split_once("->").map_or((equation, None), |(i, o)| (i, Some(o)));
     let count = inputs.split(',').count();
     ensure!(count == x.len(), "the equation has {count} operands, but {} are given", x.len());
     let (mut terms, mut unnamed) = (Vec::new(), 0);
-    for (text, &value) in inputs.split(',').zip(x) {
-        let ty = b.ty(value);
+    for (text, ty) in inputs.split(',').zip(x) {
         let rest = ty.rank().saturating_sub(text.replace("...", "").len());
         let labels = labels(text, rest)?;
         ensure!(labels.len() == ty.rank(), "the subscripts `{text}` do not suit {ty}");
         unnamed = unnamed.max(rest);
-        terms.push(Term { value, labels });
+        terms.push(labels);
     }
-    let uses = |label: &Label| terms.iter().flat_map(|t| &t.labels).filter(|&l| l == label).count();
+    let uses = |label: &Label| terms.iter().flatten().filter(|&l| l == label).count();
     let output = match output {
         Some(text) => {
             let output = labels(text, unnamed)?;

@@ -5,6 +5,7 @@ mod einsum;
 
 use poptile_graph::{Result, Scalar, TensorType, ValueId, broadcast_shapes, ensure};
 
+pub use self::einsum::einsum_view_axes;
 use crate::{Builder, CoreOp};
 
 composites! {
