@@ -24,6 +24,7 @@ class PrecisionOptions(OptionGroup):
     def setComputeType(self, dtype: torch.dtype, keep_float32: Iterable[str] = ()) -> Self:
         """With `float16`, runs a `float32` model in that. Inputs and outputs keep their dtypes.
 
+        What the model itself casts to `float32` stays in it, as after `model.half()`.
         `keep_float32` exempts ops by their name in the `ir` stage, and modules by their path.
         """
         if dtype not in (torch.float32, torch.float16):

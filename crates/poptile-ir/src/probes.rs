@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use poptile_graph::{DType, Location, Result, Rewriter, TensorType, ValueId, unsupported};
 
-use crate::composite::Random;
+use crate::composite::{Annotation, Random};
 use crate::passes::{expand, remove_dead_code, split_complex};
 use crate::{
     BinaryOp, Builder, Composite, CoreOp, Graph, Node, Op, Partials, Purpose, ScalarOp, specialize,
@@ -225,6 +225,7 @@ fn computes(op: &Op) -> bool {
             | Op::RandomKey
             | Op::Call { .. }
             | Op::CustomGradient { .. }
+            | Op::Composite(Composite::Annotation(Annotation::KeepF32))
             | Op::Core(
                 View(_)
                     | Checkpoint

@@ -53,7 +53,11 @@ impl Sketch {
                 Op::Core(CoreOp::Checkpoint)
                 | Op::Composite(
                     Composite::Activation(Activation::StopGradient)
-                    | Composite::Annotation(Annotation::AvailableMemory { .. }),
+                    | Composite::Annotation(
+                        Annotation::AvailableMemory { .. }
+                        | Annotation::ComposedLoss
+                        | Annotation::KeepF32,
+                    ),
                 ) => {}
                 _ => return None,
             }

@@ -1,6 +1,6 @@
 //! Ops that compute nothing, and tell training or the planner something.
 
-use poptile_graph::{Result, Scalar, ValueId, ensure, unsupported};
+use poptile_graph::{DType, Result, Scalar, ValueId, ensure, unsupported};
 
 use crate::Builder;
 use crate::autodiff::Backward;
@@ -19,6 +19,13 @@ composites! {
     /// `(value, source)`: `value`, which does not vary with `source`. That gets a gradient of zeros
     /// rather than none, so a weight behind it still decays.
     Regardless, 2..=2, Own => identity, zeros_for_source;
+    /// `false`. It is an error, with this message, if a gradient reaches the operand.
+    ForbidGradient { message: String }, 1..=1, Own => no_fault;
+    /// The operands. It is an error, with this message, if a gradient reaches only some of them.
+    AllOrNoGradients { message: String }, 1..=usize::MAX, Own => identities, passed_on;
+    /// The operand, which the model has cast to `f32`. It and what is computed from it stay in `f32`
+    /// when the rest of the model runs in `f16`.
+    KeepF32, 1..=1, Own => identity;
     /// The operand, whose op should keep its temporary variables within this share of a tile.
     AvailableMemory { proportion: Scalar }, 1..=1, Own => available_memory;
 }
@@ -31,6 +38,18 @@ fn available_memory(_: &mut Builder, x: &[ValueId], proportion: Scalar) -> Resul
 
 fn identity(_: &mut Builder, x: &[ValueId]) -> Result<ValueId> {
     Ok(x[0])
+}
+
+fn no_fault(b: &mut Builder, _: &[ValueId], _: String) -> Result<ValueId> {
+    b.scalar(false, DType::Bool)
+}
+
+fn identities(_: &mut Builder, x: &[ValueId], _: String) -> Result<Vec<ValueId>> {
+    Ok(x.to_vec())
+}
+
+fn passed_on(_: &mut Builder, g: &Backward, _: String) -> Result<Vec<Option<ValueId>>> {
+    Ok(g.gradients.clone())
 }
 
 fn replace_value(b: &mut Builder, x: &[ValueId]) -> Result<ValueId> {

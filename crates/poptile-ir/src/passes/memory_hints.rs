@@ -23,7 +23,9 @@ pub(crate) fn place_memory_hints(graph: &Graph) -> Result<Graph> {
                 Some(proportion.to_f64())
             }
             Op::Core(CoreOp::View(_) | CoreOp::Elementwise(_) | CoreOp::Checkpoint)
-            | Op::Composite(Composite::Activation(_)) => hints[at].take(),
+            | Op::Composite(
+                Composite::Activation(_) | Composite::Annotation(Annotation::KeepF32),
+            ) => hints[at].take(),
             _ => None,
         };
         let producer = node.operands.iter().find_map(|&value| graph.producer_index(value));

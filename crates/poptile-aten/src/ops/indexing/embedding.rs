@@ -10,6 +10,7 @@ use super::scatter::mean;
 use super::segments::offsets_passed;
 use crate::ops::Aliasing::RowMajor;
 use crate::ops::arguments::wrap_index;
+use crate::ops::pointwise::marks::kept_wide;
 use crate::ops::{Args, Entry, many, op};
 
 /// The ops differ in name, and in what a negative padding index means.
@@ -139,7 +140,7 @@ fn bags(b: &mut Builder, a: &Args, padding: Option<i64>) -> Result<Vec<ValueId>>
         owners = b.masked(owners, is_padding, bags as i64)?;
     }
     let (rows, mode) = (embed(b, a, index, padding)?, a.get::<i64>("mode")?);
-    let mut rows = b.widen(rows)?;
+    let mut rows = kept_wide(b, rows)?;
     if let Some(weights) = a.optional("per_sample_weights")? {
         ensure!(mode == 0, "only sums take `per_sample_weights`");
         let wanted = TensorType::new(table.dtype, [count]);

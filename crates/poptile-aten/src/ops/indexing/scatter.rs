@@ -9,7 +9,7 @@ use super::advanced::sum_or_replace;
 use super::gather::index_vector;
 use super::positions::{along, at_least_vector, flattened, indices, leading, like_this, wrapped};
 use crate::ops::Aliasing::AnyLayout;
-use crate::ops::pointwise::marks::regardless;
+use crate::ops::pointwise::marks::{kept_wide, regardless};
 use crate::ops::promotion::{Operand, one_step};
 use crate::ops::{Args, Entry, op};
 
@@ -175,7 +175,7 @@ impl Target {
             return like_this(b, a, reduced);
         }
         ensure!(dtype == b.dtype(self.updates), "cannot write {} to {dtype}", b.ty(self.updates));
-        let (data, updates) = (b.widen(data)?, b.widen(self.updates)?);
+        let (data, updates) = (b.widen(data)?, kept_wide(b, self.updates)?);
         let totals = self.apply(b, Some(op), data, updates)?;
         let own = b.full(i64::from(includes_self), &TensorType::new(DType::I32, b.shape(data)))?;
         let one = b.scalar(1, DType::I32)?;

@@ -8,6 +8,7 @@ use poptile_ir::{Builder, CoreOp, Pads, ReduceOp};
 use super::positions::{indices, leading};
 use super::scatter::{mean, reduction};
 use crate::ops::Aliasing::RowMajor;
+use crate::ops::pointwise::marks::kept_wide;
 use crate::ops::reduction::calculus::{difference, neighbours};
 use crate::ops::{Args, Entry, op};
 
@@ -37,7 +38,7 @@ pub(super) fn offsets_passed(b: &mut Builder, offsets: ValueId, count: usize) ->
 fn segment_reduce(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let (given, name) = (b.ty(a.this()?).clone(), a.get::<String>("reduce")?);
     ensure!(given.dtype.is_float(), "is not defined for {}", given.dtype);
-    let (x, axis) = (b.widen(a.this()?)?, a.axis("axis", given.rank())?);
+    let (x, axis) = (kept_wide(b, a.this()?)?, a.axis("axis", given.rank())?);
     let offsets = read_offsets(b, a, &given, axis)?;
     let segments =
         b.size(offsets, axis)?.checked_sub(1).ok_or_else(|| invalid!("has no offset"))?;

@@ -3,10 +3,11 @@
 use poptile_graph::{DType, Result, Scalar, TensorType, ValueId, ensure, invalid, unsupported};
 use poptile_ir::BinaryOp::{Equal, Mul};
 use poptile_ir::Builder;
-use poptile_ir::composite::Product;
+use poptile_ir::composite::{Annotation, Product};
 
 use super::contraction::einsum;
 use crate::ops::Aliasing::{AnyLayout, RowMajor};
+use crate::ops::pointwise::marks::{kept_wide, regardless};
 use crate::ops::promotion::{Operand, can_cast, dtype_of, promote, unify, widened};
 use crate::ops::shape::assembly::diagonal_mask;
 use crate::ops::shape::view::unsqueeze;
@@ -67,6 +68,9 @@ pub(crate) const OPS: &[Entry] = &[
 /// The most matrices in a chain, whose best order takes cubic time to find.
 const LONGEST_CHAIN: usize = 256;
 
+/// With fewer multiplications in each product, PyTorch's `baddbmm` uses a loop of its own.
+const LEAST_BATCHED_BLAS: usize = 400;
+
 /// The names of two arguments, each with the rank that it must have.
 type Factors = [(&'static str, usize); 2];
 
@@ -106,6 +110,9 @@ fn add_product(b: &mut Builder, a: &Args, names: Factors) -> Result<ValueId> {
         return b.op(Product::Linear, &[x, weight, bias]);
     }
     let product = b.op(Product::MatMul, &[x, y])?;
+    let is_small_batch = matches!(b.shape(x)[..], [_, rows, inner]
+        if (rows * inner).saturating_mul(b.size(y, 2)?) < LEAST_BATCHED_BLAS);
+    let product = if is_small_batch { product } else { as_in_blas(b, a, product)? };
     scaled_sum(b, a, bias, product)
 }
 
@@ -113,7 +120,18 @@ fn add_summed_products(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let [x, y] = factors(b, a, [("batch1", 3), ("batch2", 3)])?;
     ensure!(b.size(x, 2)? == b.size(y, 1)?, "cannot multiply {} by {}", b.ty(x), b.ty(y));
     let product = einsum(b, "bik,bkj->ij", &[x, y])?;
+    let product = as_in_blas(b, a, product)?;
     scaled_sum(b, a, a.this()?, product)
+}
+
+/// PyTorch gives products of `f32` and `f64` to BLAS, which reads neither factor if `alpha` is 0, so
+/// not even a NaN counts. The factors still get their gradients.
+fn as_in_blas(b: &mut Builder, a: &Args, product: ValueId) -> Result<ValueId> {
+    if a.get::<f64>("alpha")? != 0.0 || !matches!(b.dtype(product), DType::F32 | DType::F64) {
+        return Ok(product);
+    }
+    let zeros = b.zeros_like(product)?;
+    b.op(Annotation::ReplaceValue, &[product, zeros])
 }
 
 fn add_outer(b: &mut Builder, a: &Args) -> Result<ValueId> {
@@ -126,6 +144,7 @@ fn add_outer(b: &mut Builder, a: &Args) -> Result<ValueId> {
     }
     let column = unsqueeze(b, x, 1)?;
     widened(b, [bias, column, y].map(Operand::Tensor), dtype, |b, [bias, x, y]| {
+        let x = kept_wide(b, x)?;
         let product = b.mul(x, y)?;
         scaled_sum(b, a, bias, product)
     })
@@ -140,7 +159,7 @@ fn scaled_sum(b: &mut Builder, a: &Args, bias: ValueId, product: ValueId) -> Res
         let mut scale = |x, by: Scalar| if by.to_f64() == 1.0 { Ok(x) } else { b.with(Mul, x, by) };
         let product = scale(product, alpha)?;
         if beta.to_f64() == 0.0 {
-            return Ok(product);
+            return regardless(b, product, bias);
         }
         let bias = scale(bias, beta)?;
         b.add(product, bias)

@@ -6,6 +6,7 @@ use poptile_ir::Builder;
 use poptile_ir::composite::Distance;
 
 use crate::ops::Aliasing::AnyLayout;
+use crate::ops::pointwise::marks::{kept_wide, requested};
 use crate::ops::promotion::{Operand, promote, widened};
 use crate::ops::{Args, Entry, op};
 
@@ -74,7 +75,7 @@ fn in_dtype(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let (x, given) = (a.this()?, b.dtype(a.this()?));
     let dtype = a.get::<Option<DType>>("dtype")?.unwrap_or(given);
     ensure!(promote(given, dtype)? == dtype, "{dtype} cannot hold every value of {given}");
-    b.cast(x, dtype)
+    requested(b, x, a.get("dtype")?)
 }
 
 /// The axes in `dim`, in order. Naming none means all of them.
@@ -151,6 +152,7 @@ fn renorm(b: &mut Builder, a: &Args) -> Result<ValueId> {
     ensure!(b.ty(x).rank() >= 2, "{} must have at least two axes", b.ty(x));
     let axis = a.axis("dim", b.ty(x).rank())?;
     widened(b, [Operand::Tensor(x)], b.dtype(x), |b, [x]| {
+        let x = kept_wide(b, x)?;
         let norms = norms_across(b, x, axis, order)?;
         let (is_over, divisor) =
             (b.with(Greater, norms, most)?, b.with(Add, norms, RENORM_EPSILON)?);

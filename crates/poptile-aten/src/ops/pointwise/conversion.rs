@@ -4,7 +4,7 @@ use poptile_graph::{DType, Result, ValueId, ensure};
 use poptile_ir::Builder;
 
 use super::complex::real_part;
-use super::marks::regardless;
+use super::marks::{regardless, requested};
 use crate::ops::Aliasing::Convert;
 use crate::ops::promotion::Operand;
 use crate::ops::{Args, Entry, op};
@@ -29,7 +29,7 @@ pub(crate) const OPS: &[Entry] = &[
     )
     .with(Convert),
     op("type_as(Tensor self, Tensor other)", |b, a| {
-        convert(b, a.this()?, b.dtype(a.tensor("other")?))
+        cast_to(b, a.this()?, b.dtype(a.tensor("other")?))
     })
     .with(Convert),
     op(
@@ -42,7 +42,10 @@ pub(crate) const OPS: &[Entry] = &[
     op("copy(Tensor self, Operand src, bool ~non_blocking)", |b, a| {
         let ty = b.ty(a.this()?).clone();
         let source = match a.operand("src")? {
-            Operand::Tensor(source) => convert(b, source, ty.dtype)?,
+            Operand::Tensor(source) => {
+                let source = convertible(b, source, ty.dtype)?;
+                b.cast(source, ty.dtype)?
+            }
             number => number.to(b, ty.dtype)?,
         };
         let copied = b.broadcast(source, &ty.shape)?;
@@ -70,11 +73,15 @@ fn to(b: &mut Builder, a: &Args) -> Result<ValueId> {
 
 fn cast(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let x = a.this()?;
-    convert(b, x, a.get::<Option<DType>>("dtype")?.unwrap_or(b.dtype(x)))
+    a.get::<Option<DType>>("dtype")?.map_or(Ok(x), |dtype| cast_to(b, x, dtype))
+}
+
+fn cast_to(b: &mut Builder, x: ValueId, to: DType) -> Result<ValueId> {
+    let x = convertible(b, x, to)?;
+    requested(b, x, Some(to))
 }
 
 /// A complex number that becomes a real one loses its imaginary part.
-fn convert(b: &mut Builder, x: ValueId, to: DType) -> Result<ValueId> {
-    let x = if to.is_complex() || to == DType::Bool { x } else { real_part(b, x)? };
-    b.cast(x, to)
+fn convertible(b: &mut Builder, x: ValueId, to: DType) -> Result<ValueId> {
+    if to.is_complex() || to == DType::Bool { Ok(x) } else { real_part(b, x) }
 }

@@ -1,6 +1,7 @@
-//! Telling training how a result depends on operands that its formula hides.
+//! Telling later passes what an op's formula hides: how its result depends on its operands, and
+//! which casts are the model's own.
 
-use poptile_graph::{Result, ValueId};
+use poptile_graph::{DType, Result, ValueId};
 use poptile_ir::Builder;
 use poptile_ir::composite::Annotation;
 
@@ -13,6 +14,17 @@ pub(crate) fn underived(b: &mut Builder, value: ValueId, sources: &[ValueId]) ->
 /// `value`, from an op that reads no element of `source`, and gives it a gradient of zeros.
 pub(crate) fn regardless(b: &mut Builder, value: ValueId, source: ValueId) -> Result<ValueId> {
     marked(b, Annotation::Regardless, &[value, source])
+}
+
+/// `x` in the dtype that the model asks for, if it asks for one.
+pub(crate) fn requested(b: &mut Builder, x: ValueId, dtype: Option<DType>) -> Result<ValueId> {
+    dtype.map_or(Ok(x), |dtype| b.own_cast(x, dtype))
+}
+
+/// `x` in its accumulator type, for a formula whose steps may overflow `f16` although its result does
+/// not. Unlike after `widen`, they stay in `f32` when the model runs in `f16`.
+pub(crate) fn kept_wide(b: &mut Builder, x: ValueId) -> Result<ValueId> {
+    b.own_cast(x, b.dtype(x).accumulator())
 }
 
 /// Only floats have gradients.

@@ -13,6 +13,7 @@ use poptile_ir::composite::Special::{
 use poptile_ir::{Builder, ReduceOp};
 
 use super::math::{as_float, float_formula, float_pair, real};
+use crate::ops::pointwise::marks::kept_wide;
 use crate::ops::promotion::{floating, unify};
 use crate::ops::{Args, Entry, op};
 
@@ -145,6 +146,7 @@ fn logit(b: &mut Builder, a: &Args) -> Result<ValueId> {
 
 fn sinc(b: &mut Builder, a: &Args) -> Result<ValueId> {
     float_formula(b, a, |b, x| {
+        let x = kept_wide(b, x)?;
         let angle = b.with(Mul, x, PI)?;
         b.op(Sinc, &[angle])
     })

@@ -8,6 +8,7 @@ use poptile_ir::composite::Reduction;
 use super::over::{MAX, MEAN, MIN, Over, Reducer, SUM};
 use crate::ops::Aliasing::{MaybeSame, RowMajor};
 use crate::ops::indexing::positions::{along, flattened, like_this};
+use crate::ops::pointwise::marks::{kept_wide, requested};
 use crate::ops::promotion::floating;
 use crate::ops::{Args, Entry, op};
 
@@ -74,17 +75,13 @@ pub(super) const OPS: &[Entry] = &[
 ];
 
 fn in_dtype(b: &mut Builder, a: &Args) -> Result<ValueId> {
-    let x = a.this()?;
-    b.cast(x, a.get::<Option<DType>>("dtype")?.unwrap_or(b.dtype(x)))
+    requested(b, a.this()?, a.get("dtype")?)
 }
 
 /// Integers and truth values add up in `i64`, unless a dtype is given.
 fn accumulated(b: &mut Builder, x: ValueId, dtype: Option<DType>) -> Result<ValueId> {
-    let own = b.dtype(x);
-    b.cast(
-        x,
-        dtype.unwrap_or(if own.is_integer() || own == DType::Bool { DType::I64 } else { own }),
-    )
+    let is_count = b.dtype(x).is_integer() || b.dtype(x) == DType::Bool;
+    requested(b, x, dtype.or(is_count.then_some(DType::I64)))
 }
 
 fn total(b: &mut Builder, a: &Args, reduction: Reducer, x: ValueId) -> Result<ValueId> {
@@ -107,7 +104,7 @@ fn without_nan(b: &mut Builder, x: ValueId) -> Result<ValueId> {
 fn nan_mean(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let (given, over) = (in_dtype(b, a)?, Over::read(b, a)?);
     ensure!(b.dtype(given).is_float(), "is not defined for {}", b.dtype(given));
-    let x = b.widen(given)?;
+    let x = kept_wide(b, given)?;
     let (terms, is_number) = (without_nan(b, x)?, b.binary(Equal, x, x)?);
     let ones = b.cast(is_number, b.dtype(x))?;
     let (total, count) = (over.apply(b, SUM, terms)?, over.apply(b, SUM, ones)?);

@@ -6,6 +6,7 @@ use poptile_ir::Builder;
 
 use super::assembly::diagonal_mask;
 use crate::ops::Aliasing::{Chosen, Constant, RowMajor};
+use crate::ops::pointwise::marks::requested;
 use crate::ops::promotion::{DEFAULT_FLOAT, check_range, dtype_of};
 use crate::ops::{Args, Entry, op};
 
@@ -89,7 +90,9 @@ fn fill(
 ) -> Result<ValueId> {
     let ty = TensorType::new(dtype(a, default)?, shape);
     check_range(value, ty.dtype)?;
-    b.full(value, &ty)
+    let value = b.scalar(value, ty.dtype)?;
+    let value = requested(b, value, a.get("dtype")?)?;
+    b.broadcast(value, &ty.shape)
 }
 
 fn sized(b: &mut Builder, a: &Args, value: i64) -> Result<ValueId> {

@@ -6,6 +6,7 @@ use poptile_ir::composite::Normalization::{self, LogSoftmax, SafeSoftmax, Softma
 
 use crate::ops::Aliasing::RowMajor;
 use crate::ops::indexing::positions::at_least_vector;
+use crate::ops::pointwise::marks::requested;
 use crate::ops::{Args, Entry, op};
 
 /// An op that converts its operand to `dtype` first.
@@ -56,7 +57,7 @@ fn softmax(
     dtype: Option<DType>,
     op: fn(usize) -> Normalization,
 ) -> Result<ValueId> {
-    let x = b.cast(a.this()?, dtype.unwrap_or(b.dtype(a.this()?)))?;
+    let x = requested(b, a.this()?, dtype)?;
     let vector = at_least_vector(b, x)?;
     let result = b.op(op(a.axis("dim", b.ty(vector).rank())?), &[vector])?;
     b.reshape(result, &b.shape(x))

@@ -20,6 +20,9 @@ struct Traits {
     is_signal: bool,
     /// It may be a position, or beyond the range of `f16`, so arithmetic on it stays in `f32`.
     is_fragile: bool,
+    /// It would be `f32` after `model.half()` too, since it follows from a cast of the model's own.
+    /// Such a value is also fragile.
+    is_pinned: bool,
 }
 
 impl Traits {
@@ -27,6 +30,7 @@ impl Traits {
         Traits {
             is_signal: self.is_signal || other.is_signal,
             is_fragile: self.is_fragile || other.is_fragile,
+            is_pinned: self.is_pinned || other.is_pinned,
         }
     }
 }
@@ -42,7 +46,7 @@ pub fn run_in_half(graph: &Graph, kept: &[String]) -> Result<Graph> {
     }
     let inputs = graph.inputs().iter();
     let inputs =
-        inputs.map(|i| Traits { is_signal: i.kind != InputKind::Buffer, is_fragile: false });
+        inputs.map(|i| Traits { is_signal: i.kind != InputKind::Buffer, ..Traits::default() });
     Ok(narrowed(graph, kept, &inputs.collect::<Vec<_>>(), false)?.0)
 }
 
@@ -103,12 +107,14 @@ impl Narrowing<'_> {
         let mut traits = self.traits(&node.operands).fold(Traits::default(), Traits::union);
         let is_kept = self.kept.iter().any(|name| is_named(node, name));
         let is_exact = node.results.iter().any(|x| self.is_exact[x.index()]);
+        traits.is_pinned = self.is_pinned(node, role);
         let may_round = !is_kept
+            && !traits.is_pinned
             && match role {
                 Role::Layer => true,
                 Role::Product | Role::Normalizing => traits.is_signal,
                 Role::Arithmetic => traits.is_signal && !traits.is_fragile && !is_exact,
-                Role::View | Role::Fragile | Role::Exacting | Role::Opaque => false,
+                Role::View | Role::Fragile | Role::Pinning | Role::Exacting | Role::Opaque => false,
             };
         // Rounding the operands of a view or a comparison would save nothing.
         let is_passive = role == Role::View || self.floats(&node.results).next().is_none();
@@ -136,12 +142,13 @@ impl Narrowing<'_> {
         let results = self.new.add_node(node.op.clone(), &operands, regions, location)?.to_vec();
 
         traits.is_signal |= role == Role::Layer || matches!(node.op, Op::HostCall { .. });
-        traits.is_fragile = match role {
-            Role::Layer | Role::Normalizing => false,
-            Role::Product => traits.is_fragile && !traits.is_signal,
-            Role::Fragile | Role::Exacting => true,
-            Role::Arithmetic | Role::View | Role::Opaque => traits.is_fragile,
-        };
+        traits.is_fragile = traits.is_pinned
+            || match role {
+                Role::Layer | Role::Normalizing => false,
+                Role::Product => traits.is_fragile && !traits.is_signal,
+                Role::Fragile | Role::Pinning | Role::Exacting => true,
+                Role::Arithmetic | Role::View | Role::Opaque => traits.is_fragile,
+            };
         for (position, (&old, mut new)) in node.results.iter().zip(results).enumerate() {
             let is_statistic = role == Role::Normalizing && position > 0;
             if self.old.ty(old).dtype == DType::F32 && !is_statistic {
@@ -160,19 +167,41 @@ impl Narrowing<'_> {
         Ok(())
     }
 
+    /// Whether the op would run in `f32` after `model.half()`. PyTorch promotes the operands of
+    /// arithmetic, but a product takes one dtype. So where a pinned value meets a plain one in a
+    /// product, the model would have cast it back.
+    fn is_pinned(&self, node: &Node, role: Role) -> bool {
+        let operands = || self.traits(&node.operands);
+        let has_pinned = operands().any(|x| x.is_pinned);
+        match role {
+            Role::Pinning => true,
+            Role::Layer => has_pinned && operands().all(|x| x.is_fragile),
+            Role::Product => has_pinned && operands().all(|x| x.is_fragile || !x.is_signal),
+            Role::Normalizing => operands().next().is_some_and(|x| x.is_pinned),
+            Role::Arithmetic | Role::View | Role::Fragile | Role::Exacting | Role::Opaque => {
+                has_pinned
+            }
+        }
+    }
+
     /// A region of `node`, whose inputs stand for the node's last operands.
     fn region(&self, node: &Node, region: &Graph, is_exact: bool) -> Result<(Graph, Traits)> {
         let mut inputs: Vec<_> = node.operands.iter().rev().map(|x| self.values[x].1).collect();
         inputs.resize(region.inputs().len(), Traits::default());
         inputs.reverse();
-        let first = narrowed(region, self.kept, &inputs, is_exact)?;
-        // What one round of a loop makes fragile, the next one reads.
-        let is_settled = !first.1.is_fragile || inputs.iter().all(|x| x.is_fragile);
-        if is_settled || !matches!(node.op, Op::Repeat(_)) {
-            return Ok(first);
+        let carried = match node.op {
+            Op::Repeat(rounds) => region.outputs().len() - rounds.stacked,
+            _ => 0,
+        };
+        // What one round of a loop makes fragile or pins, the next one reads.
+        loop {
+            let (new, outputs) = narrowed(region, self.kept, &inputs, is_exact)?;
+            let next = |x: Traits| Traits { is_signal: x.is_signal, ..x.union(outputs) };
+            if inputs[..carried].iter().all(|&x| next(x) == x) {
+                return Ok((new, outputs));
+            }
+            inputs[..carried].iter_mut().for_each(|x| *x = next(*x));
         }
-        inputs.iter_mut().for_each(|x| x.is_fragile = true);
-        narrowed(region, self.kept, &inputs, is_exact)
     }
 
     /// What an old value became; in `dtype`, if it was `f32`.

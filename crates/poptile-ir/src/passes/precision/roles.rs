@@ -26,6 +26,8 @@ pub(super) enum Role {
     View,
     /// It stays in `f32`, and its result is fragile.
     Fragile,
+    /// The model's own cast to `f32`. Its result is pinned.
+    Pinning,
     /// It stays in `f32`, and so does the arithmetic that leads to it.
     Exacting,
     /// It stays in `f32`.
@@ -52,7 +54,10 @@ fn core_role(op: &CoreOp, source: Option<DType>) -> Role {
         CoreOp::Pad { value, .. } if is_extreme(*value) => Role::Fragile,
         CoreOp::Elementwise(ScalarOp::Cast(to)) if to.is_integer() => Role::Exacting,
         CoreOp::Elementwise(ScalarOp::Cast(_)) if source == Some(DType::Bool) => Role::Opaque,
-        // An integer may be a position, and a float is converted on purpose.
+        CoreOp::Elementwise(ScalarOp::Cast(_)) if source.is_some_and(DType::is_float) => {
+            Role::Pinning
+        }
+        // An integer may be a position.
         CoreOp::Elementwise(ScalarOp::Cast(_)) | CoreOp::Map(_) => Role::Fragile,
         CoreOp::Elementwise(
             ScalarOp::Bitcast(_) | ScalarOp::Unary(Floor | Ceil | Round | Trunc),
@@ -69,7 +74,9 @@ fn composite_role(op: &Composite) -> Role {
         | Composite::Indexing(Indexing::Embedding { .. }) => Role::Layer,
         Composite::Product(Product::MatMul | Product::Einsum { .. }) => Role::Product,
         Composite::Normalization(Normalization::LogSoftmax { .. }) => Role::Arithmetic,
+        Composite::Annotation(Annotation::KeepF32) => Role::Pinning,
         Composite::Loss(_)
+        | Composite::Annotation(Annotation::ComposedLoss)
         | Composite::Normalization(Normalization::Moments { .. })
         | Composite::Resampling(Resampling::AffineGrid { .. }) => Role::Fragile,
         Composite::Product(_) | Composite::Normalization(_) => Role::Normalizing,
@@ -78,7 +85,9 @@ fn composite_role(op: &Composite) -> Role {
             | Activation::Threshold { threshold: a, value: b },
         ) if is_extreme(*a) || is_extreme(*b) => Role::Fragile,
         Composite::Activation(Activation::Identity | Activation::StopGradient)
-        | Composite::Annotation(Annotation::AvailableMemory { .. }) => Role::View,
+        | Composite::Annotation(
+            Annotation::AvailableMemory { .. } | Annotation::ForbidGradient { .. },
+        ) => Role::View,
         Composite::Ordering(Ordering::SearchSorted { .. })
         | Composite::Resampling(Resampling::GridSample { .. })
         | Composite::Special(
@@ -107,7 +116,7 @@ pub(super) fn exact_values(graph: &Graph, exact: bool) -> Vec<bool> {
         let is_exact = node.results.iter().any(|x| table[x.index()]);
         let passes_on = match role(graph, node) {
             Role::Exacting => true,
-            Role::Arithmetic | Role::View => is_exact,
+            Role::Arithmetic | Role::View | Role::Pinning => is_exact,
             _ => node.regions.iter().any(|region| {
                 let inner = exact_values(region, is_exact);
                 let mut inputs = region.inputs().iter().map(|input| input.value);
