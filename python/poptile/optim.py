@@ -97,7 +97,7 @@ class _Extended(torch.optim.Optimizer):
         for _, parameter, _ in self._with_gradients():
             for key, value in self.state.get(parameter, {}).items():
                 # The device may have kept it wider.
-                if key != "step" and isinstance(value, Tensor):
+                if key not in ("step", "momentum_scale") and isinstance(value, Tensor):
                     self.state[parameter][key] = value.to(parameter.dtype)
         self._update()
         return loss
@@ -181,7 +181,9 @@ class AdamW(_Extended, torch.optim.AdamW):
 class RMSprop(_Extended, torch.optim.RMSprop):
     """`torch.optim.RMSprop`, with the keywords of `Adam`, and `use_tf_variant`.
 
-    That starts the mean square at 1, and puts `eps` under the root.
+    That is TensorFlow's form: the mean square starts at 1, `eps` goes under the root, and each step
+    enters the velocity with the rate that it had. The velocity is then the state's
+    `momentum_buffer` times its `momentum_scale`, the greatest rate so far.
     """
 
     _OWN = _SHARED | _MOMENTS | {"use_tf_variant": False}
@@ -200,9 +202,19 @@ class RMSprop(_Extended, torch.optim.RMSprop):
                     variance = variance - mean.square()
                 direction = gradient / (variance + group["eps"]).sqrt()
                 if group["momentum"]:
-                    velocity = self._moment(parameter, "momentum_buffer")
-                    direction = velocity.mul_(group["momentum"]).add_(direction)
-                parameter.sub_(group["lr"] * direction)
+                    parameter.sub_(self._velocity(group, parameter, direction))
+                else:
+                    parameter.sub_(group["lr"] * direction)
+
+    def _velocity(self, group: dict[str, Any], parameter: Tensor, direction: Tensor) -> Tensor:
+        """`momentum * velocity + lr * direction`. A buffer without a scale takes this rate."""
+        state, lr = self.state[parameter], float(group["lr"])
+        before = float(state.get("momentum_scale", 0))
+        scale = max(before, lr)
+        state["momentum_scale"] = torch.tensor(scale, dtype=torch.float64)
+        buffer = self._moment(parameter, "momentum_buffer")
+        buffer.mul_(group["momentum"] * (before / scale if before else 1))
+        return scale * buffer.add_(direction, alpha=lr / scale if scale else 0)
 
 
 class _LambSettings(torch.optim.Optimizer):

@@ -97,3 +97,19 @@ def test_half_gradients_within_a_loop_are_refused():
     model = Looped()
     with pytest.raises(poptile.Error, match="cannot watch"):
         on_device(model, adam(model))(torch.ones(2))
+
+
+def test_a_partial_sum_that_would_saturate_and_shrink_spoils_no_gradient():
+    class Product(nn.Linear):
+        def forward(self, x):
+            return poptile.identity_loss(super().forward(x).float(), "sum")
+
+    model = Product(1, 1, bias=False).half()
+    options = poptile.Options().anchorTensor("gradient", "Gradient___weight")
+    options.Training.setAutomaticLossScaling(True)
+    options.Precision.setPartialsType(torch.half)
+    optimizer = poptile.optim.SGD(model.parameters(), lr=0.1, loss_scaling=1024.0)
+    training = poptile.trainingModel(model, options, optimizer)
+    # The scaled sum of the first half is 131,072.
+    training(torch.tensor([8.0] * 16 + [-7.0] * 16).half()[:, None])
+    assert training.getAnchoredTensor("gradient").item() == 16

@@ -41,14 +41,6 @@ def parts(data, count):
         ),
         (lambda y, t: (mse_loss(y, t), l1_loss(y.detach(), t)), mse_loss),
         (lambda y, t: poptile.identity_loss(y * t, "none"), lambda y, t: (y * t).sum()),
-        (
-            lambda y, t: (
-                poptile.identity_loss(y, "sum"),
-                poptile.identity_loss(y * t, "mean"),
-                mse_loss(y, t),
-            ),
-            lambda y, t: (y * t).mean(),
-        ),
     ],
 )
 def test_the_objective(returned, objective):

@@ -44,7 +44,7 @@ pub enum Op {
     /// An effect: the call fails with this message if its operand, one `bool`, is true.
     #[allow(missing_docs)]
     Check { message: String },
-    /// An effect: marks its operand as what training should minimise, unless a later one does.
+    /// An effect: marks its operand as a loss, for training to minimise.
     Objective,
     /// An effect: the graph up to here runs `count` times, each on inputs of its own, and the rest
     /// runs once after. The results are the sums of the operands.

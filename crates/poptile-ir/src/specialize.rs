@@ -112,7 +112,8 @@ pub fn specialize(model: &Graph, purpose: &Purpose, monitor: &Monitor) -> Result
     let outputs = graph.outputs().iter().map(|output| graph.ty(output.value).clone());
     let declared = [inputs.collect(), outputs.collect()];
     if purpose.partials == Partials::F16 {
-        graph = narrow_partials(&in_core_ops(&graph, &purpose.passes)?)?;
+        let is_scaling = purpose.training.as_ref().is_some_and(Training::scales_automatically);
+        graph = narrow_partials(&in_core_ops(&graph, &purpose.passes)?, is_scaling)?;
     }
     if purpose.stochastic_rounding {
         // All replicas round alike, or their weights would drift apart.

@@ -13,7 +13,8 @@ use super::{Args, Entry, many, op};
 pub(crate) const HOST_CALL: &str = "poptile.host_call";
 
 /// The ops that are effects without writing to a tensor.
-pub(crate) const EFFECTS: &[&str] = &[HOST_CALL, "poptile.objective", "_assert_async"];
+pub(crate) const EFFECTS: &[&str] =
+    &[HOST_CALL, "poptile.objective", "poptile.forbid_gradient", "_assert_async"];
 
 pub(super) const OPS: &[Entry] = &[
     // The body takes all the operands, and returns the next values of the first few.
@@ -43,7 +44,18 @@ pub(super) const OPS: &[Entry] = &[
     many("poptile.objective(Tensor self)", |b, a| {
         Ok(b.node(Op::Objective, &[a.this()?], Vec::new())?.to_vec())
     }),
-    op("poptile.loss(Tensor self)", |b, a| b.op(Annotation::ComposedLoss, &[a.this()?])),
+    op("poptile.loss(Tensor self)", |b, a| b.op(Annotation::ComposedLoss, &[a.this()?])).with(View),
+    // The check never fails. As an effect, it keeps the annotation in the graph.
+    many("poptile.forbid_gradient(Tensor self, str message)", |b, a| {
+        let message: String = a.get("message")?;
+        let fault = b.op(Annotation::ForbidGradient { message: message.clone() }, &[a.this()?])?;
+        Ok(b.node(Op::Check { message }, &[fault], Vec::new())?.to_vec())
+    }),
+    many("poptile.all_or_no_gradients(Tensor[] values, str message)", |b, a| {
+        let op = Annotation::AllOrNoGradients { message: a.get("message")? };
+        Ok(b.node(op.into(), &a.tensors("values")?, Vec::new())?.to_vec())
+    })
+    .with(AnyLayout),
     op("poptile.replace_value(Tensor self, Tensor value)", |b, a| {
         b.op(Annotation::ReplaceValue, &[a.this()?, a.tensor("value")?])
     }),

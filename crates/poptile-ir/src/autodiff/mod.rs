@@ -6,12 +6,16 @@
 
 mod control;
 mod core;
+mod presence;
 mod scalar;
 
 use std::collections::{HashMap, HashSet};
 
-use poptile_graph::{Error, Monitor, Operation, Result, ValueId, broadcast_shapes, unsupported};
+use poptile_graph::{
+    Error, Location, Monitor, Operation, Result, ValueId, broadcast_shapes, unsupported,
+};
 
+pub(crate) use self::presence::{Gradient, any_flag};
 use crate::composite::{Activation, Annotation};
 use crate::{Builder, Composite, Graph, Node, Op, ReduceOp};
 
@@ -51,23 +55,30 @@ impl Backward {
 }
 
 /// The active nodes of a graph under construction, in order.
+#[derive(Default)]
 pub(crate) struct Tape {
     active: HashSet<ValueId>,
     entries: Vec<Entry>,
     /// Whether the nodes have run before, so that their effects must not happen again.
     is_recomputing: bool,
+    /// Whether the nodes are the expansion of a composite.
+    is_expanding: bool,
+    /// The values that no gradient may reach, each with the reason and its place.
+    forbidden: Vec<(ValueId, String, Location)>,
 }
 
 struct Entry {
     node: Node,
     /// For a loop, the carried values that each round started with.
     history: Vec<ValueId>,
+    /// Whether it is a part of a composite, which gives a gradient to all its operands or to none.
+    is_expanded: bool,
 }
 
 impl Tape {
     /// A tape for the gradients with respect to `sources`.
     pub fn new(sources: impl IntoIterator<Item = ValueId>) -> Tape {
-        Tape { active: sources.into_iter().collect(), entries: Vec::new(), is_recomputing: false }
+        Tape { active: sources.into_iter().collect(), ..Tape::default() }
     }
 
     /// Makes `value` one more source, for the nodes that are yet to come.
@@ -88,6 +99,11 @@ impl Tape {
         operands: &[ValueId],
     ) -> Result<Vec<ValueId>> {
         let b = &mut b.at(node.location.clone());
+        if let Op::Composite(Composite::Annotation(Annotation::ForbidGradient { message })) =
+            &node.op
+        {
+            self.forbidden.push((operands[0], message.clone(), node.location.clone()));
+        }
         let differentiable = match &node.op {
             Op::Composite(Composite::Activation(Activation::StopGradient)) => &[],
             Op::Composite(Composite::Annotation(Annotation::ReplaceValue)) => &operands[..1],
@@ -107,7 +123,10 @@ impl Tape {
             }
             Op::Composite(op) if is_active && !op.owns_gradient() => {
                 let expansion = b.at(node.origin()).region(operands, |b, x| op.expand(b, x))?;
-                return self.replay(b, &expansion, operands);
+                let was_expanding = std::mem::replace(&mut self.is_expanding, true);
+                let results = self.replay(b, &expansion, operands);
+                self.is_expanding = was_expanding;
+                return results;
             }
             Op::Repeat(rounds) if is_active => {
                 let body = if self.is_recomputing {
@@ -131,7 +150,7 @@ impl Tape {
             self.active.extend(varying);
             let node =
                 Node { operands: operands.into(), results: results[..].into(), ..node.clone() };
-            self.entries.push(Entry { node, history });
+            self.entries.push(Entry { node, history, is_expanded: self.is_expanding });
         }
         Ok(results)
     }
@@ -156,9 +175,9 @@ impl Tape {
     pub fn backward(
         &self,
         b: &mut Builder,
-        seeds: impl IntoIterator<Item = (ValueId, ValueId)>,
+        seeds: impl IntoIterator<Item = (ValueId, Gradient)>,
         monitor: &Monitor,
-    ) -> Result<HashMap<ValueId, ValueId>> {
+    ) -> Result<HashMap<ValueId, Gradient>> {
         let mut totals = HashMap::new();
         for (value, gradient) in seeds.into_iter().filter(|&(value, _)| self.is_active(value)) {
             accumulate(b, &mut totals, value, gradient)?;
@@ -166,35 +185,32 @@ impl Tape {
         let mut refusals = Vec::new();
         for (done, entry @ Entry { node, .. }) in self.entries.iter().rev().enumerate() {
             monitor.report("differentiate", done, self.entries.len())?;
-            let backward = Backward {
-                operands: node.operands.to_vec(),
-                results: node.results.to_vec(),
-                gradients: node.results.iter().map(|result| totals.get(result).copied()).collect(),
-                wanted: node.operands.iter().map(|&operand| self.is_active(operand)).collect(),
-            };
-            if backward.gradients.iter().all(Option::is_none) {
+            let incoming: Vec<_> = node.results.iter().map(|x| totals.get(x).copied()).collect();
+            if incoming.iter().all(Option::is_none) {
                 continue;
             }
+            let wanted: Vec<_> = node.operands.iter().map(|&x| self.is_active(x)).collect();
             let b = &mut b.at(node.origin().of_gradient());
-            let gradients =
-                match rule(b, entry, &backward).map_err(|error| error.or_at(&node.origin())) {
-                    // Zeros stand in, so that one error can list every such op.
-                    Err(Error::Unsupported(found)) => {
-                        refusals.extend(found);
-                        node.operands
-                            .iter()
-                            .map(|&x| b.zeros_like(x).map(Some))
-                            .collect::<Result<_>>()?
-                    }
-                    other => other?,
-                };
-            for ((&operand, gradient), wanted) in
-                node.operands.iter().zip(gradients).zip(backward.wanted)
+            let gradients = match rule(b, entry, &incoming, &wanted)
+                .map_err(|error| error.or_at(&node.origin()))
             {
+                // Zeros stand in, so that one error can list every such op.
+                Err(Error::Unsupported(found)) => {
+                    refusals.extend(found);
+                    let zeros = |&x: &ValueId| b.zeros_like(x).map(Gradient::certain).map(Some);
+                    node.operands.iter().map(zeros).collect::<Result<_>>()?
+                }
+                other => other?,
+            };
+            for ((&operand, gradient), wanted) in node.operands.iter().zip(gradients).zip(wanted) {
                 if let Some(gradient) = gradient.filter(|_| wanted) {
                     accumulate(b, &mut totals, operand, gradient)?;
                 }
             }
+        }
+        if let Some((_, why, location)) = self.forbidden.iter().find(|x| totals.contains_key(&x.0))
+        {
+            return Err(Error::unsupported(why).at(location));
         }
         refusals.reverse();
         refusals.dedup_by_key(|refusal| refusal.to_string());
@@ -202,17 +218,43 @@ impl Tape {
     }
 }
 
-/// The gradients of a node's operands.
-fn rule(b: &mut Builder, entry: &Entry, backward: &Backward) -> Result<Vec<Option<ValueId>>> {
-    let Entry { node, history } = entry;
+/// The gradients of a node's operands, given those of its results.
+fn rule(
+    b: &mut Builder,
+    entry: &Entry,
+    incoming: &[Option<Gradient>],
+    wanted: &[bool],
+) -> Result<Vec<Option<Gradient>>> {
+    let Entry { node, history, is_expanded } = entry;
     if node.operands.iter().chain(&node.results).any(|&x| b.dtype(x).is_complex()) {
         return Err(unsupported!("gradients through complex numbers are not supported"));
     }
+    let flags = || incoming.iter().map(|gradient| gradient.map(|gradient| gradient.flag));
+    match &node.op {
+        Op::If => return control::branch(b, node, incoming, wanted),
+        Op::Repeat(rounds) if !is_expanded => {
+            return control::repeat(b, rounds, node, history, incoming, wanted);
+        }
+        Op::Composite(Composite::Annotation(Annotation::AllOrNoGradients { message }))
+            if flags().zip(flags().skip(1)).any(|(one, next)| one != next) =>
+        {
+            return Err(Error::unsupported(message));
+        }
+        _ => {}
+    }
+    // Any other op passes gradients on in each run in which one of its results has one.
+    let flag = any_flag(b, &Vec::from_iter(incoming.iter().flatten().copied()))?;
+    let gradients = incoming.iter().map(|g| g.map(|g| g.under(b, flag)).transpose());
+    let backward = &Backward {
+        operands: node.operands.to_vec(),
+        results: node.results.to_vec(),
+        gradients: gradients.collect::<Result<_>>()?,
+        wanted: wanted.to_vec(),
+    };
     let gradients = match &node.op {
         Op::Core(op) => core::gradients(b, op, backward)?,
         Op::Composite(op) => op.gradient(b, backward)?,
-        Op::Repeat(rounds) => control::repeat(b, rounds, &node.regions[0], history, backward)?,
-        Op::If => control::branch(b, &node.regions, backward)?,
+        Op::Repeat(rounds) => control::repeat_within_op(b, rounds, node, history, backward)?,
         Op::CustomGradient { .. } => control::custom(b, &node.regions[0], backward)?,
         Op::HostCall { .. } => {
             return Err(unsupported!(
@@ -221,6 +263,7 @@ fn rule(b: &mut Builder, entry: &Entry, backward: &Backward) -> Result<Vec<Optio
         }
         Op::Constant(_)
         | Op::Chip(_)
+        | Op::If
         | Op::Call { .. }
         | Op::Check { .. }
         | Op::RandomKey
@@ -230,25 +273,27 @@ fn rule(b: &mut Builder, entry: &Entry, backward: &Backward) -> Result<Vec<Optio
             return Err(Error::internal(format!("{} is on the tape", node.op.name())));
         }
     };
-    match backward.wanted.iter().skip(gradients.len()).position(|&wanted| wanted) {
+    match wanted.iter().skip(gradients.len()).position(|&wanted| wanted) {
         Some(position) => Err(unsupported!(
             "there is no gradient for operand {}; detach it",
             gradients.len() + position
         )),
-        None => Ok(gradients),
+        None => {
+            Ok(gradients.into_iter().map(|g| g.map(|value| Gradient { value, flag })).collect())
+        }
     }
 }
 
 /// Adds `gradient` to the total of `value`.
 fn accumulate(
     b: &mut Builder,
-    totals: &mut HashMap<ValueId, ValueId>,
+    totals: &mut HashMap<ValueId, Gradient>,
     value: ValueId,
-    gradient: ValueId,
+    gradient: Gradient,
 ) -> Result<()> {
-    let summed = sum_to(b, gradient, &b.shape(value))?;
-    let rounded = b.cast(summed, b.dtype(value))?;
-    let total = totals.get(&value).map_or(Ok(rounded), |&earlier| b.add(earlier, rounded))?;
+    let summed = sum_to(b, gradient.value, &b.shape(value))?;
+    let rounded = Gradient { value: b.cast(summed, b.dtype(value))?, ..gradient };
+    let total = totals.get(&value).map_or(Ok(rounded), |earlier| earlier.plus(b, rounded))?;
     totals.insert(value, total);
     Ok(())
 }

@@ -5,12 +5,16 @@ use poptile_graph::{DType, Result, Rewriter};
 use crate::{Builder, CoreOp, Graph, Op};
 
 /// Makes each product of `f16` operands in a graph of core ops keep its sums in `f16`.
-pub fn narrow_partials(graph: &Graph) -> Result<Graph> {
+///
+/// With `spares_gradients`, those of the backward pass stay in `f32`. Automatic loss scaling needs
+/// that, since it could not see a partial sum that saturates and then shrinks.
+pub fn narrow_partials(graph: &Graph, spares_gradients: bool) -> Result<Graph> {
     let mut rewriter = Rewriter::new(graph)?;
     for node in graph.nodes() {
         match (&node.op, &rewriter.operands(node)?[..]) {
             (Op::Core(op @ (CoreOp::Dot | CoreOp::Convolve { .. })), &[x, w])
-                if rewriter.new.ty(x).dtype == DType::F16 =>
+                if rewriter.new.ty(x).dtype == DType::F16
+                    && !(spares_gradients && node.location.is_gradient()) =>
             {
                 let b = &mut Builder::new(&mut rewriter.new, node.origin());
                 let zero = b.scalar(0, DType::F16)?;
@@ -19,7 +23,7 @@ pub fn narrow_partials(graph: &Graph) -> Result<Graph> {
                 let sums = b.widen(sums)?;
                 rewriter.replace(&node.results, &[sums])?;
             }
-            _ => rewriter.copy(node, narrow_partials)?,
+            _ => rewriter.copy(node, |region| narrow_partials(region, spares_gradients))?,
         }
     }
     rewriter.finish()

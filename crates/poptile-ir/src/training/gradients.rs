@@ -4,15 +4,18 @@ use poptile_graph::{DType, Result, ValueId};
 use poptile_kernels::Collective;
 
 use super::{Training, loss_scale};
-use crate::BinaryOp::{Add, Div, Min, Mul};
+use crate::BinaryOp::{Add, Div, Min, Mul, NotEqual};
+use crate::autodiff::{Gradient, any_flag};
 use crate::chips::Replication;
 use crate::{Builder, Op, ReduceOp, UnaryOp};
 
 /// A parameter's gradient, or this replica's shard of it.
 #[derive(Clone, Copy)]
-pub(super) struct Gradient {
+pub(super) struct Combined {
     pub value: ValueId,
     pub is_shard: bool,
+    /// Whether any batch on any replica had a gradient, unless all always do. If not, it is zeros.
+    pub is_present: Option<ValueId>,
 }
 
 pub(super) struct Combiner<'a> {
@@ -29,18 +32,23 @@ impl Combiner<'_> {
     pub fn combined(
         &self,
         b: &mut Builder,
-        parts: &[Vec<ValueId>],
+        parts: &[Vec<Gradient>],
         mut scale: ValueId,
         watched: Option<Vec<ValueId>>,
-    ) -> Result<(Vec<Gradient>, Option<ValueId>)> {
+    ) -> Result<(Vec<Combined>, Option<ValueId>)> {
         let Combiner { training, replication, .. } = *self;
         let mut saturated = watched.map(|x| loss_scale::count_saturated(b, &x)).transpose()?;
-        let mut sums = self.accumulated(b, parts.concat(), &mut saturated)?.into_iter();
+        let values = parts.iter().flatten().map(|part| part.or_zeros(b)).collect::<Result<_>>()?;
+        let mut uses = Vec::new();
+        for own in parts {
+            uses.push(any_flag(b, own)?.map(|flag| b.cast(flag, DType::F32)).transpose()?);
+        }
+        let mut sums = self.accumulated(b, values, &mut uses, &mut saturated)?.into_iter();
         if replication.total() > 1 && !training.sum_gradients {
             scale = b.with(Mul, scale, replication.total() as f64)?;
         }
         let mut gradients = Vec::new();
-        for own in parts {
+        for (own, uses) in parts.iter().zip(uses) {
             let own: Vec<_> = sums.by_ref().take(own.len()).collect();
             let local = total(b, &own)?;
             let is_shard = replication.shards(b.ty(local).elements());
@@ -49,7 +57,10 @@ impl Combiner<'_> {
             } else {
                 replication.sum(b, local)
             };
-            gradients.push(Gradient { value: unscaled(b, sum?, scale)?, is_shard });
+            let value = unscaled(b, sum?, scale)?;
+            let uses = uses.map(|uses| replication.sum(b, uses)).transpose()?;
+            let is_present = uses.map(|uses| b.with(NotEqual, uses, 0)).transpose()?;
+            gradients.push(Combined { value, is_shard, is_present });
         }
         let Some(saturated) = saturated else { return Ok((gradients, None)) };
         let values: Vec<_> = gradients.iter().map(|gradient| gradient.value).collect();
@@ -58,10 +69,12 @@ impl Combiner<'_> {
         Ok((gradients, Some(b.with(crate::BinaryOp::Equal, faults, 0)?)))
     }
 
+    /// The sums of `gradients` over the batches. The two kinds of counts become their sums too.
     fn accumulated(
         &self,
         b: &mut Builder,
         mut gradients: Vec<ValueId>,
+        uses: &mut [Option<ValueId>],
         saturated: &mut Option<ValueId>,
     ) -> Result<Vec<ValueId>> {
         let Training { accumulation: count, accumulator_type, sum_gradients, .. } = *self.training;
@@ -78,9 +91,11 @@ impl Combiner<'_> {
                 b.cast(share, accumulator_type)?
             };
         }
-        gradients.extend(*saturated);
+        let first_count = gradients.len();
+        gradients.extend(uses.iter().flatten().chain(&*saturated));
         gradients = b.node(Op::Accumulate { count }, &gradients, Vec::new())?.to_vec();
-        *saturated = saturated.and_then(|_| gradients.pop());
+        let counts = uses.iter_mut().flatten().chain(saturated.as_mut());
+        counts.zip(gradients.drain(first_count..)).for_each(|(count, sum)| *count = sum);
         if let Some(total) = saturated.as_mut().filter(|_| accumulator_type == DType::F16) {
             let in_sums = loss_scale::count_saturated(b, &gradients)?;
             *total = b.add(*total, in_sums)?;
@@ -89,7 +104,7 @@ impl Combiner<'_> {
     }
 
     /// As `torch.nn.utils.clip_grad_norm_`.
-    pub fn clip(&self, b: &mut Builder, gradients: &mut [Gradient], most: ValueId) -> Result<()> {
+    pub fn clip(&self, b: &mut Builder, gradients: &mut [Combined], most: ValueId) -> Result<()> {
         let mut total = b.scalar(0, DType::F64)?;
         for gradient in gradients.iter() {
             let shards = gradient.is_shard.then_some(self.replication);
@@ -101,7 +116,7 @@ impl Combiner<'_> {
         let norm = b.with(Add, norm, 1e-6)?;
         let ratio = b.div(most, norm)?;
         let factor = b.with(Min, ratio, 1)?;
-        for Gradient { value, .. } in gradients {
+        for Combined { value, .. } in gradients {
             let factor = b.cast(factor, b.dtype(*value))?;
             *value = b.mul(*value, factor)?;
         }

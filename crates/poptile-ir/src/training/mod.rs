@@ -17,14 +17,14 @@ use poptile_graph::{
     invalid,
 };
 
-use self::gradients::{Combiner, Gradient, total, unscaled};
+use self::gradients::{Combined, Combiner, total, unscaled};
 pub use self::optimizer::{Adam, Lamb, Optimizer, RmsProp, Sgd};
 pub use self::settings::Training;
 use self::settings::{LOSS_SCALING, MAX_GRAD_NORM};
 use self::update::Update;
-use crate::autodiff::Tape;
+use crate::autodiff::{Gradient, Tape};
 use crate::chips::{Replication, stage_of};
-use crate::{Builder, CoreOp, Graph, Op};
+use crate::{BinaryOp, Builder, CoreOp, Graph, Op};
 
 /// What an anchored output should become.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -112,7 +112,7 @@ pub(crate) fn train(
     let seed = b.cast(setting, b.dtype(objective))?;
     // An `f16` loss may not hold the setting, and gradients must be divided by what it did hold.
     let scale = b.cast(seed, DType::F64)?;
-    let gradients = tape.backward(b, [(objective, seed)], monitor)?;
+    let gradients = tape.backward(b, [(objective, Gradient::certain(seed))], monitor)?;
     let parts_of = |value: ValueId, parameter: Option<&Trained>| {
         let others = parameter.iter().flat_map(|p| p.uses.values()).filter(|&&x| x != value);
         [&value]
@@ -128,7 +128,11 @@ pub(crate) fn train(
     {
         let gradient = match &parts_of(*result, trained.iter().find(|p| p.input == *result))[..] {
             [] => b.zeros_like(*result)?,
-            parts => total(b, parts).and_then(|gradient| unscaled(b, gradient, scale))?,
+            parts => {
+                let parts: Vec<_> =
+                    parts.iter().map(|part| part.or_zeros(b)).collect::<Result<_>>()?;
+                total(b, &parts).and_then(|gradient| unscaled(b, gradient, scale))?
+            }
         };
         *result = b.cast(gradient, b.dtype(*result))?;
     }
@@ -150,7 +154,8 @@ pub(crate) fn train(
         .at(location));
     }
     let scaled: Vec<_> = trained.iter().map(|p| parts_of(p.input, Some(p))).collect();
-    let watched = automatic.map(|_| loss_scale::half_gradients(&graph, setting, &scaled.concat()));
+    let values: Vec<_> = scaled.iter().flatten().map(|part| part.value).collect();
+    let watched = automatic.map(|_| loss_scale::half_gradients(&graph, setting, &values));
     let b = &mut Builder::new(&mut graph, location);
     let has_stages = model.nodes().iter().any(|node| stage_of(&node.location).is_some());
     let combiner =
@@ -167,7 +172,7 @@ pub(crate) fn train(
     for (done, (parameter, gradient)) in trained.into_iter().zip(steps).enumerate() {
         monitor.report("update", done, count)?;
         let Trained { name, group, optimizer, input, written, .. } = parameter;
-        let Gradient { value: gradient, is_shard } = gradient;
+        let Combined { value: gradient, is_shard, is_present } = gradient;
         let location =
             Location::new(name.rsplit_once('.').unwrap_or_default().0, "").within("Optimizer");
         let b = &mut Builder::new(&mut graph, location.clone());
@@ -175,6 +180,12 @@ pub(crate) fn train(
         let weight = if is_shard { replication.shard(b, weight)? } else { weight };
         let weight = b.widen(weight)?;
         let gradient = b.cast(gradient, b.dtype(weight))?;
+        let is_taken = match (is_good, is_present) {
+            (Some(is_good), Some(is_present)) => {
+                Some(b.binary(BinaryOp::And, is_good, is_present)?)
+            }
+            _ => is_good.or(is_present),
+        };
         let mut update = Update {
             graph: &mut graph,
             location: location.clone(),
@@ -185,7 +196,7 @@ pub(crate) fn train(
             weight,
             shape: &shape,
             shards: is_shard.then_some(replication),
-            is_good,
+            is_taken,
         };
         let mut new = update.apply(optimizer, gradient)?;
         if is_shard {

@@ -1,6 +1,6 @@
 //! Finding what to minimise.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeMap, HashSet};
 
 use poptile_graph::text::join;
 use poptile_graph::{Result, ValueId, ensure, invalid};
@@ -11,7 +11,7 @@ use crate::{Composite, Graph, Node, Op};
 const WAY_OUT: &str =
     "mark the one to minimise with poptile.identity_loss (in Rust, Training::objective)";
 
-/// The last value that is marked; or else the output that depends on all of PyTorch's losses.
+/// The returned or marked value that depends on all the losses: PyTorch's, and the marked values.
 ///
 /// Only what `is_active` counts, so a loss that merely measures, on detached values, does not.
 pub(super) fn objective(
@@ -19,40 +19,57 @@ pub(super) fn objective(
     outputs: &[ValueId],
     is_active: impl Fn(ValueId) -> bool,
 ) -> Result<ValueId> {
-    if let Some(mark) = graph.nodes().iter().rfind(|node| node.op == Op::Objective) {
-        return Ok(mark.operands[0]);
-    }
+    let marks = graph.nodes().iter().filter(|node| node.op == Op::Objective);
+    let marks: BTreeMap<_, _> = marks.map(|mark| (mark.operands[0], mark)).collect();
     let ancestors = |value, barriers: &[ValueId]| ancestors(graph, value, barriers, &is_active);
-    let losses_of = |value: ValueId| -> BTreeSet<usize> {
-        let nodes = ancestors(value, &[]).into_iter().filter_map(|v| graph.producer_index(v));
-        nodes.filter(|&index| is_loss(&graph.nodes()[index])).collect()
+    // A loss is known by its mark, or else by the op that computes it.
+    let loss = |value: ValueId| match marks.get(&value) {
+        Some(&mark) => Some((value, mark)),
+        None => {
+            graph.producer(value).filter(|node| is_loss(node)).map(|node| (node.results[0], node))
+        }
     };
-    let outputs: BTreeSet<_> = outputs.iter().copied().collect();
-    let reached: Vec<_> = outputs.iter().map(|&output| losses_of(output)).collect();
-    let all: BTreeSet<_> = reached.iter().flatten().copied().collect();
-    ensure!(
-        !all.is_empty(),
-        "the model returns no loss that depends on a parameter to train: return one of PyTorch's \
-         losses from forward, or {}",
-        WAY_OUT.replace("the one", "what")
-    );
-    let whole = outputs.iter().zip(&reached).filter(|(_, losses)| **losses == all);
-    let whole: Vec<_> = whole.map(|(&output, _)| output).collect();
-    let Some((&last, others)) = whole.split_last() else {
-        let losses = join(all.iter().map(|&index| graph.nodes()[index].origin()), "; ");
+    let losses_of = |value| ancestors(value, &[]).into_iter().filter_map(loss).collect();
+    let candidates = outputs.iter().chain(marks.keys());
+    let reached: BTreeMap<_, BTreeMap<_, _>> = candidates.map(|&x| (x, losses_of(x))).collect();
+    let all: BTreeMap<_, _> = reached.values().flatten().collect();
+    if all.is_empty() {
+        ensure!(marks.is_empty(), "the loss does not depend on any parameter to train");
         return Err(invalid!(
-            "no returned value depends on all the losses ({losses}): return their sum, or {WAY_OUT}"
+            "the model returns no loss that depends on a parameter to train: return one of \
+             PyTorch's losses from forward, or {}",
+            WAY_OUT.replace("the one", "what")
+        ));
+    }
+    let whole = reached.iter().filter(|(_, losses)| losses.len() == all.len());
+    let whole: Vec<_> = whole.map(|(&value, _)| value).collect();
+    let returned: Vec<_> = whole.iter().copied().filter(|x| outputs.contains(x)).collect();
+    let Some((&last, others)) = returned.split_last().or(whole.split_last()) else {
+        let losses = join(all.values().map(|node| node.origin()), "; ");
+        return Err(invalid!(
+            "no returned value depends on all the losses ({losses}): return their sum, or detach \
+             what goes into a loss that only measures"
         ));
     };
     // A total may be returned beside its main part. But of a loss and a mere function of it, such as
-    // a perplexity, either could be meant.
+    // a perplexity, either could be meant, so there a mark decides.
+    let has_terms_beyond = |value, parts: &[ValueId]| {
+        ancestors(value, parts).iter().any(|x| !parts.contains(x) && graph.as_input(*x).is_some())
+    };
+    if let Some(&marked) = returned.iter().find(|x| marks.contains_key(x)) {
+        ensure!(
+            !returned.iter().any(|&x| has_terms_beyond(x, &[marked])),
+            "the model returns both a marked loss and a value that adds more to it: mark that \
+             value with poptile.identity_loss to minimise it, or else detach it"
+        );
+        return Ok(marked);
+    }
     let own = ancestors(last, others);
-    let has_terms_of_its_own = own.iter().any(|&value| graph.as_input(value).is_some());
-    let is_total = has_terms_of_its_own && others.iter().all(|other| own.contains(other));
+    let is_total = has_terms_beyond(last, others) && others.iter().all(|other| own.contains(other));
     ensure!(
         others.is_empty() || is_total,
         "{} returned values depend on all the losses: {WAY_OUT}",
-        whole.len()
+        returned.len()
     );
     Ok(last)
 }

@@ -99,7 +99,8 @@ settings! {
         momentum: f64 = 0.0,
         /// Whether to divide by the standard deviation instead.
         centered: bool = false,
-        /// Whether the mean square starts at 1 and `eps` goes under the root, as in TensorFlow.
+        /// Whether it is TensorFlow's: the mean square starts at 1, `eps` goes under the root, and
+        /// each step enters the velocity with the learning rate that it had.
         tf_variant: bool = false,
         /// The dtypes that the mean and the velocity, and the mean square, are stored in.
         moment_types: [DType; 2] = [DType::F32; 2],
@@ -117,7 +118,7 @@ settings! {
         weight_decay: f64 = 0.01,
         /// Whether to make up for the means starting at 0.
         bias_correction: bool = true,
-        /// The most that a parameter's norm counts for.
+        /// The most that a parameter's norm counts for. With 0, the step is not scaled.
         max_weight_norm: f64 = 65500.0,
         /// The dtypes that the mean and the mean square are stored in.
         moment_types: [DType; 2] = [DType::F32; 2],
@@ -159,7 +160,7 @@ impl Optimizer {
             let is_valid = match name {
                 "dampening" => value.is_finite(),
                 "beta1" | "beta2" => (0.0..1.0).contains(&value),
-                "max_weight_norm" => value > 0.0,
+                "max_weight_norm" => value >= 0.0,
                 _ => value.is_finite() && value >= 0.0,
             };
             ensure!(is_valid, "the optimizer's `{name}` cannot be {value}");

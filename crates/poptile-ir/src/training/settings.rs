@@ -105,6 +105,10 @@ impl Training {
         self.accumulation
     }
 
+    pub(crate) fn scales_automatically(&self) -> bool {
+        self.automatic_loss_scaling
+    }
+
     /// The parameters that groups name.
     #[doc(hidden)]
     pub fn named_parameters(&self) -> impl Iterator<Item = &String> {

@@ -34,26 +34,27 @@ pub(super) struct Update<'a> {
     pub shape: &'a [usize],
     /// The replicas that each update a shard, if they do.
     pub shards: Option<&'a Replication>,
-    /// Whether the step counts, if it may be skipped.
-    pub is_good: Option<ValueId>,
+    /// Whether the step is taken, if it may be skipped: for an overflow, or for lack of a gradient.
+    pub is_taken: Option<ValueId>,
 }
 
 impl Update<'_> {
     /// The new value of the parameter, not yet rounded.
     pub fn apply(&mut self, optimizer: &Optimizer, gradient: ValueId) -> Result<ValueId> {
-        let direction = match optimizer {
-            Optimizer::Sgd(settings) => self.sgd(settings, gradient),
-            Optimizer::Adam(settings) => self.adam(settings, gradient),
-            Optimizer::RmsProp(settings) => self.rms_prop(settings, gradient),
-            Optimizer::Lamb(settings) => self.lamb(settings, gradient),
-        }?;
-        let (weight, step) = (self.weight, self.times(self.setting("lr"), direction)?);
+        let lr = self.setting("lr");
+        let (rate, direction) = match optimizer {
+            Optimizer::Sgd(settings) => (lr, self.sgd(settings, gradient)?),
+            Optimizer::Adam(settings) => (lr, self.adam(settings, gradient)?),
+            Optimizer::RmsProp(settings) => self.rms_prop(settings, gradient)?,
+            Optimizer::Lamb(settings) => (lr, self.lamb(settings, gradient)?),
+        };
+        let (weight, step) = (self.weight, self.times(rate, direction)?);
         let new = self.b().sub(weight, step)?;
         self.unless_skipped(new, weight)
     }
 
     fn unless_skipped(&mut self, new: ValueId, old: ValueId) -> Result<ValueId> {
-        self.is_good.map_or(Ok(new), |is_good| self.b().select(is_good, new, old))
+        self.is_taken.map_or(Ok(new), |is_taken| self.b().select(is_taken, new, old))
     }
 
     fn sgd(&mut self, settings: &Sgd, gradient: ValueId) -> Result<ValueId> {
@@ -134,7 +135,8 @@ impl Update<'_> {
         self.over_root(mean, mean_square, false)
     }
 
-    fn rms_prop(&mut self, settings: &RmsProp, gradient: ValueId) -> Result<ValueId> {
+    /// The rate and the direction.
+    fn rms_prop(&mut self, settings: &RmsProp, gradient: ValueId) -> Result<(ValueId, ValueId)> {
         let (gradient, alpha, [first, second]) =
             (self.decayed(gradient)?, self.setting("alpha"), settings.moment_types);
         self.count_step()?;
@@ -147,13 +149,45 @@ impl Update<'_> {
             variance = self.b().sub(variance, square)?;
         }
         let direction = self.over_root(gradient, variance, settings.tf_variant)?;
+        let (lr, momentum) = (self.setting("lr"), self.setting("momentum"));
         if settings.momentum == 0.0 {
-            return Ok(direction);
+            return Ok((lr, direction));
         }
-        self.moment("momentum_buffer", first, 0.0, |this, old| {
-            let kept = this.times(this.setting("momentum"), old)?;
+        if settings.tf_variant {
+            return self.velocity_with_rate(first, direction);
+        }
+        let velocity = self.moment("momentum_buffer", first, 0.0, |this, old| {
+            let kept = this.times(momentum, old)?;
             this.b().add(kept, direction)
-        })
+        })?;
+        Ok((lr, velocity))
+    }
+
+    /// TensorFlow's velocity `v ← momentum · v + lr · direction`, as the two factors that are stored:
+    /// `momentum_scale`, the greatest rate so far, and `momentum_buffer`.
+    ///
+    /// So the buffer has the size that it has in PyTorch, and a small rate does not underflow in it.
+    /// A buffer that comes without a scale takes the present rate.
+    fn velocity_with_rate(
+        &mut self,
+        dtype: DType,
+        direction: ValueId,
+    ) -> Result<(ValueId, ValueId)> {
+        let (lr, momentum) = (self.setting("lr"), self.setting("momentum"));
+        let before = self.declare("momentum_scale", TensorType::new(DType::F64, []), &[], 0.0)?;
+        let b = &mut self.b();
+        let scale = b.binary(Max, before, lr)?;
+        let (was_zero, is_zero) = (b.with(Equal, before, 0)?, b.with(Equal, scale, 0)?);
+        let divisor = b.masked(scale, is_zero, 1)?;
+        let (shrink, share) = (b.div(before, divisor)?, b.div(lr, divisor)?);
+        let shrink = b.masked(shrink, was_zero, 1)?;
+        let decay = b.mul(momentum, shrink)?;
+        let kept = self.unless_skipped(scale, before)?;
+        self.store(before, kept)?;
+        let buffer = self.moment("momentum_buffer", dtype, 0.0, |this, old| {
+            this.mixed([(decay, old), (share, direction)])
+        })?;
+        Ok((scale, buffer))
     }
 
     /// `x / (√square + eps)`, or `x / √(square + eps)`.
