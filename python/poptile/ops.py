@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from poptile._capture import control_flow, host_calls, registered_ops
+from poptile._capture import autograd_calls, control_flow, host_calls, registered_ops
 from poptile._capture.nests import tensors_in
 from poptile._capture.stand_ins import describe
 from poptile._capture.tracer import Tracer, activated, active
@@ -176,6 +176,7 @@ def identity_loss(x: Tensor, reduction: str) -> Tensor:
                 "identity_loss cannot be called in the body of a for_loop or a cond; return the "
                 "loss from the body, and mark it outside"
             )
+        loss = autograd_calls.as_loss(tracer, loss)
         tracer.call("poptile.objective", [loss], {}, [])
     return loss
 

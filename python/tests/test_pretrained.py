@@ -17,6 +17,12 @@ from trained_models import step_on_cpu
 IMAGE = 1, 3, 224, 224
 DECODERS = {"distilgpt2": "distilbert/distilgpt2", "gpt2": "openai-community/gpt2"}
 UNTRAINED = ["mobilenet_v3_large", "mobilenet_v3_small", "efficientnet_b0", "convnext_tiny"]
+SENTENCES = [
+    "The old house by the river was sold last year, and the new owners have planted roses.",
+    "Water boils at a lower temperature on a high mountain, so cooking takes longer.",
+    "She asked whether the train to Hamburg would leave before nine in the morning.",
+    "Most of the children had never seen snow, and they ran outside without their coats.",
+]
 NAMES = ["resnet18", "minilm"]
 if os.environ.get("POPTILE_ALL_MODELS"):
     NAMES += ["resnet50", "bert", "vit", "t5", "whisper", *DECODERS, *UNTRAINED]
@@ -105,6 +111,30 @@ def test_a_model_matches_pytorch(name):
         torch.testing.assert_close(found[key], tensor, rtol=0, atol=1e-4 * largest)
         worst = max(worst, (found[key] - tensor).abs().max().item() / largest)
     print(f"{name}: within {worst:.1e} of the largest output")
+
+
+@pytest.mark.skipif(not os.environ.get("POPTILE_ALL_MODELS"), reason="it needs a release build")
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "google-t5/t5-small"])
+def test_a_language_model_in_f16_is_as_near_to_f32_as_after_half(name):
+    tokenizer, is_t5 = transformers.AutoTokenizer.from_pretrained(name), "t5" in name
+    kind = transformers.AutoModelForSeq2SeqLM if is_t5 else transformers.AutoModelForCausalLM
+    model = kind.from_pretrained(name, dtype=torch.float32).eval()
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    prompts = [f"translate English to German: {text}" for text in SENTENCES]
+    inputs = {**tokenizer(prompts, return_tensors="pt", padding=True, padding_side="right")}
+    if is_t5:
+        inputs["decoder_input_ids"] = model.generate(**inputs, max_new_tokens=24)
+    inputs["use_cache"] = False
+    options = poptile.Options()
+    options.Precision.setComputeType(torch.half)
+    found = poptile.inferenceModel(model, options)(**inputs).logits
+    with torch.no_grad():
+        exact = model(**inputs).logits
+        halved = model.half()(**inputs).logits.float()
+    ours, theirs = ((logits - exact).square().mean().sqrt() for logits in (found, halved))
+    print(f"{name}: the logits' RMS error is {ours:.4f}, and {theirs:.4f} after half()")
+    # The two round differently, so from one text to the next either may be a fifth nearer.
+    assert ours <= 1.2 * theirs
 
 
 def test_check_finds_an_overflow_planted_in_minilm():

@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 from torch._subclasses import fake_tensor
+from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from poptile import _native
 from poptile._capture import autocast, autograd_calls, decomposition, host_calls, registered_ops
 from poptile._capture.nests import tensors_in
-from poptile._capture.stand_ins import is_stand_in, on_host
+from poptile._capture.stand_ins import is_stand_in, on_host, type_of
 from poptile._capture.tracer import Tracer, active
 from poptile._errors import Error
 
@@ -39,6 +40,13 @@ _MISTYPED = {"aten.multi_margin_loss", "aten.multilabel_margin_loss"}
 
 _DEVICE = torch.ops.prim.device.default
 _RESHAPES = {aten.view.default: aten.reshape.default, aten.view_as.default: aten.reshape_as.default}
+_CASTS = {aten.to.dtype, aten.to.device, aten.to.other, aten.type_as.default}
+# These update their running statistics, although their schemas do not say so.
+_UPDATING_NORMS = {
+    aten.batch_norm.default,
+    aten.native_batch_norm.default,
+    aten.instance_norm.default,
+}
 _SCALAR_READS = {aten.item.default, aten._local_scalar_dense.default, aten.is_nonzero.default}
 
 
@@ -51,6 +59,8 @@ class _Schema:
     # Whether it only informs a profiler or checks types.
     is_note: bool
     has_rule: bool
+    # Whether it has a kernel of its own, and its schema gives each result new memory.
+    has_new_results: bool
     has_output_mask: bool
     # The position of `storage_offset`, if the op addresses memory.
     offset: int | None
@@ -66,6 +76,8 @@ def _schema(op: OpOverload) -> _Schema:
         torch.Tag.inplace_view in op.tags,
         op.namespace == "profiler" or name == "aten._assert_tensor_metadata",
         _native.Recorder.has_rule(name),
+        all(each.alias_info is None for each in op._schema.returns)
+        and not autocast.is_composite(op),
         any(a.name == "output_mask" for _, a in arguments),
         next((at for at, a in arguments if a.name == "storage_offset"), None),
     )
@@ -196,6 +208,9 @@ class OpHook(TorchDispatchMode):
         self, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any
     ) -> object:
         tracer, schema = self._tracer, _schema(op)
+        if schema.has_new_results and args and any(x is args[0] for x in tensors_in(result)):
+            # PyTorch's type rules may return an operand that its kernel copies.
+            result = pytree.tree_map_only(Tensor, aten.clone, result)
         results = list(tensors_in(result))
         # What gives Python a number without reading elements asks about types, which are fixed.
         is_query = result is not None and not results and not schema.writes
@@ -206,6 +221,8 @@ class OpHook(TorchDispatchMode):
             tracer.bind(result, tracer.value(args[0]))
             return result
         self._just_made = None if any(True for _ in tensors_in(args)) else result
+        if op in _CASTS and result is args[0] and result.dtype is torch.float32:
+            self._record_cast(result)
         if tracer.has_strided_input and not schema.writes and args and result is args[0]:
             # The op might have copied if the stand-in had the input's strides. That is for the
             # compiler to judge, so the result must have a value of its own.
@@ -214,9 +231,20 @@ class OpHook(TorchDispatchMode):
         if schema.has_output_mask and isinstance(result, tuple):
             # A result that is masked out is `None`, but keeps its place among the rule's.
             results = [tracer.stand_ins.new(torch.float32, [0]) if x is None else x for x in result]
+        self._check_writes(op, args, kwargs)
         tracer.call(schema.name, args, kwargs, results)
-        self._note_writes(op, args, kwargs)
+        self._note_effects(op, args, kwargs, results)
         return result
+
+    def _record_cast(self, tensor: Tensor) -> None:
+        """Makes later ops read an f32 tensor through a cast to f32, which counts in an f16 run.
+
+        PyTorch returns the tensor itself, so the cast passes gradients whatever the grad mode.
+        """
+        tracer, ty = self._tracer, type_of(tensor)
+        value, dtype, here = tracer.value(tensor), _native.DType(ty[0]), tracer.places.here()
+        (cast,) = tracer.recorder.call("aten.to", [(None, value), ("dtype", dtype)], [ty], here)
+        tracer.bind(tensor, cast)
 
     def _record_untyped(
         self, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], reason: str
@@ -230,18 +258,31 @@ class OpHook(TorchDispatchMode):
         is_masking = op is aten.index.Tensor
         if not (schema.has_rule and has_form and active() is tracer) or is_masking:
             raise tracer.refuse(f"{schema.name} {reason}") from None
+        self._check_writes(op, args, kwargs)
         results = tracer.call_untyped(schema.name, args, kwargs)
-        self._note_writes(op, args, kwargs)
+        self._note_effects(op, args, kwargs, results)
         if is_view:
             tracer.note_false_view(results[0], args[0])
         return args[0] if is_in_place else results[0] if len(returns) == 1 else tuple(results)
 
-    def _note_writes(self, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        for at, name in _schema(op).writes:
-            for tensor in tensors_in(args[at] if at < len(args) else kwargs.get(name)):
-                self._tracer.note_write(tensor)
-                if (flow := self._tracer.flow) is not None:
-                    flow.note_write(tensor, list(tensors_in([*args, *kwargs.values()])))
+    def _check_writes(self, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        for tensor in _written(op, args, kwargs):
+            autograd_calls.check_write(self._tracer, tensor)
+        for tensor in _updated_statistics(op, args):
+            autograd_calls.check_repeat(self._tracer, tensor)
+
+    def _note_effects(
+        self,
+        op: OpOverload,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        results: Sequence[Tensor],
+    ) -> None:
+        for tensor in _written(op, args, kwargs):
+            self._tracer.note_write(tensor)
+            if (flow := self._tracer.flow) is not None:
+                flow.note_write(tensor, list(tensors_in([*args, *kwargs.values()])))
+        autograd_calls.note_reader(self._tracer, op, (args, kwargs), results)
 
     def _prepare(self, argument: Any) -> Any:
         """`argument` with stand-ins for real tensors."""
@@ -259,6 +300,17 @@ class OpHook(TorchDispatchMode):
                 "have the device `cpu`"
             )
         return argument
+
+
+def _written(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[Tensor]:
+    for at, name in _schema(op).writes:
+        yield from tensors_in(args[at] if at < len(args) else kwargs.get(name))
+
+
+def _updated_statistics(op: OpOverload, args: Sequence[Any]) -> Iterator[Tensor]:
+    if op in _UPDATING_NORMS:
+        running_mean, running_var, is_updating = args[3:6]
+        yield from tensors_in([running_mean, running_var] if is_updating else [])
 
 
 def _inferred(

@@ -25,7 +25,7 @@ def current() -> torch.dtype | None:
 
 def may_reach_parts(op: OpOverload) -> bool:
     """Whether the op is made of others, and has no autocast rule of its own."""
-    return _is_composite(op) and not _has_kernel(op, "AutocastCPU") and not op._schema.is_mutable
+    return is_composite(op) and not _has_kernel(op, "AutocastCPU") and not op._schema.is_mutable
 
 
 def reaches_parts(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
@@ -49,7 +49,8 @@ def _has_kernel(op: OpOverload, key: str) -> bool:
     return is_known and torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
 
 
-def _is_composite(op: OpOverload) -> bool:
+def is_composite(op: OpOverload) -> bool:
+    """Whether eager PyTorch runs it as other ops."""
     return _has_kernel(op, _COMPOSITE.name) and not _has_kernel(op, "CPU")
 
 
@@ -67,7 +68,7 @@ class _Probe(TorchDispatchMode):
     ) -> object:
         kwargs = kwargs or {}
         self.has_found |= _has_kernel(func, "AutocastCPU")
-        if not self.has_found and _is_composite(func):
+        if not self.has_found and is_composite(func):
             with self:
                 return in_parts(func, args, kwargs)
         return func(*args, **kwargs)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch._ops import OpOverload
 from torch.nn.modules import module as nn_module
 from torch.overrides import TorchFunctionMode
 
@@ -15,7 +17,8 @@ from poptile._capture.dropped_arguments import restored
 from poptile._capture.gradient_flow import GradientFlow
 from poptile._capture.nests import tensors_in
 from poptile._capture.places import source_line
-from poptile._capture.tracer import Tracer, active
+from poptile._capture.saved_tensors import SEEN_BY_BACKWARD, Reader, op_saves
+from poptile._capture.tracer import Tracer, activated, active
 from poptile._errors import Error
 
 _NO_HOOKS = "the device runs no hooks in backward; change a gradient with an autograd.Function"
@@ -65,7 +68,9 @@ class AutogradCalls(TorchFunctionMode):
         if func == _GRAD_FN.__get__:
             return None if flow.is_leaf(args[0]) else _Node(tracer)
         if func == _DATA.__get__:
-            return args[0].detach()
+            alias = args[0].detach()
+            flow.note_data(alias)
+            return alias
         if func is Tensor.__deepcopy__:
             return args[0].detach().clone()
         if func is Tensor.retain_grad:
@@ -78,9 +83,7 @@ class AutogradCalls(TorchFunctionMode):
             flow.set_requires_grad(result, True)
         is_weighted = func in _WEIGHTED_LOSSES and kwargs.get("weight") is not None
         if is_weighted or func in _COMPOSED_LOSSES:
-            loss = tracer.stand_ins.new(result.dtype, result.shape)
-            tracer.call("poptile.loss", [result], {}, [loss])
-            return loss
+            return as_loss(tracer, result)
         return result
 
 
@@ -94,6 +97,58 @@ class _Node:
         if name.startswith("__"):
             raise AttributeError(name)
         raise self._tracer.refuse(f"grad_fn.{name}: there is no autograd graph, and {_NO_HOOKS}")
+
+
+def as_loss(tracer: Tracer, value: Tensor) -> Tensor:
+    """An alias of `value` that counts as a loss."""
+    with activated(None):
+        loss: Tensor = torch.ops.aten.alias(value)
+    tracer.call("poptile.loss", [value], {}, [loss])
+    return loss
+
+
+def note_reader(
+    tracer: Tracer,
+    op: OpOverload,
+    arguments: tuple[Sequence[Any], Mapping[str, Any]],
+    results: Sequence[Tensor],
+) -> None:
+    """Remembers a recorded call, if it may have saved tensors for backward."""
+    flow, operands = tracer.flow, list(tensors_in([*arguments[0], *arguments[1].values()]))
+    if flow is None or not flow.reaches(operands):
+        return
+    requiring = [x for x in operands if flow.requires_grad(x)]
+    saves = partial(op_saves, op, arguments, results, requiring)
+    reader = Reader(str(op.overloadpacket), results, tracer.is_in_region, saves)
+    for tensor in (*operands, *results):
+        flow.note_reader(reader, tensor)
+
+
+def check_repeat(tracer: Tracer, target: Tensor) -> None:
+    """Refuses a write to the module's state that PyTorch's backward would make again."""
+    is_repeated = tracer.flow is not None and tracer.flow.is_checkpointed
+    held = tracer.held.owner(target) if is_repeated else None
+    if held is not None and held.kind != "made in forward":
+        raise tracer.refuse(
+            f"a function under torch.utils.checkpoint changes `{held.name}`, and PyTorch's "
+            "backward would change it again. Call the function directly; to save memory, use "
+            "poptile.recomputationCheckpoint"
+        )
+
+
+def check_write(tracer: Tracer, target: Tensor) -> None:
+    """Refuses a write that PyTorch's backward would see or repeat. It comes before the write."""
+    if (flow := tracer.flow) is None:
+        return
+    check_repeat(tracer, target)
+    for reader in flow.take_unaware_readers(target):
+        message = SEEN_BY_BACKWARD.format(op=reader.name)
+        if reader.is_in_region:
+            raise tracer.refuse(message)
+        # Only the compiler knows whether the loss depends on that call.
+        with torch.enable_grad():
+            for result in reader.results:
+                tracer.call("poptile.forbid_gradient", [result, message], {}, [])
 
 
 def check_op(tracer: Tracer, args: Sequence[Any]) -> None:

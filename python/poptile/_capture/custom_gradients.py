@@ -15,6 +15,8 @@ from torch._library import custom_ops, utils
 from torch._ops import OpOverload
 from torch.autograd.function import FunctionCtx
 
+from poptile._capture.nests import tensors_in
+from poptile._capture.saved_tensors import Reader
 from poptile._capture.stand_ins import describe, memory_of
 from poptile._capture.tracer import Tracer
 
@@ -130,9 +132,38 @@ def record(
             region, _, inputs = tracer.region(like, body)
         values, sources = [tracer.value(x) for x in like], [tracer.operand(x) for x in inputs]
         marked = tracer.recorder.custom_gradient(values, sources, region, tracer.places.here())
-        for at, result in zip(varying, tracer.define(marked, like, True), strict=True):
+        defined = tracer.define(marked, like, True)
+        if not ctx.materialize_grads and len(defined) > 1:
+            defined = _used_together(tracer, name, defined)
+        for at, result in zip(varying, defined, strict=True):
             results[at] = _in_place_of(tracer, name, ctx, args, outputs[at], result)
+        _note_saved(tracer, name, ctx, [(outputs[at], results[at]) for at in varying])
     return tuple(results) if isinstance(returned, tuple) else results[0]
+
+
+def _used_together(tracer: Tracer, name: str, results: Sequence[Tensor]) -> list[Tensor]:
+    """Backward was recorded with a gradient for each result, so none may be left without one."""
+    message = (
+        f"the loss may depend on only some results of {name}, whose backward would then get None "
+        "for the others. Leave out set_materialize_grads(False), or mark them non-differentiable"
+    )
+    checked = [tracer.stand_ins.new(result.dtype, result.shape) for result in results]
+    tracer.call("poptile.all_or_no_gradients", [results, message], {}, checked)
+    return checked
+
+
+def _note_saved(
+    tracer: Tracer, name: str, ctx: Context, pairs: Sequence[tuple[Tensor, Tensor]]
+) -> None:
+    """Notes what `ctx` holds. `pairs` has each output of forward, and the caller's copy."""
+    assert tracer.flow is not None
+    reader = Reader(name, [result for _, result in pairs], tracer.is_in_region, lambda _: True)
+    for key, value in vars(ctx).items():
+        if key in ("dirty_tensors", "non_differentiable"):
+            continue
+        for tensor in tensors_in([value]):
+            for alias in (tensor, *(result for output, result in pairs if output is tensor)):
+                tracer.flow.note_reader(reader, alias, is_counted=key == "to_save")
 
 
 def _is_among(tensor: Tensor, tensors: Sequence[Tensor]) -> bool:

@@ -6,14 +6,16 @@ whatever depends on a parameter; where PyTorch would not, an op reads its operan
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from poptile._capture.held import HeldTensors
 from poptile._capture.places import Places
+from poptile._capture.saved_tensors import Reader, Readers
 from poptile._capture.stand_ins import memory_of
 from poptile._errors import Error
 
@@ -32,6 +34,8 @@ class _History:
     is_frozen: bool = False
     # Whether an op has read it while it required a gradient.
     has_gradient: bool = False
+    # It stands for PyTorch's version counter, which `detach` shares and `.data` does not.
+    counter: object = field(default_factory=object)
 
 
 class GradientFlow:
@@ -45,6 +49,8 @@ class GradientFlow:
         self._rewritten: dict[int, _History] = {}
         # For each parameter that was frozen after an op had read it, where that was.
         self._frozen_late: dict[str, str] = {}
+        self._readers = Readers()
+        self._is_in_reentrant_checkpoint = False
 
     def requires_grad(self, tensor: Tensor) -> bool:
         return self._history(tensor).requires_grad
@@ -72,7 +78,10 @@ class GradientFlow:
         if base is None:
             self.start(result, self.reaches(_differentiable(op, operands)))
         elif op == "aten.detach" or self._must_detach(base):
-            self._histories[id(result)] = result, _History(False, False, is_detached_view=True)
+            history = _History(
+                False, False, is_detached_view=True, counter=self._history(base).counter
+            )
+            self._histories[id(result)] = result, history
         else:
             self._histories[id(result)] = result, self._history(base)
 
@@ -94,6 +103,38 @@ class GradientFlow:
         history.is_leaf = False
         if history.is_detached_view:
             self._rewritten[memory] = history
+
+    def note_data(self, alias: Tensor) -> None:
+        """`alias` is another tensor's `.data`."""
+        self._history(alias).counter = object()
+
+    def note_reader(self, reader: Reader, tensor: Tensor, is_counted: bool = True) -> None:
+        """`reader` may have saved `tensor`; if `is_counted`, along with its version."""
+        counter = self._history(tensor).counter if is_counted else None
+        self._readers.add(reader, self._held.stand_in(tensor), counter)
+
+    def take_unaware_readers(self, target: Tensor) -> list[Reader]:
+        """The calls whose backward would see a write to `target`, with no error from PyTorch."""
+        return self._readers.take_unaware(target, self._history(target).counter)
+
+    @contextmanager
+    def reentrant_checkpoint(self) -> Iterator[None]:
+        """Within it runs the function of one, which backward runs again if gradients are on."""
+        outer = self._is_in_reentrant_checkpoint
+        self._is_in_reentrant_checkpoint |= torch.is_grad_enabled()
+        try:
+            yield
+        finally:
+            self._is_in_reentrant_checkpoint = outer
+
+    @property
+    def is_checkpointed(self) -> bool:
+        """Whether PyTorch's backward would run the present op again."""
+        hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+        has_hooks = (
+            hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+        )
+        return has_hooks or self._is_in_reentrant_checkpoint
 
     def set_requires_grad(self, tensor: Tensor, requires_grad: bool) -> None:
         history, held = self._history(tensor), self._held.get(self._held.stand_in(tensor))
