@@ -67,8 +67,8 @@ enum Presence {
 
 /// The gradients of the operands of one of the model's loops.
 ///
-/// If each round passes on gradients for just the carried values that it gets them for, all is known
-/// now. Otherwise the rounds differ, and flags follow which gradients there are.
+/// If a round passes gradients on for the same carried values that it gets them for, every round is
+/// alike and needs no flags. Otherwise, flags follow which gradients each round has.
 pub(super) fn repeat(
     b: &mut Builder,
     rounds: &Loop,
