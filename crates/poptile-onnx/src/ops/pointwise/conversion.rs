@@ -6,16 +6,16 @@ use poptile_ir::Builder;
 use crate::ops::{Args, Entry, op};
 
 pub(super) const OPS: &[Entry] = &[
-    op("Cast", 6, |b, a| cast(b, a, a.attribute("to")?)),
-    op("CastLike", 15, |b, a| cast(b, a, b.dtype(a.input(1)?))),
+    op("Cast", 6, |b, a| b.own_cast(operand(a)?, a.attribute("to")?)),
+    op("CastLike", 15, |b, a| b.cast(operand(a)?, b.dtype(a.input(1)?))),
     op("BitCast", 26, bit_cast),
 ];
 
-fn cast(b: &mut Builder, a: &Args, to: DType) -> Result<ValueId> {
+fn operand(a: &Args) -> Result<ValueId> {
     // These bear on 8-bit floats alone.
     a.ignore("saturate");
     a.ignore("round_mode");
-    b.cast(a.input(0)?, to)
+    a.input(0)
 }
 
 /// A `bool` is the byte 0 or 1.
