@@ -79,7 +79,8 @@ def _apply(
 def _checkpoint(tracer: Tracer, function: Any, args: Sequence[Any]) -> Any:
     """The reentrant form, which gives gradients only if an argument requires one."""
     assert tracer.flow is not None
-    with torch.set_grad_enabled(tracer.flow.reaches([x for x in args if isinstance(x, Tensor)])):
+    has_gradients = tracer.flow.reaches([x for x in args if isinstance(x, Tensor)])
+    with torch.set_grad_enabled(has_gradients), tracer.flow.reentrant_checkpoint():
         returned = function(*args)
         # `apply` would detach a result that is one of its arguments.
         outputs = returned if isinstance(returned, tuple) else (returned,)
