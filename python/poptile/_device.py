@@ -18,7 +18,7 @@ from poptile._options import Options
 from poptile._program import Program, Results
 from poptile._progress import Progress
 from poptile._random_state import RANDOM_STATE, RandomState
-from poptile._tensors import from_native, to_native, write
+from poptile._tensors import from_native, to_native
 
 FaultKind = Literal["parity", "link", "dead_tile"]
 
@@ -69,7 +69,7 @@ class Device:
         if self._peers is not None and not self._has_met_peers:
             # Several processes all start from the first one's weights.
             form = repr((program.executable.weight_types, self._options._batches))
-            self._peers.agree(form, self._module, 0)
+            self._peers.agree(form, self._module)
             self._has_met_peers = True
         homes, uploads = self._homes_of(program), Uploads(self._options.compare_weights)
         hosts = _found(homes)
@@ -148,12 +148,10 @@ class Device:
         self._chip.session.inject_fault(kind, step, tile)
 
     def _begin_draws(self) -> None:
-        self.random_state.begin_call()
+        state = self.random_state.begin_call()
         if self._peers is not None:
             # They must round alike, whatever each one's program has seeded.
-            state = self.random_state.tensor
-            assert state is not None
-            write(state, self._peers._from_first(state.clone()))
+            self._peers.follow_first(state)
 
     def _synchronized(self, program: Program) -> _Chip:
         """The chip, with the program and with the host's values."""

@@ -82,8 +82,8 @@ class Peers:
             "poptile.from_first": of_arrays(self._from_first),
         }
 
-    def agree(self, form: str, module: nn.Module, seed: int) -> int:
-        """Gives the module the first process's weights, and returns that one's seed.
+    def agree(self, form: str, module: nn.Module) -> None:
+        """Gives the module the first process's weights.
 
         All must have the same `form`, or they would add tensors that do not belong together.
         """
@@ -92,8 +92,11 @@ class Peers:
         if len(set(self._sum(codes).tolist())) > 1:
             raise Error("the processes differ in their models, optimizers or numbers of batches")
         for tensor in itertools.chain(module.parameters(), module.buffers()):
-            write(tensor, self._from_first(tensor.detach().clone()))
-        return int(self._from_first(torch.tensor(seed)))
+            self.follow_first(tensor)
+
+    def follow_first(self, tensor: Tensor) -> None:
+        """Gives `tensor` the values that it has in the first process."""
+        write(tensor, self._from_first(tensor.detach().clone()))
 
     def _sum(self, tensor: Tensor) -> Tensor:
         with self._group() as group:

@@ -11,7 +11,7 @@ from typing import Any, NoReturn, Self
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from poptile import optim
+from poptile import _native, optim
 from poptile._arguments import Arguments, Parameters
 from poptile._check import Check, check
 from poptile._device import Device
@@ -295,7 +295,7 @@ class PoplarExecutor(InertExecutor):
         with self._lock:
             program = self._programs.for_export(self._up_to_date("exportONNX"))
             weights = {name: to_native(find()) for name, find in program.weights.items()}
-            Path(path).write_bytes(program.executable.export_onnx(weights))
+            _native.write_file(os.fspath(path), program.executable.export_onnx(weights))
 
     def report(self) -> dict[str, Any]:
         """The cycles, memory and ops of a call, as `poptile run --json` prints them."""

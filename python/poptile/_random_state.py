@@ -49,8 +49,8 @@ class RandomState:
         assert self.tensor is not None
         return self.tensor
 
-    def begin_call(self) -> None:
-        """Moves PyTorch's generator on, as a draw on the host would."""
+    def begin_call(self) -> Tensor:
+        """The call's state. PyTorch's generator moves on, as after a draw on the host."""
         state = self.current()
         if self._follows:
             assert self._host_state is not None
@@ -59,6 +59,7 @@ class RandomState:
                 calls = list(self._earlier.items())
                 self._earlier = dict(calls[:_REMEMBERED_CALLS] + calls[-_REMEMBERED_CALLS:])
             torch.rand((), device="cpu")
+        return state
 
     def set(self, state: object) -> None:
         self.tensor, self._earlier = checked_state(state), {}
