@@ -23,6 +23,7 @@ from small_models import on_device
 from torch import nn
 from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
+from torch.utils.checkpoint import checkpoint
 from trained_models import Twins
 
 XS = torch.linspace(-1, 1, 16).view(4, 1, 4)
@@ -216,6 +217,17 @@ def test_state_in_a_loops_body_is_refused():
         return poptile.for_loop(3, lambda x: count(self, x), [x])
 
     assert "`n` is changed in a loop" in refusal(stateful(forward), XS[0])
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+@pytest.mark.parametrize(("inner", "name"), [(count, "n"), (replace, "t")])
+def test_state_under_a_checkpoint_is_refused(inner, name, is_reentrant):
+    def forward(self, x):
+        y = checkpoint(inner, self, self.layer(x), use_reentrant=is_reentrant)
+        return poptile.identity_loss(y, "sum")
+
+    with pytest.raises(poptile.Error, match=f"`{name}` is changed under torch.utils.checkpoint"):
+        poptile.trainingModel(stateful(forward))(XS[0])
 
 
 def test_a_training_model_keeps_its_loss_and_its_hidden_state():

@@ -33,6 +33,9 @@ class Observer(Protocol):
     def read(self, shadow: Shadow, name: str) -> object:
         """Notes that an attribute is read. Gives its value for this capture, or else `MISSING`."""
 
+    def wrote(self, shadow: Shadow, name: str) -> None:
+        """Notes that an attribute is assigned."""
+
     def read_all(self, shadow: Shadow) -> None:
         """Notes that any attribute may be read or written from now on."""
 
@@ -144,6 +147,7 @@ def _setter(original: Callable[..., None]) -> Callable[[object, str, object], No
             _note_foreign_write(self, name)
             return
         # The class decides where the value goes. If that is the object's dict, it moves on at once.
+        observer.wrote(shadow, name)
         old = shadow.real.get(name, MISSING)
         original(self, name, value)
         if (new := shadow.real.get(name, MISSING)) is not old or value is old:

@@ -63,7 +63,7 @@ class Tracer:
     """
 
     def __init__(self, module: nn.Module, is_training: bool, placer: Placer, watch: Watch) -> None:
-        self.watch = watch
+        self.watch, watch.on_update = watch, self._refuse_in_checkpoint
         self.recorder = _native.Recorder()
         self.stand_ins = StandIns()
         self.held = HeldTensors(module, self.stand_ins, watch)
@@ -274,6 +274,13 @@ class Tracer:
         """The binding lasts until the current region ends."""
         self._values[id(stand_in)] = value
         self._seen[id(stand_in)] = stand_in
+
+    def _refuse_in_checkpoint(self, path: str) -> None:
+        if self.flow is not None and self.flow.is_checkpointed:
+            raise self.refuse(
+                f"`{path}` is changed under torch.utils.checkpoint, whose backward would change it "
+                "again; call the function directly, and use poptile.recomputationCheckpoint"
+            )
 
     def _assigned(self) -> dict[str, object]:
         return {change.label: change.new for change in self.watch.changes() if not change.is_append}

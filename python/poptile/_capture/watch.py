@@ -68,6 +68,8 @@ class Watch:
         self.volatile: str | None = None
         """The label of state that changes in ways that cannot be seen or undone."""
         self.reads_clock = False
+        self.on_update: Callable[[str], None] = lambda _: None
+        """It gets the path of an attribute that is assigned after it has been read."""
         self._root, self._modes = root, modes
         self._slots: dict[Hashable, Slot] = {}
         self._assigned: dict[Hashable, tuple[Slot, Callable[[Any], None]]] = {}
@@ -138,6 +140,10 @@ class Watch:
         self._class_attribute(type(shadow.owner), name)
         self._drain()
         return MISSING
+
+    def wrote(self, shadow: Shadow, name: str) -> None:
+        if shadow.path(name) in self.attributes_read:
+            self.on_update(shadow.path(name))
 
     def read_all(self, shadow: Shadow) -> None:
         for name in list(shadow.before):
