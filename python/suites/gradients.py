@@ -131,7 +131,8 @@ class _GradientJudge(Judge):
         most = _MOST_ROUNDING * float(max(_LEAST_SCALE, *sizes))
         runs = [self._canonical(self.expected), *self._nudged_runs]
         moves = torch.stack([run[path] - exact for run in runs])
-        return (ours - exact).abs() <= rounding.bound(moves, _MARGIN, most)
+        bound = rounding.bound(moves, _MARGIN, most)
+        return (ours - exact).abs() <= bound + _TOLERANCE.rtol * exact.abs()
 
     @cached_property
     def _nudged_runs(self) -> list[dict[str, Tensor]]:

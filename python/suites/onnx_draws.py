@@ -48,7 +48,8 @@ def _on_copies(model: onnx.ModelProto, inputs: Sequence[Any], way: _Way) -> Sequ
     """The outputs for many copies of the first input, along a new axis 0."""
     opened = onnx.ModelProto()
     opened.CopyFrom(model)
-    opened.graph.input[0].type.tensor_type.ClearField("shape")
+    for port in opened.graph.input[0], *opened.graph.output:
+        port.type.tensor_type.ClearField("shape")
     return onnx_backend.run_model(opened, [numpy.stack([inputs[0]] * _COPIES), *inputs[1:]], **way)
 
 
