@@ -36,9 +36,11 @@ def backend(
             f"the poptile back end does not take {', '.join(unknown)}; its one setting is "
             'options={"options": poptile.Options()}'
         )
-    if options is not None and not isinstance(options, poptile.Options):
+    if options is None:
+        options = poptile.Options()
+    if not isinstance(options, poptile.Options):
         raise Error(f"the option `options` must be a poptile.Options, not {options!r}")
-    if options is not None and options.device_iterations != 1:
+    if options.device_iterations != 1:
         raise Error(
             "torch.compile fixes the batch that a graph sees, so deviceIterations must be 1"
         )
@@ -46,7 +48,7 @@ def backend(
 
 
 class _Compiled:
-    def __init__(self, graph: fx.GraphModule, options: poptile.Options | None) -> None:
+    def __init__(self, graph: fx.GraphModule, options: poptile.Options) -> None:
         self._graph = graph
         self._options = options
         self._numbers = {at for at, node in enumerate(_placeholders(graph)) if _is_number(node)}
@@ -120,7 +122,7 @@ class _Program:
         graph: fx.GraphModule,
         arguments: Sequence[Any],
         numbers: set[int],
-        options: poptile.Options | None,
+        options: poptile.Options,
     ) -> None:
         self._model = _Model(graph, arguments, numbers)
         self._views = Views(graph, arguments, numbers)

@@ -19,7 +19,7 @@ from poptile._capture.layouts import LayoutNeeds
 from poptile._errors import Error
 from poptile._guards import Guards
 from poptile._logging import logger
-from poptile._options import Options
+from poptile._options import Options, plain_options
 from poptile._program import Interface
 from poptile._random_state import RANDOM_STATE
 from poptile._saved import calls, modules
@@ -89,7 +89,7 @@ class SavedFile:
 
     @_decoding()
     def options(self) -> Options:
-        options = Options()
+        options = plain_options()
         restore_options(self._own["options"], options)
         return self._on_its_target(options)
 
@@ -202,7 +202,7 @@ class SavedFile:
             "outputs": results[0] if count == 1 else {"kind": "tuple", "items": results},
             "strided_inputs": [False] * len(ports),
             "is_in_training_mode": False,
-            "settings": settings_of(Options(), None, False),
+            "settings": settings_of(plain_options(), None, False),
             "weights": weights,
             "tensors": [[name, {"tensor": name, "parameter": False}, True] for name in buffers],
             "options": {},
