@@ -75,7 +75,12 @@ impl Samples {
             file[HEADER..][..length as usize].to_vec()
         };
         Ok(match (self.target, file[0]) {
-            (Target::Ptile, 0x89) => vec![description(file)],
+            (Target::Ptile, 0x89) => {
+                vec![
+                    description(&poptile::Executable::from_bytes(file)?.to_bytes()?),
+                    description(file),
+                ]
+            }
             (Target::Ptile, _) => vec![description(&model()?.compile(&small_chip())?.to_bytes()?)],
             (Target::Text, 0x89) => {
                 let saved = poptile::Executable::from_bytes(file)?;
@@ -129,10 +134,13 @@ fn pack<'a>(entries: impl Iterator<Item = (&'a str, &'a [u8])>) -> Vec<u8> {
     zip.finish().expect("it is in memory").into_inner()
 }
 
-/// A `.ptile` file of format 1 with this description, as `docs/executables.md` lays it out.
+/// A `.ptile` file with this description, as `docs/executables.md` lays it out. It has format 1
+/// if its steps have that format's key.
 fn framed(description: &[u8]) -> Vec<u8> {
     let lengths = [HEADER + description.len() + DATA, description.len()];
     let lengths = lengths.map(|length| (length as u64).to_le_bytes());
     let checked = [lengths.as_flattened(), description, &[0; DATA]].concat();
-    [&b"\x89PTILE\r\n\x01\0\0\0"[..], &crc32fast::hash(&checked).to_le_bytes(), &checked].concat()
+    let format = if description.windows(9).any(|key| key == b"\"action\":") { 1 } else { 2 };
+    let numbers = [format, crc32fast::hash(&checked)].map(u32::to_le_bytes);
+    [b"\x89PTILE\r\n", numbers.as_flattened(), &checked].concat()
 }

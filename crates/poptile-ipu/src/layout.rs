@@ -19,14 +19,14 @@ pub struct Layout {
     /// How many tiles hold a block, in a row from the first.
     pub tiles: usize,
     /// One for each axis.
-    pub cuts: Vec<Cut>,
+    pub cuts: Vec<AxisCut>,
     /// The axes as they lie in a tile's memory, outermost first.
     pub order: Vec<usize>,
 }
 
 /// How one axis is cut. Piece `p` covers `extent` positions from `p * step`, as far as they exist.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Cut {
+pub struct AxisCut {
     /// The number of pieces.
     pub parts: usize,
     /// From the start of one piece to the start of the next.
@@ -37,10 +37,10 @@ pub struct Cut {
     pub tile_stride: usize,
 }
 
-impl Cut {
+impl AxisCut {
     /// An axis in one piece.
-    pub fn whole(extent: usize) -> Cut {
-        Cut { parts: 1, step: extent, extent, tile_stride: 0 }
+    pub fn whole(extent: usize) -> AxisCut {
+        AxisCut { parts: 1, step: extent, extent, tile_stride: 0 }
     }
 
     /// The piece on a tile, which is counted from the layout's first.
@@ -77,7 +77,7 @@ impl Layout {
 
     /// The layout of a sequence of `count` tensors that each lie in this one.
     pub fn repeated(&self, count: usize) -> Layout {
-        let cuts = [Cut::whole(count)].into_iter().chain(self.cuts.iter().copied()).collect();
+        let cuts = [AxisCut::whole(count)].into_iter().chain(self.cuts.iter().copied()).collect();
         let order = [0].into_iter().chain(self.order.iter().map(|axis| axis + 1)).collect();
         Layout { cuts, order, ..*self }
     }
@@ -95,8 +95,9 @@ impl Layout {
 
     /// Whether each element of a tensor of `shape` is in exactly one block.
     pub fn partitions(&self, shape: &[usize]) -> bool {
-        let tiles =
-            |(cut, &size): (&Cut, &usize)| cut.step == cut.extent && cut.parts * cut.step >= size;
+        let tiles = |(cut, &size): (&AxisCut, &usize)| {
+            cut.step == cut.extent && cut.parts * cut.step >= size
+        };
         self.cuts.iter().zip(shape).all(tiles)
     }
 
@@ -107,7 +108,7 @@ impl Layout {
         for (cut, &size) in self.cuts.iter().zip(shape) {
             let last_start = cut.parts.checked_sub(1).and_then(|last| last.checked_mul(cut.step));
             let is_inside = last_start.is_some_and(|start| start < size) && cut.extent <= size;
-            let is_normal = cut.parts > 1 || *cut == Cut::whole(cut.extent);
+            let is_normal = cut.parts > 1 || *cut == AxisCut::whole(cut.extent);
             ensure!(
                 is_inside && is_normal && cut.step.min(cut.extent) > 0,
                 "a piece of an axis is empty"
@@ -160,12 +161,12 @@ impl Split {
     }
 
     /// How each iteration axis is cut.
-    pub fn cuts(&self) -> Vec<Cut> {
+    pub fn cuts(&self) -> Vec<AxisCut> {
         let parts = self.parts();
         let tile_strides = ordered_strides(&parts, &self.order);
         let cut = |axis: usize| match (parts[axis], self.block[axis]) {
-            (1, block) => Cut::whole(block),
-            (parts, step) => Cut { parts, step, extent: step, tile_stride: tile_strides[axis] },
+            (1, block) => AxisCut::whole(block),
+            (parts, step) => AxisCut { parts, step, extent: step, tile_stride: tile_strides[axis] },
         };
         (0..parts.len()).map(cut).collect()
     }
@@ -187,14 +188,14 @@ impl Split {
         let cuts = self.cuts();
         let cut = |(index, &size): (&Index, &usize)| {
             let (cut, step, extent) = match *index {
-                Index::Whole => return Cut::whole(size),
+                Index::Whole => return AxisCut::whole(size),
                 Index::Axis(axis) => return cuts[axis],
                 Index::Part(axis) => (cuts[axis], 1, 1),
                 Index::Window { axis, stride, span } => {
                     (cuts[axis], cuts[axis].step * stride, (cuts[axis].step - 1) * stride + span)
                 }
             };
-            if cut.parts == 1 { Cut::whole(extent) } else { Cut { step, extent, ..cut } }
+            if cut.parts == 1 { AxisCut::whole(extent) } else { AxisCut { step, extent, ..cut } }
         };
         let cuts = operand.axes.iter().zip(shape).map(cut).collect();
         Layout { first_tile: self.first_tile, tiles: self.tiles(), cuts, order }

@@ -9,27 +9,34 @@ mod layers;
 mod layout;
 mod lifetime;
 mod loads;
+mod lockstep;
 mod movement;
+mod numbering;
 mod overhead;
 mod print;
 mod profile;
 mod program;
 mod spans;
+mod step;
 mod system;
 mod target;
 mod timeline;
+mod variable;
 mod verify;
 
 pub use cycles::Cycles;
 pub use layers::{LayerProfile, layers};
-pub use layout::{Cut, Layout, Split};
+pub use layout::{AxisCut, Layout, Split};
 pub use lifetime::{Lifetime, lifetimes};
+pub use numbering::{Body, Numbered};
 pub use profile::{ChipProfile, Memory, OpProfile, Profile, Traffic};
-pub use program::{
-    Action, Compute, Contents, Delivery, HostCall, Place, Port, Program, Slot, Step, Transfer,
-    Variable, VariableId,
-};
+pub use program::Program;
 pub use spans::{Activity, Span, spans};
-pub use system::{Gathering, Link, Message, Remote, RemoteSlot, Rounds, System};
+pub use step::{
+    CollectiveCall, Compute, Delivery, HostCall, Link, Message, Place, RemoteSlot, Rounds, Slot,
+    Step, StepKind, Transfer,
+};
+pub use system::System;
 pub use target::Target;
+pub use variable::{Contents, Port, Remote, Variable, VariableId};
 pub use verify::{Verified, verify};

@@ -1,8 +1,8 @@
 //! When each temporary variable holds its memory.
 
-use crate::{Action, Program};
+use crate::{Body, Program, StepKind};
 
-/// Positions in [`Program::steps`], both included.
+/// Step numbers, both included.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Lifetime {
     /// The step that first writes the variable.
@@ -13,27 +13,32 @@ pub struct Lifetime {
 
 /// The lifetime of each variable, or `None` for one that is resident or never used.
 ///
-/// A variable from before a loop that is used inside it lives until the loop's `End`. A sequence
+/// A variable from before a loop that is used inside it lives until the loop's end. A sequence
 /// that a loop fills lives from the loop's start.
 pub fn lifetimes(program: &Program) -> Vec<Option<Lifetime>> {
-    let partners = program.partners();
-    let mut all: Vec<Option<Lifetime>> = vec![None; program.variables.len()];
-    // The `Repeat` and `End` of each loop that we are in, outermost first.
-    let mut loops: Vec<(usize, usize)> = Vec::new();
-    for (position, step) in program.steps.iter().enumerate() {
-        loops.pop_if(|(_, end)| *end == position);
-        if let Action::Repeat { .. } = step.action {
-            loops.push((position, partners[position]));
-        }
-        if let (Action::Put(slot), Some(&(first, last))) = (&step.action, loops.last()) {
-            all[slot.sequence.0].get_or_insert(Lifetime { first, last });
-        }
-        let used = step.action.reads().into_iter().chain(step.action.writes());
-        for id in used.filter(|&id| !program[id].is_resident()) {
-            let lifetime = all[id.0].get_or_insert(Lifetime { first: position, last: position });
-            let entered_since = loops.iter().find(|(start, _)| *start > lifetime.first);
-            lifetime.last = lifetime.last.max(entered_since.map_or(position, |(_, end)| *end));
-        }
-    }
+    let mut all = vec![None; program.variables.len()];
+    extend(&mut all, program, program.body(), &mut Vec::new());
     all
+}
+
+/// Extends the lifetimes over the uses in `body`. `loops` are those around it, outermost first.
+fn extend(all: &mut [Option<Lifetime>], program: &Program, body: Body, loops: &mut Vec<Lifetime>) {
+    for step in body {
+        let depth = loops.len();
+        match (step.kind, loops.last()) {
+            (StepKind::Repeat { .. }, _) => {
+                loops.push(Lifetime { first: step.at, last: step.last })
+            }
+            (StepKind::Put(slot), Some(&around)) => _ = all[slot.sequence.0].get_or_insert(around),
+            _ => {}
+        }
+        let used = step.kind.reads().into_iter().chain(step.kind.writes());
+        for id in used.filter(|&id| !program[id].is_resident()) {
+            let life = all[id.0].get_or_insert(Lifetime { first: step.at, last: step.at });
+            let entered_since = loops.iter().find(|around| around.first > life.first);
+            life.last = life.last.max(entered_since.map_or(step.at, |around| around.last));
+        }
+        step.bodies().for_each(|body| extend(all, program, body, loops));
+        loops.truncate(depth);
+    }
 }

@@ -3,7 +3,7 @@
 use poptile_graph::{Mapping, MappingAxis, row_major_strides};
 
 use crate::cost::partners;
-use crate::{Cut, Layout, Variable};
+use crate::{AxisCut, Layout, Variable};
 
 /// A copy between two variables.
 pub(crate) struct Movement<'a> {
@@ -56,7 +56,7 @@ impl Variable {
     pub fn pieces(&self, stride: usize, size: usize) -> usize {
         let axes =
             self.ty.shape.iter().zip(row_major_strides(&self.ty.shape)).zip(&self.layout.cuts);
-        let met = |((&length, by), cut): ((&usize, usize), &Cut)| {
+        let met = |((&length, by), cut): ((&usize, usize), &AxisCut)| {
             (stride * size).min(by * length).div_ceil(stride.max(by * cut.step)).max(1)
         };
         axes.map(met).product()
@@ -70,7 +70,7 @@ impl Variable {
             return None;
         }
         let (runs, strides) = (mapping.inverse()?.merged_axes(), row_major_strides(shape));
-        let mut cuts: Vec<_> = shape.iter().map(|&size| Cut::whole(size)).collect();
+        let mut cuts: Vec<_> = shape.iter().map(|&size| AxisCut::whole(size)).collect();
         let axes = self.ty.shape.iter().zip(row_major_strides(&self.ty.shape));
         for ((&size, by), cut) in axes.zip(&self.layout.cuts).filter(|(_, cut)| cut.parts > 1) {
             let holds = |run: &&MappingAxis| {

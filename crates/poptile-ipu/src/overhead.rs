@@ -1,4 +1,4 @@
-//! An estimate of the tile memory that is no variable's: code, exchange tables and stacks.
+//! An estimate of the tile memory that holds no variable: code, exchange tables and stacks.
 
 use std::collections::{HashMap, HashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -8,7 +8,7 @@ use poptile_kernels::Kernel;
 
 use crate::loads::Loads;
 use crate::movement::Movement;
-use crate::{Action, Compute, Program};
+use crate::{Compute, Numbered, Program, StepKind};
 
 /// The bytes of one address.
 const POINTER: usize = 4;
@@ -16,25 +16,25 @@ const POINTER: usize = 4;
 impl Program {
     /// The bytes that each tile needs above its variables. A tile without variables needs none.
     ///
-    /// Where a step of a `Call` is one that its function has had before, but for addresses, it
-    /// takes only those addresses.
+    /// Calls of one function share code: a step that differs from an earlier one of the function
+    /// only in its addresses needs memory only for those.
     pub fn overhead(&self) -> Vec<usize> {
-        let (target, partners) = (&self.target, self.partners());
+        let target = &self.target;
         let mut loads = Loads::default();
         let mut add = |tiles: Range<usize>, bytes: usize| loads.add(tiles, bytes as u64);
         let mut codelets: HashMap<_, Range<usize>> = HashMap::new();
         let (mut shared, mut within) = (HashSet::new(), None);
-        for (at, action) in self.steps.iter().map(|step| &step.action).enumerate() {
-            if let Action::Call { function } = action {
-                within = Some((function, partners[at]));
+        for Numbered { at, last, kind, .. } in self.walk() {
+            if let StepKind::Call { function, .. } = kind {
+                within = Some((function, last));
             }
             let function = within.filter(|&(_, end)| at < end).map(|(function, _)| function);
-            let is_known = function.is_some_and(|f| !shared.insert((f, self.fingerprint(action))));
-            let variables = [action.reads(), action.writes()].concat();
+            let is_known = function.is_some_and(|f| !shared.insert((f, self.fingerprint(kind))));
+            let variables = [kind.reads(), kind.writes()].concat();
             variables.iter().for_each(|&id| add(self[id].layout.tile_range(), POINTER));
-            match action {
+            match kind {
                 _ if is_known => {}
-                Action::Exchange(deliveries) => {
+                StepKind::Exchange(deliveries) => {
                     for (to, transfer) in deliveries
                         .iter()
                         .flat_map(|d| d.transfers.iter().map(|transfer| (&self[d.to], transfer)))
@@ -46,7 +46,7 @@ impl Program {
                         }
                     }
                 }
-                Action::Compute(Compute { kernel, inputs, output, .. }) => {
+                StepKind::Compute(Compute { kernel, inputs, output, .. }) => {
                     let Range { start, end } = self[*output].layout.tile_range();
                     add(start..end, target.vertex_bytes);
                     let dtype = self[*inputs.first().unwrap_or(output)].ty.dtype;
@@ -66,15 +66,15 @@ impl Program {
     }
 
     /// All that a step's code depends on, apart from addresses.
-    fn fingerprint(&self, action: &Action) -> u64 {
+    fn fingerprint(&self, kind: &StepKind) -> u64 {
         let mut hasher = DefaultHasher::new();
-        for id in [action.reads(), action.writes()].concat() {
+        for id in [kind.reads(), kind.writes()].concat() {
             (&self[id].ty, &self[id].layout).hash(&mut hasher);
         }
-        match action {
-            Action::Exchange(deliveries) => (deliveries.iter().flat_map(|d| &d.transfers))
+        match kind {
+            StepKind::Exchange(deliveries) => (deliveries.iter().flat_map(|d| &d.transfers))
                 .for_each(|transfer| transfer.mapping.hash(&mut hasher)),
-            Action::Compute(compute) => compute.kernel.to_string().hash(&mut hasher),
+            StepKind::Compute(compute) => compute.kernel.to_string().hash(&mut hasher),
             other => std::mem::discriminant(other).hash(&mut hasher),
         }
         hasher.finish()

@@ -7,8 +7,9 @@ use poptile_graph::{Dims, Mapping, MappingAxis};
 use poptile_kernels::Kernel;
 
 use crate::{
-    Action, Compute, Contents, Cut, Delivery, Gathering, HostCall, Link, Message, Place, Port,
-    Program, Remote, RemoteSlot, Rounds, Slot, System, Transfer, Variable, VariableId,
+    AxisCut, CollectiveCall, Compute, Contents, Delivery, HostCall, Link, Message, Place, Port,
+    Program, Remote, RemoteSlot, Rounds, Slot, Step, StepKind, System, Transfer, Variable,
+    VariableId,
 };
 
 impl System {
@@ -37,52 +38,63 @@ impl System {
 
 impl Program {
     fn print(&self, system: &System, style: Style, indent: usize, text: &mut String) {
-        let mut line = |depth: usize, line: &str| {
-            let _ = writeln!(text, "{}{line}", "  ".repeat(indent + depth));
+        let mut line = |line: &str| {
+            let _ = writeln!(text, "{}{line}", "  ".repeat(indent + 1));
         };
         for Remote { name, ty, slots, is_weight } in &self.remotes {
             let ring = if *slots > 1 { format!(" x {slots}") } else { String::new() };
             let keyword = if *is_weight { "weight" } else { "var" };
-            line(1, &format!("{keyword} remote.{}: {ty}{ring}", Name(name)));
+            line(&format!("{keyword} remote.{}: {ty}{ring}", Name(name)));
         }
         let mut declared: Vec<_> = self.variables.iter().map(Variable::is_resident).collect();
         for variable in self.variables.iter().filter(|variable| variable.is_resident()) {
-            line(1, &(declaration(variable) + &style.mark([&variable.location])));
+            line(&(declaration(variable) + &style.mark([&variable.location])));
         }
-        let mut depth = 1;
-        for step in &self.steps {
-            for id in step.action.writes() {
+        self.print_steps(&self.steps, system, style, &mut declared, &mut line);
+    }
+
+    fn print_steps(
+        &self,
+        steps: &[Step],
+        system: &System,
+        style: Style,
+        declared: &mut [bool],
+        line: &mut dyn FnMut(&str),
+    ) {
+        for Step { kind, location } in steps {
+            for id in kind.writes() {
                 if !std::mem::replace(&mut declared[id.0], true) {
-                    line(depth, &(declaration(&self[id]) + &style.mark([&self[id].location])));
+                    line(&(declaration(&self[id]) + &style.mark([&self[id].location])));
                 }
             }
-            let place = style.place(&step.location);
-            depth -= usize::from(matches!(step.action, Action::Else | Action::End));
-            let fused = match &step.action {
-                Action::Compute(Compute { kernel: Kernel::Map(map), .. }) => Some(map.locations()),
+            let fused = match kind {
+                StepKind::Compute(Compute { kernel: Kernel::Map(map), .. }) => {
+                    Some(map.locations())
+                }
                 _ => None,
             };
-            let mark = style.mark([&step.location].into_iter().chain(fused.into_iter().flatten()));
-            let mut line = |depth: usize, text: &str| line(depth, &format!("{text}{mark}"));
-            line(depth, &self.head(system, &step.action, &place));
-            match &step.action {
-                Action::Exchange(deliveries) => {
-                    deliveries
-                        .iter()
-                        .flat_map(|d| self.delivery(d))
-                        .for_each(|l| line(depth + 1, &l));
-                }
-                Action::HostCall(call) => self.host_call(call).for_each(|l| line(depth + 1, &l)),
-                Action::Link(link) => self.link(link).for_each(|l| line(depth + 1, &l)),
-                other => depth += usize::from(other.opens()),
+            let mark = style.mark([location].into_iter().chain(fused.into_iter().flatten()));
+            line(&(self.head(system, kind, &style.place(location)) + &mark));
+            let details = match kind {
+                StepKind::Exchange(all) => all.iter().flat_map(|d| self.delivery(d)).collect(),
+                StepKind::HostCall(call) => self.host_call(call).collect(),
+                StepKind::Link(link) => self.link(link).collect(),
+                _ => Vec::new(),
+            };
+            details.iter().for_each(|text| line(&format!("  {text}{mark}")));
+            let mut bodies = kind.bodies().peekable();
+            while let Some(body) = bodies.next() {
+                let mut indented = |text: &str| line(&format!("  {text}"));
+                self.print_steps(body, system, style, declared, &mut indented);
+                line(&format!("}}{}{mark}", if bodies.peek().is_some() { " else {" } else { "" }));
             }
         }
     }
 
-    fn head(&self, system: &System, action: &Action, place: &str) -> String {
-        match action {
-            Action::Exchange(_) => format!("exchange{place}"),
-            Action::Compute(Compute { kernel, split, inputs, output, is_fused }) => format!(
+    fn head(&self, system: &System, kind: &StepKind, place: &str) -> String {
+        match kind {
+            StepKind::Exchange(_) => format!("exchange{place}"),
+            StepKind::Compute(Compute { kernel, split, inputs, output, is_fused }) => format!(
                 "{} {} = {kernel}({}) over {} in {}{place}",
                 if *is_fused { "then" } else { "compute" },
                 self.name(*output),
@@ -90,49 +102,49 @@ impl Program {
                 Dims(&split.extents),
                 Dims(&split.block),
             ),
-            Action::Take(slot) => {
+            StepKind::Take(slot) => {
                 format!("copy {} = {}{place}", self.name(slot.item), self.slot(slot))
             }
-            Action::Put(slot) => {
+            StepKind::Put(slot) => {
                 format!("copy {} = {}{place}", self.slot(slot), self.name(slot.item))
             }
-            Action::StreamIn { input, to, mapping } => {
+            StepKind::StreamIn { input, to, mapping } => {
                 format!(
                     "stream {}",
                     copy(self.side(*to), host(&system.inputs[*input], mapping), mapping)
                 )
             }
-            Action::StreamOut { output, transfer: Transfer { from, mapping } } => {
+            StepKind::StreamOut { output, transfer: Transfer { from, mapping } } => {
                 format!(
                     "stream {}",
                     copy(host(&system.outputs[*output], mapping), self.side(*from), mapping)
                 )
             }
-            Action::Load { from, to, mapping } => {
+            StepKind::Load { from, to, mapping } => {
                 format!("load {}{place}", copy(self.side(*to), self.remote(*from), mapping))
             }
-            Action::Store { to, transfer: Transfer { from, mapping } } => {
+            StepKind::Store { to, transfer: Transfer { from, mapping } } => {
                 format!("store {}{place}", copy(self.remote(*to), self.side(*from), mapping))
             }
-            Action::Link(_) => "link".to_owned(),
-            Action::Collective(Gathering { op, ty, from, to }) => {
+            StepKind::Link(_) => "link".to_owned(),
+            StepKind::Collective(CollectiveCall { op, ty, from, to }) => {
                 let operand = ("operand".to_owned(), ty.elements());
                 let operand = copy(operand, self.side(from.from), &from.mapping);
                 format!("collective {} = {}({operand}){place}", self.name(*to), op.name())
             }
-            Action::When(rounds @ Rounds { first, step, .. }) => match (step, rounds.last() + 1) {
-                (1, end) => format!("rounds {first}..{end} {{"),
-                (_, end) => format!("rounds {first}..{end} by {step} {{"),
-            },
-            Action::HostCall(call) => format!("call host.{}{place}", Name(&call.function)),
-            Action::Repeat { count } => format!("repeat {count}{place} {{"),
-            Action::Call { function } => format!("call {}{place} {{", Name(function)),
-            Action::If { condition } => format!("if {}{place} {{", self.name(*condition)),
-            Action::Check { condition, message } => {
+            StepKind::When { rounds: rounds @ Rounds { first, step, .. }, .. } => {
+                match (step, rounds.last() + 1) {
+                    (1, end) => format!("rounds {first}..{end} {{"),
+                    (_, end) => format!("rounds {first}..{end} by {step} {{"),
+                }
+            }
+            StepKind::HostCall(call) => format!("call host.{}{place}", Name(&call.function)),
+            StepKind::Repeat { count, .. } => format!("repeat {count}{place} {{"),
+            StepKind::Call { function, .. } => format!("call {}{place} {{", Name(function)),
+            StepKind::If { condition, .. } => format!("if {}{place} {{", self.name(*condition)),
+            StepKind::Check { condition, message } => {
                 format!("fail if {}: {message:?}{place}", self.name(*condition))
             }
-            Action::Else => "} else {".to_owned(),
-            Action::End => "}".to_owned(),
         }
     }
 
@@ -237,7 +249,7 @@ fn declaration(variable: &Variable) -> String {
         Contents::Weight(..) => "weight",
         Contents::Constant(..) => "constant",
     };
-    let list = |field: fn(&Cut) -> usize| {
+    let list = |field: fn(&AxisCut) -> usize| {
         Dims(&layout.cuts.iter().map(field).collect::<Vec<_>>()).to_string()
     };
     let mut text = format!("{keyword} %{}: {ty}", Name(name));

@@ -2,15 +2,17 @@
 
 use std::collections::HashMap;
 use std::fmt::Write;
-use std::ops::Range;
 
 use poptile_graph::Location;
 use poptile_graph::text::{Name, Style};
 use poptile_kernels::Kernel;
 use serde::Serialize;
 
+use crate::lockstep::segments;
 use crate::timeline::critical_path;
-use crate::{Action, Cycles, Gathering, HostCall, Link, Program, System, Transfer, cost};
+use crate::{
+    Body, CollectiveCall, Cycles, HostCall, Link, Program, StepKind, System, Transfer, cost,
+};
 
 /// What one call costs.
 #[derive(Clone, Debug)]
@@ -32,9 +34,9 @@ pub struct Profile {
 pub struct ChipProfile {
     /// Of all its steps but links.
     pub cycles: Cycles,
-    /// Of each step, over all the times that it runs.
+    /// By step number, the cycles of all the step's runs, without those of the steps that it holds.
     pub steps: Vec<Cycles>,
-    /// How often each step runs.
+    /// By step number, how often the step runs.
     pub runs: Vec<u64>,
     /// Of its tiles.
     pub memory: Memory,
@@ -96,9 +98,10 @@ pub struct OpProfile {
 
 impl ChipProfile {
     fn of(program: &Program, replicas: usize) -> ChipProfile {
-        let each: Vec<_> =
-            program.steps.iter().map(|step| step_cycles(program, &step.action, replicas)).collect();
-        let runs = run_counts(program, &each);
+        let count = program.step_count();
+        let (mut each, mut runs) = (vec![Cycles::default(); count], vec![0; count]);
+        program.walk().for_each(|step| each[step.at] = step_cycles(program, step.kind, replicas));
+        count_runs(&mut runs, program.body(), &each, (1, 1));
         let steps: Vec<_> = each.iter().zip(&runs).map(|(&cycles, &runs)| cycles * runs).collect();
         let (data, overhead) = (program.high_water(|_| true), program.overhead());
         let tile_bytes: Vec<_> =
@@ -111,9 +114,10 @@ impl ChipProfile {
             available_tile_bytes: program.target.bytes_per_tile,
         };
         let (mut traffic, mut peak_cycles) = (Traffic::default(), 0.0);
-        for ((step, &runs), cycles) in program.steps.iter().zip(&runs).zip(&steps) {
-            traffic.add(program, &step.action, runs, cycles.total, replicas);
-            if let Action::Compute(compute) = &step.action
+        for step in program.walk() {
+            let (runs, cycles) = (runs[step.at], steps[step.at]);
+            traffic.add(program, step.kind, runs, cycles.total, replicas);
+            if let StepKind::Compute(compute) = step.kind
                 && let Kernel::Contract(window, partials) = &compute.kernel
                 && let Some(unit) = cost::MatrixUnit::of(
                     &program.target,
@@ -158,21 +162,21 @@ impl Memory {
 }
 
 impl Traffic {
-    fn add(&mut self, program: &Program, action: &Action, runs: u64, cycles: u64, replicas: usize) {
+    fn add(&mut self, program: &Program, kind: &StepKind, runs: u64, cycles: u64, replicas: usize) {
         let add = |total: &mut u64, bytes: usize| {
             *total = total.saturating_add(runs.saturating_mul(bytes as u64));
         };
-        match action {
-            Action::Link(Link { sends, receives }) => {
+        match kind {
+            StepKind::Link(Link { sends, receives }) => {
                 sends.iter().for_each(|sent| add(&mut self.link_bytes_sent, sent.ty.bytes()));
                 receives.iter().for_each(|got| add(&mut self.link_bytes_received, got.ty.bytes()));
             }
-            Action::Collective(Gathering { op, ty, .. }) => {
+            StepKind::Collective(CollectiveCall { op, ty, .. }) => {
                 let (_, bytes) = cost::ring(*op, ty.bytes(), replicas);
                 add(&mut self.link_bytes_sent, bytes);
                 add(&mut self.link_bytes_received, bytes);
             }
-            Action::Load { from: slot, .. } | Action::Store { to: slot, .. } => {
+            StepKind::Load { from: slot, .. } | StepKind::Store { to: slot, .. } => {
                 add(&mut self.streamed_bytes, program.remotes[slot.remote].ty.bytes());
                 self.streaming_cycles = self.streaming_cycles.saturating_add(cycles);
             }
@@ -188,13 +192,14 @@ impl Profile {
         let chips: Vec<_> =
             system.chips.iter().map(|program| ChipProfile::of(program, system.replicas)).collect();
         let steps: Vec<_> = chips.iter().map(|chip| &chip.steps[..]).collect();
-        let (cycles, link_cycles) = critical_path(system, &steps);
+        let segments = segments(system).expect("well-formed programs agree on their meetings");
+        let (cycles, link_cycles) = critical_path(system.target(), &steps, &segments, (1, 1));
         let memories = || chips.iter().map(|chip| chip.memory);
         let fullest = memories().max_by_key(|memory| memory.max_tile_bytes).unwrap_or_default();
         let total_bytes =
             memories().map(|memory| memory.total_bytes).fold(0, usize::saturating_add);
-        let own_ops = |ipu: usize| by_op(&system.chips[ipu], &chips[ipu], ipu);
-        let ops = (0..chips.len()).flat_map(own_ops).collect();
+        let ops_of = |ipu: usize| by_op(&system.chips[ipu], &chips[ipu], ipu);
+        let ops = (0..chips.len()).flat_map(ops_of).collect();
         Profile { cycles, link_cycles, ops, memory: Memory { total_bytes, ..fullest }, chips }
     }
 
@@ -249,75 +254,65 @@ impl Profile {
     }
 }
 
-/// How often each step counts: its loops' counts together, or 0 in the cheaper side of a branch.
-fn run_counts(program: &Program, cycles: &[Cycles]) -> Vec<u64> {
-    // For each open bracket, how often its innermost loop starts, and the rounds that it has of
-    // that.
-    let (mut runs, mut open) = (Vec::new(), Vec::<(u64, u64)>::new());
-    for action in program.steps.iter().map(|step| &step.action) {
-        if matches!(action, Action::Else | Action::End) {
-            open.pop();
-        }
-        let (outer, rounds) = open.last().copied().unwrap_or((1, 1));
-        runs.push(outer.saturating_mul(rounds));
-        open.extend(match *action {
-            Action::Repeat { count } => Some((outer.saturating_mul(rounds), count as u64)),
-            Action::When(own) => Some((outer, own.count as u64)),
-            _ => action.opens().then_some((outer, rounds)),
-        });
-    }
-    let partners = program.partners();
-    // From the last step back, so that inner branches are settled before outer ones.
-    for (start, step) in program.steps.iter().enumerate().rev() {
-        if let Action::If { .. } = step.action {
-            let total = |side: &Range<usize>| {
-                side.clone().map(|at| cycles[at] * runs[at]).sum::<Cycles>().total
-            };
-            let middle = partners[start];
-            let cheaper = std::cmp::min_by_key(middle..partners[middle], start + 1..middle, total);
-            runs[cheaper].fill(0);
+/// Sets how often each step of `body` counts, which is never in the cheaper side of a branch. The
+/// innermost loop around `body` starts `starts` times, and `body` runs in `rounds` of its rounds.
+fn count_runs(runs: &mut [u64], body: Body, cycles: &[Cycles], (starts, rounds): (u64, u64)) {
+    for step in body {
+        runs[step.at] = starts.saturating_mul(rounds);
+        let inner = match *step.kind {
+            StepKind::Repeat { count, .. } => (runs[step.at], count as u64),
+            StepKind::When { rounds, .. } => (starts, rounds.count as u64),
+            _ => (starts, rounds),
+        };
+        step.bodies().for_each(|body| count_runs(runs, body, cycles, inner));
+        if let StepKind::If { .. } = step.kind
+            && let [then, otherwise] = &Vec::from_iter(step.bodies())[..]
+        {
+            let total =
+                |side: &&Body| side.numbers().map(|at| cycles[at] * runs[at]).sum::<Cycles>().total;
+            let cheaper = std::cmp::min_by_key(otherwise, then, total);
+            runs[cheaper.numbers()].fill(0);
         }
     }
-    runs
 }
 
-/// Those of a link are no one chip's.
-fn step_cycles(program: &Program, action: &Action, replicas: usize) -> Cycles {
+/// The cycles of one run of a step. A link's cycles depend on all chips, so the timeline adds them.
+fn step_cycles(program: &Program, kind: &StepKind, replicas: usize) -> Cycles {
     let target = &program.target;
     let sync = target.sync_cycles as u64;
-    Cycles::new(match action {
-        Action::Compute(step) => {
+    Cycles::new(match kind {
+        StepKind::Compute(step) => {
             let dtype = program[*step.inputs.first().unwrap_or(&step.output)].ty.dtype;
             let cycles = if step.is_fused { cost::fused } else { cost::vertex };
             [cycles(target, &step.kernel, &step.split.block, dtype), 0, 0, 0]
         }
-        Action::Take(slot) | Action::Put(slot) => {
+        StepKind::Take(slot) | StepKind::Put(slot) => {
             [cost::local_copy(target, program[slot.item].bytes_per_tile()), 0, 0, 0]
         }
-        Action::Exchange(deliveries) => {
+        StepKind::Exchange(deliveries) => {
             let cost::Exchange { rearranging, crossing, sync } =
                 cost::Exchange::of(program, deliveries);
             [rearranging, crossing, sync, 0]
         }
-        Action::StreamIn { to, .. } => [0, 0, 0, cost::stream(target, program[*to].ty.bytes())],
-        Action::StreamOut { transfer: Transfer { from, mapping }, .. } => {
+        StepKind::StreamIn { to, .. } => [0, 0, 0, cost::stream(target, program[*to].ty.bytes())],
+        StepKind::StreamOut { transfer: Transfer { from, mapping }, .. } => {
             [0, 0, 0, cost::stream(target, mapping.elements() * program[*from].ty.dtype.size())]
         }
-        Action::Load { from: slot, .. } | Action::Store { to: slot, .. } => {
+        StepKind::Load { from: slot, .. } | StepKind::Store { to: slot, .. } => {
             [0, 0, 0, cost::remote(target, program.remotes[slot.remote].ty.bytes())]
         }
-        Action::Collective(Gathering { op, ty, to, .. }) => {
+        StepKind::Collective(CollectiveCall { op, ty, to, .. }) => {
             let arriving = cost::receive(target, program[*to].bytes_per_tile(), 1, false);
             [0, cost::collective(target, *op, ty.bytes(), replicas).max(arriving), sync, 0]
         }
-        Action::Link(_) | Action::When(_) => [0; 4],
-        // The host's own time is not the chip's to know.
-        Action::HostCall(HostCall { arguments, results, .. }) => {
+        StepKind::Link(_) | StepKind::When { .. } => [0; 4],
+        // The time that the function takes on the host is not modelled.
+        StepKind::HostCall(HostCall { arguments, results, .. }) => {
             let types = arguments.iter().map(|(ty, _)| ty).chain(results.iter().map(|(ty, _)| ty));
             [0, 0, 0, sync + cost::stream(target, types.map(|ty| ty.bytes()).sum())]
         }
-        Action::If { .. } | Action::Check { .. } => [0, 0, sync, 0],
-        Action::Repeat { .. } | Action::Call { .. } | Action::Else | Action::End => [0; 4],
+        StepKind::If { .. } | StepKind::Check { .. } => [0, 0, sync, 0],
+        StepKind::Repeat { .. } | StepKind::Call { .. } => [0; 4],
     })
 }
 
@@ -325,8 +320,8 @@ fn by_op(program: &Program, profile: &ChipProfile, ipu: usize) -> Vec<OpProfile>
     let ChipProfile { steps: cycles, runs, .. } = profile;
     let mut ops: Vec<OpProfile> = Vec::new();
     let mut positions = HashMap::new();
-    for (at, step) in program.steps.iter().enumerate().filter(|(at, _)| cycles[*at].total > 0) {
-        let position = *positions.entry(&step.location).or_insert_with(|| {
+    for step in program.walk().filter(|step| cycles[step.at].total > 0) {
+        let position = *positions.entry(step.location).or_insert_with(|| {
             ops.push(OpProfile {
                 op: step.location.op().unwrap_or_default().to_owned(),
                 scope: step.location.scope().to_owned(),
@@ -337,12 +332,12 @@ fn by_op(program: &Program, profile: &ChipProfile, ipu: usize) -> Vec<OpProfile>
             ops.len() - 1
         });
         let op = &mut ops[position];
-        op.cycles = op.cycles.saturating_add(cycles[at].total);
-        let Action::Compute(compute) = &step.action else { continue };
+        op.cycles = op.cycles.saturating_add(cycles[step.at].total);
+        let StepKind::Compute(compute) = step.kind else { continue };
         if let Kernel::Contract(window, _) = &compute.kernel {
             op.tiles = compute.split.tiles().max(if op.macs > 0 { op.tiles } else { 0 });
             let sizes = compute.split.extents.iter().chain(&window.sizes).map(|&size| size as u64);
-            op.macs = op.macs.saturating_add(sizes.fold(runs[at], u64::saturating_mul));
+            op.macs = op.macs.saturating_add(sizes.fold(runs[step.at], u64::saturating_mul));
         } else if op.macs == 0 {
             op.tiles = op.tiles.max(compute.split.tiles());
         }

@@ -9,7 +9,7 @@ use std::collections::BinaryHeap;
 use std::ops::Range;
 
 use poptile_graph::{Monitor, Result};
-use poptile_ipu::{Action, Lifetime, Program, Variable, VariableId, lifetimes};
+use poptile_ipu::{Lifetime, Program, StepKind, Variable, VariableId, lifetimes};
 
 /// How many of the highest live variables a quick search looks between. Training keeps values from
 /// every layer, so looking between all of them would take time quadratic in the depth.
@@ -18,23 +18,24 @@ const NEARBY: usize = 512;
 /// If the program does not fit, some addresses lie beyond the tile.
 pub(crate) fn assign_addresses(program: &mut Program, monitor: &Monitor) -> Result<()> {
     let floor = stack_resident(program);
-    let exact = lifetimes(program);
+    let (exact, steps) = (lifetimes(program), program.by_number());
     // Where memory allows, what an exchange reads is kept until the vertices after it end. Tiles
     // then never overwrite what a slower tile has yet to receive, so the simulator can do both
     // for one tile at a time.
-    let relax = |lifetime: Lifetime| match &program.steps[lifetime.last..] {
+    let relax = |lifetime: Lifetime| match &steps[lifetime.last..] {
         [a, b, rest @ ..]
-            if matches!((&a.action, &b.action), (Action::Exchange(_), Action::Compute(_))) =>
+            if matches!((a.kind, b.kind), (StepKind::Exchange(_), StepKind::Compute(_))) =>
         {
-            let fused = rest.iter().take_while(|step| step.action.is_fused()).count();
+            let fused = rest.iter().take_while(|step| step.kind.is_fused()).count();
             Lifetime { last: lifetime.last + 1 + fused, ..lifetime }
         }
         _ => lifetime,
     };
     let relaxed: Vec<_> = exact.iter().map(|lifetime| lifetime.map(relax)).collect();
+    let overwritable: Vec<_> = steps.iter().map(|step| program.overwritable(step.kind)).collect();
     let overhead = program.overhead();
     for (lifetimes, reach) in [(&relaxed, NEARBY), (&relaxed, usize::MAX), (&exact, usize::MAX)] {
-        place_temporaries(program, lifetimes, &floor, reach, monitor)?;
+        place_temporaries(program, lifetimes, &overwritable, &floor, reach, monitor)?;
         let fits = |(data, overhead): (&usize, &usize)| {
             data.saturating_add(*overhead) <= program.target.bytes_per_tile
         };
@@ -77,6 +78,7 @@ struct Block {
 fn place_temporaries(
     program: &mut Program,
     lifetimes: &[Option<Lifetime>],
+    overwritable: &[Vec<VariableId>],
     floor: &[usize],
     reach: usize,
     monitor: &Monitor,
@@ -105,8 +107,7 @@ fn place_temporaries(
         }
         let ends_here =
             |input: &VariableId| lifetimes[input.0].is_some_and(|life| life.last == lifetime.first);
-        let reused =
-            program.overwritable(&program.steps[lifetime.first].action).into_iter().find(ends_here);
+        let reused = overwritable[lifetime.first].iter().copied().find(ends_here);
         let variable = &program.variables[id];
         let (tiles, bytes) = (variable.layout.tile_range(), variable.bytes_per_tile());
         let address = match reused {

@@ -26,7 +26,7 @@ pub(crate) fn of(compile: &Compile) -> Value {
     };
     let stages: Vec<_> = stages.iter().map(stage).collect();
     let chips = system.chips.iter().zip(&profile.chips);
-    let chips: Vec<_> = chips.map(|(program, own)| chip(program, own, &mut places)).collect();
+    let chips: Vec<_> = chips.map(|(program, costs)| chip(program, costs, &mut places)).collect();
     let span = |Span { ipu, activity, start, cycles, step }| {
         json!([ipu, activity.name(), start, cycles, step])
     };
@@ -68,11 +68,12 @@ fn chip(program: &Program, profile: &ChipProfile, places: &mut Places) -> Value 
         .min_by_key(|&tile| Reverse(profile.tile_bytes[tile]))
         .unwrap_or(0);
     let mut lives = lifetimes(program);
-    for (at, step) in program.steps.iter().enumerate() {
+    let steps = program.by_number();
+    for step in &steps {
         // Memory that a map overwrites counts once.
         if let Some(life) =
-            program.overwritten(&step.action).and_then(|[input, _]| lives[input.0].as_mut())
-            && life.last == at
+            program.overwritten(step.kind).and_then(|[input, _]| lives[input.0].as_mut())
+            && life.last == step.at
         {
             life.last -= 1;
         }
@@ -81,9 +82,9 @@ fn chip(program: &Program, profile: &ChipProfile, places: &mut Places) -> Value 
         .variables
         .iter()
         .zip(lives)
-        .filter(|(own, _)| own.layout.tile_range().contains(&tile));
+        .filter(|(variable, _)| variable.layout.tile_range().contains(&tile));
     let on_tile: Vec<_> = on_tile.collect();
-    let (mut changes, mut resident) = (vec![0.0; program.steps.len() + 1], 0.0);
+    let (mut changes, mut resident) = (vec![0.0; steps.len() + 1], 0.0);
     for (variable, life) in &on_tile {
         let bytes = variable.bytes_per_tile() as f64;
         resident += if variable.is_resident() { bytes } else { 0.0 };
@@ -92,7 +93,7 @@ fn chip(program: &Program, profile: &ChipProfile, places: &mut Places) -> Value 
             changes[life.last + 1] -= bytes;
         }
     }
-    let running = changes[..program.steps.len()].iter().scan(0.0, |sum, change| {
+    let running = changes[..steps.len()].iter().scan(0.0, |sum, change| {
         *sum += change;
         Some(*sum as u64)
     });
@@ -118,6 +119,6 @@ fn chip(program: &Program, profile: &ChipProfile, places: &mut Places) -> Value 
         "peak": peak,
         "atPeak": at_peak.len(),
         "largest": largest,
-        "steps": Value::from_iter(program.steps.iter().map(|step| places.number(&step.location))),
+        "steps": Value::from_iter(steps.iter().map(|step| places.number(step.location))),
     })
 }

@@ -1,14 +1,15 @@
 //! The timeline in Chrome's trace format.
 
-use poptile_ipu::{Profile, Span, System, spans};
+use poptile_ipu::{Profile, Program, Span, System, spans};
 use serde_json::{Value, json};
 
 /// The JSON text. Each chip is a process, and times are microseconds at the chip's clock.
 pub fn trace(system: &System, profile: &Profile) -> String {
     let time = |cycles: u64| cycles as f64 / (system.target().clock_ghz * 1e3);
     let chip = |ipu: usize| json!({ "ph": "M", "name": "process_name", "pid": ipu, "args": { "name": format!("IPU {ipu}") } });
+    let steps: Vec<_> = system.chips.iter().map(Program::by_number).collect();
     let event = |Span { ipu, activity, start, cycles, step }: Span| {
-        let location = step.map(|at| &system.chips[ipu].steps[at].location);
+        let location = step.map(|at| steps[ipu][at].location);
         let name = match location.map(|at| (at.op().unwrap_or_default(), at.scope())) {
             None => activity.name().to_owned(),
             Some((op, scope)) => format!("{op} {scope}").trim().to_owned(),

@@ -5,27 +5,30 @@
 use std::collections::{HashMap, VecDeque};
 
 use poptile_graph::{Error, Result};
-use poptile_ipu::{Action, Link};
+use poptile_ipu::{Link, StepKind};
 
-use crate::member::{Member, Shared};
+use crate::interpreter::{Interpreter, Shared};
 
-/// `members` has each chip's replicas in a row.
-pub(crate) fn run(members: &mut [Member], shared: &mut Shared) -> Result<()> {
+/// `interpreters` has each chip's replicas in a row.
+pub(crate) fn run(interpreters: &mut [Interpreter], shared: &mut Shared) -> Result<()> {
     loop {
         let mut links = Vec::new();
-        for replicas in members.chunks_mut(shared.system.replicas) {
+        for replicas in interpreters.chunks_mut(shared.system.replicas) {
             links.extend(until_link(replicas, shared)?);
         }
         if links.is_empty() {
             return Ok(());
         }
-        trade(members, &links)?;
-        shared.is_storing &= !members[0].is_at_end_of_round();
+        trade(interpreters, &links)?;
+        shared.is_storing &= !interpreters[0].is_at_end_of_round();
     }
 }
 
 /// Runs the replicas of one chip up to their next link, or to their end.
-fn until_link<'a>(replicas: &mut [Member<'a>], shared: &mut Shared) -> Result<Option<&'a Link>> {
+fn until_link<'a>(
+    replicas: &mut [Interpreter<'a>],
+    shared: &mut Shared,
+) -> Result<Option<&'a Link>> {
     loop {
         // No branch holds a meeting, so they all stop at the same step.
         let mut stop = None;
@@ -33,31 +36,31 @@ fn until_link<'a>(replicas: &mut [Member<'a>], shared: &mut Shared) -> Result<Op
             stop = replica.advance(shared)?;
         }
         match stop {
-            Some(Action::Collective(gathering)) => {
+            Some(StepKind::Collective(call)) => {
                 // SAFETY: this is the type of the step's operand.
-                let operands = replicas.iter_mut().map(|own| unsafe { own.send(0, &gathering.ty) });
-                let results = gathering.op.apply(&operands.collect::<Result<Vec<_>>>()?)?;
+                let operands = replicas.iter_mut().map(|chip| unsafe { chip.send(0, &call.ty) });
+                let results = call.op.apply(&operands.collect::<Result<Vec<_>>>()?)?;
                 replicas
                     .iter_mut()
                     .zip(results)
-                    .try_for_each(|(own, result)| own.resume(&[result]))?;
+                    .try_for_each(|(chip, result)| chip.resume(&[result]))?;
             }
-            Some(Action::Link(link)) => return Ok(Some(link)),
+            Some(StepKind::Link(link)) => return Ok(Some(link)),
             _ => return Ok(None),
         }
     }
 }
 
 /// Carries out one meeting, given each chip's part in it.
-fn trade(members: &mut [Member], links: &[&Link]) -> Result<()> {
-    let replicas = members.len() / links.len();
+fn trade(interpreters: &mut [Interpreter], links: &[&Link]) -> Result<()> {
+    let replicas = interpreters.len() / links.len();
     for replica in 0..replicas {
         let mut in_flight: HashMap<_, VecDeque<_>> = HashMap::new();
         for (chip, link) in links.iter().enumerate() {
             for (position, message) in link.sends.iter().enumerate() {
                 // SAFETY: this is the type of the step's message.
                 let tensor =
-                    unsafe { members[chip * replicas + replica].send(position, &message.ty) }?;
+                    unsafe { interpreters[chip * replicas + replica].send(position, &message.ty) }?;
                 in_flight.entry((chip, message.peer)).or_default().push_back(tensor);
             }
         }
@@ -66,7 +69,7 @@ fn trade(members: &mut [Member], links: &[&Link]) -> Result<()> {
                 link.receives.iter().map(|got| in_flight.get_mut(&(got.peer, chip))?.pop_front());
             let arrived: Option<Vec<_>> = arrived.collect();
             let arrived = arrived.ok_or_else(|| Error::internal("a message was never sent"))?;
-            members[chip * replicas + replica].resume(&arrived)?;
+            interpreters[chip * replicas + replica].resume(&arrived)?;
         }
     }
     Ok(())

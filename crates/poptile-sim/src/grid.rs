@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use poptile_ipu::{Action, Compute, Program};
+use poptile_ipu::{Compute, Program, StepKind};
 use poptile_kernels::Kernel;
 
 /// A step's tiles in rows of one width. A thread's share is some columns of every row.
@@ -28,11 +28,11 @@ impl Grid {
     }
 
     /// For `compute`, which comes after the step `before`.
-    pub fn new(program: &Program, compute: &Compute, before: Option<&Action>) -> Grid {
+    pub fn new(program: &Program, compute: &Compute, before: Option<&StepKind>) -> Grid {
         let (tiles, cuts) = (compute.split.tiles(), compute.split.cuts());
         let (from, reduced) = match (&compute.kernel, before) {
             (Kernel::Contract(..), _) => (&cuts, &[0][..]),
-            (Kernel::Reduce(_, axes), Some(Action::Exchange(deliveries))) => {
+            (Kernel::Reduce(_, axes), Some(StepKind::Exchange(deliveries))) => {
                 let input = compute.inputs[0];
                 let source = (deliveries.iter().filter(|delivery| delivery.to == input))
                     .flat_map(|delivery| &delivery.transfers)
@@ -85,13 +85,14 @@ mod tests {
         for (tiles, width) in grids {
             for (threads, batch) in (1..=tiles).flat_map(|n| [1, 3, 50].map(|batch| (n, batch))) {
                 let mut all = Vec::new();
-                for share in (0..threads).map(|own| Grid { tiles, width }.share(own, threads)) {
+                for share in (0..threads).map(|thread| Grid { tiles, width }.share(thread, threads))
+                {
                     let batches = (0..share.len()).step_by(batch);
                     let ranges =
                         batches.flat_map(|at| share.ranges(at..share.len().min(at + batch)));
-                    let own: Vec<_> = ranges.flatten().collect();
-                    assert!(own.is_sorted());
-                    all.extend(own);
+                    let taken: Vec<_> = ranges.flatten().collect();
+                    assert!(taken.is_sorted());
+                    all.extend(taken);
                 }
                 all.sort_unstable();
                 assert!(all.into_iter().eq(0..tiles), "{tiles} by {width} on {threads}");

@@ -6,10 +6,10 @@
 
 mod call;
 mod chip;
-mod digit;
+mod coordinate;
 mod grid;
+mod interpreter;
 mod machine;
-mod member;
 mod memory;
 mod route;
 mod simulator;
@@ -17,5 +17,6 @@ mod vertex;
 mod weights;
 mod workers;
 
-pub use machine::{Machine, Mode};
+pub use interpreter::Mode;
+pub use machine::Machine;
 pub use simulator::Simulator;

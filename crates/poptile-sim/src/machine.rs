@@ -11,19 +11,9 @@ use poptile_ipu::Port;
 use poptile_kernels::FloatState;
 
 use crate::chip::Chip;
-use crate::member::{Member, Shared};
+use crate::interpreter::{Interpreter, Mode, Shared};
 use crate::weights::{self, Downloads};
 use crate::{Simulator, call};
-
-/// How closely a run follows the chip. Both modes give the same bits.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Mode {
-    /// Tile by tile: what a tile receives only to use up in the next step goes to a buffer of the
-    /// host thread, where it stays in cache. All else is at its true address.
-    Tiles,
-    /// Phase by phase, with everything at its true address, and dead memory poisoned.
-    Strict,
-}
 
 /// Chips with their programs loaded. Work goes to the rayon pool that each call is made in.
 pub struct Machine {
@@ -123,13 +113,13 @@ impl Machine {
         let outputs = outputs.collect::<Result<_>>()?;
         let mut shared =
             Shared { system, inputs, outputs, host, floats, monitor, is_storing: false };
-        let member = |(position, chip): (usize, _)| {
+        let interpreter = |(position, chip): (usize, _)| {
             let (ipu, replica) = (position / system.replicas, position % system.replicas);
-            Member::new((&system.chips[ipu], &simulator.chips[ipu]), chip, replica, mode, system)
+            Interpreter::new(&system.chips[ipu], &simulator.chips[ipu], chip, replica, mode, system)
         };
-        let mut members: Vec<_> = self.chips.iter_mut().enumerate().map(member).collect();
-        members[0].fault = fault;
-        match in_pool(simulator, || call::run(&mut members, &mut shared)) {
+        let mut interpreters: Vec<_> = self.chips.iter_mut().enumerate().map(interpreter).collect();
+        interpreters[0].fault = fault;
+        match in_pool(simulator, || call::run(&mut interpreters, &mut shared)) {
             Err(Error::Device(fault)) => {
                 tracing::error!(target: "device", "{fault}");
                 self.health = Health::Failed(fault);
@@ -152,7 +142,7 @@ impl Machine {
     pub fn inject_fault(&mut self, fault: DeviceFault) -> Result<()> {
         self.coming_fault()?;
         let program = &self.simulator.system.chips[0];
-        let (steps, tiles) = (program.steps.len(), program.target.tiles);
+        let (steps, tiles) = (program.step_count(), program.target.tiles);
         ensure!(fault.step < steps, "there is no step {}; the program has {steps}", fault.step);
         ensure!(fault.tile < tiles, "there is no tile {}; the chip has {tiles}", fault.tile);
         self.health = Health::Sound(Some(fault));

@@ -4,7 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use poptile_graph::{Error, Monitor, Result, View};
-use poptile_ipu::{Action, Lifetime, Program, Transfer, VariableId, Verified, lifetimes};
+use poptile_ipu::{
+    Body, Lifetime, Numbered, Program, StepKind, Transfer, VariableId, Verified, lifetimes,
+};
 use rayon::prelude::*;
 
 use crate::grid::Grid;
@@ -25,17 +27,16 @@ pub struct Simulator {
     pub(crate) is_parallel: bool,
 }
 
-/// What the host has worked out of one chip's program.
+/// The tables that the host has computed for one chip's program.
 pub(crate) struct Resolved {
     pub(crate) geometry: Geometry,
-    /// One for each of the program's steps.
+    /// By step number, as are the lists below.
     pub(crate) steps: Vec<Prepared>,
-    pub(crate) partners: Vec<usize>,
     /// For each step, the variables that it is the first and the last to need.
     pub(crate) births: Vec<Vec<VariableId>>,
     pub(crate) deaths: Vec<Vec<VariableId>>,
-    /// For each step, whether it stores a weight outside a pipeline; for an `End`, whether its loop
-    /// does.
+    /// For each step, whether it stores a weight outside a pipeline. For the end of a loop, whether
+    /// any step in the loop does.
     pub(crate) stores: Vec<bool>,
 }
 
@@ -45,8 +46,13 @@ pub(crate) enum Prepared {
     Copies(Vec<Receiver>),
     /// A compute step, and those fused into it.
     Compute(Chain),
-    /// One of those.
+    /// A step that is fused into an earlier one.
     Fused,
+    /// The numbers of the ends of a step's first and last bodies, which a run may jump to.
+    Bodies {
+        first_end: usize,
+        last: usize,
+    },
     Nothing,
 }
 
@@ -76,15 +82,16 @@ impl Resolved {
         }
         let geometry = Geometry::new(&program.high_water(|_| true));
         let lifetimes = lifetimes(program);
-        let (total, done) = (program.steps.len(), AtomicUsize::new(0));
-        let step = |at| {
+        let numbered = program.by_number();
+        let (total, done) = (numbered.len(), AtomicUsize::new(0));
+        let step = |at: usize| {
             monitor.report("resolve", done.fetch_add(1, Ordering::Relaxed), total)?;
-            prepare(program, at, &lifetimes, geometry.pitch)
-                .map_err(|error| error.or_at(&program.steps[at].location))
+            prepare(program, &numbered, at, &lifetimes, geometry.pitch)
+                .map_err(|error| error.or_at(numbered[at].location))
         };
         let steps = (0..total).into_par_iter().with_min_len(16).map(step).collect::<Result<_>>()?;
 
-        let mut births = vec![Vec::new(); program.steps.len()];
+        let mut births = vec![Vec::new(); total];
         let mut deaths = births.clone();
         for (id, lifetime) in
             lifetimes.iter().enumerate().filter_map(|(id, life)| Some((id, (*life)?)))
@@ -92,46 +99,36 @@ impl Resolved {
             births[lifetime.first].push(VariableId(id));
             deaths[lifetime.last].push(VariableId(id));
         }
-        for (at, step) in program.steps.iter().enumerate() {
+        for &Numbered { at, kind, .. } in &numbered {
             // Memory that is handed from an input to the output is never dead.
-            if let Some([input, output]) = program.overwritten(&step.action) {
+            if let Some([input, output]) = program.overwritten(kind) {
                 births[at].retain(|&id| id != output);
                 deaths[at].retain(|&id| id != input);
             }
         }
-        let partners = program.partners();
-        Ok(Resolved {
-            geometry,
-            steps,
-            stores: stores(program, &partners),
-            partners,
-            births,
-            deaths,
-        })
+        let mut stores = vec![false; total];
+        mark_stores(&mut stores, program, program.body());
+        Ok(Resolved { geometry, steps, births, deaths, stores })
     }
 }
 
-fn stores(program: &Program, partners: &[usize]) -> Vec<bool> {
-    let (mut stores, mut staged_until, mut latest) = (Vec::new(), 0, None);
-    for (at, action) in program.steps.iter().map(|step| &step.action).enumerate() {
-        let is_store = match action {
-            Action::Store { to, .. } => program.remotes[to.remote].is_weight,
-            _ => action.writes().iter().any(|&id| program[id].is_resident()),
+/// Fills in [`Resolved::stores`] for `body`.
+fn mark_stores(stores: &mut [bool], program: &Program, body: Body) {
+    for step in body.filter(|step| !matches!(step.kind, StepKind::When { .. })) {
+        stores[step.at] = match step.kind {
+            StepKind::Store { to, .. } => program.remotes[to.remote].is_weight,
+            kind => kind.writes().iter().any(|&id| program[id].is_resident()),
         };
-        if let Action::When(_) = action {
-            staged_until = partners[at].max(staged_until);
+        step.bodies().for_each(|body| mark_stores(stores, program, body));
+        if let StepKind::Repeat { .. } = step.kind {
+            stores[step.last] = stores[step.at..step.last].contains(&true);
         }
-        latest = (is_store && at >= staged_until).then_some(at).or(latest);
-        let closes = matches!(action, Action::End).then(|| &program.steps[partners[at]].action);
-        let ends_round =
-            matches!(closes, Some(Action::Repeat { .. })) && latest > Some(partners[at]);
-        stores.push(latest == Some(at) || ends_round);
     }
-    stores
 }
 
 fn prepare(
     program: &Program,
+    steps: &[Numbered],
     at: usize,
     lifetimes: &[Option<Lifetime>],
     pitch: usize,
@@ -144,43 +141,48 @@ fn prepare(
     fn copies(receivers: impl IntoIterator<Item = Result<Receiver>>) -> Result<Prepared> {
         receivers.into_iter().collect::<Result<_>>().map(Prepared::Copies)
     }
-    Ok(match &program.steps[at].action {
-        Action::Exchange(deliveries) => {
+    Ok(match steps[at].kind {
+        StepKind::Exchange(deliveries) => {
             copies(deliveries.iter().map(|d| Receiver::delivery(program, d, pitch)))?
         }
-        Action::StreamIn { to, mapping, .. } | Action::Load { to, mapping, .. } => {
+        StepKind::StreamIn { to, mapping, .. } | StepKind::Load { to, mapping, .. } => {
             copies([Receiver::stream(&program[*to], mapping, false, pitch)])?
         }
-        Action::StreamOut { transfer, .. } | Action::Store { transfer, .. } => {
+        StepKind::StreamOut { transfer, .. } | StepKind::Store { transfer, .. } => {
             copies([out(transfer)])?
         }
-        Action::HostCall(call) => {
+        StepKind::HostCall(call) => {
             let sent = call.arguments.iter().filter_map(|(_, transfer)| transfer.as_ref());
             let received = call.results.iter().filter_map(|(_, to)| *to);
             copies(sent.map(out).chain(received.map(whole)))?
         }
-        Action::Link(link) => {
+        StepKind::Link(link) => {
             let sent = link.sends.iter().map(|message| out(&message.end));
             copies(sent.chain(link.receives.iter().map(|got| whole(got.end))))?
         }
-        Action::Collective(gathering) => copies([out(&gathering.from), whole(gathering.to)])?,
-        Action::Compute(compute) if compute.is_fused => Prepared::Fused,
-        Action::Compute(_) => Prepared::Compute(chain(program, at, lifetimes)),
-        Action::Take(_) | Action::Put(_) | Action::Check { .. } | Action::Call { .. } => {
-            Prepared::Nothing
+        StepKind::Collective(call) => copies([out(&call.from), whole(call.to)])?,
+        StepKind::Compute(compute) if compute.is_fused => Prepared::Fused,
+        StepKind::Compute(_) => Prepared::Compute(chain(program, steps, at, lifetimes)),
+        StepKind::Take(_) | StepKind::Put(_) | StepKind::Check { .. } => Prepared::Nothing,
+        StepKind::Repeat { .. } | StepKind::When { .. } | StepKind::Call { .. } => {
+            Prepared::Bodies { first_end: steps[at].last, last: steps[at].last }
         }
-        Action::Repeat { .. }
-        | Action::When(_)
-        | Action::If { .. }
-        | Action::Else
-        | Action::End => Prepared::Nothing,
+        StepKind::If { .. } => {
+            let first_end = steps[at].bodies().next().map_or(at, |then| then.numbers().end);
+            Prepared::Bodies { first_end, last: steps[at].last }
+        }
     })
 }
 
-fn chain(program: &Program, at: usize, lifetimes: &[Option<Lifetime>]) -> Chain {
-    let fused = program.steps[at + 1..].iter().take_while(|step| step.action.is_fused()).count();
-    let computes = program.steps[at..=at + fused].iter().filter_map(|step| match &step.action {
-        Action::Compute(compute) => Some(compute),
+fn chain(
+    program: &Program,
+    steps: &[Numbered],
+    at: usize,
+    lifetimes: &[Option<Lifetime>],
+) -> Chain {
+    let fused = steps[at + 1..].iter().take_while(|step| step.kind.is_fused()).count();
+    let computes = steps[at..=at + fused].iter().filter_map(|step| match step.kind {
+        StepKind::Compute(compute) => Some(compute),
         _ => None,
     });
     let computes: Vec<_> = computes.collect();
@@ -188,7 +190,7 @@ fn chain(program: &Program, at: usize, lifetimes: &[Option<Lifetime>]) -> Chain 
     // and no tile's output overwrites what another tile has yet to receive.
     let late = |id: VariableId, stage: usize| {
         let before = at.checked_sub(1)?;
-        let Action::Exchange(deliveries) = &program.steps[before].action else { return None };
+        let StepKind::Exchange(deliveries) = steps[before].kind else { return None };
         let position = deliveries.iter().position(|delivery| delivery.to == id)?;
         let mut sources = deliveries[position].transfers.iter().map(|t| &program[t.from]);
         let is_safe =
@@ -197,6 +199,6 @@ fn chain(program: &Program, at: usize, lifetimes: &[Option<Lifetime>]) -> Chain 
         let is_brief = lifetimes[id.0] == Some(Lifetime { first: before, last: at + stage });
         (is_safe && is_alone && is_brief).then_some(position)
     };
-    let before = program.steps[..at].last().map(|step| &step.action);
+    let before = steps[..at].last().map(|step| step.kind);
     Chain::new(program, &computes, Grid::new(program, computes[0], before), late)
 }

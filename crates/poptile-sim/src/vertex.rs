@@ -5,11 +5,11 @@
 use std::ops::Range;
 
 use poptile_graph::Result;
-use poptile_ipu::{Compute, Cut, Program, VariableId};
+use poptile_ipu::{AxisCut, Compute, Program, VariableId};
 use poptile_kernels::{Block, Kernel, Plan, Scratch};
 use smallvec::SmallVec;
 
-use crate::digit::{Digit, number};
+use crate::coordinate::{Coordinate, linear_index};
 use crate::grid::Grid;
 use crate::memory::TileMemory;
 use crate::route::Receiver;
@@ -29,11 +29,11 @@ pub(crate) struct Chain {
 struct Vertices {
     first_tile: usize,
     /// The axes whose last box is smaller than the others.
-    ragged: Vec<Digit>,
+    ragged: Vec<Coordinate>,
     /// One for each size of box: bit `i` of the position is set for the last box of `ragged[i]`.
     plans: Vec<Plan>,
     /// The kernel's origin axis, and the length of a box on it.
-    origin: (Digit, usize),
+    origin: (Coordinate, usize),
     inputs: Vec<Input>,
     output: Range<usize>,
     /// Roughly how many nanoseconds the step takes on the host.
@@ -55,7 +55,7 @@ struct Late {
     /// Where it goes in a worker's inbox.
     inbox: Range<usize>,
     /// What tells its blocks apart, if several tiles get copies of each.
-    blocks: Option<Vec<Digit>>,
+    blocks: Option<Vec<Coordinate>>,
 }
 
 impl Chain {
@@ -167,7 +167,7 @@ impl Vertices {
             let (addresses, layout) = (program[id].addresses(), &program[id].layout);
             let late = late(id).map(|delivery| {
                 let cut = layout.cuts.iter().filter(|cut| cut.parts > 1);
-                let blocks = (layout.copies() > 1).then(|| cut.map(Digit::new).collect());
+                let blocks = (layout.copies() > 1).then(|| cut.map(Coordinate::new).collect());
                 Late { delivery, inbox: reserve(addresses.len()), blocks }
             });
             let spare = program[id].overlaps(&program[*output]).then(|| reserve(addresses.len()));
@@ -181,12 +181,12 @@ impl Vertices {
             Kernel::Map(map) => points() * map.instructions().len() / 4,
             _ => 0,
         };
-        let first = cuts.get(kernel.origin_axis()).copied().unwrap_or(Cut::whole(1));
+        let first = cuts.get(kernel.origin_axis()).copied().unwrap_or(AxisCut::whole(1));
         Vertices {
             first_tile: split.first_tile,
-            ragged: ragged.iter().map(|&axis| Digit::new(&cuts[axis])).collect(),
+            ragged: ragged.iter().map(|&axis| Coordinate::new(&cuts[axis])).collect(),
             plans: (0..1 << ragged.len()).map(plan).collect(),
-            origin: (Digit::new(&first), first.step),
+            origin: (Coordinate::new(&first), first.step),
             inputs: inputs.iter().map(input).collect(),
             output: program[*output].addresses(),
             work: split.tiles().saturating_mul(250 + bytes / 8 + arithmetic),
@@ -207,12 +207,14 @@ impl Vertices {
         tiles: &Range<usize>,
         tile: usize,
     ) -> Result<()> {
-        let own = self.first_tile + tile;
+        let chip_tile = self.first_tile + tile;
         scratch.repeats = [false; 2];
         for (position, input) in self.inputs.iter().enumerate() {
             if let Some((late, receivers)) = input.late.as_ref().zip(exchange) {
                 // A broadcast that the tile before also got is still in the inbox.
-                let repeats = |digits: &Vec<_>| number(digits, tile) == number(digits, tile - 1);
+                let repeats = |coordinates: &Vec<_>| {
+                    linear_index(coordinates, tile) == linear_index(coordinates, tile - 1)
+                };
                 if tile == tiles.start || !late.blocks.as_ref().is_some_and(repeats) {
                     let block = &mut inbox[late.inbox.clone()];
                     // SAFETY: these steps write only their outputs, and a variable is received late
@@ -224,7 +226,7 @@ impl Vertices {
             } else if let Some(spare) = &input.spare {
                 // SAFETY: only this thread acts as this tile.
                 inbox[spare.clone()]
-                    .copy_from_slice(unsafe { memory.block(own, &input.addresses) });
+                    .copy_from_slice(unsafe { memory.block(chip_tile, &input.addresses) });
             }
         }
         let mut inputs = SmallVec::<[&[u8]; 6]>::new();
@@ -232,14 +234,16 @@ impl Vertices {
             inputs.push(match (&input.late, exchange, &input.spare) {
                 (Some(Late { inbox: at, .. }), Some(_), _) | (_, _, Some(at)) => &inbox[at.clone()],
                 // SAFETY: an input without a spare is apart from the output.
-                _ => unsafe { memory.block(own, &input.addresses) },
+                _ => unsafe { memory.block(chip_tile, &input.addresses) },
             });
         }
         // SAFETY: only this thread acts as this tile, and nothing reads the output in this step.
-        let output = unsafe { memory.block_mut(own, &self.output) };
-        let is_last = |digit: &Digit| usize::from(digit.of(tile) + 1 == digit.parts);
-        let plan = self.ragged.iter().rev().fold(0, |bits, digit| bits << 1 | is_last(digit));
-        scratch.floats.tile = Some(own);
+        let output = unsafe { memory.block_mut(chip_tile, &self.output) };
+        let is_last =
+            |coordinate: &Coordinate| usize::from(coordinate.of(tile) + 1 == coordinate.parts);
+        let plan =
+            self.ragged.iter().rev().fold(0, |bits, coordinate| bits << 1 | is_last(coordinate));
+        scratch.floats.tile = Some(chip_tile);
         self.plans[plan].run(self.origin.0.of(tile) * self.origin.1, &inputs, output, scratch)
     }
 }

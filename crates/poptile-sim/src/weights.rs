@@ -48,13 +48,13 @@ pub(crate) fn upload(
                 unsafe { chip.deliver(variable, &receiver, Some(tensor.as_bytes())) }?;
             }
         }
-        for (at, remote) in program.remotes.iter().enumerate().filter(|(_, own)| own.is_weight) {
+        for (at, remote) in program.remotes.iter().enumerate().filter(|(_, x)| x.is_weight) {
             let Some(tensor) = pick(&remote.name)? else { continue };
             monitor.report("upload", at, program.remotes.len())?;
             // The caller may go on to change its own memory.
             let copy = tensor.view().to_tensor()?;
             let tensors = dealt(system, &remote.name, &remote.ty, copy, replicas.clone())?;
-            chips.iter_mut().zip(tensors).for_each(|(chip, own)| chip.remotes[at][0] = Some(own));
+            chips.iter_mut().zip(tensors).for_each(|(chip, x)| chip.remotes[at][0] = Some(x));
         }
     }
     Ok(())
@@ -76,8 +76,8 @@ fn dealt(
     }
     let shard = |replica: usize| {
         let rest = whole.as_bytes().get(replica * held.bytes()..).unwrap_or_default();
-        let own = &rest[..rest.len().min(held.bytes())];
-        joined(held, &[Tensor::from_bytes(poptile_graph::DType::U8, &[own.len()], own)?])
+        let shard = &rest[..rest.len().min(held.bytes())];
+        joined(held, &[Tensor::from_bytes(poptile_graph::DType::U8, &[shard.len()], shard)?])
     };
     replicas.map(shard).collect()
 }

@@ -75,8 +75,8 @@ impl Workers {
         // helps the others.
         let batch = grid.tiles.div_ceil(16 * threads);
         let next: Vec<_> = (0..threads).map(|_| Cursor(AtomicUsize::new(0))).collect();
-        let first_failure = |(own, worker): (usize, &mut Worker)| {
-            (own..threads).chain(0..own).find_map(|other| {
+        let first_failure = |(thread, worker): (usize, &mut Worker)| {
+            (thread..threads).chain(0..thread).find_map(|other| {
                 let share = grid.share(other, threads);
                 loop {
                     let start = next[other].0.fetch_add(batch, Ordering::Relaxed);

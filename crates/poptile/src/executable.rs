@@ -174,7 +174,7 @@ impl Executable {
 
     /// How many steps the tile program of the first chip has.
     pub fn steps(&self) -> usize {
-        self.0.simulator.system().chips[0].steps.len()
+        self.0.simulator.system().chips[0].step_count()
     }
 
     /// The text of a stage.

@@ -57,7 +57,7 @@ impl Executable {
         tracing::info!(
             target: "ir",
             "compiled {} steps for {} in {:.3} s: {} cycles, {} bytes on the fullest tile",
-            system.chips.iter().map(|chip| chip.steps.len()).sum::<usize>(),
+            system.chips.iter().map(|chip| chip.step_count()).sum::<usize>(),
             report.target,
             report.compile_seconds,
             report.cycles.total,

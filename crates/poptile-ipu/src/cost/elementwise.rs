@@ -3,7 +3,7 @@
 use poptile_graph::DType;
 use poptile_kernels::{BinaryOp, Instruction, MapProgram, ScalarOp, UnaryOp};
 
-use super::width;
+use super::data_path::width;
 
 /// The figure of an op includes loading its operands and storing its result. Within a map, those
 /// that stay in registers cost nothing, down to one instruction for each load's width.

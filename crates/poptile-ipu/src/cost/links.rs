@@ -1,4 +1,4 @@
-//! The cycles of what leaves a chip: links, collectives and streaming memory.
+//! The cycles of what leaves a chip: links, collectives, streams and streaming memory.
 
 use poptile_kernels::Collective;
 
@@ -44,4 +44,9 @@ pub fn collective(target: &Target, op: Collective, operand_bytes: usize, replica
 pub fn remote(target: &Target, bytes: usize) -> u64 {
     let start = target.sync_cycles + target.link_latency_cycles;
     (bytes.div_ceil(target.streaming_bytes_per_cycle) + start) as u64
+}
+
+/// The cycles of a stream from or to the host, with its sync.
+pub fn stream(target: &Target, bytes: usize) -> u64 {
+    (bytes.div_ceil(target.host_bytes_per_cycle) + target.sync_cycles) as u64
 }

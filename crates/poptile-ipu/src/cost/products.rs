@@ -3,7 +3,8 @@
 use poptile_graph::DType;
 use poptile_kernels::{BinaryOp, Partials, Window};
 
-use super::{DATA_PATH, product, scalar};
+use super::data_path::DATA_PATH;
+use super::elementwise::scalar;
 use crate::Target;
 
 /// The matrix unit for one dtype: it holds a block of weights, and rows stream through it.
@@ -85,4 +86,8 @@ pub(super) fn contraction(
     // Accumulating takes two loads' width per cycle, and each result is then stored.
     let lanes = (2 * DATA_PATH / dtype.size()).min(unit.inputs * unit.outputs / unit.row_cycles);
     matrix.min(macs / lanes.max(1) as f64 + results + runs * target.run_start_cycles as f64)
+}
+
+pub(super) fn product(sizes: &[usize]) -> f64 {
+    sizes.iter().map(|&size| size as f64).product()
 }

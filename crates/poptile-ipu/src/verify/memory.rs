@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use poptile_graph::{Error, Mapping, Monitor, Result, TensorType, ensure, invalid};
 
-use crate::{Contents, Lifetime, Program, Remote, Variable, lifetimes};
+use crate::{Contents, Lifetime, Numbered, Program, Remote, Variable, lifetimes};
 
 /// The most tensors of a ring in streaming memory.
 const MAX_SLOTS: usize = 1 << 16;
@@ -63,9 +63,9 @@ pub(super) fn check_overlaps(program: &Program, monitor: &Monitor) -> Result<()>
     check_resident(program)?;
     let floor = program.high_water(Variable::is_resident);
     let mut lifetimes = lifetimes(program);
-    for (at, step) in program.steps.iter().enumerate() {
+    for Numbered { at, kind, .. } in program.walk() {
         // An input may hand its memory to an output that starts to live as it ends.
-        if let Some([input, output]) = program.overwritten(&step.action)
+        if let Some([input, output]) = program.overwritten(kind)
             && lifetimes[output.0].is_some_and(|life| life.first == at)
             && let Some(life) = lifetimes[input.0].as_mut().filter(|life| life.last == at)
         {
@@ -82,6 +82,7 @@ pub(super) fn check_overlaps(program: &Program, monitor: &Monitor) -> Result<()>
     // The live variables by their tiles, and then by address. Few ranges of tiles are in use, and
     // those of one range are apart, so a new variable can only meet its nearest neighbour in each.
     let mut live: BTreeMap<(usize, usize), BTreeMap<usize, &Variable>> = BTreeMap::new();
+    let steps = program.step_count();
     for (step, dies, variable) in events {
         let tiles = variable.layout.tile_range();
         let key = (tiles.start, tiles.end);
@@ -93,7 +94,7 @@ pub(super) fn check_overlaps(program: &Program, monitor: &Monitor) -> Result<()>
             }
             continue;
         }
-        monitor.report("verify", step, program.steps.len())?;
+        monitor.report("verify", step, steps)?;
         let highest = floor[tiles].iter().copied().max().unwrap_or(0);
         ensure!(
             variable.address >= highest,

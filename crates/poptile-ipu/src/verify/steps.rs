@@ -6,8 +6,8 @@ use poptile_graph::{DType, Result, TensorType, ensure, invalid};
 use poptile_kernels::{Kernel, Operand};
 
 use crate::{
-    Action, Compute, Contents, Delivery, Gathering, HostCall, Link, Place, Port, Program, Remote,
-    RemoteSlot, Rounds, Slot, System, Transfer, Variable, VariableId,
+    Body, CollectiveCall, Compute, Contents, Delivery, HostCall, Link, Numbered, Place, Port,
+    Program, Remote, RemoteSlot, Rounds, Slot, StepKind, System, Transfer, Variable, VariableId,
 };
 
 pub(super) fn check(program: &Program, system: &System) -> Result<()> {
@@ -16,27 +16,21 @@ pub(super) fn check(program: &Program, system: &System) -> Result<()> {
         system,
         stashed: HashMap::new(),
         written: program.variables.iter().map(Variable::is_resident).collect(),
-        open: Vec::new(),
+        around: Vec::new(),
         streamed: vec![false; system.inputs.len() + system.outputs.len()],
     };
-    for (position, step) in program.steps.iter().enumerate() {
-        checker
-            .step(&step.action, program.steps[..position].last().map(|before| &before.action))
-            .map_err(|error| error.context(format!("step {position}")).at(&step.location))?;
-    }
-    ensure!(checker.open.is_empty(), "a loop or branch has no end");
-    Ok(())
+    checker.body(program.body())
 }
 
 struct Checker<'a> {
     program: &'a Program,
     system: &'a System,
-    /// For each ring and each tensor of streaming memory so far, the rounds that write it, if not
-    /// all.
+    /// The rings and tensors of streaming memory written so far. A ring has the rounds that write it.
     stashed: HashMap<Stash, Option<Rounds>>,
     /// For each variable, whether every path to this step writes it.
     written: Vec<bool>,
-    open: Vec<Bracket>,
+    /// The steps that hold the current one, outermost first.
+    around: Vec<&'a StepKind>,
     /// For each input and then each output, whether it has a stream.
     streamed: Vec<bool>,
 }
@@ -47,27 +41,53 @@ enum Stash {
     Remote(usize),
 }
 
-enum Bracket {
-    /// With what was written before it.
-    When(Rounds, Vec<bool>),
-    /// With its count, and the sequences that it fills.
-    Loop(usize, Vec<VariableId>),
-    /// In the first branch, with what was written before it.
-    Then(Vec<bool>),
-    /// In the second branch, with what was written after the first.
-    Else(Vec<bool>),
-    Call,
-}
-
 impl<'a> Checker<'a> {
-    fn step(&mut self, action: &Action, before: Option<&Action>) -> Result<()> {
+    fn body(&mut self, body: Body<'a>) -> Result<()> {
+        let mut before = None;
+        for step in body {
+            self.step(step.kind, before.replace(step.kind))
+                .map_err(|error| error.context(format!("step {}", step.at)).at(step.location))?;
+            self.around.push(step.kind);
+            self.bodies(step)?;
+            self.around.pop();
+        }
+        Ok(())
+    }
+
+    /// Checks the steps that `step` holds, and works out what is surely written after it.
+    fn bodies(&mut self, step: Numbered<'a>) -> Result<()> {
+        if let StepKind::If { .. } | StepKind::When { .. } = step.kind {
+            // A variable counts if both sides write it. The second side of a `When` is empty.
+            let mut sides = [self.written.clone(), self.written.clone()];
+            for (body, written) in step.bodies().zip(&mut sides) {
+                std::mem::swap(&mut self.written, written);
+                self.body(body)?;
+                std::mem::swap(&mut self.written, written);
+            }
+            self.written = sides[0].iter().zip(&sides[1]).map(|(a, b)| a & b).collect();
+            return Ok(());
+        }
+        step.bodies().try_for_each(|body| self.body(body))?;
+        // A sequence is whole once the loop that fills it has ended. A ring never is.
+        for inner in step.kind.bodies().flatten() {
+            if let StepKind::Put(Slot {
+                sequence, place: Place::Forwards | Place::Backwards, ..
+            }) = inner.kind
+            {
+                self.written[sequence.0] = true;
+            }
+        }
+        Ok(())
+    }
+
+    fn step(&mut self, kind: &StepKind, before: Option<&StepKind>) -> Result<()> {
         let Checker { program, system, .. } = *self;
-        let (reads, writes) = (action.reads(), action.writes());
+        let (reads, writes) = (kind.reads(), kind.writes());
         ensure!(
             reads.iter().chain(&writes).all(|id| id.0 < self.written.len()),
             "there is no such variable"
         );
-        let is_ring = matches!(action, Action::Take(Slot { place: Place::Ring { .. }, .. }));
+        let is_ring = matches!(kind, StepKind::Take(Slot { place: Place::Ring { .. }, .. }));
         for &id in reads.iter().filter(|_| !is_ring) {
             ensure!(self.written[id.0], "%{} is read before it is written", program[id].name);
         }
@@ -76,76 +96,78 @@ impl<'a> Checker<'a> {
             let Variable { name, contents, .. } = &program[id];
             ensure!(touched.insert(id), "%{name} is written, and used again in the same step");
             ensure!(!matches!(contents, Contents::Constant(..)), "the constant %{name} is written");
-            self.written[id.0] |= !matches!(action, Action::Put(_));
+            self.written[id.0] |= !matches!(kind, StepKind::Put(_));
         }
 
-        match action {
-            Action::Exchange(deliveries) => deliveries.iter().try_for_each(|d| self.delivery(d))?,
-            Action::Compute(compute) => {
+        match kind {
+            StepKind::Exchange(deliveries) => {
+                deliveries.iter().try_for_each(|d| self.delivery(d))?
+            }
+            StepKind::Compute(compute) => {
                 self.compute(compute)?;
                 let tiles = |compute: &Compute| program[compute.output].layout.tile_range();
                 let follows =
-                    matches!(before, Some(Action::Compute(b)) if tiles(b) == tiles(compute));
+                    matches!(before, Some(StepKind::Compute(b)) if tiles(b) == tiles(compute));
                 ensure!(follows || !compute.is_fused, "there are no vertices to fuse it into");
                 let is_map = matches!(compute.kernel, Kernel::Map(_));
                 ensure!(is_map || !compute.is_fused, "only a map can be fused");
             }
-            Action::Call { .. } => self.open.push(Bracket::Call),
-            Action::Take(slot @ Slot { place: Place::Ring { delay }, .. })
-            | Action::Put(slot @ Slot { place: Place::Ring { delay }, .. }) => {
+            StepKind::Call { .. } => {}
+            StepKind::Take(slot @ Slot { place: Place::Ring { delay }, .. })
+            | StepKind::Put(slot @ Slot { place: Place::Ring { delay }, .. }) => {
                 let length = program[slot.sequence].ty.shape.first().copied().unwrap_or(0);
                 self.sequence(slot, length)?;
-                let is_put = matches!(action, Action::Put(_));
+                let is_put = matches!(kind, StepKind::Put(_));
                 self.ring(Stash::OnTiles(slot.sequence), *delay, length, is_put)?;
             }
-            Action::Take(slot) => _ = self.slot(slot)?,
-            Action::Put(slot) => self.slot(slot)?.push(slot.sequence),
-            Action::StreamIn { input, to, mapping } => {
+            StepKind::Take(slot) | StepKind::Put(slot) => match self.around.last() {
+                Some(StepKind::Repeat { count, .. }) => self.sequence(slot, *count)?,
+                _ => return Err(invalid!("a sequence's item is used outside a loop")),
+            },
+            StepKind::StreamIn { input, to, mapping } => {
                 let part = self.part(system.inputs.get(*input), *input)?;
                 super::memory::check_upload(&part, mapping, &program[*to].ty)?;
             }
-            Action::StreamOut { output, transfer } => {
+            StepKind::StreamOut { output, transfer } => {
                 let part = self.part(
                     system.outputs.get(*output),
                     system.inputs.len().saturating_add(*output),
                 )?;
                 self.download(transfer, &part)?;
             }
-            Action::Load { from, to, mapping } => {
+            StepKind::Load { from, to, mapping } => {
                 super::memory::check_upload(self.remote(*from, false)?, mapping, &program[*to].ty)?;
             }
-            Action::Store { to, transfer } => {
+            StepKind::Store { to, transfer } => {
                 let ty = self.remote(*to, true)?;
                 self.download(transfer, ty)?;
             }
-            Action::Link(Link { sends, receives }) => {
-                let in_loops = self.open.iter().all(|open| matches!(open, Bracket::Loop(..)));
+            StepKind::Link(Link { sends, receives }) => {
+                let in_loops = self.around.iter().all(|x| matches!(x, StepKind::Repeat { .. }));
                 ensure!(in_loops, "a chip might miss this meeting");
                 sends.iter().try_for_each(|sent| self.download(&sent.end, &sent.ty))?;
                 let suits = receives.iter().all(|got| program[got.end].ty == got.ty);
                 ensure!(suits, "a message's variable has another type");
             }
-            Action::Collective(Gathering { op, ty, from, to }) => {
-                let is_branch =
-                    |open: &Bracket| matches!(open, Bracket::Then(_) | Bracket::Else(_));
-                ensure!(!self.open.iter().any(is_branch), "a replica might miss this collective");
+            StepKind::Collective(CollectiveCall { op, ty, from, to }) => {
+                let in_branch = self.around.iter().any(|x| matches!(x, StepKind::If { .. }));
+                ensure!(!in_branch, "a replica might miss this collective");
                 self.download(from, ty)?;
                 let result = op.infer(ty, system.replicas)?;
                 ensure!(program[*to].ty == result, "{} gives a {result}", op.name());
             }
-            Action::When(rounds) => {
+            StepKind::When { rounds, .. } => {
                 let Rounds { first, step, count } = *rounds;
-                let is_within = match self.open.last() {
-                    Some(Bracket::Loop(all, _)) => rounds.last() < *all,
-                    Some(Bracket::When(outer, _)) => {
+                let is_within = match self.around.last() {
+                    Some(StepKind::Repeat { count: all, .. }) => rounds.last() < *all,
+                    Some(StepKind::When { rounds: outer, .. }) => {
                         outer.step == 1 && outer.contains(first) && outer.contains(rounds.last())
                     }
                     _ => false,
                 };
                 ensure!(is_within && step.min(count) > 0, "these are no rounds of a loop");
-                self.open.push(Bracket::When(*rounds, self.written.clone()));
             }
-            Action::HostCall(HostCall { arguments, results, .. }) => {
+            StepKind::HostCall(HostCall { arguments, results, .. }) => {
                 for (ty, transfer) in arguments {
                     ty.check_limits()?;
                     ensure!(transfer.is_some() || ty.elements() == 0, "an argument is never sent");
@@ -155,48 +177,15 @@ impl<'a> Checker<'a> {
                     |(ty, to): &(_, Option<VariableId>)| to.is_none_or(|to| program[to].ty == *ty);
                 ensure!(results.iter().all(suits), "a result's variable has another type");
             }
-            Action::Repeat { count } => {
+            StepKind::Repeat { count, .. } => {
                 ensure!(*count > 0, "a loop never runs");
-                self.open.push(Bracket::Loop(*count, Vec::new()));
             }
-            Action::Check { condition, .. } => self.flag(*condition)?,
-            Action::If { condition } => {
-                self.flag(*condition)?;
-                self.open.push(Bracket::Then(self.written.clone()));
+            StepKind::Check { condition, .. } | StepKind::If { condition, .. } => {
+                let ty = &program[*condition].ty;
+                ensure!(ty.dtype == DType::Bool && ty.elements() == 1, "the condition is {ty}");
             }
-            Action::Else | Action::End => match (action, self.open.pop()) {
-                (Action::Else, Some(Bracket::Then(before))) => {
-                    self.open.push(Bracket::Else(std::mem::replace(&mut self.written, before)));
-                }
-                (Action::End, Some(Bracket::Else(first))) => {
-                    self.written.iter_mut().zip(first).for_each(|(both, first)| *both &= first);
-                }
-                (Action::End, Some(Bracket::Loop(_, filled))) => {
-                    filled.iter().for_each(|id| self.written[id.0] = true);
-                }
-                (Action::End, Some(Bracket::When(_, before))) => self.written = before,
-                (Action::End, Some(Bracket::Call)) => {}
-                _ => return Err(invalid!("it closes nothing")),
-            },
         }
         Ok(())
-    }
-
-    fn flag(&self, condition: VariableId) -> Result<()> {
-        let ty = &self.program[condition].ty;
-        ensure!(ty.dtype == DType::Bool && ty.elements() == 1, "the condition is {ty}");
-        Ok(())
-    }
-
-    /// Checks a slot, and gives the sequences that its loop fills.
-    fn slot(&mut self, slot: &Slot) -> Result<&mut Vec<VariableId>> {
-        if let Some(&Bracket::Loop(count, _)) = self.open.last() {
-            self.sequence(slot, count)?;
-        }
-        match self.open.last_mut() {
-            Some(Bracket::Loop(_, filled)) => Ok(filled),
-            _ => Err(invalid!("a sequence's item is used outside a loop")),
-        }
     }
 
     fn sequence(&self, slot: &Slot, count: usize) -> Result<()> {
@@ -211,16 +200,20 @@ impl<'a> Checker<'a> {
 
     /// Checks that a stage finds its own batch's item in a ring of `length`.
     fn ring(&mut self, ring: Stash, delay: usize, length: usize, is_put: bool) -> Result<()> {
-        let Some(&Bracket::When(own, _)) = self.open.iter().rfind(|x| !matches!(x, Bracket::Call))
-        else {
+        let innermost = self.around.iter().rfind(|x| !matches!(x, StepKind::Call { .. }));
+        let Some(&&StepKind::When { rounds, .. }) = innermost else {
             return Err(invalid!("a stash is used outside a stage"));
         };
-        ensure!(own.first == delay && own.step == 1, "a stash is used for another stage's batch");
+        ensure!(
+            rounds.first == delay && rounds.step == 1,
+            "a stash is used for another stage's batch"
+        );
         if is_put {
-            self.stashed.insert(ring, Some(own));
+            self.stashed.insert(ring, Some(rounds));
         }
         let is_kept = |put: Rounds| {
-            put.count == own.count && delay.checked_sub(put.first).is_some_and(|wait| wait < length)
+            put.count == rounds.count
+                && delay.checked_sub(put.first).is_some_and(|wait| wait < length)
         };
         let put = self.stashed.get(&ring).copied().flatten();
         ensure!(put.is_some_and(is_kept), "a stash does not hold this batch");
@@ -253,13 +246,13 @@ impl<'a> Checker<'a> {
         ensure!(!std::mem::replace(&mut self.streamed[position], true), "`{name}` has two streams");
         // How often the innermost loop starts, and the rounds of it that count.
         let (mut starts, mut rounds) = (self.system.replicas, 1);
-        for bracket in &self.open {
-            match bracket {
-                Bracket::Loop(count, _) => {
+        for kind in &self.around {
+            match kind {
+                StepKind::Repeat { count, .. } => {
                     (starts, rounds) = (starts.saturating_mul(rounds), *count)
                 }
-                Bracket::When(own, _) => rounds = own.count,
-                Bracket::Call => {}
+                StepKind::When { rounds: some, .. } => rounds = some.count,
+                StepKind::Call { .. } => {}
                 _ => return Err(invalid!("`{name}` is streamed within a branch")),
             }
         }

@@ -1,8 +1,9 @@
 //! Checks of what chips share: ports and meetings.
 
-use poptile_graph::{Result, TensorType, ensure, invalid};
+use poptile_graph::{Result, TensorType, ensure};
 
-use crate::{Action, Link, Program, System};
+use crate::lockstep::{Segment, segments};
+use crate::{Link, Program, StepKind, System};
 
 /// The most replicas.
 const MAX_REPLICAS: usize = 1 << 12;
@@ -22,8 +23,8 @@ pub(super) fn check_counts(system: &System) -> Result<()> {
 /// Each chip's steps must be well-formed.
 pub(super) fn check_sharing(system: &System) -> Result<()> {
     let mut streams = vec![0; system.outputs.len()];
-    for step in system.chips.iter().flat_map(|chip| &chip.steps) {
-        if let Action::StreamOut { output, .. } = step.action {
+    for step in system.chips.iter().flat_map(Program::walk) {
+        if let StepKind::StreamOut { output, .. } = *step.kind {
             streams[output] += 1;
         }
     }
@@ -31,25 +32,15 @@ pub(super) fn check_sharing(system: &System) -> Result<()> {
         let wanted = usize::from(port.ty.elements() > 0);
         ensure!(streams == wanted, "the output `{}` has {streams} streams", port.name);
     }
+    check_links(&segments(system)?)
+}
 
-    let meetings = |chip| {
-        Program::meetings(chip).into_iter().map(|at| &chip.steps[at].action).collect::<Vec<_>>()
-    };
-    let meetings: Vec<_> = system.chips.iter().map(meetings).collect();
-    ensure!(meetings.iter().all(|own| own.len() == meetings[0].len()), "a chip misses a meeting");
-    for (position, first) in meetings[0].iter().enumerate() {
-        let mut links = Vec::new();
-        for own in &meetings {
-            match (first, own[position]) {
-                (Action::Link(_), Action::Link(link)) => links.push(link),
-                (Action::Repeat { count: a }, Action::Repeat { count: b }) if a == b => {}
-                (Action::End, Action::End) => {}
-                _ => return Err(invalid!("the chips do not agree on meeting {position}")),
-            }
-        }
-        check_messages(&links).map_err(|error| error.context(format!("meeting {position}")))?;
-    }
-    Ok(())
+fn check_links(segments: &[Segment]) -> Result<()> {
+    segments.iter().try_for_each(|segment| match segment {
+        Segment::Apart(_) => Ok(()),
+        Segment::Link(links) => check_messages(links),
+        Segment::Loop(_, body) => check_links(body),
+    })
 }
 
 fn check_messages(links: &[&Link]) -> Result<()> {

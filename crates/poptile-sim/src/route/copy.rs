@@ -7,8 +7,9 @@ use std::ops::Range;
 use pulp::Arch;
 use smallvec::SmallVec;
 
-use super::{Receiver, Route, Run, Strand};
-use crate::digit::number;
+use super::Receiver;
+use super::tables::{Route, Run, Strand};
+use crate::coordinate::linear_index;
 
 impl Receiver {
     /// Writes the block of `tile`, which is counted from the destination's first.
@@ -35,8 +36,8 @@ impl Receiver {
     pub fn reach(&self, tile: usize) -> Range<usize> {
         let route = &self.routes[0];
         let mut ends = [route.start[0]; 2];
-        for Strand { digits, buckets, runs, from_stride, .. } in &route.strands {
-            let runs = &runs[buckets[number(digits, tile)].runs.clone()];
+        for Strand { coordinates, buckets, runs, from_stride, .. } in &route.strands {
+            let runs = &runs[buckets[linear_index(coordinates, tile)].runs.clone()];
             let (Some(first), Some(last)) = (runs.first(), runs.last()) else { return 0..0 };
             let end = last.from.wrapping_add_signed(from_stride * (last.length as isize - 1));
             ends = [ends[0].wrapping_add(first.from), ends[1].wrapping_add(end)];
@@ -82,7 +83,8 @@ impl Level<'_> {
 
 impl Route {
     fn bytes_for(&self, tile: usize) -> usize {
-        let elements = |strand: &Strand| strand.buckets[number(&strand.digits, tile)].elements;
+        let elements =
+            |strand: &Strand| strand.buckets[linear_index(&strand.coordinates, tile)].elements;
         self.strands.iter().map(elements).product::<usize>() * self.element
     }
 
@@ -93,8 +95,8 @@ impl Route {
         // Inner strands that are dense become one wide cell; the others become loops around it.
         let mut width = self.element;
         let mut levels = SmallVec::<[Level; 6]>::new();
-        for Strand { digits, buckets, runs, from_stride, to_stride } in &self.strands {
-            let runs = &runs[buckets[number(digits, tile)].runs.clone()];
+        for Strand { coordinates, buckets, runs, from_stride, to_stride } in &self.strands {
+            let runs = &runs[buckets[linear_index(coordinates, tile)].runs.clone()];
             let level = Level { runs, from_stride: *from_stride, to_stride: *to_stride };
             match runs {
                 [] => return,

@@ -7,54 +7,13 @@
 
 mod copy;
 mod resolve;
+mod tables;
 
 use poptile_graph::{DType, Mapping, Result, Scalar};
 use poptile_ipu::{Delivery, Program, Variable};
 use pulp::Arch;
 
-use crate::digit::Digit;
-
-/// One end of a copy.
-#[derive(Clone, Copy)]
-pub(crate) enum End<'a> {
-    /// A contiguous tensor on the host.
-    Host,
-    Tiles(&'a Variable),
-}
-
-/// Source offsets count from the start of the host tensor or of all tile memory. Destination
-/// offsets count from the start of one block, or of the host tensor. All are in bytes.
-struct Route {
-    element: usize,
-    /// What is added to every offset, on each side.
-    start: [usize; 2],
-    /// Those with the smallest stride in the destination first.
-    strands: Vec<Strand>,
-}
-
-struct Strand {
-    /// The cut axes of the destination in this strand. A tile's pieces of them pick its bucket.
-    digits: Vec<Digit>,
-    buckets: Vec<Bucket>,
-    runs: Vec<Run>,
-    from_stride: isize,
-    to_stride: usize,
-}
-
-#[derive(Clone, Default)]
-struct Bucket {
-    runs: std::ops::Range<usize>,
-    /// The lengths of those runs together.
-    elements: usize,
-}
-
-/// Offsets wrap: one strand's may be negative, though their sum over all strands never is.
-#[derive(Clone, Copy)]
-struct Run {
-    from: usize,
-    to: usize,
-    length: usize,
-}
+use self::tables::{End, Route};
 
 /// Everything that is copied into one variable or host tensor.
 pub(crate) struct Receiver {

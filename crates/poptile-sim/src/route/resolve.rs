@@ -1,10 +1,10 @@
 //! From a mapping and two layouts to strands of runs.
 
 use poptile_graph::{DType, Error, Mapping, Result, row_major_strides};
-use poptile_ipu::Cut;
+use poptile_ipu::AxisCut;
 
-use super::{Bucket, End, Route, Run, Strand};
-use crate::digit::Digit;
+use super::tables::{Bucket, End, Route, Run, Strand};
+use crate::coordinate::Coordinate;
 
 const FROM: usize = 0;
 const TO: usize = 1;
@@ -18,7 +18,7 @@ struct Axis {
     size: usize,
     /// In the variable's row-major order, in elements.
     stride: usize,
-    cut: Cut,
+    cut: AxisCut,
     /// Between neighbours in a block, in bytes.
     local: usize,
     /// Between neighbouring pieces, in bytes of the host's memory.
@@ -146,11 +146,11 @@ fn room(index: usize, by: isize, range: std::ops::Range<usize>) -> usize {
 
 fn strand(group: &Group, loops: &[Loop], on_host: [bool; 2], element: usize) -> Result<Strand> {
     // Runs go along the loop that moves least in the destination.
-    let mut own: Vec<Loop> = group.loops.iter().map(|&l| loops[l]).collect();
-    own.sort_by_key(|(_, by)| std::cmp::Reverse(by[TO]));
-    let (length, by) = own.pop().unwrap_or((1, [0, 0]));
-    ensure_few(own.iter().fold(1, |lines, (size, _)| size.saturating_mul(lines)))?;
-    let lines = own.iter().fold(vec![group.start], |outer, &(size, by)| {
+    let mut nest: Vec<Loop> = group.loops.iter().map(|&l| loops[l]).collect();
+    nest.sort_by_key(|(_, by)| std::cmp::Reverse(by[TO]));
+    let (length, by) = nest.pop().unwrap_or((1, [0, 0]));
+    ensure_few(nest.iter().fold(1, |lines, (size, _)| size.saturating_mul(lines)))?;
+    let lines = nest.iter().fold(vec![group.start], |outer, &(size, by)| {
         let along = |at: [usize; 2]| (0..size as isize).map(move |i| advance(at, by, i));
         outer.into_iter().flat_map(along).collect()
     });
@@ -175,9 +175,14 @@ fn strand(group: &Group, loops: &[Loop], on_host: [bool; 2], element: usize) -> 
     }
     keyed.sort_by_key(|&(bucket, _)| bucket);
 
-    let digits: Vec<_> =
-        target.axes.iter().filter(|axis| axis.cut.parts > 1).map(|a| Digit::new(&a.cut)).collect();
-    let mut buckets = vec![Bucket::default(); digits.iter().map(|digit| digit.parts).product()];
+    let coordinates: Vec<_> = target
+        .axes
+        .iter()
+        .filter(|axis| axis.cut.parts > 1)
+        .map(|a| Coordinate::new(&a.cut))
+        .collect();
+    let mut buckets =
+        vec![Bucket::default(); coordinates.iter().map(|coordinate| coordinate.parts).product()];
     let mut first = 0;
     for same in keyed.chunk_by(|a, b| a.0 == b.0) {
         let elements = same.iter().map(|(_, run)| run.length).sum();
@@ -185,7 +190,7 @@ fn strand(group: &Group, loops: &[Loop], on_host: [bool; 2], element: usize) -> 
         first += same.len();
     }
     let runs = keyed.into_iter().map(|(_, run)| run).collect();
-    Ok(Strand { digits, buckets, runs, from_stride: source.stride, to_stride: target.stride })
+    Ok(Strand { coordinates, buckets, runs, from_stride: source.stride, to_stride: target.stride })
 }
 
 fn ensure_few(runs: usize) -> Result<()> {
@@ -281,7 +286,7 @@ impl<'a> Target<'a> {
         for (index, axis) in self.axes.iter().enumerate() {
             let by =
                 self.moving.filter(|&(moving, _)| moving == index).map_or(0, |(_, by)| by as usize);
-            let (low, Cut { parts, step, extent, .. }) = (axis.index(position), axis.cut);
+            let (low, AxisCut { parts, step, extent, .. }) = (axis.index(position), axis.cut);
             let high = low + (run.length - 1) * by;
             let dealt = keyed.len();
             for piece in (low + 1).saturating_sub(extent).div_ceil(step)..parts.min(high / step + 1)

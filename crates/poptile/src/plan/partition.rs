@@ -73,9 +73,11 @@ fn measured(ir: &Graph, options: &Options) -> Result<(Row, f64)> {
     let batches = training.map_or(1, |training| training.accumulation()) as f64;
 
     let (mut units, mut per_weight) = (vec![Unit::default(); ir.nodes().len()], 0.0);
-    for (step, cycles) in system.chips[0].steps.iter().zip(&Profile::of(&system).chips[0].steps) {
+    for (step, cycles) in
+        system.chips[0].by_number().iter().zip(&Profile::of(&system).chips[0].steps)
+    {
         // What belongs to no op is the work on gradients and weights.
-        *stage_of(&step.location).map_or(&mut per_weight, |at| &mut units[at].cycles) +=
+        *stage_of(step.location).map_or(&mut per_weight, |at| &mut units[at].cycles) +=
             cycles.total as f64 / batches;
     }
     let weights = ir.inputs().iter().filter(|input| input.kind != InputKind::Data);

@@ -2,7 +2,8 @@
 //!
 //! The macros declare a format's types. Each is converted field by field to the compiler's type
 //! that is named after its `=`. When that type changes, the conversion no longer compiles: take the
-//! `=` away, and implement [`Load`] by hand. Only the newest format needs [`Store`].
+//! `=` away, and implement [`Load`] by hand. Only the newest format needs [`Store`]: a struct with
+//! `->` in place of `=` is only loaded.
 
 use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
@@ -23,23 +24,25 @@ pub(crate) trait Store<T>: Sized {
 }
 
 macro_rules! structs {
-    ($($(#[$meta:meta])* $name:ident $(= $($live:ident)::+)? {
+    ($($(#[$meta:meta])* $name:ident $(= $($live:ident)::+)? $(-> $($loaded:ident)::+)? {
         $($(#[$field_meta:meta])* $field:ident: $ty:ty),* $(,)?
     })*) => {$(
         #[derive(serde::Serialize, serde::Deserialize)]
         $(#[$meta])*
         pub(crate) struct $name { $($(#[$field_meta])* pub $field: $ty),* }
 
-        structs!(@convert $name [$($($live)::+)?] $($field)*);
+        structs!(@load $name [$($($live)::+)? $($($loaded)::+)?] $($field)*);
+        structs!(@store $name [$($($live)::+)?] $($field)*);
     )*};
-    (@convert $name:ident [] $($field:ident)*) => {};
-    (@convert $name:ident [$($live:tt)+] $($field:ident)*) => {
+    (@$conversion:ident $name:ident [] $($field:ident)*) => {};
+    (@load $name:ident [$($live:tt)+] $($field:ident)*) => {
         impl Load<$($live)+> for $name {
             fn load(self) -> Result<$($live)+> {
                 Ok($($live)+ { $($field: self.$field.load()?),* })
             }
         }
-
+    };
+    (@store $name:ident [$($live:tt)+] $($field:ident)*) => {
         impl Store<$($live)+> for $name {
             fn store($($live)+ { $($field),* }: &$($live)+) -> Result<Self> {
                 Ok($name { $($field: Store::store($field)?),* })
@@ -49,30 +52,34 @@ macro_rules! structs {
 }
 
 /// The fields of a tuple variant are given names too, which are not stored. `..` says that the
-/// compiler's type has more variants, which cannot be stored.
+/// compiler's type has more variants, which cannot be stored. The variants after a `+` are only
+/// declared: the format converts them by hand.
 macro_rules! enums {
     ($($(#[$meta:meta])* $name:ident = $live:ty {
         $($variant:ident $(($($item:ident: $item_ty:ty),*))? $({$($field:ident: $ty:ty),*})?,)*
         $(.. $others:ident)?
-    })*) => {
-        /// Every variant of the format.
+    } $(+ { $($by_hand:tt)* })?)*) => {
+        /// Every variant of the format that the macro converts.
         #[cfg(test)]
         pub(super) const VARIANTS: &[&str] = &[$($(stringify!($name::$variant),)*)*];
     $(
         #[derive(serde::Serialize, serde::Deserialize)]
         $(#[$meta])*
-        pub(crate) enum $name { $($variant $(($($item_ty),*))? $({$($field: $ty),*})?,)* }
+        pub(crate) enum $name {
+            $($variant $(($($item_ty),*))? $({$($field: $ty),*})?,)* $($($by_hand)*)?
+        }
 
         impl Load<$live> for $name {
             fn load(self) -> Result<$live> {
                 type Live = $live;
+                #[allow(unreachable_patterns, reason = "most enums have no variant after a `+`")]
                 Ok(match self {$(
                     Self::$variant $(($($item),*))? $({$($field),*})? => {
                         #[cfg(test)]
                         super::tests::note(stringify!($name::$variant));
                         Live::$variant $(($($item.load()?),*))? $({$($field: $field.load()?),*})?
                     }
-                )*})
+                )* _ => unreachable!("this variant is converted by hand") })
             }
         }
 

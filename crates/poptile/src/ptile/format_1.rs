@@ -4,23 +4,25 @@
 //! compiler. A later format declares the types that differ, and takes the others from here.
 
 use std::collections::BTreeMap;
+use std::mem::discriminant;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
+use std::vec::IntoIter;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use poptile_graph::{self as graph, Result, ValueId, invalid};
+use poptile_graph::{self as graph, Result, ValueId, ensure, invalid};
 use serde::{Deserialize, Serialize};
 use {poptile_ipu as ipu, poptile_ir as ir, poptile_kernels as kernels};
 
 use super::convert::{Load, Store, by_name, conversions, enums, structs};
 
 structs! {
-    Description = super::Description {
+    Description -> super::Description {
         written_by: String, settings: Settings, weights: Vec<Port>, values: Table,
         attachments: Table, tensor_names: Vec<String>, texts: BTreeMap<String, Texts>,
         programs: Programs,
     }
-    Programs = super::Programs {
+    Programs -> super::Programs {
         choices: Choices, state: Table, optimized: Optimized, system: System,
     }
     Placed = super::container::Placed { ty: TensorType, offset: Option<usize> }
@@ -85,11 +87,11 @@ structs! {
     Window = kernels::Window { sizes: Vec<usize>, strides: Vec<usize>, dilations: Vec<usize> }
 
     // Tile programs.
-    System = ipu::System {
+    System -> ipu::System {
         inputs: Vec<Port>, outputs: Vec<Port>, updated_inputs: Vec<usize>, replicas: usize,
         sharded: Vec<Port>, chips: Vec<Program>,
     }
-    Program = ipu::Program {
+    Program -> ipu::Program {
         target: Target, variables: Vec<Variable>, remotes: Vec<Remote>, steps: Vec<Step>,
     }
     Variable = ipu::Variable {
@@ -97,9 +99,9 @@ structs! {
         location: Location,
     }
     Layout = ipu::Layout { first_tile: usize, tiles: usize, cuts: Vec<Cut>, order: Vec<usize> }
-    Cut = ipu::Cut { parts: usize, step: usize, extent: usize, tile_stride: usize }
+    Cut = ipu::AxisCut { parts: usize, step: usize, extent: usize, tile_stride: usize }
     Remote = ipu::Remote { name: String, ty: TensorType, slots: usize, is_weight: bool }
-    Step = ipu::Step { action: Action, location: Location }
+    Step { action: Action, location: Location }
     Delivery = ipu::Delivery { to: usize, fill: Option<Scalar>, transfers: Vec<Transfer> }
     Transfer = ipu::Transfer { from: usize, mapping: Mapping }
     Mapping = graph::Mapping { from: usize, to: usize, axes: Vec<MappingAxis> }
@@ -115,7 +117,7 @@ structs! {
     Link = ipu::Link { sends: Vec<Send>, receives: Vec<Receive> }
     Send = LiveSend { peer: usize, ty: TensorType, end: Transfer }
     Receive = LiveReceive { peer: usize, ty: TensorType, end: usize }
-    Gathering = ipu::Gathering { op: Collective, ty: TensorType, from: Transfer, to: usize }
+    Gathering = ipu::CollectiveCall { op: Collective, ty: TensorType, from: Transfer, to: usize }
     HostCall = ipu::HostCall {
         function: String, arguments: Vec<(TensorType, Option<Transfer>)>,
         results: Vec<(TensorType, Option<usize>)>,
@@ -189,15 +191,17 @@ enums! {
         Temporary, Weight(port: Port, mapping: Mapping), Constant(value: Tensor, mapping: Mapping),
     }
     /// `Repeat`, `When`, `If` and `Call` open a bracket, which `End` closes.
-    Action = ipu::Action {
+    Action = ipu::StepKind {
         Exchange(deliveries: Vec<Delivery>), Compute(compute: Compute), Take(slot: Slot),
         Put(slot: Slot), StreamIn { input: usize, to: usize, mapping: Mapping },
         StreamOut { output: usize, transfer: Transfer },
         Load { from: RemoteSlot, to: usize, mapping: Mapping },
         Store { to: RemoteSlot, transfer: Transfer }, Link(link: Link),
         Collective(gathering: Gathering), HostCall(call: HostCall),
-        Check { condition: usize, message: String }, Repeat { count: usize }, When(rounds: Rounds),
-        If { condition: usize }, Else, Call { function: String }, End,
+        Check { condition: usize, message: String }, ..others
+    } + {
+        Repeat { count: usize }, When(Rounds), If { condition: usize }, Else,
+        Call { function: String }, End,
     }
     Place = ipu::Place { Forwards, Backwards, Ring { delay: usize }, }
 }
@@ -224,7 +228,7 @@ pub(crate) enum Optimizer {
     },
 }
 
-type Table = BTreeMap<String, Placed>;
+pub(super) type Table = BTreeMap<String, Placed>;
 type TensorType = (DType, Vec<usize>);
 /// With its bytes in base 64.
 type Tensor = (TensorType, String);
@@ -280,6 +284,52 @@ conversions! {
             let mut blocks = Vec::new();
             flatten(graph, &mut blocks).map(|_| blocks)
         };
+}
+
+/// How deep steps may nest. A graph's regions nest 64 deep at most, and a call adds a few loops.
+pub(super) fn check_depth(depth: usize) -> Result<()> {
+    ensure!(depth <= 128, "loops and branches nest more than 128 deep");
+    Ok(())
+}
+
+impl Load<Vec<ipu::Step>> for Vec<Step> {
+    fn load(self) -> Result<Vec<ipu::Step>> {
+        nest(&mut self.into_iter(), 0, None)
+    }
+}
+
+/// Reads steps up to the bracket `closer`, or up to the program's end if there is none.
+fn nest(
+    steps: &mut IntoIter<Step>,
+    depth: usize,
+    closer: Option<Action>,
+) -> Result<Vec<ipu::Step>> {
+    use Action::{Call, Else, End, If, Repeat, When};
+    use ipu::StepKind as Kind;
+    check_depth(depth)?;
+    let mut body = Vec::new();
+    while let Some(Step { action, location }) = steps.next() {
+        let mut until = |closer| nest(steps, depth + 1, Some(closer));
+        let kind = match action {
+            Repeat { count } => Kind::Repeat { count, body: until(End)? },
+            When(rounds) => Kind::When { rounds: rounds.load()?, body: until(End)? },
+            Call { function } => Kind::Call { function, body: until(End)? },
+            If { condition } => Kind::If {
+                condition: condition.load()?,
+                then: until(Else)?,
+                otherwise: until(End)?,
+            },
+            Else | End => {
+                let matches = closer.is_some_and(|x| discriminant(&x) == discriminant(&action));
+                ensure!(matches, "an `Else` or `End` closes nothing");
+                return Ok(body);
+            }
+            _ => action.load()?,
+        };
+        body.push(ipu::Step { kind, location: location.load()? });
+    }
+    ensure!(closer.is_none(), "a loop or branch has no end");
+    Ok(body)
 }
 
 /// Appends the blocks of `graph`, and gives the position of its own.

@@ -3,6 +3,7 @@
 pub(crate) mod container;
 pub(crate) mod convert;
 pub(crate) mod format_1;
+pub(crate) mod format_2;
 #[cfg(test)]
 mod tests;
 
@@ -19,7 +20,7 @@ use poptile_ir::Optimized;
 
 use self::container::{Reader, Table, WANTED, Writer};
 use self::convert::{Load, Store};
-pub(crate) use self::format_1 as newest;
+pub(crate) use self::format_2 as newest;
 use crate::executable::{Hosting, Parts, Saved, Settings};
 use crate::files::{read_file, write_whole};
 use crate::stages::{Choices, Stages, Texts, Tiles};
@@ -27,7 +28,7 @@ use crate::weights::WeightSet;
 use crate::{Executable, Stage};
 
 /// The number of the format that is written, whose types are in [`newest`].
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 
 /// The stages that are kept as text alone, so that their ops are no part of the format.
 const AS_TEXT: [Stage; 3] = [Stage::Aten, Stage::Functional, Stage::Ir];
@@ -49,6 +50,7 @@ impl Description {
     fn read(reader: &Reader) -> Result<Description> {
         match reader.version {
             1 => reader.description::<format_1::Description>()?.load(),
+            2 => reader.description::<format_2::Description>()?.load(),
             version => unreachable!("format {version} is refused on opening"),
         }
     }

@@ -5,10 +5,11 @@ use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::fs;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use super::format_1;
-use crate::Executable;
+use super::convert::Load;
+use super::{format_1, format_2};
+use crate::{Executable, Result, Stage};
 
 thread_local! {
     static LOADED: RefCell<BTreeSet<&'static str>> = RefCell::default();
@@ -31,16 +32,18 @@ fn description(file: &[u8]) -> Value {
 }
 
 #[test]
-fn every_variant_of_format_1_is_in_a_stored_file() {
+fn every_variant_is_in_a_stored_file() {
     let mut optimizers = BTreeSet::new();
     for file in stored_files() {
         // Python gives each optimizer as that of a group.
         let optimizer = description(&file)["settings"]["training"]["groups"][0][1].clone();
         optimizers.extend(optimizer.as_object().into_iter().flat_map(|x| x.keys().cloned()));
-        Executable::from_bytes(file).unwrap();
+        let newest = Executable::from_bytes(file).unwrap().to_bytes().unwrap();
+        Executable::from_bytes(newest).unwrap();
     }
     let loaded = LOADED.take();
-    let missing: Vec<_> = format_1::VARIANTS.iter().filter(|x| !loaded.contains(*x)).collect();
+    let variants = format_1::VARIANTS.iter().chain(format_2::VARIANTS);
+    let missing: Vec<_> = variants.filter(|x| !loaded.contains(*x)).collect();
     assert!(missing.is_empty(), "no stored file has {missing:?}");
     assert_eq!(Vec::from_iter(optimizers), ["Adam", "Lamb", "RmsProp", "Sgd"]);
 }
@@ -56,9 +59,100 @@ fn the_types_of_format_1_hold_exactly_what_its_files_do() {
 #[test]
 fn the_conversions_lose_nothing() {
     for file in stored_files() {
-        let again = Executable::from_bytes(file.clone()).unwrap().to_bytes().unwrap();
-        let [mut old, new] = [&file, &again].map(|file| description(file));
+        let loaded = Executable::from_bytes(file.clone()).unwrap();
+        let saved = loaded.to_bytes().unwrap();
+        let again = Executable::from_bytes(saved.clone()).unwrap();
+        assert!(again.to_bytes().unwrap() == saved);
+        assert!(again.stage(Stage::Tiles) == loaded.stage(Stage::Tiles));
+
+        let [mut old, mut new] = [&file, &saved].map(|file| description(file));
         old["written_by"] = new["written_by"].clone();
-        assert!(file[8..12] != again[8..12] || old == new);
+        let chips = old["programs"]["system"]["chips"].as_array_mut().unwrap();
+        for (ipu, chip) in chips.iter_mut().enumerate() {
+            let bodies = new["programs"]["system"]["chips"][ipu]["steps"].take();
+            let steps = chip["steps"].take();
+            let steps = steps.as_array().unwrap();
+            let actions = Vec::from_iter(steps.iter().map(|step| step["action"].clone()));
+            assert!(actions == brackets(&bodies, bodies.as_array().unwrap().len() - 1));
+            assert!(ipu > 0 || loaded.steps() == steps.len());
+        }
+        assert!(old == new);
+    }
+}
+
+/// A body of format 2 as the actions of format 1.
+fn brackets(bodies: &Value, at: usize) -> Vec<Value> {
+    let mut actions = Vec::new();
+    for step in bodies[at].as_array().unwrap() {
+        let (name, fields) = step["kind"].as_object().unwrap().iter().next().unwrap();
+        let (mut fields, mut inner) = (fields.clone(), Vec::new());
+        for (key, closer) in [("body", "End"), ("then", "Else"), ("otherwise", "End")] {
+            if let Some(body) = fields.as_object_mut().and_then(|fields| fields.remove(key)) {
+                inner.extend(brackets(bodies, body.as_u64().unwrap() as usize));
+                inner.push(json!(closer));
+            }
+        }
+        actions.push(json!({ name: if name == "When" { &fields["rounds"] } else { &fields } }));
+        actions.extend(inner);
+    }
+    actions
+}
+
+type Loaded = Result<Vec<poptile_ipu::Step>>;
+
+#[test]
+fn brackets_of_format_1_must_match_and_not_nest_too_deep() {
+    let load = |brackets: &str| -> Loaded {
+        let step = |bracket| {
+            let action = match bracket {
+                '(' => json!({ "Repeat": { "count": 1 } }),
+                '?' => json!({ "If": { "condition": 0 } }),
+                ':' => json!("Else"),
+                _ => json!("End"),
+            };
+            serde_json::from_value(json!({ "action": action, "location": {} })).unwrap()
+        };
+        brackets.chars().map(step).collect::<Vec<format_1::Step>>().load()
+    };
+    let nested = |depth| "(".repeat(depth) + &")".repeat(depth);
+    assert!(load("(?():))").is_ok() && load(&nested(128)).is_ok());
+    for (brackets, cause) in [
+        ("(", "has no end"),
+        ("?:", "has no end"),
+        ("())", "closes nothing"),
+        ("(:)", "closes nothing"),
+        ("?)", "closes nothing"),
+        ("?::)", "closes nothing"),
+        (&nested(129), "more than 128 deep"),
+        (&nested(100_000), "more than 128 deep"),
+    ] {
+        assert!(load(brackets).unwrap_err().to_string().contains(cause), "{cause}");
+    }
+}
+
+#[test]
+fn bodies_of_format_2_must_form_a_tree_that_is_not_too_deep() {
+    // Each body is given as the bodies of its loops.
+    let load = |bodies: Vec<Vec<usize>>| -> Loaded {
+        let step = |body| {
+            let step =
+                json!({ "kind": { "Repeat": { "count": 1, "body": body } }, "location": {} });
+            serde_json::from_value::<format_2::Step>(step).unwrap()
+        };
+        Vec::from_iter(bodies.into_iter().map(|loops| Vec::from_iter(loops.into_iter().map(step))))
+            .load()
+    };
+    let nested = |depth: usize| (0..=depth).map(|at| Vec::from_iter(at.checked_sub(1))).collect();
+    assert!(load(nested(128)).is_ok());
+    for (bodies, cause) in [
+        (vec![], "missing"),
+        (vec![vec![1]], "missing"),
+        (vec![vec![0]], "used twice"),
+        (vec![vec![], vec![0, 0]], "used twice"),
+        (vec![vec![], vec![]], "belongs to no step"),
+        (nested(129), "more than 128 deep"),
+        (nested(100_000), "more than 128 deep"),
+    ] {
+        assert!(load(bodies).unwrap_err().to_string().contains(cause), "{cause}");
     }
 }

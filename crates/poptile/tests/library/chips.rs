@@ -5,7 +5,7 @@ use std::num::NonZeroUsize;
 
 use poptile::{Error, Executable, Execution, Mode, Options, Sgd, Stage, TensorKind, Training};
 use poptile_graph::Monitor;
-use poptile_ipu::{Action, Place, System, verify};
+use poptile_ipu::{Place, Step, StepKind, System, verify};
 use poptile_ir::arrange::{Arrangement, arrange};
 use poptile_ir::chips::Stages;
 
@@ -129,29 +129,38 @@ fn the_verifier_catches_a_wrong_schedule_and_a_lost_message() {
     .unwrap();
     assert!(verify(system.clone(), monitor).is_ok());
 
-    let refusal = |damage: fn(&mut Action)| {
+    let refusal = |damage: fn(&mut StepKind)| {
         let mut damaged: System = system.clone();
-        damaged.chips[2].steps.iter_mut().for_each(|step| damage(&mut step.action));
+        damage_all(&mut damaged.chips[2].steps, damage);
         verify(damaged, monitor).unwrap_err().to_string()
     };
-    let wrong_batch = refusal(|action| {
-        if let Action::Take(slot) = action {
+    let wrong_batch = refusal(|kind| {
+        if let StepKind::Take(slot) = kind {
             slot.place = Place::Ring { delay: 1 };
         }
     });
     assert!(wrong_batch.contains("another stage's batch"), "{wrong_batch}");
-    let lost = refusal(|action| {
-        if let Action::Link(link) = action {
+    let lost = refusal(|kind| {
+        if let StepKind::Link(link) = kind {
             link.receives.pop();
         }
     });
     assert!(lost.contains("is not what they receive"), "{lost}");
-    let extra_round = refusal(|action| {
-        if let Action::Repeat { count } = action {
+    let extra_round = refusal(|kind| {
+        if let StepKind::Repeat { count, .. } = kind {
             *count += 1;
         }
     });
-    assert!(extra_round.contains("do not agree on meeting 0"), "{extra_round}");
+    assert!(extra_round.contains("do not agree on the meeting at step"), "{extra_round}");
+}
+
+fn damage_all(steps: &mut [Step], damage: fn(&mut StepKind)) {
+    for Step { kind, .. } in steps {
+        damage(kind);
+        if let StepKind::Repeat { body, .. } | StepKind::When { body, .. } = kind {
+            damage_all(body, damage);
+        }
+    }
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use poptile::{Target, Tensor};
 use poptile_graph::{Monitor, Weights};
 use poptile_ipu::{
-    Action, Contents, Delivery, Program, Step, System, VariableId, Verified, verify,
+    Contents, Delivery, Program, Step, StepKind, System, VariableId, Verified, verify,
 };
 use poptile_sim::{Machine, Mode, Simulator};
 
@@ -73,8 +73,8 @@ fn refusal(program: Program) -> String {
 }
 
 fn first_delivery(program: &mut Program) -> &mut Delivery {
-    let deliveries = program.steps.iter_mut().find_map(|step| match &mut step.action {
-        Action::Exchange(deliveries) => Some(deliveries),
+    let deliveries = program.steps.iter_mut().find_map(|step| match &mut step.kind {
+        StepKind::Exchange(deliveries) => Some(deliveries),
         _ => None,
     });
     &mut deliveries.unwrap()[0]
@@ -82,8 +82,8 @@ fn first_delivery(program: &mut Program) -> &mut Delivery {
 
 /// The inputs and output of each compute step.
 fn operands(program: &Program) -> Vec<(Vec<VariableId>, VariableId)> {
-    let computes = program.steps.iter().filter(|step| matches!(step.action, Action::Compute(_)));
-    computes.map(|step| (step.action.reads(), step.action.writes()[0])).collect()
+    let computes = program.steps.iter().filter(|step| matches!(step.kind, StepKind::Compute(_)));
+    computes.map(|step| (step.kind.reads(), step.kind.writes()[0])).collect()
 }
 
 #[test]
@@ -97,7 +97,7 @@ fn the_undamaged_program_is_right() {
 fn dropping_any_exchange_is_refused() {
     let steps = program().steps;
     let exchanges: Vec<_> =
-        (0..steps.len()).filter(|&at| matches!(steps[at].action, Action::Exchange(_))).collect();
+        (0..steps.len()).filter(|&at| matches!(steps[at].kind, StepKind::Exchange(_))).collect();
     assert!(exchanges.len() >= 3);
     for at in exchanges {
         let mut damaged = program();
@@ -112,7 +112,7 @@ fn overlapping_a_result_with_any_live_operand_is_refused() {
         for input in inputs {
             let mut damaged = program();
             // A map may overwrite the operand that it reads last.
-            let handed_on = |step: &Step| damaged.overwritten(&step.action);
+            let handed_on = |step: &Step| damaged.overwritten(&step.kind);
             if damaged.steps.iter().any(|step| handed_on(step) == Some([input, output])) {
                 continue;
             }
@@ -157,8 +157,8 @@ fn a_variable_beyond_the_tile_or_a_copy_beyond_a_variable_is_refused() {
     assert!(refusal(damaged).contains("ends beyond the tile"));
 
     let mut damaged = program();
-    let Some(Action::StreamOut { transfer, .. }) =
-        damaged.steps.last_mut().map(|step| &mut step.action)
+    let Some(StepKind::StreamOut { transfer, .. }) =
+        damaged.steps.last_mut().map(|step| &mut step.kind)
     else {
         panic!()
     };

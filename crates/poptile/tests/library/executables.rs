@@ -30,6 +30,10 @@ fn files_of_format_1_give_pytorchs_results() -> Result<()> {
     for path in paths {
         let (inputs, expected) = stored_call(path.with_extension("npz").to_str().unwrap());
         let executable = Executable::load(&path)?;
+        let converted = Executable::from_bytes(executable.to_bytes()?)?;
+        let mut session = converted.session_with(with_host_functions(Mode::Tiles))?;
+        session.run(&views(&inputs))?;
+        assert_close(&session.run(&views(&inputs))?[0], &expected);
         // The evaluator has neither replicas nor accumulation.
         let evaluate = (executable.report().batches == 1).then_some(Mode::Evaluate);
         for mode in [Mode::Tiles, Mode::Strict].into_iter().chain(evaluate) {
@@ -131,7 +135,7 @@ fn any_cut_or_changed_byte_is_refused_with_its_cause() {
         changed[at] ^= 0x10;
         let cause = match at {
             0..6 => "not a .ptile",
-            8..12 => "this release reads formats up to 1",
+            8..12 => "this release reads formats up to 2",
             16..24 => "bytes, and should have",
             _ => "corrupt",
         };

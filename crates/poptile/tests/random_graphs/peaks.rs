@@ -6,7 +6,7 @@ use std::collections::{HashMap, HashSet};
 
 use poptile::{DType, Target};
 use poptile_graph::{Mapping, Monitor};
-use poptile_ipu::{Action, Delivery, Profile, Program, System, Variable};
+use poptile_ipu::{Delivery, Profile, Program, StepKind, System, Variable};
 use proptest::prelude::*;
 
 use crate::{config, generator};
@@ -65,9 +65,10 @@ fn busiest(program: &Program, deliveries: &[Delivery]) -> [usize; 2] {
 
 fn assert_exchanges_keep_to_the_rate(system: &System) {
     let (target, program, profile) = (system.target(), &system.chips[0], Profile::of(system));
-    for (step, cycles) in program.steps.iter().zip(&profile.chips[0].steps) {
+    for step in program.walk() {
+        let cycles = profile.chips[0].steps[step.at];
         // The cheaper side of a branch is not counted.
-        let (Action::Exchange(deliveries), 1..) = (&step.action, cycles.total) else { continue };
+        let (StepKind::Exchange(deliveries), 1..) = (step.kind, cycles.total) else { continue };
         let [sent, received] = busiest(program, deliveries);
         let moved = cycles.exchange as usize * target.exchange_bytes_per_cycle;
         assert!(

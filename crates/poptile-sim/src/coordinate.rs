@@ -1,21 +1,21 @@
-//! A tile's piece of an axis, without dividing.
+//! A tile's coordinate on one axis of a layout: which piece of the axis it holds.
 
-use poptile_ipu::Cut;
+use poptile_ipu::AxisCut;
 
-/// [`Cut::piece_on`] by multiplying with reciprocals, which is exact for up to 2^16 tiles.
+/// [`AxisCut::piece_on`] by multiplying with reciprocals, which is exact for up to 2^16 tiles.
 #[derive(Clone, Copy)]
-pub(crate) struct Digit {
+pub(crate) struct Coordinate {
     pub parts: usize,
     per_piece: u64,
     per_round: u64,
 }
 
-impl Digit {
-    pub fn new(cut: &Cut) -> Digit {
+impl Coordinate {
+    pub fn new(cut: &AxisCut) -> Coordinate {
         let reciprocal = |divisor: usize| (1u64 << 32).div_ceil(divisor.max(1) as u64);
         let (per_piece, per_round) =
             (reciprocal(cut.tile_stride), reciprocal(cut.tile_stride * cut.parts));
-        Digit { parts: cut.parts, per_piece, per_round }
+        Coordinate { parts: cut.parts, per_piece, per_round }
     }
 
     /// The piece on a tile, which is counted from the layout's first.
@@ -26,10 +26,10 @@ impl Digit {
     }
 }
 
-/// A tile's pieces of several axes, as one number in mixed radix.
+/// The row-major index of a tile's coordinates on several axes.
 #[inline(always)]
-pub(crate) fn number(digits: &[Digit], tile: usize) -> usize {
-    digits.iter().fold(0, |number, digit| number * digit.parts + digit.of(tile))
+pub(crate) fn linear_index(coordinates: &[Coordinate], tile: usize) -> usize {
+    coordinates.iter().fold(0, |index, axis| index * axis.parts + axis.of(tile))
 }
 
 #[cfg(test)]
@@ -41,9 +41,9 @@ mod tests {
         for (tile_stride, parts) in
             [(0, 1), (1, 65_536), (3, 7), (255, 257), (21_845, 3), (32_768, 2)]
         {
-            let cut = Cut { parts, step: 1, extent: 1, tile_stride };
-            let digit = Digit::new(&cut);
-            assert!((0..65_536).all(|tile| digit.of(tile) == cut.piece_on(tile)), "{cut:?}");
+            let cut = AxisCut { parts, step: 1, extent: 1, tile_stride };
+            let coordinate = Coordinate::new(&cut);
+            assert!((0..65_536).all(|tile| coordinate.of(tile) == cut.piece_on(tile)), "{cut:?}");
         }
     }
 }

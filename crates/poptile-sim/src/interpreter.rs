@@ -1,14 +1,13 @@
-//! One chip's run of its program: the loop over its steps.
+//! The interpreter of one chip's steps. It can stop at a step that needs other chips, and resume.
 
 #![allow(unsafe_code, reason = "it upholds what the exchanges and vertices ask of tile memory")]
 
 use poptile_graph::{
-    Buffer, DeviceFault, Error, HostFunctions, Monitor, Result, Tensor, TensorType,
+    Buffer, DeviceFault, Error, HostFunctions, Location, Monitor, Result, Tensor, TensorType,
 };
-use poptile_ipu::{Action, HostCall, Program, RemoteSlot, System, VariableId};
+use poptile_ipu::{HostCall, Program, RemoteSlot, Step, StepKind, System, VariableId};
 use poptile_kernels::FloatState;
 
-use crate::Mode;
 use crate::chip::Chip;
 use crate::route::Receiver;
 use crate::simulator::{Prepared, Resolved};
@@ -16,6 +15,16 @@ use crate::workers::Worker;
 
 /// What dead memory holds in strict mode: NaN as any float, and -1 as any signed integer.
 const POISON: u8 = 0xff;
+
+/// How closely a run follows the chip. Both modes give the same bits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    /// Tile by tile: what a tile receives only to use up in the next step goes to a buffer of the
+    /// host thread, where it stays in cache. All else is at its true address.
+    Tiles,
+    /// Phase by phase, with everything at its true address, and dead memory poisoned.
+    Strict,
+}
 
 /// What all chips share during a call.
 pub(crate) struct Shared<'a> {
@@ -26,66 +35,82 @@ pub(crate) struct Shared<'a> {
     pub host: &'a HostFunctions,
     pub floats: &'a mut FloatState,
     pub monitor: &'a Monitor,
-    /// Whether some weights have their new values, and others may not. It cannot be cancelled then.
+    /// Whether an update has stored only some of its weights. The call cannot be cancelled then.
     pub is_storing: bool,
 }
 
 /// One chip of one replica, and how far it has come.
-pub(crate) struct Member<'a> {
+pub(crate) struct Interpreter<'a> {
     program: &'a Program,
     resolved: &'a Resolved,
     chip: &'a mut Chip,
     replica: usize,
     mode: Mode,
     pub fault: Option<DeviceFault>,
+    /// The number of the next step.
     at: usize,
-    /// The current round of each loop that it is in.
-    rounds: Vec<usize>,
+    /// The steps of the innermost body that have yet to run.
+    rest: &'a [Step],
+    /// The steps whose bodies it is in, outermost first.
+    stack: Vec<Frame<'a>>,
     /// How often it has streamed each input, and then each output.
     streams: Vec<usize>,
 }
 
-impl<'a> Member<'a> {
+/// A step whose body is running.
+struct Frame<'a> {
+    kind: &'a StepKind,
+    /// Its number, and that of the end of its last body.
+    at: usize,
+    last: usize,
+    /// The current round of the innermost loop.
+    round: usize,
+    /// The steps that follow it.
+    after: &'a [Step],
+}
+
+impl<'a> Interpreter<'a> {
     pub fn new(
-        (program, resolved): (&'a Program, &'a Resolved),
+        program: &'a Program,
+        resolved: &'a Resolved,
         chip: &'a mut Chip,
         replica: usize,
         mode: Mode,
         system: &System,
     ) -> Self {
         let streams = vec![0; system.inputs.len() + system.outputs.len()];
-        Member {
-            program,
-            resolved,
-            chip,
-            replica,
-            mode,
-            fault: None,
-            at: 0,
-            rounds: Vec::new(),
-            streams,
-        }
+        let (fault, at, rest, stack) = (None, 0, &program.steps[..], Vec::new());
+        Interpreter { program, resolved, chip, replica, mode, fault, at, rest, stack, streams }
     }
 
     /// Runs up to the next step that needs other chips, and gives it; or up to the end.
-    pub fn advance(&mut self, shared: &mut Shared) -> Result<Option<&'a Action>> {
-        let (steps, resolved) = (&self.program.steps, self.resolved);
-        while let Some(step) = steps.get(self.at) {
+    pub fn advance(&mut self, shared: &mut Shared) -> Result<Option<&'a StepKind>> {
+        let (resolved, total) = (self.resolved, self.resolved.steps.len());
+        while self.at < total {
             if !shared.is_storing {
-                shared.monitor.report("run", self.at, steps.len())?;
+                shared.monitor.report("run", self.at, total)?;
             }
             if let Some(fault) = self.fault.filter(|fault| fault.step == self.at) {
                 return Err(Error::Device(fault));
             }
             self.poison(&resolved.births[self.at]);
-            match step.action {
-                Action::Link(_) | Action::Collective(_) => return Ok(Some(&step.action)),
-                Action::End => {
-                    shared.is_storing &= !(resolved.stores[self.at] && shared.system.is_alone())
-                }
-                _ => shared.is_storing |= resolved.stores[self.at],
+            let Some(Step { kind, location }) = self.rest.first() else {
+                shared.is_storing &= !(resolved.stores[self.at] && shared.system.is_alone());
+                self.end_body();
+                continue;
+            };
+            if let StepKind::Link(_) | StepKind::Collective(_) = kind {
+                return Ok(Some(kind));
             }
-            let next = self.step(self.at, shared).map_err(|error| error.or_at(&step.location))?;
+            shared.is_storing |= resolved.stores[self.at];
+            self.rest = &self.rest[1..];
+            let next = match resolved.steps[self.at] {
+                Prepared::Bodies { first_end, last } => self.enter(kind, first_end, last),
+                _ => {
+                    self.step(kind, location, shared).map_err(|error| error.or_at(location))?;
+                    self.at + 1
+                }
+            };
             self.go_to(next);
         }
         Ok(None)
@@ -102,8 +127,7 @@ impl<'a> Member<'a> {
 
     /// Takes in all that the step receives, in order, and goes past it.
     pub fn resume(&mut self, received: &[Tensor]) -> Result<()> {
-        let (variables, receivers) =
-            (self.program.steps[self.at].action.writes(), self.receivers());
+        let (variables, receivers) = (self.rest[0].kind.writes(), self.receivers());
         let suits =
             variables.iter().map(|&to| &self.program[to].ty).eq(received.iter().map(Tensor::ty));
         if !suits {
@@ -115,13 +139,51 @@ impl<'a> Member<'a> {
             // have.
             unsafe { self.chip.deliver(&self.program[to], receiver, Some(tensor.as_bytes())) }?;
         }
+        self.rest = &self.rest[1..];
         self.go_to(self.at + 1);
         Ok(())
     }
 
-    /// Whether its next step ends a round.
+    /// Whether it has run the last step of a round.
     pub fn is_at_end_of_round(&self) -> bool {
-        self.program.steps.get(self.at).is_some_and(|step| matches!(step.action, Action::End))
+        self.rest.is_empty() && !self.stack.is_empty()
+    }
+
+    /// Enters the body that `kind` chooses, if any, and gives the number of the next step.
+    fn enter(&mut self, kind: &'a StepKind, first_end: usize, last: usize) -> usize {
+        let (at, round) = (self.at, self.round());
+        let (body, next, round) = match kind {
+            StepKind::Repeat { body, .. } => (body, at + 1, 0),
+            StepKind::When { rounds, .. } if !rounds.contains(round) => return last + 1,
+            StepKind::When { body, .. } | StepKind::Call { body, .. } => (body, at + 1, round),
+            StepKind::If { condition, then, .. } if self.is_true(*condition) => {
+                (then, at + 1, round)
+            }
+            StepKind::If { otherwise, .. } => (otherwise, first_end + 1, round),
+            _ => unreachable!("no other step has a body"),
+        };
+        let after = std::mem::replace(&mut self.rest, body);
+        self.stack.push(Frame { kind, at, last, round, after });
+        next
+    }
+
+    /// Starts the next round of a loop, or else leaves the step whose body has ended.
+    fn end_body(&mut self) {
+        let frame = self.stack.last_mut().expect("only a body ends before the program does");
+        let next = match frame.kind {
+            StepKind::Repeat { count, body } if frame.round + 1 < *count => {
+                (frame.round, self.rest) = (frame.round + 1, body);
+                frame.at + 1
+            }
+            // The first side of a branch jumps to the end of the second.
+            _ if self.at < frame.last => frame.last,
+            _ => {
+                self.rest = frame.after;
+                self.stack.pop();
+                self.at + 1
+            }
+        };
+        self.go_to(next);
     }
 
     fn receivers(&self) -> &'a [Receiver] {
@@ -147,7 +209,7 @@ impl<'a> Member<'a> {
     }
 
     fn round(&self) -> usize {
-        self.rounds.last().copied().unwrap_or(0)
+        self.stack.last().map_or(0, |frame| frame.round)
     }
 
     fn slot(&mut self, RemoteSlot { remote, delay }: RemoteSlot) -> &mut Option<Tensor> {
@@ -156,12 +218,12 @@ impl<'a> Member<'a> {
         &mut slots[position]
     }
 
-    /// Runs one step, and gives the position of the next.
-    fn step(&mut self, at: usize, shared: &mut Shared) -> Result<usize> {
-        let (program, Resolved { steps, partners, .. }) = (self.program, self.resolved);
+    /// Runs the current step, which has no body and needs no other chip.
+    fn step(&mut self, kind: &StepKind, location: &Location, shared: &mut Shared) -> Result<()> {
+        let (program, steps, at) = (self.program, &self.resolved.steps, self.at);
         let (is_fast, replicas) = (self.mode == Mode::Tiles, shared.system.replicas);
-        match (&program.steps[at].action, &steps[at]) {
-            (Action::Exchange(deliveries), Prepared::Copies(receivers)) => {
+        match (kind, &steps[at]) {
+            (StepKind::Exchange(deliveries), Prepared::Copies(receivers)) => {
                 for (position, (delivery, receiver)) in deliveries.iter().zip(receivers).enumerate()
                 {
                     if !(is_fast
@@ -172,21 +234,21 @@ impl<'a> Member<'a> {
                     }
                 }
             }
-            (Action::Compute(_), _) => self.compute(at, shared.floats)?,
-            (Action::StreamIn { input, to, .. }, Prepared::Copies(receivers)) => {
+            (StepKind::Compute(_), _) => self.compute(location, shared.floats)?,
+            (StepKind::StreamIn { input, to, .. }, Prepared::Copies(receivers)) => {
                 let part = self.next_part(*input, program[*to].ty.bytes(), replicas);
                 let part = &shared.inputs[*input][part];
                 // SAFETY: the receiver was made for this stream, and the part has the variable's
                 // size.
                 unsafe { self.chip.deliver(&program[*to], &receivers[0], Some(part)) }?;
             }
-            (Action::StreamOut { output, .. }, Prepared::Copies(receivers)) => {
+            (StepKind::StreamOut { output, .. }, Prepared::Copies(receivers)) => {
                 let part =
                     self.next_part(shared.inputs.len() + output, receivers[0].bytes, replicas);
                 // SAFETY: the receiver was made for this stream.
                 unsafe { self.chip.send(&receivers[0], &mut shared.outputs[*output][part]) };
             }
-            (Action::Load { from, to, .. }, Prepared::Copies(receivers)) => {
+            (StepKind::Load { from, to, .. }, Prepared::Copies(receivers)) => {
                 let tensor = self.slot(*from).clone();
                 let tensor = tensor.ok_or_else(|| Error::internal("streaming memory is empty"))?;
                 // SAFETY: a slot holds only its remote's type, which the mapping was verified for.
@@ -194,21 +256,21 @@ impl<'a> Member<'a> {
                     self.chip.deliver(&program[*to], &receivers[0], Some(tensor.as_bytes()))
                 }?;
             }
-            (Action::Store { to, .. }, Prepared::Copies(receivers)) => {
+            (StepKind::Store { to, .. }, Prepared::Copies(receivers)) => {
                 // SAFETY: the receiver was made for this store.
                 let tensor =
                     unsafe { self.chip.collect(&program.remotes[to.remote].ty, &receivers[0]) }?;
                 *self.slot(*to) = Some(tensor);
             }
-            (Action::HostCall(call), Prepared::Copies(receivers)) => {
+            (StepKind::HostCall(call), Prepared::Copies(receivers)) => {
                 self.call_host(call, receivers, shared.host)?
             }
-            (action @ (Action::Take(slot) | Action::Put(slot)), _) => {
+            (StepKind::Take(slot) | StepKind::Put(slot), _) => {
                 let (sequence, item) = (&program[slot.sequence], &program[slot.item]);
                 let position = slot.place.position(self.round(), sequence.ty.shape[0]);
                 let bytes = item.bytes_per_tile();
                 let mut ends = [sequence.address + position * bytes, item.address];
-                if let Action::Put(_) = action {
+                if let StepKind::Put(_) = kind {
                     ends.reverse();
                 }
                 let [from, to] = ends;
@@ -217,41 +279,19 @@ impl<'a> Member<'a> {
                     tile.copy_within(from..from + bytes, to);
                 }
             }
-            (Action::Call { .. }, _) => {}
-            (Action::Repeat { .. }, _) => self.rounds.push(0),
-            (Action::When(rounds), _) => {
-                if !rounds.contains(self.round()) {
-                    return Ok(partners[at] + 1);
-                }
-            }
-            (Action::Check { condition, message }, _) => {
+            (StepKind::Check { condition, message }, _) => {
                 if self.is_true(*condition) {
                     return Err(Error::runtime(message));
                 }
             }
-            (Action::If { condition }, _) => {
-                if !self.is_true(*condition) {
-                    return Ok(partners[at] + 1);
-                }
-            }
-            (Action::Else, _) => return Ok(partners[at]),
-            (Action::End, _) => {
-                if let Action::Repeat { count } = program.steps[partners[at]].action
-                    && let Some(next) =
-                        self.rounds.pop().map(|round| round + 1).filter(|&next| next < count)
-                {
-                    self.rounds.push(next);
-                    return Ok(partners[at] + 1);
-                }
-            }
             _ => unreachable!("each step is prepared as its own kind"),
         }
-        Ok(at + 1)
+        Ok(())
     }
 
-    /// In `tiles` mode, the first step of a chain does all of them for each tile.
-    fn compute(&mut self, at: usize, floats: &mut FloatState) -> Result<()> {
-        let (program, steps) = (self.program, &self.resolved.steps);
+    /// In `tiles` mode, the first of a chain of fused steps runs the whole chain, tile by tile.
+    fn compute(&mut self, location: &Location, floats: &mut FloatState) -> Result<()> {
+        let (steps, at) = (&self.resolved.steps, self.at);
         let (stage, chain) = (steps[..=at].iter().rev().enumerate())
             .find_map(|(back, step)| match step {
                 Prepared::Compute(chain) => Some((back, chain)),
@@ -274,7 +314,7 @@ impl<'a> Member<'a> {
         let result = workers.for_tiles(chain.grid, chain.work(), job);
         // How far a failing step gets depends on the threads, so it counts nothing.
         let floats = if result.is_ok() { floats } else { &mut FloatState::default() };
-        floats.absorb(workers.float_units(), &program.steps[at].location);
+        floats.absorb(workers.float_units(), location);
         result
     }
 

@@ -1,0 +1,264 @@
+//! The steps of a tile program. Loops, branches and calls hold their steps, so they form a tree.
+
+use poptile_graph::{Location, Mapping, Scalar, TensorType};
+use poptile_kernels::{Collective, Kernel};
+
+use crate::{Split, VariableId};
+
+/// One step of all tiles.
+#[derive(Clone, Debug)]
+pub struct Step {
+    /// What happens.
+    pub kind: StepKind,
+    /// The op that it is a part of.
+    pub location: Location,
+}
+
+/// What a step does. Exchanges, streams and branches begin with a sync of all tiles.
+#[derive(Clone, Debug)]
+#[allow(missing_docs, reason = "each variant describes its fields")]
+pub enum StepKind {
+    /// Moves data between tiles. No variable is both read and written.
+    Exchange(Vec<Delivery>),
+    /// Runs one vertex on each tile of a split.
+    Compute(Compute),
+    /// Copies this round's item out of a sequence.
+    Take(Slot),
+    /// Copies this round's item into a sequence, which is whole when the loop ends.
+    Put(Slot),
+    /// Fills a variable with the next part of the input at this position, rearranged by the
+    /// mapping. A port has one part for each time that its stream runs.
+    StreamIn { input: usize, to: VariableId, mapping: Mapping },
+    /// Fills the next part of the output at this position.
+    StreamOut { output: usize, transfer: Transfer },
+    /// Fills a variable from streaming memory, rearranged by the mapping.
+    Load { from: RemoteSlot, to: VariableId, mapping: Mapping },
+    /// Fills a tensor of streaming memory.
+    Store { to: RemoteSlot, transfer: Transfer },
+    /// Waits for all other chips, and trades tensors with them.
+    Link(Link),
+    /// Computes with the other replicas.
+    Collective(CollectiveCall),
+    /// Waits while the host runs a function.
+    HostCall(HostCall),
+    /// Ends the call with this message if the one `bool` in `condition` is true.
+    Check { condition: VariableId, message: String },
+    /// Runs its body `count` times, which is at least once. Each run is a round.
+    Repeat { count: usize, body: Vec<Step> },
+    /// Runs its body only in these rounds of the innermost loop. This lets one loop fill a
+    /// pipeline, run it and drain it.
+    When { rounds: Rounds, body: Vec<Step> },
+    /// Runs `then` if the one `bool` in `condition` is true, and `otherwise` if it is not.
+    If { condition: VariableId, then: Vec<Step>, otherwise: Vec<Step> },
+    /// Runs its body once. Each call has a body with its own variables and layers, but on the chip
+    /// all calls of one function share their code.
+    Call { function: String, body: Vec<Step> },
+}
+
+/// Writes a whole variable, on every tile that holds a part or a copy of it.
+#[derive(Clone, Debug)]
+pub struct Delivery {
+    /// The variable written.
+    pub to: VariableId,
+    /// The value of the elements that no transfer writes.
+    pub fill: Option<Scalar>,
+    /// In order: a later one overwrites an earlier one.
+    pub transfers: Vec<Transfer>,
+}
+
+/// Elements of a variable whose layout is a partition.
+#[derive(Clone, Debug)]
+pub struct Transfer {
+    /// The variable read.
+    pub from: VariableId,
+    /// Which elements go where.
+    pub mapping: Mapping,
+}
+
+/// One kernel over a split. Each operand's layout is the one that the split gives it.
+#[derive(Clone, Debug)]
+pub struct Compute {
+    /// What each vertex runs.
+    pub kernel: Kernel,
+    /// Which tile has which box.
+    pub split: Split,
+    /// The variables read.
+    pub inputs: Vec<VariableId>,
+    /// The variable written, which is none of those.
+    pub output: VariableId,
+    /// Whether it runs as part of the previous step's vertices, on the same tiles.
+    pub is_fused: bool,
+}
+
+/// The place in a sequence that the current round of the innermost loop has.
+///
+/// The sequence is laid out as the item is, with one more axis that is outermost and whole on each
+/// tile. So no data leaves its tile, and no exchange depends on the round.
+#[derive(Clone, Copy, Debug)]
+pub struct Slot {
+    /// The items.
+    pub sequence: VariableId,
+    /// The other end of the copy.
+    pub item: VariableId,
+    /// Which of them this round has.
+    pub place: Place,
+}
+
+/// How a round finds its item in a sequence.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Place {
+    /// There is one for each round, in order.
+    Forwards,
+    /// The first round has the last one.
+    Backwards,
+    /// The sequence is a pipeline's stash, used as a ring buffer. The item belongs to the batch
+    /// that entered the pipeline `delay` rounds ago.
+    #[allow(missing_docs)]
+    Ring { delay: usize },
+}
+
+impl Place {
+    /// The position in a sequence of `length` items.
+    pub fn position(self, round: usize, length: usize) -> usize {
+        match self {
+            Place::Forwards => round,
+            Place::Backwards => length - 1 - round,
+            Place::Ring { delay } => (round - delay) % length,
+        }
+    }
+}
+
+/// A call of the host's function of this name. An empty tensor has a type and nothing else.
+#[derive(Clone, Debug)]
+pub struct HostCall {
+    /// Its name.
+    pub function: String,
+    /// What is streamed to the host.
+    pub arguments: Vec<(TensorType, Option<Transfer>)>,
+    /// What is streamed back, each into a variable of its type.
+    pub results: Vec<(TensorType, Option<VariableId>)>,
+}
+
+/// A meeting of all chips of all replicas, at which each may send to others of its own replica.
+/// Between two chips, messages pair up in order.
+#[derive(Clone, Debug, Default)]
+pub struct Link {
+    /// What leaves this chip.
+    pub sends: Vec<Message<Transfer>>,
+    /// What arrives, each into a variable of its type.
+    pub receives: Vec<Message<VariableId>>,
+}
+
+/// The sending or receiving end of a tensor's transfer between two chips.
+#[derive(Clone, Debug)]
+pub struct Message<End> {
+    /// The other chip.
+    pub peer: usize,
+    /// The tensor's type.
+    pub ty: TensorType,
+    /// Where the tensor is on this chip.
+    pub end: End,
+}
+
+/// A collective op of this chip with the same chip of each other replica.
+#[derive(Clone, Debug)]
+pub struct CollectiveCall {
+    /// What they compute.
+    pub op: Collective,
+    /// The type of the operand.
+    pub ty: TensorType,
+    /// The operand.
+    pub from: Transfer,
+    /// The result.
+    pub to: VariableId,
+}
+
+/// One tensor of streaming memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RemoteSlot {
+    /// A position in the program's `remotes`.
+    pub remote: usize,
+    /// In a ring, the slot is that of the batch which entered the pipeline this many rounds ago.
+    pub delay: usize,
+}
+
+/// Some of a loop's rounds, which are counted from 0.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Rounds {
+    /// The first.
+    pub first: usize,
+    /// From one to the next.
+    pub step: usize,
+    /// How many.
+    pub count: usize,
+}
+
+impl Rounds {
+    /// Whether `round` is one of them.
+    pub fn contains(self, round: usize) -> bool {
+        let since = round.checked_sub(self.first);
+        since.is_some_and(|since| since.is_multiple_of(self.step) && since / self.step < self.count)
+    }
+
+    /// The last of them.
+    pub fn last(self) -> usize {
+        self.first.saturating_add(self.step.saturating_mul(self.count.saturating_sub(1)))
+    }
+}
+
+impl StepKind {
+    /// The variables that it reads, apart from what the steps in its bodies read.
+    pub fn reads(&self) -> Vec<VariableId> {
+        match self {
+            Self::Exchange(all) => all.iter().flat_map(|d| &d.transfers).map(|t| t.from).collect(),
+            Self::Compute(compute) => compute.inputs.clone(),
+            Self::Take(slot) => vec![slot.sequence],
+            Self::Put(slot) => vec![slot.item],
+            Self::StreamOut { transfer, .. } | Self::Store { transfer, .. } => {
+                vec![transfer.from]
+            }
+            Self::Link(link) => link.sends.iter().map(|message| message.end.from).collect(),
+            Self::Collective(call) => vec![call.from.from],
+            Self::HostCall(call) => {
+                call.arguments.iter().filter_map(|(_, t)| Some(t.as_ref()?.from)).collect()
+            }
+            Self::If { condition, .. } | Self::Check { condition, .. } => vec![*condition],
+            Self::StreamIn { .. } | Self::Load { .. } => Vec::new(),
+            Self::Repeat { .. } | Self::When { .. } | Self::Call { .. } => Vec::new(),
+        }
+    }
+
+    /// The variables that it writes, apart from what the steps in its bodies write.
+    pub fn writes(&self) -> Vec<VariableId> {
+        match self {
+            Self::Exchange(all) => all.iter().map(|delivery| delivery.to).collect(),
+            Self::Compute(compute) => vec![compute.output],
+            Self::Take(slot) => vec![slot.item],
+            Self::Put(slot) => vec![slot.sequence],
+            Self::StreamIn { to, .. } | Self::Load { to, .. } => vec![*to],
+            Self::Link(link) => link.receives.iter().map(|message| message.end).collect(),
+            Self::Collective(call) => vec![call.to],
+            Self::Store { .. } | Self::When { .. } => Vec::new(),
+            Self::HostCall(call) => call.results.iter().filter_map(|(_, to)| *to).collect(),
+            Self::StreamOut { .. } | Self::Repeat { .. } | Self::If { .. } => Vec::new(),
+            Self::Check { .. } | Self::Call { .. } => Vec::new(),
+        }
+    }
+
+    /// The lists of steps that it holds.
+    pub fn bodies(&self) -> impl Iterator<Item = &[Step]> {
+        let bodies = match self {
+            Self::Repeat { body, .. } | Self::When { body, .. } | Self::Call { body, .. } => {
+                [Some(body), None]
+            }
+            Self::If { then, otherwise, .. } => [Some(then), Some(otherwise)],
+            _ => [None, None],
+        };
+        bodies.into_iter().flatten().map(Vec::as_slice)
+    }
+
+    /// Whether it is a compute step in the vertices of the step before.
+    pub fn is_fused(&self) -> bool {
+        matches!(self, Self::Compute(Compute { is_fused: true, .. }))
+    }
+}
