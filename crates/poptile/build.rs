@@ -6,7 +6,7 @@ use std::path::Path;
 
 use walkdir::WalkDir;
 
-const PARTS: [&str; 7] = ["", "-aten", "-graph", "-ipu", "-ir", "-kernels", "-lower"];
+const PARTS: [&str; 8] = ["", "-aten", "-graph", "-ipu", "-ir", "-kernels", "-lower", "-plan"];
 
 fn main() -> std::io::Result<()> {
     println!("cargo::rerun-if-changed=build.rs");

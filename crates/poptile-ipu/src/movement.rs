@@ -2,7 +2,6 @@
 
 use poptile_graph::{Mapping, MappingAxis, row_major_strides};
 
-use crate::cost::partners;
 use crate::{AxisCut, Layout, Variable};
 
 /// A copy between two variables.
@@ -43,6 +42,13 @@ impl Movement<'_> {
             [sent * fan_out, received * partners(receivers, sources)]
         })
     }
+}
+
+/// An axis is cut evenly into `pieces`, and also into `others`. Returns the most of the others that
+/// one piece meets.
+pub fn partners(pieces: usize, others: usize) -> usize {
+    let is_aligned = pieces.is_multiple_of(others) || others.is_multiple_of(pieces);
+    (others.div_ceil(pieces) + usize::from(!is_aligned)).min(others)
 }
 
 /// The row-major stride of the axis that is innermost in memory, unless a block is one element.

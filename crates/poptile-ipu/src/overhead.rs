@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use poptile_kernels::Kernel;
 
-use crate::loads::Loads;
+use crate::loads::{Load, Loads};
 use crate::movement::Movement;
 use crate::{Compute, Numbered, Program, StepKind};
 

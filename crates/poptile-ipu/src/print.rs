@@ -1,6 +1,6 @@
 //! The text of the `tiles` stage. `docs/stages.md` explains how to read it.
 
-use std::fmt::Write;
+use std::fmt::{self, Display, Formatter, Write};
 
 use poptile_graph::text::{Name, Style, join};
 use poptile_graph::{Dims, Mapping, MappingAxis};
@@ -48,7 +48,7 @@ impl Program {
         }
         let mut declared: Vec<_> = self.variables.iter().map(Variable::is_resident).collect();
         for variable in self.variables.iter().filter(|variable| variable.is_resident()) {
-            line(&(declaration(variable) + &style.mark([&variable.location])));
+            line(&placed(variable, style));
         }
         self.print_steps(&self.steps, system, style, &mut declared, &mut line);
     }
@@ -64,7 +64,7 @@ impl Program {
         for Step { kind, location } in steps {
             for id in kind.writes() {
                 if !std::mem::replace(&mut declared[id.0], true) {
-                    line(&(declaration(&self[id]) + &style.mark([&self[id].location])));
+                    line(&placed(&self[id], style));
                 }
             }
             let fused = match kind {
@@ -132,12 +132,7 @@ impl Program {
                 let operand = copy(operand, self.side(from.from), &from.mapping);
                 format!("collective {} = {}({operand}){place}", self.name(*to), op.name())
             }
-            StepKind::When { rounds: rounds @ Rounds { first, step, .. }, .. } => {
-                match (step, rounds.last() + 1) {
-                    (1, end) => format!("rounds {first}..{end} {{"),
-                    (_, end) => format!("rounds {first}..{end} by {step} {{"),
-                }
-            }
+            StepKind::When { rounds, .. } => format!("{rounds} {{"),
             StepKind::HostCall(call) => format!("call host.{}{place}", Name(&call.function)),
             StepKind::Repeat { count, .. } => format!("repeat {count}{place} {{"),
             StepKind::Call { function, .. } => format!("call {}{place} {{", Name(function)),
@@ -242,29 +237,44 @@ fn copy((to, written): Side, (from, available): Side, mapping: &Mapping) -> Stri
     )
 }
 
-fn declaration(variable: &Variable) -> String {
-    let Variable { name, ty, layout, address, .. } = variable;
-    let keyword = match variable.contents {
-        Contents::Temporary => "var",
-        Contents::Weight(..) => "weight",
-        Contents::Constant(..) => "constant",
-    };
-    let list = |field: fn(&AxisCut) -> usize| {
-        Dims(&layout.cuts.iter().map(field).collect::<Vec<_>>()).to_string()
-    };
-    let mut text = format!("{keyword} %{}: {ty}", Name(name));
-    if layout.block() != ty.shape {
-        text += &format!(" in {}", list(|cut| cut.extent));
+fn placed(variable: &Variable, style: Style) -> String {
+    let mark = style.mark([&variable.location]);
+    format!("{} at {}{mark}", variable.declaration(), variable.address)
+}
+
+impl Variable {
+    /// Its name, type and layout, as the texts of a plan and of a tile program give them.
+    pub fn declaration(&self) -> String {
+        let Variable { name, ty, layout, .. } = self;
+        let keyword = match self.contents {
+            Contents::Temporary => "var",
+            Contents::Weight(..) => "weight",
+            Contents::Constant(..) => "constant",
+        };
+        let list = |field: fn(&AxisCut) -> usize| {
+            Dims(&layout.cuts.iter().map(field).collect::<Vec<_>>()).to_string()
+        };
+        let mut text = format!("{keyword} %{}: {ty}", Name(name));
+        if layout.block() != ty.shape {
+            text += &format!(" in {}", list(|cut| cut.extent));
+        }
+        if layout.cuts.iter().any(|cut| cut.step != cut.extent) {
+            text += &format!(" every {}", list(|cut| cut.step));
+        }
+        if !layout.order.iter().filter(|&&axis| layout.cuts[axis].extent > 1).is_sorted() {
+            text += &format!(" order {}", Dims(&layout.order));
+        }
+        text += &format!(" on {:?}", layout.tile_range());
+        if layout.cuts.iter().any(|cut| cut.parts > 1) {
+            text += &format!(" by {}", list(|cut| cut.tile_stride));
+        }
+        text
     }
-    if layout.cuts.iter().any(|cut| cut.step != cut.extent) {
-        text += &format!(" every {}", list(|cut| cut.step));
+}
+
+impl Display for Rounds {
+    fn fmt(&self, f: &mut Formatter) -> fmt::Result {
+        write!(f, "rounds {}..{}", self.first, self.last() + 1)?;
+        if self.step == 1 { Ok(()) } else { write!(f, " by {}", self.step) }
     }
-    if !layout.order.iter().filter(|&&axis| layout.cuts[axis].extent > 1).is_sorted() {
-        text += &format!(" order {}", Dims(&layout.order));
-    }
-    text += &format!(" on {:?}", layout.tile_range());
-    if layout.cuts.iter().any(|cut| cut.parts > 1) {
-        text += &format!(" by {}", list(|cut| cut.tile_stride));
-    }
-    text + &format!(" at {address}")
 }

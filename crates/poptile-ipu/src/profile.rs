@@ -290,8 +290,8 @@ fn step_cycles(program: &Program, kind: &StepKind, replicas: usize) -> Cycles {
             [cost::local_copy(target, program[slot.item].bytes_per_tile()), 0, 0, 0]
         }
         StepKind::Exchange(deliveries) => {
-            let cost::Exchange { rearranging, crossing, sync } =
-                cost::Exchange::of(program, deliveries);
+            let cost::ExchangeCycles { rearranging, crossing, sync } =
+                cost::ExchangeCycles::of(program, deliveries);
             [rearranging, crossing, sync, 0]
         }
         StepKind::StreamIn { to, .. } => [0, 0, 0, cost::stream(target, program[*to].ty.bytes())],
@@ -302,7 +302,7 @@ fn step_cycles(program: &Program, kind: &StepKind, replicas: usize) -> Cycles {
             [0, 0, 0, cost::remote(target, program.remotes[slot.remote].ty.bytes())]
         }
         StepKind::Collective(CollectiveCall { op, ty, to, .. }) => {
-            let arriving = cost::receive(target, program[*to].bytes_per_tile(), 1, false);
+            let arriving = cost::on_bus(target, program[*to].bytes_per_tile(), 1, false);
             [0, cost::collective(target, *op, ty.bytes(), replicas).max(arriving), sync, 0]
         }
         StepKind::Link(_) | StepKind::When { .. } => [0; 4],

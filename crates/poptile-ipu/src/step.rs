@@ -257,6 +257,28 @@ impl StepKind {
         bodies.into_iter().flatten().map(Vec::as_slice)
     }
 
+    /// A word for its kind.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Exchange(_) => "exchange",
+            Self::Compute(_) => "compute",
+            Self::Take(_) => "take",
+            Self::Put(_) => "put",
+            Self::StreamIn { .. } => "stream_in",
+            Self::StreamOut { .. } => "stream_out",
+            Self::Load { .. } => "load",
+            Self::Store { .. } => "store",
+            Self::Link(_) => "link",
+            Self::Collective(call) => call.op.name(),
+            Self::HostCall(_) => "host_call",
+            Self::Check { .. } => "check",
+            Self::Repeat { .. } => "repeat",
+            Self::When { .. } => "rounds",
+            Self::If { .. } => "if",
+            Self::Call { .. } => "call",
+        }
+    }
+
     /// Whether it is a compute step in the vertices of the step before.
     pub fn is_fused(&self) -> bool {
         matches!(self, Self::Compute(Compute { is_fused: true, .. }))

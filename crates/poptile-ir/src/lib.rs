@@ -5,7 +5,6 @@
 //! lowering both carry out. This crate knows nothing of PyTorch or of tiles.
 
 mod action;
-pub mod arrange;
 mod autodiff;
 mod builder;
 pub mod chips;

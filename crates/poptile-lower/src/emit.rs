@@ -1,252 +1,103 @@
-//! The program under construction, and the steps that only move data.
-
-use std::cmp::Reverse;
-use std::collections::HashSet;
+//! Turning each op of a plan into steps.
 
 use poptile_graph::text::Namer;
-use poptile_graph::{
-    Error, Factor, Location, Range, Result, Scalar, TensorType, View, ViewOp, row_major_strides,
-};
+use poptile_graph::{Location, Result, View};
 use poptile_ipu::{
-    Action, Contents, Delivery, Layout, Program, Split, Step, Transfer, Variable, VariableId,
+    Compute, Contents, Delivery, Layout, Program, Step, StepKind, System, Target, Transfer,
+    Variable, VariableId,
 };
+use poptile_plan::{ChipPlan, KernelCall, Operand, Plan, PlannedOp, Work, name_stem};
 
-use crate::Options;
-use crate::crowding::Crowding;
-use crate::host::Hosts;
-use crate::plan::Planner;
-use crate::value::{Held, Storage, Value};
+use crate::fuse::fuse;
+use crate::updates::insert_stores;
 
-pub(crate) struct Emitter<'a> {
-    pub program: Program,
-    pub planner: Planner<'a>,
-    pub hosts: Hosts,
-    pub crowding: Crowding,
-    /// The op being lowered.
-    pub location: Location,
-    /// The pipeline stage being lowered.
-    pub stage: Option<usize>,
-    /// For each open loop over batches, the steps that will come before it.
-    pub preludes: Vec<Vec<Step>>,
+/// The plan's tile programs, without addresses.
+pub(crate) fn emit(plan: Plan) -> Result<System> {
+    let _span = tracing::debug_span!("pass", name = "lower").entered();
+    let Plan { inputs, outputs, updated_inputs, replicas, sharded, chips } = plan;
+    let program = |ChipPlan { target, variables, remotes, ops }| {
+        let mut namer = Namer::default();
+        variables.iter().for_each(|variable: &Variable| drop(namer.fresh(&variable.name)));
+        let mut emitter = Emitter { target: &target, variables, namer };
+        let (steps, variables) = (emitter.steps(ops)?, emitter.variables);
+        Ok(Program { target, variables, remotes, steps })
+    };
+    let chips = chips.into_iter().map(program).collect::<Result<_>>()?;
+    Ok(System { inputs, outputs, updated_inputs, replicas, sharded, chips })
+}
+
+struct Emitter<'a> {
+    target: &'a Target,
+    /// Those of the plan, and then the copies of operands.
+    variables: Vec<Variable>,
     namer: Namer,
 }
 
-impl<'a> Emitter<'a> {
-    pub fn new(options: &'a Options, ipu: usize) -> Self {
-        let (variables, remotes, steps) = Default::default();
-        Emitter {
-            program: Program { target: options.target.clone(), variables, remotes, steps },
-            planner: Planner::new(options, ipu),
-            hosts: Hosts::new(&options.target),
-            crowding: Crowding::new(&options.target),
-            location: Location::default(),
-            stage: None,
-            preludes: Vec::new(),
-            namer: Namer::default(),
-        }
-    }
-
-    pub fn step(&mut self, action: Action) {
-        self.program.steps.push(Step { action, location: self.location.clone() });
-    }
-
-    pub fn exchange(&mut self, deliveries: Vec<Delivery>) {
-        if !deliveries.is_empty() {
-            self.step(Action::Exchange(deliveries));
-        }
-    }
-
-    pub fn declare(
-        &mut self,
-        name: &str,
-        ty: TensorType,
-        layout: Layout,
-        contents: Contents,
-    ) -> VariableId {
-        let (name, location) = (self.namer.fresh(name), self.location.clone());
-        self.program.variables.push(Variable { name, ty, layout, address: 0, contents, location });
-        VariableId(self.program.variables.len() - 1)
-    }
-
-    /// A temporary variable, named after the current layer or op and then `role`.
-    pub fn temporary(&mut self, role: &str, ty: TensorType, layout: Layout) -> VariableId {
-        self.declare(&(self.stem() + role), ty, layout, Contents::Temporary)
-    }
-
-    /// A name of that kind for what is no variable.
-    pub fn fresh_name(&mut self) -> String {
-        self.namer.fresh(&self.stem())
-    }
-
-    fn stem(&self) -> String {
-        match self.location.scope() {
-            "" => self.location.op().unwrap_or_default().to_lowercase(),
-            scope => scope.to_owned(),
-        }
-    }
-
-    /// A temporary variable that no kernel has a wish for, with its axes in `order`.
-    pub fn spread(&mut self, ty: &TensorType, order: Vec<usize>) -> VariableId {
-        let layout = self.planner.spread(&ty.shape, order.clone(), 1).own_layout(order);
-        self.temporary("", ty.clone(), layout)
-    }
-
-    /// A variable as it stands.
-    pub fn whole(&self, variable: VariableId) -> Value {
-        let ty = self.program[variable].ty.clone();
-        Value { storage: Storage::Tiles(Held { variable, view: View::contiguous(&ty.shape) }), ty }
-    }
-
-    /// `value` after `ops`. It is copied first wherever an op makes no view of its variable.
-    pub fn viewed(&mut self, value: &Value, ops: &[ViewOp]) -> Result<Value> {
-        ops.iter().try_fold(value.clone(), |value, op| {
-            let ty = TensorType::new(value.ty.dtype, op.infer(&value.ty.shape)?);
-            let storage = match &value.storage {
-                Storage::Nowhere => Storage::Nowhere,
-                Storage::Stash(_) => return Err(Error::internal("a stash is viewed")),
-                Storage::Host(host, earlier) => {
-                    Storage::Host(*host, [earlier, std::slice::from_ref(op)].concat())
+impl Emitter<'_> {
+    fn steps(&mut self, ops: Vec<PlannedOp>) -> Result<Vec<Step>> {
+        // For each op so far, the position of its first step.
+        let (mut steps, mut starts) = (Vec::new(), Vec::new());
+        for PlannedOp { work, location } in ops {
+            starts.push(steps.len());
+            let kind = match work {
+                Work::Kernel(call) => self.kernel(call, &location, &mut steps)?,
+                Work::Step(kind) => kind,
+                Work::Update { stores, earliest } => {
+                    let earliest = earliest.map_or(steps.len(), |op| starts[op]);
+                    insert_stores(&mut steps, stores, earliest, &self.variables, self.target);
+                    continue;
                 }
-                Storage::Tiles(Held { variable, view }) => match view.apply(op) {
-                    Some(view) => Storage::Tiles(Held { variable: *variable, view }),
-                    None => {
-                        let copy = self.copy(&value)?;
-                        return self.viewed(&copy, std::slice::from_ref(op));
-                    }
+                Work::Repeat { count, body } => StepKind::Repeat { count, body: self.steps(body)? },
+                Work::When { rounds, body } => StepKind::When { rounds, body: self.steps(body)? },
+                Work::Call { function, body } => {
+                    StepKind::Call { function, body: self.steps(body)? }
+                }
+                Work::If { condition, then, otherwise } => StepKind::If {
+                    condition,
+                    then: self.steps(then)?,
+                    otherwise: self.steps(otherwise)?,
                 },
             };
-            Ok(Value { ty, storage })
-        })
-    }
-
-    /// Where `value` is on the tiles. A tensor from the host is placed if it has not been.
-    pub fn held(&mut self, value: &Value) -> Result<Held> {
-        match &value.storage {
-            Storage::Tiles(held) => Ok(held.clone()),
-            Storage::Host(host, ops) => {
-                let placed = self.placed(*host)?;
-                let viewed = self.viewed(&placed, ops)?;
-                self.held(&viewed)
-            }
-            Storage::Nowhere | Storage::Stash(_) => {
-                Err(Error::internal("nothing is there to read"))
-            }
+            steps.push(Step { kind, location });
         }
+        Ok(steps)
     }
 
-    /// A copy of `value` in a variable of its own shape.
-    pub fn copy(&mut self, value: &Value) -> Result<Value> {
-        self.assemble(&value.ty, None, &[(value, Range::covering(&value.ty.shape))])
-    }
-
-    /// A variable that is `condition` and nothing more.
-    pub fn flag(&mut self, condition: &Value) -> Result<VariableId> {
-        let copy = self.copy(condition)?;
-        Ok(self.held(&copy)?.variable)
-    }
-
-    /// A new variable that starts as `fill`, with each piece copied over its ranges.
-    pub fn assemble(
+    /// The compute step. If operands are not where its split needs them, `steps` gets an exchange.
+    fn kernel(
         &mut self,
-        ty: &TensorType,
-        fill: Option<Scalar>,
-        pieces: &[(&Value, Vec<Range>)],
-    ) -> Result<Value> {
-        let mut largest = None;
-        if let Some((piece, _)) = pieces.iter().max_by_key(|(piece, _)| piece.ty.elements()) {
-            largest = Some(self.settled((*piece).clone())?);
-        }
-        let (split, order) = self.near(&ty.shape, largest.as_ref(), 1);
-        let to = self.temporary("", ty.clone(), split.own_layout(order));
-        let transfers =
-            pieces.iter().map(|(piece, ranges)| self.transfer(piece, &ty.shape, ranges));
-        let transfers = transfers.collect::<Result<_>>()?;
-        self.exchange(vec![Delivery { to, fill, transfers }]);
-        Ok(self.whole(to))
-    }
-
-    /// The copy of `value` to `ranges` of a tensor of `shape`.
-    pub fn transfer(
-        &mut self,
-        value: &Value,
-        shape: &[usize],
-        ranges: &[Range],
-    ) -> Result<Transfer> {
-        let Held { variable, view } = self.held(value)?;
-        Ok(Transfer { from: variable, mapping: view.copy_into(shape, ranges) })
-    }
-
-    /// The copy of `value` to a tensor on the host, unless it is empty.
-    pub fn for_host(&mut self, value: &Value) -> Result<Option<Transfer>> {
-        let shape = &value.ty.shape;
-        (value.ty.elements() > 0)
-            .then(|| self.transfer(value, shape, &Range::covering(shape)))
-            .transpose()
-    }
-
-    /// Gives each variable its value, all at once: a value may be a view of any of the variables.
-    pub fn assign(&mut self, assignments: &[(VariableId, Value)]) -> Result<()> {
-        self.deliveries(assignments).map(|deliveries| self.exchange(deliveries))
-    }
-
-    /// The exchange that does so.
-    pub fn deliveries(&mut self, assignments: &[(VariableId, Value)]) -> Result<Vec<Delivery>> {
-        let mut deliveries = Vec::new();
-        let written: HashSet<_> = assignments.iter().map(|(to, _)| *to).collect();
-        for (to, value) in assignments {
-            let mut held = self.held(value)?;
-            if held.variable == *to && held.view == View::contiguous(&value.ty.shape) {
+        call: KernelCall,
+        location: &Location,
+        steps: &mut Vec<Step>,
+    ) -> Result<StepKind> {
+        let needs = call.needs(&self.variables)?;
+        let KernelCall { kernel, split, operands, output, .. } = call;
+        let (mut inputs, mut deliveries) = (Vec::new(), Vec::new());
+        for (position, (operand, (ty, layout))) in operands.into_iter().zip(needs).enumerate() {
+            let Operand { variable: from, view, pads, fill } = operand;
+            let source = &self.variables[from.0];
+            // A kernel reads its operands in any order of axes.
+            let is_in_place = fill.is_none()
+                && source.ty == ty
+                && view == View::contiguous(&ty.shape)
+                && layout == Layout { order: layout.order.clone(), ..source.layout.clone() };
+            if is_in_place {
+                inputs.push(from);
                 continue;
             }
-            if written.contains(&held.variable) {
-                let copy = self.copy(value)?;
-                held = self.held(&copy)?;
-            }
-            let transfers = vec![Transfer { from: held.variable, mapping: held.view.copy_out() }];
-            deliveries.push(Delivery { to: *to, fill: None, transfers });
+            let to = VariableId(self.variables.len());
+            let mapping = view.copy_into(&ty.shape, &pads.around(&view.shape()).1);
+            let name = self.namer.fresh(&format!("{}.in{position}", name_stem(location)));
+            let (contents, location) = (Contents::Temporary, location.clone());
+            self.variables.push(Variable { name, ty, layout, address: 0, contents, location });
+            deliveries.push(Delivery { to, fill, transfers: vec![Transfer { from, mapping }] });
+            inputs.push(to);
         }
-        Ok(deliveries)
-    }
-
-    /// An even split of `extents` that is cut where `source` is, so that few tiles talk to each
-    /// other, and the order of that source's axes. `work` is as for [`Planner::spread`].
-    pub fn near(
-        &self,
-        extents: &[usize],
-        source: Option<&Value>,
-        work: usize,
-    ) -> (Split, Vec<usize>) {
-        let order = source.map_or_else(|| (0..extents.len()).collect(), |x| self.memory_order(x));
-        let pieces = source.and_then(|source| self.pieces(source)).unwrap_or_default();
-        (self.planner.spread_like(extents, &pieces, order.clone(), work), order)
-    }
-
-    /// About how many blocks of its variable each axis of `value` runs through, if it has one.
-    pub fn pieces(&self, value: &Value) -> Option<Vec<usize>> {
-        let Storage::Tiles(Held { variable, view }) = &value.storage else { return None };
-        let met = |factor: &Factor| {
-            self.program[*variable].pieces(factor.stride.unsigned_abs(), factor.size)
-        };
-        Some(
-            (0..value.ty.rank()).map(|axis| view.factors(axis).iter().map(met).product()).collect(),
-        )
-    }
-
-    /// The axes of `value` as they lie in memory, outermost first. Keeping that order makes an
-    /// exchange move long runs.
-    pub fn memory_order(&self, value: &Value) -> Vec<usize> {
-        let mut order: Vec<_> = (0..value.ty.rank()).collect();
-        if let Storage::Tiles(Held { variable, view }) = &value.storage {
-            let Variable { ty, layout, .. } = &self.program[*variable];
-            let strides = row_major_strides(&ty.shape);
-            let depth = |axis: usize| {
-                let by = view.factors(axis).last()?.stride.unsigned_abs();
-                let runs_along =
-                    |&axis: &usize| (strides[axis]..strides[axis] * ty.shape[axis]).contains(&by);
-                layout.order.iter().rev().position(runs_along)
-            };
-            order.sort_by_key(|&axis| Reverse(depth(axis).unwrap_or(usize::MAX)));
+        let mut compute = Compute { kernel, split, inputs, output, is_fused: false };
+        compute.is_fused = fuse(steps, &compute, &mut deliveries, location);
+        if !deliveries.is_empty() {
+            steps.push(Step { kind: StepKind::Exchange(deliveries), location: location.clone() });
         }
-        order
+        Ok(StepKind::Compute(compute))
     }
 }

@@ -44,19 +44,9 @@ impl<'a> Entry<'a> {
     pub fn of(ir: &Graph, options: &'a Options) -> Option<Entry<'a>> {
         // Each field is named, so that a new one cannot be left out of the key unnoticed. The
         // input types and the custom ops are in the graph.
-        let Options {
-            lowering,
-            memory_proportion,
-            chips,
-            purpose,
-            floats,
-            cache,
-            input_types: _,
-            custom_ops: _,
-            hosting: _,
-        } = options;
-        let folder = cache.as_deref().filter(|_| purpose.passes.added.is_empty())?;
-        let settings = format!("{:?}", (lowering, memory_proportion, chips, purpose, floats));
+        let Options { compile, cache, input_types: _, custom_ops: _, hosting: _ } = options;
+        let folder = cache.as_deref().filter(|_| compile.purpose.passes.added.is_empty())?;
+        let settings = format!("{compile:?}");
         let mut digest = Digesting(Sha256::new());
         (BUILD, settings, ir).hash(&mut digest);
         let mut key = String::new();

@@ -137,18 +137,18 @@ impl Options {
 
     /// Adds a pass, after any others at its place.
     pub fn pass(mut self, pass: Pass) -> Options {
-        self.purpose.passes.added.push(pass.0);
+        self.compile.purpose.passes.added.push(pass.0);
         self
     }
 
     /// Leaves out one of [`Options::pass_names`], unless the compile needs it.
     pub fn skip_pass(mut self, name: impl Into<String>) -> Options {
-        self.purpose.passes.skipped.push(name.into());
+        self.compile.purpose.passes.skipped.push(name.into());
         self
     }
 
     /// The passes from the `ir` stage to the `optimized` one, in order.
     pub fn pass_names(&self) -> Vec<&str> {
-        self.purpose.passes.names()
+        self.compile.purpose.passes.names()
     }
 }

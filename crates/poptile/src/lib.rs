@@ -60,8 +60,6 @@ mod options;
 #[cfg(feature = "compiler")]
 mod pipeline;
 #[cfg(feature = "compiler")]
-mod plan;
-#[cfg(feature = "compiler")]
 mod review;
 #[cfg(feature = "tch")]
 pub mod trace;
@@ -86,10 +84,9 @@ pub use stages::Stage;
 #[cfg(feature = "compiler")]
 pub use {
     check::{Check, CheckOptions, OpCheck, OutputCheck},
-    chips::{Execution, TensorKind},
     model::{File, Model},
     options::Options,
-    poptile_lower::OutputMode,
+    poptile_plan::{Execution, OutputMode, TensorKind},
     review::{PassResult, Review, SnapshotMode, SnapshotOptions, SnapshotOutcome},
 };
 

@@ -8,12 +8,10 @@ use std::sync::Arc;
 use poptile_graph::{DType, Monitor, Progress, TensorType};
 use poptile_ipu::{System, Target};
 use poptile_ir::training::Training;
-use poptile_ir::{FloatControl, Overflow, Partials, Purpose};
-use poptile_lower::OutputMode;
+use poptile_ir::{Overflow, Partials, Purpose};
+use poptile_plan::{OutputMode, TensorKind};
 use rayon::ThreadPool;
 
-use crate::TensorKind;
-use crate::chips::Chips;
 use crate::executable::{Hosting, Settings};
 use crate::extend::CustomOp;
 
@@ -28,13 +26,9 @@ use crate::extend::CustomOp;
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Options {
-    pub(crate) lowering: poptile_lower::Options,
+    pub(crate) compile: poptile_plan::Options,
     pub(crate) input_types: Option<Vec<TensorType>>,
-    pub(crate) memory_proportion: Option<f64>,
-    pub(crate) chips: Chips,
     pub(crate) custom_ops: Vec<CustomOp>,
-    pub(crate) purpose: Purpose,
-    pub(crate) floats: FloatControl,
     pub(crate) cache: Option<PathBuf>,
     pub(crate) hosting: Hosting,
 }
@@ -47,7 +41,7 @@ impl Options {
 
     /// The chip to compile for.
     pub fn target(mut self, target: Target) -> Options {
-        self.lowering.target = target;
+        self.compile.target = target;
         self
     }
 
@@ -61,19 +55,19 @@ impl Options {
     /// Runs the model this many times in each call, as a loop on the chip. Each input is then that
     /// many of the model's, joined on axis 0.
     pub fn device_iterations(mut self, iterations: NonZeroUsize) -> Options {
-        self.lowering.iterations = iterations;
+        self.compile.device_iterations = Some(iterations);
         self
     }
 
     /// Which device iterations give outputs; all of them by default.
     pub fn output_mode(mut self, mode: OutputMode) -> Options {
-        self.lowering.output_mode = mode;
+        self.compile.output_mode = mode;
         self
     }
 
     /// Compiles the backward pass and the update too, so that each call trains the model.
     pub fn training(mut self, training: Training) -> Options {
-        self.purpose.training = Some(training);
+        self.compile.purpose.training = Some(training);
         self
     }
 
@@ -81,56 +75,56 @@ impl Options {
     /// [`Executable::tensor_names`](crate::Executable::tensor_names). Without a mode of its own, it
     /// has that of the others.
     pub fn anchor(mut self, name: impl Into<String>, mode: Option<OutputMode>) -> Options {
-        self.purpose.anchors.push(name.into());
-        self.lowering.last_output_modes.push(mode);
+        self.compile.purpose.anchors.push(name.into());
+        self.compile.anchor_modes.push(mode);
         self
     }
 
     /// What random ops start from in each session; 0 by default. Their draws do not depend on the
     /// target or on how ops are cut.
     pub fn random_seed(mut self, seed: u64) -> Options {
-        self.purpose.seed = seed;
+        self.compile.purpose.seed = seed;
         self
     }
 
     /// With [`DType::F16`], runs the model's `f32` ops in `f16`. Inputs, outputs and weights keep
     /// their types.
     pub fn precision(mut self, precision: DType) -> Options {
-        self.purpose.precision = Some(precision);
+        self.compile.purpose.precision = Some(precision);
         self
     }
 
     /// Exempts ops from [`Options::precision`], by their name in the `ir` stage or by the path of a
     /// module that holds them. A name that matches nothing is an error.
     pub fn keep_f32(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Options {
-        self.purpose.keep_f32.extend(names.into_iter().map(Into::into));
+        self.compile.purpose.keep_f32.extend(names.into_iter().map(Into::into));
         self
     }
 
     /// What an `f16` result becomes when it is too large; ±65504 by default. A session's report
     /// counts such results, whichever is chosen.
     pub fn overflow(mut self, overflow: Overflow) -> Options {
-        self.floats.overflow = overflow;
+        self.compile.floats.overflow = overflow;
         self
     }
 
     /// Makes an invalid operation, a division by zero or an overflow end the call with an
     /// [`Error::Runtime`](crate::Error::Runtime) that gives the op, the tile and the operands.
     pub fn floating_point_exceptions(mut self, enabled: bool) -> Options {
-        self.floats.traps = enabled;
+        self.compile.floats.traps = enabled;
         self
     }
 
     /// Rounds `f16` results up or down at random, without bias, drawing from
     /// [`Options::random_seed`].
     pub fn stochastic_rounding(mut self, enabled: bool) -> Options {
-        self.purpose.stochastic_rounding = enabled;
+        self.compile.purpose.stochastic_rounding = enabled;
         self
     }
 
     /// The type of the running sums of `f16` matrix products and convolutions; `f32` by default.
     pub fn partials(mut self, partials: Partials) -> Options {
-        self.purpose.partials = partials;
+        self.compile.purpose.partials = partials;
         self
     }
 
@@ -138,14 +132,14 @@ impl Options {
     /// Ops and chains of ops that need more run in slices. Without it, the compiler starts from
     /// 0.6, and searches for a [`Fit`](crate::Fit) if the model needs one.
     pub fn available_memory_proportion(mut self, proportion: f64) -> Options {
-        self.memory_proportion = Some(proportion);
+        self.compile.memory_proportion = Some(proportion);
         self
     }
 
     /// Cuts every op over as many tiles as it can use, whatever that costs. This is for tests:
     /// small tensors otherwise stay on one tile.
     pub fn finest_split(mut self, enabled: bool) -> Options {
-        self.lowering.finest_split = enabled;
+        self.compile.finest_split = enabled;
         self
     }
 
@@ -188,17 +182,17 @@ impl Options {
     /// What an executable keeps of them.
     pub(crate) fn settings(&self) -> Settings {
         let Purpose { training, precision, keep_f32, partials, stochastic_rounding, seed, .. } =
-            self.purpose.clone();
+            self.compile.purpose.clone();
         Settings {
-            floats: self.floats,
+            floats: self.compile.floats,
             training: training.as_ref().map(Training::form),
-            iterations: self.lowering.iterations,
+            iterations: self.compile.iterations(),
             precision,
             keep_f32,
             partials,
             stochastic_rounding,
             seed,
-            automatic_ipus: self.chips.automatic,
+            automatic_ipus: self.compile.ipus,
         }
     }
 
@@ -214,8 +208,9 @@ impl Options {
             seed,
             ..Purpose::default()
         };
-        let mut options = Options { floats, purpose, ..Options::new() };
-        options.chips.automatic = settings.automatic_ipus;
+        let mut options = Options::new();
+        (options.compile.floats, options.compile.purpose) = (floats, purpose);
+        options.compile.ipus = settings.automatic_ipus;
         if system.chips.iter().flat_map(|chip| &chip.remotes).any(|remote| remote.is_weight) {
             options = options.off_chip(TensorKind::Weights, 2);
         }

@@ -6,15 +6,17 @@ use std::time::Instant;
 
 use poptile_aten::{CustomOp, canonicalize, explain_unknown_gradients, functionalize};
 use poptile_graph::text::{self, Style, join};
-use poptile_graph::{Error, OutOfMemory, Result, Weights, ensure, invalid};
-use poptile_ir::{Graph, Optimized};
+use poptile_graph::{Error, Location, OutOfMemory, Result, Weights, ensure, invalid};
+use poptile_ir::{Graph, Node, Optimized};
 use poptile_onnx::Given;
+use poptile_plan::fit::{self, Attempt};
+use poptile_plan::{Partition, does_work};
 
 use crate::cache::Entry;
 use crate::executable::Parts;
 use crate::model::Source;
 use crate::stages::{Choices, Stages, Tiles};
-use crate::{Executable, Model, Options, Stage, plan};
+use crate::{Cut, Executable, Fit, Model, Options, SlicedChain, Stage};
 
 /// How far to compile.
 #[derive(Clone, Copy, PartialEq)]
@@ -78,13 +80,13 @@ impl Executable {
 impl Stages {
     /// Compiles until the goal has been reached.
     pub fn up_to(goal: Goal, model: &Model, options: &Options) -> Result<Stages> {
-        options.purpose.passes.check()?;
+        options.compile.purpose.passes.check()?;
         options.hosting.monitor.report("capture", 0, 1)?;
         let mut stages = Stages::of_front_end(goal, model, options)?;
         let Some(ir) = stages.ir.take_if(|_| goal.wants(Stage::Optimized)) else {
             return Ok(stages);
         };
-        for name in options.purpose.training.iter().flat_map(|own| own.named_parameters()) {
+        for name in options.compile.purpose.training.iter().flat_map(|it| it.named_parameters()) {
             model.weights.port(name)?;
         }
         let entry = Entry::of(&ir, options);
@@ -151,30 +153,37 @@ impl Stages {
     /// Adds the stages after `ir`. What is sliced, recomputed and cut depends on what fits, so
     /// `optimized` ends only with the next.
     fn plan(&mut self, goal: Goal, ir: &Graph, options: &Options) -> Result<()> {
-        let ir = &plan::with_first_passes(ir, options)?;
-        let (candidate, plan) = plan::plan(ir, options)?;
-        let tiles = match (goal.wants(Stage::Tiles), plan.fits()) {
-            (false, _) => None,
-            (true, true) => {
-                let verified = poptile_lower::finish(plan.system, &options.hosting.monitor)?;
-                Some(Tiles::Verified(Arc::new(verified)))
+        let (ir, monitor) =
+            (&fit::with_first_passes(ir, &options.compile)?, &options.hosting.monitor);
+        let (candidate, attempt) =
+            fit::best(ir, &options.compile, poptile_lower::backend(monitor))?;
+        let fit = fit_of(&attempt);
+        let tiles = match goal.wants(Stage::Tiles).then(|| poptile_lower::overflow(&attempt.system))
+        {
+            None => None,
+            Some(None) => {
+                Some(Tiles::Verified(Arc::new(poptile_lower::finish(attempt.system, monitor)?)))
             }
-            (true, false) => match plan::refusal(ir, &candidate, &plan)? {
-                why if goal == Goal::Draft => Some(Tiles::Draft(plan.system, Box::new(why))),
-                why => return Err(Error::DoesNotFit(Box::new(why))),
-            },
+            Some(Some(mut why)) => {
+                why.remedies = fit::remedies(ir, &candidate, &attempt)?;
+                if goal != Goal::Draft {
+                    return Err(Error::DoesNotFit(Box::new(why)));
+                }
+                Some(Tiles::Draft(attempt.system, Box::new(why)))
+            }
         };
-        let accumulation = options.purpose.training.as_ref().map_or(1, |x| x.accumulation());
-        let runs = options.lowering.iterations.get().saturating_mul(accumulation);
+        let accumulation =
+            options.compile.purpose.training.as_ref().map_or(1, |x| x.accumulation());
+        let runs = options.compile.iterations().get().saturating_mul(accumulation);
         self.choices = Choices {
             declared: candidate.declared,
-            fit: plan.fit,
-            cuts: plan::cuts_of(ir, &candidate.stages),
+            fit,
+            cuts: cuts_of(ir, &candidate.stages),
             is_pipelined: candidate.stages.overlaps(),
-            batches: runs.saturating_mul(options.lowering.replicas.get()),
+            batches: runs.saturating_mul(options.compile.purpose.replication.replicas),
         };
-        self.optimized = Some(Optimized { main: plan.arranged.graph, ..candidate.optimized });
-        (self.state, self.tiles) = (candidate.state, tiles.map(|tiles| (tiles, plan.profile)));
+        self.optimized = Some(Optimized { main: attempt.arranged.graph, ..candidate.optimized });
+        (self.state, self.tiles) = (candidate.state, tiles.map(|tiles| (tiles, attempt.profile)));
         Ok(())
     }
 
@@ -220,4 +229,34 @@ impl Stages {
     fn log(&self, stage: Stage, options: &Options) {
         tracing::debug!(target: "ir", "stage {stage}:\n{}", self.text(stage, options.hosting.style));
     }
+}
+
+/// What a search has chosen, for the report.
+fn fit_of(attempt: &Attempt) -> Option<Fit> {
+    let chain = |(location, slices): &(Location, usize)| SlicedChain {
+        op: location.op().unwrap_or_default().to_owned(),
+        scope: location.scope().to_owned(),
+        slices: *slices,
+    };
+    Some(Fit {
+        extra_cycles: attempt.extra_cycles?,
+        memory_proportion: attempt.proportion(),
+        sliced: attempt.arranged.sliced.iter().map(chain).collect(),
+        recomputed_ops: attempt.arranged.recomputed,
+    })
+}
+
+/// The layers of each stage, for the report.
+fn cuts_of(ir: &Graph, stages: &Partition) -> Vec<Cut> {
+    let name = |node: &Node| match node.location.scope() {
+        "" => node.origin().op().unwrap_or_default().to_owned(),
+        scope => scope.to_owned(),
+    };
+    let cut = |(stage, &ipu): (usize, &usize)| {
+        let nodes = ir.nodes().iter().zip(&stages.of_nodes).filter(|&(_, &of)| of == stage);
+        let mut nodes = nodes.map(|(node, _)| node).filter(|node| does_work(node));
+        let first = nodes.next().map(name).unwrap_or_default();
+        Cut { ipu, last: nodes.next_back().map_or_else(|| first.clone(), name), first }
+    };
+    stages.ipus.iter().enumerate().map(cut).collect()
 }

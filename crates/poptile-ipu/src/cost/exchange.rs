@@ -1,46 +1,86 @@
-//! The cycles of an exchange.
+//! The cycles of an exchange, for the search for a split and for the report.
 
-use super::{DATA_PATH, local_copy};
-use crate::loads::Loads;
+use super::data_path::{DATA_PATH, local_copy};
+use crate::loads::{Load, Loads};
 use crate::movement::Movement;
 use crate::{Delivery, Program, Target};
 
-/// The cycles in which a tile sends `bytes` as so many `messages`. What several tiles need is sent
-/// once, as a broadcast.
-pub fn send(target: &Target, bytes: usize, messages: usize) -> u64 {
-    receive(target, bytes, messages, false)
+/// What the tiles do in one exchange, in cycles.
+///
+/// The report knows which tiles do what. The search knows only the busiest tile's work, and takes
+/// that to be the same tile for every operand, so its `L` is one number.
+#[derive(Clone, Copy)]
+pub struct Exchange<'a, L> {
+    target: &'a Target,
+    copied: L,
+    sent: L,
+    /// The time spent receiving.
+    pub received: L,
 }
 
-/// The cycles in which a tile receives them. If its neighbour gets the same, they share a bus.
-pub fn receive(target: &Target, bytes: usize, messages: usize, is_shared: bool) -> u64 {
-    let buses = if is_shared { target.tiles_per_shared_bus } else { 1 };
-    let switching = messages.saturating_mul(target.message_cycles);
-    bytes.div_ceil(target.exchange_bytes_per_cycle * buses).saturating_add(switching) as u64
-}
-
-/// How many of so many `others` the busiest of `own` pieces meets, when both cut one axis evenly.
-pub fn partners(own: usize, others: usize) -> usize {
-    let is_aligned = own.is_multiple_of(others) || others.is_multiple_of(own);
-    (others.div_ceil(own) + usize::from(!is_aligned)).min(others)
-}
-
-/// The cycles of one exchange step. Each part lasts as long as its busiest tile.
-pub(crate) struct Exchange {
+/// The parts of an exchange. Each lasts as long as its busiest tile.
+pub struct ExchangeCycles {
     /// Fills, copies and transpositions within tiles.
     pub rearranging: u64,
+    /// Sending and receiving.
     pub crossing: u64,
     /// There is none if all the data stays on its tiles.
     pub sync: u64,
 }
 
-impl Exchange {
-    pub fn of(program: &Program, deliveries: &[Delivery]) -> Exchange {
-        let target = &program.target;
-        let [mut sent, mut received, mut copied] = <[Loads; 3]>::default();
+impl ExchangeCycles {
+    /// All parts together.
+    pub fn total(&self) -> u64 {
+        self.rearranging.saturating_add(self.crossing).saturating_add(self.sync)
+    }
+}
+
+impl<'a, L: Load> Exchange<'a, L> {
+    /// One in which nothing moves yet.
+    pub fn new(target: &'a Target) -> Self {
+        Exchange { target, copied: L::default(), sent: L::default(), received: L::default() }
+    }
+
+    /// Each of the tiles copies `bytes` within its own memory.
+    pub fn copy(&mut self, tiles: L::Tiles, bytes: usize, transposes: bool) {
+        // A transposition cannot store a word in the cycle that it loads one.
+        let again = if transposes { bytes.div_ceil(DATA_PATH) as u64 } else { 0 };
+        self.copied.add(tiles, local_copy(self.target, bytes) + again);
+    }
+
+    /// Each sends `bytes` as so many `messages`. What several tiles need is sent once.
+    pub fn send(&mut self, tiles: L::Tiles, bytes: usize, messages: usize) {
+        self.sent.add(tiles, on_bus(self.target, bytes, messages, false));
+    }
+
+    /// Each receives them. If its neighbour gets the same, the two share a bus.
+    pub fn receive(&mut self, tiles: L::Tiles, bytes: usize, messages: usize, is_shared: bool) {
+        self.received.add(tiles, on_bus(self.target, bytes, messages, is_shared));
+    }
+
+    /// What it takes.
+    pub fn cycles(&self) -> ExchangeCycles {
+        let crossing = self.sent.peak().max(self.received.peak());
+        let sync = if crossing > 0 { self.target.sync_cycles as u64 } else { 0 };
+        ExchangeCycles { rearranging: self.copied.peak(), crossing, sync }
+    }
+}
+
+/// The cycles for which `bytes` in so many `messages` hold a tile's bus.
+pub(crate) fn on_bus(target: &Target, bytes: usize, messages: usize, is_shared: bool) -> u64 {
+    let buses = if is_shared { target.tiles_per_shared_bus } else { 1 };
+    let switching = messages.saturating_mul(target.message_cycles);
+    bytes.div_ceil(target.exchange_bytes_per_cycle * buses).saturating_add(switching) as u64
+}
+
+impl ExchangeCycles {
+    /// Those of a step of a program.
+    pub(crate) fn of(program: &Program, deliveries: &[Delivery]) -> ExchangeCycles {
+        let (target, mut exchange) = (&program.target, Exchange::<Loads>::new(&program.target));
         for Delivery { to, fill, transfers } in deliveries {
             let to = &program[*to];
             if fill.is_some() {
-                copied.add(to.layout.tile_range(), local_copy(target, to.bytes_per_tile()));
+                exchange.copy(to.layout.tile_range(), to.bytes_per_tile(), false);
             }
             let (mut arriving, mut messages) = (0usize, 0);
             for transfers in transfers.chunk_by(|a, b| a.from == b.from) {
@@ -53,25 +93,18 @@ impl Exchange {
                 let movement = Movement { from, to, mapping: &transfers[0].mapping };
                 let (is_local, transposes) = (movement.is_local(), movement.transposes());
                 if is_local || transposes {
-                    // A transposition cannot store a word in the cycle that it loads one.
-                    let again = if transposes { bytes.div_ceil(DATA_PATH) as u64 } else { 0 };
-                    copied.add(from.layout.tile_range(), local_copy(target, bytes) + again);
+                    exchange.copy(from.layout.tile_range(), bytes, transposes);
                 }
                 if !is_local {
                     let [outgoing, incoming] = movement.messages();
-                    sent.add(from.layout.tile_range(), send(target, bytes, outgoing * times));
+                    exchange.send(from.layout.tile_range(), bytes, outgoing * times);
                     (arriving, messages) =
                         (arriving.saturating_add(elements), messages.max(incoming));
                 }
             }
             let is_shared = to.layout.is_shared_by(target.tiles_per_shared_bus);
-            received.add(
-                to.layout.tile_range(),
-                receive(target, to.share_of(arriving), messages, is_shared),
-            );
+            exchange.receive(to.layout.tile_range(), to.share_of(arriving), messages, is_shared);
         }
-        let crossing = sent.peak().max(received.peak());
-        let sync = if crossing > 0 { target.sync_cycles as u64 } else { 0 };
-        Exchange { rearranging: copied.peak(), crossing, sync }
+        exchange.cycles()
     }
 }

@@ -7,10 +7,10 @@ mod links;
 mod products;
 mod vertex;
 
-use self::data_path::DATA_PATH;
 pub use self::data_path::local_copy;
-pub(crate) use self::exchange::Exchange;
-pub use self::exchange::{partners, receive, send};
+pub(crate) use self::exchange::on_bus;
+pub use self::exchange::{Exchange, ExchangeCycles};
 pub use self::links::{collective, link, remote, ring, stream};
 pub use self::products::MatrixUnit;
 pub use self::vertex::{fused, vertex};
+pub use crate::movement::partners;

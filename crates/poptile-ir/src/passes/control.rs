@@ -168,7 +168,7 @@ fn draws(node: &Node) -> bool {
 }
 
 /// Blames the compiler for a pass's error, unless the pass has found what it cannot do.
-pub(crate) fn blamed(name: &str, result: Result<Graph>) -> Result<Graph> {
+pub fn blamed(name: &str, result: Result<Graph>) -> Result<Graph> {
     result.map_err(|error| match error {
         Error::Unsupported(_) => error,
         _ => error.context(name).into_internal(),

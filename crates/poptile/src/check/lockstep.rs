@@ -46,10 +46,10 @@ impl Call<'_> {
         let compiled = &*self.executable.0;
         let like_saved = || Options::like(&compiled.parts.settings, compiled.simulator.system());
         let mut options = compiled.parts.options.clone().unwrap_or_else(like_saved);
-        options.purpose.anchors.clear();
-        options.lowering.last_output_modes.clear();
+        options.compile.purpose.anchors.clear();
+        options.compile.anchor_modes.clear();
         (options.input_types, options.cache) = (None, None);
-        let probed = Probed::new(self.ir, &options.purpose, watched.clone())?;
+        let probed = Probed::new(self.ir, &options.compile.purpose, watched.clone())?;
         let Range { start, end } = watched.start..watched.end.min(probed.probes.len());
         match self.compare(probed, &options, start..end) {
             Err(Error::DoesNotFit(_)) if end - start == 1 => self.observe(start..start),

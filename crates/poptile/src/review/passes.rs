@@ -8,7 +8,7 @@ use poptile_ir::Graph;
 
 use super::diff::unified;
 use crate::stages::Stages;
-use crate::{Model, Options, Stage, plan};
+use crate::{Model, Options, Stage};
 
 /// The graph before and after one pass. From `split_prepare` on, it is the graph of a call.
 #[derive(Clone, Debug)]
@@ -21,11 +21,15 @@ impl Model {
     /// Compiles up to one of [`Options::pass_names`], and stops.
     pub fn after_pass(&self, name: &str, options: &Options) -> Result<PassResult> {
         let (mut stopping, graphs) = (options.clone(), Arc::new(OnceLock::new()));
-        stopping.purpose.passes.last = Some((name.to_owned(), graphs.clone()));
-        stopping.purpose.passes.check()?;
+        stopping.compile.purpose.passes.last = Some((name.to_owned(), graphs.clone()));
+        stopping.compile.purpose.passes.check()?;
         let ended = options.in_pool(|| {
             let ir = Stages::up_to(Stage::Ir.into(), self, options)?.ir;
-            plan::up_to_last_pass(&ir.expect("the `ir` stage has been made"), &stopping)
+            let (ir, backend) = (
+                ir.expect("the `ir` stage has been made"),
+                poptile_lower::backend(&options.hosting.monitor),
+            );
+            poptile_plan::fit::up_to_last_pass(&ir, &stopping.compile, backend)
         });
         match (graphs.get(), ended) {
             (Some(graphs), _) => {

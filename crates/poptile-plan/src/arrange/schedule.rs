@@ -1,0 +1,147 @@
+//! The order in which nodes run.
+//!
+//! Three orders are tried. In all of them effects keep their order, and a view or a node that needs
+//! no data waits until it is read, so that a mask made at the top of a model takes no memory until
+//! then.
+
+use poptile_graph::{InputKind, Result, Rewriter, ValueId};
+
+use super::liveness::{Roots, is_view, peak};
+use poptile_ir::{Graph, Op};
+
+/// Program order is left for a peak that is lower by one part in this many.
+const WORTHWHILE: usize = 20;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Order {
+    Program,
+    /// As soon as it can, a node runs that frees as much memory as it takes.
+    Freeing,
+    /// Every node waits until it is read.
+    OnDemand,
+}
+
+/// The graph in the order that has the lowest peak of live bytes.
+pub(super) fn schedule(graph: &Graph) -> Result<Graph> {
+    let rated = |kind: Order| {
+        let order = Scheduler::new(graph, kind).run();
+        let bytes = peak(graph, &order, &|value| graph.ty(value).bytes());
+        (if kind == Order::Program { bytes - bytes / WORTHWHILE } else { bytes }, order)
+    };
+    let orders = [Order::Program, Order::Freeing, Order::OnDemand].map(rated);
+    let (_, best) = orders.into_iter().min_by_key(|(bytes, _)| *bytes).unwrap_or_default();
+    let mut rewriter = Rewriter::new(graph)?;
+    best.into_iter().try_for_each(|at| rewriter.copy(&graph.nodes()[at], schedule))?;
+    rewriter.finish()
+}
+
+struct Scheduler<'a> {
+    graph: &'a Graph,
+    kind: Order,
+    roots: Roots,
+    waits: Vec<bool>,
+    is_done: Vec<bool>,
+    /// For each root, the nodes that read it, and how many reads are still to come.
+    readers: Vec<Vec<usize>>,
+    reads_left: Vec<usize>,
+    order: Vec<usize>,
+}
+
+impl<'a> Scheduler<'a> {
+    fn new(graph: &'a Graph, kind: Order) -> Self {
+        let (roots, mut needs_data) = (Roots::new(graph), vec![false; graph.value_count()]);
+        for input in graph.inputs() {
+            needs_data[input.value.index()] = input.kind == InputKind::Data;
+        }
+        let (mut waits, mut readers) = (Vec::new(), vec![Vec::new(); graph.value_count()]);
+        for (at, node) in graph.nodes().iter().enumerate() {
+            let is_effect = node.has_effect();
+            let has_data = is_effect || node.operands.iter().any(|value| needs_data[value.index()]);
+            node.results.iter().for_each(|result| needs_data[result.index()] = has_data);
+            waits.push(!is_effect && (kind == Order::OnDemand || !has_data || is_view(node)));
+            if !is_view(node) {
+                roots.read_by(node).into_iter().for_each(|root| readers[root.index()].push(at));
+            }
+        }
+        let mut reads_left: Vec<_> = readers.iter().map(Vec::len).collect();
+        roots.pinned(graph).for_each(|root| reads_left[root.index()] += 1);
+        let is_done = vec![false; waits.len()];
+        Scheduler { graph, kind, roots, waits, is_done, readers, reads_left, order: Vec::new() }
+    }
+
+    fn run(mut self) -> Vec<usize> {
+        let nodes = self.graph.nodes();
+        // No node moves before a check, since that may guard it, or before any other true effect.
+        let is_fence = |&at: &usize| nodes[at].has_effect() && nodes[at].op != Op::VarUpdate;
+        let mut fence = 0;
+        for (at, node) in nodes.iter().enumerate() {
+            if fence <= at {
+                fence = (at + 1..nodes.len()).find(is_fence).unwrap_or(nodes.len());
+            }
+            if let Op::Accumulate { .. } = node.op {
+                // What comes before it runs for each batch, so none of that may wait until after.
+                (0..at).for_each(|earlier| self.emit(earlier));
+            }
+            if !self.waits[at] {
+                let done = self.order.len();
+                self.emit(at);
+                if self.kind == Order::Freeing {
+                    self.free_after(done, fence);
+                }
+            }
+        }
+        let outputs = self.graph.outputs().iter();
+        let producers: Vec<_> =
+            outputs.filter_map(|o| self.graph.producer_index(o.value)).collect();
+        producers.into_iter().for_each(|at| self.emit(at));
+        self.order
+    }
+
+    /// Runs a node, after those of its ancestors that have not run.
+    fn emit(&mut self, node: usize) {
+        let mut path = vec![(node, 0)];
+        while let Some((at, next)) = path.pop() {
+            let node = &self.graph.nodes()[at];
+            if self.is_done[at] {
+                continue;
+            }
+            if let Some(&operand) = node.operands.get(next) {
+                path.push((at, next + 1));
+                path.extend(self.graph.producer_index(operand).map(|producer| (producer, 0)));
+                continue;
+            }
+            self.is_done[at] = true;
+            self.order.push(at);
+            if !is_view(node) {
+                self.roots.read_by(node).iter().for_each(|root| self.reads_left[root.index()] -= 1);
+            }
+        }
+    }
+
+    /// Runs the nodes before `fence` that those of the order from `done` on have made free.
+    fn free_after(&mut self, mut done: usize, fence: usize) {
+        while let Some(node) = self.order.get(done).map(|&at| &self.graph.nodes()[at]) {
+            done += 1;
+            let mut changed = self.roots.read_by(node);
+            changed.retain(|root| self.reads_left[root.index()] == 1 && !is_view(node));
+            for root in changed.into_iter().chain(node.results.iter().copied()) {
+                for at in self.readers[root.index()].clone() {
+                    if at < fence && !self.is_done[at] && self.is_free(at) {
+                        self.emit(at);
+                    }
+                }
+            }
+        }
+    }
+
+    fn is_free(&self, at: usize) -> bool {
+        let node = &self.graph.nodes()[at];
+        let read = self.roots.read_by(node);
+        let mut producers = read.iter().filter_map(|&root| self.graph.producer_index(root));
+        let bytes = |value: &ValueId| self.graph.ty(*value).bytes() as u128;
+        let freed = read.iter().filter(|root| self.reads_left[root.index()] == 1).map(bytes);
+        !node.has_effect()
+            && producers.all(|producer| self.is_done[producer] || self.waits[producer])
+            && freed.sum::<u128>() >= node.results.iter().map(bytes).sum()
+    }
+}

@@ -1,0 +1,221 @@
+//! Walking a graph: its nodes, loops, branches and calls.
+//!
+//! A loop's carried values and a branch's results live in variables of their own, whose layouts
+//! are fixed before the region. Other operands are used inside the region where they lie.
+
+use poptile_graph::{Error, Location, Monitor, Operation, Result, Scalar, TensorType, ValueId};
+use poptile_ipu::{HostCall, StepKind, VariableId};
+use poptile_ir::{Action, BinaryOp, ChipOp, Graph, Node, Op};
+
+use super::host_tensors::Origin;
+use super::planner::ChipPlanner;
+use super::value::Value;
+use crate::plan::Work;
+
+pub(crate) struct Walker<'a> {
+    pub planner: ChipPlanner<'a>,
+    pub monitor: &'a Monitor,
+    pub updates: Vec<Update>,
+}
+
+/// A `VarUpdate`, which is carried out when its batch, stage or update ends.
+pub(crate) struct Update {
+    pub input: ValueId,
+    pub target: Value,
+    pub value: Value,
+    pub location: Location,
+}
+
+/// A graph that is being planned.
+pub(crate) struct Frame<'g> {
+    graph: &'g Graph,
+    values: Vec<Option<Value>>,
+}
+
+impl<'g> Frame<'g> {
+    pub fn new(graph: &'g Graph, arguments: Vec<Value>) -> Self {
+        let values = vec![None; graph.value_count()];
+        let mut frame = Frame { graph, values };
+        frame.define(graph.inputs().iter().map(|input| &input.value), arguments);
+        frame
+    }
+
+    pub fn define<'a>(&mut self, ids: impl IntoIterator<Item = &'a ValueId>, values: Vec<Value>) {
+        ids.into_iter().zip(values).for_each(|(id, value)| self.values[id.index()] = Some(value));
+    }
+
+    pub fn value(&self, id: ValueId) -> Value {
+        self.values[id.index()].clone().expect("definitions come before uses")
+    }
+
+    pub fn operands(&self, node: &Node) -> Vec<Value> {
+        node.operands.iter().map(|&id| self.value(id)).collect()
+    }
+}
+
+impl Walker<'_> {
+    /// Plans the body of a loop or a branch.
+    pub fn nested(&mut self, graph: &Graph, arguments: Vec<Value>) -> Result<Vec<Value>> {
+        self.planner.host_tensors.depth += 1;
+        let results = self.region(graph, arguments);
+        self.planner.host_tensors.depth -= 1;
+        results
+    }
+
+    fn region(&mut self, graph: &Graph, arguments: Vec<Value>) -> Result<Vec<Value>> {
+        let mut frame = Frame::new(graph, arguments);
+        (0..graph.nodes().len()).try_for_each(|at| self.walk(&mut frame, at))?;
+        Ok(graph.outputs().iter().map(|output| frame.value(output.value)).collect())
+    }
+
+    /// Plans the node at this position.
+    pub fn walk(&mut self, frame: &mut Frame, at: usize) -> Result<()> {
+        let (graph, node) = (frame.graph, &frame.graph.nodes()[at]);
+        self.monitor.report("lower", at, graph.nodes().len())?;
+        let outer = std::mem::replace(&mut self.planner.location, node.origin());
+        self.planner.host_tensors.forget_loads();
+        let results = self.node(graph, node, frame.operands(node));
+        frame.define(&node.results, results.map_err(|e| e.into_internal().or_at(&node.origin()))?);
+        self.planner.host_tensors.forget_loads();
+        self.planner.location = outer;
+        Ok(())
+    }
+
+    fn node(&mut self, graph: &Graph, node: &Node, mut operands: Vec<Value>) -> Result<Vec<Value>> {
+        let planner = &mut self.planner;
+        let results = graph.types(&node.results);
+        match &node.op {
+            Op::Constant(tensor) => Ok(vec![planner.host_tensors.add(
+                "constant",
+                tensor.ty(),
+                Origin::Constant(tensor.clone()),
+            )]),
+            Op::Core(op) => {
+                let action =
+                    op.action(&graph.types(&node.operands), results[0], &planner.location)?;
+                Ok(vec![match action {
+                    Action::Fill(number) => planner.host_tensors.splat(results[0], number)?,
+                    Action::View(op) => planner.viewed(&operands[0], &[op])?,
+                    Action::Assemble { fill, pieces } => {
+                        let pieces: Vec<_> =
+                            pieces.into_iter().map(|(i, ranges)| (&operands[i], ranges)).collect();
+                        planner.assemble(results[0], fill, &pieces)?
+                    }
+                    Action::Compute(task) => planner.compute(&task, &operands)?,
+                }])
+            }
+            Op::Chip(ChipOp::Offload) => Ok(vec![planner.offload(&operands[0])?]),
+            Op::Chip(ChipOp::Restore) => Ok(vec![planner.restore(&operands[0])?]),
+            &Op::Chip(ChipOp::Stash { stages, off_chip }) => {
+                Ok(vec![planner.stash(&operands[0], stages, off_chip)?])
+            }
+            &Op::Chip(ChipOp::Collective { op, .. }) => {
+                Ok(vec![planner.collective(op, &operands[0], results[0])?])
+            }
+            Op::Composite(_)
+            | Op::Chip(_)
+            | Op::CustomGradient { .. }
+            | Op::RandomKey
+            | Op::Objective
+            | Op::Accumulate { .. } => {
+                Err(Error::internal(format!("no pass has replaced {}", node.op.name())))
+            }
+            Op::Repeat(rounds) => self.repeat(rounds, &node.regions[0], operands, &results),
+            Op::Call { function } => {
+                let open = planner.open();
+                planner.host_tensors.enter(function);
+                let results = self.region(&node.regions[0], operands)?;
+                self.planner.host_tensors.leave();
+                self.planner.close(open, |body| Work::Call { function: function.clone(), body });
+                Ok(results)
+            }
+            Op::If => {
+                operands.iter().for_each(|operand| planner.stream_now(operand));
+                let condition = planner.flag(&operands.remove(0))?;
+                let chosen = RegionResults::new(planner, &results);
+                let open = planner.open();
+                let results = self.nested(&node.regions[0], operands.clone())?;
+                chosen.assign(&mut self.planner, &results)?;
+                let then = std::mem::take(&mut self.planner.chip.ops);
+                let results = self.nested(&node.regions[1], operands)?;
+                chosen.assign(&mut self.planner, &results)?;
+                self.planner.close(open, |otherwise| Work::If { condition, then, otherwise });
+                Ok(chosen.values)
+            }
+            Op::Check { message } => {
+                let condition = planner.flag(&operands[0])?;
+                planner.step(StepKind::Check { condition, message: message.clone() });
+                Ok(Vec::new())
+            }
+            Op::HostCall { function, .. } => {
+                let argument = |value: &Value| Ok((value.ty.clone(), planner.for_host(value)?));
+                let arguments = operands.iter().map(argument).collect::<Result<_>>()?;
+                let received = RegionResults::new(planner, &results);
+                let results = results.into_iter().cloned().zip(received.variables).collect();
+                planner.step(StepKind::HostCall(HostCall {
+                    function: function.clone(),
+                    arguments,
+                    results,
+                }));
+                Ok(received.values)
+            }
+            Op::VarUpdate => {
+                let (target, value) = (operands[0].clone(), operands[1].clone());
+                self.updates.push(Update {
+                    input: node.operands[0],
+                    target,
+                    value,
+                    location: node.origin(),
+                });
+                Ok(Vec::new())
+            }
+        }
+    }
+}
+
+/// The variables that a region's results go to. An empty result has none.
+pub(crate) struct RegionResults {
+    variables: Vec<Option<VariableId>>,
+    pub values: Vec<Value>,
+}
+
+impl RegionResults {
+    pub fn new(planner: &mut ChipPlanner, types: &[&TensorType]) -> RegionResults {
+        let slot = |&ty: &&TensorType| {
+            let variable =
+                (ty.elements() > 0).then(|| planner.spread(ty, (0..ty.rank()).collect()));
+            (
+                variable,
+                variable.map_or_else(|| Value::empty(ty), |variable| planner.whole(variable)),
+            )
+        };
+        let (variables, values) = types.iter().map(slot).unzip();
+        RegionResults { variables, values }
+    }
+
+    /// Ones that start as zeros.
+    pub fn zeroed(planner: &mut ChipPlanner, types: &[&TensorType]) -> Result<RegionResults> {
+        let boundary = RegionResults::new(planner, types);
+        let zeros = types.iter().map(|ty| planner.host_tensors.splat(ty, Scalar::Int(0)));
+        let zeros = zeros.collect::<Result<Vec<_>>>()?;
+        boundary.assign(planner, &zeros).map(|()| boundary)
+    }
+
+    /// Adds each of `values` to its variable, one at a time so that one sum is held at a time.
+    pub fn add(&self, planner: &mut ChipPlanner, values: &[Value]) -> Result<()> {
+        for ((variable, total), value) in self.variables.iter().zip(&self.values).zip(values) {
+            if let Some(variable) = *variable {
+                let sum = planner.elementwise(BinaryOp::Add, total, value)?;
+                planner.assign(&[(variable, sum)])?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn assign(&self, planner: &mut ChipPlanner, values: &[Value]) -> Result<()> {
+        let pairs = self.variables.iter().zip(values);
+        planner.assign(
+            &pairs.filter_map(|(to, value)| Some(((*to)?, value.clone()))).collect::<Vec<_>>(),
+        )
+    }
+}

@@ -1,0 +1,273 @@
+//! Planning a kernel: its split, the layouts that follow from it, and the joining of partial results.
+
+use poptile_graph::{Range, Result, Scalar, TensorType, ViewOp};
+use poptile_ipu::{Layout, Split};
+use poptile_ir::{BinaryOp, CoreOp, Feed, Pads, ReduceOp, Task};
+use poptile_kernels::{Index, Kernel, Signature};
+
+use super::align::Alignment;
+use super::planner::ChipPlanner;
+use super::value::{Storage, Value, VariableView};
+use crate::plan::{KernelCall, Operand, Work, layout_under};
+use crate::search::Problem;
+use crate::splits::split_of;
+
+/// A kernel's input: a value, and the padding around it.
+pub(crate) struct Input {
+    pub value: Value,
+    pub pads: Pads,
+    pub fill: Option<Scalar>,
+}
+
+impl From<Value> for Input {
+    fn from(value: Value) -> Input {
+        Input { value, pads: Pads::default(), fill: None }
+    }
+}
+
+impl Input {
+    pub fn padded_type(&self) -> TensorType {
+        TensorType::new(self.value.ty.dtype, self.pads.around(&self.value.ty.shape).0)
+    }
+}
+
+impl ChipPlanner<'_> {
+    /// Plans `task` on `operands`.
+    pub fn compute(&mut self, task: &Task, operands: &[Value]) -> Result<Value> {
+        let mut inputs = Vec::new();
+        for (Feed { views, padding }, operand) in task.feeds.iter().zip(operands) {
+            let value = self.viewed(operand, views)?;
+            let (pads, fill) = padding.clone().unzip();
+            inputs.push(Input {
+                value: self.settled(value)?,
+                pads: pads.unwrap_or_default(),
+                fill,
+            });
+        }
+        let result = self.kernel(&task.kernel, &task.extents, task.combine, inputs)?;
+        self.viewed(&result, &task.result)
+    }
+
+    /// The kernel's output, with any partial results joined by `combine`.
+    pub fn kernel(
+        &mut self,
+        kernel: &Kernel,
+        extents: &[usize],
+        combine: ReduceOp,
+        inputs: Vec<Input>,
+    ) -> Result<Value> {
+        if let Some(result) = self.in_halves(kernel, extents, &inputs)? {
+            return Ok(result);
+        }
+        Ok(match kernel {
+            Kernel::Map(_) => {
+                self.map(kernel, extents, inputs.into_iter().map(|i| i.value).collect())?
+            }
+            Kernel::Reduce(op, axes) => self.reduce(*op, axes, &inputs[0].value)?,
+            Kernel::Window(_, window) => {
+                let (split, order) =
+                    self.near(extents, Some(&inputs[0].value), window.sizes.iter().product());
+                self.run(kernel, split, &order, inputs)?
+            }
+            Kernel::Iota => {
+                self.run(kernel, self.splitter.spread(extents, vec![0], 1), &[0], inputs)?
+            }
+            Kernel::Scan(op) => self.scan(*op, &inputs[0].value)?,
+            Kernel::Sort => self.sort(&inputs[0].value)?,
+            Kernel::Contract(..) | Kernel::Gather(_) | Kernel::Scatter(..) => {
+                let problem = self.problem(kernel, extents, &inputs);
+                match self.in_slices(&problem, combine, &inputs)? {
+                    Some(result) => result,
+                    None => self.searched(&problem, combine, inputs)?,
+                }
+            }
+        })
+    }
+
+    /// `op` of `a`, and of a value that broadcasts to its type.
+    pub fn elementwise(&mut self, op: BinaryOp, a: &Value, b: &Value) -> Result<Value> {
+        match CoreOp::Elementwise(op.into()).action(&[&a.ty, &b.ty], &a.ty, &self.location)? {
+            poptile_ir::Action::Compute(task) => self.compute(&task, &[a.clone(), b.clone()]),
+            // They are empty.
+            _ => Ok(a.clone()),
+        }
+    }
+
+    /// A map runs where its most widely spread operand lies, unless that is on too few tiles.
+    fn map(
+        &mut self,
+        kernel: &Kernel,
+        extents: &[usize],
+        mut operands: Vec<Value>,
+    ) -> Result<Value> {
+        let anchors = operands.iter().filter_map(|value| Alignment::of(&self.chip, value));
+        let layout_of = |anchor: &Alignment| &self.chip[anchor.variable].layout;
+        let anchor = anchors
+            .filter(|anchor| self.splitter.is_spread_enough(layout_of(anchor), extents))
+            .min_by_key(|anchor| layout_of(anchor).block_elements());
+        let (split, order, back) = match anchor {
+            Some(anchor) => {
+                let layout = layout_of(&anchor).clone();
+                let split = split_of(&self.chip[anchor.variable].ty.shape, &layout);
+                let aligned = operands.iter().map(|value| self.viewed(value, &anchor.forward()));
+                operands = aligned.collect::<Result<_>>()?;
+                (split, layout.order, anchor.backward(&[]).to_vec())
+            }
+            None => {
+                let stored = |value: &&Value| match &value.storage {
+                    Storage::Tiles(held) => held.view.without_repeats().shape() == extents,
+                    _ => false,
+                };
+                let (mut split, order) = self.near(extents, operands.iter().find(stored), 1);
+                // Small weights would otherwise all lie on the first tiles.
+                if !extents.is_empty() && operands.iter().all(|value| self.is_new_weight(value)) {
+                    split.first_tile = self.host_tensors.choose_tiles(split.tiles());
+                }
+                (split, order, Vec::new())
+            }
+        };
+        let inputs = operands.iter().map(|value| Ok(self.without_repeats(value)?.into()));
+        let inputs = inputs.collect::<Result<_>>()?;
+        let result = self.run(kernel, split, &order, inputs)?;
+        self.viewed(&result, &back)
+    }
+
+    /// `value` with size 1 on the axes that it is broadcast along, so that it is sent only once.
+    fn without_repeats(&mut self, value: &Value) -> Result<Value> {
+        let view = match self.host_tensors.pending_view(value) {
+            Some(view) => view,
+            None => self.on_tiles(value)?.view,
+        };
+        let ranges = Range::covering(&view.without_repeats().shape());
+        self.viewed(value, &[ViewOp::Slice(ranges)])
+    }
+
+    /// Reduces `axes` to size 1, in as many rounds as it takes.
+    fn reduce(&mut self, op: ReduceOp, axes: &[usize], value: &Value) -> Result<Value> {
+        if axes.iter().all(|&axis| value.ty.shape[axis] == 1) {
+            return Ok(value.clone());
+        }
+        let aligned =
+            Alignment::of(&self.chip, value).and_then(|a| Some((a.variable_axes(axes)?, a)));
+        let (variable_axes, input, source, back) = match aligned {
+            Some((variable_axes, alignment)) => {
+                let source = self.chip[alignment.variable].layout.clone();
+                (
+                    variable_axes,
+                    self.whole(alignment.variable),
+                    Some(source),
+                    alignment.backward(axes).to_vec(),
+                )
+            }
+            None => (axes.to_vec(), value.clone(), None, Vec::new()),
+        };
+        let order = self.memory_order(&input);
+        let mut split =
+            self.splitter.reduction(&input.ty.shape, &variable_axes, &order, source.as_ref());
+        // Small results, with the code that uses them, would otherwise crowd the first tiles.
+        if source.is_some_and(|source| split.tiles() * 8 <= source.tiles) {
+            split.first_tile = self.host_tensors.choose_tiles(split.tiles());
+        }
+        let parts = self.run(
+            &Kernel::Reduce(op, variable_axes.clone()),
+            split,
+            &order,
+            vec![input.into()],
+        )?;
+        let result = self.reduce(op, &variable_axes, &parts)?;
+        self.viewed(&result, &back)
+    }
+
+    /// Whether `value` is to stay on the tiles, and can still be given any layout.
+    fn is_new_weight(&self, value: &Value) -> bool {
+        self.host_tensors.unplaced(value).is_some_and(|unplaced| unplaced.is_resident)
+    }
+
+    /// What the search needs to know of a kernel.
+    pub fn problem(&self, kernel: &Kernel, extents: &[usize], inputs: &[Input]) -> Problem {
+        Problem {
+            kernel: kernel.clone(),
+            extents: extents.to_vec(),
+            inputs: inputs.iter().map(Input::padded_type).collect(),
+            are_new_weights: inputs.iter().map(|input| self.is_new_weight(&input.value)).collect(),
+            sources: inputs.iter().map(|input| self.pieces(&input.value)).collect(),
+            budget: self.splitter.budget(&self.location),
+        }
+    }
+
+    /// Runs a kernel on the split that costs least, and joins its partial results.
+    pub fn searched(
+        &mut self,
+        problem: &Problem,
+        combine: ReduceOp,
+        inputs: Vec<Input>,
+    ) -> Result<Value> {
+        let mut best = self.searcher.best(problem)?;
+        if problem.are_new_weights.contains(&true) {
+            best.split.first_tile = self.host_tensors.choose_tiles(best.split.tiles());
+        }
+        // A split that leaves an operand where the op before put it saves that operand's exchange.
+        for (position, input) in inputs.iter().enumerate().filter(|(_, input)| input.fill.is_none())
+        {
+            if let Storage::Tiles(VariableView { variable, view }) = &input.value.storage
+                && let Some(layout) =
+                    self.chip[*variable].in_place_as(&view.copy_out(), &view.shape())
+                && let Some(staying) = self.searcher.staying(problem, position, &layout)?
+                && staying.score < best.score
+            {
+                best = staying;
+            }
+        }
+        if !best.is_within_budget() {
+            tracing::info!(target: "ir", "{} needs more than its share of tile memory", self.location);
+        }
+        let split = best.split;
+        let parts = self.run(&problem.kernel, split, &[], inputs)?;
+        self.reduce(combine, &[0], &parts)
+    }
+
+    /// Adds the kernel to the plan. `order` is [`KernelCall::order`].
+    pub fn run(
+        &mut self,
+        kernel: &Kernel,
+        mut split: Split,
+        order: &[usize],
+        inputs: Vec<Input>,
+    ) -> Result<Value> {
+        self.crowding.admit(&mut split);
+        let types: Vec<_> = inputs.iter().map(Input::padded_type).collect();
+        let Signature { inputs: indices, output, dtype } =
+            kernel.signature(&split.extents, &Vec::from_iter(&types))?;
+        let mut operands = Vec::new();
+        for ((input, indices), ty) in inputs.into_iter().zip(&indices).zip(&types) {
+            let VariableView { variable, view } =
+                self.located(&input, || layout_under(&split, order, indices, &ty.shape))?;
+            operands.push(Operand { variable, view, pads: input.pads, fill: input.fill });
+        }
+
+        let shape = split.output_shape(&output);
+        let is_partial =
+            |(index, &size): (&Index, &usize)| matches!(index, Index::Part(_)) && size > 1;
+        let role = if output.axes.iter().zip(&shape).any(is_partial) { ".partials" } else { "" };
+        let layout = layout_under(&split, order, &output, &shape);
+        let output = self.temporary(role, TensorType::new(dtype, shape), layout);
+        let (kernel, order) = (kernel.clone(), order.to_vec());
+        self.add(Work::Kernel(KernelCall { kernel, split, order, operands, output }));
+        Ok(self.whole(output))
+    }
+
+    /// Where `input` is on the tiles. A host tensor without a variable gets the `wanted` layout, or
+    /// else the one from which that is cheapest to reach.
+    fn located(&mut self, input: &Input, wanted: impl FnOnce() -> Layout) -> Result<VariableView> {
+        let Some(unplaced) = self.host_tensors.unplaced(&input.value) else {
+            return self.on_tiles(&input.value);
+        };
+        let (ty, wanted) = (&input.value.ty, wanted());
+        if input.fill.is_none() && self.splitter.can_keep(ty, &wanted, unplaced.is_resident) {
+            let variable = self.place(unplaced, wanted);
+            return self.on_tiles(&self.whole(variable));
+        }
+        self.place_anywhere(unplaced, self.splitter.storage(ty, &wanted));
+        self.on_tiles(&input.value)
+    }
+}

@@ -1,0 +1,20 @@
+//! Planning for one chip. Nodes are visited in the graph's order.
+//!
+//! A view only changes how a value is read. A kernel gets a split, and its result the layout that
+//! follows from it. A tensor from the host gets the layout that its first reader wants.
+
+mod align;
+mod batches;
+mod collective;
+pub(crate) mod control;
+mod crowding;
+pub(crate) mod host_tensors;
+mod kernels;
+mod loops;
+mod ordered;
+mod placement;
+pub(crate) mod planner;
+mod remote;
+mod serial;
+pub(crate) mod value;
+mod wide_window;

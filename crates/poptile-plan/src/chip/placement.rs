@@ -1,0 +1,114 @@
+//! Placing inputs, weights and constants on the tiles, each once and where its first user wants it.
+
+use poptile_graph::{Result, TensorType, View, ViewOp};
+use poptile_ipu::{Contents, Layout, Port, Remote, RemoteSlot, StepKind, VariableId};
+
+use super::host_tensors::{HostTensor, Origin, Placement, Unplaced};
+use super::planner::ChipPlanner;
+use super::value::{HostId, Storage, Value, VariableView};
+
+impl ChipPlanner<'_> {
+    /// Gives a host tensor a variable that is `value`, in `layout`.
+    pub fn place(&mut self, value: Unplaced, layout: Layout) -> VariableId {
+        let Unplaced { host, ops, view, is_resident } = value;
+        let remote = self.remote_of(host);
+        let HostTensor { port, origin, .. } = &self.host_tensors.tensors[host.0];
+        let (name, mapping) = (port.name.clone(), view.copy_out());
+        let ty = TensorType::new(port.ty.dtype, view.shape());
+        let (contents, input) = match origin {
+            Origin::Input(input) => (Contents::Temporary, Some(*input)),
+            Origin::Remote(_) => (Contents::Temporary, None),
+            Origin::Weight => (Contents::Weight(port.clone(), mapping.clone()), None),
+            Origin::Constant(tensor) => (Contents::Constant(tensor.clone(), mapping.clone()), None),
+        };
+        let tiles = layout.tile_range();
+        let variable = self.declare(&name, ty, layout, contents);
+        if let Some(input) = input {
+            self.step(StepKind::StreamIn { input, to: variable, mapping: mapping.clone() });
+        }
+        if let Some(from) = remote {
+            self.step(StepKind::Load { from, to: variable, mapping: mapping.clone() });
+            self.host_tensors.loaded.push(host);
+        }
+        if is_resident {
+            let bytes = self.chip[variable].bytes_per_tile();
+            self.host_tensors.load[tiles].iter_mut().for_each(|load| *load += bytes);
+        }
+        self.host_tensors.tensors[host.0].placement = Some(Placement { variable, ops, mapping });
+        variable
+    }
+
+    /// Where a host tensor is in streaming memory, if it lives there.
+    pub fn remote_of(&mut self, host: HostId) -> Option<RemoteSlot> {
+        let HostTensor { port, origin: Origin::Remote(slot), .. } =
+            &self.host_tensors.tensors[host.0]
+        else {
+            return None;
+        };
+        let (slot, Port { name, ty, .. }) = (*slot, port.clone());
+        let slot =
+            slot.unwrap_or_else(|| self.add_remote(Remote { name, ty, slots: 1, is_weight: true }));
+        self.host_tensors.tensors[host.0].origin = Origin::Remote(Some(slot));
+        Some(slot)
+    }
+
+    /// Places `value` in `layout`, moved to the emptiest tiles if it is to stay there.
+    pub fn place_anywhere(&mut self, value: Unplaced, layout: Layout) -> VariableId {
+        let first_tile =
+            if value.is_resident { self.host_tensors.choose_tiles(layout.tiles) } else { 0 };
+        self.place(value, Layout { first_tile, ..layout })
+    }
+
+    /// A host tensor's variable, and the views that make it of the tensor.
+    pub fn home(&mut self, host: HostId) -> (VariableId, Vec<ViewOp>) {
+        let placement = self.placement(host);
+        (placement.variable, placement.ops.clone())
+    }
+
+    /// A host tensor in its own shape, as a view of its variable.
+    pub fn placed(&mut self, host: HostId) -> Result<Value> {
+        let Placement { variable, mapping, .. } = self.placement(host);
+        let back = mapping.inverse().expect("only a rearrangement is placed");
+        let (sizes, strides): (Vec<_>, Vec<_>) =
+            back.axes.iter().map(|a| (a.size, a.from as usize)).unzip();
+        let held = VariableView { variable: *variable, view: View::strided(0, &sizes, &strides) };
+        let ty = self.host_tensors.tensors[host.0].port.ty.clone();
+        let factored =
+            Value { ty: TensorType::new(ty.dtype, sizes), storage: Storage::Tiles(held) };
+        self.viewed(&factored, &[ViewOp::Reshape(ty.shape)])
+    }
+
+    /// `value` on the tiles, if its host tensor has been placed; otherwise as it is.
+    pub fn settled(&mut self, value: Value) -> Result<Value> {
+        match value.storage {
+            Storage::Host(host, _) if self.host_tensors.tensors[host.0].placement.is_some() => {
+                Ok(Value { storage: Storage::Tiles(self.on_tiles(&value)?), ty: value.ty })
+            }
+            _ => Ok(value),
+        }
+    }
+
+    /// Streams in the input, or loads the tensor, behind `value`, if there is one, so that no loop
+    /// or branch has to.
+    pub fn stream_now(&mut self, value: &Value) {
+        if let Storage::Host(host, _) = value.storage
+            && let Origin::Input(_) | Origin::Remote(_) = self.host_tensors.tensors[host.0].origin
+        {
+            self.placement(host);
+        }
+    }
+
+    /// Where a host tensor lies. If no kernel has asked for it yet, it is spread evenly.
+    fn placement(&mut self, host: HostId) -> &Placement {
+        let ty = self.host_tensors.tensors[host.0].port.ty.clone();
+        let order: Vec<_> = (0..ty.rank()).collect();
+        if let Some(value) =
+            self.host_tensors.unplaced(&Value { ty, storage: Storage::Host(host, Vec::new()) })
+        {
+            let layout =
+                self.splitter.spread(&value.view.shape(), order.clone(), 1).own_layout(order);
+            self.place_anywhere(value, layout);
+        }
+        self.host_tensors.tensors[host.0].placement.as_ref().expect("it has just been placed")
+    }
+}

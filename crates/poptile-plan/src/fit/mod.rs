@@ -1,0 +1,78 @@
+//! The search for a fit: from the `ir` stage to tile programs that the chips have room for.
+
+mod balance;
+mod candidate;
+mod cuts;
+mod memory;
+
+use std::borrow::Cow;
+
+use poptile_graph::{DType, Error, Remedy, Result, ensure};
+use poptile_ir::Graph;
+use poptile_ir::passes::Passes;
+
+pub use self::candidate::{Attempt, Backend, Candidate};
+use crate::options::Options;
+use crate::partition::{MAX_CHIPS, Partition};
+
+/// The most replicas of all processes.
+const MAX_REPLICAS: usize = 1 << 12;
+
+/// `ir` after the user's passes that come before all others.
+pub fn with_first_passes<'a>(ir: &'a Graph, options: &Options) -> Result<Cow<'a, Graph>> {
+    match &options.purpose.passes {
+        passes if passes.added.is_empty() => Ok(Cow::Borrowed(ir)),
+        passes => passes.run("canonicalize", ir, |ir| Ok(ir.clone())).map(Cow::Owned),
+    }
+}
+
+/// Runs the passes of the attempt that a compile would choose, until the options stop them.
+pub fn up_to_last_pass(ir: &Graph, stopping: &Options, backend: Backend) -> Result<()> {
+    let (ir, mut options) = (&with_first_passes(ir, stopping)?, stopping.clone());
+    let is_late =
+        options.purpose.passes.last.take().is_some_and(|(name, _)| Passes::is_arranging(&name));
+    if !is_late && options.ipus.is_none() {
+        return Candidate::new(ir, Partition::for_options(ir, stopping)?, stopping, backend)
+            .map(drop);
+    }
+    let (candidate, chosen) = best(ir, &options, backend)?;
+    Candidate::new(ir, candidate.stages, stopping, backend)?.arrange(&chosen.tradeoff).map(drop)
+}
+
+/// The best attempt that the options allow. It may not fit.
+pub fn best<'a>(
+    ir: &Graph,
+    options: &Options,
+    backend: Backend<'a>,
+) -> Result<(Candidate<'a>, Attempt)> {
+    let replication = options.purpose.replication;
+    ensure!(
+        replication.replicas.saturating_mul(replication.processes) <= MAX_REPLICAS,
+        "there can be at most {MAX_REPLICAS} replicas"
+    );
+    ensure!(replication.process < replication.processes, "there is no such process");
+    let Some(count) = options.ipus else {
+        let candidate = Candidate::new(ir, Partition::for_options(ir, options)?, options, backend)?;
+        let attempt = candidate.searched(candidate.first_attempt()?)?;
+        return Ok((candidate, attempt));
+    };
+    ensure!(count.get() <= MAX_CHIPS, "a replica has at most {MAX_CHIPS} chips");
+    ensure!(
+        !Partition::given(ir, false)?.is_spread(),
+        "the model has blocks of its own, so it cannot be partitioned automatically too"
+    );
+    balance::best(ir, count.get(), options, backend)
+}
+
+/// What would make an attempt fit that does not.
+pub fn remedies(ir: &Graph, candidate: &Candidate, attempt: &Attempt) -> Result<Vec<Remedy>> {
+    let (mut remedies, mut half) = (candidate.remedies(attempt)?, candidate.options.clone());
+    if half.purpose.precision.replace(DType::F16) != Some(DType::F16) {
+        match best(ir, &half, candidate.backend) {
+            Err(Error::Cancelled) => return Err(Error::Cancelled),
+            Ok((_, attempt)) if attempt.fits() => remedies.push(Remedy::HalfPrecision),
+            _ => {}
+        }
+    }
+    Ok(remedies)
+}

@@ -1,0 +1,110 @@
+//! The options that decide what a compile gives.
+
+use std::collections::BTreeMap;
+use std::num::NonZeroUsize;
+use std::str::FromStr;
+
+use poptile_graph::{Error, Result, invalid};
+use poptile_ipu::Target;
+use poptile_ir::{FloatControl, Purpose};
+
+/// Each field is documented at its setter in the crate `poptile`.
+#[derive(Clone, Debug, Default)]
+#[allow(missing_docs)]
+pub struct Options {
+    pub target: Target,
+    /// Those of the passes, which do not depend on the chip.
+    pub purpose: Purpose,
+    pub floats: FloatControl,
+    pub device_iterations: Option<NonZeroUsize>,
+    pub output_mode: OutputMode,
+    /// For each of the anchors, the mode that it has instead, if any.
+    pub anchor_modes: Vec<Option<OutputMode>>,
+    pub finest_split: bool,
+    /// Without one, it is searched for.
+    pub memory_proportion: Option<f64>,
+    /// The chips that have another.
+    pub memory_proportions: BTreeMap<usize, f64>,
+    /// How many chips the compiler should cut the model over, if more than one.
+    pub ipus: Option<NonZeroUsize>,
+    pub execution: Option<Execution>,
+    /// The fewest elements of a tensor of each kind that lives in streaming memory.
+    pub off_chip: BTreeMap<TensorKind, usize>,
+}
+
+impl Options {
+    /// How often one call runs the graph.
+    pub fn iterations(&self) -> NonZeroUsize {
+        self.device_iterations.unwrap_or(NonZeroUsize::MIN)
+    }
+}
+
+/// How the stages of a model take turns.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Execution {
+    /// All stages run at once, each on another batch. With `S` stages, inference needs at least `S`
+    /// device iterations, and training `2S - 1` steps of gradient accumulation.
+    Pipelined,
+    /// One batch goes through all the chips before the next starts.
+    Sharded,
+}
+
+impl FromStr for Execution {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Execution> {
+        match name {
+            "pipelined" => Ok(Execution::Pipelined),
+            "sharded" => Ok(Execution::Sharded),
+            _ => Err(invalid!("unknown execution `{name}`; it is pipelined or sharded")),
+        }
+    }
+}
+
+/// What can live in streaming memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum TensorKind {
+    /// Parameters and buffers.
+    Weights,
+    /// What the forward pass keeps for the backward pass, or one stage of a pipeline for a later
+    /// one.
+    Activations,
+    /// The optimizer's moments.
+    OptimizerState,
+    /// The sums of gradients over batches.
+    Accumulators,
+}
+
+impl FromStr for TensorKind {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<TensorKind> {
+        match name {
+            "weights" => Ok(TensorKind::Weights),
+            "activations" => Ok(TensorKind::Activations),
+            "optimizer" => Ok(TensorKind::OptimizerState),
+            "accumulators" => Ok(TensorKind::Accumulators),
+            _ => Err(invalid!(
+                "unknown kind of tensor `{name}`; the kinds are weights, activations, optimizer and \
+                 accumulators"
+            )),
+        }
+    }
+}
+
+/// Which device iterations give outputs. Those of several are joined on axis 0.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum OutputMode {
+    /// Every one.
+    #[default]
+    All,
+    /// The last.
+    Final,
+    /// Their sum, in the output's dtype.
+    Sum,
+    /// The last of each period of this many, which must divide the iterations.
+    Every(usize),
+}

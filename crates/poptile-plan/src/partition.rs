@@ -1,0 +1,167 @@
+//! Which stage each op of a model belongs to, and which chip each stage runs on.
+//!
+//! The user says so with the attributes `ipu` and `stage`, which hold until an op has others.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use poptile_graph::{Error, Location, Result, ensure, invalid};
+use poptile_ir::chips::{IPU, STAGE, labelled};
+use poptile_ir::{CoreOp, Graph, Node, Op};
+
+use crate::options::{Execution, Options};
+
+/// The most chips of one replica.
+pub(crate) const MAX_CHIPS: usize = 256;
+
+/// The stages of the forward pass, and the chip of each.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Partition {
+    /// The chip of each.
+    pub ipus: Vec<usize>,
+    /// The stage of each of the model's nodes.
+    pub of_nodes: Vec<usize>,
+    /// Whether they all run at once, each on another batch.
+    pub is_pipelined: bool,
+}
+
+impl Partition {
+    /// The stages that the user has given. In a pipeline they are in order of number; otherwise
+    /// each run of ops on one chip is a stage.
+    pub fn given(model: &Graph, is_pipelined: bool) -> Result<Partition> {
+        let (mut current, mut requests) = ((0, 0), Vec::new());
+        for node in model.nodes() {
+            current =
+                requested(&node.location).map_err(|e| e.at(&node.origin()))?.unwrap_or(current);
+            ensure_one_block(node)?;
+            requests.push(current);
+        }
+        let mut stages = Partition { ipus: Vec::new(), of_nodes: Vec::new(), is_pipelined };
+        let placed = || model.nodes().iter().zip(&requests).filter(|(node, _)| is_placed(node));
+        if is_pipelined {
+            let mut chips = BTreeMap::new();
+            for (node, &(stage, ipu)) in placed() {
+                let other = *chips.entry(stage).or_insert(ipu);
+                if other != ipu {
+                    let error = invalid!("stage {stage} is on both IPU {other} and IPU {ipu}");
+                    return Err(error.at(&node.origin()));
+                }
+            }
+            let dense = |(stage, _): &(usize, usize)| chips.range(..=stage).count().max(1) - 1;
+            stages.of_nodes = requests.iter().map(dense).collect();
+            stages.ipus = chips.into_values().collect();
+            stages.ensure_forwards(model)?;
+        } else {
+            for (node, (_, ipu)) in model.nodes().iter().zip(requests) {
+                stages.ipus.extend(
+                    Some(ipu).filter(|_| is_placed(node) && stages.ipus.last() != Some(&ipu)),
+                );
+                stages.of_nodes.push(stages.ipus.len().max(1) - 1);
+            }
+        }
+        stages.ipus.resize(stages.ipus.len().max(1), 0);
+        Ok(stages)
+    }
+
+    /// The user's stages, as a pipeline unless the options or too few batches rule that out.
+    pub(crate) fn for_options(model: &Graph, options: &Options) -> Result<Partition> {
+        let sharded = Partition::given(model, false)?;
+        match (Partition::given(model, true).and_then(|it| it.filled(options)), options.execution) {
+            (_, Some(Execution::Sharded)) | (Err(_), None) => Ok(sharded),
+            (pipelined, _) => pipelined,
+        }
+    }
+
+    /// This pipeline, if a call has the batches to fill it.
+    pub(crate) fn filled(self, options: &Options) -> Result<Partition> {
+        let (count, training) = (self.ipus.len(), options.purpose.training.as_ref());
+        let (what, batches, depth) = match training {
+            // The last stage's backward pass follows its forward pass at once.
+            Some(it) => ("steps of gradient accumulation", it.accumulation(), 2 * count - 1),
+            None => ("device iterations", options.iterations().get(), count),
+        };
+        ensure!(
+            depth <= batches,
+            "a pipeline of {count} stages needs at least {depth} {what}, but has {batches}. Give it \
+             more, or shard the model"
+        );
+        Ok(self)
+    }
+
+    /// One stage on each chip. Each but the first starts at one of the nodes `cuts`.
+    pub fn cut_at(model: &Graph, cuts: &[usize], is_pipelined: bool) -> Partition {
+        let stage = |at: usize| cuts.partition_point(|&cut| cut <= at);
+        let of_nodes = (0..model.nodes().len()).map(stage).collect();
+        Partition { ipus: (0..=cuts.len()).collect(), of_nodes, is_pipelined }
+    }
+
+    /// `model` with each op's stage as its label, if there is any choice.
+    pub fn label(&self, model: &Graph) -> Result<Graph> {
+        let is_labelled = |at: usize| self.is_spread() && is_placed(&model.nodes()[at]);
+        labelled(model, &|at| is_labelled(at).then_some(self.of_nodes[at]))
+    }
+
+    /// How many chips they need.
+    pub fn chips(&self) -> usize {
+        self.ipus.iter().max().map_or(1, |last| last + 1)
+    }
+
+    /// Whether there is more to them than one stage on the first chip.
+    pub fn is_spread(&self) -> bool {
+        self.ipus != [0]
+    }
+
+    /// Whether batches overlap.
+    pub fn overlaps(&self) -> bool {
+        self.is_pipelined && self.ipus.len() > 1
+    }
+
+    fn ensure_forwards(&self, model: &Graph) -> Result<()> {
+        for (node, &stage) in model.nodes().iter().zip(&self.of_nodes) {
+            let producers = node.operands.iter().filter_map(|&value| model.producer_index(value));
+            let mut producers = producers.filter(|&at| is_placed(&model.nodes()[at]));
+            if let Some(at) = producers.find(|&at| self.of_nodes[at] > stage && is_placed(node)) {
+                let error = invalid!(
+                    "it is in stage {stage} of the pipeline, but reads the result of {} in stage {}. \
+                     To come back to a chip, give the block a later stage, as \
+                     AutoStage.AutoIncrement does, or shard the model",
+                    model.nodes()[at].origin(),
+                    self.of_nodes[at]
+                );
+                return Err(error.at(&node.origin()));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Whether a node computes anything. Only such a node starts or ends a stage.
+pub fn does_work(node: &Node) -> bool {
+    !node.results.is_empty() && !matches!(node.op, Op::Constant(_) | Op::Core(CoreOp::View(_)))
+}
+
+/// Whether a node's stage means anything. The others go where their values are.
+fn is_placed(node: &Node) -> bool {
+    !matches!(node.op, Op::Constant(_) | Op::VarUpdate | Op::Objective)
+}
+
+/// The stage and the chip that the user has given. Each defaults to the other.
+fn requested(location: &Location) -> Result<Option<(usize, usize)>> {
+    let number = |key: &str| {
+        let parse = |text: &str| text.parse().map_err(|_| invalid!("`{key}` cannot be {text:?}"));
+        location.attribute(key).map(parse).transpose()
+    };
+    let (stage, ipu) = (number(STAGE)?, number(IPU)?);
+    let Some((stage, ipu)) = stage.or(ipu).zip(ipu.or(stage)) else { return Ok(None) };
+    ensure!(ipu < MAX_CHIPS, "there is no IPU {ipu}; a replica has at most {MAX_CHIPS}");
+    Ok(Some((stage, ipu)))
+}
+
+fn ensure_one_block(node: &Node) -> Result<()> {
+    let (mut pending, mut blocks) = (vec![node], BTreeSet::new());
+    while let Some(inner) = pending.pop().filter(|_| matches!(node.op, Op::Repeat(_) | Op::If)) {
+        blocks.extend(requested(&inner.location)?);
+        pending.extend(inner.regions.iter().flat_map(Graph::nodes));
+    }
+    let why = "a loop or a branch runs on one chip, so no block can begin within it";
+    if blocks.len() > 1 { Err(Error::unsupported(why).at(&node.origin())) } else { Ok(()) }
+}

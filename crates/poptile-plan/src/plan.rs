@@ -1,0 +1,156 @@
+//! The plan: where each tensor lies, and how each kernel is split over the tiles.
+//!
+//! It says what each kernel reads, but not how that reaches the kernel's tiles. The lowering derives
+//! those exchanges, so a layout or a split can be changed here without touching anything else.
+
+use std::ops::{Index, IndexMut};
+
+use poptile_graph::{Location, Result, Scalar, TensorType, View};
+use poptile_ipu::{
+    Layout, Port, Remote, Rounds, Split, Step, StepKind, Target, Variable, VariableId,
+};
+use poptile_ir::Pads;
+use poptile_kernels::{Kernel, Signature};
+
+/// The plans of all chips of one replica. The other fields are those of a [`poptile_ipu::System`].
+#[derive(Clone, Debug, Default)]
+#[allow(missing_docs)]
+pub struct Plan {
+    pub inputs: Vec<Port>,
+    pub outputs: Vec<Port>,
+    pub updated_inputs: Vec<usize>,
+    pub replicas: usize,
+    pub sharded: Vec<Port>,
+    pub chips: Vec<ChipPlan>,
+}
+
+/// What one chip holds and does.
+#[derive(Clone, Debug)]
+pub struct ChipPlan {
+    /// The chip.
+    pub target: Target,
+    /// The weights, inputs and results, with layouts but no addresses.
+    pub variables: Vec<Variable>,
+    /// What it has in streaming memory.
+    pub remotes: Vec<Remote>,
+    /// In order.
+    pub ops: Vec<PlannedOp>,
+}
+
+/// Some work, and the op of the graph that it is for.
+#[derive(Clone, Debug)]
+#[allow(missing_docs)]
+pub struct PlannedOp {
+    pub work: Work,
+    pub location: Location,
+}
+
+/// What a chip does at one point of its plan. Loops, branches and calls are as in [`StepKind`].
+#[derive(Clone, Debug)]
+#[allow(missing_docs, reason = "each variant describes its fields")]
+pub enum Work {
+    /// Runs a kernel.
+    Kernel(KernelCall),
+    /// A step that only moves data or checks it, and so is complete as it stands.
+    Step(StepKind),
+    /// Gives weights their new values by these steps. The lowering may move each one back, as far as
+    /// the op at the position `earliest` of the same list.
+    Update {
+        stores: Vec<Step>,
+        earliest: Option<usize>,
+    },
+    Repeat {
+        count: usize,
+        body: Vec<PlannedOp>,
+    },
+    When {
+        rounds: Rounds,
+        body: Vec<PlannedOp>,
+    },
+    If {
+        condition: VariableId,
+        then: Vec<PlannedOp>,
+        otherwise: Vec<PlannedOp>,
+    },
+    Call {
+        function: String,
+        body: Vec<PlannedOp>,
+    },
+}
+
+/// One kernel over a split.
+#[derive(Clone, Debug)]
+pub struct KernelCall {
+    /// What each vertex runs.
+    pub kernel: Kernel,
+    /// Which tile has which box of the iteration space.
+    pub split: Split,
+    /// The order in memory of operands with one axis per iteration axis, unless the kernel fixes it.
+    pub order: Vec<usize>,
+    /// What it reads, wherever that lies.
+    pub operands: Vec<Operand>,
+    /// What it writes. That has the layout which the split gives it.
+    pub output: VariableId,
+}
+
+/// A view of a variable, and the padding around it.
+#[derive(Clone, Debug)]
+#[allow(missing_docs)]
+pub struct Operand {
+    pub variable: VariableId,
+    pub view: View,
+    pub pads: Pads,
+    /// The value of the padding, if there is any.
+    pub fill: Option<Scalar>,
+}
+
+impl KernelCall {
+    /// The type of each operand with its padding, and the layout in which the vertices read it.
+    pub fn needs(&self, variables: &[Variable]) -> Result<Vec<(TensorType, Layout)>> {
+        let padded = |Operand { variable, view, pads, .. }: &Operand| {
+            TensorType::new(variables[variable.0].ty.dtype, pads.around(&view.shape()).0)
+        };
+        let types: Vec<_> = self.operands.iter().map(padded).collect();
+        let Signature { inputs, .. } =
+            self.kernel.signature(&self.split.extents, &Vec::from_iter(&types))?;
+        let with_layout = |(ty, operand): (TensorType, _)| {
+            let layout = layout_under(&self.split, &self.order, operand, &ty.shape);
+            (ty, layout)
+        };
+        Ok(types.into_iter().zip(&inputs).map(with_layout).collect())
+    }
+}
+
+/// The layout that `split` gives a kernel's operand or output. `order` is [`KernelCall::order`].
+pub(crate) fn layout_under(
+    split: &Split,
+    order: &[usize],
+    operand: &poptile_kernels::Operand,
+    shape: &[usize],
+) -> Layout {
+    let default =
+        || if order.len() == shape.len() { order.to_vec() } else { Vec::from_iter(0..shape.len()) };
+    split.layout(operand, shape, operand.order.clone().unwrap_or_else(default))
+}
+
+/// What the names of an op's variables start with: its layer, or else the op's own name.
+pub fn name_stem(location: &Location) -> String {
+    match location.scope() {
+        "" => location.op().unwrap_or_default().to_lowercase(),
+        scope => scope.to_owned(),
+    }
+}
+
+impl Index<VariableId> for ChipPlan {
+    type Output = Variable;
+
+    fn index(&self, id: VariableId) -> &Variable {
+        &self.variables[id.0]
+    }
+}
+
+impl IndexMut<VariableId> for ChipPlan {
+    fn index_mut(&mut self, id: VariableId) -> &mut Variable {
+        &mut self.variables[id.0]
+    }
+}
