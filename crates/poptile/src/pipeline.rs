@@ -118,7 +118,7 @@ impl Stages {
             Source::Captured(captured) => captured.bind_with(
                 &types,
                 &options.custom_ops,
-                options.purpose.training.is_some(),
+                options.compile.purpose.training.is_some(),
             )?,
             Source::Aten(graph) => graph.clone(),
             Source::Ir(graph) => return Ok(Stages { ir: Some(graph.clone()), ..stages }),

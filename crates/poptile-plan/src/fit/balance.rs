@@ -63,7 +63,7 @@ pub(super) fn best<'a>(
             .min_by_key(|(_, attempt)| attempt.rating());
     }
     let (candidate, attempt) = best.expect("the first attempt is new");
-    candidate.searched(attempt).map(|plan| (candidate, attempt))
+    candidate.searched(attempt).map(|attempt| (candidate, attempt))
 }
 
 /// The model's ops with their costs for one batch, and the bytes of a chip.

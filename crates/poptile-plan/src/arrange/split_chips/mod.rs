@@ -155,7 +155,7 @@ impl<'a> Sorter<'a> {
 
     /// The backward pass goes through the stages the other way.
     fn mirrored(&self, stage: usize) -> usize {
-        self.stages.depth(true) - 1 - stage
+        2 * (self.stages.ipus.len() - 1) - stage
     }
 
     fn wished_stage(&self, node: &Node) -> Option<usize> {
