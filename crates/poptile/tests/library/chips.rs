@@ -6,8 +6,8 @@ use std::num::NonZeroUsize;
 use poptile::{Error, Executable, Execution, Mode, Options, Sgd, Stage, TensorKind, Training};
 use poptile_graph::Monitor;
 use poptile_ipu::{Place, Step, StepKind, System, verify};
-use poptile_ir::arrange::{Arrangement, arrange};
-use poptile_ir::chips::Stages;
+use poptile_plan::Partition;
+use poptile_plan::arrange::{Arrangement, arrange};
 
 use crate::{assert_close, chip, model, tensor};
 
@@ -109,7 +109,7 @@ fn a_link_costs_its_latency_and_the_bytes_of_its_busiest_hop() {
 #[test]
 fn the_verifier_catches_a_wrong_schedule_and_a_lost_message() {
     let (monitor, ir) = (&Monitor::default(), poptile_graph::text::parse(THREE_STAGES).unwrap());
-    let stages = &Stages::given(&ir, true).unwrap();
+    let stages = &Partition::given(&ir, true).unwrap();
     let main = poptile_ir::optimize(&stages.label(&ir).unwrap(), monitor).unwrap().main;
     let (segments, least_off_chip) = (None, None);
     let arrangement = Arrangement {
@@ -120,13 +120,10 @@ fn the_verifier_catches_a_wrong_schedule_and_a_lost_message() {
         stages,
         passes: &Default::default(),
     };
-    let options = poptile_lower::Options { iterations: count(5), ..Default::default() };
-    let system = poptile_lower::draft(
-        &arrange(&main, arrangement, monitor).unwrap().graph,
-        &options,
-        monitor,
-    )
-    .unwrap();
+    let options = poptile_plan::Options { device_iterations: Some(count(5)), ..Default::default() };
+    let graph = arrange(&main, arrangement, monitor).unwrap().graph;
+    let plan = poptile_plan::plan(&graph, &options, &Default::default(), monitor).unwrap();
+    let system = poptile_lower::lower(plan, monitor).unwrap();
     assert!(verify(system.clone(), monitor).is_ok());
 
     let refusal = |damage: fn(&mut StepKind)| {

@@ -25,12 +25,14 @@ fn system() -> System {
     let optimized =
         poptile_ir::optimize(&poptile_graph::text::parse(LAYER).unwrap(), &Monitor::default())
             .unwrap();
-    let options = poptile_lower::Options {
+    let options = poptile_plan::Options {
         target: Target::from_toml("tiles = 16").unwrap(),
         finest_split: true,
         ..Default::default()
     };
-    poptile_lower::draft(&optimized.main, &options, &Monitor::default()).unwrap()
+    let monitor = &Monitor::default();
+    let plan = poptile_plan::plan(&optimized.main, &options, &Default::default(), monitor);
+    poptile_lower::lower(plan.unwrap(), monitor).unwrap()
 }
 
 fn program() -> Program {

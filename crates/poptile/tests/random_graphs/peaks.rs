@@ -13,9 +13,10 @@ use crate::{config, generator};
 
 fn lowered(graph: &poptile_ir::Graph, target: Target, finest_split: bool) -> System {
     let monitor = &Monitor::default();
-    let options = poptile_lower::Options { target, finest_split, ..Default::default() };
-    poptile_lower::draft(&poptile_ir::optimize(graph, monitor).unwrap().main, &options, monitor)
-        .unwrap()
+    let options = poptile_plan::Options { target, finest_split, ..Default::default() };
+    let main = poptile_ir::optimize(graph, monitor).unwrap().main;
+    let plan = poptile_plan::plan(&main, &options, &Default::default(), monitor).unwrap();
+    poptile_lower::lower(plan, monitor).unwrap()
 }
 
 /// The tiles that hold the element at a row-major position.
