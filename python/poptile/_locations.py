@@ -66,19 +66,20 @@ class TensorLocationOptions(InertTensorLocationOptions):
         """For the sums of gradients over batches."""
         return self._set(location_accumulator=_checked("accumulators", location))
 
-    def _settings(self) -> dict[str, object]:
-        """The native module's."""
-        optimizer = self.location_optimizer
+    def _off_chip(self) -> dict[str, int]:
+        """The fewest elements of a tensor of each kind that lives in streaming memory."""
         kinds = {
-            "weights": self.location_weight,
-            "activations": self.location_activation,
-            "optimizer": optimizer,
-            "accumulators": self.location_accumulator,
+            "Weights": self.location_weight,
+            "Activations": self.location_activation,
+            "OptimizerState": self.location_optimizer,
+            "Accumulators": self.location_accumulator,
         }
-        off_chip = {k: v.min_elements_for_off_chip for k, v in kinds.items() if not v.on_chip}
+        return {k: max(v.min_elements_for_off_chip, 1) for k, v in kinds.items() if not v.on_chip}
+
+    def _least_sharded(self) -> int | None:
+        optimizer = self.location_optimizer
         least = optimizer.min_elements_for_replicated_tensor_sharding
-        is_sharded = optimizer.use_replicated_tensor_sharding
-        return {"off_chip": off_chip, "least_sharded": least if is_sharded else None}
+        return least if optimizer.use_replicated_tensor_sharding else None
 
 
 def _checked(kind: str, location: object) -> TensorLocationSettings:

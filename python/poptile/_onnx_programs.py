@@ -90,7 +90,8 @@ class Programs:
     def _compile(self, inputs: Sequence[Array]) -> Program:
         graph, positions = self._model.specialize([_data(array) for array in inputs])
         # ONNX defines its floats by IEEE 754.
-        settings = {"target": self._chip, "finest_split": self._is_finest, "overflow": "ieee"}
+        floats = {"overflow": "Ieee"}
+        settings = {"target": self._chip, "finest_split": self._is_finest, "floats": floats}
         executable = graph.compile(json.dumps(settings))
         session = executable.session({}, {}, strict=self._strict)
         fixed = {position: inputs[position].tobytes() for position in positions}

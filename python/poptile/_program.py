@@ -24,7 +24,7 @@ from poptile._options import Options
 from poptile._progress import Progress
 from poptile._random_state import RANDOM_STATE
 from poptile._review import Review, review_of
-from poptile._settings import settings_of
+from poptile._settings import differing_settings, settings_of
 from poptile._strategies import Placer
 from poptile._tensors import addresses, from_native, overlap, to_native, write
 from poptile._training_plan import TrainingPlan
@@ -69,8 +69,8 @@ class Interface:
         """Whether both compile to one executable, if their optimizers have the same form."""
         if self.graph is None or other.graph is None:
             return False
-        first, second = ({**json.loads(it.settings), "training": None} for it in (self, other))
-        return first == second and self.graph.text() == other.graph.text()
+        is_alike = not differing_settings(self.settings, other.settings)
+        return is_alike and self.graph.text() == other.graph.text()
 
     def has_weights_of(self, other: "Interface") -> bool:
         """For one with the same graph. Each capture has its own copies of constants."""

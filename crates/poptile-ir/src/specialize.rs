@@ -26,7 +26,8 @@ const GRADIENT: &str = "Gradient___";
 const UPDATED: &str = "UpdatedVar___";
 
 /// What a model is compiled for.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, serde::Deserialize)]
+#[serde(default, deny_unknown_fields)]
 pub struct Purpose {
     /// Nothing for inference.
     pub training: Option<Training>,

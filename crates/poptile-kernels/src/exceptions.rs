@@ -50,7 +50,8 @@ impl FromStr for Overflow {
 }
 
 /// The floating-point control bits.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 pub struct FloatControl {
     /// For `f16` alone; other floats overflow to infinity.
     pub overflow: Overflow,

@@ -7,11 +7,14 @@ use std::str::FromStr;
 use poptile_graph::{Error, Result, invalid};
 use poptile_ipu::Target;
 use poptile_ir::{FloatControl, Purpose};
+use serde::{Deserialize, Deserializer};
 
-/// Each field is documented at its setter in the crate `poptile`.
-#[derive(Clone, Debug, Default)]
+/// Each field is documented at its setter in the crate `poptile`. Python sends them as JSON.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 #[allow(missing_docs)]
 pub struct Options {
+    #[serde(deserialize_with = "from_toml")]
     pub target: Target,
     /// Those of the passes, which do not depend on the chip.
     pub purpose: Purpose,
@@ -39,8 +42,13 @@ impl Options {
     }
 }
 
+fn from_toml<'de, D: Deserializer<'de>>(text: D) -> Result<Target, D::Error> {
+    Target::from_toml(&String::deserialize(text)?).map_err(serde::de::Error::custom)
+}
+
 /// How the stages of a model take turns.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize)]
+#[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Execution {
     /// All stages run at once, each on another batch. With `S` stages, inference needs at least `S`
@@ -63,7 +71,7 @@ impl FromStr for Execution {
 }
 
 /// What can live in streaming memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Deserialize)]
 #[non_exhaustive]
 pub enum TensorKind {
     /// Parameters and buffers.
@@ -95,7 +103,7 @@ impl FromStr for TensorKind {
 }
 
 /// Which device iterations give outputs. Those of several are joined on axis 0.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 #[non_exhaustive]
 pub enum OutputMode {
     /// Every one.

@@ -186,7 +186,7 @@ impl<'a> Search<'a> {
         tiles: usize,
         best: &mut Best,
     ) {
-        let Some((own, later)) = choices.split_first() else {
+        let Some((cuts, later)) = choices.split_first() else {
             if best.0.excess > 0 || self.may_take(best.0.cycles, grid, tiles) {
                 let axes = [3, 1].into_iter().chain(4..grid.block.len());
                 let (score, last) = self.score(grid, tiles, axes, None);
@@ -198,9 +198,9 @@ impl<'a> Search<'a> {
         };
         let axis = grid.block.len() - choices.len();
         let possible =
-            own.partition_point(|(_, parts)| tiles * parts <= self.splitter.target.tiles);
+            cuts.partition_point(|(_, parts)| tiles * parts <= self.splitter.target.tiles);
         // The most parts come first, since a good split rules out all those on far fewer tiles.
-        for &(block, parts) in own[..possible].iter().rev() {
+        for &(block, parts) in cuts[..possible].iter().rev() {
             (grid.block[axis], grid.parts[axis]) = (block, parts);
             self.visit(later, grid, tiles * parts, best);
         }

@@ -14,7 +14,6 @@ use pyo3::prelude::*;
 use crate::errors::{exception, guarded, unwound};
 use crate::fork::with_own_threads;
 use crate::review::Review;
-use crate::settings::{options, parse_training};
 use crate::supervise::Watch;
 use crate::tensors::{Array, Data, Writable, borrow};
 
@@ -41,7 +40,7 @@ impl Graph {
     ) -> PyResult<Executable> {
         let watch = Arc::<Watch>::default();
         watch.supervise(py, progress.as_ref(), || {
-            let options = cache.into_iter().fold(options(settings)?, Options::cache_dir);
+            let options = cache.into_iter().fold(Options::from_json(settings)?, Options::cache_dir);
             self.0.compile(&options.on_progress(watch.watcher())).map(Executable)
         })
     }
@@ -289,4 +288,9 @@ impl Session {
             state.session.inject_fault(DeviceFault::new(kind, step, tile))
         })
     }
+}
+
+pub fn parse_training(json: &str) -> poptile::Result<poptile::Training> {
+    serde_json::from_str(json)
+        .map_err(|error| poptile_graph::invalid!("the training settings are wrong: {error}"))
 }

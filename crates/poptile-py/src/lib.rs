@@ -14,7 +14,6 @@ mod onnx;
 mod recorder;
 mod review;
 mod saved;
-mod settings;
 mod supervise;
 mod tensors;
 

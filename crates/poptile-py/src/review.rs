@@ -9,7 +9,6 @@ use pyo3::prelude::*;
 
 use crate::errors::{exception, guarded, unwound};
 use crate::executable::{Graph, json};
-use crate::settings::options;
 use crate::supervise::Watch;
 
 #[pyclass(frozen, module = "poptile._native")]
@@ -21,7 +20,8 @@ impl Review {
     #[new]
     fn new(py: Python, graph: &Graph, settings: &str, name: &str) -> PyResult<Review> {
         let watch = Arc::<Watch>::default();
-        let review = || graph.0.review(&options(settings)?.on_progress(watch.watcher()));
+        let review =
+            || graph.0.review(&poptile::Options::from_json(settings)?.on_progress(watch.watcher()));
         watch.supervise(py, None, review).map(|review| Review(review.named(name)))
     }
 
@@ -82,7 +82,10 @@ pub fn after_pass(
 ) -> PyResult<(String, String)> {
     let watch = Arc::<Watch>::default();
     watch.supervise(py, None, || {
-        let pass = graph.0.after_pass(name, &options(settings)?.on_progress(watch.watcher()))?;
+        let pass = graph.0.after_pass(
+            name,
+            &poptile::Options::from_json(settings)?.on_progress(watch.watcher()),
+        )?;
         Ok((pass.after(), pass.diff()))
     })
 }

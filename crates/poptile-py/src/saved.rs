@@ -7,8 +7,8 @@ use std::sync::Arc;
 use poptile_graph::Weights;
 use pyo3::prelude::*;
 
+use crate::executable::parse_training;
 use crate::executable::{Executable, borrow_all};
-use crate::settings::parse_training;
 use crate::supervise::Watch;
 use crate::tensors::{Array, Data};
 

@@ -54,13 +54,4 @@ impl Options {
         self.compile.memory_proportions.insert(ipu, proportion);
         self
     }
-
-    /// Makes this one of several processes that train together. A session then needs the host
-    /// functions `poptile.all_reduce` and `poptile.from_first`.
-    #[doc(hidden)]
-    pub fn process(mut self, id: usize, count: NonZeroUsize) -> Options {
-        (self.compile.purpose.replication.process, self.compile.purpose.replication.processes) =
-            (id, count.get());
-        self
-    }
 }

@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use poptile_graph::{DType, Monitor, Progress, TensorType};
+use poptile_graph::{DType, Monitor, Progress, Result, TensorType, invalid};
 use poptile_ipu::{System, Target};
 use poptile_ir::training::Training;
 use poptile_ir::{Overflow, Partials, Purpose};
@@ -37,6 +37,13 @@ impl Options {
     /// One `mk2`, the input types that the model was captured with, and rayon's global pool.
     pub fn new() -> Options {
         Options::default()
+    }
+
+    /// Those that Python sends. What is left out has its default.
+    #[doc(hidden)]
+    pub fn from_json(json: &str) -> Result<Options> {
+        let compile = serde_json::from_str(json).map_err(|e| invalid!("wrong options: {e}"))?;
+        Ok(Options { compile, ..Options::default() })
     }
 
     /// The chip to compile for.

@@ -240,9 +240,11 @@ impl fmt::Display for Report {
         }
         for (ipu, chip) in self.chips.iter().enumerate() {
             if self.chips.len() > 1 {
-                let own = self.stages.iter().filter(|stage| stage.ipu == ipu);
+                let on_chip = self.stages.iter().filter(|stage| stage.ipu == ipu);
                 let layers = join(
-                    own.map(|Cut { first, last, .. }| format!("{} to {}", Name(first), Name(last))),
+                    on_chip.map(|Cut { first, last, .. }| {
+                        format!("{} to {}", Name(first), Name(last))
+                    }),
                     ", ",
                 );
                 writeln!(

@@ -115,9 +115,12 @@ impl Session {
                 "device iterations and replicas run on the tiles, not in `evaluate` mode"
             ));
         }
-        let own = compiled.parts.hosting.clone();
-        let hosting =
-            Hosting { monitor: monitor.unwrap_or(own.monitor), pool: pool.or(own.pool), ..own };
+        let given = compiled.parts.hosting.clone();
+        let hosting = Hosting {
+            monitor: monitor.unwrap_or(given.monitor),
+            pool: pool.or(given.pool),
+            ..given
+        };
         let mut weights = compiled.parts.weights.values.clone();
         weights.extend(compiled.parts.weights.checked(given)?);
         let mut floats = FloatState::new(compiled.parts.settings.floats);

@@ -142,7 +142,7 @@ class SavedFile:
             anchors=own["anchors"],
             is_in_training_mode=own["is_in_training_mode"],
             training=own["training"],
-            settings=own["settings"],
+            settings=self._settings(),
             dependencies=Dependencies(
                 Guards([], [], [], [], False), [("", module, own["is_in_training_mode"])], None
             ),
@@ -167,8 +167,18 @@ class SavedFile:
         return False
 
     def _ensure_alike(self, settings: str, *ignored: str) -> None:
-        if changed := differing_settings(self._own["settings"], settings, ignored):
+        if changed := differing_settings(self._settings(), settings, ignored):
             raise Error(f"the options are not those that the file was compiled with: {changed}")
+
+    def _settings(self) -> str:
+        """They follow from the options, but for the execution, which only a capture shows."""
+        options = plain_options()
+        options.Distributed.disable()
+        restore_options(self._own["options"], options)
+        settings = json.loads(
+            settings_of(self._on_its_target(options), self._own["training"], False)
+        )
+        return json.dumps({**settings, "execution": json.loads(self._own["settings"])["execution"]})
 
     def _on_its_target(self, options: Options) -> Options:
         """The environment may ask for another default chip than it did then."""

@@ -13,7 +13,8 @@ pub const ALL_REDUCE: &str = "poptile.all_reduce";
 pub const FROM_FIRST: &str = "poptile.from_first";
 
 /// How many copies of the model share the data.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Deserialize)]
+#[serde(default, deny_unknown_fields)]
 pub struct Replication {
     /// In this process.
     pub replicas: usize,

@@ -53,14 +53,17 @@ impl fmt::Debug for AddedPass {
 }
 
 /// How the user has changed the passes.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, serde::Deserialize)]
+#[serde(default, deny_unknown_fields)]
 pub struct Passes {
     /// By name.
     pub skipped: Vec<String>,
     /// In order.
+    #[serde(skip)]
     pub added: Vec<AddedPass>,
     /// A pass that ends the compile with [`Error::Cancelled`], and leaves its graph before and
     /// after.
+    #[serde(skip)]
     pub last: Option<(String, Arc<OnceLock<[Graph; 2]>>)>,
 }
 

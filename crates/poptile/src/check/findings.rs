@@ -108,9 +108,10 @@ impl fmt::Display for Check {
             None => writeln!(f, "jump     none"),
         }?;
         for OutputCheck { name, error, expected_error } in &self.outputs {
-            let own = expected_error.map(|error| format!(", {error:.1e} against the expected"));
-            let (name, own) = (name.escape_debug(), own.unwrap_or_default());
-            writeln!(f, "output   {name}: error {error:.1e} against f64{own}")?;
+            let expected =
+                expected_error.map(|error| format!(", {error:.1e} against the expected"));
+            let (name, expected) = (name.escape_debug(), expected.unwrap_or_default());
+            writeln!(f, "output   {name}: error {error:.1e} against f64{expected}")?;
         }
         let verdict = if self.passed { "passed   within" } else { "failed   beyond" };
         write!(f, "{verdict} the tolerance of {:e}", self.tolerance)

@@ -142,6 +142,6 @@ impl Reader {
                 bytes.ok_or_else(|| invalid!("`{name}` lies beyond the end of the file"))?;
             Tensor::from_shared(ty, bytes)
         };
-        table.into_iter().map(|(name, own)| tensor(&name, own).map(|x| (name, x))).collect()
+        table.into_iter().map(|(name, entry)| tensor(&name, entry).map(|x| (name, x))).collect()
     }
 }

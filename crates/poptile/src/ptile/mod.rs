@@ -86,11 +86,12 @@ impl Programs {
         let system = poptile_ipu::verify(self.system, monitor)?;
         let profile = Profile::of(&system);
         // Those that are not zeros are small, and as copies they do not keep the whole file in memory.
-        let own = |(name, tensor): (String, Tensor)| match tensor.as_bytes().len() {
+        let copied = |(name, tensor): (String, Tensor)| match tensor.as_bytes().len() {
             ..=64 => Ok((name, tensor.view().to_tensor()?)),
             _ => Ok((name, tensor)),
         };
-        stages.state = reader.tensors(self.state)?.into_iter().map(own).collect::<Result<_>>()?;
+        stages.state =
+            reader.tensors(self.state)?.into_iter().map(copied).collect::<Result<_>>()?;
         stages.choices = self.choices;
         stages.optimized = Some(self.optimized);
         stages.tiles = Some((Tiles::Verified(Arc::new(system)), profile));
@@ -173,7 +174,9 @@ impl Executable {
         (description.programs.restore(&mut stages, &mut reader, &hosting.monitor))
             .map_err(|error| error.context("the executable's program is wrong"))?;
         for stage in AS_TEXT {
-            stages.early.extend(texts.remove(stage.name()).map(|own| (stage, Box::new(own) as _)));
+            stages
+                .early
+                .extend(texts.remove(stage.name()).map(|text| (stage, Box::new(text) as _)));
         }
         ensure!(ports.is_sorted_by(|a, b| a.name < b.name), "the weights are not in order of name");
         let mut weights = WeightSet { ports, values: Weights::new() };

@@ -15,6 +15,7 @@ mod host;
 mod iterations;
 mod limits;
 mod loading;
+mod plans;
 mod reviewing;
 mod sessions;
 mod training;

@@ -137,9 +137,9 @@ impl<'a> Sorter<'a> {
             nodes.filter(|(_, is_repeatable)| self.stages.overlaps() && !**is_repeatable)
         {
             let read = &node.operands[usize::from(node.op == Op::VarUpdate)..];
-            let wish = self.wished_stage(node).unwrap_or(0);
+            let hint = self.labelled_stage(node).unwrap_or(0);
             for root in read.iter().filter_map(|value| self.roots[value.index()]) {
-                first.entry(root).and_modify(|stage| *stage = wish.min(*stage)).or_insert(wish);
+                first.entry(root).and_modify(|stage| *stage = hint.min(*stage)).or_insert(hint);
             }
         }
         for (future, input) in self.graph.inputs().iter().enumerate() {
@@ -158,7 +158,7 @@ impl<'a> Sorter<'a> {
         2 * (self.stages.ipus.len() - 1) - stage
     }
 
-    fn wished_stage(&self, node: &Node) -> Option<usize> {
+    fn labelled_stage(&self, node: &Node) -> Option<usize> {
         let stage = stage_of(&node.location)?;
         Some(if node.location.is_gradient() { self.mirrored(stage) } else { stage })
     }
@@ -188,14 +188,14 @@ impl<'a> Sorter<'a> {
         let earlier = homes.iter().map(|&(_, home)| home);
         let spot = if self.is_pipelining() {
             self.in_pipeline(
-                earlier.map(|home| home.index).chain(self.wished_stage(node)).max().unwrap_or(0),
+                earlier.map(|home| home.index).chain(self.labelled_stage(node)).max().unwrap_or(0),
             )
         } else {
             let stored =
                 |value: ValueId| self.roots[value.index()].map(|x| self.graph.ty(x).bytes());
             let largest = homes.iter().rev().max_by_key(|&&(value, _)| stored(value));
-            let wish = stage_of(&node.location).map(|stage| self.stages.ipus[stage]);
-            let ipu = wish.or(largest.map(|(_, home)| home.ipu)).unwrap_or(0);
+            let hint = stage_of(&node.location).map(|stage| self.stages.ipus[stage]);
+            let ipu = hint.or(largest.map(|(_, home)| home.ipu)).unwrap_or(0);
             // The model's effects keep their order. The update's only talk to other processes.
             let is_ordered = node.has_effect() && !self.is_update;
             let spot = self.phase_on(ipu, earlier.chain(self.last_effect.filter(|_| is_ordered)));
