@@ -137,7 +137,9 @@ def compiled(
             _save_profile(review_of(graph, settings, name), options.profile_dir)
         raise
     if options.profile_dir is not None:
-        _save_profile(Review(executable.review(name), graph, settings), options.profile_dir)
+        _save_profile(
+            Review(_native.Review.of(executable, name), graph, settings), options.profile_dir
+        )
     # At DEBUG, the back end has logged the stages as it made them.
     if logger.isEnabledFor(logging.DEBUG) and not backend_logger.isEnabledFor(logging.DEBUG):
         for stage in _STAGES:
@@ -172,7 +174,8 @@ class Program:
 
     def review(self, name: str) -> Review:
         """This compile, to look at."""
-        return Review(self.executable.review(name), self.interface.graph, self.interface.settings)
+        native = _native.Review.of(self.executable, name)
+        return Review(native, self.interface.graph, self.interface.settings)
 
     def fits(self, arguments: Arguments) -> bool:
         """Whether this program computes the call."""

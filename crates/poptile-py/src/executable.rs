@@ -13,7 +13,6 @@ use pyo3::prelude::*;
 
 use crate::errors::{exception, guarded, unwound};
 use crate::fork::with_own_threads;
-use crate::review::Review;
 use crate::supervise::Watch;
 use crate::tensors::{Array, Data, Writable, borrow};
 
@@ -106,10 +105,6 @@ impl Executable {
 
     fn stage(&self, name: &str) -> PyResult<String> {
         guarded(|| Ok(self.0.stage(name.parse()?)))
-    }
-
-    fn review(&self, name: &str) -> Review {
-        Review(self.0.review().named(name))
     }
 
     fn export_onnx(&self, weights: BTreeMap<String, Data>) -> PyResult<Vec<u8>> {

@@ -8,7 +8,7 @@ use poptile_graph::invalid;
 use pyo3::prelude::*;
 
 use crate::errors::{exception, guarded, unwound};
-use crate::executable::{Graph, json};
+use crate::executable::{Executable, Graph, json};
 use crate::supervise::Watch;
 
 #[pyclass(frozen, module = "poptile._native")]
@@ -23,6 +23,11 @@ impl Review {
         let review =
             || graph.0.review(&poptile::Options::from_json(settings)?.on_progress(watch.watcher()));
         watch.supervise(py, None, review).map(|review| Review(review.named(name)))
+    }
+
+    #[staticmethod]
+    fn of(executable: &Executable, name: &str) -> Review {
+        Review(executable.0.review().named(name))
     }
 
     fn report(&self) -> PyResult<String> {

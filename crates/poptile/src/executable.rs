@@ -2,21 +2,19 @@
 
 use std::collections::HashSet;
 use std::fmt;
-use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::Duration;
 
-use poptile_graph::text::Style;
-use poptile_graph::{DType, InputKind, Monitor, Result, Weights};
+use poptile_graph::{DType, InputKind, Result, Weights};
 use poptile_ipu::{Port, Target};
-use poptile_ir::{FloatControl, Op, Partials};
+use poptile_ir::Op;
 use poptile_sim::Simulator;
-use rayon::ThreadPool;
 
 use crate::boundary::Ports;
+use crate::settings::{Hosting, Settings};
 use crate::stages::{Stages, Tiles};
 use crate::weights::WeightSet;
-use crate::{Mode, Report, Session, SessionOptions, Stage, Training};
+use crate::{Report, Stage};
 
 /// A model compiled for a chip. It holds no tile memory, is `Send + Sync`, and is cheap to clone.
 #[derive(Clone)]
@@ -43,45 +41,12 @@ pub(crate) struct Parts {
     pub saved: Saved,
 }
 
-/// The options that running or checking an executable needs.
-#[derive(Clone)]
-pub(crate) struct Settings {
-    pub floats: FloatControl,
-    /// Its form alone. Its numbers are weights.
-    pub training: Option<Training>,
-    pub iterations: NonZeroUsize,
-    pub precision: Option<DType>,
-    pub keep_f32: Vec<String>,
-    pub partials: Partials,
-    pub stochastic_rounding: bool,
-    pub seed: u64,
-    pub automatic_ipus: Option<NonZeroUsize>,
-}
-
-/// The options that change no result.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Hosting {
-    pub style: Style,
-    pub monitor: Monitor,
-    pub pool: Option<Arc<ThreadPool>>,
-}
-
 /// What only a loaded executable has.
 #[derive(Clone, Default)]
 pub(crate) struct Saved {
     pub tensor_names: Vec<String>,
     /// What a front end has stored beside the weights.
     pub attachments: Weights,
-}
-
-impl Hosting {
-    /// Does `work` in the caller's pool, if there is one.
-    pub fn in_pool<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
-        match &self.pool {
-            Some(pool) => pool.install(work),
-            None => work(),
-        }
-    }
 }
 
 impl Compiled {
@@ -185,16 +150,6 @@ impl Executable {
     /// Cycles and memory. They do not depend on the data, so nothing has to run.
     pub fn report(&self) -> Report {
         self.0.report.clone()
-    }
-
-    /// A simulated chip with the model's weights loaded, in [`Mode::Tiles`].
-    pub fn session(&self) -> Result<Session> {
-        self.session_with(Mode::Tiles)
-    }
-
-    /// A session with other [`SessionOptions`], or just another [`Mode`].
-    pub fn session_with(&self, options: impl Into<SessionOptions>) -> Result<Session> {
-        Session::new(self.clone(), options.into())
     }
 }
 

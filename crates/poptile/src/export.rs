@@ -6,7 +6,7 @@ use poptile_graph::{DType, Result, Weights, ensure, invalid};
 use poptile_ir::passes::run_in_half;
 use poptile_ir::{Graph, Overflow, Partials};
 
-use crate::executable::Settings;
+use crate::settings::Settings;
 use crate::stages::Stages;
 
 impl Stages {

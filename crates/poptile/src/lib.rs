@@ -32,6 +32,7 @@
 
 pub mod arrays;
 mod boundary;
+mod choices;
 mod executable;
 mod files;
 pub mod npy;
@@ -40,6 +41,7 @@ mod report;
 pub mod safetensors;
 mod session;
 mod session_options;
+mod settings;
 mod stages;
 mod weights;
 
@@ -64,6 +66,7 @@ mod review;
 #[cfg(feature = "tch")]
 pub mod trace;
 
+pub use choices::{Cut, Fit, SlicedChain};
 pub use executable::Executable;
 #[doc(hidden)]
 pub use files::write_whole;
@@ -77,9 +80,9 @@ pub use poptile_ipu::{Cycles, LayerProfile, Memory, OpProfile, Port, Target, Tra
 pub use poptile_ir::training::{Adam, Lamb, Optimizer, RmsProp, Sgd, Training};
 pub use poptile_ir::{Overflow, Partials};
 pub use rayon::{ThreadPool, ThreadPoolBuilder};
-pub use report::{ChipReport, Cut, Fit, OpOverflows, Report, SlicedChain};
-pub use session::{Mode, Outputs, Session};
-pub use session_options::SessionOptions;
+pub use report::{ChipReport, OpOverflows, Report};
+pub use session::{Outputs, Session};
+pub use session_options::{Mode, SessionOptions};
 pub use stages::Stage;
 #[cfg(feature = "compiler")]
 pub use {

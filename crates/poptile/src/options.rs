@@ -5,6 +5,7 @@ use std::ops::ControlFlow;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use poptile_aten::CustomOp;
 use poptile_graph::{DType, Monitor, Progress, Result, TensorType, invalid};
 use poptile_ipu::{System, Target};
 use poptile_ir::training::Training;
@@ -12,8 +13,7 @@ use poptile_ir::{Overflow, Partials, Purpose};
 use poptile_plan::{OutputMode, TensorKind};
 use rayon::ThreadPool;
 
-use crate::executable::{Hosting, Settings};
-use crate::extend::CustomOp;
+use crate::settings::{Hosting, Settings};
 
 /// How to compile a model, and where its sessions run. Setters chain.
 ///

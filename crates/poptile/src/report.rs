@@ -6,8 +6,9 @@ use std::time::Duration;
 use poptile_graph::Location;
 use poptile_graph::text::{Name, join};
 use poptile_ipu::{ChipProfile, Cycles, LayerProfile, Memory, OpProfile, Program, Traffic};
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
+use crate::choices::{Cut, Fit};
 use crate::stages::Stages;
 
 /// The cycles and memory of one call. It serializes to what `poptile run --json` prints, and
@@ -62,18 +63,6 @@ pub struct Report {
     pub overflows: Vec<OpOverflows>,
 }
 
-/// The layers of one stage. An op of the top module goes by its name in the `ir` stage.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Cut {
-    /// The chip that it runs on.
-    pub ipu: usize,
-    /// The module path of its first op.
-    pub first: String,
-    /// That of its last.
-    pub last: String,
-}
-
 /// One chip's part in a call. Its three kinds of cycles add up to those of the call.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
@@ -90,46 +79,6 @@ pub struct ChipReport {
     pub streaming_memory_bytes: usize,
     /// What enters and leaves it.
     pub traffic: Traffic,
-}
-
-/// What the compiler chose to make a model fit that did not at first.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Fit {
-    /// The share of a tile that one op's temporary variables stay within.
-    pub memory_proportion: f64,
-    /// The chains of ops that run in slices.
-    pub sliced: Vec<SlicedChain>,
-    /// How many ops of the forward pass the backward pass computes again.
-    pub recomputed_ops: usize,
-    /// The cycles of one call, less those of the first plan, which did not fit.
-    pub extra_cycles: i64,
-}
-
-/// Ops that run as a loop over slices, so that their large values never exist whole.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct SlicedChain {
-    /// The first op's name in the `ir` stage.
-    pub op: String,
-    /// Its module path.
-    pub scope: String,
-    /// The rounds of the loop.
-    pub slices: usize,
-}
-
-impl fmt::Display for Fit {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "memory proportion {}", self.memory_proportion)?;
-        for (count, what) in
-            [(self.sliced.len(), "chains in slices"), (self.recomputed_ops, "ops recomputed")]
-        {
-            if count > 0 {
-                write!(f, ", {what}: {count}")?;
-            }
-        }
-        write!(f, "; {:+} cycles", self.extra_cycles)
-    }
 }
 
 /// How many `f16` results of one op have overflowed.

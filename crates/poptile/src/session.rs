@@ -4,53 +4,25 @@ use std::collections::VecDeque;
 use std::fmt;
 use std::ops::Deref;
 use std::path::Path;
-use std::str::FromStr;
 use std::time::{Duration, Instant};
 
 use poptile_graph::{
-    DeviceFault, Error, HostFunctions, InputKind, Monitor, Result, Tensor, TensorView, Weights,
-    ensure, invalid, unsupported,
+    DeviceFault, HostFunctions, InputKind, Monitor, Result, Tensor, TensorView, Weights, ensure,
+    invalid, unsupported,
 };
 use poptile_ir::{Evaluator, FloatState, Overflow, evaluate_with_host};
 use poptile_sim::Machine;
 
 use crate::boundary::{Ports, real_weights, restored};
-use crate::executable::{Compiled, Hosting};
-use crate::{Executable, OpOverflows, Report, SessionOptions, Training};
+use crate::executable::Compiled;
+use crate::settings::Hosting;
+use crate::{Executable, Mode, OpOverflows, Report, SessionOptions, Training};
 
 /// How many calls the median run time is taken over.
 const TIMED_CALLS: usize = 1024;
 
 /// With a buffer's name after it, the attachment that has each replica's value of that buffer.
 const REPLICAS: &str = "replicas.";
-
-/// How a session computes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Mode {
-    /// The tile program, in the memories of simulated tiles.
-    #[default]
-    Tiles,
-    /// The same bits, more slowly: every exchange ends before any tile computes, and dead memory
-    /// is poisoned.
-    Strict,
-    /// The optimized graph on whole tensors, with no tiles. Sums are taken in another order, so
-    /// the last bits may differ.
-    Evaluate,
-}
-
-impl FromStr for Mode {
-    type Err = Error;
-
-    fn from_str(name: &str) -> Result<Mode> {
-        match name {
-            "tiles" => Ok(Mode::Tiles),
-            "strict" => Ok(Mode::Strict),
-            "evaluate" => Ok(Mode::Evaluate),
-            _ => Err(invalid!("unknown mode `{name}`; the modes are tiles, strict and evaluate")),
-        }
-    }
-}
 
 /// An executable with its weights loaded. Buffers that the model changes keep their values from
 /// one call to the next. Sessions are independent of each other.
@@ -105,8 +77,20 @@ impl Deref for Outputs {
     }
 }
 
+impl Executable {
+    /// A simulated chip with the model's weights loaded, in [`Mode::Tiles`].
+    pub fn session(&self) -> Result<Session> {
+        self.session_with(Mode::Tiles)
+    }
+
+    /// A session with other [`SessionOptions`], or just another [`Mode`].
+    pub fn session_with(&self, options: impl Into<SessionOptions>) -> Result<Session> {
+        Session::new(self.clone(), options.into())
+    }
+}
+
 impl Session {
-    pub(crate) fn new(executable: Executable, options: SessionOptions) -> Result<Session> {
+    fn new(executable: Executable, options: SessionOptions) -> Result<Session> {
         let (compiled, start) = (&*executable.0, Instant::now());
         let _span = tracing::debug_span!("upload").entered();
         let SessionOptions { mode, weights: given, host, monitor, pool } = options;
@@ -115,11 +99,11 @@ impl Session {
                 "device iterations and replicas run on the tiles, not in `evaluate` mode"
             ));
         }
-        let given = compiled.parts.hosting.clone();
+        let inherited = compiled.parts.hosting.clone();
         let hosting = Hosting {
-            monitor: monitor.unwrap_or(given.monitor),
-            pool: pool.or(given.pool),
-            ..given
+            monitor: monitor.unwrap_or(inherited.monitor),
+            pool: pool.or(inherited.pool),
+            ..inherited
         };
         let mut weights = compiled.parts.weights.values.clone();
         weights.extend(compiled.parts.weights.checked(given)?);
@@ -162,7 +146,7 @@ impl Session {
 
     /// Calls the model on one tensor for each of [`Executable::inputs`]. If that fails or is
     /// cancelled, the weights are as the last whole update left them, unless the error is
-    /// [`Error::Torn`].
+    /// [`Error::Torn`](crate::Error::Torn).
     pub fn run(&mut self, inputs: &[TensorView]) -> Result<Outputs> {
         let (compiled, start) = (&*self.executable.0, Instant::now());
         let inputs = &compiled.ports.real_inputs(inputs, compiled.simulator.system())?;
@@ -297,7 +281,7 @@ impl Session {
         self.set_weights(settings)
     }
 
-    /// Makes the first call that reaches the fault's step fail there with [`Error::Device`], and
+    /// Makes the first call that reaches the fault's step fail there with [`Error::Device`](crate::Error::Device), and
     /// all use of this session after. A new session is a chip that has been reset.
     pub fn inject_fault(&mut self, fault: DeviceFault) -> Result<()> {
         match &mut self.engine {

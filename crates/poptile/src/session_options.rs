@@ -1,12 +1,39 @@
 //! How to run.
 
 use std::ops::ControlFlow;
+use std::str::FromStr;
 use std::sync::Arc;
 
-use poptile_graph::{Error, HostFunctions, Monitor, Progress, Tensor};
+use poptile_graph::{Error, HostFunctions, Monitor, Progress, Result, Tensor, invalid};
 use rayon::ThreadPool;
 
-use crate::Mode;
+/// How a session computes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Mode {
+    /// The tile program, in the memories of simulated tiles.
+    #[default]
+    Tiles,
+    /// The same bits, more slowly: every exchange ends before any tile computes, and dead memory
+    /// is poisoned.
+    Strict,
+    /// The optimized graph on whole tensors, with no tiles. Sums are taken in another order, so
+    /// the last bits may differ.
+    Evaluate,
+}
+
+impl FromStr for Mode {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Mode> {
+        match name {
+            "tiles" => Ok(Mode::Tiles),
+            "strict" => Ok(Mode::Strict),
+            "evaluate" => Ok(Mode::Evaluate),
+            _ => Err(invalid!("unknown mode `{name}`; the modes are tiles, strict and evaluate")),
+        }
+    }
+}
 
 /// How a session runs. Setters chain, and a [`Mode`] alone converts to this.
 #[derive(Clone, Debug, Default)]

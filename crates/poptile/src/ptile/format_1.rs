@@ -48,7 +48,7 @@ structs! {
     }
 
     // Settings.
-    Settings = crate::executable::Settings {
+    Settings = crate::settings::Settings {
         floats: FloatControl, training: Option<Training>, iterations: NonZeroUsize,
         precision: Option<DType>, keep_f32: Vec<String>, partials: Partials,
         stochastic_rounding: bool, seed: u64, automatic_ipus: Option<NonZeroUsize>,
