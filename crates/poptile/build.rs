@@ -6,7 +6,8 @@ use std::path::Path;
 
 use walkdir::WalkDir;
 
-const PARTS: [&str; 8] = ["", "-aten", "-graph", "-ipu", "-ir", "-kernels", "-lower", "-plan"];
+const PARTS: [&str; 9] =
+    ["", "-aten", "-graph", "-ipu", "-ir", "-kernels", "-lower", "-passes", "-plan"];
 
 fn main() -> std::io::Result<()> {
     println!("cargo::rerun-if-changed=build.rs");

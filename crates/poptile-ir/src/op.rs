@@ -5,8 +5,7 @@ use std::collections::HashSet;
 
 use poptile_graph::text::join;
 use poptile_graph::{
-    Argument, DType, InputKind, Location, Operation, Result, Scalar, Tensor, TensorType, ValueId,
-    ViewOp, ensure, invalid,
+    Argument, DType, InputKind, Location, Operation, Result, Tensor, TensorType, ensure, invalid,
 };
 
 use crate::{ChipOp, Composite, CoreOp, Graph, Loop, Node};
@@ -175,7 +174,7 @@ impl From<Composite> for Op {
 }
 
 /// Checks the container's invariants, and that no chip updates an input twice.
-pub(crate) fn verify(graph: &Graph) -> Result<()> {
+pub fn verify(graph: &Graph) -> Result<()> {
     graph.verify()?;
     let (mut updated, mut chip) = (HashSet::new(), 0);
     for node in graph.nodes() {
@@ -193,19 +192,4 @@ pub(crate) fn verify(graph: &Graph) -> Result<()> {
         }
     }
     Ok(())
-}
-
-/// The number that every element of `value` is, if it is a constant of one element or a view of
-/// one.
-pub(crate) fn splat(graph: &Graph, mut value: ValueId) -> Option<Scalar> {
-    loop {
-        let node = graph.producer(value)?;
-        match &node.op {
-            Op::Constant(tensor) if tensor.ty().elements() == 1 => return tensor.scalars().next(),
-            Op::Core(CoreOp::View(ViewOp::Broadcast(_) | ViewOp::Reshape(_))) => {
-                value = node.operands[0];
-            }
-            _ => return None,
-        }
-    }
 }

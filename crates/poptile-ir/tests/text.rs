@@ -1,13 +1,13 @@
 //! Reading `ir` text: what reads back, and what is refused.
 
+use poptile_graph::Result;
 use poptile_graph::text::{Style, parse, print};
-use poptile_graph::{Monitor, Result};
-use poptile_ir::{Graph, optimize};
+use poptile_ir::{Graph, verify};
 
 fn refusal(body: &str) -> String {
     let graph: Result<Graph> =
         parse(&format!("ir {{\n input %x: f32[2,3]\n {body}\n return %x }}"));
-    graph.and_then(|graph| optimize(&graph, &Monitor::default())).unwrap_err().to_string()
+    graph.and_then(|graph| verify(&graph)).unwrap_err().to_string()
 }
 
 #[test]

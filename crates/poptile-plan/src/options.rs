@@ -6,7 +6,8 @@ use std::str::FromStr;
 
 use poptile_graph::{Error, Result, invalid};
 use poptile_ipu::Target;
-use poptile_ir::{FloatControl, Purpose};
+use poptile_ir::FloatControl;
+use poptile_passes::Purpose;
 use serde::{Deserialize, Deserializer};
 
 /// Each field is documented at its setter in the crate `poptile`. Python sends them as JSON.

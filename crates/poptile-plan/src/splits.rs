@@ -7,7 +7,7 @@ use std::cmp::Reverse;
 
 use poptile_graph::{Location, TensorType};
 use poptile_ipu::{Layout, Split, Target};
-use poptile_ir::available_memory;
+use poptile_passes::available_memory;
 
 use crate::options::Options;
 

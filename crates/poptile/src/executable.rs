@@ -111,7 +111,7 @@ impl Executable {
     pub fn tensor_names(&self) -> Vec<String> {
         let Parts { stages, settings, saved, .. } = &self.0.parts;
         match &stages.ir {
-            Some(ir) => poptile_ir::tensor_names(ir, settings.training.is_some()),
+            Some(ir) => poptile_passes::tensor_names(ir, settings.training.is_some()),
             None => saved.tensor_names.clone(),
         }
     }

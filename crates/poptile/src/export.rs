@@ -3,8 +3,8 @@
 use std::borrow::Cow;
 
 use poptile_graph::{DType, Result, Weights, ensure, invalid};
-use poptile_ir::passes::run_in_half;
 use poptile_ir::{Graph, Overflow, Partials};
+use poptile_passes::run_in_half;
 
 use crate::settings::Settings;
 use crate::stages::Stages;

@@ -18,8 +18,8 @@ use std::sync::Arc;
 pub use poptile_aten::{Argument, Call, CustomOp, Expansion, Value};
 use poptile_graph::text::join;
 use poptile_graph::{Location, Operation, Result, Rewriter, TensorType, ValueId, ensure, invalid};
-use poptile_ir::passes::{AddedPass, remove_dead_code};
 use poptile_ir::{Graph, Node};
+use poptile_passes::{AddedPass, remove_dead_code};
 
 use crate::Options;
 

@@ -77,8 +77,8 @@ pub use poptile_graph::{
     Progress, Remedy, Result, Tensor, TensorType, TensorView, bf16, f16,
 };
 pub use poptile_ipu::{Cycles, LayerProfile, Memory, OpProfile, Port, Target, Traffic};
-pub use poptile_ir::training::{Adam, Lamb, Optimizer, RmsProp, Sgd, Training};
 pub use poptile_ir::{Overflow, Partials};
+pub use poptile_passes::training::{Adam, Lamb, Optimizer, RmsProp, Sgd, Training};
 pub use rayon::{ThreadPool, ThreadPoolBuilder};
 pub use report::{ChipReport, OpOverflows, Report};
 pub use session::{Outputs, Session};

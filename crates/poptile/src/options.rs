@@ -8,8 +8,9 @@ use std::sync::Arc;
 use poptile_aten::CustomOp;
 use poptile_graph::{DType, Monitor, Progress, Result, TensorType, invalid};
 use poptile_ipu::{System, Target};
-use poptile_ir::training::Training;
-use poptile_ir::{Overflow, Partials, Purpose};
+use poptile_ir::{Overflow, Partials};
+use poptile_passes::Purpose;
+use poptile_passes::training::Training;
 use poptile_plan::{OutputMode, TensorKind};
 use rayon::ThreadPool;
 

@@ -7,8 +7,9 @@ use std::time::Instant;
 use poptile_aten::{CustomOp, canonicalize, explain_unknown_gradients, functionalize};
 use poptile_graph::text::{self, Style, join};
 use poptile_graph::{Error, Location, OutOfMemory, Result, Weights, ensure, invalid};
-use poptile_ir::{Graph, Node, Optimized};
+use poptile_ir::{Graph, Node};
 use poptile_onnx::Given;
+use poptile_passes::Optimized;
 use poptile_plan::fit::{self, Attempt};
 use poptile_plan::{Partition, does_work};
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use poptile_graph::text::{Style, join, print, unmarked};
 use poptile_graph::{Error, Graph, Operation, Result, TensorType, Weights, invalid};
 use poptile_ipu::{Profile, System, Verified};
-use poptile_ir::Optimized;
+use poptile_passes::Optimized;
 
 use crate::{Cut, Fit};
 

@@ -2,8 +2,7 @@
 
 use poptile_graph::{DType, Result, Scalar, ValueId, ensure, unsupported};
 
-use crate::Builder;
-use crate::autodiff::Backward;
+use crate::{Backward, Builder};
 
 composites! {
     /// A mark on a value.

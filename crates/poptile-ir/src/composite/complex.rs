@@ -1,10 +1,10 @@
 //! Functions of complex numbers, in terms of their parts.
 
-use poptile_graph::{Result, ValueId};
+use poptile_graph::{Range, Result, ValueId, ensure};
 
 use crate::BinaryOp::{self, Atan2, Equal, Hypot};
-use crate::Builder;
 use crate::UnaryOp::{Cos, Exp, Imag, Neg, Real, Sin};
+use crate::{Builder, CoreOp};
 
 composites! {
     /// Functions of complex numbers.
@@ -63,4 +63,26 @@ fn exp(b: &mut Builder, z: &[ValueId]) -> Result<ValueId> {
     let is_real = b.with(Equal, phase, 0)?;
     let im = b.select(is_real, phase, im)?;
     b.binary(BinaryOp::Complex, re, im)
+}
+
+impl Builder<'_> {
+    /// Two tensors of one type, joined on a new last axis.
+    pub fn interleave(&mut self, [first, second]: [ValueId; 2]) -> Result<ValueId> {
+        let axis = self.ty(first).rank();
+        let shape = [self.shape(first), vec![1]].concat();
+        let columns = [self.reshape(first, &shape)?, self.reshape(second, &shape)?];
+        self.op(CoreOp::Concat { axis }, &columns)
+    }
+
+    /// The two items of the last axis.
+    pub fn deinterleave(&mut self, pairs: ValueId) -> Result<[ValueId; 2]> {
+        let mut shape = self.shape(pairs);
+        let is_paired = shape.pop() == Some(2);
+        ensure!(is_paired, "the last axis of {} must have size 2", self.ty(pairs));
+        let mut column = |part| {
+            let column = self.slice(pairs, shape.len(), Range::dense(part, 1))?;
+            self.reshape(column, &shape)
+        };
+        Ok([column(0)?, column(1)?])
+    }
 }

@@ -34,10 +34,8 @@ use poptile_graph::{
     Argument, Arguments, InputKind, Location, Result, TensorType, ValueId, ensure,
 };
 
-pub(crate) use self::normalization::batch_norm_factor;
 use self::table::{Entry, Precision};
-use crate::autodiff::Backward;
-use crate::{Builder, Graph, Op};
+use crate::{Backward, Builder, Graph, Op};
 
 macro_rules! families {
     ($($module:ident::$family:ident,)*) => {
@@ -106,7 +104,7 @@ impl Composite {
     }
 
     /// Adds what this op stands for. That may hold simpler composites.
-    pub(crate) fn expand(&self, b: &mut Builder, operands: &[ValueId]) -> Result<Vec<ValueId>> {
+    pub fn expand(&self, b: &mut Builder, operands: &[ValueId]) -> Result<Vec<ValueId>> {
         let (counts, precision) = self.entry().traits();
         ensure!(counts.contains(&operands.len()), "cannot take {} operands", operands.len());
         if precision == Precision::Own {
@@ -121,16 +119,13 @@ impl Composite {
         results.into_iter().map(round).collect()
     }
 
-    pub(crate) fn owns_gradient(&self) -> bool {
+    /// Whether it has a gradient rule. If not, its expansion is differentiated.
+    pub fn owns_gradient(&self) -> bool {
         self.entry().owns_gradient()
     }
 
     /// The op's own gradient rule, which computes in `f32` if the expansion does.
-    pub(crate) fn gradient(
-        &self,
-        b: &mut Builder,
-        backward: &Backward,
-    ) -> Result<Vec<Option<ValueId>>> {
+    pub fn gradient(&self, b: &mut Builder, backward: &Backward) -> Result<Vec<Option<ValueId>>> {
         match self.entry().traits() {
             (_, Precision::Own) => self.entry().gradient(b, backward),
             _ => {

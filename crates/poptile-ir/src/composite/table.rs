@@ -4,8 +4,7 @@ use std::ops::RangeInclusive;
 
 use poptile_graph::{Argument, Result, ValueId};
 
-use crate::Builder;
-use crate::autodiff::Backward;
+use crate::{Backward, Builder};
 
 /// Who converts 16-bit operands to `f32`, and the results back to the first operand's dtype.
 #[derive(Clone, Copy, PartialEq)]
@@ -152,7 +151,7 @@ macro_rules! composites {
                 fn gradient(
                     &self,
                     b: &mut Builder,
-                    backward: &$crate::autodiff::Backward,
+                    backward: &$crate::Backward,
                 ) -> Result<Vec<Option<ValueId>>> {
                     match self.clone() {$(
                         $family::$name { $($($field),*)? } => {

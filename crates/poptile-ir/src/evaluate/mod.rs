@@ -21,7 +21,7 @@ use self::memory::{Memory, Slot};
 use self::run::Run;
 use self::schedule::Scheduler;
 use self::step::{Block, Packing};
-use crate::{CoreOp, FloatControl, FloatState, Graph, Node, passes};
+use crate::{CoreOp, FloatControl, FloatState, Graph, Node, expand};
 
 /// What one call of a graph gives.
 #[derive(Clone, Debug)]
@@ -56,7 +56,7 @@ pub fn evaluate_with_host(
 }
 
 /// The result of one core op of `graph` on `operands`. Any floating-point exception is an error.
-pub(crate) fn evaluate_core(
+pub fn evaluate_core(
     graph: &Graph,
     node: &Node,
     op: &CoreOp,
@@ -86,7 +86,7 @@ pub struct Evaluator {
 impl Evaluator {
     /// Plans `graph` for calls under `control`.
     pub fn new(graph: &Graph, weights: &Weights, control: FloatControl) -> Result<Evaluator> {
-        let graph = &passes::expand(graph)?;
+        let graph = &expand(graph)?;
         let (mut inputs, mut own_weights) = (Vec::new(), BTreeMap::new());
         let mut scheduler = Scheduler::new(control);
         let main = scheduler.block(|scheduler| {

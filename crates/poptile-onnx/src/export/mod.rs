@@ -14,8 +14,9 @@ mod layers;
 mod writer;
 
 use poptile_graph::{InputKind, Result, Weights, ensure, invalid, unsupported};
-use poptile_ir::passes::{expand, remove_dead_code};
+use poptile_ir::expand;
 use poptile_ir::{Graph, Node, Op};
+use poptile_passes::remove_dead_code;
 use prost::Message;
 
 use self::writer::{Value, Writer};

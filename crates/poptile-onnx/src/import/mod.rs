@@ -19,8 +19,8 @@ use poptile_graph::{
     unsupported,
 };
 use poptile_ir::BinaryOp::{And, Equal, NotEqual, Or};
-use poptile_ir::passes::remove_dead_code;
 use poptile_ir::{Builder, Graph};
+use poptile_passes::remove_dead_code;
 
 pub use self::custom::Definitions;
 pub(crate) use self::known::{Known, Need};

@@ -22,7 +22,7 @@ pub use self::liveness::peak_bytes;
 pub use self::recompute::{has_backward_pass, has_checkpoints};
 use crate::partition::Partition;
 use poptile_ir::Graph;
-use poptile_ir::passes::{Passes, blamed};
+use poptile_passes::{Passes, blamed};
 
 /// How much time to trade for memory.
 #[derive(Clone, Copy, Debug)]

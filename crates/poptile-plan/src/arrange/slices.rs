@@ -8,8 +8,8 @@ use super::axes::{Part, Slicing, narrowed};
 use super::chain::{Chain, Finder};
 use super::liveness::ancestors;
 use super::recompute::repeated;
-use poptile_ir::passes::remove_dead_code;
 use poptile_ir::{BinaryOp, Builder, CoreOp, Graph, LoopInputs, LoopOutputs, Node, Op, ReduceOp};
+use poptile_passes::remove_dead_code;
 
 /// The graph with loops in place of values of more than `largest` bytes. Each is added to `sliced`.
 pub(super) fn slice_chains(

@@ -2,7 +2,8 @@
 
 use poptile_graph::{InputKind, Monitor, Result, TensorType, Weights};
 use poptile_ipu::{Port, Profile, System};
-use poptile_ir::{Graph, Optimized, RANDOM_STATE, Specialized};
+use poptile_ir::Graph;
+use poptile_passes::{Optimized, RANDOM_STATE, Specialized};
 
 use crate::arrange::{self, Arranged, Arrangement};
 use crate::call::{WeightStorage, plan};
@@ -104,12 +105,12 @@ impl<'a> Candidate<'a> {
         let (passes, mut rest) = (&options.purpose.passes, Default::default());
         let graph = passes.run("specialize", ir, |ir| {
             let Specialized { graph, state, sharded, declared } =
-                poptile_ir::specialize(ir, &options.purpose, monitor)?;
+                poptile_passes::specialize(ir, &options.purpose, monitor)?;
             rest = (state, sharded, declared);
             Ok(graph)
         })?;
         let (state, sharded, declared) = rest;
-        let optimized = poptile_ir::optimize_with(&graph, passes, monitor)?;
+        let optimized = poptile_passes::optimize_with(&graph, passes, monitor)?;
         let (main, off_chip, mut weights) =
             (&optimized.main, &options.off_chip, WeightStorage::default());
         for input in

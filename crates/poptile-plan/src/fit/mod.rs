@@ -9,7 +9,7 @@ use std::borrow::Cow;
 
 use poptile_graph::{DType, Error, Remedy, Result, ensure};
 use poptile_ir::Graph;
-use poptile_ir::passes::Passes;
+use poptile_passes::Passes;
 
 pub use self::candidate::{Attempt, Backend, Candidate};
 use crate::options::Options;

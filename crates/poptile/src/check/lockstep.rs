@@ -9,7 +9,8 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use poptile_graph::{Error, Result, Tensor, Weights};
-use poptile_ir::{FloatState, Graph, Probe, Probed, evaluate_with_host};
+use poptile_ir::{FloatState, Graph, evaluate_with_host};
+use poptile_passes::{Probe, Probed};
 
 use super::measure::Measure;
 use crate::model::Source;

@@ -5,7 +5,7 @@ mod lockstep;
 mod measure;
 
 use poptile_graph::{DType, Result, Tensor, TensorView, ensure, invalid, unsupported};
-use poptile_ir::Probe;
+use poptile_passes::Probe;
 
 pub use self::findings::{Check, OpCheck, OutputCheck};
 use self::lockstep::{Call, Observed};

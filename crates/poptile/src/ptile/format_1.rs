@@ -74,7 +74,7 @@ structs! {
     }
 
     // Graphs.
-    Optimized = ir::Optimized { prepare: Graph, main: Graph }
+    Optimized = poptile_passes::Optimized { prepare: Graph, main: Graph }
     /// A graph or one of its regions. Values are numbered: the inputs, and then the results.
     Block {
         inputs: Vec<(String, InputKind, TensorType)>, nodes: Vec<Node>,

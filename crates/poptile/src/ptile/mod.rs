@@ -16,7 +16,7 @@ use poptile_graph::files::Format;
 use poptile_graph::text::Style;
 use poptile_graph::{Monitor, Result, SharedBytes, Tensor, Weights, ensure};
 use poptile_ipu::{Port, Profile, System};
-use poptile_ir::Optimized;
+use poptile_passes::Optimized;
 
 use self::container::{Reader, Table, WANTED, Writer};
 use self::convert::{Load, Store};

@@ -110,7 +110,7 @@ fn a_link_costs_its_latency_and_the_bytes_of_its_busiest_hop() {
 fn the_verifier_catches_a_wrong_schedule_and_a_lost_message() {
     let (monitor, ir) = (&Monitor::default(), poptile_graph::text::parse(THREE_STAGES).unwrap());
     let stages = &Partition::given(&ir, true).unwrap();
-    let main = poptile_ir::optimize(&stages.label(&ir).unwrap(), monitor).unwrap().main;
+    let main = poptile_passes::optimize(&stages.label(&ir).unwrap(), monitor).unwrap().main;
     let (segments, least_off_chip) = (None, None);
     let arrangement = Arrangement {
         largest_value: usize::MAX,

@@ -23,7 +23,7 @@ const LAYER: &str = "ir {
 /// The layer, cut finely over eight of the chip's sixteen tiles or more.
 fn system() -> System {
     let optimized =
-        poptile_ir::optimize(&poptile_graph::text::parse(LAYER).unwrap(), &Monitor::default())
+        poptile_passes::optimize(&poptile_graph::text::parse(LAYER).unwrap(), &Monitor::default())
             .unwrap();
     let options = poptile_plan::Options {
         target: Target::from_toml("tiles = 16").unwrap(),

@@ -14,7 +14,7 @@ use crate::{config, generator};
 fn lowered(graph: &poptile_ir::Graph, target: Target, finest_split: bool) -> System {
     let monitor = &Monitor::default();
     let options = poptile_plan::Options { target, finest_split, ..Default::default() };
-    let main = poptile_ir::optimize(graph, monitor).unwrap().main;
+    let main = poptile_passes::optimize(graph, monitor).unwrap().main;
     let plan = poptile_plan::plan(&main, &options, &Default::default(), monitor).unwrap();
     poptile_lower::lower(plan, monitor).unwrap()
 }

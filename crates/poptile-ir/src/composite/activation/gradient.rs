@@ -9,10 +9,9 @@ use super::{GELU_CUBIC, gelu_argument, mish_gate};
 use crate::BinaryOp::{
     self, Add, And, Div, Equal, Greater, GreaterOrEqual, Less, LessOrEqual, Mul, Or, Sub,
 };
-use crate::Builder;
 use crate::UnaryOp::{Abs, Exp, Neg};
-use crate::autodiff::Backward;
 use crate::composite::special::{normal_density, normal_distribution};
+use crate::{Backward, Builder};
 
 /// `gradient` where `condition` is true, or else 0.
 fn only_where(b: &mut Builder, condition: ValueId, gradient: ValueId) -> Result<ValueId> {

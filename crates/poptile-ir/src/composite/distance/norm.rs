@@ -4,9 +4,8 @@ use poptile_graph::{Result, Scalar, ValueId};
 
 use crate::BinaryOp::{Equal, NotEqual, Or, Pow};
 use crate::UnaryOp::{Abs, Sign, Sqrt};
-use crate::autodiff::Backward;
 use crate::composite::Reduction;
-use crate::{Builder, ReduceOp};
+use crate::{Backward, Builder, ReduceOp};
 
 pub(super) fn norm(
     b: &mut Builder,

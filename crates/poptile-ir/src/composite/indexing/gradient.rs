@@ -5,8 +5,7 @@ use poptile_graph::{DType, Result, TensorType, ValueId, invalid};
 use super::Indexing;
 use crate::BinaryOp::{Equal, Greater};
 use crate::ReduceOp::{self, Max, Merge, Min, Prod, Sum};
-use crate::autodiff::Backward;
-use crate::{Builder, CoreOp};
+use crate::{Backward, Builder, CoreOp};
 
 /// For the data, the indices and the updates.
 type Gradients = [Option<ValueId>; 3];

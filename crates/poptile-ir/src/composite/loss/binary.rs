@@ -4,10 +4,9 @@ use poptile_graph::{Result, ValueId, broadcast_shapes};
 
 use super::{LossReduction, weighted};
 use crate::BinaryOp::{Add, Max, Sub};
-use crate::Builder;
 use crate::UnaryOp::{Log, Log1p, Neg};
-use crate::autodiff::Backward;
 use crate::composite::Activation;
+use crate::{Backward, Builder};
 
 /// The least logarithm of a probability that `BceLoss` uses.
 const LEAST_LOG: f64 = -100.0;

@@ -5,9 +5,8 @@ use poptile_graph::{DType, Result, Scalar, ValueId, ensure};
 use super::{LossReduction, sum_along, weighted};
 use crate::BinaryOp::{Add, Equal, Mul, NotEqual};
 use crate::UnaryOp::{Exp, Neg};
-use crate::autodiff::Backward;
 use crate::composite::{Indexing, Normalization};
-use crate::{Builder, ReduceOp};
+use crate::{Backward, Builder, ReduceOp};
 
 /// A score for each class of each sample, and perhaps a weight for each class.
 pub(super) struct Scores {

@@ -9,9 +9,8 @@ use super::{
     Normalization, axes_from, axes_of_channel, centre, in_groups, inverse_deviation, mean,
 };
 use crate::BinaryOp::Div;
-use crate::autodiff::Backward;
 use crate::composite::per_channel;
-use crate::{Builder, ReduceOp};
+use crate::{Backward, Builder, ReduceOp};
 
 /// `x` less its mean over `axes`, and the factor that then gives it unit variance.
 fn statistics(

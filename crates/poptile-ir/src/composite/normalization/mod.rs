@@ -47,7 +47,7 @@ composites! {
 }
 
 /// `x / √(variance + epsilon)`
-pub(crate) fn batch_norm_factor(
+pub fn batch_norm_factor(
     b: &mut Builder,
     x: ValueId,
     variance: ValueId,

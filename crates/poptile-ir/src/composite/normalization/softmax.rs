@@ -5,8 +5,7 @@ use poptile_graph::{Result, ValueId};
 use super::Normalization;
 use crate::BinaryOp::Equal;
 use crate::UnaryOp::{Exp, Log};
-use crate::autodiff::Backward;
-use crate::{Builder, ReduceOp};
+use crate::{Backward, Builder, ReduceOp};
 
 /// `x - shift`, the exponential of that, and its sum.
 fn exponentials(b: &mut Builder, x: ValueId, shift: ValueId, axis: usize) -> Result<[ValueId; 3]> {

@@ -4,8 +4,7 @@ use poptile_graph::{Result, ValueId};
 
 use super::{Pooling, pool, split_field};
 use crate::BinaryOp::Less;
-use crate::autodiff::Backward;
-use crate::{Builder, Pads, ReduceOp, Window};
+use crate::{Backward, Builder, Pads, ReduceOp, Window};
 
 /// The gradient of `x`, whose field has `rank` axes.
 fn at_indices(

@@ -5,9 +5,8 @@ use poptile_graph::{DType, Range, Result, Scalar, TensorType, ValueId, ensure};
 use super::bits::{above_zero, below_one, more_bits, random_bits};
 use super::continuous::exponential;
 use crate::BinaryOp::{Add, And, GreaterOrEqual, Less, LessOrEqual, Mul, Rem, ShiftRight};
-use crate::autodiff::Backward;
 use crate::composite::{Ordering, Reduction};
-use crate::{Builder, ReduceOp, UnaryOp};
+use crate::{Backward, Builder, ReduceOp, UnaryOp};
 
 const LOW_HALF: i64 = (1 << 32) - 1;
 

@@ -6,8 +6,7 @@ use poptile_graph::{DType, Result, Scalar, ValueId, ensure};
 
 use super::Activation;
 use crate::BinaryOp::{Equal, NotEqual, Or};
-use crate::autodiff::Backward;
-use crate::{BinaryOp, Builder, ReduceOp, UnaryOp};
+use crate::{Backward, BinaryOp, Builder, ReduceOp, UnaryOp};
 
 composites! {
     /// A reduction over axes.

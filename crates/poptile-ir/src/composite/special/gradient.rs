@@ -6,10 +6,9 @@ use poptile_graph::{DType, Result, ValueId, unsupported};
 
 use super::{Special, by_precision, normal, polynomial};
 use crate::BinaryOp::{Add, And, Equal, Less, LessOrEqual, Mul, Pow, Sub};
-use crate::Builder;
 use crate::UnaryOp::{Abs, Cos, Log, Neg, Sign};
-use crate::autodiff::Backward;
 use crate::composite::Activation;
+use crate::{Backward, Builder};
 
 /// `sigmoid(a - b)` and `sigmoid(b - a)`
 pub(super) fn log_add_exp(b: &mut Builder, g: &Backward, binary: bool) -> Result<[ValueId; 2]> {

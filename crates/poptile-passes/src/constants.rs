@@ -1,0 +1,52 @@
+//! Constant folding.
+
+use poptile_graph::{Error, Result, Rewriter, Tensor};
+use poptile_ir::{Builder, CoreOp, Graph, Op, evaluate_core};
+
+/// The most elements that a folded result may have. Larger ones are computed on the tiles, so that
+/// a graph's size does not grow with its tensors'.
+const MAX_ELEMENTS: usize = 256;
+
+/// Replaces small core ops on constants by their results.
+pub fn fold_constants(graph: &Graph) -> Result<Graph> {
+    let mut rewriter = Rewriter::new(graph)?;
+    let mut known: Vec<Option<Tensor>> = vec![None; graph.value_count()];
+    for node in graph.nodes() {
+        let operands: Option<Vec<_>> =
+            node.operands.iter().map(|v| known[v.index()].as_ref()).collect();
+        let value = match (&node.op, operands) {
+            (Op::Constant(tensor), _) => Some(tensor.clone()),
+            (Op::Core(op), Some(operands))
+                if graph.ty(node.results[0]).elements() <= MAX_ELEMENTS =>
+            {
+                match evaluate_core(graph, node, op, &operands) {
+                    // The op may be in a branch that is never taken, so it fails only if it runs.
+                    // What a floating-point exception does is also decided then.
+                    Err(Error::Runtime(_)) => None,
+                    result => Some(result?),
+                }
+            }
+            _ => None,
+        };
+        // A view or a count says more, in less text, than its values would.
+        match (&value, &node.op) {
+            (Some(tensor), Op::Core(op))
+                if !matches!(op, CoreOp::View(_) | CoreOp::Iota { .. }) =>
+            {
+                let mut b = Builder::new(&mut rewriter.new, node.origin());
+                let folded = match tensor.scalars().next() {
+                    Some(first) if tensor.scalars().all(|x| x == first) => {
+                        b.full(first, tensor.ty())?
+                    }
+                    _ => b.constant(tensor.clone())?,
+                };
+                rewriter.replace(&node.results, &[folded])?;
+            }
+            _ => rewriter.copy(node, fold_constants)?,
+        }
+        if value.is_some() {
+            known[node.results[0].index()] = value;
+        }
+    }
+    rewriter.finish()
+}

@@ -1,0 +1,151 @@
+//! From the gradients of one batch on one replica to those that the optimizer takes.
+
+use poptile_graph::{DType, Result, ValueId};
+use poptile_ir::BinaryOp::{Add, Div, Min, Mul, NotEqual};
+use poptile_ir::{Builder, Collective, Op, ReduceOp, UnaryOp};
+
+use super::{Training, loss_scale};
+use crate::Replication;
+use crate::autodiff::{Gradient, any_flag};
+
+/// A parameter's gradient, or this replica's shard of it.
+#[derive(Clone, Copy)]
+pub(super) struct Combined {
+    pub value: ValueId,
+    pub is_shard: bool,
+    /// Whether any batch on any replica had a gradient, unless all always do. If not, it is zeros.
+    pub is_present: Option<ValueId>,
+}
+
+pub(super) struct Combiner<'a> {
+    pub training: &'a Training,
+    pub replication: &'a Replication,
+    /// Whether the update must wait for the whole backward pass, on all chips.
+    pub is_spread: bool,
+}
+
+impl Combiner<'_> {
+    /// The gradients of all the batches and replicas of one update, without the loss scaling; and,
+    /// if values are `watched` for saturation, whether the step is good. Each parameter has a part
+    /// of its gradient for each stage that reads it.
+    pub fn combined(
+        &self,
+        b: &mut Builder,
+        parts: &[Vec<Gradient>],
+        mut scale: ValueId,
+        watched: Option<Vec<ValueId>>,
+    ) -> Result<(Vec<Combined>, Option<ValueId>)> {
+        let Combiner { training, replication, .. } = *self;
+        let mut saturated = watched.map(|x| loss_scale::count_saturated(b, &x)).transpose()?;
+        let values = parts.iter().flatten().map(|part| part.or_zeros(b)).collect::<Result<_>>()?;
+        let mut uses = Vec::new();
+        for own in parts {
+            uses.push(any_flag(b, own)?.map(|flag| b.cast(flag, DType::F32)).transpose()?);
+        }
+        let mut sums = self.accumulated(b, values, &mut uses, &mut saturated)?.into_iter();
+        if replication.total() > 1 && !training.sum_gradients {
+            scale = b.with(Mul, scale, replication.total() as f64)?;
+        }
+        let mut gradients = Vec::new();
+        for (own, uses) in parts.iter().zip(uses) {
+            let own: Vec<_> = sums.by_ref().take(own.len()).collect();
+            let local = total(b, &own)?;
+            let is_shard = replication.shards(b.ty(local).elements());
+            let sum = if is_shard {
+                replication.shard_of_sum(b, local)
+            } else {
+                replication.sum(b, local)
+            };
+            let value = unscaled(b, sum?, scale)?;
+            let uses = uses.map(|uses| replication.sum(b, uses)).transpose()?;
+            let is_present = uses.map(|uses| b.with(NotEqual, uses, 0)).transpose()?;
+            gradients.push(Combined { value, is_shard, is_present });
+        }
+        let Some(saturated) = saturated else { return Ok((gradients, None)) };
+        let values: Vec<_> = gradients.iter().map(|gradient| gradient.value).collect();
+        let faults = loss_scale::count_faults(b, saturated, &values)?;
+        let faults = replication.sum(b, faults)?;
+        Ok((gradients, Some(b.with(poptile_ir::BinaryOp::Equal, faults, 0)?)))
+    }
+
+    /// The sums of `gradients` over the batches. The two kinds of counts become their sums too.
+    fn accumulated(
+        &self,
+        b: &mut Builder,
+        mut gradients: Vec<ValueId>,
+        uses: &mut [Option<ValueId>],
+        saturated: &mut Option<ValueId>,
+    ) -> Result<Vec<ValueId>> {
+        let Training { accumulation: count, accumulator_type, sum_gradients, .. } = *self.training;
+        if count == 1 && !self.is_spread {
+            return Ok(gradients);
+        }
+        for gradient in gradients.iter_mut().filter(|_| count > 1) {
+            let widened = b.widen(*gradient)?;
+            // Dividing first keeps the sums in the range of a narrow accumulator.
+            let share = if sum_gradients { widened } else { b.with(Div, widened, count as f64)? };
+            *gradient = if accumulator_type == DType::F32 {
+                share
+            } else {
+                b.cast(share, accumulator_type)?
+            };
+        }
+        let first_count = gradients.len();
+        gradients.extend(uses.iter().flatten().chain(&*saturated));
+        gradients = b.node(Op::Accumulate { count }, &gradients, Vec::new())?.to_vec();
+        let counts = uses.iter_mut().flatten().chain(saturated.as_mut());
+        counts.zip(gradients.drain(first_count..)).for_each(|(count, sum)| *count = sum);
+        if let Some(total) = saturated.as_mut().filter(|_| accumulator_type == DType::F16) {
+            let in_sums = loss_scale::count_saturated(b, &gradients)?;
+            *total = b.add(*total, in_sums)?;
+        }
+        Ok(gradients)
+    }
+
+    /// As `torch.nn.utils.clip_grad_norm_`.
+    pub fn clip(&self, b: &mut Builder, gradients: &mut [Combined], most: ValueId) -> Result<()> {
+        let mut total = b.scalar(0, DType::F64)?;
+        for gradient in gradients.iter() {
+            let shards = gradient.is_shard.then_some(self.replication);
+            let squares = sum_of_squares(b, gradient.value, shards)?;
+            let squares = b.cast(squares, DType::F64)?;
+            total = b.add(total, squares)?;
+        }
+        let norm = b.unary(UnaryOp::Sqrt, total)?;
+        let norm = b.with(Add, norm, 1e-6)?;
+        let ratio = b.div(most, norm)?;
+        let factor = b.with(Min, ratio, 1)?;
+        for Combined { value, .. } in gradients {
+            let factor = b.cast(factor, b.dtype(*value))?;
+            *value = b.mul(*value, factor)?;
+        }
+        Ok(())
+    }
+}
+
+/// The sum of at least one tensor, in the accumulator type.
+pub(super) fn total(b: &mut Builder, parts: &[ValueId]) -> Result<ValueId> {
+    parts[1..].iter().try_fold(b.widen(parts[0])?, |sum, &part| {
+        let part = b.widen(part)?;
+        b.add(sum, part)
+    })
+}
+
+/// `gradient / scale`, in the accumulator type.
+pub(super) fn unscaled(b: &mut Builder, gradient: ValueId, scale: ValueId) -> Result<ValueId> {
+    let (gradient, inverse) = (b.widen(gradient)?, b.number_with(Div, 1, scale)?);
+    let inverse = b.cast(inverse, b.dtype(gradient))?;
+    b.mul(gradient, inverse)
+}
+
+/// The sum of the squares of all elements, as a scalar. With `shards`, those of all of them.
+pub(super) fn sum_of_squares(
+    b: &mut Builder,
+    x: ValueId,
+    shards: Option<&Replication>,
+) -> Result<ValueId> {
+    let squares = b.mul(x, x)?;
+    let total = b.reduce(ReduceOp::Sum, squares, &(0..b.ty(x).rank()).collect::<Vec<_>>())?;
+    let total = b.reshape(total, &[])?;
+    shards.map_or(Ok(total), |replication| replication.locally(b, Collective::AllReduce, total))
+}

@@ -1,0 +1,264 @@
+//! Training: one graph for the forward pass, the backward pass and the update.
+//!
+//! Rates and the like are weights, so that they can change without a compile. The optimizer's state
+//! is weights too: `poptile.KEY.PARAMETER`, with PyTorch's keys.
+
+mod gradients;
+mod loss_scale;
+mod objective;
+mod optimizer;
+mod settings;
+mod update;
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use poptile_graph::{
+    DType, Error, InputKind, Location, Monitor, Result, Rewriter, ValueId, ViewOp, Weights, ensure,
+    invalid,
+};
+use poptile_ir::chips::stage_of;
+use poptile_ir::{BinaryOp, Builder, CoreOp, Graph, Op};
+
+use self::gradients::{Combined, Combiner, total, unscaled};
+pub use self::optimizer::{Adam, Lamb, Optimizer, RmsProp, Sgd};
+pub use self::settings::Training;
+use self::settings::{LOSS_SCALING, MAX_GRAD_NORM};
+use self::update::Update;
+use crate::Replication;
+use crate::autodiff::{Gradient, Tape};
+
+/// What an anchored output should become.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Anchored {
+    Value,
+    /// The value's gradient in one batch, without the loss scaling.
+    Gradient,
+    /// The parameter after the update.
+    Updated,
+}
+
+/// A parameter to train, with its values in the new graph.
+struct Trained<'a> {
+    name: &'a str,
+    group: usize,
+    optimizer: &'a Optimizer,
+    input: ValueId,
+    /// What each stage reads for it. A tied weight's gradient is joined only once for each update.
+    uses: BTreeMap<Option<usize>, ValueId>,
+    /// What the forward pass leaves of it, and where, if that writes to it.
+    written: Option<(ValueId, Location)>,
+}
+
+/// `model` with its gradients and updates. Its last outputs are `anchored`.
+pub(crate) fn train(
+    model: &Graph,
+    training: &Training,
+    replication: &Replication,
+    anchored: &[Anchored],
+    state: &mut Weights,
+    monitor: &Monitor,
+) -> Result<Graph> {
+    let mut rewriter = Rewriter::new(model)?;
+    let (optimizer_of, mut trained) = (training.optimizers(), Vec::new());
+    for input in model.inputs().iter().filter(|input| input.kind == InputKind::Parameter) {
+        let dtype = model.ty(input.value).dtype;
+        if let Some((group, optimizer)) =
+            optimizer_of(&input.name).filter(|_| dtype.is_float() || dtype.is_complex())
+        {
+            let value = rewriter.get(input.value)?;
+            trained.push(Trained {
+                name: &input.name,
+                group,
+                optimizer,
+                input: value,
+                uses: BTreeMap::new(),
+                written: None,
+            });
+        }
+    }
+    let mut settings = HashMap::new();
+    for (name, value) in training.settings()? {
+        settings.insert(
+            name.clone(),
+            rewriter.new.add_input(&name, InputKind::Buffer, value.ty().clone())?,
+        );
+        state.insert(name, value);
+    }
+
+    let (outputs, anchors) = model.outputs().split_at(model.outputs().len() - anchored.len());
+    let watched = anchors.iter().zip(anchored).filter(|(_, kind)| **kind == Anchored::Gradient);
+    let watched: HashSet<_> = watched.map(|(anchor, _)| anchor.value).collect();
+    let mut tape = Tape::new(trained.iter().map(|parameter| parameter.input));
+    forward(&mut rewriter, &mut tape, &mut trained, &watched, monitor)?;
+
+    let outputs: Vec<_> = outputs.iter().map(|output| output.value).collect();
+    let is_active = |value| rewriter.get(value).is_ok_and(|value| tape.is_active(value));
+    let objective = match training.objective {
+        Some(position) => *outputs
+            .get(position)
+            .ok_or_else(|| invalid!("there is no output {position} to minimise"))?,
+        None => objective::objective(model, &outputs, is_active)?,
+    };
+    ensure!(is_active(objective), "the loss does not depend on any parameter to train");
+    let objective = rewriter.get(objective)?;
+    let mut results: Vec<_> =
+        model.outputs().iter().map(|output| rewriter.get(output.value)).collect::<Result<_>>()?;
+    let mut graph = rewriter.new;
+
+    let declare = || loss_scale::declare(&mut graph, training.loss_scaling, state);
+    let automatic = training.automatic_loss_scaling.then(declare).transpose()?;
+    let location = Location::default().within("Gradients");
+    let b = &mut Builder::new(&mut graph, location.clone());
+    let setting = automatic.map_or(Ok(settings[LOSS_SCALING]), |x| loss_scale::scale(b, x))?;
+    let seed = b.cast(setting, b.dtype(objective))?;
+    // An `f16` loss may not hold the setting, and gradients must be divided by what it did hold.
+    let scale = b.cast(seed, DType::F64)?;
+    let gradients = tape.backward(b, [(objective, Gradient::certain(seed))], monitor)?;
+    let parts_of = |value: ValueId, parameter: Option<&Trained>| {
+        let others = parameter.iter().flat_map(|p| p.uses.values()).filter(|&&x| x != value);
+        [&value]
+            .into_iter()
+            .chain(others)
+            .filter_map(|x| gradients.get(x).copied())
+            .collect::<Vec<_>>()
+    };
+    for (result, _) in results[outputs.len()..]
+        .iter_mut()
+        .zip(anchored)
+        .filter(|(_, kind)| **kind == Anchored::Gradient)
+    {
+        let gradient = match &parts_of(*result, trained.iter().find(|p| p.input == *result))[..] {
+            [] => b.zeros_like(*result)?,
+            parts => {
+                let parts: Vec<_> =
+                    parts.iter().map(|part| part.or_zeros(b)).collect::<Result<_>>()?;
+                total(b, &parts).and_then(|gradient| unscaled(b, gradient, scale))?
+            }
+        };
+        *result = b.cast(gradient, b.dtype(*result))?;
+    }
+
+    // As in PyTorch, a parameter without a gradient is left alone: it does not even decay.
+    let (trained, unreached): (Vec<_>, Vec<_>) =
+        trained.into_iter().partition(|p| !parts_of(p.input, Some(p)).is_empty());
+    for Trained { input, written, .. } in unreached {
+        if let Some((value, location)) = written {
+            b.at(location).node(Op::VarUpdate, &[input, value], Vec::new())?;
+        }
+    }
+    if let Some((_, location)) =
+        trained.iter().find_map(|p| p.written.as_ref()).filter(|_| training.accumulation > 1)
+    {
+        return Err(Error::unsupported(
+            "forward cannot write to a parameter while its gradients accumulate",
+        )
+        .at(location));
+    }
+    let scaled: Vec<_> = trained.iter().map(|p| parts_of(p.input, Some(p))).collect();
+    let values: Vec<_> = scaled.iter().flatten().map(|part| part.value).collect();
+    let watched = automatic.map(|_| loss_scale::half_gradients(&graph, setting, &values));
+    let b = &mut Builder::new(&mut graph, location);
+    let has_stages = model.nodes().iter().any(|node| stage_of(&node.location).is_some());
+    let combiner =
+        Combiner { training, replication, is_spread: has_stages || replication.total() > 1 };
+    let (mut steps, is_good) = combiner.combined(b, &scaled, scale, watched.transpose()?)?;
+    if let Some((automatic, is_good)) = automatic.zip(is_good) {
+        loss_scale::adjust(b, automatic, is_good)?;
+    }
+    if training.max_grad_norm.is_some() {
+        combiner.clip(b, &mut steps, settings[MAX_GRAD_NORM])?;
+    }
+
+    let count = trained.len();
+    for (done, (parameter, gradient)) in trained.into_iter().zip(steps).enumerate() {
+        monitor.report("update", done, count)?;
+        let Trained { name, group, optimizer, input, written, .. } = parameter;
+        let Combined { value: gradient, is_shard, is_present } = gradient;
+        let location =
+            Location::new(name.rsplit_once('.').unwrap_or_default().0, "").within("Optimizer");
+        let b = &mut Builder::new(&mut graph, location.clone());
+        let (weight, shape) = (written.map_or(input, |(value, _)| value), b.shape(input));
+        let weight = if is_shard { replication.shard(b, weight)? } else { weight };
+        let weight = b.widen(weight)?;
+        let gradient = b.cast(gradient, b.dtype(weight))?;
+        let is_taken = match (is_good, is_present) {
+            (Some(is_good), Some(is_present)) => {
+                Some(b.binary(BinaryOp::And, is_good, is_present)?)
+            }
+            _ => is_good.or(is_present),
+        };
+        let mut update = Update {
+            graph: &mut graph,
+            location: location.clone(),
+            settings: &settings,
+            state,
+            group,
+            name,
+            weight,
+            shape: &shape,
+            shards: is_shard.then_some(replication),
+            is_taken,
+        };
+        let mut new = update.apply(optimizer, gradient)?;
+        if is_shard {
+            let b = &mut Builder::new(update.graph, location.clone());
+            let rounded = b.cast(new, b.dtype(input))?;
+            new = replication.whole(b, rounded, &shape)?;
+        }
+        update.store(input, new)?;
+        let anchors = results[outputs.len()..].iter_mut().zip(anchored);
+        for (result, _) in
+            anchors.filter(|(result, kind)| **result == input && **kind == Anchored::Updated)
+        {
+            let b = &mut Builder::new(&mut graph, location.clone());
+            *result = b.cast(new, b.dtype(input))?;
+        }
+    }
+    for (output, result) in model.outputs().iter().zip(results) {
+        graph.add_output(output.name.clone(), result);
+    }
+    Ok(graph)
+}
+
+/// Copies the model's nodes. A write to a trained parameter waits, since the update must follow it.
+/// The `watched` values get gradients even if no trained parameter feeds them.
+fn forward(
+    rewriter: &mut Rewriter<Op>,
+    tape: &mut Tape,
+    trained: &mut [Trained],
+    watched: &HashSet<ValueId>,
+    monitor: &Monitor,
+) -> Result<()> {
+    for input in rewriter.old.inputs().iter().filter(|input| watched.contains(&input.value)) {
+        tape.watch(rewriter.get(input.value)?);
+    }
+    for (done, node) in rewriter.old.nodes().iter().enumerate() {
+        monitor.report("differentiate", done, rewriter.old.nodes().len())?;
+        let mut operands = rewriter.operands(node)?;
+        if node.op == Op::VarUpdate
+            && let Ok(position) = trained.binary_search_by_key(&operands[0], |p| p.input)
+        {
+            trained[position].written = Some((operands[1], node.origin()));
+            continue;
+        }
+        for operand in &mut operands {
+            let Ok(position) = trained.binary_search_by_key(operand, |p| p.input) else { continue };
+            let (uses, stage) = (&mut trained[position].uses, stage_of(&node.location));
+            if !uses.is_empty() && !uses.contains_key(&stage) {
+                let b = &mut Builder::new(&mut rewriter.new, node.origin());
+                *operand = b.op(CoreOp::View(ViewOp::Reshape(b.shape(*operand))), &[*operand])?;
+                tape.watch(*operand);
+            }
+            *operand = *uses.entry(stage).or_insert(*operand);
+        }
+        let results = tape.record(
+            &mut Builder::new(&mut rewriter.new, Location::default()),
+            node,
+            &operands,
+        )?;
+        rewriter.replace(&node.results, &results)?;
+        let own = node.results.iter().zip(results).filter(|(old, _)| watched.contains(old));
+        own.for_each(|(_, new)| tape.watch(new));
+    }
+    Ok(())
+}
