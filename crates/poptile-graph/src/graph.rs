@@ -269,6 +269,11 @@ impl<O: Operation> Graph<O> {
         counts
     }
 
+    /// Removes the outputs, and returns them.
+    pub fn take_outputs(&mut self) -> Vec<Output> {
+        std::mem::take(&mut self.outputs)
+    }
+
     /// The nodes, by position, with an edge from each to those that must come after it: its
     /// users, and the next effect. One more vertex, the last, stands for the end of the graph.
     pub fn dependencies(&self) -> DiGraph<(), ()> {

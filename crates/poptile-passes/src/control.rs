@@ -1,15 +1,28 @@
-//! The list of passes, and the user's say in it: which to skip, which to add, and where to stop.
+//! The list of passes, and the user's changes to it: which to skip, which to add, and where to stop.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
 use poptile_graph::text::join;
 use poptile_graph::{Error, Result, ensure, invalid, suggestion};
-use poptile_ir::{Graph, Node, Op, expand, verify};
+use poptile_ir::{Graph, expand, verify};
+
+use crate::random_keys::draws;
 
 /// Each pass in order, and whether the compile can do without it.
 const ALL: &[(&str, bool)] = &[
-    ("canonicalize", false),
+    (FIRST, false),
+    ("anchor", false),
+    ("place_memory_hints", false),
+    ("set_precision", false),
+    ("derive_keys", false),
+    ("differentiate", false),
+    ("update_weights", false),
+    ("broadcast_buffers", false),
+    ("narrow_partials", false),
+    ("round_stochastically", false),
+    // The passes from `anchor` to here, as one.
     ("specialize", false),
     ("prune", true),
     ("fold_batch_norm", true),
@@ -28,8 +41,8 @@ const ALL: &[(&str, bool)] = &[
     ("outline", true),
 ];
 
-/// A pass of the user's can come after any pass up to this one.
-const LAST_OPEN: &str = "remove_dead_code";
+/// The pass that makes the `ir` stage.
+const FIRST: &str = "canonicalize";
 
 /// A pass of the user's.
 #[derive(Clone)]
@@ -65,7 +78,14 @@ pub struct Passes {
 }
 
 fn position(name: &str) -> Option<usize> {
-    ALL.iter().position(|(own, _)| *own == name)
+    ALL.iter().position(|(other, _)| *other == name)
+}
+
+/// Whether a pass of the user's can come after this one. None can come within `specialize`, whose
+/// passes hand each other ids of values.
+fn can_be_followed(name: &str) -> bool {
+    name == FIRST
+        || (position("specialize")..=position("remove_dead_code")).contains(&position(name))
 }
 
 impl Passes {
@@ -77,7 +97,7 @@ impl Passes {
         ALL.iter().flat_map(|&(name, _)| [name].into_iter().chain(added(name))).skip(1).collect()
     }
 
-    /// Whether a pass comes after the last that is the same in every plan.
+    /// Whether the result of a pass depends on the search for a fit.
     pub fn is_arranging(name: &str) -> bool {
         position(name) >= position("recompute")
     }
@@ -86,15 +106,14 @@ impl Passes {
     pub fn check(&self) -> Result<()> {
         let names = self.names();
         for AddedPass { name, after, .. } in &self.added {
-            let open =
-                ALL.iter().map(|(name, _)| *name).take(position(LAST_OPEN).map_or(0, |at| at + 1));
+            let open = ALL.iter().map(|&(name, _)| name).filter(|name| can_be_followed(name));
             ensure!(
-                open.clone().any(|own| own == after),
+                can_be_followed(after),
                 "the pass `{name}` cannot follow `{after}`, but one of {}",
                 join(open, ", ")
             );
             ensure!(
-                names.iter().filter(|own| *own == name).count() == 1,
+                names.iter().filter(|other| *other == name).count() == 1,
                 "two passes are named `{name}`"
             );
         }
@@ -119,52 +138,49 @@ impl Passes {
         self.skipped.iter().all(|skipped| skipped != name)
     }
 
-    /// Runs a built-in pass and those that follow it, with the verifier after each.
+    /// Runs a built-in pass and the user's that follow it, with the verifier after each.
     pub fn run(
         &self,
         name: &str,
         graph: &Graph,
         pass: impl FnOnce(&Graph) -> Result<Graph>,
     ) -> Result<Graph> {
-        let mut graph = self.one(name, graph, pass)?;
+        let mut graph = Cow::Borrowed(graph);
+        self.apply(name, &mut graph, |graph| pass(graph).map(Some))?;
         for added in self.added.iter().filter(|added| added.after == name) {
             let run = |graph: &Graph| {
                 let new = (added.run)(graph).and_then(|new| verify(&new).map(|()| new))?;
                 let new = if position(name) >= position("expand") { expand(&new)? } else { new };
                 ensure!(
-                    name == ALL[0].0 || !new.nodes().iter().any(draws),
-                    "it draws random numbers, so it must follow `{}`",
-                    ALL[0].0
+                    name == FIRST || !new.nodes().iter().any(draws),
+                    "it draws random numbers, so it must follow `{FIRST}`"
                 );
-                Ok(new)
+                Ok(Some(new))
             };
-            graph = self
-                .one(&added.name, &graph, |graph| run(graph).map_err(|e| e.context(&added.name)))?;
+            self.apply(&added.name, &mut graph, |x| run(x).map_err(|e| e.context(&added.name)))?;
         }
-        Ok(graph)
+        Ok(graph.into_owned())
     }
 
-    fn one(
+    /// Replaces `graph` by the verified result of one pass, which is `None` if it does not apply.
+    pub(crate) fn apply(
         &self,
         name: &str,
-        graph: &Graph,
-        pass: impl FnOnce(&Graph) -> Result<Graph>,
-    ) -> Result<Graph> {
+        graph: &mut Cow<Graph>,
+        pass: impl FnOnce(&Graph) -> Result<Option<Graph>>,
+    ) -> Result<()> {
         let _span = tracing::debug_span!("pass", name).entered();
-        let new = if self.runs(name) { pass(graph)? } else { graph.clone() };
-        verify(&new).map_err(|error| error.context(name).into_internal())?;
-        match &self.last {
-            Some((last, graphs)) if last == name => {
-                graphs.get_or_init(|| [graph.clone(), new]);
-                Err(Error::Cancelled)
-            }
-            _ => Ok(new),
+        let new = if self.runs(name) { pass(graph)? } else { None };
+        new.iter().try_for_each(verify).map_err(|error| error.context(name).into_internal())?;
+        if let Some((_, graphs)) = self.last.as_ref().filter(|(last, _)| last == name) {
+            graphs.get_or_init(|| [&**graph, new.as_ref().unwrap_or(graph)].map(Graph::clone));
+            return Err(Error::Cancelled);
         }
+        if let Some(new) = new {
+            *graph = Cow::Owned(new);
+        }
+        Ok(())
     }
-}
-
-fn draws(node: &Node) -> bool {
-    node.op == Op::RandomKey || node.regions.iter().flat_map(Graph::nodes).any(draws)
 }
 
 /// Blames the compiler for a pass's error, unless the pass has found what it cannot do.

@@ -1,6 +1,7 @@
 //! The passes from `ir` to `optimized`. Each is a function from graph to graph, and none knows of
 //! tiles. [`specialize()`] runs those that add precision and training, and [`optimize()`] the rest.
 
+mod anchors;
 mod autodiff;
 mod batch_norm;
 mod complex;
@@ -22,6 +23,7 @@ mod specialize;
 mod stochastic;
 pub mod training;
 
+pub use anchors::tensor_names;
 pub use batch_norm::fold_batch_norm;
 pub use complex::split_complex;
 pub use constants::fold_constants;
@@ -34,5 +36,6 @@ pub use optimize::{optimize, optimize_with};
 pub use precision::run_in_half;
 pub use prepare::{Optimized, split_prepare};
 pub use probes::{Probe, Probed};
+pub use random_keys::RANDOM_STATE;
 pub use replicas::{ALL_REDUCE, FROM_FIRST, Replication};
-pub use specialize::{Purpose, RANDOM_STATE, Specialized, specialize, tensor_names};
+pub use specialize::{Purpose, Specialized, specialize};

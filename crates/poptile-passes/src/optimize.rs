@@ -31,12 +31,12 @@ pub(crate) fn in_core_ops(graph: &Graph, passes: &Passes) -> Result<Graph> {
 
 /// Runs every pass, with the verifier after each.
 pub fn optimize(graph: &Graph, monitor: &Monitor) -> Result<Optimized> {
+    verify(graph)?;
     optimize_with(graph, &Passes::default(), monitor)
 }
 
-/// The same, with the user's changes.
+/// The same for a graph that has been verified, with the user's changes.
 pub fn optimize_with(graph: &Graph, passes: &Passes, monitor: &Monitor) -> Result<Optimized> {
-    verify(graph)?;
     let (mut done, mut whole) = (0, None);
     let mut run = |name: &str, graph: &Graph, pass: &mut dyn FnMut(&Graph) -> Result<Graph>| {
         monitor.report("optimize", done, WHOLE.len() + 2)?;

@@ -5,28 +5,39 @@
 //! is random: passes may merge, move and repeat them all.
 
 use poptile_graph::{
-    DType, InputKind, Location, Range, Result, Rewriter, Tensor, TensorType, ValueId,
+    DType, InputKind, Location, Range, Result, Rewriter, Tensor, TensorType, ValueId, Weights,
 };
 use poptile_ir::BinaryOp::Threefry;
 use poptile_ir::{Builder, Graph, Node, Op};
 
 use crate::Replication;
 
-/// The graph without `RandomKey`s and with a buffer named `state`, if it has any.
+/// The weight that holds the generator's seed and the number of steps so far, as two `i64`.
+pub const RANDOM_STATE: &str = "poptile.random_state";
+
+/// Replaces each `RandomKey`, if there are any, and adds [`RANDOM_STATE`] to the graph and `weights`.
 ///
 /// If the graph has that buffer already, its new draws get keys apart from the earlier ones. Each
 /// replica of `replication` gets keys of its own.
-pub fn derive_keys(graph: &Graph, state: &str, replication: &Replication) -> Result<Option<Graph>> {
+pub fn derive_keys(
+    graph: &Graph,
+    seed: u64,
+    replication: &Replication,
+    weights: &mut Weights,
+) -> Result<Option<Graph>> {
     if !graph.nodes().iter().any(draws) {
         return Ok(None);
     }
+    weights.insert(RANDOM_STATE.to_owned(), Tensor::new(&[2], &[seed as i64, 0])?);
     let mut rewriter = Rewriter::new(graph)?;
-    let existing = graph.inputs().iter().find(|input| input.name == state);
+    let existing = graph.inputs().iter().find(|input| input.name == RANDOM_STATE);
     let state = match existing {
         Some(input) => rewriter.get(input.value)?,
-        None => {
-            rewriter.new.add_input(state, InputKind::Buffer, TensorType::new(DType::I64, [2]))?
-        }
+        None => rewriter.new.add_input(
+            RANDOM_STATE,
+            InputKind::Buffer,
+            TensorType::new(DType::I64, [2]),
+        )?,
     };
     let b = &mut Builder::new(&mut rewriter.new, Location::default().within("RandomKey"));
     let (seed, step) =
@@ -45,7 +56,7 @@ pub fn derive_keys(graph: &Graph, state: &str, replication: &Replication) -> Res
     keyed(rewriter, key).map(Some)
 }
 
-fn draws(node: &Node) -> bool {
+pub(crate) fn draws(node: &Node) -> bool {
     node.op == Op::RandomKey || node.regions.iter().flat_map(Graph::nodes).any(draws)
 }
 

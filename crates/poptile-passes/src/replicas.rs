@@ -101,12 +101,15 @@ impl Replication {
 
     /// Gives every replica the first one's value of each buffer that the data changes, as PyTorch's
     /// `DistributedDataParallel` does. The compiler's own `state` is the same on all already.
-    pub(crate) fn broadcast_buffers(&self, graph: Graph, state: &Weights) -> Result<Graph> {
+    pub(crate) fn broadcast_buffers(
+        &self,
+        graph: &Graph,
+        state: &Weights,
+    ) -> Result<Option<Graph>> {
         if self.total() == 1 || !self.broadcast_buffers {
-            return Ok(graph);
+            return Ok(None);
         }
-        let (mut rewriter, mut differs) =
-            (Rewriter::new(&graph)?, vec![false; graph.value_count()]);
+        let (mut rewriter, mut differs) = (Rewriter::new(graph)?, vec![false; graph.value_count()]);
         graph.data_inputs().for_each(|input| differs[input.value.index()] = true);
         for node in graph.nodes() {
             let is_own = matches!(node.op, Op::Chip(_) | Op::HostCall { .. })
@@ -125,7 +128,7 @@ impl Replication {
                 rewriter.copy(node, |region| Ok(region.clone()))?;
             }
         }
-        rewriter.finish()
+        rewriter.finish().map(Some)
     }
 
     fn across(&self, b: &mut Builder, function: &str, x: ValueId) -> Result<ValueId> {

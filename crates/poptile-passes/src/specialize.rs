@@ -1,29 +1,22 @@
 //! From a model's graph to the graph that one use of it runs.
 //!
-//! This comes before the passes. It adds the anchored outputs, the generator's state and, for
+//! These passes come first. They add the anchored outputs, the generator's state and, for
 //! training, the gradients and the optimizer. All state is weights, which the graph updates.
 
-use std::collections::HashSet;
+use std::borrow::Cow;
 
-use poptile_graph::text::value_names;
-use poptile_graph::{
-    DType, Input, InputKind, Monitor, Result, Tensor, TensorType, ValueId, Weights, ensure, invalid,
-};
+use poptile_graph::{DType, Input, Monitor, Result, TensorType, Weights};
 use poptile_ir::{Graph, Partials, verify};
 
+use crate::anchors::anchor;
 use crate::half_partials::narrow_partials;
 use crate::memory_hints::place_memory_hints;
 use crate::optimize::in_core_ops;
+use crate::precision::set_precision;
 use crate::random_keys::derive_keys;
 use crate::stochastic::round_stochastically;
-use crate::training::{Anchored, Training, train};
-use crate::{Passes, Replication, run_in_half};
-
-/// The weight that holds the generator's seed and the number of steps so far, as two `i64`.
-pub const RANDOM_STATE: &str = "poptile.random_state";
-
-const GRADIENT: &str = "Gradient___";
-const UPDATED: &str = "UpdatedVar___";
+use crate::training::{Training, differentiate, update_weights};
+use crate::{Passes, Replication};
 
 /// What a model is compiled for.
 #[derive(Clone, Debug, Default, serde::Deserialize)]
@@ -31,7 +24,7 @@ const UPDATED: &str = "UpdatedVar___";
 pub struct Purpose {
     /// Nothing for inference.
     pub training: Option<Training>,
-    /// Some of [`tensor_names`], which become the last outputs.
+    /// Some of [`crate::tensor_names`], which become the last outputs.
     pub anchors: Vec<String>,
     /// What the generator starts from.
     pub seed: u64,
@@ -62,109 +55,55 @@ pub struct Specialized {
     pub declared: [Vec<TensorType>; 2],
 }
 
-/// What can be anchored: each value by its name in the `ir` stage and, in training, the gradient
-/// of each float and the new value of each parameter.
-pub fn tensor_names(graph: &Graph, is_training: bool) -> Vec<String> {
-    let mut names = Vec::new();
-    for (value, name) in named_values(graph) {
-        let is_parameter = graph.as_input(value).is_some_and(|i| i.kind == InputKind::Parameter);
-        let prefixes = [(GRADIENT, graph.ty(value).dtype.is_float()), (UPDATED, is_parameter)];
-        let prefixes = prefixes.into_iter().filter(|&(_, applies)| applies && is_training);
-        names.extend(
-            [name.clone()].into_iter().chain(prefixes.map(|(prefix, _)| format!("{prefix}{name}"))),
-        );
-    }
-    names
-}
-
-fn named_values(graph: &Graph) -> impl Iterator<Item = (ValueId, String)> {
-    let mut names = value_names(graph);
-    let results = graph.nodes().iter().flat_map(|node| node.results.iter().copied());
-    let values = graph.inputs().iter().map(|input| input.value).chain(results);
-    values.map(move |value| (value, std::mem::take(&mut names[value.index()])))
-}
-
-/// The graph to optimize and run.
+/// Runs the passes that make the graph for `purpose`, with the verifier after each.
 pub fn specialize(model: &Graph, purpose: &Purpose, monitor: &Monitor) -> Result<Specialized> {
     verify(model)?;
-    let (mut graph, anchored) = with_anchors(model, purpose)?;
-    graph = place_memory_hints(&graph)?;
-    match purpose.precision {
-        Some(DType::F16) => graph = run_in_half(&graph, &purpose.keep_f32)?,
-        None | Some(DType::F32) => {
-            ensure!(
-                purpose.keep_f32.is_empty(),
-                "ops are kept in f32 only if the precision is f16"
-            );
-        }
-        Some(other) => return Err(invalid!("the precision must be f16 or f32, but is {other}")),
+    let Purpose { ref passes, ref anchors, seed, mut replication, .. } = *purpose;
+    let (training, mut graph) = (purpose.training.as_ref(), Cow::Borrowed(model));
+    let (mut state, mut anchored, mut gradients) = (Weights::new(), Vec::new(), None);
+    passes
+        .apply("anchor", &mut graph, |x| anchor(x, anchors, training.is_some(), &mut anchored))?;
+    passes.apply("place_memory_hints", &mut graph, |x| place_memory_hints(x).map(Some))?;
+    passes.apply("set_precision", &mut graph, |x| {
+        set_precision(x, purpose.precision, &purpose.keep_f32)
+    })?;
+    passes.apply("derive_keys", &mut graph, |x| derive_keys(x, seed, &replication, &mut state))?;
+    passes.apply("differentiate", &mut graph, |x| {
+        let Some(training) = training else { return Ok(None) };
+        let (graph, found) = differentiate(x, training, &anchored, &mut state, monitor)?;
+        gradients = Some(found);
+        Ok(Some(graph))
+    })?;
+    passes.apply("update_weights", &mut graph, |x| {
+        gradients
+            .map(|found| update_weights(x, found, &replication, &mut state, monitor))
+            .transpose()
+    })?;
+    if training.is_none() {
+        replication.processes = 1;
     }
-    let mut state = Weights::new();
-    graph = with_keys(graph, purpose.seed, &purpose.replication, &mut state)?;
-    let mut replication = purpose.replication;
-    match &purpose.training {
-        Some(training) => {
-            graph = train(&graph, training, &replication, &anchored, &mut state, monitor)?;
-        }
-        None => replication.processes = 1,
-    }
-    graph = replication.broadcast_buffers(graph, &state)?;
+    passes.apply("broadcast_buffers", &mut graph, |x| replication.broadcast_buffers(x, &state))?;
     let inputs = graph.data_inputs().map(|input| graph.ty(input.value).clone());
     let outputs = graph.outputs().iter().map(|output| graph.ty(output.value).clone());
     let declared = [inputs.collect(), outputs.collect()];
-    if purpose.partials == Partials::F16 {
-        let is_scaling = purpose.training.as_ref().is_some_and(Training::scales_automatically);
-        graph = narrow_partials(&in_core_ops(&graph, &purpose.passes)?, is_scaling)?;
-    }
-    if purpose.stochastic_rounding {
-        // All replicas round alike, or their weights would drift apart.
-        let rounded = round_stochastically(&in_core_ops(&graph, &purpose.passes)?)?;
-        graph = with_keys(rounded, purpose.seed, &Replication::default(), &mut state)?;
-    }
+    passes.apply("narrow_partials", &mut graph, |x| {
+        let is_scaling = training.is_some_and(Training::scales_automatically);
+        let narrow = || narrow_partials(&in_core_ops(x, passes)?, is_scaling);
+        (purpose.partials == Partials::F16).then(narrow).transpose()
+    })?;
+    passes.apply("round_stochastically", &mut graph, |x| {
+        if !purpose.stochastic_rounding {
+            return Ok(None);
+        }
+        let rounded = round_stochastically(&in_core_ops(x, passes)?)?;
+        // All replicas get the same keys, or their weights would drift apart.
+        Ok(derive_keys(&rounded, seed, &Replication::default(), &mut state)?.or(Some(rounded)))
+    })?;
     let is_shard = |input: &&Input| {
         state
             .get(&input.name)
             .is_some_and(|whole| whole.ty().as_real() != graph.ty(input.value).as_real())
     };
     let sharded = graph.inputs().iter().filter(is_shard).map(|input| input.name.clone()).collect();
-    Ok(Specialized { graph, state, sharded, declared })
-}
-
-/// The graph with a key for each draw. If it has any, `state` gets the generator's.
-fn with_keys(
-    graph: Graph,
-    seed: u64,
-    replication: &Replication,
-    state: &mut Weights,
-) -> Result<Graph> {
-    let Some(keyed) = derive_keys(&graph, RANDOM_STATE, replication)? else { return Ok(graph) };
-    state.insert(RANDOM_STATE.to_owned(), Tensor::new(&[2], &[seed as i64, 0])?);
-    Ok(keyed)
-}
-
-/// The graph with one more output for each anchor: the value that it is, or is about.
-fn with_anchors(model: &Graph, purpose: &Purpose) -> Result<(Graph, Vec<Anchored>)> {
-    let (mut graph, mut kinds) = (model.clone(), Vec::new());
-    if purpose.anchors.is_empty() {
-        return Ok((graph, kinds));
-    }
-    let known: HashSet<_> = tensor_names(model, purpose.training.is_some()).into_iter().collect();
-    let values: Vec<_> = named_values(model).collect();
-    for anchor in &purpose.anchors {
-        let meanings =
-            [("", Anchored::Value), (GRADIENT, Anchored::Gradient), (UPDATED, Anchored::Updated)];
-        let meaning = |(prefix, kind)| {
-            let name = anchor.strip_prefix(prefix).filter(|_| known.contains(anchor))?;
-            values.iter().find(|(_, other)| other == name).map(|&(value, _)| (value, kind))
-        };
-        let (value, kind) = meanings.into_iter().find_map(meaning).ok_or_else(|| {
-            invalid!(
-                "there is no tensor `{anchor}` to anchor. A name is that of a value in the `ir` \
-                 stage; in training it may start with {GRADIENT} or, for a parameter, {UPDATED}"
-            )
-        })?;
-        graph.add_output(Some(anchor.clone()), value);
-        kinds.push(kind);
-    }
-    Ok((graph, kinds))
+    Ok(Specialized { graph: graph.into_owned(), state, sharded, declared })
 }

@@ -41,7 +41,8 @@ impl Pass {
         Pass(AddedPass { name: name.into(), after: "canonicalize".to_owned(), run })
     }
 
-    /// Runs it after this built-in pass instead, which may be any up to `remove_dead_code`.
+    /// Runs it after this built-in pass instead, which may be any from `specialize` to
+    /// `remove_dead_code`.
     pub fn after(self, pass: impl Into<String>) -> Pass {
         Pass(AddedPass { after: pass.into(), ..self.0 })
     }

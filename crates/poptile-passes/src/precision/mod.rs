@@ -8,7 +8,7 @@ mod roles;
 
 use std::collections::HashMap;
 
-use poptile_graph::{DType, InputKind, Location, Operation, Result, ValueId, ensure};
+use poptile_graph::{DType, InputKind, Location, Operation, Result, ValueId, ensure, invalid};
 use poptile_ir::{Builder, Graph, Node, Op};
 
 use self::roles::{Role, exact_values, role};
@@ -32,6 +32,20 @@ impl Traits {
             is_fragile: self.is_fragile || other.is_fragile,
             is_pinned: self.is_pinned || other.is_pinned,
         }
+    }
+}
+
+/// [`run_in_half`], if `precision` asks for it.
+pub(crate) fn set_precision(
+    graph: &Graph,
+    precision: Option<DType>,
+    kept: &[String],
+) -> Result<Option<Graph>> {
+    match precision.unwrap_or(DType::F32) {
+        DType::F16 => run_in_half(graph, kept).map(Some),
+        DType::F32 if kept.is_empty() => Ok(None),
+        DType::F32 => Err(invalid!("ops are kept in f32 only if the precision is f16")),
+        other => Err(invalid!("the precision must be f16 or f32, but is {other}")),
     }
 }
 

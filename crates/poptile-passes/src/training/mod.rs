@@ -25,21 +25,12 @@ pub use self::settings::Training;
 use self::settings::{LOSS_SCALING, MAX_GRAD_NORM};
 use self::update::Update;
 use crate::Replication;
+use crate::anchors::Anchored;
 use crate::autodiff::{Gradient, Tape};
-
-/// What an anchored output should become.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Anchored {
-    Value,
-    /// The value's gradient in one batch, without the loss scaling.
-    Gradient,
-    /// The parameter after the update.
-    Updated,
-}
 
 /// A parameter to train, with its values in the new graph.
 struct Trained<'a> {
-    name: &'a str,
+    name: String,
     group: usize,
     optimizer: &'a Optimizer,
     input: ValueId,
@@ -49,15 +40,29 @@ struct Trained<'a> {
     written: Option<(ValueId, Location)>,
 }
 
-/// `model` with its gradients and updates. Its last outputs are `anchored`.
-pub(crate) fn train(
+/// What the update needs to know of the graph that [`differentiate`] has made.
+pub(crate) struct Differentiated<'a> {
+    training: &'a Training,
+    anchored: &'a [Anchored],
+    trained: Vec<Trained<'a>>,
+    /// The gradient of each of those, times `scale`, in one part for each stage that reads it.
+    scaled: Vec<Vec<Gradient>>,
+    scale: ValueId,
+    settings: HashMap<String, ValueId>,
+    /// With automatic loss scaling, its weight and the scale that this holds.
+    automatic: Option<(ValueId, ValueId)>,
+    has_stages: bool,
+}
+
+/// Adds the backward pass, with the parameters' gradients as further outputs. The last outputs of
+/// `model` are `anchored`.
+pub(crate) fn differentiate<'a>(
     model: &Graph,
-    training: &Training,
-    replication: &Replication,
-    anchored: &[Anchored],
+    training: &'a Training,
+    anchored: &'a [Anchored],
     state: &mut Weights,
     monitor: &Monitor,
-) -> Result<Graph> {
+) -> Result<(Graph, Differentiated<'a>)> {
     let mut rewriter = Rewriter::new(model)?;
     let (optimizer_of, mut trained) = (training.optimizers(), Vec::new());
     for input in model.inputs().iter().filter(|input| input.kind == InputKind::Parameter) {
@@ -67,7 +72,7 @@ pub(crate) fn train(
         {
             let value = rewriter.get(input.value)?;
             trained.push(Trained {
-                name: &input.name,
+                name: input.name.clone(),
                 group,
                 optimizer,
                 input: value,
@@ -107,8 +112,7 @@ pub(crate) fn train(
 
     let declare = || loss_scale::declare(&mut graph, training.loss_scaling, state);
     let automatic = training.automatic_loss_scaling.then(declare).transpose()?;
-    let location = Location::default().within("Gradients");
-    let b = &mut Builder::new(&mut graph, location.clone());
+    let b = &mut Builder::new(&mut graph, Location::default().within("Gradients"));
     let setting = automatic.map_or(Ok(settings[LOSS_SCALING]), |x| loss_scale::scale(b, x))?;
     let seed = b.cast(setting, b.dtype(objective))?;
     // An `f16` loss may not hold the setting, and gradients must be divided by what it did hold.
@@ -155,14 +159,52 @@ pub(crate) fn train(
         .at(location));
     }
     let scaled: Vec<_> = trained.iter().map(|p| parts_of(p.input, Some(p))).collect();
-    let values: Vec<_> = scaled.iter().flatten().map(|part| part.value).collect();
-    let watched = automatic.map(|_| loss_scale::half_gradients(&graph, setting, &values));
-    let b = &mut Builder::new(&mut graph, location);
+    for (output, result) in model.outputs().iter().zip(results) {
+        graph.add_output(output.name.clone(), result);
+    }
+    for (Trained { name, .. }, parts) in trained.iter().zip(&scaled) {
+        parts
+            .iter()
+            .for_each(|x| graph.add_output(Some(format!("ScaledGradient___{name}")), x.value));
+    }
     let has_stages = model.nodes().iter().any(|node| stage_of(&node.location).is_some());
+    let automatic = automatic.map(|weight| (weight, setting));
+    Ok((
+        graph,
+        Differentiated {
+            training,
+            anchored,
+            trained,
+            scaled,
+            scale,
+            settings,
+            automatic,
+            has_stages,
+        },
+    ))
+}
+
+/// Replaces the outputs that are the parameters' gradients by the optimizer's update.
+pub(crate) fn update_weights(
+    graph: &Graph,
+    found: Differentiated,
+    replication: &Replication,
+    state: &mut Weights,
+    monitor: &Monitor,
+) -> Result<Graph> {
+    let Differentiated { training, trained, scaled, scale, settings, has_stages, .. } = found;
+    let values: Vec<_> = scaled.iter().flatten().map(|part| part.value).collect();
+    // A clone has the same ids, which `found` refers to.
+    let mut graph = graph.clone();
+    let mut outputs = graph.take_outputs();
+    outputs.truncate(outputs.len() - values.len());
+    let watched =
+        found.automatic.map(|(_, scale)| loss_scale::half_gradients(&graph, scale, &values));
+    let b = &mut Builder::new(&mut graph, Location::default().within("Gradients"));
     let combiner =
         Combiner { training, replication, is_spread: has_stages || replication.total() > 1 };
     let (mut steps, is_good) = combiner.combined(b, &scaled, scale, watched.transpose()?)?;
-    if let Some((automatic, is_good)) = automatic.zip(is_good) {
+    if let Some(((automatic, _), is_good)) = found.automatic.zip(is_good) {
         loss_scale::adjust(b, automatic, is_good)?;
     }
     if training.max_grad_norm.is_some() {
@@ -193,7 +235,7 @@ pub(crate) fn train(
             settings: &settings,
             state,
             group,
-            name,
+            name: &name,
             weight,
             shape: &shape,
             shards: is_shard.then_some(replication),
@@ -206,17 +248,16 @@ pub(crate) fn train(
             new = replication.whole(b, rounded, &shape)?;
         }
         update.store(input, new)?;
-        let anchors = results[outputs.len()..].iter_mut().zip(anchored);
-        for (result, _) in
-            anchors.filter(|(result, kind)| **result == input && **kind == Anchored::Updated)
+        let first_anchor = outputs.len() - found.anchored.len();
+        let anchors = outputs[first_anchor..].iter_mut().zip(found.anchored);
+        for (output, _) in
+            anchors.filter(|(x, kind)| x.value == input && **kind == Anchored::Updated)
         {
             let b = &mut Builder::new(&mut graph, location.clone());
-            *result = b.cast(new, b.dtype(input))?;
+            output.value = b.cast(new, b.dtype(input))?;
         }
     }
-    for (output, result) in model.outputs().iter().zip(results) {
-        graph.add_output(output.name.clone(), result);
-    }
+    outputs.into_iter().for_each(|output| graph.add_output(output.name, output.value));
     Ok(graph)
 }
 

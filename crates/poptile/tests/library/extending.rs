@@ -113,7 +113,7 @@ fn pair_to(name: &'static str) -> Pass {
 fn a_pass_rewrites_ops_and_shows_what_it_did() -> Result<()> {
     let options = Options::new().pass(pair_to("aten.abs"));
     assert_close(&run(&model(RELU), &options)?, &tensor(&[4], |i| (i as f32 - 2.0).abs()));
-    assert_eq!(options.pass_names()[..2], ["pair", "specialize"]);
+    assert_eq!(options.pass_names()[..2], ["pair", "anchor"]);
     let result = model(RELU).after_pass("pair", &options)?;
     assert_eq!(result.before(), model(RELU).stage(Stage::Ir, &options)?);
     let diff = result.diff();
