@@ -6,7 +6,6 @@ use poptile_graph::{
 };
 use poptile_kernels::{BinaryOp, ReduceOp, ScalarOp, UnaryOp};
 
-use crate::composite::Annotation;
 use crate::{CoreOp, Graph, Node, Op};
 
 /// Adds nodes to a graph, all with one location. Types are inferred, and a view or cast that
@@ -202,16 +201,6 @@ impl<'a> Builder<'a> {
         } else {
             self.op(CoreOp::Elementwise(ScalarOp::Cast(to)), &[x])
         }
-    }
-
-    /// A cast that the model itself asks for.
-    ///
-    /// One from `f32` to `f32` does nothing until the model runs in `f16`, so it leaves a mark. So
-    /// does one from `bool`, to tell it from those with which rules make their masks.
-    pub fn own_cast(&mut self, x: ValueId, to: DType) -> Result<ValueId> {
-        let is_marked = to == DType::F32 && matches!(self.dtype(x), DType::F32 | DType::Bool);
-        let x = self.cast(x, to)?;
-        if is_marked { self.op(Annotation::KeepF32, &[x]) } else { Ok(x) }
     }
 
     /// The bits of `x` as another dtype of the same size.

@@ -28,11 +28,59 @@ pub use evaluate::{Evaluation, Evaluator, evaluate, evaluate_core, evaluate_with
 pub use expand::expand;
 pub use gradient::core_gradients;
 pub use loops::{Loop, LoopInputs, LoopOutputs};
-pub use op::{Op, verify};
+pub use op::verify;
+use poptile_graph::{Tensor, TensorType};
 pub use poptile_kernels::{
     BinaryOp, Collective, FloatControl, FloatState, Overflow, Partials, ReduceOp, ScalarOp,
     UnaryOp, Window,
 };
+
+/// An op of the `ir` and `optimized` stages. Only those of the second are ever saved.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Op {
+    /// A small tensor known at compile time. Weights are inputs, never constants.
+    Constant(Tensor),
+    /// An op with a kernel, or a view.
+    Core(CoreOp),
+    /// An op that expands to core ops.
+    Composite(Composite),
+    /// Moves a value between chips, replicas or memories.
+    Chip(ChipOp),
+    /// Runs its region several times.
+    Repeat(Loop),
+    /// Runs its first region if the first operand, one `bool`, is true, or else its second. Each
+    /// takes the other operands.
+    If,
+    /// Runs its region once, on its operands. Outlining names the function of calls that are alike.
+    #[allow(missing_docs)]
+    Call { function: String },
+    /// Gives its first `results` operands, with a gradient of the user's own.
+    ///
+    /// The next operands are the inputs that those were computed from, and the rest are saved for
+    /// the region. That takes each result's gradient and the saved values, and returns each
+    /// input's.
+    #[allow(missing_docs)]
+    CustomGradient { results: usize },
+    /// An `i64` that differs from that of every other node, round of a loop and step. It is the
+    /// only source of chance: a draw is a pure function of such a key and of each element's
+    /// position.
+    RandomKey,
+    /// An effect: the call fails with this message if its operand, one `bool`, is true.
+    #[allow(missing_docs)]
+    Check { message: String },
+    /// An effect: marks its operand as a loss, for training to minimise.
+    Objective,
+    /// An effect: the graph up to here runs `count` times, each on inputs of its own, and the rest
+    /// runs once after. The results are the sums of the operands.
+    #[allow(missing_docs)]
+    Accumulate { count: usize },
+    /// An effect: when the call ends, the graph input that is its first operand takes the value of
+    /// its second. Within the call, the input keeps the value that it had.
+    VarUpdate,
+    /// An effect: the operands go to the host, whose function of this name gives the results.
+    #[allow(missing_docs)]
+    HostCall { function: String, results: Vec<TensorType> },
+}
 
 /// A graph of the `ir` or `optimized` stage.
 pub type Graph = poptile_graph::Graph<Op>;

@@ -2,7 +2,6 @@
 
 use poptile_graph::{Argument, Arguments, InputKind, Result, TensorType, ValueId, ensure};
 
-use crate::op::call;
 use crate::{Builder, Graph, Op};
 
 /// How a `Repeat` runs its body.
@@ -53,20 +52,8 @@ impl Loop {
         if self.reverse { self.count - 1 - round } else { round }
     }
 
-    pub(crate) fn infer(&self, operands: &[&TensorType], body: &Graph) -> Result<Vec<TensorType>> {
-        let suits = self.scanned <= operands.len() && self.stacked <= body.outputs().len();
-        ensure!(suits, "there are more sequences than operands or results");
-        let (whole, sequences) = operands.split_at(operands.len() - self.scanned);
-        let items = sequences.iter().map(|ty| self.item(ty)).collect::<Result<Vec<_>>>()?;
-        let mut results = call(body, &whole.iter().copied().chain(&items).collect::<Vec<_>>())?;
-        let (carried, stacked) = results.split_at_mut(body.outputs().len() - self.stacked);
-        let is_carried = carried.iter().eq(whole.iter().copied().take(carried.len()));
-        ensure!(is_carried, "the body must return the types of its first inputs");
-        stacked.iter_mut().for_each(|ty| ty.shape.insert(0, self.count));
-        Ok(results)
-    }
-
-    fn item(&self, sequence: &TensorType) -> Result<TensorType> {
+    /// The type of one item of a sequence.
+    pub(crate) fn item(&self, sequence: &TensorType) -> Result<TensorType> {
         let count = self.count;
         ensure!(sequence.shape.first() == Some(&count), "{sequence} does not have {count} items");
         Ok(TensorType::new(sequence.dtype, &sequence.shape[1..]))

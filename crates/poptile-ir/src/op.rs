@@ -1,61 +1,14 @@
-//! The IR's op type, and the type rules of control flow and effects.
+//! The name and the type rule of each [`Op`], and the verifier.
 
 use std::borrow::Cow;
 use std::collections::HashSet;
 
 use poptile_graph::text::join;
 use poptile_graph::{
-    Argument, DType, InputKind, Location, Operation, Result, Tensor, TensorType, ensure, invalid,
+    Argument, DType, InputKind, Location, Operation, Result, TensorType, ensure, invalid,
 };
 
-use crate::{ChipOp, Composite, CoreOp, Graph, Loop, Node};
-
-/// An op of the `ir` and `optimized` stages. Only those of the second are ever saved.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Op {
-    /// A small tensor known at compile time. Weights are inputs, never constants.
-    Constant(Tensor),
-    /// An op with a kernel, or a view.
-    Core(CoreOp),
-    /// An op that expands to core ops.
-    Composite(Composite),
-    /// Moves a value between chips, replicas or memories.
-    Chip(ChipOp),
-    /// Runs its region several times.
-    Repeat(Loop),
-    /// Runs its first region if the first operand, one `bool`, is true, or else its second. Each
-    /// takes the other operands.
-    If,
-    /// Runs its region once, on its operands. Outlining names the function of calls that are alike.
-    #[allow(missing_docs)]
-    Call { function: String },
-    /// Gives its first `results` operands, with a gradient of the user's own.
-    ///
-    /// The next operands are the inputs that those were computed from, and the rest are saved for
-    /// the region. That takes each result's gradient and the saved values, and returns each
-    /// input's.
-    #[allow(missing_docs)]
-    CustomGradient { results: usize },
-    /// An `i64` that differs from that of every other node, round of a loop and step. It is the
-    /// only source of chance: a draw is a pure function of such a key and of each element's
-    /// position.
-    RandomKey,
-    /// An effect: the call fails with this message if its operand, one `bool`, is true.
-    #[allow(missing_docs)]
-    Check { message: String },
-    /// An effect: marks its operand as a loss, for training to minimise.
-    Objective,
-    /// An effect: the graph up to here runs `count` times, each on inputs of its own, and the rest
-    /// runs once after. The results are the sums of the operands.
-    #[allow(missing_docs)]
-    Accumulate { count: usize },
-    /// An effect: when the call ends, the graph input that is its first operand takes the value of
-    /// its second. Within the call, the input keeps the value that it had.
-    VarUpdate,
-    /// An effect: the operands go to the host, whose function of this name gives the results.
-    #[allow(missing_docs)]
-    HostCall { function: String, results: Vec<TensorType> },
-}
+use crate::{ChipOp, Composite, CoreOp, Graph, Loop, Node, Op};
 
 impl Operation for Op {
     fn name(&self) -> Cow<'_, str> {
@@ -140,6 +93,21 @@ impl Operation for Op {
     }
 }
 
+impl Loop {
+    fn infer(&self, operands: &[&TensorType], body: &Graph) -> Result<Vec<TensorType>> {
+        let suits = self.scanned <= operands.len() && self.stacked <= body.outputs().len();
+        ensure!(suits, "there are more sequences than operands or results");
+        let (whole, sequences) = operands.split_at(operands.len() - self.scanned);
+        let items = sequences.iter().map(|ty| self.item(ty)).collect::<Result<Vec<_>>>()?;
+        let mut results = call(body, &whole.iter().copied().chain(&items).collect::<Vec<_>>())?;
+        let (carried, stacked) = results.split_at_mut(body.outputs().len() - self.stacked);
+        let is_carried = carried.iter().eq(whole.iter().copied().take(carried.len()));
+        ensure!(is_carried, "the body must return the types of its first inputs");
+        stacked.iter_mut().for_each(|ty| ty.shape.insert(0, self.count));
+        Ok(results)
+    }
+}
+
 fn ensure_flag(condition: &TensorType) -> Result<()> {
     let is_flag = condition.dtype == DType::Bool && condition.elements() == 1;
     ensure!(is_flag, "the condition is {condition}, but must be one bool");
@@ -147,7 +115,7 @@ fn ensure_flag(condition: &TensorType) -> Result<()> {
 }
 
 /// The types that `region` returns, if it takes `arguments`.
-pub(crate) fn call(region: &Graph, arguments: &[&TensorType]) -> Result<Vec<TensorType>> {
+fn call(region: &Graph, arguments: &[&TensorType]) -> Result<Vec<TensorType>> {
     let parameters: Vec<_> = region.inputs().iter().map(|input| region.ty(input.value)).collect();
     let (taken, given) = (join(&parameters, ", "), join(arguments, ", "));
     ensure!(parameters == arguments, "a region takes ({taken}), but is given ({given})");

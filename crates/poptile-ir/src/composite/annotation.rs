@@ -67,3 +67,15 @@ fn refuse(_: &mut Builder, _: &Backward) -> Result<ValueId> {
 fn zeros_for_source(b: &mut Builder, g: &Backward) -> Result<[ValueId; 2]> {
     Ok([g.gradient(), b.zeros_like(g.operands[1])?])
 }
+
+impl Builder<'_> {
+    /// A cast that the model itself asks for.
+    ///
+    /// One from `f32` to `f32` does nothing until the model runs in `f16`, so it leaves a mark. So
+    /// does one from `bool`, to tell it from those with which rules make their masks.
+    pub fn own_cast(&mut self, x: ValueId, to: DType) -> Result<ValueId> {
+        let is_marked = to == DType::F32 && matches!(self.dtype(x), DType::F32 | DType::Bool);
+        let x = self.cast(x, to)?;
+        if is_marked { self.op(Annotation::KeepF32, &[x]) } else { Ok(x) }
+    }
+}

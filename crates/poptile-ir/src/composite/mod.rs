@@ -17,6 +17,7 @@ mod annotation;
 mod complex;
 mod convolution;
 mod distance;
+mod gaussian;
 mod indexing;
 mod loss;
 mod normalization;

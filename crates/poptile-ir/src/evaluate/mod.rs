@@ -4,10 +4,10 @@
 //! checks of passes and of the lowering, and users who only want numbers. Shapes are static, so
 //! views are resolved and kernels planned once, and a call only goes through a list of steps.
 
-mod compute;
 mod memory;
 mod run;
 mod schedule;
+mod slabs;
 mod step;
 mod value;
 

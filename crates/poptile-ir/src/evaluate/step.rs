@@ -5,8 +5,8 @@ use std::sync::Arc;
 use poptile_graph::{Location, Mapping, Result, Scalar, TensorType};
 use poptile_kernels::WholeProduct;
 
-use super::compute::Slabs;
 use super::memory::{Memory, Place, Slot};
+use super::slabs::Slabs;
 use crate::Loop;
 
 /// The steps of a graph or a region.

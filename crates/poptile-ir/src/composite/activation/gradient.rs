@@ -10,7 +10,7 @@ use crate::BinaryOp::{
     self, Add, And, Div, Equal, Greater, GreaterOrEqual, Less, LessOrEqual, Mul, Or, Sub,
 };
 use crate::UnaryOp::{Abs, Exp, Neg};
-use crate::composite::special::{normal_density, normal_distribution};
+use crate::composite::gaussian;
 use crate::{Backward, Builder};
 
 /// `gradient` where `condition` is true, or else 0.
@@ -104,7 +104,7 @@ pub(super) fn swish(b: &mut Builder, g: &Backward) -> Result<ValueId> {
 pub(super) fn gelu(b: &mut Builder, g: &Backward, approximate: bool) -> Result<ValueId> {
     let x = g.operands[0];
     if !approximate {
-        let (gate, slope) = (normal_distribution(b, &[x])?, normal_density(b, x)?);
+        let (gate, slope) = (gaussian::ndtr(b, &[x])?, gaussian::density(b, x)?);
         return gated(b, g, gate, slope);
     }
     let (argument, square) = (gelu_argument(b, x)?, b.mul(x, x)?);

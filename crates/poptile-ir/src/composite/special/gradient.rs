@@ -4,7 +4,7 @@ use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI, FRAC_2_SQRT_PI, LN_2, TAU};
 
 use poptile_graph::{DType, Result, ValueId, unsupported};
 
-use super::{Special, by_precision, normal, polynomial};
+use super::{Special, by_precision, gaussian, polynomial};
 use crate::BinaryOp::{Add, And, Equal, Less, LessOrEqual, Mul, Pow, Sub};
 use crate::UnaryOp::{Abs, Cos, Log, Neg, Sign};
 use crate::composite::Activation;
@@ -165,12 +165,12 @@ pub(super) fn ndtri(b: &mut Builder, g: &Backward) -> Result<ValueId> {
 
 /// `scale · e^(rate · y²)`
 fn over_bell(b: &mut Builder, g: &Backward, scale: f64, rate: f64) -> Result<ValueId> {
-    let slope = normal::bell(b, g.results[0], scale, rate)?;
+    let slope = gaussian::bell(b, g.results[0], scale, rate)?;
     b.mul(g.gradient(), slope)
 }
 
 pub(super) fn ndtr(b: &mut Builder, g: &Backward) -> Result<ValueId> {
-    let slope = normal::density(b, g.operands[0])?;
+    let slope = gaussian::density(b, g.operands[0])?;
     b.mul(g.gradient(), slope)
 }
 

@@ -13,7 +13,7 @@ mod normal;
 
 use poptile_graph::{DType, Result, ValueId};
 
-pub(super) use self::normal::{density as normal_density, ndtr as normal_distribution};
+use super::gaussian;
 use crate::BinaryOp::Add;
 use crate::Builder;
 
@@ -65,7 +65,7 @@ composites! {
     /// The inverse of `erf`.
     ErfInv, 1..=1, Float => normal::erf_inv, gradient::erf_inv;
     /// `Φ(x)`, the standard normal distribution function.
-    Ndtr, 1..=1, Float => normal::ndtr, gradient::ndtr;
+    Ndtr, 1..=1, Float => gaussian::ndtr, gradient::ndtr;
     /// `log Φ(x)`
     LogNdtr, 1..=1, Float => normal::log_ndtr, gradient::log_ndtr;
     /// The inverse of `Φ`.

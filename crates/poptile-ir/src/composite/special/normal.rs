@@ -1,11 +1,11 @@
 //! The normal distribution and the error function: their tails and their inverses.
 
-use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, PI, SQRT_2, TAU};
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, PI, SQRT_2};
 
 use poptile_graph::{Result, ValueId};
 
 use super::bits::copy_sign;
-use super::by_precision;
+use super::{by_precision, gaussian};
 use crate::BinaryOp::{Div, Equal, Less, Max, Min, Mul, Sub};
 use crate::Builder;
 use crate::UnaryOp::{Abs, Erf, Erfc, Exp, Log, Log1p, Neg, Sqrt, Trunc};
@@ -40,31 +40,11 @@ pub(super) fn erfcx(b: &mut Builder, x: &[ValueId]) -> Result<ValueId> {
     b.select(is_near, product, fraction)
 }
 
-/// `scale · e^(rate · x²)`
-pub(super) fn bell(b: &mut Builder, x: ValueId, scale: f64, rate: f64) -> Result<ValueId> {
-    let square = b.mul(x, x)?;
-    let exponent = b.with(Mul, square, rate)?;
-    let power = b.unary(Exp, exponent)?;
-    b.with(Mul, power, scale)
-}
-
-/// `φ(x)`, the slope of `Φ`.
-pub(crate) fn density(b: &mut Builder, x: ValueId) -> Result<ValueId> {
-    bell(b, x, 1.0 / TAU.sqrt(), -0.5)
-}
-
-/// `erfc(-x / √2) / 2`
-pub(crate) fn ndtr(b: &mut Builder, x: &[ValueId]) -> Result<ValueId> {
-    let scaled = b.with(Mul, x[0], -FRAC_1_SQRT_2)?;
-    let twice = b.unary(Erfc, scaled)?;
-    b.with(Mul, twice, 0.5)
-}
-
 /// `log(1 - Φ(-x))`, or in the lower tail `log(erfcx(t) / 2) - t²` with `t = -x / √2`.
 pub(super) fn log_ndtr(b: &mut Builder, x: &[ValueId]) -> Result<ValueId> {
     let high = b.with(Max, x[0], -1)?;
     let mirrored = b.unary(Neg, high)?;
-    let above = ndtr(b, &[mirrored])?;
+    let above = gaussian::ndtr(b, &[mirrored])?;
     let lack = b.unary(Neg, above)?;
     let upper = b.unary(Log1p, lack)?;
 

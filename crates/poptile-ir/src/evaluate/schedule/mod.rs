@@ -1,5 +1,7 @@
 //! From graphs to blocks of steps.
 
+mod kernels;
+
 use std::collections::{HashMap, HashSet};
 
 use poptile_graph::{Location, Operation, Result, Tensor, TensorType, View, invalid, unsupported};

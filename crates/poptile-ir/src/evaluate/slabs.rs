@@ -1,98 +1,15 @@
 //! A kernel on whole tensors, in slabs for several threads.
 
-use std::sync::Arc;
-
-use poptile_graph::{Location, Result, TensorType};
-use poptile_kernels::{
-    Block, FloatState, Index, Kernel, Operand, Plan, Scratch, Signature, WholeProduct,
-};
+use poptile_graph::{Location, Result};
+use poptile_kernels::{Block, FloatState, Index, Kernel, Operand, Plan, Scratch, Signature};
 use rayon::prelude::*;
 
 use super::memory::{Memory, Place, Slot};
-use super::schedule::Scheduler;
-use super::step::{Packing, Work};
 use super::value::Value;
-use crate::{Feed, Task};
+use crate::Task;
 
 /// The fewest iteration points that are worth a thread.
 const SLAB_WORK: usize = 1 << 14;
-
-impl Scheduler {
-    pub fn compute(&mut self, task: &Task, operands: &[Value]) -> Result<Value> {
-        let Task { kernel, extents, feeds, .. } = task;
-        let views = feeds.iter().zip(operands).map(|(feed, value)| self.viewed(value, &feed.views));
-        let views = views.collect::<Result<Vec<_>>>()?;
-        let padded = |(Feed { padding, .. }, Value { ty, .. }): (&Feed, &Value)| match padding {
-            Some((pads, _)) => TensorType::new(ty.dtype, pads.around(&ty.shape).0),
-            None => ty.clone(),
-        };
-        let types: Vec<_> = feeds.iter().zip(&views).map(padded).collect();
-        let signature = kernel.signature(extents, &types.iter().collect::<Vec<_>>())?;
-        let fed = |i: usize| self.fed(&views[i], &feeds[i], &types[i], &signature.inputs[i]);
-        let inputs: Vec<_> = (0..views.len()).map(fed).collect();
-
-        let size = |index: &Index| if let Index::Axis(axis) = index { extents[*axis] } else { 1 };
-        let shape: Vec<_> = signature.output.axes.iter().map(size).collect();
-        let order = match kernel {
-            Kernel::Map(_) | Kernel::Reduce(..) | Kernel::Window(..) => {
-                inputs.iter().find_map(Value::order)
-            }
-            _ => signature.output.order.clone(),
-        };
-        let order = order.unwrap_or_else(|| (0..shape.len()).collect());
-        let output =
-            Value::ordered(TensorType::new(signature.dtype, shape), self.add_slot(), &order);
-
-        let (to, bytes) = (output.slot, output.ty.bytes());
-        let blocks: Vec<_> = inputs.iter().map(block).collect();
-        // Only a plan can say where a trap arose.
-        let product = WholeProduct::new(kernel, extents, &blocks, &block(&output));
-        let work = match product.filter(|_| !self.control.traps).map(Arc::new) {
-            Some(product) => {
-                let (x, packed) = (inputs[0].place(), self.pack(&product, &inputs[1]));
-                Work::Multiply { to, bytes, product, x, packed }
-            }
-            None => {
-                let slabs = Slabs::new(task, &signature, &inputs, &output, &order);
-                Work::Compute { to, bytes, slabs }
-            }
-        };
-        self.is_parallel |= slab_count(task) > 1;
-        self.push(work);
-        self.viewed(&output, &task.result)
-    }
-
-    /// `value` as the kernel reads it: padded to `ty`, and with one stride per axis.
-    fn fed(&mut self, value: &Value, feed: &Feed, ty: &TensorType, operand: &Operand) -> Value {
-        let order = operand.order.clone().or_else(|| value.order());
-        match &feed.padding {
-            Some((pads, fill)) => {
-                let ranges = pads.around(&value.ty.shape).1;
-                self.assemble(ty, order, Some(*fill), [(value, &ranges[..])])
-            }
-            None if value.view.strides().is_some() => value.clone(),
-            None => self.copied(value, order),
-        }
-    }
-
-    /// The slot of `w` as the product reads it. A weight is packed once for all calls.
-    fn pack(&mut self, product: &Arc<WholeProduct>, w: &Value) -> Slot {
-        let key = (w.slot, w.view.clone());
-        if let Some(&known) = self.packed.get(&key) {
-            return known;
-        }
-        let to = self.add_slot();
-        let packing = Packing { product: product.clone(), from: w.place(), to };
-        if self.resident.contains(&w.slot) {
-            self.resident.insert(to);
-            self.packed.insert(key, to);
-            self.packings.push(packing);
-        } else {
-            self.push(Work::Pack(packing));
-        }
-        to
-    }
-}
 
 /// A kernel that is cut along its outermost output axis, so that each slab writes one range.
 pub(super) struct Slabs {
@@ -106,7 +23,7 @@ pub(super) struct Slabs {
 }
 
 impl Slabs {
-    fn new(
+    pub fn new(
         task: &Task,
         signature: &Signature,
         inputs: &[Value],
@@ -175,13 +92,13 @@ impl Slabs {
     }
 }
 
-fn block(value: &Value) -> Block {
+pub(super) fn block(value: &Value) -> Block {
     let strides = value.view.strides().expect("`fed` gives one stride per axis");
     Block { dtype: value.ty.dtype, strides }
 }
 
 /// The bits of a sum may depend on its cut, so that must not depend on the threads.
-fn slab_count(task: &Task) -> usize {
+pub(super) fn slab_count(task: &Task) -> usize {
     let taps = match &task.kernel {
         Kernel::Contract(window, _) | Kernel::Window(_, window) => &window.sizes[..],
         _ => &[],
