@@ -7,7 +7,7 @@
 //! - A region is a closed graph: it sees only what its node passes in.
 
 use std::borrow::Cow;
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use petgraph::graph::{DiGraph, NodeIndex};
 use petgraph::visit::{Dfs, Reversed};
@@ -304,6 +304,34 @@ impl<O: Operation> Graph<O> {
         }
         live.pop();
         live
+    }
+
+    /// The positions of the nodes that compute `values`. The search stops at values that are `given`.
+    pub fn ancestors(
+        &self,
+        values: &[ValueId],
+        given: impl Fn(ValueId) -> bool,
+    ) -> BTreeSet<usize> {
+        let (mut found, mut wanted) = (BTreeSet::new(), values.to_vec());
+        while let Some(value) = wanted.pop() {
+            if let Some(at) = self.producer_index(value).filter(|_| !given(value))
+                && found.insert(at)
+            {
+                wanted.extend(&self.nodes[at].operands);
+            }
+        }
+        found
+    }
+
+    /// For each value, whether it is a source or is computed from one.
+    pub fn descendants(&self, is_source: impl Fn(ValueId) -> bool) -> Vec<bool> {
+        let mut found = vec![false; self.values.len()];
+        self.inputs.iter().for_each(|input| found[input.value.index()] = is_source(input.value));
+        for node in &self.nodes {
+            let is_reached = node.operands.iter().any(|operand| found[operand.index()]);
+            node.results.iter().for_each(|&x| found[x.index()] = is_reached || is_source(x));
+        }
+        found
     }
 
     /// Checks the invariants of this graph and its regions.

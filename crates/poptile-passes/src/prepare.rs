@@ -38,21 +38,13 @@ impl Optimized {
 
     /// The part of the prepare graph that must run again when some weights have changed.
     pub fn prepare_after(&self, has_changed: impl Fn(&str) -> bool) -> Result<Graph> {
-        let mut is_stale = vec![false; self.prepare.value_count()];
-        for input in self.prepare.inputs() {
-            is_stale[input.value.index()] = has_changed(&input.name);
+        let mut graph = self.prepare.clone();
+        let is_stale =
+            graph.descendants(|x| graph.as_input(x).is_some_and(|x| has_changed(&x.name)));
+        for output in graph.take_outputs().into_iter().filter(|x| is_stale[x.value.index()]) {
+            graph.add_output(output.name, output.value);
         }
-        let mut rewriter = Rewriter::new(&self.prepare)?;
-        for node in self.prepare.nodes() {
-            let reads_stale = node.operands.iter().any(|operand| is_stale[operand.index()]);
-            node.results.iter().for_each(|result| is_stale[result.index()] = reads_stale);
-            rewriter.copy(node, |region| Ok(region.clone()))?;
-        }
-        for output in self.prepare.outputs().iter().filter(|o| is_stale[o.value.index()]) {
-            let value = rewriter.get(output.value)?;
-            rewriter.new.add_output(output.name.clone(), value);
-        }
-        remove_dead_code(&rewriter.new)
+        remove_dead_code(&graph)
     }
 
     /// The stage's text.

@@ -109,16 +109,16 @@ impl Replication {
         if self.total() == 1 || !self.broadcast_buffers {
             return Ok(None);
         }
-        let (mut rewriter, mut differs) = (Rewriter::new(graph)?, vec![false; graph.value_count()]);
-        graph.data_inputs().for_each(|input| differs[input.value.index()] = true);
+        let differs = graph.descendants(|value| match graph.producer(value) {
+            Some(node) => matches!(node.op, Op::Chip(_) | Op::HostCall { .. }),
+            None => graph.as_input(value).is_some_and(|input| input.kind == InputKind::Data),
+        });
+        let mut rewriter = Rewriter::new(graph)?;
         for node in graph.nodes() {
-            let is_own = matches!(node.op, Op::Chip(_) | Op::HostCall { .. })
-                || node.operands.iter().any(|value| differs[value.index()]);
-            node.results.iter().for_each(|result| differs[result.index()] = is_own);
             let target = node.operands.first().and_then(|&target| graph.as_input(target));
             let is_buffer = target
                 .is_some_and(|it| it.kind == InputKind::Buffer && !state.contains_key(&it.name));
-            if node.op == Op::VarUpdate && is_buffer && is_own {
+            if node.op == Op::VarUpdate && is_buffer && differs[node.operands[1].index()] {
                 let operands = rewriter.operands(node)?;
                 let b = &mut Builder::new(&mut rewriter.new, node.location.clone());
                 let first = self.locally(b, Collective::FromFirst, operands[1])?;

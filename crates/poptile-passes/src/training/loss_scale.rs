@@ -4,6 +4,8 @@
 //! gradient is not finite. An infinity on the way needs no test of its own: it reaches a parameter
 //! unless a mask discards it.
 
+use std::collections::HashSet;
+
 use poptile_graph::{DType, Error, InputKind, Result, Tensor, ValueId, Weights};
 use poptile_ir::BinaryOp::{Add, Equal, Less, Max, Min, Mul};
 use poptile_ir::{Builder, CoreOp, Graph, Node, Op, ReduceOp, UnaryOp};
@@ -40,21 +42,12 @@ pub(super) fn half_gradients(
     scale: ValueId,
     gradients: &[ValueId],
 ) -> Result<Vec<ValueId>> {
-    let mut is_needed = vec![false; graph.value_count()];
-    gradients.iter().for_each(|x| is_needed[x.index()] = true);
-    for node in graph.nodes().iter().rev() {
-        if node.results.iter().any(|x| is_needed[x.index()]) {
-            node.operands.iter().for_each(|x| is_needed[x.index()] = true);
-        }
-    }
-    let (mut is_scaled, mut found) = (vec![false; graph.value_count()], Vec::new());
-    is_scaled[scale.index()] = true;
-    for node in graph.nodes() {
-        if !node.operands.iter().any(|x| is_scaled[x.index()]) {
-            continue;
-        }
-        for &result in node.results.iter().filter(|x| is_needed[x.index()]) {
-            is_scaled[result.index()] = true;
+    let nodes =
+        Vec::from_iter(graph.ancestors(gradients, |_| false).iter().map(|&at| &graph.nodes()[at]));
+    let needed: HashSet<_> = nodes.iter().flat_map(|x| &x.operands).chain(gradients).collect();
+    let (is_scaled, mut found) = (graph.descendants(|value| value == scale), Vec::new());
+    for node in nodes.iter().filter(|node| node.operands.iter().any(|x| is_scaled[x.index()])) {
+        for &result in node.results.iter().filter(|x| needed.contains(x)) {
             if nests_half(node) {
                 let why = "automatic loss scaling cannot watch the f16 gradients within a loop or \
                            a branch; use a fixed loss scaling, or keep that part in f32";

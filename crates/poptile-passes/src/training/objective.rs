@@ -20,7 +20,12 @@ pub(super) fn objective(
 ) -> Result<ValueId> {
     let marks = graph.nodes().iter().filter(|node| node.op == Op::Objective);
     let marks: BTreeMap<_, _> = marks.map(|mark| (mark.operands[0], mark)).collect();
-    let ancestors = |value, barriers: &[ValueId]| ancestors(graph, value, barriers, &is_active);
+    // `value` and the active values that it depends on. The search stops at `barriers`.
+    let ancestors = |value, barriers: &[ValueId]| -> HashSet<ValueId> {
+        let nodes = graph.ancestors(&[value], |x| !is_active(x) || barriers.contains(&x));
+        let operands = nodes.iter().flat_map(|&at| &graph.nodes()[at].operands);
+        operands.copied().chain([value]).filter(|&x| is_active(x)).collect()
+    };
     // A loss is known by its mark, or else by the op that computes it.
     let loss = |value: ValueId| match marks.get(&value) {
         Some(&mark) => Some((value, mark)),
@@ -78,20 +83,4 @@ fn is_loss(node: &Node) -> bool {
         node.op,
         Op::Composite(Composite::Loss(_) | Composite::Annotation(Annotation::ComposedLoss))
     ) || node.regions.iter().flat_map(Graph::nodes).any(is_loss)
-}
-
-/// `value` and the active values that it depends on, not looking behind `barriers`.
-fn ancestors(
-    graph: &Graph,
-    value: ValueId,
-    barriers: &[ValueId],
-    is_active: impl Fn(ValueId) -> bool,
-) -> HashSet<ValueId> {
-    let (mut found, mut waiting) = (HashSet::new(), vec![value]);
-    while let Some(value) = waiting.pop() {
-        if is_active(value) && found.insert(value) && !barriers.contains(&value) {
-            waiting.extend(graph.producer(value).into_iter().flat_map(|node| &node.operands));
-        }
-    }
-    found
 }

@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use poptile_graph::{ValueId, ViewOp};
 
 use super::axes::{Part, Sliced, Slicing, backward, forward};
-use super::liveness::{Roots, ancestors, is_view};
+use super::liveness::{Roots, is_view};
 use poptile_ir::{CoreOp, Graph, Node, Op};
 
 /// The most slices of one loop.
@@ -90,7 +90,7 @@ impl<'a> Finder<'a> {
             .filter(touches)
             .map(|node| node.results[0])
             .collect();
-        let replaced = ancestors(graph, &ends, |value| !is_inside(value));
+        let replaced = graph.ancestors(&ends, |value| !is_inside(value));
         inside.retain(|at, _| replaced.contains(at));
 
         let part = |value| graph.producer_index(value).and_then(|at| Some(inside.get(&at)?.result));
@@ -101,7 +101,7 @@ impl<'a> Finder<'a> {
             nodes.iter().enumerate().skip(start).filter(|(at, _)| !replaced.contains(at))
         {
             for &value in node.operands.iter().filter(|&&value| part(value).is_some()) {
-                let sources = ancestors(graph, &[value], |value| !is_spared(value));
+                let sources = graph.ancestors(&[value], |value| !is_spared(value));
                 let products = sources.iter().filter(|&&at| is_product(&nodes[at])).count();
                 if is_spared(value) && late.contains(&at) && products <= 1 {
                     let operands = sources.iter().flat_map(|&at| &nodes[at].operands);

@@ -1,7 +1,5 @@
 //! Which values hold memory, and for how long.
 
-use std::collections::BTreeSet;
-
 use poptile_graph::ValueId;
 
 use poptile_ir::{ChipOp, CoreOp, Graph, Node, Op};
@@ -71,21 +69,4 @@ pub(super) fn peak(graph: &Graph, order: &[usize], bytes: &dyn Fn(ValueId) -> us
         live -= results().map(|root| bytes(root) as u128).sum::<u128>();
     }
     most.try_into().unwrap_or(usize::MAX)
-}
-
-/// The positions of the nodes that compute `values`, back to those values that are `at_hand`.
-pub(super) fn ancestors(
-    graph: &Graph,
-    values: &[ValueId],
-    at_hand: impl Fn(ValueId) -> bool,
-) -> BTreeSet<usize> {
-    let (mut found, mut wanted) = (BTreeSet::new(), values.to_vec());
-    while let Some(value) = wanted.pop() {
-        if let Some(at) = graph.producer_index(value).filter(|_| !at_hand(value))
-            && found.insert(at)
-        {
-            wanted.extend(&graph.nodes()[at].operands);
-        }
-    }
-    found
 }

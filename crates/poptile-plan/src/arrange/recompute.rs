@@ -7,7 +7,7 @@ use std::collections::{HashMap, HashSet};
 
 use poptile_graph::{Result, Rewriter, ValueId};
 
-use super::liveness::{Roots, ancestors, is_view};
+use super::liveness::{Roots, is_view};
 use poptile_ir::chips::stage_of;
 use poptile_ir::{CoreOp, Graph, Node, Op};
 use poptile_passes::remove_dead_code;
@@ -80,8 +80,7 @@ pub(super) fn recompute(
                 |value| graph.producer_index(value).is_some_and(|at| at < forward.len());
             let at_hand =
                 |value| !is_earlier(value) || !is_dropped(value) || again.contains(&value);
-            for earlier in
-                ancestors(graph, &node.operands, at_hand).into_iter().map(|at| &nodes[at])
+            for earlier in graph.ancestors(&node.operands, at_hand).into_iter().map(|at| &nodes[at])
             {
                 // From here on, the old value stands for its copy.
                 rewriter.copy(&repeated(earlier), |region| Ok(region.clone()))?;

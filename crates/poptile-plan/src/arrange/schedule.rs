@@ -7,7 +7,7 @@
 use poptile_graph::{InputKind, Result, Rewriter, ValueId};
 
 use super::liveness::{Roots, is_view, peak};
-use poptile_ir::{Graph, Op};
+use poptile_ir::{Graph, Node, Op};
 
 /// Program order is left for a peak that is lower by one part in this many.
 const WORTHWHILE: usize = 20;
@@ -49,16 +49,15 @@ struct Scheduler<'a> {
 
 impl<'a> Scheduler<'a> {
     fn new(graph: &'a Graph, kind: Order) -> Self {
-        let (roots, mut needs_data) = (Roots::new(graph), vec![false; graph.value_count()]);
-        for input in graph.inputs() {
-            needs_data[input.value.index()] = input.kind == InputKind::Data;
-        }
+        let is_data = |x| graph.as_input(x).is_some_and(|input| input.kind == InputKind::Data);
+        let is_source = |x| is_data(x) || graph.producer(x).is_some_and(Node::has_effect);
+        let (roots, needs_data) = (Roots::new(graph), graph.descendants(is_source));
         let (mut waits, mut readers) = (Vec::new(), vec![Vec::new(); graph.value_count()]);
         for (at, node) in graph.nodes().iter().enumerate() {
-            let is_effect = node.has_effect();
-            let has_data = is_effect || node.operands.iter().any(|value| needs_data[value.index()]);
-            node.results.iter().for_each(|result| needs_data[result.index()] = has_data);
-            waits.push(!is_effect && (kind == Order::OnDemand || !has_data || is_view(node)));
+            let has_data = node.operands.iter().any(|value| needs_data[value.index()]);
+            waits.push(
+                !node.has_effect() && (kind == Order::OnDemand || !has_data || is_view(node)),
+            );
             if !is_view(node) {
                 roots.read_by(node).into_iter().for_each(|root| readers[root.index()].push(at));
             }

@@ -6,7 +6,6 @@ use poptile_graph::{Location, Monitor, Result, Rewriter, ValueId};
 
 use super::axes::{Part, Slicing, narrowed};
 use super::chain::{Chain, Finder};
-use super::liveness::ancestors;
 use super::recompute::repeated;
 use poptile_ir::{BinaryOp, Builder, CoreOp, Graph, LoopInputs, LoopOutputs, Node, Op, ReduceOp};
 use poptile_passes::remove_dead_code;
@@ -57,7 +56,7 @@ fn with_loop(graph: &Graph, chain: &Chain) -> Result<Graph> {
     }
     emit_loop(&mut rewriter, chain)?;
     for at in delayed.into_iter().chain(end..nodes.len()) {
-        let again = ancestors(graph, &nodes[at].operands, |value| rewriter.get(value).is_ok());
+        let again = graph.ancestors(&nodes[at].operands, |value| rewriter.get(value).is_ok());
         let copy = if nodes[at].location.is_gradient() { repeated } else { Node::clone };
         for node in again.into_iter().map(|at| copy(&nodes[at])).chain([nodes[at].clone()]) {
             rewriter.copy(&node, |region| Ok(region.clone()))?;

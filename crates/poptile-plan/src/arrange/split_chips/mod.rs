@@ -14,7 +14,7 @@ use std::collections::{BTreeSet, HashMap};
 use poptile_graph::{Error, InputKind, Location, Result, ValueId, ViewOp};
 
 use self::sections::{Future, Item, Sections, Spot};
-use super::liveness::{ancestors, is_view};
+use super::liveness::is_view;
 use crate::partition::Partition;
 use poptile_ir::chips::stage_of;
 use poptile_ir::{ChipOp, CoreOp, Graph, Node, Op};
@@ -48,11 +48,9 @@ fn exported(graph: &Graph, stages: &Partition) -> Vec<bool> {
         let chips: Vec<_> = if home.is_some() { Vec::from_iter(home) } else { passed_on.collect() };
         node.operands.iter().for_each(|operand| readers[operand.index()].extend(&chips));
     }
-    let mut has_weights = vec![false; graph.value_count()];
-    graph.inputs().iter().for_each(|input| has_weights[input.value.index()] = true);
+    let has_weights = graph.descendants(|value| graph.as_input(value).is_some());
     let is_exported = |node: &Node| {
         let reads_weights = node.operands.iter().any(|operand| has_weights[operand.index()]);
-        node.results.iter().for_each(|result| has_weights[result.index()] = reads_weights);
         let mut chips = node.results.iter().flat_map(|result| &readers[result.index()]);
         reads_weights
             && !is_view(node)
@@ -319,7 +317,7 @@ impl<'a> Sorter<'a> {
         let (graph, scope) = (self.graph, self.scope(spot));
         let is_repeatable = |x| graph.producer_index(x).is_some_and(|at| self.is_repeatable[at]);
         let at_hand = |x| !is_repeatable(x) || self.repeated.contains_key(&(x, scope));
-        for node in ancestors(graph, &[value], at_hand).into_iter().map(|at| &graph.nodes()[at]) {
+        for node in graph.ancestors(&[value], at_hand).into_iter().map(|at| &graph.nodes()[at]) {
             let operands = node.operands.iter().map(|&operand| self.fetch(operand, spot)).collect();
             let futures = self.add(node, operands, spot);
             self.repeated.extend(node.results.iter().map(|&result| (result, scope)).zip(futures));
