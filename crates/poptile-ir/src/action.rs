@@ -45,7 +45,7 @@ pub struct Task {
 pub struct Feed {
     /// Applied in order.
     pub views: Vec<ViewOp>,
-    /// What is added around the view, and the value that it holds. Never nothing.
+    /// What is added around the view, and the value that it holds. `None` if all pads are 0.
     pub padding: Option<(Pads, Scalar)>,
 }
 
@@ -170,7 +170,7 @@ impl CoreOp {
     }
 }
 
-/// Those of a product with this result.
+/// The dtype of the partial sums of a product with this result.
 fn partials(result: &TensorType) -> Partials {
     if result.dtype == DType::F16 { Partials::F16 } else { Partials::F32 }
 }

@@ -61,9 +61,8 @@ pub enum Op {
     /// input's.
     #[allow(missing_docs)]
     CustomGradient { results: usize },
-    /// An `i64` that differs from that of every other node, round of a loop and step. It is the
-    /// only source of chance: a draw is a pure function of such a key and of each element's
-    /// position.
+    /// An `i64` that differs from that of every other node, round of a loop and step. Every
+    /// random draw is a pure function of such a key and of each element's position.
     RandomKey,
     /// An effect: the call fails with this message if its operand, one `bool`, is true.
     #[allow(missing_docs)]

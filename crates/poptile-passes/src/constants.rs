@@ -28,7 +28,7 @@ pub fn fold_constants(graph: &Graph) -> Result<Graph> {
             }
             _ => None,
         };
-        // A view or a count says more, in less text, than its values would.
+        // Views and `Iota` stay, since they are smaller than the constants that they give.
         match (&value, &node.op) {
             (Some(tensor), Op::Core(op))
                 if !matches!(op, CoreOp::View(_) | CoreOp::Iota { .. }) =>

@@ -1,4 +1,4 @@
-//! The list of passes, and the user's changes to it: which to skip, which to add, and where to stop.
+//! The list of passes, and the user's changes: which to skip, which to add, and where to stop.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -47,11 +47,11 @@ const FIRST: &str = "canonicalize";
 /// A pass of the user's.
 #[derive(Clone)]
 pub struct AddedPass {
-    /// What errors call it.
+    /// Its name in errors and in the list of passes.
     pub name: String,
     /// The built-in pass that it follows.
     pub after: String,
-    /// It may make composite ops.
+    /// The pass itself, which may make composite ops.
     #[allow(clippy::type_complexity)]
     pub run: Arc<dyn Fn(&Graph) -> Result<Graph> + Send + Sync>,
 }
@@ -66,13 +66,13 @@ impl fmt::Debug for AddedPass {
 #[derive(Clone, Debug, Default, serde::Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Passes {
-    /// By name.
+    /// The names of the passes to leave out.
     pub skipped: Vec<String>,
-    /// In order.
+    /// The passes to add, in order.
     #[serde(skip)]
     pub added: Vec<AddedPass>,
-    /// A pass that ends the compile with [`Error::Cancelled`], and leaves its graph before and
-    /// after.
+    /// The pass after which the compile stops with [`Error::Cancelled`], and a cell that gets the
+    /// graph before and after it.
     #[serde(skip)]
     pub last: Option<(String, Arc<OnceLock<[Graph; 2]>>)>,
 }
@@ -183,7 +183,7 @@ impl Passes {
     }
 }
 
-/// Blames the compiler for a pass's error, unless the pass has found what it cannot do.
+/// Turns a pass's error into an internal one, unless it refuses something as unsupported.
 pub fn blamed(name: &str, result: Result<Graph>) -> Result<Graph> {
     result.map_err(|error| match error {
         Error::Unsupported(_) => error,

@@ -37,8 +37,8 @@ pub(crate) fn place_memory_hints(graph: &Graph) -> Result<Graph> {
         match hint {
             None => rewriter.copy(node, place_memory_hints)?,
             Some(proportion) => {
-                let own = node.location.attributes().iter().cloned();
-                let attributes = own.chain([(KEY.to_owned(), proportion.to_string())]);
+                let earlier = node.location.attributes().iter().cloned();
+                let attributes = earlier.chain([(KEY.to_owned(), proportion.to_string())]);
                 let location = node.location.clone().with_attributes(attributes);
                 rewriter.copy(&Node { location, ..node.clone() }, place_memory_hints)?;
             }

@@ -20,7 +20,7 @@ const PREFIX: &str = "poptile.probe.";
 pub struct Probe {
     /// The op and its place.
     pub location: Location,
-    /// As the model has it.
+    /// Its type in the model.
     pub ty: TensorType,
     /// The dtype that the op rounds to, which the purpose may have narrowed.
     pub rounded_to: DType,
@@ -99,8 +99,8 @@ struct Twins {
 }
 
 impl Prober {
-    /// A region has `outer`, the sources of its node. A branch has no probes, since the two sides
-    /// may take different ones.
+    /// For a region, `outer` is the sources of its node. A branch has no probes, since the device
+    /// and the reference may take different branches.
     fn twins(&mut self, graph: &Graph, outer: Option<&[usize]>, in_branch: bool) -> Result<Twins> {
         let (mut device, mut reference) = (Rewriter::new(graph)?, Graph::default());
         let mut exact = vec![None; graph.value_count()];

@@ -70,18 +70,18 @@ fn keyed(mut rewriter: Rewriter<Op>, key: ValueId) -> Result<Graph> {
         }
         let mut operands = rewriter.operands(node)?;
         let b = &mut Builder::new(&mut rewriter.new, node.location.clone());
-        let own = b.at(node.origin()).with(Threefry, key, position)?;
+        let node_key = b.at(node.origin()).with(Threefry, key, position)?;
         position += 1;
         let regions: Vec<_> = node.regions.iter().map(taking_key).collect::<Result<_>>()?;
         let results = match &node.op {
-            Op::RandomKey => vec![own],
+            Op::RandomKey => vec![node_key],
             Op::Repeat(_) => {
-                operands.insert(0, own);
+                operands.insert(0, node_key);
                 b.node(node.op.clone(), &operands, vec![carrying_key(&regions[0], node)?])?[1..]
                     .to_vec()
             }
             _ => {
-                operands.push(own);
+                operands.push(node_key);
                 b.node(node.op.clone(), &operands, regions)?.to_vec()
             }
         };

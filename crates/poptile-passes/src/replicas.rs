@@ -15,7 +15,7 @@ pub const FROM_FIRST: &str = "poptile.from_first";
 pub struct Replication {
     /// In this process.
     pub replicas: usize,
-    /// Each has that many replicas. Only training makes them talk.
+    /// Each has that many replicas. They communicate only in training.
     pub processes: usize,
     /// Which of them this is.
     pub process: usize,
@@ -54,9 +54,10 @@ impl Replication {
         if self.total() == 1 {
             return Ok(None);
         }
-        let own = (0..self.replicas).map(|replica| (self.process * self.replicas + replica) as i64);
-        let own = b.constant(Tensor::new(&[self.replicas], &Vec::from_iter(own))?)?;
-        let index = self.locally(b, Collective::OwnShard, own)?;
+        let indices =
+            (0..self.replicas).map(|replica| (self.process * self.replicas + replica) as i64);
+        let indices = b.constant(Tensor::new(&[self.replicas], &Vec::from_iter(indices))?)?;
+        let index = self.locally(b, Collective::OwnShard, indices)?;
         b.reshape(index, &[]).map(Some)
     }
 

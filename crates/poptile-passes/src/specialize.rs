@@ -22,15 +22,15 @@ use crate::{Passes, Replication};
 #[derive(Clone, Debug, Default, serde::Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Purpose {
-    /// Nothing for inference.
+    /// `None` for inference.
     pub training: Option<Training>,
     /// Some of [`crate::tensor_names`], which become the last outputs.
     pub anchors: Vec<String>,
-    /// What the generator starts from.
+    /// The seed of the random generator.
     pub seed: u64,
     /// Whether `f16` results are rounded up or down at random.
     pub stochastic_rounding: bool,
-    /// For products of `f16` operands.
+    /// The dtype of the partial sums in products of `f16` operands.
     pub partials: Partials,
     /// What the model's `f32` ops run in, if that is chosen.
     pub precision: Option<DType>,
@@ -49,7 +49,7 @@ pub struct Specialized {
     pub graph: Graph,
     /// The weights that it has beyond the model's, with their first values.
     pub state: Weights,
-    /// Those of them of which the graph takes only this replica's shard.
+    /// The names of the weights in `state` that are sharded over the replicas.
     pub sharded: Vec<String>,
     /// The types of the inputs and the outputs of one batch, before complex numbers become pairs.
     pub declared: [Vec<TensorType>; 2],

@@ -72,8 +72,8 @@ impl Executable {
     /// [`Model::export_onnx`], with these weights in place of the executable's.
     #[doc(hidden)]
     pub fn export_onnx(&self, weights: &Weights) -> Result<Vec<u8>> {
-        let Parts { stages, settings, weights: own, .. } = &self.0.parts;
-        let all = own.values.clone().into_iter().chain(weights.clone()).collect();
+        let Parts { stages, settings, weights: stored, .. } = &self.0.parts;
+        let all = stored.values.clone().into_iter().chain(weights.clone()).collect();
         stages.export_onnx(&all, settings)
     }
 }

@@ -88,7 +88,7 @@ pub(crate) struct Stages {
     pub is_cached: bool,
 }
 
-/// What the plan has settled that its programs do not show.
+/// The planner's choices that cannot be read from the tile programs.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Choices {
     /// The types of the inputs and the outputs of one batch, before complex numbers become pairs.
@@ -164,7 +164,7 @@ impl Stages {
     pub fn shown(&self, stage: Stage) -> Option<&dyn Shown> {
         match &self.ir {
             Some(ir) if stage == Stage::Ir => Some(ir),
-            _ => self.early.iter().find(|(own, _)| *own == stage).map(|(_, shown)| &**shown),
+            _ => self.early.iter().find(|(other, _)| *other == stage).map(|(_, shown)| &**shown),
         }
     }
 

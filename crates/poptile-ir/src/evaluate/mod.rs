@@ -66,7 +66,7 @@ pub fn evaluate_core(
     let mut scheduler = Scheduler::new(floats.control);
     let operands: Vec<_> = operands.iter().map(|tensor| scheduler.constant(tensor)).collect();
     let block =
-        scheduler.block(|own| Ok((Vec::new(), vec![own.core(graph, node, op, &operands)?])))?;
+        scheduler.block(|inner| Ok((Vec::new(), vec![inner.core(graph, node, op, &operands)?])))?;
     let (memory, host, monitor) = (&mut scheduler.memory, &Default::default(), &Default::default());
     Ok(Run { memory, host, floats, monitor, updates: Vec::new() }.block(&block, [])?.remove(0))
 }
@@ -87,7 +87,7 @@ impl Evaluator {
     /// Plans `graph` for calls under `control`.
     pub fn new(graph: &Graph, weights: &Weights, control: FloatControl) -> Result<Evaluator> {
         let graph = &expand(graph)?;
-        let (mut inputs, mut own_weights) = (Vec::new(), BTreeMap::new());
+        let (mut inputs, mut resident) = (Vec::new(), BTreeMap::new());
         let mut scheduler = Scheduler::new(control);
         let main = scheduler.block(|scheduler| {
             let (mut slots, mut arguments) = (Vec::new(), Vec::new());
@@ -101,7 +101,7 @@ impl Evaluator {
                     let given = given.ok_or_else(|| invalid!("the weight `{name}` is missing"))?;
                     ensure_type(name, ty, given)?;
                     let value = scheduler.constant(given);
-                    own_weights.insert(name.clone(), (value.slot, given.clone()));
+                    resident.insert(name.clone(), (value.slot, given.clone()));
                     value
                 });
             }
@@ -109,7 +109,7 @@ impl Evaluator {
         })?;
         let Scheduler { mut memory, packings, is_parallel, .. } = scheduler;
         packings.iter().try_for_each(|packing| packing.run(&mut memory))?;
-        Ok(Evaluator { main, inputs, weights: own_weights, packings, memory, is_parallel })
+        Ok(Evaluator { main, inputs, weights: resident, packings, memory, is_parallel })
     }
 
     /// The value of a weight, if the graph has it.
@@ -129,7 +129,7 @@ impl Evaluator {
         }
         changed.sort_unstable();
         let is_stale = |packing: &&Packing| changed.binary_search(&packing.from.slot).is_ok();
-        self.packings.iter().filter(is_stale).try_for_each(|own| own.run(&mut self.memory))
+        self.packings.iter().filter(is_stale).try_for_each(|packing| packing.run(&mut self.memory))
     }
 
     /// One call. It changes no weight: that is for the caller to do with the updates.

@@ -126,10 +126,10 @@ where
             Prod => {
                 let (x, dy) = (b.widen(x)?, b.widen(dy)?);
                 let is_zero = b.with(Equal, x, 0)?;
-                let (factors, own) = (b.masked(x, is_zero, 1)?, b.cast(is_zero, b.dtype(x))?);
-                let (product, zeros) = (self.total(b, Prod, factors)?, self.total(b, Sum, own)?);
+                let (factors, mask) = (b.masked(x, is_zero, 1)?, b.cast(is_zero, b.dtype(x))?);
+                let (product, zeros) = (self.total(b, Prod, factors)?, self.total(b, Sum, mask)?);
                 let (others, has_other_zero) =
-                    (b.div(product, factors)?, b.binary(Greater, zeros, own)?);
+                    (b.div(product, factors)?, b.binary(Greater, zeros, mask)?);
                 let others = b.masked(others, has_other_zero, 0)?;
                 b.mul(dy, others)
             }
@@ -137,10 +137,10 @@ where
             ReduceOp::Max | ReduceOp::Min => {
                 let (y, dy) = ((self.spread)(b, y)?, b.widen(dy)?);
                 let is_extreme = is_same(b, x, y)?;
-                let own = b.cast(is_extreme, b.dtype(dy))?;
-                let count = self.total(b, Sum, own)?;
+                let mask = b.cast(is_extreme, b.dtype(dy))?;
+                let count = self.total(b, Sum, mask)?;
                 let share = b.div(dy, count)?;
-                b.mul(share, own)
+                b.mul(share, mask)
             }
             Merge => Err(unsupported!("`Merge` has no gradient")),
         }

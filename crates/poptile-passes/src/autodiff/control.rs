@@ -224,9 +224,9 @@ pub(super) fn branch(
 ) -> Result<Vec<Option<Gradient>>> {
     // Both sides read the first copy of a repeated operand, so that a value that both use gets one
     // gradient without a flag.
-    let (own, mut firsts) = (&node.operands[1..], HashMap::new());
-    let first: Vec<_> = (0..own.len()).map(|i| *firsts.entry(own[i]).or_insert(i)).collect();
-    let wanted: Vec<_> = (0..own.len()).map(|i| wanted[i + 1] && first[i] == i).collect();
+    let (given, mut firsts) = (&node.operands[1..], HashMap::new());
+    let first: Vec<_> = (0..given.len()).map(|i| *firsts.entry(given[i]).or_insert(i)).collect();
+    let wanted: Vec<_> = (0..given.len()).map(|i| wanted[i + 1] && first[i] == i).collect();
     let (values, flags) = unzipped(incoming);
     let operands = [&node.operands[..], &values, &flags].concat();
 
@@ -234,31 +234,31 @@ pub(super) fn branch(
     for side in &node.regions {
         regions.push(b.region(&operands[1..], |b, inputs| {
             let arguments: Vec<_> = first.iter().map(|&i| inputs[i]).collect();
-            let (values, flags) = inputs[own.len()..].split_at(values.len());
+            let (values, flags) = inputs[given.len()..].split_at(values.len());
             let gradients =
                 pull_back(b, side, &arguments, &wanted, &zipped(incoming, values, flags))?;
             let value =
                 |i: usize| gradients[i].map_or_else(|| b.zeros_like(inputs[i]), |g| Ok(g.value));
-            let outputs = (0..own.len()).filter(|&i| wanted[i]).map(value).collect();
+            let outputs = (0..given.len()).filter(|&i| wanted[i]).map(value).collect();
             sides.push(gradients);
             outputs
         })?);
     }
     let is_reached = |i: usize| wanted[i] && sides.iter().any(|side| side[i].is_some());
     let is_certain = |i: usize| sides.iter().all(|side| side[i].is_some_and(|g| g.is_certain()));
-    let is_flagged: Vec<_> = (0..own.len()).map(|i| is_reached(i) && !is_certain(i)).collect();
+    let is_flagged: Vec<_> = (0..given.len()).map(|i| is_reached(i) && !is_certain(i)).collect();
     for (region, side) in regions.iter_mut().zip(&sides) {
-        for i in (0..own.len()).filter(|&i| is_flagged[i]) {
+        for i in (0..given.len()).filter(|&i| is_flagged[i]) {
             let flag = flag_of(&mut Builder::new(region, b.location().clone()), side[i])?;
             region.add_output(None, flag);
         }
     }
     let (values, flags) =
-        b.node(Op::If, &operands, regions)?.split_at(chosen(own, &wanted).count());
+        b.node(Op::If, &operands, regions)?.split_at(chosen(given, &wanted).count());
     let (values, flags) = (spread(values, wanted.iter().copied()), spread(flags, is_flagged));
     let gradient =
         |i: usize| Some(Gradient { value: values[i].filter(|_| is_reached(i))?, flag: flags[i] });
-    Ok([None].into_iter().chain((0..own.len()).map(gradient)).collect())
+    Ok([None].into_iter().chain((0..given.len()).map(gradient)).collect())
 }
 
 /// The user's own region. Only the inputs get gradients, not the results or the saved values.

@@ -1,8 +1,8 @@
 //! Reverse-mode differentiation.
 //!
 //! A [`Tape`] copies a graph's nodes and notes those that depend on a value to be trained: the
-//! active ones. An active composite without a gradient rule is copied as its expansion. The notes
-//! are then gone through backwards. A gradient that is zero stays `None`, and is never computed.
+//! active ones. An active composite without a gradient rule is copied as its expansion. The tape
+//! is then read backwards. A gradient that is zero stays `None`, and is never computed.
 
 mod control;
 mod presence;
@@ -157,7 +157,7 @@ impl Tape {
             let gradients = match rule(b, entry, &incoming, &wanted)
                 .map_err(|error| error.or_at(&node.origin()))
             {
-                // Zeros stand in, so that one error can list every such op.
+                // Go on with zeros, so that one error lists all the ops that have no gradient.
                 Err(Error::Unsupported(found)) => {
                     refusals.extend(found);
                     let zeros = |&x: &ValueId| b.zeros_like(x).map(Gradient::certain).map(Some);

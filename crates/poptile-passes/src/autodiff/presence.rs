@@ -1,7 +1,7 @@
 //! Gradients that a value has in some runs only.
 //!
-//! PyTorch tells a gradient of zeros from none: the optimizer leaves a parameter without one alone.
-//! Behind a branch, which of the two it is depends on the data, so a flag goes with the gradient.
+//! In PyTorch a gradient of zeros differs from `None`, for which the optimizer skips the parameter.
+//! After a branch the data decides which of the two it is, so each gradient may have a flag.
 
 use poptile_graph::{DType, Result, ValueId};
 use poptile_ir::{BinaryOp, Builder};
@@ -32,9 +32,11 @@ impl Gradient {
 
     /// The same, for a result that matters only if `flag` is true.
     pub fn under(self, b: &mut Builder, flag: Option<ValueId>) -> Result<ValueId> {
-        let Some(own) = self.flag.filter(|_| self.flag != flag) else { return Ok(self.value) };
+        let Some(is_present) = self.flag.filter(|_| self.flag != flag) else {
+            return Ok(self.value);
+        };
         let zero = b.scalar(0, b.dtype(self.value))?;
-        b.select(own, self.value, zero)
+        b.select(is_present, self.value, zero)
     }
 
     /// The sum of two gradients of one value.

@@ -13,7 +13,7 @@ use crate::autodiff::{Gradient, any_flag};
 pub(super) struct Combined {
     pub value: ValueId,
     pub is_shard: bool,
-    /// Whether any batch on any replica had a gradient, unless all always do. If not, it is zeros.
+    /// Whether any batch on any replica had a gradient. `None` if that is always so.
     pub is_present: Option<ValueId>,
 }
 
@@ -39,17 +39,17 @@ impl Combiner<'_> {
         let mut saturated = watched.map(|x| loss_scale::count_saturated(b, &x)).transpose()?;
         let values = parts.iter().flatten().map(|part| part.or_zeros(b)).collect::<Result<_>>()?;
         let mut uses = Vec::new();
-        for own in parts {
-            uses.push(any_flag(b, own)?.map(|flag| b.cast(flag, DType::F32)).transpose()?);
+        for stages in parts {
+            uses.push(any_flag(b, stages)?.map(|flag| b.cast(flag, DType::F32)).transpose()?);
         }
         let mut sums = self.accumulated(b, values, &mut uses, &mut saturated)?.into_iter();
         if replication.total() > 1 && !training.sum_gradients {
             scale = b.with(Mul, scale, replication.total() as f64)?;
         }
         let mut gradients = Vec::new();
-        for (own, uses) in parts.iter().zip(uses) {
-            let own: Vec<_> = sums.by_ref().take(own.len()).collect();
-            let local = total(b, &own)?;
+        for (stages, uses) in parts.iter().zip(uses) {
+            let stages: Vec<_> = sums.by_ref().take(stages.len()).collect();
+            let local = total(b, &stages)?;
             let is_shard = replication.shards(b.ty(local).elements());
             let sum = if is_shard {
                 replication.shard_of_sum(b, local)
@@ -68,7 +68,7 @@ impl Combiner<'_> {
         Ok((gradients, Some(b.with(poptile_ir::BinaryOp::Equal, faults, 0)?)))
     }
 
-    /// The sums of `gradients` over the batches. The two kinds of counts become their sums too.
+    /// The sums of `gradients` over the batches. `uses` and `saturated` are summed in place.
     fn accumulated(
         &self,
         b: &mut Builder,

@@ -1,6 +1,6 @@
 //! Training: one graph for the forward pass, the backward pass and the update.
 //!
-//! Rates and the like are weights, so that they can change without a compile. The optimizer's state
+//! Hyperparameters are weights, so that they can change without a compile. The optimizer's state
 //! is weights too: `poptile.KEY.PARAMETER`, with PyTorch's keys.
 
 mod gradients;
@@ -34,9 +34,9 @@ struct Trained<'a> {
     group: usize,
     optimizer: &'a Optimizer,
     input: ValueId,
-    /// What each stage reads for it. A tied weight's gradient is joined only once for each update.
+    /// The value that each pipeline stage reads. The stages' gradients are summed once per update.
     uses: BTreeMap<Option<usize>, ValueId>,
-    /// What the forward pass leaves of it, and where, if that writes to it.
+    /// If the forward pass writes to the parameter, the new value and the place of the write.
     written: Option<(ValueId, Location)>,
 }
 
@@ -115,7 +115,7 @@ pub(crate) fn differentiate<'a>(
     let b = &mut Builder::new(&mut graph, Location::default().within("Gradients"));
     let setting = automatic.map_or(Ok(settings[LOSS_SCALING]), |x| loss_scale::scale(b, x))?;
     let seed = b.cast(setting, b.dtype(objective))?;
-    // An `f16` loss may not hold the setting, and gradients must be divided by what it did hold.
+    // The cast to an `f16` loss may round the scale, so gradients are divided by the rounded one.
     let scale = b.cast(seed, DType::F64)?;
     let gradients = tape.backward(b, [(objective, Gradient::certain(seed))], monitor)?;
     let parts_of = |value: ValueId, parameter: Option<&Trained>| {
@@ -298,8 +298,8 @@ fn forward(
             &operands,
         )?;
         rewriter.replace(&node.results, &results)?;
-        let own = node.results.iter().zip(results).filter(|(old, _)| watched.contains(old));
-        own.for_each(|(_, new)| tape.watch(new));
+        let sources = node.results.iter().zip(results).filter(|(old, _)| watched.contains(old));
+        sources.for_each(|(_, new)| tape.watch(new));
     }
     Ok(())
 }

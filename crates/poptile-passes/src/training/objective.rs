@@ -26,7 +26,7 @@ pub(super) fn objective(
         let operands = nodes.iter().flat_map(|&at| &graph.nodes()[at].operands);
         operands.copied().chain([value]).filter(|&x| is_active(x)).collect()
     };
-    // A loss is known by its mark, or else by the op that computes it.
+    // A value is a loss if an `Objective` marks it, or if a loss op computes it.
     let loss = |value: ValueId| match marks.get(&value) {
         Some(&mark) => Some((value, mark)),
         None => {
@@ -55,8 +55,8 @@ pub(super) fn objective(
              what goes into a loss that only measures"
         ));
     };
-    // A total may be returned beside its main part. But of a loss and a mere function of it, such as
-    // a perplexity, either could be meant, so there a mark decides.
+    // If a model returns a loss and a total that adds terms to it, the total is minimised. A loss and
+    // a function of it alone, such as a perplexity, are ambiguous, so the user must mark one.
     let has_terms_beyond = |value, parts: &[ValueId]| {
         ancestors(value, parts).iter().any(|x| !parts.contains(x) && graph.as_input(*x).is_some())
     };
@@ -68,8 +68,9 @@ pub(super) fn objective(
         );
         return Ok(marked);
     }
-    let own = ancestors(last, others);
-    let is_total = has_terms_beyond(last, others) && others.iter().all(|other| own.contains(other));
+    let sources = ancestors(last, others);
+    let is_total =
+        has_terms_beyond(last, others) && others.iter().all(|other| sources.contains(other));
     ensure!(
         others.is_empty() || is_total,
         "{} returned values depend on all the losses: {WAY_OUT}",

@@ -158,8 +158,8 @@ impl Training {
         let optimizers =
             [&mut self.optimizer].into_iter().chain(self.groups.iter_mut().map(|(_, o)| o));
         for (group, optimizer) in optimizers.enumerate() {
-            let own = optimizer.iter_mut().flat_map(Optimizer::numbers);
-            numbers.extend(own.map(|(name, value)| (weight_name(name, group), value)));
+            let settings = optimizer.iter_mut().flat_map(Optimizer::numbers);
+            numbers.extend(settings.map(|(name, value)| (weight_name(name, group), value)));
         }
         numbers
     }

@@ -30,7 +30,7 @@ pub(super) struct Update<'a> {
     pub name: &'a str,
     /// The parameter, or this replica's shard of it, in its accumulator type.
     pub weight: ValueId,
-    /// The parameter's own.
+    /// The shape of the whole parameter.
     pub shape: &'a [usize],
     /// The replicas that each update a shard, if they do.
     pub shards: Option<&'a Replication>,

@@ -68,9 +68,9 @@ pub(super) fn gradient(
         _ if order.is_infinite() => {
             let (is_equal, is_nan) = (b.binary(Equal, magnitudes, y)?, b.binary(NotEqual, x, x)?);
             let is_extreme = b.binary(Or, is_equal, is_nan)?;
-            let own = b.cast(is_extreme, b.dtype(x))?;
-            let count = b.reduce(ReduceOp::Sum, own, &axes)?;
-            let shares = b.div(own, count)?;
+            let mask = b.cast(is_extreme, b.dtype(x))?;
+            let count = b.reduce(ReduceOp::Sum, mask, &axes)?;
+            let shares = b.div(mask, count)?;
             b.mul(sign, shares)?
         }
         _ => {

@@ -112,13 +112,13 @@ impl Places {
     fn product(&self, b: &mut Builder, g: &Backward) -> Result<[ValueId; 2]> {
         let (data, updates, dy) = (g.operands[0], g.operands[2], g.gradient());
         let is_zero = b.with(Equal, updates, 0)?;
-        let (factors, own) = (b.masked(updates, is_zero, 1)?, b.cast(is_zero, b.dtype(dy))?);
+        let (factors, mask) = (b.masked(updates, is_zero, 1)?, b.cast(is_zero, b.dtype(dy))?);
         let none = b.zeros_like(data)?;
         let products = self.write(b, Some(Prod), [data, factors])?;
-        let zeros = self.write(b, Some(Sum), [none, own])?;
+        let zeros = self.write(b, Some(Sum), [none, mask])?;
         let scaled = b.mul(dy, products)?;
         let (scaled, zeros) = (self.read(b, scaled)?, self.read(b, zeros)?);
-        let (others, has_other_zero) = (b.div(scaled, factors)?, b.binary(Greater, zeros, own)?);
+        let (others, has_other_zero) = (b.div(scaled, factors)?, b.binary(Greater, zeros, mask)?);
         Ok([self.write(b, Some(Prod), [dy, updates])?, b.masked(others, has_other_zero, 0)?])
     }
 

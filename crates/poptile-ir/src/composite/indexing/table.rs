@@ -118,8 +118,8 @@ pub(super) fn look_up(b: &mut Builder, table: ValueId, indices: ValueId) -> Resu
 }
 
 pub(super) fn common_batch(b: &Builder, x: ValueId, y: ValueId) -> usize {
-    let (own, other) = (b.ty(x).shape[0], b.ty(y).shape[0]);
-    if own == 1 { other } else { own }
+    let (batch, other) = (b.ty(x).shape[0], b.ty(y).shape[0]);
+    if batch == 1 { other } else { batch }
 }
 
 pub(super) fn in_batch(b: &mut Builder, x: ValueId, batch: usize) -> Result<ValueId> {

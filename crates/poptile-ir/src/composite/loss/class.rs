@@ -117,15 +117,16 @@ impl Scores {
         let mut spaced = b.shape(self.x);
         spaced[self.axis] = 1;
         let dy = b.masked(dy, targets.is_ignored, 0)?;
-        let own = weighted(b, dy, targets.weight)?;
-        let own = b.reshape(own, &spaced)?;
-        let own = if smoothing > 0.0 { b.with(Mul, own, 1.0 - smoothing)? } else { own };
+        let at_target = weighted(b, dy, targets.weight)?;
+        let at_target = b.reshape(at_target, &spaced)?;
+        let at_target =
+            if smoothing > 0.0 { b.with(Mul, at_target, 1.0 - smoothing)? } else { at_target };
         let (class, position) =
             (b.reshape(targets.class, &spaced)?, b.positions(self.x, self.axis)?);
         let is_other = b.binary(NotEqual, position, class)?;
-        let pulls = b.masked(own, is_other, 0)?;
+        let pulls = b.masked(at_target, is_other, 0)?;
         if smoothing <= 0.0 {
-            return Ok([pulls, own]);
+            return Ok([pulls, at_target]);
         }
         let dy = b.reshape(dy, &spaced)?;
         let share = b.with(Mul, dy, smoothing / self.classes as f64)?;

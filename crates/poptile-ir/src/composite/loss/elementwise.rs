@@ -71,8 +71,8 @@ pub(super) fn kl_div(
         let (target, log_ratio) = (b.unary(Exp, x[1])?, b.sub(x[1], x[0])?);
         b.mul(target, log_ratio)?
     } else {
-        let (own, cross) = (b.op(Special::Xlogy, &[x[1], x[1]])?, b.mul(x[1], x[0])?);
-        b.sub(own, cross)?
+        let (entropy, cross) = (b.op(Special::Xlogy, &[x[1], x[1]])?, b.mul(x[1], x[0])?);
+        b.sub(entropy, cross)?
     };
     reduction.apply(b, terms)
 }

@@ -125,9 +125,9 @@ pub(super) fn multi_class(
 ) -> Result<ValueId> {
     let [samples, classes] = samples_and_classes(b, x[0])?;
     let scores = Scores::new(b, x[0], x.get(2))?;
-    let (own, weight) = (scores.of(b, x[1])?, scores.weight_of(b, x[1])?);
-    let (own, target) = (b.reshape(own, &[samples, 1])?, b.reshape(x[1], &[samples, 1])?);
-    let slack = b.number_with(Sub, margin, own)?;
+    let (score, weight) = (scores.of(b, x[1])?, scores.weight_of(b, x[1])?);
+    let (score, target) = (b.reshape(score, &[samples, 1])?, b.reshape(x[1], &[samples, 1])?);
+    let slack = b.number_with(Sub, margin, score)?;
     let shortfalls = b.add(slack, x[0])?;
     let shortfalls = positive_part(b, shortfalls)?;
     let shortfalls = if squared { b.mul(shortfalls, shortfalls)? } else { shortfalls };
@@ -158,8 +158,8 @@ pub(super) fn multi_label(
     let is_label = b.with(GreaterOrEqual, marks, 0)?;
 
     // A score of -inf on either side leaves a pair out.
-    let own = b.op(Indexing::GatherElements { axis: 1 }, &[x[0], labels])?;
-    let slack = b.number_with(Sub, 1, own)?;
+    let label_scores = b.op(Indexing::GatherElements { axis: 1 }, &[x[0], labels])?;
+    let slack = b.number_with(Sub, 1, label_scores)?;
     let slack = b.masked(slack, has_ended, f64::NEG_INFINITY)?;
     let rivals = b.masked(x[0], is_label, f64::NEG_INFINITY)?;
     let slack = b.transpose(slack, &[1, 0])?;

@@ -143,9 +143,9 @@ pub(super) fn greatest_at(
     // `[outer..., taps..., windows...]`
     let mut indices = b.full(0, &TensorType::new(DType::I64, vec![1; axis + 2 * rank]))?;
     for (i, &along) in elements.iter().enumerate() {
-        let (own, mut spread) = (b.ty(along).rank() - 2, vec![1; 2 * rank]);
-        (spread[i], spread[rank + i]) = (b.size(along, own)?, b.size(along, own + 1)?);
-        let along = regroup(b, along, own..own + 2, &spread)?;
+        let (first, mut spread) = (b.ty(along).rank() - 2, vec![1; 2 * rank]);
+        (spread[i], spread[rank + i]) = (b.size(along, first)?, b.size(along, first + 1)?);
+        let along = regroup(b, along, first..first + 2, &spread)?;
         indices = b.with(Mul, indices, field[i] as i64)?;
         indices = b.add(indices, along)?;
     }

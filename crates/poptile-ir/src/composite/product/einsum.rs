@@ -191,7 +191,7 @@ impl Term {
     }
 
     fn axis(&self, label: &Label) -> Option<usize> {
-        self.labels.iter().position(|own| own == label)
+        self.labels.iter().position(|other| other == label)
     }
 
     /// Summed over every label that does not stay.

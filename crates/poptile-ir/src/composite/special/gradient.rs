@@ -12,8 +12,8 @@ use crate::{Backward, Builder};
 
 /// `sigmoid(a - b)` and `sigmoid(b - a)`
 pub(super) fn log_add_exp(b: &mut Builder, g: &Backward, binary: bool) -> Result<[ValueId; 2]> {
-    let mut part = |own: usize| {
-        let lead = b.sub(g.operands[own], g.operands[1 - own])?;
+    let mut part = |side: usize| {
+        let lead = b.sub(g.operands[side], g.operands[1 - side])?;
         let lead = if binary { b.with(Mul, lead, LN_2)? } else { lead };
         let share = b.op(Activation::Sigmoid, &[lead])?;
         b.mul(g.gradient(), share)

@@ -105,8 +105,8 @@ impl Scheduler {
     fn node(&mut self, graph: &Graph, node: &Node, operands: Vec<Value>) -> Result<Vec<Value>> {
         let types = graph.types(&node.results);
         let mut slots = Vec::new();
-        let mut given = |own: &mut Scheduler| -> Vec<_> {
-            types.iter().map(|ty| own.parameter(ty, &mut slots)).collect()
+        let mut given = |inner: &mut Scheduler| -> Vec<_> {
+            types.iter().map(|ty| inner.parameter(ty, &mut slots)).collect()
         };
         let typed = |values: &[Value]| values.iter().map(|x| (x.slot, x.ty.clone())).collect();
         let (work, results) = match &node.op {
@@ -144,7 +144,9 @@ impl Scheduler {
             }
             Op::If => {
                 let mut branch = |region: &Graph| {
-                    self.block(|own| Ok((Vec::new(), own.graph(region, operands[1..].to_vec())?)))
+                    self.block(|inner| {
+                        Ok((Vec::new(), inner.graph(region, operands[1..].to_vec())?))
+                    })
                 };
                 let branches = Box::new([branch(&node.regions[0])?, branch(&node.regions[1])?]);
                 let (condition, results) = (self.whole(&operands[0]), given(self));
@@ -171,15 +173,15 @@ impl Scheduler {
         operands: &[Value],
         fixed: &std::ops::Range<usize>,
     ) -> Result<Box<Block>> {
-        let block = self.block(|own| {
+        let block = self.block(|inner| {
             let (mut slots, mut arguments) = (Vec::new(), Vec::new());
             for (position, input) in region.inputs().iter().enumerate() {
                 arguments.push(match fixed.contains(&position) {
                     true => operands[position].clone(),
-                    false => own.parameter(region.ty(input.value), &mut slots),
+                    false => inner.parameter(region.ty(input.value), &mut slots),
                 });
             }
-            Ok((slots, own.graph(region, arguments)?))
+            Ok((slots, inner.graph(region, arguments)?))
         });
         block.map(Box::new)
     }
