@@ -5,32 +5,36 @@ use std::io::Read;
 
 use crate::{Buffer, Error, Result, ensure, invalid};
 
+/// `bytes` in the encoding that a byte-order mark names, or else in UTF-8, and whether any were
+/// malformed.
+fn decode(bytes: &[u8]) -> (Cow<'_, str>, bool) {
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    (text, is_malformed)
+}
+
 /// The text of a file in UTF-8, or in the UTF-16 that Windows' shell redirects to, without its
 /// byte-order mark.
 pub fn decode_text(bytes: &[u8]) -> Result<Cow<'_, str>> {
-    let wide = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        let (pairs, odd) = rest.as_chunks();
-        let units: Vec<_> = pairs.iter().copied().map(unit).collect();
-        String::from_utf16(&units).ok().filter(|_| odd.is_empty()).map(Cow::Owned)
-    };
-    let text = match bytes {
-        [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => str::from_utf8(rest).ok().map(Cow::Borrowed),
-    };
-    text.ok_or_else(|| invalid!("the file is not text in UTF-8 or UTF-16"))
+    let (text, is_malformed) = decode(bytes);
+    ensure!(!is_malformed, "the file is not text in UTF-8 or UTF-16");
+    Ok(text)
+}
+
+/// Whether a file that starts with `head` may be text. `head` may end within a character.
+pub fn may_be_text(head: &[u8]) -> bool {
+    !decode(head).0.contains('\0')
 }
 
 /// Refuses what a failed download or checkout leaves in place of a file.
 pub fn refuse_placeholder(bytes: &[u8]) -> Result<()> {
     ensure!(!bytes.is_empty(), "the file is empty");
-    let start = bytes[..bytes.len().min(256)].to_ascii_lowercase();
-    let start = start.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&start).trim_ascii_start();
+    let start = decode(&bytes[..bytes.len().min(256)]).0.to_ascii_lowercase();
+    let start = start.trim_ascii_start();
     ensure!(
-        !start.starts_with(b"version https://git-lfs"),
+        !start.starts_with("version https://git-lfs"),
         "the file is a Git LFS pointer, not the data; fetch that with `git lfs pull`"
     );
-    let tags: [&[u8]; 6] = [b"<!doctype html", b"<html", b"<head", b"<body", b"<!--", b"<?xml"];
+    let tags = ["<!doctype html", "<html", "<head", "<body", "<!--", "<?xml"];
     ensure!(
         !tags.iter().any(|tag| start.starts_with(tag)),
         "the file is a web page (HTML); download the file itself, not the page that shows it"
@@ -106,5 +110,26 @@ pub fn read_entry(entry: &mut impl Read, size: u64, packed: u64) -> Result<Buffe
         Ok(0) => Ok(buffer),
         Ok(_) => Err(invalid!("it is longer than it declares")),
         Err(error) => Err(invalid!("{error}")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_mark_names_the_encoding_and_malformed_bytes_are_refused() {
+        for bytes in
+            [&b"\xc3\xb6"[..], b"\xef\xbb\xbf\xc3\xb6", b"\xff\xfe\xf6\0", b"\xfe\xff\0\xf6"]
+        {
+            assert_eq!(decode_text(bytes).unwrap(), "ö");
+            assert!(may_be_text(&bytes[..bytes.len() - 1]));
+        }
+        // Latin-1, half a code unit, and a lone surrogate.
+        for bytes in [&b"\xf6"[..], b"\xff\xfea\0b", b"\xff\xfe\0\xd8a\0"] {
+            assert!(decode_text(bytes).unwrap_err().to_string().contains("not text"));
+        }
+        assert!(!may_be_text(b"a\0b\0"));
+        assert_eq!(crate::text::header("\u{feff}ir {").as_deref(), Some("ir"));
     }
 }

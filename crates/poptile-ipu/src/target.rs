@@ -132,8 +132,7 @@ impl Target {
     /// built-in chip that the key `base` names, or from `mk2`.
     pub fn from_toml(text: &str) -> Result<Target> {
         let explain = |error: toml::de::Error| invalid!("{}", error.to_string().trim_end());
-        let mut given: toml::Table =
-            text.trim_start_matches('\u{feff}').parse().map_err(explain)?;
+        let mut given: toml::Table = text.parse().map_err(explain)?;
         ensure!(
             !given.is_empty(),
             "the file describes no chip; give a key, as in `base = \"mk2\"`"

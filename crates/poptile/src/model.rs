@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use poptile_aten::{AtenGraph, Captured};
-use poptile_graph::files::{Format, decode_text, wrong_format};
+use poptile_graph::files::{Format, decode_text, may_be_text, wrong_format};
 use poptile_graph::{
     DType, Graph, InputKind, Monitor, Operation, Result, SharedBytes, Tensor, TensorType, Weights,
     invalid, text,
@@ -208,10 +208,7 @@ impl Source {
 fn may_be_model(head: &[u8]) -> bool {
     match Format::of(head) {
         Some(format) => matches!(format, Format::Zip | Format::Pickle | Format::Ptile),
-        None => {
-            let is_text = !head.contains(&0) || matches!(head, [0xff, 0xfe, ..] | [0xfe, 0xff, ..]);
-            is_text || OnnxModel::recognizes(head)
-        }
+        None => may_be_text(head) || OnnxModel::recognizes(head),
     }
 }
 

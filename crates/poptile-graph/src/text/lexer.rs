@@ -40,7 +40,7 @@ pub(super) struct Lexer<'a> {
 
 impl<'a> Lexer<'a> {
     pub fn new(text: &'a str) -> Self {
-        Lexer { rest: text.trim_start_matches('\u{feff}'), line: 1 }
+        Lexer { rest: text, line: 1 }
     }
 
     pub fn next(&mut self) -> Result<Token> {

@@ -5,6 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use super::join;
 use super::lexer::{Lexer, Token};
 use super::print::keyword;
+use crate::files::decode_text;
 use crate::{
     Argument, Arguments, Attribute, DType, Error, Graph, InputKind, Location, Operation, Result,
     Scalar, Tensor, TensorType, ValueId, ensure, invalid, suggestion,
@@ -21,16 +22,18 @@ pub trait ParseOperation: Operation {
 
 /// The word before the first brace, if `text` starts as a graph does.
 pub fn header(text: &str) -> Option<String> {
-    let mut lexer = Lexer::new(text);
+    let text = decode_text(text.as_bytes()).ok()?;
+    let mut lexer = Lexer::new(&text);
     match (lexer.next().ok()?, lexer.next().ok()?) {
         (Token::Word(header), Token::Punctuation('{')) => Some(header),
         _ => None,
     }
 }
 
-/// Reads and verifies the one graph in `text`, whatever its header.
+/// Reads and verifies the one graph in `text`, whatever its header. A byte-order mark may lead.
 pub fn parse<O: ParseOperation>(text: &str) -> Result<Graph<O>> {
-    let mut parser = Parser { lexer: Lexer::new(text), depth: 0 };
+    let text = decode_text(text.as_bytes())?;
+    let mut parser = Parser { lexer: Lexer::new(&text), depth: 0 };
     let graph = parser.file().map_err(|e| e.context(format!("line {}", parser.lexer.line)))?;
     graph.verify()?;
     Ok(graph)

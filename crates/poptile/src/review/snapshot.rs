@@ -8,8 +8,9 @@ use std::fmt::{self, Write as _};
 use std::io::ErrorKind;
 use std::path::Path;
 
+use poptile_graph::files::decode_text;
 use poptile_graph::text::{Name, join};
-use poptile_graph::{Error, Result, invalid};
+use poptile_graph::{Error, Result};
 use serde::{Deserialize, Serialize};
 
 use super::diff::unified;
@@ -265,9 +266,8 @@ impl Figures {
 fn read(path: &Path) -> Result<Option<String>> {
     match std::fs::read(path) {
         Ok(bytes) => {
-            let text = String::from_utf8(bytes)
-                .map_err(|_| invalid!("{} is not UTF-8 text", path.display()))?;
-            Ok(Some(text.trim_start_matches('\u{feff}').replace("\r\n", "\n")))
+            let text = decode_text(&bytes).map_err(|error| error.context(path.display()))?;
+            Ok(Some(text.replace("\r\n", "\n")))
         }
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
         Err(error) => Err(Error::io(path, error)),
