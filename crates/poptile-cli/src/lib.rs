@@ -111,7 +111,7 @@ fn summary(session: &Session, outputs: &Outputs) -> String {
     const SHOWN: usize = 6;
     let line = |(port, tensor): (&poptile::Port, &Tensor)| {
         let TensorType { dtype, .. } = port.ty;
-        let first = &tensor.as_bytes()[..port.ty.elements().min(SHOWN) * dtype.size()];
+        let first = &tensor.as_bytes()[..dtype.bytes(port.ty.elements().min(SHOWN))];
         let number = |value: &f64| {
             if dtype.is_float() { format!(" {value:.4}") } else { format!(" {value}") }
         };

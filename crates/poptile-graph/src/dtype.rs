@@ -1,4 +1,4 @@
-//! Element types.
+//! Element types, and the table of what is known about each.
 
 use std::fmt;
 use std::str::FromStr;
@@ -6,104 +6,192 @@ use std::str::FromStr;
 use half::{bf16, f16};
 use serde::{Deserialize, Serialize};
 
+use self::Category::{Complex, Float, Signed, Truth, Unsigned};
 use crate::{Error, invalid};
 
-/// The type of a tensor's elements.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum DType {
+/// Declares [`DType`] and its table, so that a dtype's position is that of its row.
+macro_rules! dtypes {
+    ($(
+        $(#[$doc:meta])*
+        $dtype:ident: $name:literal, $bits:literal, $category:expr,
+        $onnx:literal, $script:literal, $export:literal, $pickle:literal;
+    )*) => {
+        /// The type of a tensor's elements.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+        #[serde(rename_all = "lowercase")]
+        #[non_exhaustive]
+        pub enum DType {
+            $($(#[$doc])* $dtype),*
+        }
+
+        impl DType {
+            /// Every dtype.
+            pub const ALL: &[DType] = &[$(DType::$dtype),*];
+        }
+
+        const TABLE: &[Row] = &[$(Row {
+            name: $name,
+            bits: $bits,
+            category: $category,
+            codes: FileCodes { onnx: $onnx, script: $script, export: $export, pickle: $pickle },
+        }),*];
+    };
+}
+
+// The columns are the name, the bits, the category, and then the fields of `FileCodes`.
+dtypes! {
     /// One byte: zero is false, anything else true.
-    Bool,
+    Bool: "bool",   8, Truth,                9, 11, 12, "torch.BoolStorage";
     /// Unsigned, 8 bits.
-    U8,
+    U8:   "u8",     8, Unsigned,             2,  0,  1, "torch.ByteStorage";
     /// Unsigned, 16 bits.
-    U16,
+    U16:  "u16",   16, Unsigned,             4, 27, 28, "torch.uint16";
     /// Unsigned, 32 bits.
-    U32,
+    U32:  "u32",   32, Unsigned,            12, 28, 34, "torch.uint32";
     /// Unsigned, 64 bits.
-    U64,
+    U64:  "u64",   64, Unsigned,            13, 29, 35, "torch.uint64";
     /// Signed, 8 bits.
-    I8,
+    I8:   "i8",     8, Signed,               3,  1,  2, "torch.CharStorage";
     /// Signed, 16 bits.
-    I16,
+    I16:  "i16",   16, Signed,               5,  2,  3, "torch.ShortStorage";
     /// Signed, 32 bits.
-    I32,
+    I32:  "i32",   32, Signed,               6,  3,  4, "torch.IntStorage";
     /// Signed, 64 bits.
-    I64,
+    I64:  "i64",   64, Signed,               7,  4,  5, "torch.LongStorage";
     /// IEEE half precision.
-    F16,
+    F16:  "f16",   16, float(11, 15),       10,  5,  6, "torch.HalfStorage";
     /// bfloat16: the upper half of an `f32`.
-    BF16,
+    BF16: "bf16",  16, float(8, 127),       16, 15, 13, "torch.BFloat16Storage";
     /// IEEE single precision.
-    F32,
+    F32:  "f32",   32, float(24, 127),       1,  6,  7, "torch.FloatStorage";
     /// IEEE double precision.
-    F64,
+    F64:  "f64",   64, float(53, 1023),     11,  7,  8, "torch.DoubleStorage";
     /// Complex: an `f32` real part, and then the imaginary part.
-    C64,
+    C64:  "c64",   64, Complex(DType::F32), 14,  9, 10, "torch.ComplexFloatStorage";
     /// Complex, with `f64` parts.
-    C128,
+    C128: "c128", 128, Complex(DType::F64), 15, 10, 11, "torch.ComplexDoubleStorage";
+}
+
+struct Row {
+    name: &'static str,
+    bits: usize,
+    category: Category,
+    codes: FileCodes,
+}
+
+/// An integer's range follows from its category and its bits.
+enum Category {
+    Truth,
+    Unsigned,
+    Signed,
+    Float(FloatFormat),
+    /// With the dtype of each part.
+    Complex(DType),
+}
+
+/// What model files call a dtype.
+pub struct FileCodes {
+    /// In ONNX's `TensorProto.DataType`.
+    pub onnx: i64,
+    /// In `c10::ScalarType`, which TorchScript prints.
+    pub script: i64,
+    /// In the schema of `torch.export`.
+    pub export: i64,
+    /// The storage class that a pickle names or, where there is none, the dtype.
+    pub pickle: &'static str,
+}
+
+/// The precision and the range of a float dtype.
+#[derive(Clone, Copy)]
+pub struct FloatFormat {
+    /// The bits of the significand, with the implicit one.
+    pub digits: i32,
+    /// The step above 1.
+    pub epsilon: f64,
+    /// The least positive number that has all its digits.
+    pub least_normal: f64,
+    /// The greatest finite number.
+    pub greatest: f64,
+}
+
+/// A float in IEEE's layout, whose greatest exponent is `exponent`.
+const fn float(digits: i32, exponent: i32) -> Category {
+    const fn two_to(power: i32) -> f64 {
+        f64::from_bits(((power + 1023) as u64) << 52)
+    }
+    let (epsilon, least_normal) = (two_to(1 - digits), two_to(1 - exponent));
+    let greatest = (2.0 - epsilon) * two_to(exponent);
+    Float(FloatFormat { digits, epsilon, least_normal, greatest })
+}
+
+impl FloatFormat {
+    /// The step between the numbers around `value`.
+    #[inline]
+    pub fn ulp(self, value: f64) -> f64 {
+        let power_of_two = f64::from_bits(value.to_bits() & f64::INFINITY.to_bits());
+        power_of_two.max(self.least_normal) * self.epsilon
+    }
 }
 
 impl DType {
-    /// Every dtype.
-    pub const ALL: &[DType] = {
-        use DType::*;
-        &[Bool, U8, U16, U32, U64, I8, I16, I32, I64, F16, BF16, F32, F64, C64, C128]
-    };
+    const fn row(self) -> &'static Row {
+        &TABLE[self as usize]
+    }
+
+    /// Bits per element.
+    #[inline]
+    pub const fn bits(self) -> usize {
+        self.row().bits
+    }
+
+    /// The bytes that so many consecutive elements take, or `usize::MAX` if that is less.
+    #[inline]
+    pub const fn bytes(self, elements: usize) -> usize {
+        let bytes = (elements as u128 * self.bits() as u128).div_ceil(8);
+        if bytes > usize::MAX as u128 { usize::MAX } else { bytes as usize }
+    }
 
     /// Bytes per element.
     #[inline]
     pub const fn size(self) -> usize {
-        use DType::*;
-        match self {
-            Bool | U8 | I8 => 1,
-            U16 | I16 | F16 | BF16 => 2,
-            U32 | I32 | F32 => 4,
-            U64 | I64 | F64 | C64 => 8,
-            C128 => 16,
-        }
+        self.bytes(1)
     }
 
     /// The name in stage text, such as `f32`.
     pub const fn name(self) -> &'static str {
-        use DType::*;
-        match self {
-            Bool => "bool",
-            U8 => "u8",
-            U16 => "u16",
-            U32 => "u32",
-            U64 => "u64",
-            I8 => "i8",
-            I16 => "i16",
-            I32 => "i32",
-            I64 => "i64",
-            F16 => "f16",
-            BF16 => "bf16",
-            F32 => "f32",
-            F64 => "f64",
-            C64 => "c64",
-            C128 => "c128",
-        }
+        self.row().name
+    }
+
+    #[doc(hidden)]
+    pub const fn codes(self) -> &'static FileCodes {
+        &self.row().codes
+    }
+
+    /// The dtype whose codes pass `test`.
+    #[doc(hidden)]
+    pub fn with_code(test: impl Fn(&FileCodes) -> bool) -> Option<DType> {
+        DType::ALL.iter().copied().find(|dtype| test(dtype.codes()))
+    }
+
+    /// The format of a real floating-point type.
+    #[doc(hidden)]
+    pub const fn float_format(self) -> Option<FloatFormat> {
+        if let Float(format) = self.row().category { Some(format) } else { None }
     }
 
     /// Whether this is a real floating-point type.
     pub const fn is_float(self) -> bool {
-        matches!(self, DType::F16 | DType::BF16 | DType::F32 | DType::F64)
+        matches!(self.row().category, Float(_))
     }
 
     /// Whether this is a complex type.
     pub const fn is_complex(self) -> bool {
-        matches!(self, DType::C64 | DType::C128)
+        matches!(self.row().category, Complex(_))
     }
 
     /// The type of each part of a complex number. A real type is its own part.
     pub const fn part(self) -> DType {
-        match self {
-            DType::C64 => DType::F32,
-            DType::C128 => DType::F64,
-            real => real,
-        }
+        if let Complex(part) = self.row().category { part } else { self }
     }
 
     /// The complex type of this precision: `C128` for `F64` parts, or else `C64`.
@@ -114,20 +202,17 @@ impl DType {
 
     /// Whether this is an integer type. `Bool` is not.
     pub const fn is_integer(self) -> bool {
-        !self.part().is_float() && !matches!(self, DType::Bool)
+        matches!(self.row().category, Signed | Unsigned)
     }
 
     /// Whether this type holds negative numbers.
     pub const fn is_signed(self) -> bool {
-        self.part().is_float() || matches!(self, DType::I8 | DType::I16 | DType::I32 | DType::I64)
+        !matches!(self.row().category, Truth | Unsigned)
     }
 
     /// The type that arithmetic on this one is carried out in: `F32` for the 16-bit floats.
     pub const fn accumulator(self) -> DType {
-        match self {
-            DType::F16 | DType::BF16 => DType::F32,
-            other => other,
-        }
+        if self.is_float() && self.bits() < 32 { DType::F32 } else { self }
     }
 }
 
@@ -171,3 +256,31 @@ elements!(
     bool => Bool, u8 => U8, u16 => U16, u32 => U32, u64 => U64, i8 => I8, i16 => I16, i32 => I32,
     i64 => I64, f16 => F16, bf16 => BF16, f32 => F32, f64 => F64
 );
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_floats_have_the_limits_of_their_rust_types() {
+        macro_rules! check {
+            ($($rust:ty),*) => {$(
+                let format = <$rust>::DTYPE.float_format().unwrap();
+                assert_eq!(<$rust>::DTYPE.size(), size_of::<$rust>());
+                assert_eq!(format.digits as u32, <$rust>::MANTISSA_DIGITS);
+                assert_eq!(
+                    [format.epsilon, format.least_normal, format.greatest],
+                    [<$rust>::EPSILON, <$rust>::MIN_POSITIVE, <$rust>::MAX].map(f64::from),
+                );
+            )*};
+        }
+        check!(f16, bf16, f32, f64);
+    }
+
+    #[test]
+    fn a_count_of_bytes_saturates() {
+        assert_eq!(DType::C128.bytes(3), 48);
+        assert_eq!(DType::U8.bytes(usize::MAX - 1), usize::MAX - 1);
+        assert_eq!(DType::F16.bytes(usize::MAX - 1), usize::MAX);
+    }
+}

@@ -22,7 +22,7 @@ mod types;
 mod view;
 
 pub use attribute::{Argument, Arguments, Attribute, FromAttribute};
-pub use dtype::{DType, Element};
+pub use dtype::{DType, Element, FileCodes, FloatFormat};
 pub use error::{Diagnostic, Error, LiveVariable, OutOfMemory, Remedy, Result};
 pub use fault::{DeviceFault, FaultKind};
 pub use graph::{Graph, Input, InputKind, Node, Operation, Output, ValueId};

@@ -90,7 +90,7 @@ impl Scalar {
     pub fn lowest(dtype: DType) -> Scalar {
         match dtype {
             _ if dtype.is_float() => Scalar::Float(f64::NEG_INFINITY),
-            _ if dtype.is_signed() => Scalar::Int(i64::MIN >> (64 - 8 * dtype.size())),
+            _ if dtype.is_signed() => Scalar::Int(i64::MIN >> (64 - dtype.bits())),
             _ => Scalar::Int(0).cast(dtype),
         }
     }
@@ -99,7 +99,7 @@ impl Scalar {
     pub fn highest(dtype: DType) -> Scalar {
         match dtype {
             _ if dtype.is_float() => Scalar::Float(f64::INFINITY),
-            _ if dtype.is_signed() => Scalar::Int(i64::MAX >> (64 - 8 * dtype.size())),
+            _ if dtype.is_signed() => Scalar::Int(i64::MAX >> (64 - dtype.bits())),
             _ => Scalar::Int(-1).cast(dtype),
         }
     }

@@ -39,7 +39,7 @@ impl TensorType {
 
     /// The size of the elements together.
     pub fn bytes(&self) -> usize {
-        self.elements().saturating_mul(self.dtype.size())
+        self.dtype.bytes(self.elements())
     }
 
     /// Refuses a rank or a size beyond the compiler's limits.
@@ -49,8 +49,8 @@ impl TensorType {
             let rank = self.rank();
             return Err(Error::limit(format!("a tensor has {rank} axes; the most is {MAX_RANK}")));
         }
-        let span = |bytes: usize, &size: &usize| bytes.saturating_mul(size.max(1));
-        if self.shape.iter().fold(self.dtype.size(), span) > MAX_BYTES {
+        let span = |elements: usize, &size: &usize| elements.saturating_mul(size.max(1));
+        if self.dtype.bytes(self.shape.iter().fold(1, span)) > MAX_BYTES {
             return Err(Error::limit(format!("a tensor of type {self} is over 2^48 bytes")));
         }
         Ok(())

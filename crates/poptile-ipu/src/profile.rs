@@ -296,7 +296,7 @@ fn step_cycles(program: &Program, kind: &StepKind, replicas: usize) -> Cycles {
         }
         StepKind::StreamIn { to, .. } => [0, 0, 0, cost::stream(target, program[*to].ty.bytes())],
         StepKind::StreamOut { transfer: Transfer { from, mapping }, .. } => {
-            [0, 0, 0, cost::stream(target, mapping.elements() * program[*from].ty.dtype.size())]
+            [0, 0, 0, cost::stream(target, program[*from].ty.dtype.bytes(mapping.elements()))]
         }
         StepKind::Load { from: slot, .. } | StepKind::Store { to: slot, .. } => {
             [0, 0, 0, cost::remote(target, program.remotes[slot.remote].ty.bytes())]

@@ -60,12 +60,12 @@ pub enum Contents {
 impl Variable {
     /// What it takes on each of its tiles.
     pub fn bytes_per_tile(&self) -> usize {
-        self.layout.block_elements().saturating_mul(self.ty.dtype.size())
+        self.ty.dtype.bytes(self.layout.block_elements())
     }
 
     /// The most bytes that one tile holds out of any `elements` of its elements.
     pub(crate) fn share_of(&self, elements: usize) -> usize {
-        elements.saturating_mul(self.ty.dtype.size()).min(self.bytes_per_tile())
+        self.ty.dtype.bytes(elements).min(self.bytes_per_tile())
     }
 
     /// The bytes that it takes on each of its tiles.

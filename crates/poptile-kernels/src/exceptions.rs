@@ -187,9 +187,8 @@ impl FloatUnit {
 /// Whether all of `lanes` round to finite numbers of `dtype`.
 pub(crate) fn are_in_range<L: Lane>(dtype: DType, lanes: &[L]) -> bool {
     // Halfway from the greatest number to the next power of two.
-    let limit = match dtype {
-        DType::F16 => 65520.0,
-        DType::BF16 => f32::from_bits(0x7f7f_8000).into(),
+    let limit = match dtype.float_format() {
+        Some(format) if dtype.bits() < 32 => format.greatest + format.ulp(format.greatest) / 2.0,
         _ => f64::INFINITY,
     };
     let (low, high) = (L::from_f64(-limit), L::from_f64(limit));

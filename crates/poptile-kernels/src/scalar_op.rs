@@ -208,7 +208,7 @@ impl ScalarOp {
             Unary(Neg | Abs | Sign) | Binary(Sub | Div | Rem | Pow) => dtype != DType::Bool,
             Unary(Not) | Binary(And | Or | Xor) => !dtype.is_float(),
             Unary(_) | Binary(Atan2 | Hypot) => dtype.is_float(),
-            Bitcast(to) => to.size() == dtype.size() && ![to, dtype].contains(&DType::Bool),
+            Bitcast(to) => to.bits() == dtype.bits() && ![to, dtype].contains(&DType::Bool),
             Binary(_) | Where | Cast(_) => true,
         }
     }

@@ -217,7 +217,7 @@ impl<'a> Search<'a> {
             let ty = &inputs[position];
             let (elements, blocks) = share(grid, &self.signature.inputs[position], &ty.shape);
             let may_stay = are_new_weights[position] && blocks == tiles;
-            if may_stay { 0 } else { elements.saturating_mul(ty.dtype.size()) }
+            if may_stay { 0 } else { ty.dtype.bytes(elements) }
         };
         let mut moving = Exchange::<u64>::new(target);
         moving.receive((), received(0).saturating_add(received(1)), 0, true);
@@ -248,7 +248,7 @@ impl<'a> Search<'a> {
             self.signature.inputs.iter().zip(&problem.inputs).enumerate()
         {
             let (elements, blocks) = share(grid, operand, &ty.shape);
-            let block = elements.saturating_mul(ty.dtype.size());
+            let block = ty.dtype.bytes(elements);
             let is_placed = problem.are_new_weights[position]
                 && blocks == tiles
                 && block <= self.splitter.fair_share(ty);
@@ -278,13 +278,13 @@ impl<'a> Search<'a> {
         let mut cycles = exchange.cycles().total().saturating_add(vertex);
 
         let dtype = self.signature.dtype;
-        let results = grid.block[1..].iter().product::<usize>().saturating_mul(dtype.size());
+        let results = dtype.bytes(grid.block[1..].iter().product::<usize>());
         let all_results = problem.extents[1..].iter().product::<usize>();
         if grid.parts[0] > 1 {
             let joiners = self.splitter.tiles_for(all_results.saturating_mul(grid.parts[0]));
             let joined = all_results.div_ceil(joiners).saturating_mul(grid.parts[0]);
             let pieces = (joiners * grid.parts[0]).div_ceil(tiles);
-            let arriving = joined.saturating_mul(dtype.size());
+            let arriving = dtype.bytes(joined);
             let mut joining = Exchange::<u64>::new(target);
             joining.send((), results, pieces);
             joining.receive((), arriving, grid.parts[0], false);
@@ -297,7 +297,7 @@ impl<'a> Search<'a> {
             bytes = bytes.max(arriving);
         }
         // The result is no temporary, as far as it is a tile's even share.
-        let even = all_results.saturating_mul(dtype.size()) / target.tiles;
+        let even = dtype.bytes(all_results) / target.tiles;
         let excess = bytes.saturating_add(results).saturating_sub(even + problem.budget);
         (Score { excess, cycles, tiles }, last)
     }

@@ -156,7 +156,7 @@ impl<'a> Splitter<'a> {
     /// Whether a host tensor can lie in `layout`: once, and if it stays, without crowding any tile.
     pub fn can_keep(&self, ty: &TensorType, layout: &Layout, is_resident: bool) -> bool {
         let is_fair =
-            !is_resident || layout.block_elements() * ty.dtype.size() <= self.fair_share(ty);
+            !is_resident || ty.dtype.bytes(layout.block_elements()) <= self.fair_share(ty);
         layout.copies() == 1 && layout.partitions(&ty.shape) && is_fair
     }
 
@@ -171,8 +171,7 @@ impl<'a> Splitter<'a> {
                 *block = size.div_ceil(cut.parts);
             }
         }
-        let pieces =
-            (split.block.iter().product::<usize>() * ty.dtype.size()).div_ceil(self.fair_share(ty));
+        let pieces = ty.dtype.bytes(split.block.iter().product()).div_ceil(self.fair_share(ty));
         let tiles = split.tiles().saturating_mul(2 * pieces - 1).min(self.target.tiles);
         if pieces > 1 {
             refine(&mut split, &order, tiles);

@@ -37,8 +37,8 @@ impl Operand {
 
 /// PyTorch lets an unsigned dtype wrap a negative number, and a float overflow to infinity.
 pub(crate) fn check_range(number: Scalar, dtype: DType) -> Result<()> {
-    if dtype.is_integer() && (dtype.size() < 8 || matches!(number, Scalar::Float(_))) {
-        let values = 256f64.powi(dtype.size() as i32);
+    if dtype.is_integer() && (dtype.bits() < 64 || matches!(number, Scalar::Float(_))) {
+        let values = 2f64.powi(dtype.bits() as i32);
         let limit = if dtype.is_signed() { values / 2.0 } else { values };
         ensure!((-limit..limit).contains(&number.to_f64()), "{number} does not fit {dtype}");
     }
@@ -83,7 +83,7 @@ fn outrank(lower: DType, higher: DType) -> Result<DType> {
 /// `torch.promote_types`
 pub(crate) fn promote(a: DType, b: DType) -> Result<DType> {
     use DType::*;
-    let key = |dtype: DType| (category(dtype), dtype.size());
+    let key = |dtype: DType| (category(dtype), dtype.bits());
     let (low, high) = if key(a) <= key(b) { (a, b) } else { (b, a) };
     Ok(match (low, high) {
         _ if a == b => a,

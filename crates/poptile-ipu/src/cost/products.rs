@@ -36,7 +36,7 @@ impl MatrixUnit {
 
     /// Loading one block of `dtype`, and passing `rows` through it in this many contiguous `runs`.
     fn pass(&self, target: &Target, dtype: DType, rows: f64, runs: f64) -> f64 {
-        let load = self.inputs * self.outputs * dtype.size() / target.weight_bytes_per_cycle;
+        let load = dtype.bytes(self.inputs * self.outputs) / target.weight_bytes_per_cycle;
         // The workers take turns, so the pass lasts as long as if all had the largest share.
         let workers = target.workers as f64;
         let rows = (rows / workers).ceil() * workers;

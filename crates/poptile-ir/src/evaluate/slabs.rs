@@ -52,12 +52,12 @@ impl Slabs {
         };
         let input = |i: usize| {
             let elements = thickness * pace(&signature.inputs[i], &blocks[i], along);
-            (inputs[i].place(), elements * blocks[i].dtype.size())
+            (inputs[i].place(), blocks[i].dtype.bytes(elements))
         };
         Slabs {
             plans: vec![plan((shape[axis] - 1) % thickness + 1), plan(thickness)],
             inputs: (0..inputs.len()).map(input).collect(),
-            output_bytes: thickness * result.strides[axis] * result.dtype.size(),
+            output_bytes: result.dtype.bytes(thickness * result.strides[axis]),
             origin_step: if along == kernel.origin_axis() { thickness } else { 0 },
         }
     }

@@ -27,7 +27,7 @@ impl Value {
 
     /// Where its first element is.
     pub fn place(&self) -> Place {
-        Place { slot: self.slot, start: self.view.offset() * self.ty.dtype.size() }
+        Place { slot: self.slot, start: self.ty.dtype.bytes(self.view.offset()) }
     }
 
     /// The order of its axes in memory, unless it repeats elements or has no plain strides. Results

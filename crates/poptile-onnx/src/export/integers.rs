@@ -28,7 +28,7 @@ pub(super) fn quotient(w: &mut Writer, x: &str, y: &str, dtype: DType) -> String
 pub(super) fn power(w: &mut Writer, base: &str, exponent: &str, dtype: DType) -> String {
     let [zero, one] = [0, 1].map(|number| w.scalar(number, dtype));
     let (mut result, mut square) = (one.clone(), base.to_owned());
-    for bit in 0..8 * dtype.size() - 1 {
+    for bit in 0..dtype.bits() - 1 {
         let masked = by(w, "BitwiseAnd", exponent, 1 << bit, dtype);
         let is_clear = w.op("Equal", &[&masked, &zero]);
         let factor = w.op("Where", &[&is_clear, &one, &square]);

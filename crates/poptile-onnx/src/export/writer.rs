@@ -9,7 +9,6 @@ use crate::proto::{
     AttributeProto, Bytes, Dimension, GraphProto, NodeProto, ShapeProto, TensorProto,
     TensorTypeProto, TypeProto, ValueInfo,
 };
-use crate::read::DTYPES;
 
 /// A tensor of the ONNX graph.
 #[derive(Clone)]
@@ -31,7 +30,7 @@ impl Value {
 }
 
 fn number_of(dtype: DType) -> i32 {
-    DTYPES.iter().find(|(_, known)| *known == dtype).map_or(0, |&(number, _)| number)
+    dtype.codes().onnx as i32
 }
 
 fn attribute(name: &str, kind: i32) -> AttributeProto {

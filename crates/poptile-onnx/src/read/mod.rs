@@ -17,7 +17,7 @@ pub use self::inputs::DeclaredInput;
 pub(crate) use self::inputs::check_output;
 use self::inputs::declared_dtype;
 #[allow(unused_imports)]
-pub(crate) use self::tensor::{DTYPES, dtype, tensor};
+pub(crate) use self::tensor::{dtype, tensor};
 use crate::proto::{Bytes, FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetId};
 
 /// A model's nodes and weights, before the types of its inputs are fixed.

@@ -4,31 +4,9 @@ use poptile_graph::{DType, Result, SharedBytes, Tensor, TensorType, ensure, inva
 
 use crate::proto::TensorProto;
 
-/// ONNX's number for each dtype.
-pub(crate) const DTYPES: &[(i32, DType)] = {
-    use DType::*;
-    &[
-        (1, F32),
-        (2, U8),
-        (3, I8),
-        (4, U16),
-        (5, I16),
-        (6, I32),
-        (7, I64),
-        (9, Bool),
-        (10, F16),
-        (11, F64),
-        (12, U32),
-        (13, U64),
-        (14, C64),
-        (15, C128),
-        (16, BF16),
-    ]
-};
-
 /// The dtype that ONNX gives this number.
 pub(crate) fn dtype(number: i64) -> Result<DType> {
-    if let Some(&(_, dtype)) = DTYPES.iter().find(|&&(known, _)| i64::from(known) == number) {
+    if let Some(dtype) = DType::with_code(|codes| codes.onnx == number) {
         return Ok(dtype);
     }
     let kind = match number {

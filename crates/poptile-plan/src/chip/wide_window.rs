@@ -29,8 +29,8 @@ impl ChipPlanner<'_> {
         };
         let Input { value, pads, fill } = &inputs[0];
         let spans = (0..window.rank()).map(|axis| window.span(axis));
-        let is_wide = spans.product::<usize>() * value.ty.dtype.size()
-            > self.chip.target.bytes_per_tile / SHARE;
+        let is_wide =
+            value.ty.dtype.bytes(spans.product()) > self.chip.target.bytes_per_tile / SHARE;
         let widest = (0..window.rank()).max_by_key(|&axis| window.span(axis));
         let Some(axis) = widest.filter(|&axis| is_wide && window.sizes[axis] > 1) else {
             return Ok(None);

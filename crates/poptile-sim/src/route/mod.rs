@@ -57,7 +57,7 @@ impl Receiver {
     ) -> Result<Receiver> {
         let (dtype, tiles) = (variable.ty.dtype, End::Tiles(variable));
         let (from, to, bytes) = match outward {
-            true => (tiles, End::Host, mapping.elements() * dtype.size()),
+            true => (tiles, End::Host, dtype.bytes(mapping.elements())),
             false => (End::Host, tiles, variable.bytes_per_tile()),
         };
         let routes = vec![resolve::route(mapping, from, to, dtype, pitch)?];

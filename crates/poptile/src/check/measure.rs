@@ -1,46 +1,16 @@
 //! How far one tensor is from another.
 
-use poptile_graph::{DType, Tensor};
+use poptile_graph::{DType, FloatFormat, Tensor};
 
 /// Beyond this, a number is a mask such as `finfo(float32).min`, for which the greatest of a
 /// narrower dtype, or an infinity, stands as well.
 const MASK: f64 = 1e38;
 
-/// A float dtype's steps and limits.
-#[derive(Clone, Copy)]
-pub(super) struct Format {
-    /// The step above 1.
-    pub epsilon: f64,
-    least_normal: f64,
-    greatest: f64,
-}
-
-impl Format {
-    pub fn of(dtype: DType) -> Option<Format> {
-        let (fraction_bits, exponent) = match dtype.part() {
-            DType::F16 => (10, 15),
-            DType::BF16 => (7, 127),
-            DType::F32 => (23, 127),
-            DType::F64 => (52, 1023),
-            _ => return None,
-        };
-        let epsilon = 0.5f64.powi(fraction_bits);
-        let greatest = (2.0 - epsilon) * 2f64.powi(exponent);
-        Some(Format { epsilon, least_normal: 0.5f64.powi(exponent - 1), greatest })
-    }
-
-    /// The step between the numbers around `value`.
-    fn ulp(self, value: f64) -> f64 {
-        let power_of_two = f64::from_bits(value.to_bits() & f64::INFINITY.to_bits());
-        power_of_two.max(self.least_normal) * self.epsilon
-    }
-}
-
 /// What has been seen of one value, over all rounds of the loops around it.
 #[derive(Clone, Default)]
 pub(super) struct Measure {
     /// Nothing for integers and truth values.
-    format: Option<Format>,
+    format: Option<FloatFormat>,
     elements: u64,
     unequal: u64,
     greatest_difference: f64,
@@ -54,7 +24,7 @@ pub(super) struct Measure {
 
 impl Measure {
     pub fn new(dtype: DType) -> Measure {
-        Measure { format: Format::of(dtype), ..Measure::default() }
+        Measure { format: dtype.part().float_format(), ..Measure::default() }
     }
 
     pub fn with(mut self, found: &Tensor, exact: &Tensor) -> Measure {
@@ -78,7 +48,7 @@ impl Measure {
         }
     }
 
-    fn add_float(&mut self, format: Format, found: f64, exact: f64) {
+    fn add_float(&mut self, format: FloatFormat, found: f64, exact: f64) {
         let is_mask = exact.abs() > MASK
             && format.greatest < MASK
             && found * exact.signum() >= format.greatest;

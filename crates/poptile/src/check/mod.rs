@@ -9,7 +9,7 @@ use poptile_passes::Probe;
 
 pub use self::findings::{Check, OpCheck, OutputCheck};
 use self::lockstep::{Call, Observed};
-use self::measure::{Format, Measure};
+use self::measure::Measure;
 use crate::boundary::real_weights;
 use crate::{Executable, SessionOptions};
 
@@ -96,7 +96,9 @@ impl Executable {
         };
         let outputs: Vec<_> = observed.outputs.iter().enumerate().map(output).collect();
         let dtypes = observed.probes.iter().map(|probe| probe.rounded_to);
-        let formats = dtypes.chain(ports.iter().map(|port| port.ty.dtype)).filter_map(Format::of);
+        let formats = dtypes
+            .chain(ports.iter().map(|port| port.ty.dtype))
+            .filter_map(|dtype| dtype.part().float_format());
         let tolerance = tolerance
             .unwrap_or_else(|| formats.fold(NEGLIGIBLE, |most, f| most.max(32.0 * f.epsilon)));
         let passed = outputs.iter().all(|output| {
@@ -131,7 +133,8 @@ fn judged(
     inherited: f64,
 ) -> OpCheck {
     // A few comparisons fall the other way at any precision, so integers get the slack of `f16`.
-    let rounding = Format::of(*rounded_to).or(Format::of(DType::F16)).map_or(0.0, |f| f.epsilon);
+    let rounding =
+        rounded_to.part().float_format().or(DType::F16.float_format()).map_or(0.0, |f| f.epsilon);
     OpCheck {
         op: location.op().unwrap_or_default().to_owned(),
         scope: location.scope().to_owned(),

@@ -185,7 +185,7 @@ pub(super) fn held_bound(bound: Scalar, op: BinaryOp, dtype: DType) -> Result<Sc
         if op == Max && bound.to_f64() < lowest.to_f64() {
             return Ok(lowest);
         }
-        if op == Min && dtype.size() < 8 && bound.to_f64() > highest.to_f64() {
+        if op == Min && dtype.bits() < 64 && bound.to_f64() > highest.to_f64() {
             return Ok(highest);
         }
     }

@@ -1,6 +1,6 @@
 //! Rounding, and the ops on how a float is represented.
 
-use poptile_graph::{DType, Result, ValueId, bf16, ensure, f16};
+use poptile_graph::{FloatFormat, Result, ValueId, ensure};
 use poptile_ir::BinaryOp::{self, Div, Less, Mul, Pow};
 use poptile_ir::Builder;
 use poptile_ir::UnaryOp::{self, Ceil, Floor, Round, Trunc};
@@ -74,13 +74,7 @@ fn ldexp(b: &mut Builder, a: &Args) -> Result<ValueId> {
 fn finite(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let (x, given): (_, [Option<f64>; 3]) =
         (a.this()?, [a.get("nan")?, a.get("posinf")?, a.get("neginf")?]);
-    let greatest = match b.dtype(x) {
-        DType::F16 => f16::MAX.into(),
-        DType::BF16 => bf16::MAX.into(),
-        DType::F32 => f32::MAX.into(),
-        DType::F64 => f64::MAX,
-        _ => return Ok(x),
-    };
+    let Some(FloatFormat { greatest, .. }) = b.dtype(x).float_format() else { return Ok(x) };
     let is_nan = b.binary(BinaryOp::NotEqual, x, x)?;
     let is_above = b.with(BinaryOp::Equal, x, f64::INFINITY)?;
     let is_below = b.with(BinaryOp::Equal, x, f64::NEG_INFINITY)?;

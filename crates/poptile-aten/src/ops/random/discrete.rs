@@ -59,15 +59,11 @@ pub(super) const OPS: &[Entry] = &[
 
 /// The integers that `dtype` holds without a gap, as far as they are `i64`.
 fn whole_numbers(dtype: DType) -> RangeInclusive<i64> {
-    let digits = match dtype {
-        DType::BF16 => 8,
-        DType::F16 => 11,
-        DType::F32 => f32::MANTISSA_DIGITS,
-        DType::F64 => f64::MANTISSA_DIGITS,
-        DType::U64 => return 0..=i64::MAX,
-        _ => return Scalar::lowest(dtype).to_i64()..=Scalar::highest(dtype).to_i64(),
-    };
-    -(1 << digits)..=1 << digits
+    match dtype.float_format() {
+        Some(format) => -(1 << format.digits)..=1 << format.digits,
+        None if dtype == DType::U64 => 0..=i64::MAX,
+        None => Scalar::lowest(dtype).to_i64()..=Scalar::highest(dtype).to_i64(),
+    }
 }
 
 fn check_held(dtype: DType, number: i64) -> Result<()> {

@@ -80,7 +80,7 @@ fn saturated(
     zero_point: Option<ValueId>,
     dtype: DType,
 ) -> Result<ValueId> {
-    ensure!(dtype.is_integer() && dtype.size() <= 2, "cannot quantize to {dtype}");
+    ensure!(dtype.is_integer() && dtype.bits() <= 16, "cannot quantize to {dtype}");
     let x = b.widen(x)?;
     let mut steps = b.unary(UnaryOp::Round, x)?;
     if let Some(zero_point) = zero_point {

@@ -43,7 +43,7 @@ impl Digits {
 
     fn of_word(dtype: DType) -> Result<Digits> {
         ensure!(matches!(dtype, DType::U8 | DType::U32), "a word is u8 or u32, not {dtype}");
-        Ok(Digits { radix: 2, count: 8 * dtype.size() })
+        Ok(Digits { radix: 2, count: dtype.bits() })
     }
 
     fn places(self, b: &mut Builder) -> Result<ValueId> {
