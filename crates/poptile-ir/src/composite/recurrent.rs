@@ -8,6 +8,7 @@
 use poptile_graph::{Range, Result, ValueId, ensure, invalid};
 
 use super::{Activation, Product};
+use crate::BinaryOp::Sub;
 use crate::UnaryOp::Tanh;
 use crate::{Builder, LoopInputs, LoopOutputs};
 
@@ -65,15 +66,22 @@ impl<'a> Layer<'a> {
         b.op(Product::Linear, &operands)
     }
 
-    /// Runs `step(item, states, fixed)`, which gives the next states, on each item of `sequence`.
+    /// Runs `cell` on each item of `sequence`, with `fixed` as the weights of its step.
     fn run(
         &self,
         b: &mut Builder,
         sequence: ValueId,
         fixed: &[ValueId],
         reverse: bool,
-        step: impl FnOnce(&mut Builder, ValueId, &[ValueId], &[ValueId]) -> Result<Vec<ValueId>>,
+        cell: impl FnOnce(&mut Builder, RecurrentStep) -> Result<Vec<ValueId>>,
     ) -> Result<Vec<ValueId>> {
+        let activate = &|b: &mut Builder, activated, x| match activated {
+            Activated::Gate => b.op(Activation::Sigmoid, &[x]),
+            Activated::Candidate | Activated::Output => b.unary(Tanh, x),
+        };
+        let step = |b: &mut Builder, input, states: &[ValueId], weights: &[ValueId]| {
+            cell(b, RecurrentStep { input, states, weights, order: &[0, 1, 2, 3], activate })
+        };
         let shape = b.shape(sequence);
         if shape[0] == 1 {
             let item = b.reshape(sequence, &shape[1..])?;
@@ -90,25 +98,115 @@ impl<'a> Layer<'a> {
     }
 }
 
-/// `N` equal blocks along `axis`.
-fn blocks<const N: usize>(b: &mut Builder, x: ValueId, axis: usize) -> Result<[ValueId; N]> {
+/// The blocks at the positions `order`, of `N` equal ones along `axis`.
+fn blocks<const N: usize>(
+    b: &mut Builder,
+    x: ValueId,
+    axis: usize,
+    order: &[usize],
+) -> Result<[ValueId; N]> {
     let (size, mut blocks) = (b.size(x, axis)? / N, [x; N]);
-    for (index, block) in blocks.iter_mut().enumerate() {
-        *block = b.slice(x, axis, Range::dense(index * size, size))?;
+    for (block, position) in blocks.iter_mut().zip(order) {
+        *block = b.slice(x, axis, Range::dense(position * size, size))?;
     }
     Ok(blocks)
 }
 
-fn sigmoid(b: &mut Builder, x: ValueId) -> Result<ValueId> {
-    b.op(Activation::Sigmoid, &[x])
+/// What an activation is applied to.
+#[derive(Clone, Copy)]
+pub enum Activated {
+    /// The sum of a gate. The usual activation is the sigmoid.
+    Gate,
+    /// The sum of the candidate state. The usual activation is `tanh`.
+    Candidate,
+    /// An LSTM's new cell. The usual activation is `tanh`.
+    Output,
+}
+
+/// One step of a recurrent layer. Each kind of cell gives the next states.
+pub struct RecurrentStep<'a> {
+    /// The input's product and bias.
+    pub input: ValueId,
+    /// The hidden state, and then an LSTM's cell.
+    pub states: &'a [ValueId],
+    /// The hidden state's weight and any bias.
+    pub weights: &'a [ValueId],
+    /// The position of each gate's block, for the gates in the order that [`Recurrent`] gives.
+    pub order: &'a [usize],
+    /// Applies an activation.
+    pub activate: &'a dyn Fn(&mut Builder, Activated, ValueId) -> Result<ValueId>,
+}
+
+impl RecurrentStep<'_> {
+    /// `a + u`, for all gates.
+    pub fn sum(&self, b: &mut Builder) -> Result<ValueId> {
+        let hidden = b.op(Product::Linear, &[&self.states[..1], self.weights].concat())?;
+        b.add(self.input, hidden)
+    }
+
+    /// A GRU's cell.
+    pub fn gru(&self, b: &mut Builder, linear_before_reset: bool) -> Result<Vec<ValueId>> {
+        let (state, input) = (self.states[0], blocks::<3>(b, self.input, 1, self.order)?);
+        let product = b.op(Product::Linear, &[&[state], self.weights].concat())?;
+        let hidden = blocks::<3>(b, product, 1, self.order)?;
+        let (reset, update) = (b.add(input[0], hidden[0])?, b.add(input[1], hidden[1])?);
+        let reset = (self.activate)(b, Activated::Gate, reset)?;
+        let update = (self.activate)(b, Activated::Gate, update)?;
+        let recalled = if linear_before_reset {
+            b.mul(reset, hidden[2])?
+        } else {
+            let mut operands = vec![b.mul(reset, state)?];
+            for &weight in self.weights {
+                operands.push(blocks::<3>(b, weight, 0, self.order)?[2]);
+            }
+            b.op(Product::Linear, &operands)?
+        };
+        let candidate = b.add(input[2], recalled)?;
+        let candidate = (self.activate)(b, Activated::Candidate, candidate)?;
+        let change = b.sub(state, candidate)?;
+        let change = b.mul(change, update)?;
+        Ok(vec![b.add(candidate, change)?])
+    }
+
+    /// An LSTM's cell.
+    ///
+    /// `peepholes` has a block for the input, output and forget gates, in that order, which scales
+    /// the cell before it is added to the gate. If coupled, the forget gate is `1 - i`.
+    pub fn lstm(
+        &self,
+        b: &mut Builder,
+        peepholes: Option<ValueId>,
+        is_coupled: bool,
+    ) -> Result<Vec<ValueId>> {
+        let (sum, old) = (self.sum(b)?, self.states[1]);
+        let [admit, forget, candidate, emit] = blocks(b, sum, 1, self.order)?;
+        let peepholes = peepholes.map(|all| blocks::<3>(b, all, 0, &[0, 1, 2])).transpose()?;
+        let gate = |b: &mut Builder, mut sum, peephole: usize, cell| {
+            if let Some(peepholes) = peepholes {
+                let seen = b.mul(peepholes[peephole], cell)?;
+                sum = b.add(sum, seen)?;
+            }
+            (self.activate)(b, Activated::Gate, sum)
+        };
+        let admit = gate(b, admit, 0, old)?;
+        let forget =
+            if is_coupled { b.number_with(Sub, 1, admit)? } else { gate(b, forget, 2, old)? };
+        // The output gate waits for the new cell only if it has a peephole, which reads that.
+        let early = peepholes.is_none().then(|| gate(b, emit, 1, old));
+        let candidate = (self.activate)(b, Activated::Candidate, candidate)?;
+        let (kept, added) = (b.mul(forget, old)?, b.mul(admit, candidate)?);
+        let cell = b.add(kept, added)?;
+        let emit = early.unwrap_or_else(|| gate(b, emit, 1, cell))?;
+        let squashed = (self.activate)(b, Activated::Output, cell)?;
+        Ok(vec![b.mul(emit, squashed)?, cell])
+    }
 }
 
 fn rnn(b: &mut Builder, x: &[ValueId], relu: bool, reverse: bool) -> Result<Vec<ValueId>> {
     let layer = Layer::new(b, x, 1, 1)?;
     let sequence = layer.project(b, layer.biases)?;
-    layer.run(b, sequence, &[layer.hidden_weight], reverse, |b, input, states, weights| {
-        let hidden = b.op(Product::Linear, &[states[0], weights[0]])?;
-        let sum = b.add(input, hidden)?;
+    layer.run(b, sequence, &[layer.hidden_weight], reverse, |b, step| {
+        let sum = step.sum(b)?;
         Ok(vec![if relu { b.op(Activation::Relu, &[sum])? } else { b.unary(Tanh, sum)? }])
     })
 }
@@ -125,24 +223,7 @@ fn gru(
     let (joined, apart) = layer.biases.split_at(joined);
     let sequence = layer.project(b, joined)?;
     let fixed = [&[layer.hidden_weight], apart].concat();
-    layer.run(b, sequence, &fixed, reverse, |b, input, states, weights| {
-        let (state, input) = (states[0], blocks::<3>(b, input, 1)?);
-        let product = b.op(Product::Linear, &[&[state], weights].concat())?;
-        let hidden = blocks::<3>(b, product, 1)?;
-        let (reset, update) = (b.add(input[0], hidden[0])?, b.add(input[1], hidden[1])?);
-        let (reset, update) = (sigmoid(b, reset)?, sigmoid(b, update)?);
-        let recalled = if linear_before_reset {
-            b.mul(reset, hidden[2])?
-        } else {
-            let (kept, [_, _, weight]) = (b.mul(reset, state)?, blocks(b, weights[0], 0)?);
-            b.op(Product::Linear, &[kept, weight])?
-        };
-        let candidate = b.add(input[2], recalled)?;
-        let candidate = b.unary(Tanh, candidate)?;
-        let change = b.sub(state, candidate)?;
-        let change = b.mul(change, update)?;
-        Ok(vec![b.add(candidate, change)?])
-    })
+    layer.run(b, sequence, &fixed, reverse, |b, step| step.gru(b, linear_before_reset))
 }
 
 fn lstm(b: &mut Builder, x: &[ValueId], reverse: bool) -> Result<Vec<ValueId>> {
@@ -152,19 +233,12 @@ fn lstm(b: &mut Builder, x: &[ValueId], reverse: bool) -> Result<Vec<ValueId>> {
     ensure!(suits, "no projection leads from the cell {} to the state {}", b.ty(x[2]), b.ty(x[1]));
     let sequence = layer.project(b, layer.biases)?;
     let fixed: Vec<_> = [layer.hidden_weight].into_iter().chain(projection).collect();
-    layer.run(b, sequence, &fixed, reverse, |b, input, states, weights| {
-        let hidden = b.op(Product::Linear, &[states[0], weights[0]])?;
-        let sum = b.add(input, hidden)?;
-        let [admit, forget, candidate, emit] = blocks(b, sum, 1)?;
-        let (admit, forget, emit) = (sigmoid(b, admit)?, sigmoid(b, forget)?, sigmoid(b, emit)?);
-        let candidate = b.unary(Tanh, candidate)?;
-        let (kept, added) = (b.mul(forget, states[1])?, b.mul(admit, candidate)?);
-        let cell = b.add(kept, added)?;
-        let squashed = b.unary(Tanh, cell)?;
-        let mut state = b.mul(emit, squashed)?;
-        if let Some(&projection) = weights.get(1) {
-            state = b.op(Product::Linear, &[state, projection])?;
+    layer.run(b, sequence, &fixed, reverse, |b, step| {
+        let mut states =
+            RecurrentStep { weights: &step.weights[..1], ..step }.lstm(b, None, false)?;
+        if let Some(&projection) = step.weights.get(1) {
+            states[0] = b.op(Product::Linear, &[states[0], projection])?;
         }
-        Ok(vec![state, cell])
+        Ok(states)
     })
 }

@@ -38,7 +38,7 @@ impl Interpolation {
                 let rest = b.number_with(Sub, 1, fraction)?;
                 b.select(is_ahead, fraction, rest)?
             }
-            Interpolation::Cubic => cubic(b, distance, -0.75)?,
+            Interpolation::Cubic => Self::cubic(b, distance, -0.75)?,
             _ => return Err(invalid!("{self:?} interpolation must be antialiased")),
         };
         Ok([b.add(base, offsets)?, weights])
@@ -49,7 +49,7 @@ impl Interpolation {
         let distance = b.unary(UnaryOp::Abs, x)?;
         let weights = match self {
             Interpolation::Linear => b.number_with(Sub, 1, distance)?,
-            Interpolation::Cubic => cubic(b, distance, -0.5)?,
+            Interpolation::Cubic => Self::cubic(b, distance, -0.5)?,
             Interpolation::Lanczos => {
                 let third = b.with(Div, distance, 3)?;
                 let (lobes, envelope) = (sinc(b, distance)?, sinc(b, third)?);
@@ -60,6 +60,21 @@ impl Interpolation {
         let is_beyond = b.with(GreaterOrEqual, distance, self.taps() as i64 / 2)?;
         b.masked(weights, is_beyond, 0)
     }
+
+    /// Keys' kernel at distances from 0 to 2.
+    pub fn cubic(b: &mut Builder, distance: ValueId, a: f64) -> Result<ValueId> {
+        let mut horner = |[first, rest @ ..]: [f64; 4]| {
+            let first = b.scalar(first, b.dtype(distance))?;
+            rest.into_iter().try_fold(first, |sum, coefficient| {
+                let product = b.mul(sum, distance)?;
+                b.with(Add, product, coefficient)
+            })
+        };
+        let near = horner([a + 2.0, -(a + 3.0), 0.0, 1.0])?;
+        let far = horner([a, -5.0 * a, 8.0 * a, -4.0 * a])?;
+        let is_near = b.with(Less, distance, 1)?;
+        b.select(is_near, near, far)
+    }
 }
 
 /// `0, 1, ...` as `[count, 1]`, in the dtype of `like`.
@@ -67,21 +82,6 @@ pub(super) fn column(b: &mut Builder, count: usize, like: ValueId) -> Result<Val
     let index = b.iota(count)?;
     let index = b.cast(index, b.dtype(like))?;
     b.reshape(index, &[count, 1])
-}
-
-/// Keys' kernel at distances from 0 to 2.
-fn cubic(b: &mut Builder, distance: ValueId, a: f64) -> Result<ValueId> {
-    let mut horner = |[first, rest @ ..]: [f64; 4]| {
-        let first = b.scalar(first, b.dtype(distance))?;
-        rest.into_iter().try_fold(first, |sum, coefficient| {
-            let product = b.mul(sum, distance)?;
-            b.with(Add, product, coefficient)
-        })
-    };
-    let near = horner([a + 2.0, -(a + 3.0), 0.0, 1.0])?;
-    let far = horner([a, -5.0 * a, 8.0 * a, -4.0 * a])?;
-    let is_near = b.with(Less, distance, 1)?;
-    b.select(is_near, near, far)
 }
 
 /// `sin(πx) / πx`

@@ -1,8 +1,8 @@
-//! One step of a recurrent layer, with the gates in ONNX's order.
+//! The IR's recurrent cell, with ONNX's order of gates, activations and clipping.
 
-use poptile_graph::{Range, Result, ValueId};
-use poptile_ir::composite::{Activation, Product};
-use poptile_ir::{BinaryOp, Builder};
+use poptile_graph::{Result, ValueId};
+use poptile_ir::Builder;
+use poptile_ir::composite::{Activated, Activation, RecurrentStep};
 
 use super::activation::Function;
 
@@ -13,7 +13,7 @@ pub(super) enum Kind {
     Gru {
         linear_before_reset: bool,
     },
-    /// The gates are input, output, forget and candidate. If coupled, it forgets what it admits.
+    /// The gates are input, output, forget and candidate. If coupled, forget is `1 - input`.
     Lstm {
         is_coupled: bool,
     },
@@ -57,65 +57,26 @@ impl Cell<'_> {
         states: &[ValueId],
         fixed: &[ValueId],
     ) -> Result<Vec<ValueId>> {
-        let size = b.size(states[0], 1)?;
-        let block = |b: &mut Builder, x, axis, gate: usize| {
-            b.slice(x, axis, Range::dense(gate * size, size))
-        };
-        let hidden = b.op(Product::Linear, &[states[0], fixed[0], fixed[1]])?;
-        let sums = b.add(input, hidden)?;
-        // A gate's activation, after a look at `cell` through its peephole if there is one.
-        let gate = |b: &mut Builder, gate: usize, cell: ValueId| {
-            let mut sum = block(b, sums, 1, gate)?;
-            if let Some(&peepholes) = fixed.get(2) {
-                let peephole = block(b, peepholes, 0, gate)?;
-                let seen = b.mul(peephole, cell)?;
-                sum = b.add(sum, seen)?;
-            }
-            self.activate(b, 0, sum)
-        };
+        let activate = &|b: &mut Builder, activated, x| self.activate(b, activated, x);
+        let (weights, order) = (&fixed[..2], self.kind.order());
+        let step = RecurrentStep { input, states, weights, order, activate };
         match self.kind {
-            Kind::Rnn => Ok(vec![self.activate(b, 0, sums)?]),
-            Kind::Gru { linear_before_reset } => {
-                let (update, reset) = (gate(b, 0, states[0])?, gate(b, 1, states[0])?);
-                let recalled = if linear_before_reset {
-                    let product = block(b, hidden, 1, 2)?;
-                    b.mul(reset, product)?
-                } else {
-                    let operands = [
-                        b.mul(reset, states[0])?,
-                        block(b, fixed[0], 0, 2)?,
-                        block(b, fixed[1], 0, 2)?,
-                    ];
-                    b.op(Product::Linear, &operands)?
-                };
-                let fresh = block(b, input, 1, 2)?;
-                let candidate = b.add(fresh, recalled)?;
-                let candidate = self.activate(b, 1, candidate)?;
-                let change = b.sub(states[0], candidate)?;
-                let change = b.mul(change, update)?;
-                Ok(vec![b.add(candidate, change)?])
-            }
-            Kind::Lstm { is_coupled } => {
-                let admit = gate(b, 0, states[1])?;
-                let keep = if is_coupled {
-                    b.number_with(BinaryOp::Sub, 1, admit)?
-                } else {
-                    gate(b, 2, states[1])?
-                };
-                let candidate = block(b, sums, 1, 3)?;
-                let candidate = self.activate(b, 1, candidate)?;
-                let (kept, added) = (b.mul(keep, states[1])?, b.mul(admit, candidate)?);
-                let cell = b.add(kept, added)?;
-                let (emit, squashed) = (gate(b, 1, cell)?, self.functions[2].apply(b, cell)?);
-                Ok(vec![b.mul(emit, squashed)?, cell])
-            }
+            Kind::Rnn => step.sum(b).and_then(|sum| Ok(vec![activate(b, Activated::Gate, sum)?])),
+            Kind::Gru { linear_before_reset } => step.gru(b, linear_before_reset),
+            Kind::Lstm { is_coupled } => step.lstm(b, fixed.get(2).copied(), is_coupled),
         }
     }
 
-    fn activate(self, b: &mut Builder, function: usize, mut x: ValueId) -> Result<ValueId> {
+    fn activate(self, b: &mut Builder, activated: Activated, mut x: ValueId) -> Result<ValueId> {
+        let function = match activated {
+            Activated::Gate => self.functions[0],
+            Activated::Candidate => self.functions[1],
+            // The cell is not clipped.
+            Activated::Output => return self.functions[2].apply(b, x),
+        };
         if let Some(bound) = self.clip {
             x = b.op(Activation::HardTanh { min: (-bound).into(), max: bound.into() }, &[x])?;
         }
-        self.functions[function].apply(b, x)
+        function.apply(b, x)
     }
 }

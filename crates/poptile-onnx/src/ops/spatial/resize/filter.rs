@@ -1,8 +1,8 @@
 //! How the value at a coordinate is made of the elements around it.
 
 use poptile_graph::{DType, Result, ValueId};
-use poptile_ir::BinaryOp::{Add, Greater, Less, Max, Min, Mul, NotEqual, Sub};
-use poptile_ir::composite::Indexing;
+use poptile_ir::BinaryOp::{Add, Greater, Max, Min, Mul, NotEqual, Sub};
+use poptile_ir::composite::{Indexing, Interpolation};
 use poptile_ir::{Builder, ReduceOp, UnaryOp};
 
 use super::coordinates::Stretch;
@@ -85,7 +85,7 @@ impl Filter {
         let distance = b.unary(UnaryOp::Abs, distance)?;
         let distance = b.with(Mul, distance, scale)?;
         let weights = match self.kernel {
-            Kernel::Cubic(a) => cubic(b, distance, a)?,
+            Kernel::Cubic(a) => Interpolation::cubic(b, distance, a)?,
             _ => b.number_with(Sub, 1, distance)?,
         };
         let is_beyond = b.with(Greater, distance, reach)?;
@@ -136,18 +136,4 @@ fn nearest(
     let elements = confined(b, elements, stretch)?;
     let indices = b.cast(elements, DType::I64)?;
     b.op(Indexing::Gather { axis: stretch.axis }, &[x, indices])
-}
-
-/// Keys' kernel at distances from 0 to 2.
-fn cubic(b: &mut Builder, distance: ValueId, a: f64) -> Result<ValueId> {
-    let mut polynomial = |coefficients: [f64; 4]| {
-        coefficients.into_iter().try_fold(b.scalar(0, DType::F64)?, |sum, coefficient| {
-            let product = b.mul(sum, distance)?;
-            b.with(Add, product, coefficient)
-        })
-    };
-    let near = polynomial([a + 2.0, -(a + 3.0), 0.0, 1.0])?;
-    let far = polynomial([a, -5.0 * a, 8.0 * a, -4.0 * a])?;
-    let is_near = b.with(Less, distance, 1)?;
-    b.select(is_near, near, far)
 }
