@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use poptile_graph::{Location, Result, TensorType, ensure, invalid};
 
+use crate::record::Definition;
 use crate::{Argument, AtenGraph, Expansion, Value};
 
 type Forward = dyn Fn(&mut Expansion, &Call) -> Result<Vec<Value>> + Send + Sync;
@@ -77,6 +78,14 @@ impl CustomOp {
     #[doc(hidden)]
     pub fn find<'a>(all: &'a [CustomOp], name: &str) -> Option<&'a CustomOp> {
         all.iter().rfind(|op| op.name == name)
+    }
+
+    pub(crate) fn definition(&self) -> Definition<'_> {
+        let name = &self.name;
+        Definition {
+            name,
+            graph: Box::new(|arguments, types, at| self.graph(arguments, types, at)),
+        }
     }
 
     /// The graph of one use. Its inputs have `types`, and are the operands of `arguments`.

@@ -41,7 +41,6 @@ mod schema;
 mod script;
 mod source;
 mod strides;
-mod traced;
 mod unknown_gradient;
 mod weights;
 
@@ -50,10 +49,9 @@ pub use captured::Captured;
 pub use custom::{Call, CustomOp};
 pub use expansion::{Argument, Expansion, Value};
 pub use functionalize::functionalize;
-pub use op::{AtenGraph, AtenOp};
-pub use ops::{SupportedOp, supported_ops};
+pub use ops::{AtenGraph, AtenOp, SupportedOp, supported_ops};
 pub use record::{Operand, Recorded, Recording, Region};
 #[doc(hidden)]
-pub use traced::Variable;
-#[doc(hidden)]
 pub use unknown_gradient::explain_unknown_gradients;
+#[doc(hidden)]
+pub use weights::Variable;

@@ -1,11 +1,10 @@
-//! The tensors that a file holds, sorted into weights and constants.
+//! The tensors that a file holds, sorted into inputs, weights and constants.
 
 use std::collections::{HashMap, HashSet};
 
 use poptile_graph::text::Namer;
-use poptile_graph::{InputKind, Result, Tensor, Weights};
+use poptile_graph::{InputKind, Result, Tensor, TensorType, Weights};
 
-use crate::Variable;
 use crate::archive::{Storages, StoredTensor};
 
 /// A tensor that the model closes over is a constant up to this many elements, and else a buffer.
@@ -17,6 +16,29 @@ pub(crate) enum Held {
     /// By this name in the [`WeightTable`].
     Weight(String),
     Constant(Tensor),
+}
+
+/// What the file says about an input.
+pub(crate) struct DataInput {
+    pub name: String,
+    /// The type of the example that the model was captured with.
+    pub ty: Option<TensorType>,
+    /// Whether that example had other strides than row-major ones.
+    pub is_strided: bool,
+    pub sample: Option<Tensor>,
+}
+
+/// A weight of a traced closure.
+#[derive(Clone, Debug)]
+pub struct Variable {
+    /// Its path, such as `layer1.0.conv1.weight`.
+    pub name: String,
+    /// Whether it is a parameter or a buffer.
+    pub kind: InputKind,
+    /// Its value.
+    pub value: Tensor,
+    /// Whether libtorch holds it in row-major order.
+    pub is_contiguous: bool,
 }
 
 /// The weights of a model. Tied weights are one, under the first of their names.

@@ -5,8 +5,8 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use clap::builder::OsStringValueParser;
-use clap::{Args, Parser, Subcommand};
-use poptile::{Execution, Mode, Overflow, Partials, TensorKind};
+use clap::{ArgGroup, Args, Parser, Subcommand};
+use poptile::{Execution, Mode, Overflow, Partials, Stage, TensorKind};
 
 /// The end of a help page, with a line for each call.
 macro_rules! examples {
@@ -44,24 +44,24 @@ pub enum Command {
         "report model.pt2 -o chips.html -- --target mine.toml",
         "report old.pt2 -o change.html --against new.pt2",
     ])]
-    Report(crate::report::Report),
+    Report(Report),
     /// Compare each stage with its snapshot, and show what a change costs
     #[command(after_help = examples![
         "snapshot model.pt2 --dir snapshots",
         "snapshot model.pt2 --dir snapshots --accept",
         "snapshot model.pt2 --dir snapshots --check --stages ir --max-cycles 500000",
     ])]
-    Snapshot(crate::snapshot::Snapshot),
+    Snapshot(Snapshot),
     /// Print one stage of the compilation, or what one pass did
     #[command(after_help = examples![
         "show model.pt2 --stage ir",
         "show model.pt2 --after fold_batch_norm --diff",
         "show model.pt2 --stage optimized --dot | dot -Tsvg > graph.svg",
     ])]
-    Show(crate::show::Show),
+    Show(Show),
     /// Compare a run with the same in f64, op by op, to find where accuracy is lost
     #[command(after_help = examples!["check model.pt2 --precision f16"])]
-    Check(crate::check::Check),
+    Check(Check),
     /// Write a model as a standard ONNX file
     #[command(after_help = examples!["export model.pt2 -o model.onnx"])]
     Export(Export),
@@ -231,4 +231,106 @@ pub struct Export {
 
     #[command(flatten)]
     pub common: Common,
+}
+
+#[derive(Args)]
+pub struct Report {
+    /// The page to write
+    #[arg(short, long, value_name = "FILE.html")]
+    pub out: PathBuf,
+
+    /// Also write the timeline in Chrome's trace format, for Perfetto
+    #[arg(long, value_name = "FILE.json")]
+    pub trace: Option<PathBuf>,
+
+    /// Compare with a compile of this model
+    #[arg(long, value_name = "MODEL")]
+    pub against: Option<PathBuf>,
+
+    #[command(flatten)]
+    pub common: Common,
+
+    /// Compare with a compile that also has these options
+    #[arg(last = true, help_heading = "Comparing", value_name = "OPTIONS")]
+    pub changes: Vec<OsString>,
+}
+
+#[derive(Args)]
+pub struct Snapshot {
+    /// The folder of this model's snapshots. Missing ones are written
+    #[arg(long, value_name = "DIR")]
+    pub dir: PathBuf,
+
+    /// Make the snapshots match the model
+    #[arg(long, conflicts_with = "check")]
+    pub accept: bool,
+
+    /// Write nothing, and fail if a snapshot is missing, as CI should
+    #[arg(long)]
+    pub check: bool,
+
+    /// The stages to compare [default: all]
+    #[arg(long, value_name = "STAGE,...", value_delimiter = ',')]
+    pub stages: Vec<Stage>,
+
+    /// Fail if a call takes more cycles
+    #[arg(long, value_name = "N")]
+    pub max_cycles: Option<u64>,
+
+    /// Fail if the fullest tile needs more bytes
+    #[arg(long, value_name = "N")]
+    pub max_tile_bytes: Option<usize>,
+
+    #[command(flatten)]
+    pub common: Common,
+}
+
+#[derive(Args)]
+#[command(group = ArgGroup::new("what").args(["stage", "after"]).required(true))]
+pub struct Show {
+    /// The stage to print
+    #[arg(long, value_name = "aten|functional|ir|optimized|tiles|profile")]
+    pub stage: Option<Stage>,
+
+    /// Stop after this pass, and print its graph. A wrong name lists them
+    #[arg(long, value_name = "PASS")]
+    pub after: Option<String>,
+
+    /// Print only what that pass changed
+    #[arg(long, conflicts_with_all = ["stage", "dot"])]
+    pub diff: bool,
+
+    /// Print a graph in Graphviz's DOT language
+    #[arg(long)]
+    pub dot: bool,
+
+    /// Add each op's file and line
+    #[arg(long)]
+    pub source_lines: bool,
+
+    #[command(flatten)]
+    pub common: Common,
+}
+
+#[derive(Args)]
+pub struct Check {
+    /// Your own value for an output, to compare with too. They are taken in order
+    #[arg(long, value_name = "FILE.npy")]
+    pub expect: Vec<PathBuf>,
+
+    /// The greatest error of an output, as a share of its largest value [default: 1e-4, or 1/32
+    /// with f16]
+    #[arg(long, value_name = "X", value_parser = tolerance)]
+    pub tolerance: Option<f64>,
+
+    /// Print the findings as JSON
+    #[arg(long)]
+    pub json: bool,
+
+    #[command(flatten)]
+    pub common: Common,
+}
+
+fn tolerance(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|number| *number >= 0.0).ok_or("give a number that is 0 or more")
 }

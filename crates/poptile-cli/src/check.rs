@@ -1,35 +1,9 @@
 //! `poptile check`.
 
-use std::path::PathBuf;
-
-use clap::Args;
 use poptile::{CheckOptions, Tensor};
 
-use crate::arguments::Common;
+use crate::arguments::Check;
 use crate::{Failure, Job, print, print_json};
-
-#[derive(Args)]
-pub struct Check {
-    /// Your own value for an output, to compare with too. They are taken in order
-    #[arg(long, value_name = "FILE.npy")]
-    expect: Vec<PathBuf>,
-
-    /// The greatest error of an output, as a share of its largest value [default: 1e-4, or 1/32
-    /// with f16]
-    #[arg(long, value_name = "X", value_parser = tolerance)]
-    tolerance: Option<f64>,
-
-    /// Print the findings as JSON
-    #[arg(long)]
-    json: bool,
-
-    #[command(flatten)]
-    common: Common,
-}
-
-fn tolerance(text: &str) -> Result<f64, &'static str> {
-    text.parse().ok().filter(|number| *number >= 0.0).ok_or("give a number that is 0 or more")
-}
 
 pub(crate) fn check(Check { common, expect, tolerance, json }: &Check) -> Result<(), Failure> {
     let job = Job::new(common)?;

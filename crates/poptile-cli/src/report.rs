@@ -1,36 +1,14 @@
 //! `poptile report`.
 
 use std::ffi::OsString;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use clap::{Args, Parser};
+use clap::Parser;
 use poptile::Review;
 
-use crate::arguments::{Cli, Command, Common};
+use crate::arguments::{Cli, Command, Common, Report};
 use crate::output::{ensure_apart, print_beside, write_file};
 use crate::{Failure, Job};
-
-#[derive(Args)]
-pub struct Report {
-    /// The page to write
-    #[arg(short, long, value_name = "FILE.html")]
-    out: PathBuf,
-
-    /// Also write the timeline in Chrome's trace format, for Perfetto
-    #[arg(long, value_name = "FILE.json")]
-    trace: Option<PathBuf>,
-
-    /// Compare with a compile of this model
-    #[arg(long, value_name = "MODEL")]
-    against: Option<PathBuf>,
-
-    #[command(flatten)]
-    common: Common,
-
-    /// Compare with a compile that also has these options
-    #[arg(last = true, help_heading = "Comparing", value_name = "OPTIONS")]
-    changes: Vec<OsString>,
-}
 
 /// `line` is the whole command line, of which `given` is the reading.
 pub(crate) fn report(given: &Report, line: &[OsString]) -> Result<(), Failure> {

@@ -1,38 +1,8 @@
 //! `poptile show`.
 
-use clap::{ArgGroup, Args};
-use poptile::Stage;
-
-use crate::arguments::Common;
+use crate::arguments::Show;
 use crate::output::{print, print_diff};
 use crate::{Failure, Job, Subject};
-
-#[derive(Args)]
-#[command(group = ArgGroup::new("what").args(["stage", "after"]).required(true))]
-pub struct Show {
-    /// The stage to print
-    #[arg(long, value_name = "aten|functional|ir|optimized|tiles|profile")]
-    stage: Option<Stage>,
-
-    /// Stop after this pass, and print its graph. A wrong name lists them
-    #[arg(long, value_name = "PASS")]
-    after: Option<String>,
-
-    /// Print only what that pass changed
-    #[arg(long, conflicts_with_all = ["stage", "dot"])]
-    diff: bool,
-
-    /// Print a graph in Graphviz's DOT language
-    #[arg(long)]
-    dot: bool,
-
-    /// Add each op's file and line
-    #[arg(long)]
-    source_lines: bool,
-
-    #[command(flatten)]
-    common: Common,
-}
 
 pub(crate) fn show(show: &Show) -> Result<(), Failure> {
     let (model, options) = match (Job::new(&show.common)?.subject, show.stage) {

@@ -1,43 +1,10 @@
 //! `poptile snapshot`.
 
-use std::path::PathBuf;
+use poptile::{SnapshotMode, SnapshotOptions};
 
-use clap::Args;
-use poptile::{SnapshotMode, SnapshotOptions, Stage};
-
-use crate::arguments::Common;
+use crate::arguments::Snapshot;
 use crate::output::print_diff;
 use crate::{Failure, Job};
-
-#[derive(Args)]
-pub struct Snapshot {
-    /// The folder of this model's snapshots. Missing ones are written
-    #[arg(long, value_name = "DIR")]
-    dir: PathBuf,
-
-    /// Make the snapshots match the model
-    #[arg(long, conflicts_with = "check")]
-    accept: bool,
-
-    /// Write nothing, and fail if a snapshot is missing, as CI should
-    #[arg(long)]
-    check: bool,
-
-    /// The stages to compare [default: all]
-    #[arg(long, value_name = "STAGE,...", value_delimiter = ',')]
-    stages: Vec<Stage>,
-
-    /// Fail if a call takes more cycles
-    #[arg(long, value_name = "N")]
-    max_cycles: Option<u64>,
-
-    /// Fail if the fullest tile needs more bytes
-    #[arg(long, value_name = "N")]
-    max_tile_bytes: Option<usize>,
-
-    #[command(flatten)]
-    common: Common,
-}
 
 pub(crate) fn snapshot(given: &Snapshot) -> Result<(), Failure> {
     let mode = match (given.accept, given.check) {

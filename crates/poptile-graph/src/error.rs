@@ -174,7 +174,11 @@ impl fmt::Display for Diagnostic {
 fn list_unsupported(all: &[Diagnostic]) -> String {
     match all {
         [one] => one.to_string(),
-        _ => format!("{} ops cannot be compiled:\n  {}", all.len(), crate::text::join(all, "\n  ")),
+        _ => format!(
+            "{} ops cannot be compiled:\n  {}",
+            all.len(),
+            crate::wording::join(all, "\n  ")
+        ),
     }
 }
 
@@ -245,7 +249,7 @@ impl fmt::Display for OutOfMemory {
         write!(f, "needs {needed} bytes and has {available}")?;
         write!(f, " ({overhead} are for code and stacks)")?;
         if !remedies.is_empty() {
-            write!(f, "\nit would fit {}", crate::text::join(remedies, ", or "))?;
+            write!(f, "\nit would fit {}", crate::wording::join(remedies, ", or "))?;
         }
         write!(f, "\nthe largest variables live on it:")?;
         for LiveVariable { name, ty, bytes, location } in largest {

@@ -13,7 +13,7 @@ use petgraph::graph::{DiGraph, NodeIndex};
 use petgraph::visit::{Dfs, Reversed};
 use smallvec::SmallVec;
 
-use crate::text::join;
+use crate::wording::join;
 use crate::{Argument, Error, Location, Result, TensorType, ensure};
 
 /// The most nodes of one graph, apart from those of its regions.

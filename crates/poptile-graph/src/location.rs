@@ -98,6 +98,6 @@ impl fmt::Display for Location {
             self.scope.as_ref().map(|scope| format!("in {scope}")),
             self.source().map(|source| format!("({source})")),
         ];
-        f.write_str(&crate::text::join(parts.into_iter().flatten(), " "))
+        f.write_str(&crate::wording::join(parts.into_iter().flatten(), " "))
     }
 }

@@ -154,7 +154,7 @@ impl fmt::Debug for Tensor {
         const SHOWN: usize = 16;
         let values = self.scalars().take(SHOWN).map(|value| value.shortest(self.dtype()));
         let more = if self.scalars().len() > SHOWN { ", ..." } else { "" };
-        write!(f, "{} [{}{more}]", self.ty, crate::text::join(values, ", "))
+        write!(f, "{} [{}{more}]", self.ty, crate::wording::join(values, ", "))
     }
 }
 

@@ -68,7 +68,7 @@ pub struct Dims<'a>(pub &'a [usize]);
 
 impl fmt::Display for Dims<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "[{}]", crate::text::join(self.0, ","))
+        write!(f, "[{}]", crate::wording::join(self.0, ","))
     }
 }
 

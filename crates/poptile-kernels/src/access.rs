@@ -4,6 +4,16 @@ use poptile_graph::DType;
 
 use crate::lane::Lane;
 
+/// How an operand's elements lie in a slice of bytes that starts with the first of them.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Block {
+    /// The type of the elements.
+    pub dtype: DType,
+    /// The distance in elements between neighbours along each axis. It is 0 on an axis that the
+    /// operand broadcasts along.
+    pub strides: Vec<usize>,
+}
+
 /// The elements of a block in some order, as rows of evenly spaced elements.
 pub(crate) struct Access {
     pub dtype: DType,

@@ -3,7 +3,8 @@
 use half::slice::HalfFloatSliceExt;
 use poptile_graph::f16;
 
-use crate::lane::CHUNK;
+/// How many halves are held on the stack while they are rounded.
+const BATCH: usize = 256;
 
 /// Returns the result of the function of this name in [`x86`], if the host can run it.
 macro_rules! try_x86 {
@@ -62,8 +63,8 @@ fn narrow(lanes: &[f32], halves: &mut [f16]) {
 /// Rounds each lane to the nearest `f16`, and tells whether all are then finite.
 pub(crate) fn round(lanes: &mut [f32]) -> bool {
     try_x86!(round(lanes));
-    for lanes in lanes.chunks_mut(CHUNK) {
-        let halves = &mut [f16::ZERO; CHUNK][..lanes.len()];
+    for lanes in lanes.chunks_mut(BATCH) {
+        let halves = &mut [f16::ZERO; BATCH][..lanes.len()];
         halves.convert_from_f32_slice(lanes);
         halves.convert_to_f32_slice(lanes);
     }

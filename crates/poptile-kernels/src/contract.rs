@@ -12,13 +12,10 @@ use crate::depthwise::depthwise;
 use crate::exceptions::{Terms, are_in_range, element};
 use crate::half_partials::HalfSums;
 use crate::lane::{Chunk, Lane, with_lane};
-use crate::microkernel::{CHAIN, LANES, Offsets, Product, Results};
+use crate::microkernel::{CHAIN, LANES, Offsets, PANEL, Product, Results};
 use crate::one_row::one_row;
 use crate::scratch::at_least;
 use crate::{Block, FloatUnit, Scratch, Window};
-
-/// The most columns in a packed panel.
-pub(crate) const PANEL: usize = 64;
 
 /// Where a product's elements lie.
 pub(crate) struct Tables {

@@ -6,9 +6,8 @@
 use poptile_graph::{DType, Result};
 use pulp::Arch;
 
-use crate::contract::PANEL;
 use crate::exceptions::Terms;
-use crate::microkernel::{Offsets, Product, Results};
+use crate::microkernel::{Offsets, PANEL, Product, Results};
 use crate::{FloatUnit, binary16};
 
 /// The input channels of a block.

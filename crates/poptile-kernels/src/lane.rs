@@ -11,6 +11,11 @@ use crate::binary16;
 /// How many elements are worked on at a time: enough to hide dispatch, few enough for L1.
 pub(crate) const CHUNK: usize = 256;
 
+/// The start and the length of each chunk of `0..total`.
+pub(crate) fn chunks(total: usize) -> impl Iterator<Item = (usize, usize)> {
+    (0..total).step_by(CHUNK).map(move |start| (start, CHUNK.min(total - start)))
+}
+
 /// How many elements make one step of a loop. Loops over a chunk round their length up to it.
 pub(crate) const GROUP: usize = 16;
 

@@ -35,11 +35,12 @@ mod simd;
 mod threefry;
 mod whole_product;
 
+pub use access::Block;
 pub use collective::{Collective, joined};
 pub use copy::{copy, fill};
 pub use exceptions::{FloatControl, FloatState, FloatUnit, Overflow};
 pub use kernel::{Index, Kernel, Operand, Partials, ReduceOp, Signature, Window};
-pub use plan::{Block, Plan};
+pub use plan::Plan;
 pub use program::{Instruction, MapProgram, Register};
 pub use scalar_op::{BinaryOp, ScalarOp, UnaryOp};
 pub use scratch::Scratch;

@@ -18,6 +18,9 @@ pub(crate) const LANES: usize = 8;
 /// The most multiply-adds in one chain. A longer one would lose its later terms to rounding.
 pub(crate) const CHAIN: usize = 128;
 
+/// The most columns in a packed panel.
+pub(crate) const PANEL: usize = 64;
+
 /// How many neighbouring channels share one look at the table of offsets.
 const RUN: usize = 4;
 

@@ -3,9 +3,8 @@
 use poptile_graph::{DType, Result};
 
 use crate::exceptions::Terms;
-use crate::lane::{CHUNK, Lane};
+use crate::lane::{CHUNK, Lane, chunks};
 use crate::reduce::with_combiner;
-use crate::scatter::chunks;
 use crate::{Block, ReduceOp, Scratch};
 
 /// A matrix, and another of its shape for the results.

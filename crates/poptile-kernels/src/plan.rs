@@ -1,6 +1,6 @@
 //! A kernel prepared for blocks of one size.
 
-use poptile_graph::{DType, Result};
+use poptile_graph::Result;
 
 use crate::contract::ContractPlan;
 use crate::gather::{GatherPlan, iota};
@@ -8,17 +8,7 @@ use crate::map::MapPlan;
 use crate::ordered::Rows;
 use crate::reduce::ReducePlan;
 use crate::scatter::ScatterPlan;
-use crate::{Kernel, ReduceOp, Scratch};
-
-/// How an operand's elements lie in a slice of bytes that starts with the first of them.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Block {
-    /// The type of the elements.
-    pub dtype: DType,
-    /// The distance in elements between neighbours along each axis. It is 0 on an axis that the
-    /// operand broadcasts along.
-    pub strides: Vec<usize>,
-}
+use crate::{Block, Kernel, ReduceOp, Scratch};
 
 /// A kernel with everything worked out that does not depend on the data.
 pub struct Plan(Kind);

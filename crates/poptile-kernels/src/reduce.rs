@@ -10,8 +10,7 @@ use pulp::Arch;
 use crate::access::Access;
 use crate::arithmetic::Arithmetic;
 use crate::exceptions::{Terms, element};
-use crate::lane::{CHUNK, Chunk, GROUP, with_lane};
-use crate::scatter::chunks;
+use crate::lane::{CHUNK, Chunk, GROUP, chunks, with_lane};
 use crate::{Block, ReduceOp, Scratch, Window, vectorized};
 
 /// How many terms a level of a sum takes before it is added to the next, and how many levels.

@@ -5,7 +5,7 @@ use poptile_graph::Result;
 use crate::access::Access;
 use crate::exceptions::Terms;
 use crate::gather::checked_row;
-use crate::lane::{CHUNK, Lane};
+use crate::lane::{Lane, chunks};
 use crate::reduce::with_combiner;
 use crate::{Block, ReduceOp, Scratch};
 
@@ -99,9 +99,4 @@ impl ScatterPlan {
         }
         Ok(())
     }
-}
-
-/// The start and the length of each chunk of `0..total`.
-pub(crate) fn chunks(total: usize) -> impl Iterator<Item = (usize, usize)> {
-    (0..total).step_by(CHUNK).map(move |start| (start, CHUNK.min(total - start)))
 }

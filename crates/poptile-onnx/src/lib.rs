@@ -4,8 +4,8 @@
 //! .onnx ─ read ─► OnnxModel ─ import ─► ir ─ export ─► .onnx
 //! ```
 //!
-//! `read` knows the file format and no op. `import` walks the nodes for given types of the inputs,
-//! and has each node's rule in the table of `ops` build its IR.
+//! `read` knows the file format and no op. `walk` visits nodes, functions and subgraphs, and knows
+//! no op either. `import` runs it for given types of the inputs, with the rules in the table of `ops`.
 
 mod export;
 mod import;
@@ -13,8 +13,10 @@ mod ops;
 #[doc(hidden)]
 pub mod proto;
 mod read;
+mod walk;
 
 pub use export::export;
-pub use import::{Definitions, Given, Imported};
+pub use import::{Given, Imported};
 pub use ops::{LATEST_OPSET, SupportedOp, supported_ops};
 pub use read::{DeclaredInput, Folder, OnnxModel};
+pub use walk::Definitions;

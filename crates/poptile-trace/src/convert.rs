@@ -1,4 +1,4 @@
-//! Copies between `tch`'s tensors and Poptile's.
+//! Copies of `tch`'s tensors, and conversion to and from Poptile's.
 
 use poptile_graph::{
     Buffer, DType, Error, Result, SharedBytes, Tensor, TensorType, ensure, invalid, unsupported,
@@ -54,4 +54,10 @@ pub(crate) fn without_backtrace(message: &str) -> &str {
     let starts = ["Exception raised from", "frame #0"].map(|marker| message.find(marker));
     let end = starts.into_iter().flatten().min().unwrap_or(message.len());
     message[..end].trim_end_matches("\\n").trim_end()
+}
+
+/// A copy in new memory.
+pub(crate) fn duplicate(x: &tch::Tensor) -> Result<tch::Tensor, TchError> {
+    let mut copy = x.f_empty_like()?;
+    copy.f_copy_(x).map(|()| copy)
 }

@@ -8,7 +8,7 @@ use std::cell::RefCell;
 use poptile_graph::Result;
 use tch::{Kind, TchError, Tensor};
 
-use crate::convert::libtorch;
+use crate::convert::{duplicate, libtorch};
 use crate::record::{Substitution, run_tracer};
 
 /// How often random ops are given one seed for both runs. Another thread may draw in between.
@@ -116,7 +116,7 @@ impl Run {
 /// A copy of `x`. Zeros are moved a little in parameters, and in floats that are zeros throughout,
 /// since they would hide the gradients behind them.
 fn probe_value(x: &Tensor) -> Result<Tensor, TchError> {
-    let copy = crate::trace::same(&x.f_detach()?.f_contiguous()?)?;
+    let copy = duplicate(&x.f_detach()?.f_contiguous()?)?;
     let is_blank = || Ok::<_, TchError>(copy.f_any()?.f_int64_value(&[])? == 0);
     if !x.f_is_floating_point()? || !(x.requires_grad() || is_blank()?) {
         return Ok(copy);

@@ -8,7 +8,7 @@ use poptile_graph::{InputKind, Result, invalid};
 use tch::nn::{ModuleT, VarStore};
 use tch::{Kind, TchError, Tensor};
 
-use crate::convert::{from_tch, libtorch};
+use crate::convert::{duplicate, from_tch, libtorch};
 use crate::gradients::Closure;
 use crate::record::record;
 
@@ -63,7 +63,7 @@ pub fn trace(
     let types: Vec<_> = samples.iter().map(|sample| sample.ty().clone()).collect();
     let text = |model: &Captured| Result::Ok(print("aten", &model.bind(&types)?, Style::default()));
 
-    let model = capture(&same)?;
+    let model = capture(&duplicate)?;
     let first = text(&model)?;
     // Other integers may be no valid divisors or indices.
     let other = capture(&|x| altered(x, true)).or_else(|_| capture(&|x| altered(x, false)));
@@ -105,17 +105,12 @@ fn variables_of(store: &VarStore) -> Result<(Vec<Variable>, Vec<Tensor>)> {
     named.into_iter().map(describe).collect()
 }
 
-pub(crate) fn same(x: &Tensor) -> Result<Tensor, TchError> {
-    let mut copy = x.f_empty_like()?;
-    copy.f_copy_(x).map(|()| copy)
-}
-
 /// Values whose signs, sums and extremes differ from those of `x`. Integers move towards zero, so
 /// that indices stay in range.
 fn altered(x: &Tensor, integers_too: bool) -> Result<Tensor, TchError> {
     match x.f_kind()? {
         _ if x.f_is_floating_point()? => x.f_mul_scalar(-0.75)?.f_add_scalar(0.0625),
-        _ if !integers_too => same(x),
+        _ if !integers_too => duplicate(x),
         Kind::Bool => x.f_logical_not(),
         _ if x.f_any()?.f_int64_value(&[])? == 0 => x.f_ones_like(),
         _ => x.f_div_scalar_mode(2, "trunc"),

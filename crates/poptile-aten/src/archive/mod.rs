@@ -13,6 +13,10 @@ use zip::{CompressionMethod, ZipArchive, ZipReadOptions};
 pub(crate) use pickle::{Object, Pickle, Pickled};
 pub(crate) use storage::{Storages, StoredTensor, WITHIN};
 
+pub(crate) const HOW_TO_EXPORT: &str = "save the model with \
+    torch.export.save(torch.export.export(model.eval(), inputs), \"model.pt2\") or \
+    torch.jit.trace(model.eval(), inputs).save(\"model.pt\")";
+
 /// A zip file as PyTorch writes it. Entries are named without the one folder that holds them all.
 pub(crate) struct Archive {
     bytes: SharedBytes,

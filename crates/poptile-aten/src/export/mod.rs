@@ -19,8 +19,7 @@ use serde::de::DeserializeOwned;
 use self::schema::{Argument, Header, InputSpec, Program};
 use self::tensors::{Index, read_samples};
 use crate::archive::{Archive, Storages};
-use crate::captured::DataInput;
-use crate::weights::{Held, WeightTable};
+use crate::weights::{DataInput, Held, WeightTable};
 
 /// The major version of the schema. A minor version only adds to it.
 const SCHEMA_VERSION: u32 = 8;

@@ -11,11 +11,13 @@
 
 mod aliasing;
 mod arguments;
+mod bound;
 mod device;
 mod indexing;
 mod linear;
 mod loss;
 mod pointwise;
+mod positions;
 mod promotion;
 mod random;
 mod reduction;
@@ -30,11 +32,11 @@ use poptile_graph::{Result, ValueId, ensure, unsupported};
 use poptile_ir::{Builder, Graph};
 
 use self::arguments::Args;
-use crate::AtenOp;
 use crate::schema::Schema;
 use crate::strides::Geometry;
 
 pub(crate) use self::aliasing::Aliasing;
+pub use self::bound::{AtenGraph, AtenOp};
 pub(crate) use self::device::{EFFECTS, HOST_CALL};
 pub(crate) use self::linear::refuse_packed;
 pub(crate) use self::promotion::can_cast;

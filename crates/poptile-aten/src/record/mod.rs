@@ -19,17 +19,26 @@ use crate::ops;
 use crate::prune::prune;
 use crate::schema::Kind;
 use crate::weights::{Held, WeightTable};
-use crate::{AtenGraph, AtenOp, CustomOp};
+use crate::{AtenGraph, AtenOp};
 
 pub use recording::{Operand, Recorded, Recording, Region};
 pub(crate) use value::Value;
 
 type Arguments<'a> = [(Option<&'a str>, Value)];
 
+/// Gives the graph of one use of an op, from its arguments, its operands' types and its place.
+type Expand<'a> = dyn Fn(&[Argument], &[&TensorType], &Location) -> Result<AtenGraph> + Sync + 'a;
+
+/// An op that the user defines. Of several with one name, the last counts.
+pub(crate) struct Definition<'a> {
+    pub name: &'a str,
+    pub graph: Box<Expand<'a>>,
+}
+
 pub(crate) struct Recorder<'a> {
     graph: AtenGraph,
     weights: &'a WeightTable,
-    custom: &'a [CustomOp],
+    custom: &'a [Definition<'a>],
     weight_values: HashMap<String, ValueId>,
     /// What stands for a tensor since an op such as `unsqueeze_` changed its shape.
     reshaped: HashMap<ValueId, ValueId>,
@@ -39,7 +48,7 @@ pub(crate) struct Recorder<'a> {
 }
 
 impl<'a> Recorder<'a> {
-    pub fn new(weights: &'a WeightTable, custom: &'a [CustomOp]) -> Self {
+    pub fn new(weights: &'a WeightTable, custom: &'a [Definition<'a>]) -> Self {
         Recorder {
             graph: AtenGraph::default(),
             weights,
@@ -103,7 +112,8 @@ impl<'a> Recorder<'a> {
         regions: Vec<AtenGraph>,
         location: &Location,
     ) -> Result<Value> {
-        let custom = CustomOp::find(self.custom, name).filter(|_| ops::find(name).is_err());
+        let custom =
+            self.custom.iter().rfind(|op| op.name == name).filter(|_| ops::find(name).is_err());
         let result = if arguments.iter().any(|(_, value)| value.is_unknown()) {
             let is_known = custom.is_some() || numbers::is_static_op(name);
             if is_known { Ok(Value::Unknown) } else { ops::find(name).map(|_| Value::Unknown) }
@@ -208,10 +218,15 @@ impl<'a> Recorder<'a> {
         })
     }
 
-    fn add_custom(&mut self, op: &CustomOp, arguments: &Arguments, at: &Location) -> Result<Value> {
+    fn add_custom(
+        &mut self,
+        op: &Definition,
+        arguments: &Arguments,
+        at: &Location,
+    ) -> Result<Value> {
         let mut given = Vec::new();
         let arguments = self.attributes(arguments, &mut given)?;
-        let graph = op.graph(&arguments, &self.graph.types(&given), at)?;
+        let graph = (op.graph)(&arguments, &self.graph.types(&given), at)?;
         Ok(match self.graph.inline(&graph, &given)?[..] {
             [result] => Value::Tensor(result),
             ref results => Value::List(results.iter().copied().map(Value::Tensor).collect()),

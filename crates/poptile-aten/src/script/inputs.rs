@@ -3,9 +3,8 @@
 use poptile_graph::{Error, Result, ensure, invalid};
 
 use super::Script;
-use crate::archive::{Archive, Object, Pickled, Storages, StoredTensor};
-use crate::captured::{DataInput, HOW_TO_EXPORT};
-use crate::weights::{Held, WeightTable};
+use crate::archive::{Archive, HOW_TO_EXPORT, Object, Pickled, Storages, StoredTensor};
+use crate::weights::{DataInput, Held, WeightTable};
 
 /// How deep an argument's containers may nest, and how many items they may hold together.
 const MAX_DEPTH: usize = 32;

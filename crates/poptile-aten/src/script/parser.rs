@@ -139,7 +139,7 @@ impl<'a> Parser<'a> {
                 return Err(unsupported!(
                     "the file is a scripted module (torch.jit.script) with control flow \
                      (`{keyword}`), which cannot be compiled; {}",
-                    crate::captured::HOW_TO_EXPORT
+                    crate::archive::HOW_TO_EXPORT
                 ));
             }
             (Some(Token::Name("return")), _) => {
@@ -301,7 +301,7 @@ impl<'a> Parser<'a> {
             Some((offset, _)) => invalid!(
                 "the code at byte {offset} is not what torch.jit.trace writes, so the file is \
                  scripted or damaged; {}",
-                crate::captured::HOW_TO_EXPORT
+                crate::archive::HOW_TO_EXPORT
             ),
             None => invalid!("a line of code ends too soon"),
         }

@@ -26,19 +26,9 @@ mod names;
 mod parse;
 mod print;
 
-use std::fmt::{Display, Write};
-
+pub use crate::wording::join;
 pub use dot::dot;
 pub use marks::unmarked;
 pub use names::{Name, Namer};
 pub use parse::{ParseOperation, header, parse};
 pub use print::{Style, print, value_names};
-
-/// The items with `separator` between them.
-pub fn join<T: Display>(items: impl IntoIterator<Item = T>, separator: &str) -> String {
-    let mut text = String::new();
-    for (index, item) in items.into_iter().enumerate() {
-        let _ = write!(text, "{}{item}", if index == 0 { "" } else { separator });
-    }
-    text
-}

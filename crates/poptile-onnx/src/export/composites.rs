@@ -9,7 +9,7 @@ use super::checks::strict_indices;
 use super::core_ops::{reduce, top};
 use super::extremes::{any_marked, nan_marks};
 use super::layers;
-use super::writer::{Value, Writer, flag, float, int, listed, text};
+use super::writer::{Value, Writer, flag, float, int, listed, names, text};
 
 /// The names of the results. `ty` is the type of the first.
 pub(super) fn translate(
@@ -44,10 +44,6 @@ pub(super) fn translate(
         _ => None,
     };
     result.map(|name| vec![name])
-}
-
-pub(super) fn names(x: &[Value]) -> Vec<&str> {
-    x.iter().map(|x| &*x.name).collect()
 }
 
 fn activation(w: &mut Writer, op: &Activation, x: &[Value], ty: &TensorType) -> Option<String> {

@@ -6,9 +6,9 @@ use poptile_ir::{BinaryOp, CoreOp, Pads, ReduceOp, ScalarOp, UnaryOp, Window};
 use super::checks::strict_indices;
 use super::elementwise::{binary, unary};
 use super::extremes::or_nan;
-use super::layers::convolution;
 use super::refusal;
 use super::writer::{Value, Writer, flag, int, ints, listed, text};
+use crate::proto::AttributeProto;
 
 /// The dtype that stands in for `dtype` in arithmetic. Runtimes have few kernels for narrow ones.
 fn working(dtype: DType) -> DType {
@@ -249,4 +249,17 @@ fn scan(w: &mut Writer, op: ReduceOp, axis: usize, x: &Value, dtype: DType) -> R
         distance *= 2;
     }
     Ok(result.name)
+}
+
+pub(super) fn sliding(strides: &[usize], pads: &Pads) -> Vec<AttributeProto> {
+    vec![ints("strides", strides), ints("pads", &listed(pads, strides.len()))]
+}
+
+pub(super) fn convolution(
+    strides: &[usize],
+    dilations: &[usize],
+    pads: &Pads,
+    groups: usize,
+) -> Vec<AttributeProto> {
+    [sliding(strides, pads), vec![ints("dilations", dilations), int("group", groups)]].concat()
 }

@@ -1,31 +1,15 @@
 //! The composites of layers that ONNX has an op for. All operands are floats of one dtype.
 
 use poptile_graph::{DType, TensorType};
-use poptile_ir::Pads;
 use poptile_ir::composite::{
     Alignment, Convolution, Divisor, Interpolation, Outside, Pooling, Product, Recurrent,
     Resampling,
 };
 
 use super::checks::check;
-use super::composites::names;
-use super::core_ops::reduce;
+use super::core_ops::{convolution, reduce, sliding};
 use super::extremes::max_pool;
-use super::writer::{Value, Writer, flag, float, int, ints, listed, text, texts};
-use crate::proto::AttributeProto;
-
-fn sliding(strides: &[usize], pads: &Pads) -> Vec<AttributeProto> {
-    vec![ints("strides", strides), ints("pads", &listed(pads, strides.len()))]
-}
-
-pub(super) fn convolution(
-    strides: &[usize],
-    dilations: &[usize],
-    pads: &Pads,
-    groups: usize,
-) -> Vec<AttributeProto> {
-    [sliding(strides, pads), vec![ints("dilations", dilations), int("group", groups)]].concat()
-}
+use super::writer::{Value, Writer, flag, float, int, ints, names, text, texts};
 
 pub(super) fn convolve(w: &mut Writer, op: &Convolution, x: &[Value]) -> Option<String> {
     match op {

@@ -29,6 +29,10 @@ impl Value {
     }
 }
 
+pub(super) fn names(x: &[Value]) -> Vec<&str> {
+    x.iter().map(|x| &*x.name).collect()
+}
+
 fn number_of(dtype: DType) -> i32 {
     dtype.codes().onnx as i32
 }

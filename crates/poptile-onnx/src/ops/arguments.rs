@@ -6,8 +6,8 @@ use poptile_graph::{Result, Tensor, ValueId, invalid, unsupported};
 use poptile_ir::{BinaryOp, Builder, Op};
 
 use super::convert::{FromAttribute, FromTensor};
-use crate::import::{Attributes, Context, Names, Need, Subgraph};
 use crate::proto::NodeProto;
+use crate::walk::{Attributes, Context, Names, Need, Subgraph};
 
 /// One node. It notes what is read, because whatever is not read is an error.
 pub(super) struct Args<'a> {

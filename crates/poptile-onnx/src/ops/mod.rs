@@ -22,8 +22,8 @@ use poptile_graph::{Result, ValueId, invalid, unsupported};
 use poptile_ir::Builder;
 
 use self::arguments::Args;
-use crate::import::{Attributes, Context, Names};
 use crate::proto::{NodeProto, OperatorSetId};
+use crate::walk::NodeRule;
 
 /// The newest version of the standard ops that the rules know.
 pub const LATEST_OPSET: i64 = 29;
@@ -96,14 +96,8 @@ const fn many(
     Entry { name, since, rule: Rule::Many(rule) }
 }
 
-/// A rule, and the opset that a node is of.
-pub(crate) struct Found {
-    rule: Rule,
-    opset: i64,
-}
-
 /// The rule for `node`, in a model or function that imports `opsets`.
-pub(crate) fn find(node: &NodeProto, opsets: &[OperatorSetId]) -> Result<Found> {
+pub(crate) fn find(node: &NodeProto, opsets: &[OperatorSetId]) -> Result<Box<NodeRule>> {
     static TABLE: LazyLock<HashMap<&str, &Entry>> = LazyLock::new(|| {
         families().flat_map(|(_, entries)| entries).map(|entry| (entry.name, entry)).collect()
     });
@@ -126,26 +120,13 @@ pub(crate) fn find(node: &NodeProto, opsets: &[OperatorSetId]) -> Result<Found> 
     if !(since..=latest).contains(&opset) {
         return Err(unsupported!("is supported in opsets {since} to {latest}, but not in {opset}"));
     }
-    Ok(Found { rule, opset })
-}
-
-impl Found {
-    /// Builds `node`, and checks that all of it was read.
-    pub fn apply(
-        self,
-        b: &mut Builder,
-        context: Context,
-        names: &Names,
-        node: &NodeProto,
-        inputs: Vec<Option<ValueId>>,
-        attributes: Attributes,
-    ) -> Result<Vec<ValueId>> {
-        let a = Args::new(context, names, node, self.opset, inputs, attributes);
-        let results = match self.rule {
+    Ok(Box::new(move |b, context, names, node, inputs, attributes| {
+        let a = Args::new(context, names, node, opset, inputs, attributes);
+        let results = match rule {
             Rule::One(rule) => vec![rule(b, &a)?],
             Rule::Many(rule) => rule(b, &a)?,
         };
         a.check_all_read()?;
         Ok(results)
-    }
+    }))
 }

@@ -6,8 +6,8 @@ use poptile_ir::composite::Indexing;
 use poptile_ir::{Builder, ReduceOp, UnaryOp};
 
 use super::masks::put_by_mask;
-use super::positions::wrapped;
 use crate::ops::Aliasing::AnyLayout;
+use crate::ops::positions::wrapped;
 use crate::ops::{Args, Entry, op};
 
 pub(super) const OPS: &[Entry] = &[

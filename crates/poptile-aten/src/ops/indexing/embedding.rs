@@ -5,12 +5,12 @@ use poptile_ir::BinaryOp::{Add, And, Div, Equal, Greater, NotEqual, Or, Sub};
 use poptile_ir::composite::{Annotation, Distance, Indexing};
 use poptile_ir::{Builder, ReduceOp};
 
-use super::positions::{flattened, indices, leading, wrapped};
 use super::scatter::mean;
 use super::segments::offsets_passed;
 use crate::ops::Aliasing::RowMajor;
 use crate::ops::arguments::wrap_index;
 use crate::ops::pointwise::marks::kept_wide;
+use crate::ops::positions::{flattened, indices, leading, wrapped};
 use crate::ops::{Args, Entry, many, op};
 
 /// The ops differ in name, and in what a negative padding index means.

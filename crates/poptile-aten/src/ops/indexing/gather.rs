@@ -4,10 +4,10 @@ use poptile_graph::{Result, ValueId, broadcast_shapes, ensure};
 use poptile_ir::Builder;
 use poptile_ir::composite::Indexing;
 
-use super::positions::{along, at_least_vector, flattened, indices, wrapped};
 use crate::ops::Aliasing::RowMajor;
 use crate::ops::arguments::wrap_axis;
 use crate::ops::pointwise::marks::regardless;
+use crate::ops::positions::{along, at_least_vector, flattened, indices, wrapped};
 use crate::ops::{Args, Entry, op};
 
 pub(super) const OPS: &[Entry] = &[

@@ -6,8 +6,8 @@ use poptile_ir::BinaryOp::{self, Div, Greater, Less, Min, NotEqual, Rem, Sub};
 use poptile_ir::composite::{Indexing, Reduction};
 use poptile_ir::{Builder, CoreOp, ReduceOp};
 
-use super::positions::{flattened, leading};
 use crate::ops::Aliasing::{AnyLayout, RowMajor};
+use crate::ops::positions::{flattened, leading};
 use crate::ops::{Args, Entry, op};
 
 pub(super) const OPS: &[Entry] = &[

@@ -5,7 +5,6 @@ mod advanced;
 mod embedding;
 mod gather;
 mod masks;
-pub(super) mod positions;
 mod scatter;
 mod segments;
 

@@ -7,9 +7,11 @@ use poptile_ir::{Builder, ReduceOp};
 
 use super::advanced::sum_or_replace;
 use super::gather::index_vector;
-use super::positions::{along, at_least_vector, flattened, indices, leading, like_this, wrapped};
 use crate::ops::Aliasing::AnyLayout;
 use crate::ops::pointwise::marks::{kept_wide, regardless};
+use crate::ops::positions::{
+    along, at_least_vector, flattened, indices, leading, like_this, wrapped,
+};
 use crate::ops::promotion::{Operand, one_step};
 use crate::ops::{Args, Entry, op};
 

@@ -5,10 +5,10 @@ use poptile_ir::BinaryOp::{Equal, Greater, Less, NotEqual};
 use poptile_ir::composite::{Indexing, Reduction};
 use poptile_ir::{Builder, CoreOp, Pads, ReduceOp};
 
-use super::positions::{indices, leading};
 use super::scatter::{mean, reduction};
 use crate::ops::Aliasing::RowMajor;
 use crate::ops::pointwise::marks::kept_wide;
+use crate::ops::positions::{indices, leading};
 use crate::ops::reduction::calculus::{difference, neighbours};
 use crate::ops::{Args, Entry, op};
 

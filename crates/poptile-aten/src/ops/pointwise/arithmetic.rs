@@ -169,7 +169,7 @@ pub(crate) fn power(b: &mut Builder, base: Operand, exponent: Operand) -> Result
             }
             _ => return b.with(Pow, x, number.cast(dtype)),
         };
-        if exponent > 0.0 { Ok(positive) } else { super::math::reciprocal(b, positive) }
+        if exponent > 0.0 { Ok(positive) } else { b.number_with(Div, 1, positive) }
     })
 }
 

@@ -28,7 +28,7 @@ pub(crate) const OPS: &[Entry] = &[
     }),
     op("reciprocal(Tensor self)", |b, a| {
         let x = as_float(b, a)?;
-        reciprocal(b, x)
+        b.number_with(Div, 1, x)
     }),
     op("hypot(Tensor self, Tensor other)", |b, a| exact(b, a, Hypot)),
     op("exp(Tensor self)", |b, a| match a.this()? {
@@ -94,10 +94,6 @@ pub(super) fn float_formula(
 /// `|x|`, which is real even if `x` is complex.
 pub(crate) fn absolute(b: &mut Builder, x: ValueId) -> Result<ValueId> {
     if b.dtype(x).is_complex() { b.op(Complex::Modulus, &[x]) } else { b.unary(Abs, x) }
-}
-
-pub(crate) fn reciprocal(b: &mut Builder, x: ValueId) -> Result<ValueId> {
-    b.number_with(Div, 1, x)
 }
 
 pub(super) fn real(b: &mut Builder, a: &Args, op: UnaryOp) -> Result<ValueId> {

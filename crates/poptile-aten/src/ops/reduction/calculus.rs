@@ -6,7 +6,7 @@ use poptile_ir::composite::Reduction;
 use poptile_ir::{Builder, CoreOp};
 
 use crate::ops::Aliasing::AnyLayout;
-use crate::ops::indexing::positions::leading;
+use crate::ops::positions::leading;
 use crate::ops::promotion::{Operand, floating, promote, result_type};
 use crate::ops::{Args, Entry, many, op};
 

@@ -6,7 +6,7 @@ use poptile_ir::composite::Reduction;
 
 use super::over::{Lines, MAX, MIN, Over};
 use crate::ops::Aliasing::RowMajor;
-use crate::ops::indexing::positions::{along, like_this};
+use crate::ops::positions::{along, like_this};
 use crate::ops::{Args, Entry, many, op};
 
 pub(super) const OPS: &[Entry] = &[

@@ -7,8 +7,8 @@ use poptile_ir::{Builder, ReduceOp, UnaryOp};
 
 use super::calculus::difference;
 use crate::ops::Aliasing::RowMajor;
-use crate::ops::indexing::positions::flattened;
 use crate::ops::pointwise::marks::underived;
+use crate::ops::positions::flattened;
 use crate::ops::{Args, Entry, many, op};
 
 pub(super) const OPS: &[Entry] = &[

@@ -6,7 +6,7 @@ use poptile_ir::composite::{Indexing, Reduction};
 
 use crate::ops::Args;
 use crate::ops::arguments::wrap_axis;
-use crate::ops::indexing::positions::{at_least_vector, flattened};
+use crate::ops::positions::{at_least_vector, flattened};
 
 pub(super) type Reducer = fn(Vec<usize>, bool) -> Reduction;
 

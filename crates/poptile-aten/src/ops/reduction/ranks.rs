@@ -11,7 +11,7 @@ use super::calculus::neighbours;
 use super::over::Lines;
 use super::sorting::sorted;
 use crate::ops::Aliasing::AnyLayout;
-use crate::ops::indexing::positions::{flattened, leading};
+use crate::ops::positions::{flattened, leading};
 use crate::ops::promotion::Operand;
 use crate::ops::{Args, Entry, many, op};
 

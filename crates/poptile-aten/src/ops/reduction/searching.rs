@@ -8,7 +8,7 @@ use poptile_ir::{Builder, UnaryOp};
 use super::over::MAX;
 use super::sorting::sorted;
 use crate::ops::Aliasing::RowMajor;
-use crate::ops::indexing::positions::{flattened, indices, leading};
+use crate::ops::positions::{flattened, indices, leading};
 use crate::ops::promotion::unify;
 use crate::ops::{Args, Entry, op};
 

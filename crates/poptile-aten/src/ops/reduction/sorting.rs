@@ -5,7 +5,7 @@ use poptile_ir::Builder;
 use poptile_ir::composite::{Indexing, Ordering};
 
 use crate::ops::Aliasing::{AnyLayout, RowMajor};
-use crate::ops::indexing::positions::{along, at_least_vector, like_this};
+use crate::ops::positions::{along, at_least_vector, like_this};
 use crate::ops::{Args, Entry, many, op};
 
 pub(super) const OPS: &[Entry] = &[

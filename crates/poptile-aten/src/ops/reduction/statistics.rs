@@ -7,7 +7,7 @@ use poptile_ir::{Builder, CoreOp, ReduceOp, UnaryOp};
 
 use super::over::{MEAN, Over};
 use crate::ops::Aliasing::RowMajor;
-use crate::ops::indexing::positions::flattened;
+use crate::ops::positions::flattened;
 use crate::ops::promotion::floating;
 use crate::ops::{Args, Entry, many, op};
 

@@ -7,8 +7,8 @@ use poptile_ir::composite::Reduction;
 
 use super::over::{MAX, MEAN, MIN, Over, Reducer, SUM};
 use crate::ops::Aliasing::{MaybeSame, RowMajor};
-use crate::ops::indexing::positions::{along, flattened, like_this};
 use crate::ops::pointwise::marks::{kept_wide, requested};
+use crate::ops::positions::{along, flattened, like_this};
 use crate::ops::promotion::floating;
 use crate::ops::{Args, Entry, op};
 

@@ -1,10 +1,10 @@
 //! Ops that put elements of their operands together in new memory.
 
 use poptile_graph::{Range, Result, ValueId, ViewOp, ensure, invalid};
-use poptile_ir::{BinaryOp, Builder, CoreOp};
+use poptile_ir::{BinaryOp, Builder};
 
 use super::padding;
-use super::strided::overwrite;
+use super::strided::{concat, overwrite};
 use super::view::{at_least, selected, sliced, unsqueeze};
 use crate::ops::Aliasing::{AnyLayout, RowMajor, Scatter};
 use crate::ops::arguments::wrap_axis;
@@ -108,10 +108,6 @@ fn join(b: &mut Builder, all: &[ValueId], dim: i64) -> Result<ValueId> {
         None => all[0],
     };
     empty.into_iter().try_fold(joined, |joined, x| regardless(b, joined, x))
-}
-
-pub(super) fn concat(b: &mut Builder, pieces: &[ValueId], axis: usize) -> Result<ValueId> {
-    if let [only] = pieces { Ok(*only) } else { b.op(CoreOp::Concat { axis }, pieces) }
 }
 
 pub(super) fn stack(b: &mut Builder, pieces: &[ValueId], axis: usize) -> Result<ValueId> {

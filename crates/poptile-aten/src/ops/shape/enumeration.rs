@@ -5,8 +5,9 @@ use poptile_ir::BinaryOp::{Add, Equal, Less, Max, Min};
 use poptile_ir::composite::Indexing;
 use poptile_ir::{Builder, CoreOp, ReduceOp};
 
-use super::assembly::{concat, stack};
+use super::assembly::stack;
 use super::split::grid;
+use super::strided::concat;
 use super::view::unsqueeze;
 use crate::ops::Aliasing::{MaybeSame, RowMajor};
 use crate::ops::arguments::wrap_axis;

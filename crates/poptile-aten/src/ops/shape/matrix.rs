@@ -3,8 +3,9 @@
 use poptile_graph::{Result, TensorType, ValueId, ensure, invalid};
 use poptile_ir::{BinaryOp, Builder};
 
-use super::assembly::{concat, diagonal_mask, in_common_dtype};
+use super::assembly::{diagonal_mask, in_common_dtype};
 use super::restride::{diagonal, diagonal_of};
+use super::strided::concat;
 use super::view::at_least;
 use super::{padding, strided};
 use crate::ops::Aliasing::RowMajor;

@@ -7,7 +7,6 @@ use poptile_graph::{DType, Dims, Range, Result, Scalar, TensorType, ValueId, ens
 use poptile_ir::composite::Indexing;
 use poptile_ir::{BinaryOp, Builder, CoreOp, Pads};
 
-use super::assembly::concat;
 use crate::ops::pointwise::marks::regardless;
 use crate::strides::{Geometry, inverse};
 
@@ -194,4 +193,8 @@ fn positions(b: &mut Builder, geometry: &Geometry) -> Result<ValueId> {
         positions = b.add(outer, inner)?;
     }
     Ok(positions)
+}
+
+pub(super) fn concat(b: &mut Builder, pieces: &[ValueId], axis: usize) -> Result<ValueId> {
+    if let [only] = pieces { Ok(*only) } else { b.op(CoreOp::Concat { axis }, pieces) }
 }

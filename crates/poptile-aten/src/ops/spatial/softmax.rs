@@ -5,8 +5,8 @@ use poptile_ir::Builder;
 use poptile_ir::composite::Normalization::{self, LogSoftmax, SafeSoftmax, Softmax};
 
 use crate::ops::Aliasing::RowMajor;
-use crate::ops::indexing::positions::at_least_vector;
 use crate::ops::pointwise::marks::requested;
+use crate::ops::positions::at_least_vector;
 use crate::ops::{Args, Entry, op};
 
 /// An op that converts its operand to `dtype` first.

@@ -9,8 +9,8 @@ use poptile_ir::BinaryOp::Add;
 use poptile_ir::{Builder, CoreOp, Graph, Loop, Op};
 
 use super::types;
-use crate::import::{Need, Subgraph};
 use crate::ops::Args;
+use crate::walk::{Need, Subgraph};
 
 /// A larger trip count stands for none: PyTorch gives a `while` loop `i64::MAX`.
 const MAX_ROUNDS: usize = 1 << 24;

@@ -7,7 +7,7 @@ use poptile_graph::{Error, Result, TensorType, ValueId};
 use poptile_ir::{Builder, Op};
 
 use super::{Args, Family, many};
-use crate::import::{Need, Subgraph};
+use crate::walk::{Need, Subgraph};
 
 pub(super) const FAMILIES: &[Family] = &[(
     "control flow",

@@ -4,9 +4,9 @@ use poptile_graph::{Result, TensorType, ValueId, ViewOp, ensure, unsupported};
 use poptile_ir::{Builder, Graph, Loop, LoopInputs, LoopOutputs, Op};
 
 use super::types;
-use crate::import::Subgraph;
 use crate::ops::Args;
 use crate::ops::axes::axis;
+use crate::walk::Subgraph;
 
 pub(super) fn scan(b: &mut Builder, a: &Args) -> Result<Vec<ValueId>> {
     let (body, is_batched) = (a.subgraph("body")?, a.opset() < 9);

@@ -1,4 +1,6 @@
-//! Guessing what a misspelt name was meant to be.
+//! Parts of messages: lists, and the name that a misspelt one was meant to be.
+
+use std::fmt::{Display, Write};
 
 /// How alike two names must be, from 0 to 1, for one to be offered in place of the other.
 const LEAST_LIKENESS: f64 = 0.5;
@@ -17,6 +19,15 @@ pub fn suggestion<T: AsRef<str>>(name: &str, valid: impl IntoIterator<Item = T>)
         }
         _ => String::new(),
     }
+}
+
+/// The items with `separator` between them.
+pub fn join<T: Display>(items: impl IntoIterator<Item = T>, separator: &str) -> String {
+    let mut text = String::new();
+    for (index, item) in items.into_iter().enumerate() {
+        let _ = write!(text, "{}{item}", if index == 0 { "" } else { separator });
+    }
+    text
 }
 
 #[cfg(test)]

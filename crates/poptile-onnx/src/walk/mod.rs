@@ -1,5 +1,10 @@
 //! The walk over a list of nodes.
 
+mod custom;
+mod known;
+mod location;
+mod subgraph;
+
 use std::cell::Cell;
 use std::collections::{HashMap, HashSet};
 
@@ -7,10 +12,12 @@ use poptile_graph::{Diagnostic, Error, Monitor, Result, ValueId, ensure, invalid
 use poptile_ir::Builder;
 use prost::Message;
 
-use super::location::locate;
-use super::{Definitions, Known};
+pub use self::custom::Definitions;
+pub(crate) use self::known::{Known, Need};
+use self::location::locate;
+pub(crate) use self::subgraph::Subgraph;
+use crate::OnnxModel;
 use crate::proto::{AttributeProto, FunctionProto, NodeProto, OperatorSetId};
-use crate::{OnnxModel, ops};
 
 /// How deep functions and subgraphs may nest.
 const MAX_DEPTH: usize = 32;
@@ -23,6 +30,16 @@ const BYTES_PER_STEP: usize = 1024;
 
 /// A node's attributes by name.
 pub(crate) type Attributes<'a> = HashMap<&'a str, &'a AttributeProto>;
+
+/// Builds a node, from its inputs and its attributes.
+pub(crate) type NodeRule = dyn Fn(
+    &mut Builder,
+    Context,
+    &Names,
+    &NodeProto,
+    Vec<Option<ValueId>>,
+    Attributes,
+) -> Result<Vec<ValueId>>;
 
 /// What a name stands for.
 #[derive(Clone, Copy)]
@@ -70,6 +87,8 @@ impl<'a> Names<'a> {
 #[derive(Clone, Copy)]
 pub(crate) struct Context<'a> {
     pub model: &'a OnnxModel,
+    /// The rule for a node, in a model or function that imports those opsets.
+    pub find_rule: fn(&NodeProto, &[OperatorSetId]) -> Result<Box<NodeRule>>,
     pub custom: &'a Definitions<'a>,
     pub monitor: &'a Monitor,
     /// How many nodes have been imported.
@@ -149,10 +168,8 @@ impl<'a> Context<'a> {
         let inputs = || node.input.iter().map(|name| names.get(name)).collect::<Result<Vec<_>>>();
         let results = match self.model.function(node) {
             Some(function) => self.call(b, function, &inputs()?, self.attributes_of(node)?)?,
-            None => match ops::find(node, self.opsets) {
-                Ok(rule) => {
-                    rule.apply(b, self, names, node, inputs()?, self.attributes_of(node)?)?
-                }
+            None => match (self.find_rule)(node, self.opsets) {
+                Ok(rule) => rule(b, self, names, node, inputs()?, self.attributes_of(node)?)?,
                 // A node that reads a refused result is still listed, unless it might be the
                 // user's.
                 Err(error) => match inputs() {

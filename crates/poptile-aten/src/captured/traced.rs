@@ -2,26 +2,13 @@
 
 use poptile_graph::{InputKind, Location, Result, Rewriter, SharedBytes, Tensor, ensure};
 
+use super::{Captured, Code};
+use crate::AtenGraph;
 use crate::archive::Archive;
-use crate::captured::{Code, DataInput};
 use crate::record::{Recorder, Value};
 use crate::script::{Script, Structure};
 use crate::unknown_gradient::Cause;
-use crate::weights::WeightTable;
-use crate::{AtenGraph, Captured};
-
-/// A weight of a traced closure.
-#[derive(Clone, Debug)]
-pub struct Variable {
-    /// Its path, such as `layer1.0.conv1.weight`.
-    pub name: String,
-    /// Whether it is a parameter or a buffer.
-    pub kind: InputKind,
-    /// Its value.
-    pub value: Tensor,
-    /// Whether libtorch holds it in row-major order.
-    pub is_contiguous: bool,
-}
+use crate::weights::{DataInput, Variable, WeightTable};
 
 impl Captured {
     /// Reads a TorchScript archive whose `forward` takes the `samples` and then the `variables`,
@@ -57,7 +44,7 @@ impl Captured {
         Captured { unknown_gradients: outputs, ..self }
     }
 
-    pub(crate) fn mark_outputs(
+    pub(super) fn mark_outputs(
         &self,
         mut returned: Value,
         recorder: &mut Recorder,
@@ -77,7 +64,7 @@ impl Captured {
 
 /// `graph` with each node that reads a weight, or a value made of weights alone, put in the scope
 /// that holds the weight.
-pub(crate) fn with_scopes_of_weights(graph: &AtenGraph) -> Result<AtenGraph> {
+pub(super) fn with_scopes_of_weights(graph: &AtenGraph) -> Result<AtenGraph> {
     let mut scopes: Vec<Option<&str>> = vec![None; graph.value_count()];
     for weight in graph.inputs().iter().filter(|input| input.kind != InputKind::Data) {
         scopes[weight.value.index()] = Some(weight.name.rsplit_once('.').unwrap_or_default().0);

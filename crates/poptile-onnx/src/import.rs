@@ -4,12 +4,6 @@
 //! shape, it asks for it, and the part of the draft that gives it is evaluated. Afterwards the
 //! initializers that were asked for become constants, and the arithmetic on shapes is dead code.
 
-mod custom;
-mod known;
-mod location;
-mod subgraph;
-mod walk;
-
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeSet, HashMap};
 
@@ -22,12 +16,9 @@ use poptile_ir::BinaryOp::{And, Equal, NotEqual, Or};
 use poptile_ir::{Builder, Graph};
 use poptile_passes::remove_dead_code;
 
-pub use self::custom::Definitions;
-pub(crate) use self::known::{Known, Need};
-pub(crate) use self::subgraph::Subgraph;
-pub(crate) use self::walk::{Attributes, Context, Names};
-use crate::OnnxModel;
 use crate::read::check_output;
+use crate::walk::{Context, Definitions, Known, Names, Need};
+use crate::{OnnxModel, ops};
 
 /// What is known of the inputs when a model is imported.
 #[derive(Clone, Copy, Debug)]
@@ -84,6 +75,7 @@ impl OnnxModel {
         };
         let context = Context {
             model: self,
+            find_rule: ops::find,
             custom,
             monitor,
             steps: &Cell::new(0),

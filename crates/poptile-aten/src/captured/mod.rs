@@ -1,5 +1,7 @@
 //! A model as its file holds it.
 
+mod traced;
+
 use std::fmt;
 
 use poptile_graph::text::join;
@@ -7,40 +9,26 @@ use poptile_graph::{
     Error, Result, SharedBytes, Tensor, TensorType, Weights, ensure, invalid, unsupported,
 };
 
-use crate::archive::{Archive, Object};
+use crate::archive::{Archive, HOW_TO_EXPORT, Object};
 use crate::export::Export;
 use crate::functionalize::written_inputs;
 use crate::record::Recorder;
 use crate::script::Script;
-use crate::weights::WeightTable;
+use crate::weights::{DataInput, WeightTable};
 use crate::{AtenGraph, CustomOp};
-
-pub(crate) const HOW_TO_EXPORT: &str = "save the model with \
-    torch.export.save(torch.export.export(model.eval(), inputs), \"model.pt2\") or \
-    torch.jit.trace(model.eval(), inputs).save(\"model.pt\")";
 
 /// A model's code and weights, before the types of its inputs are fixed.
 pub struct Captured {
-    pub(crate) code: Code,
-    pub(crate) weights: WeightTable,
-    pub(crate) inputs: Vec<DataInput>,
+    code: Code,
+    weights: WeightTable,
+    inputs: Vec<DataInput>,
     /// The outputs of a trace whose gradients are not those of its closure.
-    pub(crate) unknown_gradients: Vec<usize>,
+    unknown_gradients: Vec<usize>,
 }
 
-pub(crate) enum Code {
+enum Code {
     Script(Script),
     Export(Box<Export>),
-}
-
-/// What the file says about an input.
-pub(crate) struct DataInput {
-    pub name: String,
-    /// The type of the example that the model was captured with.
-    pub ty: Option<TensorType>,
-    /// Whether that example had other strides than row-major ones.
-    pub is_strided: bool,
-    pub sample: Option<Tensor>,
 }
 
 impl Captured {
@@ -116,7 +104,8 @@ impl Captured {
     ) -> Result<AtenGraph> {
         let _span = tracing::info_span!("bind").entered();
         self.check_inputs(inputs)?;
-        let mut recorder = Recorder::new(&self.weights, custom);
+        let custom: Vec<_> = custom.iter().map(CustomOp::definition).collect();
+        let mut recorder = Recorder::new(&self.weights, &custom);
         recorder.is_training = is_training;
         let pairs = self.inputs.iter().zip(inputs);
         let values = pairs.map(|(input, ty)| recorder.input(&input.name, ty.clone()));
@@ -128,7 +117,7 @@ impl Captured {
         };
         let mut graph = recorder.finish(returned)?;
         if matches!(&self.code, Code::Script(script) if script.is_from_rust) {
-            graph = crate::traced::with_scopes_of_weights(&graph)?;
+            graph = traced::with_scopes_of_weights(&graph)?;
         }
         self.check_writes(&graph)?;
         Ok(graph)
