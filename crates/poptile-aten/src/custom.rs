@@ -45,9 +45,9 @@ impl Call {
     /// The argument or ONNX attribute of this name; or, since a `.pt` file has no names, the
     /// unnamed one at this position. Files leave out an argument that has its default.
     pub fn argument(&self, name: &str, position: usize) -> Option<&Argument> {
-        let named = self.arguments.iter().find(|(own, _)| own.as_deref() == Some(name));
+        let named = self.arguments.iter().find(|(keyword, _)| keyword.as_deref() == Some(name));
         named
-            .or(self.arguments.get(position).filter(|(own, _)| own.is_none()))
+            .or(self.arguments.get(position).filter(|(keyword, _)| keyword.is_none()))
             .map(|(_, value)| value)
     }
 }

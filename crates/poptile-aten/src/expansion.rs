@@ -164,11 +164,11 @@ impl Expansion {
     /// The graph. It changes none of its inputs, and its outputs are new tensors.
     #[doc(hidden)]
     pub fn finish(mut self, results: &[Value]) -> Result<AtenGraph> {
-        let own = |&result: &Value| {
+        let copy = |&result: &Value| {
             self.ty(result).map(drop).and_then(|()| self.op("aten.clone", [result]))
         };
         let results: Vec<_> =
-            results.iter().map(own).map(|x| x.map(|x| x.0)).collect::<Result<_>>()?;
+            results.iter().map(copy).map(|x| x.map(|x| x.0)).collect::<Result<_>>()?;
         let graph = self.recording.finish(&results)?;
         ensure!(written_inputs(&graph, &|_| false)?.is_empty(), "its expansion writes to an input");
         Ok(graph)

@@ -93,7 +93,8 @@ impl Sources {
 #[doc(hidden)]
 pub fn explain_unknown_gradients(error: Error) -> Error {
     let Error::Unsupported(mut refusals) = error else { return error };
-    for refusal in refusals.iter_mut().filter(|own| own.location.op() == Some("Underived")) {
+    for refusal in refusals.iter_mut().filter(|refusal| refusal.location.op() == Some("Underived"))
+    {
         let (at, causes) = (&refusal.location, [Cause::Function, Cause::GradMode, Cause::Trace]);
         if let Some(cause) = causes.iter().find(|x| at.attribute(ATTRIBUTE) == Some(x.name())) {
             refusal.message = cause.message().to_owned();

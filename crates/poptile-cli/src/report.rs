@@ -20,17 +20,17 @@ pub(crate) fn report(given: &Report, line: &[OsString]) -> Result<(), Failure> {
     let page = if given.against.is_none() && given.changes.is_empty() {
         first.html()
     } else {
-        let own = line.iter().take_while(|word| *word != "--");
-        let mut second = match Cli::try_parse_from(own.chain(&given.changes)).map(|cli| cli.command)
-        {
-            Ok(Command::Report(second)) => second.common,
-            Ok(_) => unreachable!("the line starts as it did"),
-            Err(error) => {
-                let text = error.to_string();
-                let why = text.lines().next().unwrap_or_default().trim_start_matches("error: ");
-                return Err(Failure::Usage(format!("after `--`: {why}")));
-            }
-        };
+        let shared = line.iter().take_while(|word| *word != "--");
+        let mut second =
+            match Cli::try_parse_from(shared.chain(&given.changes)).map(|cli| cli.command) {
+                Ok(Command::Report(second)) => second.common,
+                Ok(_) => unreachable!("the line starts as it did"),
+                Err(error) => {
+                    let text = error.to_string();
+                    let why = text.lines().next().unwrap_or_default().trim_start_matches("error: ");
+                    return Err(Failure::Usage(format!("after `--`: {why}")));
+                }
+            };
         second.model = given.against.clone().unwrap_or(second.model);
         first.html_against(&review(&second, &given.changes)?)
     };

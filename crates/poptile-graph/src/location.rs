@@ -53,7 +53,7 @@ impl Location {
     /// The value of one of them.
     #[doc(hidden)]
     pub fn attribute(&self, key: &str) -> Option<&str> {
-        self.attributes().iter().find(|(own, _)| own == key).map(|(_, value)| &**value)
+        self.attributes().iter().find(|(name, _)| name == key).map(|(_, value)| &**value)
     }
 
     /// This location with these attributes. Of two with one key, the later counts.

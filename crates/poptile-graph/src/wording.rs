@@ -7,7 +7,7 @@ const LEAST_LIKENESS: f64 = 0.5;
 
 /// The end of an error's message, as ``; the nearest is `tiles` ``. It is empty if none is near.
 pub fn suggestion<T: AsRef<str>>(name: &str, valid: impl IntoIterator<Item = T>) -> String {
-    // Comparing takes the product of the lengths, and no typed name is this long.
+    // Names are cut short, since comparing two takes time in the product of their lengths.
     let key = |name: &str| name.chars().take(200).collect::<String>().to_lowercase();
     let given = key(name);
     let rated = valid

@@ -62,8 +62,8 @@ impl Collective {
             (_, DType::F32) => Some(sum::<f32>(operands)?),
             _ => Some(sum::<f64>(operands)?),
         };
-        let result = |(replica, own): (usize, &Tensor)| {
-            let bytes = combined.as_ref().unwrap_or(own).shared_bytes();
+        let result = |(replica, operand): (usize, &Tensor)| {
+            let bytes = combined.as_ref().unwrap_or(operand).shared_bytes();
             let is_part = matches!(self, Collective::ReduceScatter | Collective::OwnShard);
             let part = bytes.slice(if is_part { replica * ty.bytes() } else { 0 }, ty.bytes());
             Tensor::from_shared(ty.clone(), part.ok_or_else(|| Error::internal("a short operand"))?)

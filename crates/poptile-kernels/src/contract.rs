@@ -58,7 +58,7 @@ impl Tables {
     }
 }
 
-pub(crate) struct ContractPlan {
+pub(crate) struct PreparedContract {
     dtype: DType,
     tables: Tables,
     method: Method,
@@ -80,7 +80,7 @@ enum Method {
     HalfSums(HalfSums),
 }
 
-impl ContractPlan {
+impl PreparedContract {
     pub fn new(window: &Window, extents: &[usize], inputs: &[Block], output: &Block) -> Self {
         let (tables, dtype) = (Tables::new(window, extents, inputs, output), inputs[0].dtype);
         let Tables { groups, group_strides, columns, column_strides, ref rows, ref depth } = tables;
@@ -89,8 +89,8 @@ impl ContractPlan {
         // Rows far apart would evict each other from the cache.
         let w_pitch = inputs[1].strides[2];
         let is_panel = column_strides[0] == 1 && w_pitch <= 4 * PANEL;
-        // Such a row is summed in an order of its own. The blocks decide, which a step's last and
-        // smaller boxes share with the others, so equal rows or columns get equal bits.
+        // A single row is summed in another order. The strides decide this, since all of a step's
+        // boxes share them, even the smaller last ones. So equal rows or columns get equal bits.
         let is_row = column_strides[1] == 1
             && output.strides[4..].iter().chain([&output.strides[1]]).all(|&stride| stride == 0)
             && depth.pairs().iter().enumerate().all(|(k, pair)| *pair == [k, k * w_pitch]);
@@ -296,11 +296,13 @@ mod tests {
     fn product(extents: [usize; 4], strides: [&[usize]; 3], x: &[f32], w: &[f32]) -> Vec<f32> {
         let [a, b, out] =
             strides.map(|strides| Block { dtype: DType::F32, strides: strides.to_vec() });
-        let plan = ContractPlan::new(&Window::default(), &extents, &[a, b], &out);
+        let kernel = PreparedContract::new(&Window::default(), &extents, &[a, b], &out);
         let on = |arch| {
             let mut results = vec![f32::NAN; extents[1..].iter().product()];
             let scratch = &mut Scratch::with_arch(arch);
-            plan.run(cast_slice(x), cast_slice(w), cast_slice_mut(&mut results), scratch).unwrap();
+            kernel
+                .run(cast_slice(x), cast_slice(w), cast_slice_mut(&mut results), scratch)
+                .unwrap();
             results
         };
         let results = on(Arch::new());

@@ -82,8 +82,8 @@ impl FloatState {
     ) {
         let mut counts: Vec<_> = units.into_iter().flat_map(|unit| unit.counts.drain(..)).collect();
         counts.sort_by_key(|count| count.position);
-        for Count { location: own, overflows, .. } in counts {
-            let location = own.as_ref().unwrap_or(location);
+        for Count { location: recorded, overflows, .. } in counts {
+            let location = recorded.as_ref().unwrap_or(location);
             match self.overflows.iter_mut().find(|(known, _)| known == location) {
                 Some((_, total)) => *total += overflows,
                 None => self.overflows.push((location.clone(), overflows)),

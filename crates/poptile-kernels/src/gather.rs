@@ -5,7 +5,7 @@ use poptile_graph::{Error, Result};
 use crate::Block;
 use crate::lane::Lane;
 
-pub(crate) struct GatherPlan {
+pub(crate) struct PreparedGather {
     /// The rows of the whole table.
     all_rows: usize,
     /// Rows, batch, indices and columns of the box.
@@ -15,9 +15,9 @@ pub(crate) struct GatherPlan {
     output: Block,
 }
 
-impl GatherPlan {
+impl PreparedGather {
     pub fn new(all_rows: usize, extents: &[usize], inputs: &[Block], output: &Block) -> Self {
-        GatherPlan {
+        PreparedGather {
             all_rows,
             extents: std::array::from_fn(|axis| extents[axis]),
             table: inputs[0].clone(),

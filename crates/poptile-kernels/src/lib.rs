@@ -1,10 +1,10 @@
 //! Vectorised arithmetic on slices.
 //!
 //! A [`Kernel`] says what to compute, and its [`Signature`] says how its operands follow its
-//! iteration space. A [`Plan`] is a kernel prepared for blocks of one size. A vertex on a tile and
-//! the whole-tensor evaluator run the same plans.
+//! iteration space. A [`PreparedKernel`] is ready for blocks of one size. A vertex on a tile and
+//! the whole-tensor evaluator run the same prepared kernels.
 //!
-//! The instruction set is chosen at run time. The order of every sum is fixed by the plan, not by
+//! The instruction set is chosen at run time. The order of every sum is fixed in preparing, not by
 //! the vector width, so that choice changes no bit.
 
 mod access;
@@ -25,7 +25,7 @@ mod math;
 mod microkernel;
 mod one_row;
 mod ordered;
-mod plan;
+mod prepared;
 mod program;
 mod reduce;
 mod scalar_op;
@@ -40,7 +40,7 @@ pub use collective::{Collective, joined};
 pub use copy::{copy, fill};
 pub use exceptions::{FloatControl, FloatState, FloatUnit, Overflow};
 pub use kernel::{Index, Kernel, Operand, Partials, ReduceOp, Signature, Window};
-pub use plan::Plan;
+pub use prepared::PreparedKernel;
 pub use program::{Instruction, MapProgram, Register};
 pub use scalar_op::{BinaryOp, ScalarOp, UnaryOp};
 pub use scratch::Scratch;

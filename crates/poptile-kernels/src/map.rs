@@ -13,26 +13,26 @@ use crate::lane::{CHUNK, Chunk, GROUP, Lane, with_lane};
 use crate::{BinaryOp, Block, Instruction, MapProgram, Register, ScalarOp, Scratch, vectorized};
 use crate::{binary16, map_exceptions};
 
-pub(crate) struct MapPlan {
+pub(crate) struct PreparedMap {
     program: Arc<MapProgram>,
     inputs: Vec<Access>,
     output: Access,
 }
 
-impl MapPlan {
+impl PreparedMap {
     pub fn new(
         program: &Arc<MapProgram>,
         extents: &[usize],
         inputs: &[Block],
         output: &Block,
-    ) -> MapPlan {
+    ) -> PreparedMap {
         let mut order: Vec<_> = (0..extents.len()).collect();
         order.sort_by_key(|&axis| Reverse(output.strides[axis]));
         let access = |block: &Block| {
             Access::new(block.dtype, order.iter().map(|&axis| (extents[axis], block.strides[axis])))
         };
         let inputs = inputs.iter().map(access).collect();
-        MapPlan { program: program.clone(), inputs, output: access(output) }
+        PreparedMap { program: program.clone(), inputs, output: access(output) }
     }
 
     pub fn run(&self, inputs: &[&[u8]], output: &mut [u8], scratch: &mut Scratch) -> Result<()> {

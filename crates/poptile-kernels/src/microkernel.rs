@@ -174,8 +174,8 @@ impl Product<'_> {
             ($($height:literal)*) => {{
                 let mut left = patches;
                 $(while MOST >= $height && left > 0 && rows.len() > ($height - 1) * left {
-                    let (own, rest) = rows.split_first_chunk::<$height>().expect("it has so many");
-                    self.patch::<S, $height, VECTORS>(simd, own, first, share);
+                    let (patch, rest) = rows.split_first_chunk::<$height>().expect("it has so many");
+                    self.patch::<S, $height, VECTORS>(simd, patch, first, share);
                     (rows, left) = (rest, left - 1);
                 })*
             }};

@@ -34,7 +34,7 @@ macro_rules! with_combiner {
 }
 pub(crate) use with_combiner;
 
-pub(crate) struct ReducePlan {
+pub(crate) struct PreparedReduce {
     op: ReduceOp,
     identity: Scalar,
     /// In the input, the first element that goes into each result.
@@ -51,18 +51,18 @@ pub(crate) struct ReducePlan {
 /// An axis of the results: its size, and its strides in the input and the output.
 type KeptAxis = (usize, usize, usize);
 
-impl ReducePlan {
+impl PreparedReduce {
     pub fn over_axes(
         op: ReduceOp,
         axes: &[usize],
         extents: &[usize],
         input: &Block,
         output: &Block,
-    ) -> ReducePlan {
+    ) -> PreparedReduce {
         let kept = (0..extents.len()).filter(|axis| !axes.contains(axis));
         let kept = kept.map(|axis| (extents[axis], input.strides[axis], output.strides[axis]));
         let reduced = axes.iter().map(|&axis| (extents[axis], input.strides[axis]));
-        ReducePlan::new(op, input.dtype, kept.collect(), reduced.collect())
+        PreparedReduce::new(op, input.dtype, kept.collect(), reduced.collect())
     }
 
     pub fn over_window(
@@ -71,7 +71,7 @@ impl ReducePlan {
         extents: &[usize],
         input: &Block,
         output: &Block,
-    ) -> ReducePlan {
+    ) -> PreparedReduce {
         let first = extents.len() - window.rank();
         let kept = (0..extents.len()).map(|axis| {
             let step = axis.checked_sub(first).map_or(1, |i| window.strides[i]);
@@ -79,7 +79,7 @@ impl ReducePlan {
         });
         let taps = (0..window.rank())
             .map(|i| (window.sizes[i], window.dilations[i] * input.strides[first + i]));
-        ReducePlan::new(op, input.dtype, kept.collect(), taps.collect())
+        PreparedReduce::new(op, input.dtype, kept.collect(), taps.collect())
     }
 
     fn new(
@@ -87,7 +87,7 @@ impl ReducePlan {
         dtype: DType,
         mut kept: Vec<KeptAxis>,
         mut reduced: Vec<(usize, usize)>,
-    ) -> ReducePlan {
+    ) -> PreparedReduce {
         let dtype = match (op, dtype.size()) {
             (ReduceOp::Merge, 1) => DType::U8,
             (ReduceOp::Merge, 2) => DType::U16,
@@ -103,7 +103,7 @@ impl ReducePlan {
         let along = reduced.len() >= GROUP && reduced.run() > kept.run();
         let offsets =
             if reduced.len() <= CHUNK { reduced.positions().collect() } else { Vec::new() };
-        ReducePlan { op, identity: op.identity(dtype), kept, reduced, offsets, output, along }
+        PreparedReduce { op, identity: op.identity(dtype), kept, reduced, offsets, output, along }
     }
 
     pub fn run(&self, input: &[u8], output: &mut [u8], scratch: &mut Scratch) -> Result<()> {
@@ -340,9 +340,11 @@ mod tests {
     fn reduce(op: ReduceOp, axis: usize, shape: [usize; 2], input: &[f32]) -> Vec<f32> {
         let block = |strides: [usize; 2]| Block { dtype: DType::F32, strides: strides.to_vec() };
         let output = block([axis, 1 - axis]);
-        let plan = ReducePlan::over_axes(op, &[axis], &shape, &block([shape[1], 1]), &output);
+        let kernel = PreparedReduce::over_axes(op, &[axis], &shape, &block([shape[1], 1]), &output);
         let mut results = vec![f32::NAN; shape[1 - axis]];
-        plan.run(cast_slice(input), cast_slice_mut(&mut results), &mut Scratch::default()).unwrap();
+        kernel
+            .run(cast_slice(input), cast_slice_mut(&mut results), &mut Scratch::default())
+            .unwrap();
         results
     }
 

@@ -9,7 +9,7 @@ use crate::lane::{Lane, chunks};
 use crate::reduce::with_combiner;
 use crate::{Block, ReduceOp, Scratch};
 
-pub(crate) struct ScatterPlan {
+pub(crate) struct PreparedScatter {
     op: ReduceOp,
     /// The rows of the whole table.
     all_rows: usize,
@@ -22,7 +22,7 @@ pub(crate) struct ScatterPlan {
     table: Access,
 }
 
-impl ScatterPlan {
+impl PreparedScatter {
     pub fn new(
         op: ReduceOp,
         all_rows: usize,
@@ -30,7 +30,7 @@ impl ScatterPlan {
         inputs: &[Block],
         output: &Block,
     ) -> Self {
-        ScatterPlan {
+        PreparedScatter {
             op,
             all_rows,
             extents: std::array::from_fn(|axis| extents[axis]),

@@ -15,7 +15,7 @@ use crate::route::Receiver;
 use crate::vertex::Chain;
 use crate::workers::PARALLEL_WORK;
 
-/// The plan of a vertex has tables that grow with its blocks.
+/// A vertex's prepared kernel has tables that grow with its blocks.
 const LARGEST_BLOCK: usize = 1 << 28;
 
 /// Programs that are ready to run. They hold no tile memory, so any number of machines can share
@@ -57,7 +57,7 @@ pub(crate) enum Prepared {
 }
 
 impl Simulator {
-    /// Resolves every exchange and plans every vertex, so that a call has no such work left.
+    /// Resolves every exchange and prepares every vertex, so that a call has no such work left.
     pub fn new(system: Arc<Verified>, monitor: &Monitor) -> Result<Simulator> {
         let chips = system.chips.iter().map(|program| Resolved::new(program, monitor));
         let chips: Vec<_> = chips.collect::<Result<_>>()?;

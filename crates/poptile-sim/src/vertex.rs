@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use poptile_graph::Result;
 use poptile_ipu::{AxisCut, Compute, Program, VariableId};
-use poptile_kernels::{Block, Kernel, Plan, Scratch};
+use poptile_kernels::{Block, Kernel, PreparedKernel, Scratch};
 use smallvec::SmallVec;
 
 use crate::coordinate::{Coordinate, linear_index};
@@ -31,7 +31,7 @@ struct Vertices {
     /// The axes whose last box is smaller than the others.
     ragged: Vec<Coordinate>,
     /// One for each size of box: bit `i` of the position is set for the last box of `ragged[i]`.
-    plans: Vec<Plan>,
+    kernels: Vec<PreparedKernel>,
     /// The kernel's origin axis, and the length of a box on it.
     origin: (Coordinate, usize),
     inputs: Vec<Input>,
@@ -150,12 +150,12 @@ impl Vertices {
         let (cuts, remainder) =
             (split.cuts(), |axis: usize| split.extents[axis] % split.block[axis]);
         let ragged: Vec<_> = (0..cuts.len()).filter(|&axis| remainder(axis) > 0).collect();
-        let plan = |last: usize| {
+        let prepare = |last: usize| {
             let mut extents = split.block.clone();
             for (_, &axis) in ragged.iter().enumerate().filter(|(bit, _)| last >> bit & 1 == 1) {
                 extents[axis] = remainder(axis);
             }
-            Plan::new(kernel, &extents, &input_blocks, &output_block)
+            PreparedKernel::new(kernel, &extents, &input_blocks, &output_block)
         };
 
         let mut reserve = |bytes: usize| {
@@ -185,7 +185,7 @@ impl Vertices {
         Vertices {
             first_tile: split.first_tile,
             ragged: ragged.iter().map(|&axis| Coordinate::new(&cuts[axis])).collect(),
-            plans: (0..1 << ragged.len()).map(plan).collect(),
+            kernels: (0..1 << ragged.len()).map(prepare).collect(),
             origin: (Coordinate::new(&first), first.step),
             inputs: inputs.iter().map(input).collect(),
             output: program[*output].addresses(),
@@ -241,9 +241,9 @@ impl Vertices {
         let output = unsafe { memory.block_mut(chip_tile, &self.output) };
         let is_last =
             |coordinate: &Coordinate| usize::from(coordinate.of(tile) + 1 == coordinate.parts);
-        let plan =
+        let size =
             self.ragged.iter().rev().fold(0, |bits, coordinate| bits << 1 | is_last(coordinate));
         scratch.floats.tile = Some(chip_tile);
-        self.plans[plan].run(self.origin.0.of(tile) * self.origin.1, &inputs, output, scratch)
+        self.kernels[size].run(self.origin.0.of(tile) * self.origin.1, &inputs, output, scratch)
     }
 }

@@ -78,7 +78,7 @@ impl Closure<'_> {
         let inputs = copies(self.inputs).map_err(libtorch)?;
         let values = copies(self.variables).map_err(libtorch)?.into_iter().zip(self.variables);
         let values: Vec<_> =
-            values.map(|(x, own)| x.set_requires_grad(own.requires_grad())).collect();
+            values.map(|(x, original)| x.set_requires_grad(original.requires_grad())).collect();
         seed.into_iter().for_each(tch::manual_seed);
         let arguments: Vec<_> = inputs.iter().chain(&values).collect();
         Ok([eager, Run::new(module.forward_ts(&arguments).map_err(libtorch)?, &values)])

@@ -76,9 +76,9 @@ impl Substitution {
     }
 
     fn add(&mut self, variable: &Tensor, value: &Tensor) -> Result<()> {
-        let (mut variable, own) = (variable.shallow_clone(), variable.f_data().map_err(libtorch)?);
+        let (mut variable, old) = (variable.shallow_clone(), variable.f_data().map_err(libtorch)?);
         variable.f_set_data(value).map_err(libtorch)?;
-        self.0.push((variable, own));
+        self.0.push((variable, old));
         Ok(())
     }
 }
@@ -86,9 +86,9 @@ impl Substitution {
 impl Drop for Substitution {
     fn drop(&mut self) {
         // In reverse, since one tensor may be there under two names.
-        for (variable, own) in self.0.iter_mut().rev() {
+        for (variable, old) in self.0.iter_mut().rev() {
             // It fails only for another dtype or layout than the variable's, and this was its own.
-            let _ = variable.f_set_data(own);
+            let _ = variable.f_set_data(old);
         }
     }
 }

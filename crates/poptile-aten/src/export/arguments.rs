@@ -60,7 +60,7 @@ fn all_paths(module: &GraphModule) -> Option<Vec<(Vec<Value>, Option<usize>)>> {
             // The items of `*rest` are named `rest_0` and so on.
             if let Some((rest, index)) = name.rsplit_once('_')
                 && let Ok(index) = index.parse::<u64>()
-                && !signature.forward_arg_names.iter().flatten().any(|own| own == rest)
+                && !signature.forward_arg_names.iter().flatten().any(|other| other == rest)
             {
                 add(&[json!(rest), json!(index)]);
             }

@@ -143,8 +143,8 @@ impl<'a> Replay<'a> {
     }
 
     fn why_gradient_is_unknown(&self, node: &Node) -> Option<Cause> {
-        let own = node.has_lost_grad_mode().then_some(Cause::GradMode);
-        self.cause.or(own).or_else(|| node.is_in_function().then_some(Cause::Function))
+        let grad_mode = node.has_lost_grad_mode().then_some(Cause::GradMode);
+        self.cause.or(grad_mode).or_else(|| node.is_in_function().then_some(Cause::Function))
     }
 
     /// Records the body of a [`GRAD_MODE`] node. If the mode is off, it reads its operands detached,

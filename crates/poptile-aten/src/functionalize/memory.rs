@@ -16,7 +16,7 @@ impl<'a> Pass<'a> {
         let operands = self.read_operands(node)?;
         let subject = node.op.subject().unwrap_or(0);
         let alias = self.alias(node.operands[subject]);
-        let (own, wanted) = self.place(&node.op, alias)?;
+        let (current, wanted) = self.place(&node.op, alias)?;
         let (storage, at) = (self.aliases[alias].storage, &node.location);
         let whole = self.storages[storage].whole;
         let mut views =
@@ -24,13 +24,13 @@ impl<'a> Pass<'a> {
         let detaches = views.any(|view| view.detaches);
         let memory = self.memory(whole, detaches, at)?;
         let value = if node.op.aliasing() == Aliasing::MemoryScatter {
-            if own.may_overlap() {
+            if current.may_overlap() {
                 return Err(unsupported!(
                     "the operand's elements may share memory; clone it first"
                 ));
             }
             let written = self.scatter(memory, operands[1 - subject], &wanted, at)?;
-            self.gather(written, &own, at)?
+            self.gather(written, &current, at)?
         } else {
             self.gather(memory, &wanted, at)?
         };
@@ -55,15 +55,15 @@ impl<'a> Pass<'a> {
             && self.new.ty(whole.value).dtype == self.new.ty(alias.value).dtype
             && !storage.is_constant
             && !(is_absolute && storage.may_start_late);
-        let own = alias.layout.clone().filter(|_| is_known).ok_or_else(|| {
+        let current = alias.layout.clone().filter(|_| is_known).ok_or_else(|| {
             unsupported!(
                 "the result depends on how the operand lies in memory, which cannot be known; \
                  take it from clone(memory_format=torch.contiguous_format)"
             )
         })?;
         let given = ops::given_geometry(op)?;
-        let offset = if is_absolute { given.offset } else { own.offset };
-        Ok((own, Geometry { offset, ..given }))
+        let offset = if is_absolute { given.offset } else { current.offset };
+        Ok((current, Geometry { offset, ..given }))
     }
 
     /// The current value of an alias that `as_strided` made.

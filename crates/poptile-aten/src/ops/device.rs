@@ -82,8 +82,8 @@ fn branch(b: &mut Builder, a: &Args) -> Result<Vec<ValueId>> {
     let (then, otherwise, [first, second]) =
         (a.tensors("then")?, a.tensors("otherwise")?, a.regions()?);
     let all = [&then[..], &otherwise].concat();
-    let widened = |side: &Graph, own: std::ops::Range<usize>| {
-        b.region(&all, |b, inputs| b.inline(side, &inputs[own]))
+    let widened = |side: &Graph, taken: std::ops::Range<usize>| {
+        b.region(&all, |b, inputs| b.inline(side, &inputs[taken]))
     };
     let regions = vec![widened(first, 0..then.len())?, widened(second, then.len()..all.len())?];
     let condition = a.this()?;

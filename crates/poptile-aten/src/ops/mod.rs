@@ -199,8 +199,8 @@ pub(crate) fn find(name: &str) -> Result<(&'static [Overload], bool)> {
     let pure = match name.strip_prefix("__i") {
         Some(operator) => TABLE.get(format!("__{operator}").as_str()),
         None => name.strip_suffix('_').and_then(|pure| {
-            let own = TABLE.get(&format!("{pure}{FUNCTIONAL}"));
-            own.filter(|forms| !forms[0].returns_updates).or_else(|| TABLE.get(pure))
+            let functional = TABLE.get(&format!("{pure}{FUNCTIONAL}"));
+            functional.filter(|forms| !forms[0].returns_updates).or_else(|| TABLE.get(pure))
         }),
     };
     pure.map(|overloads| (&overloads[..], true)).ok_or_else(missing)

@@ -1,7 +1,7 @@
 //! A kernel on whole tensors, in slabs for several threads.
 
 use poptile_graph::{Location, Result};
-use poptile_kernels::{Block, FloatState, Index, Kernel, Operand, Plan, Scratch, Signature};
+use poptile_kernels::{Block, FloatState, Index, Kernel, Operand, PreparedKernel, Scratch, Signature};
 use rayon::prelude::*;
 
 use super::memory::{Memory, Place, Slot};
@@ -14,7 +14,7 @@ const SLAB_WORK: usize = 1 << 14;
 /// A kernel that is cut along its outermost output axis, so that each slab writes one range.
 pub(super) struct Slabs {
     /// For the last slab, and for the others if there are any.
-    plans: Vec<Plan>,
+    kernels: Vec<PreparedKernel>,
     /// Where the first slab reads each input, and the bytes from there to the next.
     inputs: Vec<(Place, usize)>,
     output_bytes: usize,
@@ -38,24 +38,24 @@ impl Slabs {
         let Some((axis, Index::Axis(along))) = cut.map(|axis| (axis, signature.output.axes[axis]))
         else {
             return Slabs {
-                plans: vec![Plan::new(kernel, extents, &blocks, &result)],
+                kernels: vec![PreparedKernel::new(kernel, extents, &blocks, &result)],
                 inputs: inputs.iter().map(|value| (value.place(), 0)).collect(),
                 output_bytes: output.ty.bytes(),
                 origin_step: 0,
             };
         };
         let thickness = shape[axis].div_ceil(slab_count(task));
-        let plan = |thickness: usize| {
+        let prepare = |thickness: usize| {
             let mut extents = extents.clone();
             extents[along] = thickness;
-            Plan::new(kernel, &extents, &blocks, &result)
+            PreparedKernel::new(kernel, &extents, &blocks, &result)
         };
         let input = |i: usize| {
             let elements = thickness * pace(&signature.inputs[i], &blocks[i], along);
             (inputs[i].place(), blocks[i].dtype.bytes(elements))
         };
         Slabs {
-            plans: vec![plan((shape[axis] - 1) % thickness + 1), plan(thickness)],
+            kernels: vec![prepare((shape[axis] - 1) % thickness + 1), prepare(thickness)],
             inputs: (0..inputs.len()).map(input).collect(),
             output_bytes: result.dtype.bytes(thickness * result.strides[axis]),
             origin_step: if along == kernel.origin_axis() { thickness } else { 0 },
@@ -79,8 +79,8 @@ impl Slabs {
             let inputs: Vec<_> = self.inputs.iter().map(input).collect();
             let mut scratch = Scratch::default();
             scratch.floats.control = floats.control;
-            let plan = &self.plans[usize::from(index + 1 < count)];
-            plan.run(index * self.origin_step, &inputs, bytes, &mut scratch)?;
+            let kernel = &self.kernels[usize::from(index + 1 < count)];
+            kernel.run(index * self.origin_step, &inputs, bytes, &mut scratch)?;
             Ok(scratch.floats)
         };
         let results: Vec<_> = match count {

@@ -10,7 +10,7 @@ use super::refusal;
 use super::writer::{Value, Writer, flag, int, ints, listed, text};
 use crate::proto::AttributeProto;
 
-/// The dtype that stands in for `dtype` in arithmetic. Runtimes have few kernels for narrow ones.
+/// The dtype that arithmetic on `dtype` is done in. Runtimes have few kernels for narrow ones.
 fn working(dtype: DType) -> DType {
     match dtype {
         DType::Bool | DType::U8 | DType::U16 | DType::I8 | DType::I16 => DType::I32,

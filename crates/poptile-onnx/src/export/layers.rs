@@ -37,7 +37,7 @@ pub(super) fn convolve(w: &mut Writer, op: &Convolution, x: &[Value]) -> Option<
 
 pub(super) fn pool(w: &mut Writer, op: &Pooling, x: &Value) -> Option<String> {
     let field = x.ty.shape.get(2..).filter(|field| (1..=3).contains(&field.len()))?;
-    let (name, window, strides, pads, ceil, own) = match op {
+    let (name, window, strides, pads, ceil, extra) = match op {
         Pooling::MaxPool { window, strides, dilations, pads, ceil } => {
             ("MaxPool", window, strides, pads, *ceil, ints("dilations", dilations))
         }
@@ -55,7 +55,7 @@ pub(super) fn pool(w: &mut Writer, op: &Pooling, x: &Value) -> Option<String> {
     };
     let is_short = |(taps, sides): (&usize, &[usize; 2])| sides.iter().all(|side| side < taps);
     let suits = window.len() == field.len() && window.iter().zip(&pads.0).all(is_short);
-    let attributes = vec![ints("kernel_shape", window), flag("ceil_mode", ceil), own];
+    let attributes = vec![ints("kernel_shape", window), flag("ceil_mode", ceil), extra];
     let attributes = [sliding(strides, pads), attributes].concat();
     let pool = |w: &mut Writer, x: &str| w.with(name, &[x], attributes.clone());
     suits.then(|| if name == "MaxPool" { max_pool(w, x, pool) } else { pool(w, &x.name) })

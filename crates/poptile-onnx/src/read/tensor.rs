@@ -43,7 +43,7 @@ pub(crate) fn tensor(proto: &TensorProto) -> Result<Tensor> {
         DType::I64 => low_bytes(&proto.int64_data, width, |x| x as u64),
         DType::U32 | DType::U64 => low_bytes(&proto.uint64_data, width, |x| x),
         DType::Bool => low_bytes(&proto.int32_data, width, |x| (x != 0).into()),
-        // A 16-bit float is there as its bits.
+        // A 16-bit float is stored as its bit pattern.
         _ => low_bytes(&proto.int32_data, width, |x| x as u64),
     };
     let count = bytes.len() / ty.dtype.size();

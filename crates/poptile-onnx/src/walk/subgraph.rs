@@ -85,7 +85,7 @@ impl<'a> Subgraph<'a> {
         for (info, &value) in input.iter().zip(arguments) {
             names.define(&info.name, Some(value))?;
         }
-        // Only those within functions are still here.
+        // Only a subgraph within a function still has its initializers.
         for proto in initializer {
             names.define(&proto.name, Some(b.constant(tensor(proto)?)?))?;
         }

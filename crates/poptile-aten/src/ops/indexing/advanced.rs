@@ -120,7 +120,7 @@ impl Joined {
             }
             let mut position = wrapped(b, indices, shape[axis])?;
             if indexed.len() > 1 && shape[axis] > 0 {
-                // Looking each index up in `0..size` checks it, which the joined one cannot do.
+                // A lookup in `0..size` checks each index's bounds. The combined index would hide a fault.
                 let positions = b.iota(shape[axis])?;
                 position = b.op(Indexing::Gather { axis: 0 }, &[positions, position])?;
             }

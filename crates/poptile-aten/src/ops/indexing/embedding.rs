@@ -196,8 +196,8 @@ fn from_first_holder(
     if count == 0 {
         return Ok(maxima);
     }
-    let own = b.op(Indexing::Gather { axis: 0 }, &[maxima, owners])?;
-    let (is_equal, is_nan) = (b.binary(Equal, rows, own)?, b.binary(NotEqual, rows, rows)?);
+    let bag_max = b.op(Indexing::Gather { axis: 0 }, &[maxima, owners])?;
+    let (is_equal, is_nan) = (b.binary(Equal, rows, bag_max)?, b.binary(NotEqual, rows, rows)?);
     let (holds, last) = (b.binary(Or, is_equal, is_nan)?, Scalar::Int(count as i64 - 1));
     let (positions, otherwise) = (b.positions(rows, 0)?, b.scalar(last, DType::I64)?);
     let holders = b.select(holds, positions, otherwise)?;

@@ -54,13 +54,13 @@ fn take_along(b: &mut Builder, a: &Args) -> Result<ValueId> {
         let index = flattened(b, index)?;
         return take(b, x, index);
     };
-    let (mut own, mut given) = (b.shape(x), b.shape(index));
-    ensure!(own.len() == given.len(), "cannot index {} with {}", b.ty(x), b.ty(index));
-    let axis = wrap_axis(dim, own.len())?;
-    let sizes = [&mut own, &mut given].map(|shape| std::mem::replace(&mut shape[axis], 1));
-    let common = broadcast_shapes(&own, &given)?;
-    let [own, given] = sizes.map(|size| [&common[..axis], &[size], &common[axis + 1..]].concat());
-    let index = wrapped(b, index, own[axis])?;
-    let operands = [b.broadcast(x, &own)?, b.broadcast(index, &given)?];
+    let (mut shape, mut given) = (b.shape(x), b.shape(index));
+    ensure!(shape.len() == given.len(), "cannot index {} with {}", b.ty(x), b.ty(index));
+    let axis = wrap_axis(dim, shape.len())?;
+    let sizes = [&mut shape, &mut given].map(|sizes| std::mem::replace(&mut sizes[axis], 1));
+    let common = broadcast_shapes(&shape, &given)?;
+    let [shape, given] = sizes.map(|size| [&common[..axis], &[size], &common[axis + 1..]].concat());
+    let index = wrapped(b, index, shape[axis])?;
+    let operands = [b.broadcast(x, &shape)?, b.broadcast(index, &given)?];
     b.op(Indexing::GatherElements { axis }, &operands)
 }

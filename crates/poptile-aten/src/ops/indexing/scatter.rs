@@ -179,9 +179,10 @@ impl Target {
         ensure!(dtype == b.dtype(self.updates), "cannot write {} to {dtype}", b.ty(self.updates));
         let (data, updates) = (b.widen(data)?, kept_wide(b, self.updates)?);
         let totals = self.apply(b, Some(op), data, updates)?;
-        let own = b.full(i64::from(includes_self), &TensorType::new(DType::I32, b.shape(data)))?;
+        let start =
+            b.full(i64::from(includes_self), &TensorType::new(DType::I32, b.shape(data)))?;
         let one = b.scalar(1, DType::I32)?;
-        let counts = self.apply(b, Some(ReduceOp::Sum), own, one)?;
+        let counts = self.apply(b, Some(ReduceOp::Sum), start, one)?;
         let mean = mean(b, totals, counts)?;
         let mean = b.cast(mean, dtype)?;
         like_this(b, a, mean)

@@ -128,8 +128,8 @@ fn stack(b: &mut Builder, a: &Args, kind: Kind) -> Result<Vec<ValueId>> {
         for (direction, weights) in weights.iter().enumerate() {
             let mut operands = vec![x];
             for &state in &states {
-                let own = b.slice(state, 0, Range::dense(level * directions + direction, 1))?;
-                operands.push(b.reshape(own, &b.shape(state)[1..])?);
+                let row = b.slice(state, 0, Range::dense(level * directions + direction, 1))?;
+                operands.push(b.reshape(row, &b.shape(state)[1..])?);
             }
             let results = kind.layer(b, &[&operands[..], weights].concat(), direction == 1)?;
             outputs.push(results[0]);

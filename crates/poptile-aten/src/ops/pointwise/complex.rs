@@ -34,8 +34,8 @@ pub(crate) const OPS: &[Entry] = &[
     op("_conj(Tensor self)", conjugate).with(Reinterpret),
     op("conj_physical(Tensor self)", conjugate).with(Reinterpret),
     op("_conj_physical(Tensor self)", conjugate),
-    // PyTorch conjugates and negates lazily, whereas here the elements are always what they seem.
-    // So it is not known whether these two copy, which `Identity` says by being no view.
+    // PyTorch conjugates and negates lazily, with a flag on the tensor. Poptile does it at once.
+    // So it is not known whether these two copy in PyTorch, and they are not treated as views.
     op("resolve_conj(Tensor self)", |b, a| b.op(Activation::Identity, &[a.this()?]))
         .with(Reinterpret),
     op("resolve_neg(Tensor self)", |b, a| b.op(Activation::Identity, &[a.this()?]))
@@ -80,8 +80,8 @@ const ADMITTED: &[&str] = &[
 /// Refuses complex `values` unless the rule of the op `name` is known to hold for them. A formula
 /// for reals, such as `x · x` for a squared length, would otherwise give a wrong number.
 pub(crate) fn admit(name: &str, b: &Builder, values: &[ValueId]) -> Result<()> {
-    let own = OPS.iter().filter_map(|entry| entry.text.split('(').next());
-    let mut known = own.chain(ADMITTED.iter().flat_map(|names| names.split(' ')));
+    let listed = OPS.iter().filter_map(|entry| entry.text.split('(').next());
+    let mut known = listed.chain(ADMITTED.iter().flat_map(|names| names.split(' ')));
     let is_complex = values.iter().any(|&x| b.dtype(x).is_complex());
     if is_complex && !name.starts_with("poptile.") && !known.any(|known| known == name) {
         return Err(unsupported!("the op is not supported for complex tensors"));

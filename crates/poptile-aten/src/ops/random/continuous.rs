@@ -7,7 +7,7 @@ use poptile_ir::BinaryOp::{Add, Div, GreaterOrEqual, Mul};
 use poptile_ir::composite::{Activation, Random};
 use poptile_ir::{Builder, UnaryOp};
 
-use super::{draw, like, own, real, require, sized};
+use super::{draw, like, real, require, sized, subject_type};
 use crate::ops::Aliasing::RowMajor;
 use crate::ops::promotion::{DEFAULT_FLOAT, Operand};
 use crate::ops::{Args, Entry, op};
@@ -22,7 +22,7 @@ pub(super) const OPS: &[Entry] = &[
         |b, a| uniform(b, like(b, a)?, 0.0, 1.0),
     ),
     op("uniform(Tensor self, float from=0, float to=1, *, Generator? generator=None)", |b, a| {
-        uniform(b, own(b, a)?, a.get("from")?, a.get("to")?)
+        uniform(b, subject_type(b, a)?, a.get("from")?, a.get("to")?)
     }),
     op("randn(int[] size, *, Generator? generator=None, TensorOptions)", |b, a| {
         normal(b, sized(a, DEFAULT_FLOAT)?, 0.0, 1.0)
@@ -40,7 +40,7 @@ pub(super) const OPS: &[Entry] = &[
         .with(RowMajor),
     op(
         "normal_functional(Tensor self, float mean=0, float std=1, *, Generator? generator=None)",
-        |b, a| normal(b, own(b, a)?, a.get("mean")?, a.get("std")?),
+        |b, a| normal(b, subject_type(b, a)?, a.get("mean")?, a.get("std")?),
     ),
     op(
         "log_normal(Tensor self, float mean=1, float std=2, *, Generator? generator=None)",
@@ -54,7 +54,7 @@ pub(super) const OPS: &[Entry] = &[
     op("exponential(Tensor self, float lambd=1, *, Generator? generator=None)", |b, a| {
         let rate = positive(a, "lambd")?;
         if rate == 1.0 {
-            return draw(b, Random::RandomExponential { ty: own(b, a)? });
+            return draw(b, Random::RandomExponential { ty: subject_type(b, a)? });
         }
         transformed(b, a, |b, ty| {
             let time = draw(b, Random::RandomExponential { ty })?;
@@ -94,7 +94,7 @@ fn transformed(
     a: &Args,
     formula: impl FnOnce(&mut Builder, TensorType) -> Result<ValueId>,
 ) -> Result<ValueId> {
-    let ty = own(b, a)?;
+    let ty = subject_type(b, a)?;
     let wide = formula(b, TensorType::new(ty.dtype.accumulator(), ty.shape))?;
     b.cast(wide, ty.dtype)
 }

@@ -7,7 +7,7 @@ use poptile_ir::BinaryOp::{And, Div, Greater, GreaterOrEqual, Less, LessOrEqual}
 use poptile_ir::composite::{Ordering, Random};
 use poptile_ir::{Builder, ReduceOp, UnaryOp};
 
-use super::{draw, like, own, real, require, sized};
+use super::{draw, like, real, require, sized, subject_type};
 use crate::ops::Aliasing::RowMajor;
 use crate::ops::promotion::Operand;
 use crate::ops::shape::factory::dtype;
@@ -89,7 +89,7 @@ fn below(b: &mut Builder, ty: TensorType, low: i64, high: i64) -> Result<ValueId
 }
 
 fn random(b: &mut Builder, a: &Args, first: i64) -> Result<ValueId> {
-    let ty = own(b, a)?;
+    let ty = subject_type(b, a)?;
     let last = *whole_numbers(ty.dtype).end();
     match a.get("to")? {
         Some(high) => below(b, ty, first, high),
@@ -120,14 +120,14 @@ fn bernoulli(b: &mut Builder, a: &Args, p: Operand) -> Result<ValueId> {
             p
         }
     };
-    let ty = own(b, a)?;
+    let ty = subject_type(b, a)?;
     let [drawn] = b.draw(Random::Bernoulli { shape: ty.shape }, &[p])?;
     b.cast(drawn, ty.dtype)
 }
 
 /// The trials up to the first success: an exponential time at the rate `-log(1 - p)`, rounded up.
 fn geometric(b: &mut Builder, a: &Args) -> Result<ValueId> {
-    let (ty, p): (_, f64) = (own(b, a)?, a.get("p")?);
+    let (ty, p): (_, f64) = (subject_type(b, a)?, a.get("p")?);
     ensure!(p > 0.0 && p < 1.0, "the probability {p} is not in (0, 1)");
     let holds_large_counts = *whole_numbers(ty.dtype).end() > 1 << f32::MANTISSA_DIGITS;
     let wide = if holds_large_counts { DType::F64 } else { DType::F32 };

@@ -30,7 +30,7 @@ fn like(b: &Builder, a: &Args) -> Result<TensorType> {
 }
 
 /// The first argument's type.
-fn own(b: &Builder, a: &Args) -> Result<TensorType> {
+fn subject_type(b: &Builder, a: &Args) -> Result<TensorType> {
     real(b.dtype(a.this()?), b.shape(a.this()?))
 }
 

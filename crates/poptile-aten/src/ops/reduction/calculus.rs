@@ -184,7 +184,7 @@ fn integral(b: &mut Builder, a: &Args, spacing: &str, total: Total) -> Result<Va
     let (y, spacing) = (a.this()?, a.operand(spacing)?);
     let (rank, axis) = (b.ty(y).rank(), a.axis("dim", b.ty(y).rank())?);
     ensure!(b.dtype(y) != DType::Bool, "is not defined for bool");
-    // PyTorch leaves the zeros that are integrals of nothing in the dtype of the samples.
+    // An integral over no interval is zero, and PyTorch gives it the samples' dtype.
     let is_nothing = b.size(y, axis)? == 0 && total(axis) == WHOLE(axis);
     let dtype = if is_nothing {
         b.dtype(y)

@@ -88,7 +88,7 @@ fn is_in(b: &mut Builder, a: &Args, elements: &str, candidates: &str) -> Result<
         b.op(MAX(vec![rank], false), &[matches])?
     } else {
         let [candidates, _] = sorted(b, candidates, 0, false)?;
-        // NaN sorts last but compares as nothing, which would lead the search astray.
+        // NaN sorts last, but every comparison with it is false, which would mislead the search.
         let is_nan = b.binary(NotEqual, candidates, candidates)?;
         let ordered = b.masked(candidates, is_nan, f64::INFINITY)?;
         let positions = b.op(Ordering::SearchSorted { right: false }, &[ordered, x])?;

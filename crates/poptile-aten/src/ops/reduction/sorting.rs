@@ -44,7 +44,7 @@ pub(super) fn sorted(
 
 fn top(b: &mut Builder, a: &Args) -> Result<Vec<ValueId>> {
     let ((x, axis), count) = (along(b, a)?, a.get::<usize>("k")?);
-    // A scalar gives itself, even if none is asked for.
+    // A scalar is returned as it is, even if `k` is 0.
     let is_scalar = b.ty(a.this()?).rank() == 0;
     let top =
         Ordering::TopK { axis, count: count.max(is_scalar.into()), largest: a.get("largest")? };

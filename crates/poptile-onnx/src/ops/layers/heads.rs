@@ -8,7 +8,7 @@ use super::repeated;
 /// `x` itself if it has four axes, or else `[batch, steps, heads · size]` split into `heads`.
 pub(super) fn split(b: &mut Builder, x: ValueId, heads: Option<usize>) -> Result<ValueId> {
     match (&b.shape(x)[..], heads) {
-        (&[_, own, _, _], _) if heads.is_none_or(|heads| heads == own) => Ok(x),
+        (&[_, count, _, _], _) if heads.is_none_or(|heads| heads == count) => Ok(x),
         (&[batch, steps, width], Some(heads @ 1..)) if width.is_multiple_of(heads) => {
             let split = b.reshape(x, &[batch, steps, heads, width / heads])?;
             b.swap_axes(split, 1, 2)
@@ -29,7 +29,7 @@ pub(super) fn join(b: &mut Builder, y: ValueId, original: ValueId) -> Result<Val
 
 /// Keys or values, with each head repeated for the heads of `query` that share it.
 pub(super) fn shared(b: &mut Builder, x: ValueId, query: ValueId) -> Result<ValueId> {
-    let (own, wanted) = (b.size(x, 1)?, b.size(query, 1)?);
-    ensure!(own > 0 && wanted.is_multiple_of(own), "{wanted} heads cannot share {own}");
-    repeated(b, x, 1, wanted / own)
+    let (count, wanted) = (b.size(x, 1)?, b.size(query, 1)?);
+    ensure!(count > 0 && wanted.is_multiple_of(count), "{wanted} heads cannot share {count}");
+    repeated(b, x, 1, wanted / count)
 }

@@ -99,10 +99,10 @@ fn quantize(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let (wanted, given) = (chosen_dtype(a, "output_dtype")?, zero_point.map(|zero| b.dtype(zero)));
     let dtype = given.or(wanted).unwrap_or(DType::U8);
     ensure!(wanted.is_none_or(|wanted| wanted == dtype), "`output_dtype` is not the zero point's");
-    // It bears on 8-bit floats alone.
+    // `saturate` affects only 8-bit floats.
     a.ignore("saturate");
-    let own = if b.dtype(scale).is_float() { b.dtype(scale) } else { DType::F64 };
-    let precision = chosen_dtype(a, "precision")?.unwrap_or(own);
+    let default = if b.dtype(scale).is_float() { b.dtype(scale) } else { DType::F64 };
+    let precision = chosen_dtype(a, "precision")?.unwrap_or(default);
     let (x, scale) = (b.cast(x, precision)?, b.cast(scale, precision)?);
     let steps = b.div(x, scale)?;
     saturated(b, steps, zero_point, dtype)

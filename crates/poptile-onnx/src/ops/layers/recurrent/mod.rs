@@ -55,7 +55,7 @@ fn layer(b: &mut Builder, a: &Args, kind: Kind) -> Result<Vec<ValueId>> {
         directions.iter().zip(functions.chunks(kind.functions().len())).enumerate()
     {
         // This direction's part of an input, or zeros.
-        let own = |b: &mut Builder, all: Option<ValueId>, shape: &[usize]| {
+        let part_of = |b: &mut Builder, all: Option<ValueId>, shape: &[usize]| {
             let Some(all) = all else { return b.full(0, &TensorType::new(b.dtype(x), shape)) };
             let expected = [&[directions.len()], shape].concat();
             ensure!(b.shape(all) == expected, "{} must have the shape {expected:?}", b.ty(all));
@@ -63,20 +63,20 @@ fn layer(b: &mut Builder, a: &Args, kind: Kind) -> Result<Vec<ValueId>> {
             let part = b.reshape(part, shape)?;
             b.widen(part)
         };
-        let biases = own(b, a.optional(3), &[2 * rows])?;
+        let biases = part_of(b, a.optional(3), &[2 * rows])?;
         let weights = [
-            own(b, Some(a.input(1)?), &[rows, inputs])?,
-            own(b, Some(a.input(2)?), &[rows, size])?,
+            part_of(b, Some(a.input(1)?), &[rows, inputs])?,
+            part_of(b, Some(a.input(2)?), &[rows, size])?,
             b.slice(biases, 0, Range::dense(0, rows))?,
             b.slice(biases, 0, Range::dense(rows, rows))?,
         ];
         let (is_lstm, mut states) = (matches!(kind, Kind::Lstm { .. }), Vec::new());
         for index in 5..6 + usize::from(is_lstm) {
             let all = a.optional(index).map(|all| in_layout(b, all)).transpose()?;
-            states.push(own(b, all, &[batch, size])?);
+            states.push(part_of(b, all, &[batch, size])?);
         }
         let peepholes = if is_lstm { a.optional(7) } else { None };
-        let peepholes = peepholes.map(|all| own(b, Some(all), &[3 * size])).transpose()?;
+        let peepholes = peepholes.map(|all| part_of(b, Some(all), &[3 * size])).transpose()?;
         let pass =
             Pass { cell: Cell { kind, functions, clip }, reverse, states, weights, peepholes };
         passes.push(match (pass.composite(), a.optional(4)) {
