@@ -5,14 +5,8 @@ use std::f64::consts::{LOG2_E, LOG10_E, PI};
 use poptile_graph::{DType, Result};
 use poptile_ir::{BinaryOp, UnaryOp};
 
-use super::writer::{Writer, flag};
+use super::writer::{Writer, by, flag};
 use super::{integers, refusal};
-
-/// `op(x, number)`
-fn by(w: &mut Writer, op: &str, x: &str, number: f64, dtype: DType) -> String {
-    let number = w.scalar(number, dtype);
-    w.op(op, &[x, &number])
-}
 
 pub(super) fn unary(w: &mut Writer, op: UnaryOp, x: &str, dtype: DType) -> Result<String> {
     use UnaryOp::*;

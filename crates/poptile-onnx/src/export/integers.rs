@@ -3,13 +3,7 @@
 
 use poptile_graph::DType;
 
-use super::writer::Writer;
-
-/// `op(x, number)`
-fn by(w: &mut Writer, op: &str, x: &str, number: i64, dtype: DType) -> String {
-    let number = w.scalar(number, dtype);
-    w.op(op, &[x, &number])
-}
+use super::writer::{Writer, by};
 
 /// `x / y`, truncated. A zero divisor fails the call in the runtime.
 pub(super) fn quotient(w: &mut Writer, x: &str, y: &str, dtype: DType) -> String {
@@ -29,7 +23,7 @@ pub(super) fn power(w: &mut Writer, base: &str, exponent: &str, dtype: DType) ->
     let [zero, one] = [0, 1].map(|number| w.scalar(number, dtype));
     let (mut result, mut square) = (one.clone(), base.to_owned());
     for bit in 0..dtype.bits() - 1 {
-        let masked = by(w, "BitwiseAnd", exponent, 1 << bit, dtype);
+        let masked = by(w, "BitwiseAnd", exponent, 1_i64 << bit, dtype);
         let is_clear = w.op("Equal", &[&masked, &zero]);
         let factor = w.op("Where", &[&is_clear, &one, &square]);
         result = w.op("Mul", &[&result, &factor]);

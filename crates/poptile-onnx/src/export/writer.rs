@@ -1,7 +1,8 @@
 //! Collecting ONNX nodes and initializers, under names that differ.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 
+use poptile_graph::text::Namer;
 use poptile_graph::{DType, Result, Scalar, Tensor, TensorType};
 use poptile_ir::Pads;
 
@@ -21,7 +22,7 @@ impl Value {
     pub fn declared(&self) -> ValueInfo {
         let size = |&size: &usize| Dimension { dim_value: Some(size as i64), dim_param: None };
         let shape = Some(ShapeProto { dim: self.ty.shape.iter().map(size).collect() });
-        let tensor = Some(TensorTypeProto { elem_type: number_of(self.ty.dtype), shape });
+        let tensor = Some(TensorTypeProto { elem_type: self.ty.dtype.codes().onnx as i32, shape });
         ValueInfo {
             name: self.name.clone(),
             ty: Some(TypeProto { tensor, ..TypeProto::default() }),
@@ -31,10 +32,6 @@ impl Value {
 
 pub(super) fn names(x: &[Value]) -> Vec<&str> {
     x.iter().map(|x| &*x.name).collect()
-}
-
-fn number_of(dtype: DType) -> i32 {
-    dtype.codes().onnx as i32
 }
 
 fn attribute(name: &str, kind: i32) -> AttributeProto {
@@ -82,9 +79,7 @@ pub(super) struct Writer {
     nodes: Vec<NodeProto>,
     initializers: Vec<TensorProto>,
     constants: HashMap<(TensorType, Bytes), String>,
-    taken: HashSet<String>,
-    /// The last number that was put after each stem.
-    counts: HashMap<String, usize>,
+    names: Namer,
 }
 
 impl Writer {
@@ -94,12 +89,9 @@ impl Writer {
 
     /// `stem`, with a number if it is taken.
     pub fn fresh(&mut self, stem: &str) -> String {
-        let (count, mut name) = (self.counts.entry(stem.to_owned()).or_default(), stem.to_owned());
-        while name.is_empty() || !self.taken.insert(name.clone()) {
-            *count += 1;
-            name = format!("{stem}_{count}");
-        }
-        name
+        let name = self.names.fresh(stem);
+        // An empty name would mean a missing value.
+        if name.is_empty() { self.names.fresh(stem) } else { name }
     }
 
     pub fn initializer(&mut self, name: &str, tensor: &Tensor) {
@@ -107,16 +99,10 @@ impl Writer {
     }
 
     fn store(&mut self, name: &str, ty: &TensorType, raw_data: Bytes) {
-        let (dims, data_type) =
-            (ty.shape.iter().map(|&size| size as i64).collect(), number_of(ty.dtype));
-        let name = name.to_owned();
-        self.initializers.push(TensorProto {
-            dims,
-            data_type,
-            name,
-            raw_data,
-            ..TensorProto::default()
-        });
+        let dims = ty.shape.iter().map(|&size| size as i64).collect();
+        let (name, data_type) = (name.to_owned(), ty.dtype.codes().onnx as i32);
+        let tensor = TensorProto { dims, data_type, name, raw_data, ..TensorProto::default() };
+        self.initializers.push(tensor);
     }
 
     /// An initializer, which equal constants share.
@@ -229,7 +215,7 @@ impl Writer {
         if from == to {
             x.to_owned()
         } else {
-            self.with("Cast", &[x], vec![int("to", number_of(to) as usize)])
+            self.with("Cast", &[x], vec![int("to", to.codes().onnx as usize)])
         }
     }
 
@@ -251,4 +237,16 @@ impl AsRef<[u8]> for Shared {
     fn as_ref(&self) -> &[u8] {
         self.0.as_bytes()
     }
+}
+
+/// `op(x, number)`
+pub(super) fn by(
+    w: &mut Writer,
+    op: &str,
+    x: &str,
+    number: impl Into<Scalar>,
+    dtype: DType,
+) -> String {
+    let number = w.scalar(number, dtype);
+    w.op(op, &[x, &number])
 }

@@ -8,6 +8,7 @@ use poptile_ir::composite::Distance;
 use crate::ops::Aliasing::AnyLayout;
 use crate::ops::pointwise::marks::{kept_wide, requested};
 use crate::ops::promotion::{Operand, promote, widened};
+use crate::ops::reduction::over::Over;
 use crate::ops::{Args, Entry, op};
 
 pub(crate) const OPS: &[Entry] = &[
@@ -22,7 +23,7 @@ pub(crate) const OPS: &[Entry] = &[
         |b, a| vector_norm(b, a, a.get::<Option<f64>>("p")?.unwrap_or(2.0)),
     ),
     op("frobenius_norm(Tensor self, int[1] dim, bool keepdim=False)", |b, a| {
-        let (x, axes) = (a.this()?, axes(b, a)?);
+        let (x, axes) = (a.this()?, Over::dropping(b, a)?.axes);
         ensure!(a.get::<Vec<i64>>("dim")?.len() <= 2, "takes at most two axes");
         norm(b, x, axes, a.get("keepdim")?, 2.0)
     }),
@@ -78,15 +79,6 @@ fn in_dtype(b: &mut Builder, a: &Args) -> Result<ValueId> {
     requested(b, x, a.get("dtype")?)
 }
 
-/// The axes in `dim`, in order. Naming none means all of them.
-fn axes(b: &Builder, a: &Args) -> Result<Vec<usize>> {
-    let rank = b.ty(a.this()?).rank();
-    let axes = a.axes("dim", rank)?.filter(|axes| !axes.is_empty());
-    let mut axes = axes.unwrap_or_else(|| (0..rank).collect());
-    axes.sort_unstable();
-    Ok(axes)
-}
-
 /// How many axes `linalg_norm` is taken over.
 fn axis_count(b: &Builder, a: &Args) -> Result<usize> {
     let dims = a.get::<Option<Vec<i64>>>("dim")?;
@@ -97,7 +89,7 @@ fn axis_count(b: &Builder, a: &Args) -> Result<usize> {
 }
 
 fn vector_norm(b: &mut Builder, a: &Args, order: f64) -> Result<ValueId> {
-    let (x, axes) = (in_dtype(b, a)?, axes(b, a)?);
+    let (x, axes) = (in_dtype(b, a)?, Over::dropping(b, a)?.axes);
     norm(b, x, axes, a.get("keepdim")?, order)
 }
 

@@ -35,7 +35,7 @@ pub(crate) const OPS: &[Entry] = &[
     op("conj_physical(Tensor self)", conjugate).with(Reinterpret),
     op("_conj_physical(Tensor self)", conjugate),
     // PyTorch conjugates and negates lazily, with a flag on the tensor. Poptile does it at once.
-    // So it is not known whether these two copy in PyTorch, and they are not treated as views.
+    // So it is not known whether these two copy. To mark that, their rule is no view op.
     op("resolve_conj(Tensor self)", |b, a| b.op(Activation::Identity, &[a.this()?]))
         .with(Reinterpret),
     op("resolve_neg(Tensor self)", |b, a| b.op(Activation::Identity, &[a.this()?]))

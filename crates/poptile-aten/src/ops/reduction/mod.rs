@@ -3,7 +3,7 @@
 pub(super) mod calculus;
 mod extremes;
 mod histograms;
-mod over;
+pub(super) mod over;
 mod ranks;
 mod searching;
 mod sorting;

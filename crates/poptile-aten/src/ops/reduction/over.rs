@@ -8,7 +8,7 @@ use crate::ops::Args;
 use crate::ops::arguments::wrap_axis;
 use crate::ops::positions::{at_least_vector, flattened};
 
-pub(super) type Reducer = fn(Vec<usize>, bool) -> Reduction;
+pub(crate) type Reducer = fn(Vec<usize>, bool) -> Reduction;
 
 pub(super) const SUM: Reducer = |axes, keep| Reduction::ReduceSum { axes, keep };
 pub(super) const MEAN: Reducer = |axes, keep| Reduction::ReduceMean { axes, keep };
@@ -16,7 +16,7 @@ pub(super) const MAX: Reducer = |axes, keep| Reduction::ReduceMax { axes, keep }
 pub(super) const MIN: Reducer = |axes, keep| Reduction::ReduceMin { axes, keep };
 
 /// The axes to reduce, in order, and whether they stay with size 1.
-pub(super) struct Over {
+pub(crate) struct Over {
     pub axes: Vec<usize>,
     pub keep: bool,
 }
