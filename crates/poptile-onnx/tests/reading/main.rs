@@ -4,3 +4,4 @@ mod damage;
 mod external;
 mod files;
 mod importing;
+mod recurrent;
