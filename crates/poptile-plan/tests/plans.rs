@@ -7,7 +7,7 @@ use poptile_plan::{ChipPlan, KernelCall, Options, Work, plan};
 fn planned(name: &str, text: &str, options: Options) -> ChipPlan {
     let monitor = &Monitor::default();
     let graph = poptile_graph::text::parse(text).unwrap();
-    let main = poptile_ir::optimize(&graph, monitor).unwrap().main;
+    let main = poptile_passes::optimize(&graph, monitor).unwrap().main;
     let options = Options { target: Target::from_toml("tiles = 16").unwrap(), ..options };
     let mut plan = plan(&main, &options, &Default::default(), monitor).unwrap();
     insta::with_settings!({

@@ -1,7 +1,9 @@
 //! A kernel on whole tensors, in slabs for several threads.
 
 use poptile_graph::{Location, Result};
-use poptile_kernels::{Block, FloatState, Index, Kernel, Operand, PreparedKernel, Scratch, Signature};
+use poptile_kernels::{
+    Block, FloatState, Index, Kernel, Operand, PreparedKernel, Scratch, Signature,
+};
 use rayon::prelude::*;
 
 use super::memory::{Memory, Place, Slot};

@@ -20,7 +20,7 @@ const LAYER: &str = "ir {
 
 fn planned() -> Plan {
     let monitor = &Monitor::default();
-    let main = poptile_ir::optimize(&poptile_graph::text::parse(LAYER).unwrap(), monitor);
+    let main = poptile_passes::optimize(&poptile_graph::text::parse(LAYER).unwrap(), monitor);
     let options =
         Options { target: Target::from_toml("tiles = 16").unwrap(), ..Options::default() };
     poptile_plan::plan(&main.unwrap().main, &options, &Default::default(), monitor).unwrap()
