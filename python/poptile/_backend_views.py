@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, fx
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from poptile._capture.fakes import memory_of
 from poptile._capture.nests import join, split
-from poptile._capture.stand_ins import memory_of
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from poptile._capture import autograd_calls, control_flow, host_calls, registered_ops
+from poptile._capture.fakes import describe
 from poptile._capture.nests import tensors_in
-from poptile._capture.stand_ins import describe
 from poptile._capture.tracer import Tracer, activated, active
 from poptile._errors import Error
 from poptile._logging import log_no_effect
@@ -339,7 +339,7 @@ def _record(
     """Records an op of Poptile's own, whose result has the type of `like()`."""
     with activated(None):
         example = like()
-    result = tracer.stand_ins.new(example.dtype, example.shape)
+    result = tracer.fakes.new(example.dtype, example.shape)
     tracer.call(name, arguments, {}, [result])
     return result
 

@@ -1,6 +1,6 @@
-"""Turns a module into the `aten` graph, by running its `forward` on stand-ins.
+"""Turns a module into the `aten` graph, by running its `forward` on fake tensors.
 
-A stand-in is a fake tensor: it has a dtype, a shape and the CPU's strides, but no elements. So no
+A fake tensor has a dtype, a shape and the CPU's strides, but no elements. So no
 arithmetic runs here, and no value can reach Python unnoticed. Ops are recorded as they are called;
 every rewrite is left to the compiler.
 """

@@ -14,9 +14,9 @@ import numpy as np
 from torch import Tensor
 
 from poptile import _native
+from poptile._capture.fakes import memory_of, on_host
 from poptile._capture.functions import Origin, origin_of_file
 from poptile._capture.held import Held
-from poptile._capture.stand_ins import memory_of, on_host
 from poptile._capture.watch import Watch
 from poptile._errors import Error
 from poptile._tensors import addresses, memory_between, overlap
@@ -27,7 +27,7 @@ class SharedArrays:
 
     def __init__(self, watch: Watch, refuse: Callable[[str], Error]) -> None:
         self._watch, self._refuse = watch, refuse
-        # By the memory of the stand-in: the real memory, its addresses, and its first digest.
+        # By the memory of the fake tensor: the real memory, its addresses, and its first digest.
         self._shared: dict[int, tuple[memoryview, range, list[int]]] = {}
 
     def add(self, held: Held) -> None:
@@ -35,12 +35,12 @@ class SharedArrays:
         if not held.is_weight and not held.tensor.untyped_storage().resizable():
             memory = memory_between(held.tensor)
             entry = memory, addresses(held.tensor), _native.digests([memory])
-            self._shared.setdefault(memory_of(held.stand_in), entry)
+            self._shared.setdefault(memory_of(held.fake), entry)
 
-    def check_read(self, stand_in: Tensor) -> None:
+    def check_read(self, fake: Tensor) -> None:
         if self._shared:
             with on_host():
-                entry = self._shared.get(memory_of(stand_in))
+                entry = self._shared.get(memory_of(fake))
             if entry is not None and _native.digests([entry[0]]) != entry[2]:
                 raise self._refuse(
                     "the NumPy array behind this tensor has been written to since the tensor was "

@@ -17,8 +17,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from poptile import _native
 from poptile._capture import autocast, autograd_calls, decomposition, host_calls, registered_ops
+from poptile._capture.fakes import is_fake, on_host, type_of
 from poptile._capture.nests import tensors_in
-from poptile._capture.stand_ins import is_stand_in, on_host, type_of
 from poptile._capture.tracer import Tracer, active
 from poptile._errors import Error
 
@@ -33,7 +33,7 @@ _SHAPE_FROM_DATA = (
     "gives a shape that depends on a tensor's values, but shapes are fixed at compile time. Keep "
     "the whole tensor and mask it with torch.where"
 )
-# What PyTorch's C++ says when it reaches for a stand-in's memory.
+# What PyTorch's C++ says when it reaches for a fake tensor's memory.
 _NO_ELEMENTS = ("Cannot access data pointer", "its data is not allocated yet")
 # On inputs without a batch axis, PyTorch infers another shape for these than it computes.
 _MISTYPED = {"aten.multi_margin_loss", "aten.multilabel_margin_loss"}
@@ -119,7 +119,7 @@ class OpHook(TorchDispatchMode):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> object:
-        if func is _DEVICE and is_stand_in(args[0]):
+        if func is _DEVICE and is_fake(args[0]):
             return args[0].fake_device
         kwargs, dtype = kwargs or {}, self._autocast
         with torch._C.DisableTorchFunction():
@@ -142,12 +142,12 @@ class OpHook(TorchDispatchMode):
 
     def _dispatch(self, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> object:
         tracer, schema = self._tracer, _schema(op)
-        if op is aten.lift_fresh.default and not is_stand_in(args[0]):
-            stand_in = tracer.held.lift(args[0])
+        if op is aten.lift_fresh.default and not is_fake(args[0]):
+            fake = tracer.held.lift(args[0])
             if active() is tracer:
                 # It belongs to the region that makes it, which need not be the first to use it.
-                tracer.value(stand_in)
-            return stand_in
+                tracer.value(fake)
+            return fake
         if op in _SCALAR_READS and (constant := tracer.constant(args[0])) is not None:
             with on_host():
                 return op(constant)
@@ -157,9 +157,9 @@ class OpHook(TorchDispatchMode):
         if op is aten.detach_.default and tracer.constant(args[0]) is not None:
             return args[0]
         if op is aten.detach_.default and tracer.flow is not None and active() is tracer:
-            tracer.detach_in_place(tracer.held.stand_in(args[0]))
+            tracer.detach_in_place(tracer.held.fake(args[0]))
             return args[0]
-        if schema.changes_shape and not is_stand_in(args[0]):
+        if schema.changes_shape and not is_fake(args[0]):
             raise tracer.refuse(f"{schema.name} changes the shape of a closed-over tensor in place")
 
         if op is aten.tensor_split.tensor_indices_or_sections:
@@ -224,13 +224,13 @@ class OpHook(TorchDispatchMode):
         if op in _CASTS and result is args[0] and result.dtype is torch.float32:
             self._record_cast(result)
         if tracer.has_strided_input and not schema.writes and args and result is args[0]:
-            # The op might have copied if the stand-in had the input's strides. That is for the
+            # The op might have copied if the fake tensor had the input's strides. That is for the
             # compiler to judge, so the result must have a value of its own.
             result = aten.alias(result)
             results = [result]
         if schema.has_output_mask and isinstance(result, tuple):
             # A result that is masked out is `None`, but keeps its place among the rule's.
-            results = [tracer.stand_ins.new(torch.float32, [0]) if x is None else x for x in result]
+            results = [tracer.fakes.new(torch.float32, [0]) if x is None else x for x in result]
         self._check_writes(op, args, kwargs)
         tracer.call(schema.name, args, kwargs, results)
         self._note_effects(op, args, kwargs, results)
@@ -285,13 +285,13 @@ class OpHook(TorchDispatchMode):
         autograd_calls.note_reader(self._tracer, op, (args, kwargs), results)
 
     def _prepare(self, argument: Any) -> Any:
-        """`argument` with stand-ins for real tensors."""
+        """`argument` with fake tensors for real tensors."""
         tracer = self._tracer
         if isinstance(argument, Tensor):
-            stand_in = tracer.held.stand_in(argument)
+            fake = tracer.held.fake(argument)
             if active() is tracer:
-                tracer.value(stand_in)
-            return stand_in
+                tracer.value(fake)
+            return fake
         if isinstance(argument, list | tuple):
             return [self._prepare(item) for item in argument]
         if isinstance(argument, torch.device) and argument.type != "cpu":

@@ -29,7 +29,7 @@ def may_reach_parts(op: OpOverload) -> bool:
 
 
 def reaches_parts(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    """Whether autocast has a rule for a part of this call, which is on stand-ins."""
+    """Whether autocast has a rule for a part of this call, which is on fake tensors."""
     probe = _Probe()  # type: ignore[no-untyped-call]
     # It may read values. If the call is wrong, the whole op reports that.
     with probe, suppress(RuntimeError):

@@ -40,7 +40,7 @@ _UNSEEN_WRITES = {Tensor.logical_and_, Tensor.logical_not_, Tensor.logical_or_, 
 
 
 class AutogradCalls(TorchFunctionMode):
-    """Answers from the tracer's books, since autograd keeps none."""
+    """Answers from what the tracer has tracked, since autograd is switched off."""
 
     def __init__(self, tracer: Tracer, flow: GradientFlow) -> None:
         super().__init__()

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from poptile._capture.fakes import describe
 from poptile._capture.nests import join, split
-from poptile._capture.stand_ins import describe
 from poptile._capture.tracer import Tracer
 
 # It gives its tensors, and a description of their structure that both branches must agree on.

@@ -15,9 +15,9 @@ from torch._library import custom_ops, utils
 from torch._ops import OpOverload
 from torch.autograd.function import FunctionCtx
 
+from poptile._capture.fakes import describe, memory_of
 from poptile._capture.nests import tensors_in
 from poptile._capture.saved_tensors import Reader
-from poptile._capture.stand_ins import describe, memory_of
 from poptile._capture.tracer import Tracer
 
 
@@ -36,7 +36,7 @@ class Context(FunctionCtx):
 
 
 def function(tracer: Tracer, cls: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """`cls.apply(*args, **kwargs)`. Each tensor that it gives is a new stand-in."""
+    """`cls.apply(*args, **kwargs)`. Each tensor that it gives is a new fake tensor."""
     has_setup = cls.setup_context is not torch.autograd.Function.setup_context
     if has_setup or kwargs:
         bound = inspect.signature(cls.forward).bind(*[None] * (not has_setup), *args, **kwargs)
@@ -147,7 +147,7 @@ def _used_together(tracer: Tracer, name: str, results: Sequence[Tensor]) -> list
         f"the loss may depend on only some results of {name}, whose backward would then get None "
         "for the others. Leave out set_materialize_grads(False), or mark them non-differentiable"
     )
-    checked = [tracer.stand_ins.new(result.dtype, result.shape) for result in results]
+    checked = [tracer.fakes.new(result.dtype, result.shape) for result in results]
     tracer.call("poptile.all_or_no_gradients", [results, message], {}, checked)
     return checked
 
@@ -216,7 +216,7 @@ def _in_place_of(
     """What the caller gets for `output`, of which `result` is a copy with the gradient."""
     if _is_among(output, ctx.dirty_tensors):
         return output.copy_(result).view_as(output)
-    memory = memory_of(tracer.held.stand_in(output))
-    if any(isinstance(x, Tensor) and memory_of(tracer.held.stand_in(x)) == memory for x in args):
+    memory = memory_of(tracer.held.fake(output))
+    if any(isinstance(x, Tensor) and memory_of(tracer.held.fake(x)) == memory for x in args):
         tracer.note_false_view(result, output, f"the argument `x` that {name} returns")
     return result

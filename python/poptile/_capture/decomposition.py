@@ -1,6 +1,6 @@
 """Records a rare op that has no Rust rule as the ops that PyTorch itself builds it from.
 
-The parts run on stand-ins like any other code, so they keep the op's scope and line, and a part
+The parts run on fake tensors like any other code, so they keep the op's scope and line, and a part
 that reads a value or draws a random number is refused.
 """
 
@@ -16,8 +16,8 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 
+from poptile._capture.fakes import memory_of
 from poptile._capture.nests import tensors_in
-from poptile._capture.stand_ins import memory_of
 from poptile._capture.tracer import Tracer, active
 
 _LINES = Path(__file__).with_name("decomposed_ops.txt").read_text(encoding="utf-8").splitlines()

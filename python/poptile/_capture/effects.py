@@ -18,9 +18,9 @@ from torch import Tensor
 
 from poptile._arguments import Arguments
 from poptile._capture import reassignment
+from poptile._capture.fakes import is_fake, on_host
 from poptile._capture.held import Held
 from poptile._capture.outputs import Template
-from poptile._capture.stand_ins import is_stand_in, on_host
 from poptile._capture.tracer import Tracer
 from poptile._capture.variables import Change, assign, refill
 from poptile._errors import Error
@@ -104,7 +104,7 @@ def record(
     others = [it for it in changes if not _is_carried(tracer, it, carried)]
     unsettled = [it.label for it in others if _is_unsettled(tracer, it)]
     read = (held for held in tracer.held.used() if held.is_read)
-    unsettled += [held.name for held in read if held in carried or tracer.is_written(held.stand_in)]
+    unsettled += [held.name for held in read if held in carried or tracer.is_written(held.fake)]
     of_arguments = list(_argument_changes(containers))
 
     sources = _Sources(tracer, inputs, [container for container, _ in containers])
@@ -118,21 +118,21 @@ def record(
         weights=frozenset(held.name for held in (*carried, *sources.kept)),
         unsettled=next(iter(unsettled), None),
         changes_arguments=bool(of_arguments),
-        in_python=tuple(it for it in others if not (it.is_append or sources.has_stand_in(it.new))),
+        in_python=tuple(it for it in others if not (it.is_append or sources.has_fake(it.new))),
     )
     with torch.no_grad():
         for held, value in sources.kept.items() if keeps_values else ():
-            held.stand_in.copy_(value)
+            held.fake.copy_(value)
     if carried:
         # An output or a new value may be an old tensor, so all are copied before the first write.
         outputs = [output.clone() for output in outputs]
         for held, new in [(held, new.detach().clone()) for held, new in carried.items()]:
-            held.stand_in.copy_(new)
+            held.fake.copy_(new)
     return outputs, effects
 
 
 class _Sources:
-    """Finds where each call has what the capture has a stand-in or a copy for."""
+    """Finds where each call has what the capture has a fake tensor or a copy for."""
 
     def __init__(self, tracer: Tracer, inputs: Sequence[Tensor], containers: list[object]) -> None:
         self._tracer = tracer
@@ -147,10 +147,10 @@ class _Sources:
         values = Template([value for _, value in pairs], "keeps", self._is_hole, self._is_shared)
         return Assignments([put for put, _ in pairs], values, list(map(self._find, values.holes)))
 
-    def has_stand_in(self, value: object) -> bool:
+    def has_fake(self, value: object) -> bool:
         if isinstance(value, tuple):
-            return any(map(self.has_stand_in, value))
-        return not self._tracer.watch.knows(value) and any(map(is_stand_in, fingerprint(value)[1]))
+            return any(map(self.has_fake, value))
+        return not self._tracer.watch.knows(value) and any(map(is_fake, fingerprint(value)[1]))
 
     def _is_hole(self, value: object) -> bool:
         return isinstance(value, Tensor) or id(value) in self.known
@@ -163,21 +163,21 @@ class _Sources:
             return True
         if isinstance(value, list | dict | set):
             return False
-        return not self.has_stand_in(value)
+        return not self.has_fake(value)
 
     def _find(self, value: Any) -> _Source:
         tracer = self._tracer
-        stand_in = tracer.held.stand_in(value) if isinstance(value, Tensor) else value
-        if id(stand_in) in self.known:
-            return self.known[id(stand_in)]
-        owner = tracer.held.owner(stand_in)
+        fake = tracer.held.fake(value) if isinstance(value, Tensor) else value
+        if id(fake) in self.known:
+            return self.known[id(fake)]
+        owner = tracer.held.owner(fake)
         if owner is None or owner.kind == "made in forward":
             with on_host():
                 zeros = torch.zeros(value.shape, dtype=value.dtype, device="cpu")
             self.kept[held := tracer.held.add_buffer(zeros)] = value
             return partial(_weight, held.name)
         binding = tracer.watch.bind(owner.name, owner.tensor)
-        if stand_in is owner.stand_in:
+        if fake is owner.fake:
             return partial(_bound, binding)
         if value.dtype != owner.tensor.dtype:
             raise Error(f"forward keeps a view of `{owner.name}` in another dtype; keep a clone")
@@ -189,8 +189,8 @@ def _freezes(tracer: Tracer) -> Iterator[Change]:
     for slot in tracer.held.slots:
         if (held := slot.held) is not None and held.kind == "parameter":
             with on_host():
-                old, new = held.tensor.requires_grad, held.stand_in.requires_grad
-            new = new if tracer.flow is None else tracer.flow.requires_grad(held.stand_in)
+                old, new = held.tensor.requires_grad, held.fake.requires_grad
+            new = new if tracer.flow is None else tracer.flow.requires_grad(held.fake)
             if new != old:
                 put = partial(setattr, held.tensor, "requires_grad")
                 yield Change(f"{slot.path}.requires_grad", old, new, put, was_read=False)
@@ -270,7 +270,7 @@ def _carried(tracer: Tracer, changes: Iterable[Change]) -> dict[Held, Tensor]:
     pairs = [pair for it in changes for pair in _replacements(it.old, it.new) or ()]
     moved = [tracer.held.get(new) for _, new in pairs]
     found = {
-        held: tracer.held.stand_in(new)
+        held: tracer.held.fake(new)
         for old, new in pairs
         if (held := tracer.held.get(old)) is not None
         and (held.is_used or held in moved)

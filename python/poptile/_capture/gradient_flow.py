@@ -1,6 +1,6 @@
-"""Which stand-ins require a gradient in training.
+"""Which fake tensors require a gradient in training.
 
-A capture runs with autograd switched off, so this keeps its books. The compiler differentiates
+A capture runs with autograd switched off, so this tracks that instead. The compiler differentiates
 whatever depends on a parameter; where PyTorch would not, an op reads its operand through `detach`.
 """
 
@@ -13,10 +13,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from poptile._capture.fakes import memory_of
 from poptile._capture.held import HeldTensors
 from poptile._capture.places import Places
 from poptile._capture.saved_tensors import Reader, Readers
-from poptile._capture.stand_ins import memory_of
 from poptile._errors import Error
 
 # Their other operands lend only a shape or a dtype.
@@ -43,7 +43,7 @@ class GradientFlow:
 
     def __init__(self, held: HeldTensors, places: Places, refuse: Callable[[str], Error]) -> None:
         self._held, self._places, self._refuse = held, places, refuse
-        # By `id`. Each entry keeps its stand-in alive.
+        # By `id`. Each entry keeps its fake tensor alive.
         self._histories: dict[int, tuple[Tensor, _History]] = {}
         # By memory: a detached view that has got a gradient of its own from a write.
         self._rewritten: dict[int, _History] = {}
@@ -68,13 +68,13 @@ class GradientFlow:
         return self._must_detach(tensor)
 
     def start(self, tensor: Tensor, requires_grad: bool) -> None:
-        """Gives a stand-in a history of its own, as the result of an op."""
+        """Gives a fake tensor a history of its own, as the result of an op."""
         is_inexact = tensor.is_floating_point() or tensor.is_complex()
         self._histories[id(tensor)] = tensor, _History(requires_grad and is_inexact, is_leaf=False)
 
     def note_result(self, op: str, operands: Sequence[Tensor], result: Tensor) -> None:
         memory = memory_of(result)
-        base = next((x for x in operands if memory_of(self._held.stand_in(x)) == memory), None)
+        base = next((x for x in operands if memory_of(self._held.fake(x)) == memory), None)
         if base is None:
             self.start(result, self.reaches(_differentiable(op, operands)))
         elif op == "aten.detach" or self._must_detach(base):
@@ -111,7 +111,7 @@ class GradientFlow:
     def note_reader(self, reader: Reader, tensor: Tensor, is_counted: bool = True) -> None:
         """`reader` may have saved `tensor`; if `is_counted`, along with its version."""
         counter = self._history(tensor).counter if is_counted else None
-        self._readers.add(reader, self._held.stand_in(tensor), counter)
+        self._readers.add(reader, self._held.fake(tensor), counter)
 
     def take_unaware_readers(self, target: Tensor) -> list[Reader]:
         """The calls whose backward would see a write to `target`, with no error from PyTorch."""
@@ -137,7 +137,7 @@ class GradientFlow:
         return has_hooks or self._is_in_reentrant_checkpoint
 
     def set_requires_grad(self, tensor: Tensor, requires_grad: bool) -> None:
-        history, held = self._history(tensor), self._held.get(self._held.stand_in(tensor))
+        history, held = self._history(tensor), self._held.get(self._held.fake(tensor))
         if requires_grad == history.requires_grad:
             return
         if history.requires_grad and not history.is_leaf:
@@ -163,9 +163,9 @@ class GradientFlow:
         return not torch.is_grad_enabled() if history.requires_grad else history.is_frozen
 
     def _history(self, tensor: Tensor) -> _History:
-        stand_in = self._held.stand_in(tensor)
-        if id(stand_in) not in self._histories:
-            held = self._held.get(stand_in)
+        fake = self._held.fake(tensor)
+        if id(fake) not in self._histories:
+            held = self._held.get(fake)
             with torch._C.DisableTorchFunction():
                 requires_grad = held is not None and held.tensor.requires_grad
                 if held is not None and not held.tensor.is_leaf:
@@ -173,8 +173,8 @@ class GradientFlow:
                         f"`{held.name}` was computed from a parameter before forward, so its "
                         "gradient cannot be followed; compute it within forward, or detach it"
                     )
-            self._histories[id(stand_in)] = stand_in, _History(requires_grad, is_leaf=True)
-        return self._histories[id(stand_in)][1]
+            self._histories[id(fake)] = fake, _History(requires_grad, is_leaf=True)
+        return self._histories[id(fake)][1]
 
 
 def _fixed(parameter: str) -> str:

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from poptile._capture.stand_ins import StandIns, is_stand_in, memory_of, on_host
+from poptile._capture.fakes import Fakes, is_fake, memory_of, on_host
 from poptile._capture.watch import Watch
 from poptile._errors import Error
 from poptile._guards import Binding
@@ -22,12 +22,12 @@ _Kind = Literal["parameter", "buffer", "closed over", "made in forward", "kept"]
 
 @dataclass(eq=False)
 class Held:
-    """A real tensor and its stand-in."""
+    """A real tensor and its fake tensor."""
 
     name: str
     kind: _Kind
     tensor: Tensor
-    stand_in: Tensor
+    fake: Tensor
     is_used: bool = False
     """Whether the graph has it."""
     is_read: bool = False
@@ -49,13 +49,13 @@ class Slot:
 
 
 class HeldTensors:
-    """Gives each real tensor one stand-in and one name, however it is reached."""
+    """Gives each real tensor one fake tensor and one name, however it is reached."""
 
-    def __init__(self, root: nn.Module, stand_ins: StandIns, watch: Watch) -> None:
+    def __init__(self, root: nn.Module, fakes: Fakes, watch: Watch) -> None:
         self.root, self._watch = root, watch
         self.slots: list[Slot] = []
         self.weights: dict[str, Binding] = {}
-        self._stand_ins = stand_ins
+        self._fakes = fakes
         self._all: list[Held] = []
         self._by_id: dict[int, Held] = {}
         self._names: set[str] = set()
@@ -65,27 +65,27 @@ class HeldTensors:
         self._find_weights()
 
     def get(self, tensor: Tensor) -> Held | None:
-        """The entry of a real tensor or of its stand-in, if there is one."""
+        """The entry of a real tensor or of its fake tensor, if there is one."""
         return self._by_id.get(id(tensor))
 
-    def owner(self, stand_in: Tensor) -> Held | None:
-        """The entry of the tensor that `stand_in` is, or is a view of."""
-        memory = memory_of(stand_in)
-        return next((held for held in self._all if memory_of(held.stand_in) == memory), None)
+    def owner(self, fake: Tensor) -> Held | None:
+        """The entry of the tensor that `fake` is, or is a view of."""
+        memory = memory_of(fake)
+        return next((held for held in self._all if memory_of(held.fake) == memory), None)
 
-    def stand_in(self, tensor: Tensor) -> Tensor:
-        """`tensor` if it is a stand-in, and else the one that stands for it."""
-        if is_stand_in(tensor):
+    def fake(self, tensor: Tensor) -> Tensor:
+        """`tensor` if it is a fake tensor, and else the one that stands for it."""
+        if is_fake(tensor):
             return tensor
         held = self.get(tensor)
         if held is None:
             name = self._attributes.get(id(tensor), "constant")
             held = self._add(name, "closed over", tensor)
-        return held.stand_in
+        return held.fake
 
     def lift(self, tensor: Tensor) -> Tensor:
-        """The stand-in for a tensor that `forward` has just made from Python's or NumPy's data."""
-        return self._add("constant", "made in forward", tensor).stand_in
+        """The fake tensor for one that `forward` has just made from Python's or NumPy's data."""
+        return self._add("constant", "made in forward", tensor).fake
 
     def add_buffer(self, tensor: Tensor) -> Held:
         """A buffer that the graph has, and the module does not."""
@@ -121,7 +121,7 @@ class HeldTensors:
             reaching = [each for each in reaching if each[0] > own.start]
             for _, earlier in reaching:
                 for held, other in ((earlier, later), (later, earlier)):
-                    if is_written(held.stand_in):
+                    if is_written(held.fake):
                         raise Error(
                             f"forward writes to `{held.name}`, which shares memory with "
                             f"`{other.name}`; clone one of them, or take the view within forward"
@@ -153,18 +153,18 @@ class HeldTensors:
         kind: _Kind,
         tensor: Tensor,
     ) -> Held:
-        stand_in = self._stand_ins.like(tensor)
+        fake = self._fakes.like(tensor)
         if kind == "parameter":
             # This is how a tensor of another class comes to be an instance of `nn.Parameter`.
-            stand_in._is_param = True
+            fake._is_param = True
             with on_host():
-                stand_in.requires_grad = tensor.requires_grad
+                fake.requires_grad = tensor.requires_grad
         # Libraries tag their weights with attributes.
         for key, value in vars(tensor).items():
-            vars(stand_in).setdefault(key, value)
-        held = Held(self.unique(name), kind, tensor, stand_in)
+            vars(fake).setdefault(key, value)
+        held = Held(self.unique(name), kind, tensor, fake)
         self._all.append(held)
-        self._by_id[id(tensor)] = self._by_id[id(stand_in)] = held
+        self._by_id[id(tensor)] = self._by_id[id(fake)] = held
         return held
 
 

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from poptile._capture.fakes import describe, is_fake, on_host, type_of
 from poptile._capture.host_sharing import Sharing
 from poptile._capture.nests import Structure, join, split
-from poptile._capture.stand_ins import describe, is_stand_in, on_host, type_of
 from poptile._capture.tracer import Tracer, activated
 from poptile._capture.watch import Watch
 from poptile._errors import Error
@@ -77,7 +77,7 @@ def block(tracer: Tracer, name: str, function: Callable[..., object], arguments:
                 results, found = flat(tensors)
         if versions != [tensor._version for tensor in tensors]:
             raise failure("writes to its argument, which is a copy; return the new value instead")
-        if any(map(is_stand_in, results)):
+        if any(map(is_fake, results)):
             raise failure("closes over a tensor of forward; pass it as an argument")
         if (given := [describe(result) for result in results]) != types:
             raise failure(
@@ -120,13 +120,13 @@ def _probe(
 ) -> tuple[list[Tensor], Structure, dict[str, object]]:
     """Tensors of the types that `function` returns, and the attributes that it reads.
 
-    It is tried on stand-ins. If it needs values, as NumPy does, it is run on zeros. What that
+    It is tried on fake tensors. If it needs values, as NumPy does, it is run on zeros. What that
     does to the model, and to what the user's own function reaches, is undone.
     """
     with activated(None):
         try:
             with _undone(tracer, users) as watch:
-                given = [tracer.stand_ins.new(x.dtype, x.shape) for x in inputs]
+                given = [tracer.fakes.new(x.dtype, x.shape) for x in inputs]
                 return *function(given), watch.attributes_read
         except Exception:
             pass  # If the fault is the function's own, it comes again below.

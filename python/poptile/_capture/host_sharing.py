@@ -52,8 +52,8 @@ class Sharing:
         for path, value in self._reads.items():
             held = tracer.held.get(value) if isinstance(value, Tensor) else None
             if held is not None and held.is_used:
-                is_trained = is_repeated and tracer.passes_gradient([held.stand_in])
-                if is_trained or tracer.is_written(held.stand_in):
+                is_trained = is_repeated and tracer.passes_gradient([held.fake])
+                if is_trained or tracer.is_written(held.fake):
                     changed.add(path)
             if path in changed:
                 raise tracer.refuse(

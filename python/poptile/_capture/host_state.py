@@ -58,7 +58,7 @@ def noticed(tracer: Tracer) -> Iterator[None]:
             # A `partial` is not bound as a method, and `partialmethod` binds it.
             replace(owner, name, partialmethod(call) if isinstance(owner, type) else call, cleanup)
         yield
-    if tracer.stand_ins.mode.has_other_threads:
+    if tracer.fakes.mode.has_other_threads:
         raise Error(f"forward {_THREADS}")
     if label := tracer.watch.drawn_generator():
         raise Error(f"with `{label}`, forward {_DRAWS}")

@@ -32,9 +32,9 @@ from poptile._capture import (
 from poptile._capture.aten_calls import READS_VALUE, OpHook
 from poptile._capture.autograd_calls import AutogradCalls
 from poptile._capture.dropped_arguments import restored
+from poptile._capture.fakes import is_fake, memory_of, on_host
 from poptile._capture.function_hook import taking_functions
 from poptile._capture.nests import tensors_in
-from poptile._capture.stand_ins import is_stand_in, memory_of, on_host
 from poptile._capture.tracer import Tracer, activated, active
 from poptile._logging import log_no_effect
 
@@ -67,7 +67,7 @@ def intercepting(tracer: Tracer) -> Iterator[None]:
             torch.set_grad_enabled(tracer.flow is not None),
             torch._C._AutoDispatchBelowADInplaceOrView(),
             activated(tracer),
-            tracer.stand_ins.mode,
+            tracer.fakes.mode,
             OpHook(tracer) as ops,
             _Functions(tracer, ops),
             _for_training(tracer),
@@ -109,16 +109,16 @@ class _Functions(TorchFunctionMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> object:
         # The module keeps its real tensors. Some methods, such as `.data`, would use one without
-        # any op, so each is given the stand-in. One that returns its tensor returns the real one.
-        kwargs = {key: self._stand_in(value) for key, value in restored(func, kwargs).items()}
-        given = [self._stand_in(argument) for argument in args]
+        # any op, so each gets the fake tensor. One that returns its tensor returns the real one.
+        kwargs = {key: self._fake(value) for key, value in restored(func, kwargs).items()}
+        given = [self._fake(argument) for argument in args]
         result = self._call(func, given, kwargs)
         return args[0] if args and result is given[0] else result
 
-    def _stand_in(self, argument: Any) -> Any:
-        if not isinstance(argument, Tensor) or is_stand_in(argument):
+    def _fake(self, argument: Any) -> Any:
+        if not isinstance(argument, Tensor) or is_fake(argument):
             return argument
-        return self._tracer.held.stand_in(argument)
+        return self._tracer.held.fake(argument)
 
     def _call(self, func: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> object:
         tracer = self._tracer
@@ -178,7 +178,7 @@ class _Functions(TorchFunctionMode):
         elif func is Tensor.__deepcopy__:
             return args[0].clone()
         elif func is Tensor.contiguous and tracer.has_strided_input:
-            # The method would trust the stand-in's strides, and return it without any op.
+            # The method would trust the fake tensor's strides, and return it without any op.
             return aten.contiguous(*args, **kwargs)
         with self._ops.under_autocast(autocast.current()):
             return func(*args, **kwargs)
@@ -213,7 +213,7 @@ class _Functions(TorchFunctionMode):
         """Only `x.data += y` is allowed, which ends by giving `x` the data that it has."""
         old, new = (
             (memory_of(t), t.dtype, t.shape, t.stride(), t.storage_offset())
-            for t in map(self._tracer.held.stand_in, (tensor, data))
+            for t in map(self._tracer.held.fake, (tensor, data))
         )
         if old != new:
             raise self._tracer.refuse("assigning to `.data` is not supported; use `.data.copy_`")

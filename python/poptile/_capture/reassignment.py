@@ -6,8 +6,8 @@ from functools import partial
 
 from torch import Tensor
 
+from poptile._capture.fakes import describe, memory_of
 from poptile._capture.held import Held, tables
-from poptile._capture.stand_ins import describe, memory_of
 from poptile._capture.tracer import Tracer
 from poptile._capture.variables import Change
 from poptile._errors import Error
@@ -27,7 +27,7 @@ def changes(tracer: Tracer) -> tuple[list[Change], dict[Held, Tensor]]:
 def _new_values(tracer: Tracer) -> dict[Held, Tensor]:
     before = {slot.path: slot.held for slot in tracer.held.slots if slot.held is not None}
     after = {
-        path: tracer.held.stand_in(table[key])
+        path: tracer.held.fake(table[key])
         for path, _, table, key in tables(tracer.held.root)
         if table[key] is not None
     }
@@ -40,13 +40,13 @@ def _new_values(tracer: Tracer) -> dict[Held, Tensor]:
     changes: dict[Held, Tensor] = {}
     for path, held in before.items():
         new = after[path]
-        if new is held.stand_in:
+        if new is held.fake:
             continue
         if held.kind == "parameter":
             raise Error(f"forward replaces the parameter `{path}`; write to it with `copy_`")
-        if (new.dtype, new.shape) != (held.stand_in.dtype, held.stand_in.shape):
+        if (new.dtype, new.shape) != (held.fake.dtype, held.fake.shape):
             raise Error(
-                f"forward changes the buffer `{path}` from {describe(held.stand_in)} to "
+                f"forward changes the buffer `{path}` from {describe(held.fake)} to "
                 f"{describe(new)}, but types are fixed at compile time; give it its final type "
                 "beforehand, and fill it with poptile.dynamic_update"
             )
@@ -63,7 +63,7 @@ def _check_apart(tracer: Tracer, after: dict[Held, Tensor]) -> None:
     owners: dict[int, Held] = {}
     for held, tensor in after.items():
         other = owners.setdefault(memory_of(tensor), held)
-        if other is not held and any(tracer.is_written(h.stand_in) for h in (held, other)):
+        if other is not held and any(tracer.is_written(h.fake) for h in (held, other)):
             raise Error(
                 f"forward makes `{other.name}` and `{held.name}` share memory, and writes to one "
                 "of them in place; assign a clone"

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from poptile import _native
 from poptile._capture import custom_gradients, decomposition
+from poptile._capture.fakes import describe
 from poptile._capture.nests import tensors_in
-from poptile._capture.stand_ins import describe
 from poptile._capture.tracer import Tracer
 from poptile._errors import Error
 

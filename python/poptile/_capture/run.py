@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from poptile._arguments import Arguments
 from poptile._capture import autograd_calls, effects, outputs, signals
 from poptile._capture.effects import Effects
+from poptile._capture.fakes import memory_of, on_host
 from poptile._capture.interception import intercepting
 from poptile._capture.layouts import LayoutNeeds
 from poptile._capture.shadows import observed_by
-from poptile._capture.stand_ins import memory_of, on_host
 from poptile._capture.tracer import Tracer
 from poptile._capture.watch import Watch
 from poptile._errors import Error
@@ -100,7 +100,7 @@ class Capture:
 
 
 def capture(request: Request) -> Capture:
-    """Records the call on stand-ins. The module is left as it was, whether or not this succeeds."""
+    """Records the call on fake tensors. The module is left as it was, even if this fails."""
     # If the caller is itself under `torch.compile`, Dynamo must not trace the tracer.
     captured: Capture = torch.compiler.disable(_capture)(request)
     return captured
@@ -129,8 +129,8 @@ def _capture(request: Request) -> Capture:
         tracer = Tracer(module, request.is_training, request.placer, watch)
         inputs = [tracer.input(s.name, s.dtype, s.shape, s.is_strided) for s in specs]
         if tracer.flow is not None:
-            for stand_in, spec in zip(inputs, specs, strict=True):
-                tracer.flow.start(stand_in, spec.requires_grad)
+            for fake, spec in zip(inputs, specs, strict=True):
+                tracer.flow.start(fake, spec.requires_grad)
         arguments = request.arguments.with_tensors(inputs)
         containers = [(each, items_of(storage_of(each))) for each in arguments.containers]
         with watch.watching():
@@ -152,7 +152,7 @@ def _capture(request: Request) -> Capture:
         with observed_by(None):
             graph = tracer.recorder.finish(values)
             guards = watch.guards(tracer.reads_requires_grad)
-            written = [held for held in tracer.held.used() if tracer.is_written(held.stand_in)]
+            written = [held for held in tracer.held.used() if tracer.is_written(held.fake)]
 
     # The next call may bring an equal object, which these effects would not reach.
     volatile = watch.volatile or next(filter(is_of_argument, labels), None)

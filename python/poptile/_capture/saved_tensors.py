@@ -16,8 +16,8 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 
+from poptile._capture.fakes import memory_of, on_host
 from poptile._capture.nests import tensors_in
-from poptile._capture.stand_ins import memory_of, on_host
 
 SEEN_BY_BACKWARD = (
     "this writes to a tensor that {op} has saved for backward, in a way that PyTorch does not "

@@ -2,7 +2,7 @@
 
 Python tells only a class of such reads. So while a capture runs, the classes of the objects that it
 watches have hooks. They do nothing for other objects or on other threads, which go on seeing the
-real attributes and never a stand-in.
+real attributes and never a fake tensor.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """Lets a signal handler use the real module while a capture runs.
 
 Python runs a handler on the main thread, between any two steps of what that is doing. If it is
-capturing, the handler's own ops would be recorded, and its `state_dict()` would hold stand-ins.
+capturing, the handler's own ops would be recorded, and its `state_dict()` would hold fake tensors.
 """
 
 from __future__ import annotations

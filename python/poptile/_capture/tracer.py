@@ -1,4 +1,4 @@
-"""The state of a capture: which value of the graph each stand-in is."""
+"""The state of a capture: which value of the graph each fake tensor is."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from torch import Tensor, nn
 
 from poptile import _native
 from poptile._capture.arrays import SharedArrays
+from poptile._capture.fakes import Fakes, memory_of, on_host, type_of
 from poptile._capture.gradient_flow import GradientFlow
 from poptile._capture.held import Held, HeldTensors
 from poptile._capture.layouts import not_at_start
 from poptile._capture.nests import tensors_in
 from poptile._capture.places import Places
-from poptile._capture.stand_ins import StandIns, memory_of, on_host, type_of
 from poptile._capture.watch import Watch
 from poptile._errors import Error
 from poptile._guards import is_equal
@@ -48,7 +48,7 @@ def active() -> Tracer | None:
 
 @contextmanager
 def activated(tracer: Tracer | None) -> Iterator[None]:
-    """With `None`, ops on stand-ins have their types inferred but are not recorded."""
+    """With `None`, ops on fake tensors have their types inferred but are not recorded."""
     outer, _current.tracer = _current.tracer, tracer
     try:
         yield
@@ -57,16 +57,16 @@ def activated(tracer: Tracer | None) -> Iterator[None]:
 
 
 class Tracer:
-    """Records calls on stand-ins.
+    """Records calls on fake tensors.
 
-    A stand-in keeps its first value for good: the compiler follows writes and aliases itself.
+    A fake tensor keeps its first value for good: the compiler follows writes and aliases itself.
     """
 
     def __init__(self, module: nn.Module, is_training: bool, placer: Placer, watch: Watch) -> None:
         self.watch, watch.on_update = watch, self._refuse_in_checkpoint
         self.recorder = _native.Recorder()
-        self.stand_ins = StandIns()
-        self.held = HeldTensors(module, self.stand_ins, watch)
+        self.fakes = Fakes()
+        self.held = HeldTensors(module, self.fakes, watch)
         self._arrays = SharedArrays(watch, self.refuse)
         self.places, self.placer = Places(module), placer
         self.flow = GradientFlow(self.held, self.places, self.refuse) if is_training else None
@@ -88,7 +88,7 @@ class Tracer:
         # By `id`, with one map for each open region.
         self._values: ChainMap[int, _native.Value] = ChainMap()
         self._weights: dict[str, _native.Value] = {}
-        # Every stand-in with a value, so that none gives up its `id` or its memory's.
+        # Every fake tensor with a value, so that none gives up its `id` or its memory's.
         self._seen: dict[int, Tensor] = {}
         self._written: set[int] = set()
         # For the memory of each copy that PyTorch would have made a view, that of its base, and
@@ -100,9 +100,9 @@ class Tracer:
         """Adds a data input."""
         self.has_strided_input |= strided
         ty = dtype_name(dtype), shape
-        stand_in = self.stand_ins.new(dtype, shape)
-        self.bind(stand_in, self.recorder.input(self.held.unique(name), "data", ty, strided))
-        return stand_in
+        fake = self.fakes.new(dtype, shape)
+        self.bind(fake, self.recorder.input(self.held.unique(name), "data", ty, strided))
+        return fake
 
     def call(
         self,
@@ -111,7 +111,7 @@ class Tracer:
         keywords: Mapping[str, object],
         results: Sequence[Tensor],
     ) -> None:
-        """Records the op `name`, whose results have these stand-ins."""
+        """Records the op `name`, whose results have these fake tensors."""
         try:
             types = [type_of(result) for result in results]
         except Error as error:
@@ -125,33 +125,33 @@ class Tracer:
     def call_untyped(
         self, name: str, arguments: Sequence[object], keywords: Mapping[str, object]
     ) -> list[Tensor]:
-        """Records the op `name`, and makes stand-ins of the types that its rule gives."""
+        """Records the op `name`, and makes fake tensors of the types that its rule gives."""
         encoded = self._encode_all(name, arguments, keywords)
         try:
             results = self.recorder.call_untyped(name, encoded, self.places.here(), self._users_op)
         except Error as error:
             self.failure = self.failure or error
             raise
-        stand_ins = [self.stand_ins.new(DTYPES[dtype], shape) for _, dtype, shape in results]
-        for stand_in, (value, _, _) in zip(stand_ins, results, strict=True):
-            self._bind_result(name, arguments, keywords, stand_in, value)
-        return stand_ins
+        fakes = [self.fakes.new(DTYPES[dtype], shape) for _, dtype, shape in results]
+        for fake, (value, _, _) in zip(fakes, results, strict=True):
+            self._bind_result(name, arguments, keywords, fake, value)
+        return fakes
 
     def define(
         self, values: Sequence[_native.Value], like: Sequence[Tensor], requires_grad: bool
     ) -> list[Tensor]:
-        """New stand-ins for `values`, which have the types of `like`."""
-        stand_ins = [self.stand_ins.new(tensor.dtype, tensor.shape) for tensor in like]
-        for stand_in, value in zip(stand_ins, values, strict=True):
-            self.bind(stand_in, value)
+        """New fake tensors for `values`, which have the types of `like`."""
+        fakes = [self.fakes.new(tensor.dtype, tensor.shape) for tensor in like]
+        for fake, value in zip(fakes, values, strict=True):
+            self.bind(fake, value)
             if self.flow is not None:
-                self.flow.start(stand_in, requires_grad)
-        return stand_ins
+                self.flow.start(fake, requires_grad)
+        return fakes
 
     def region(
         self, inputs: Sequence[Tensor], body: Callable[[list[Tensor]], tuple[list[Tensor], _T]]
     ) -> tuple[_native.Region, list[Tensor], _T]:
-        """Records `body`, which gives the region's outputs and anything else, on new stand-ins."""
+        """Records `body` on new fake tensors. It gives the region's outputs, and anything else."""
         parameters = self.recorder.begin_region([type_of(tensor) for tensor in inputs])
         self._values, assigned = self._values.new_child(), self._assigned()
         try:
@@ -197,20 +197,20 @@ class Tracer:
             self.flow.start(tensor, requires_grad=False)
 
     def value(self, tensor: Tensor) -> _native.Value:
-        """The value of a stand-in or of a real tensor."""
-        stand_in = self.held.stand_in(tensor)
-        if self._stale and (what := self._stale.get(memory_of(stand_in))):
+        """The value of a fake tensor or of a real tensor."""
+        fake = self.held.fake(tensor)
+        if self._stale and (what := self._stale.get(memory_of(fake))):
             raise self.refuse(
                 f"{what} {_FALSE_VIEW} shows no later write to `x`; index again, or clone"
             )
-        self._arrays.check_read(stand_in)
-        if (value := self._values.get(id(stand_in))) is not None:
+        self._arrays.check_read(fake)
+        if (value := self._values.get(id(fake))) is not None:
             return value
-        if (held := self.held.get(stand_in)) is not None:
+        if (held := self.held.get(fake)) is not None:
             value = self._hold(held)
-            self.bind(stand_in, value)
+            self.bind(fake, value)
             return value
-        if id(stand_in) in self._seen:
+        if id(fake) in self._seen:
             raise self.refuse(
                 "a tensor that was made in the body of a for_loop or a cond is used outside it; "
                 "return it from the body instead"
@@ -221,7 +221,7 @@ class Tracer:
         )
 
     def note_write(self, tensor: Tensor) -> None:
-        memory = memory_of(self.held.stand_in(tensor))
+        memory = memory_of(self.held.fake(tensor))
         if memory in self._false_views:
             what = self._false_views[memory][1]
             way_out = "use `x[i] = x[i] + y`" if what == _AT_TENSOR else "clone it first"
@@ -241,16 +241,16 @@ class Tracer:
 
     def note_false_view(self, copy: Tensor, base: Tensor, what: str = _AT_TENSOR) -> None:
         """In PyTorch, `copy` would be a view. A write that would show this is refused."""
-        memory = memory_of(self.held.stand_in(base))
+        memory = memory_of(self.held.fake(base))
         self._false_views[memory_of(copy)] = self._false_views.get(memory, (memory,))[0], what
 
     def is_written(self, tensor: Tensor) -> bool:
         """Whether an op so far may have changed its elements."""
-        return memory_of(self.held.stand_in(tensor)) in self._written
+        return memory_of(self.held.fake(tensor)) in self._written
 
     def constant(self, tensor: Tensor) -> Tensor | None:
         """The real tensor, if Python may read `tensor`. The program then depends on its values."""
-        held = self.held.get(self.held.stand_in(tensor))
+        held = self.held.get(self.held.fake(tensor))
         if held is None or held.is_weight or self.is_written(tensor):
             return None
         if held.kind == "closed over" and not held.is_read:
@@ -270,10 +270,10 @@ class Tracer:
             self.failure = self.failure or error
         return error
 
-    def bind(self, stand_in: Tensor, value: _native.Value) -> None:
+    def bind(self, fake: Tensor, value: _native.Value) -> None:
         """The binding lasts until the current region ends."""
-        self._values[id(stand_in)] = value
-        self._seen[id(stand_in)] = stand_in
+        self._values[id(fake)] = value
+        self._seen[id(fake)] = fake
 
     def _refuse_in_checkpoint(self, path: str) -> None:
         if self.flow is not None and self.flow.is_checkpointed:
@@ -315,7 +315,7 @@ class Tracer:
         if held.kind != "made in forward":
             return value
         # Writes go to a copy, so that each call starts afresh.
-        return self._unary("aten.clone", value, held.stand_in)
+        return self._unary("aten.clone", value, held.fake)
 
     def _constant_or_weight(self, held: Held) -> _native.Value:
         tensor = held.tensor

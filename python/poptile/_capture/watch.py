@@ -32,9 +32,9 @@ from torch import Tensor, nn
 from torch.nn.modules import module as nn_module
 
 from poptile._capture import shadows, variables
+from poptile._capture.fakes import is_fake
 from poptile._capture.functions import Names, Origin, names_in, origin_of_file, origin_of_module
 from poptile._capture.shadows import WEIGHT_TABLES, Shadow
-from poptile._capture.stand_ins import is_stand_in
 from poptile._capture.variables import Change, assign, refill
 from poptile._guards import MISSING, Binding, Contents, Guards, Probe, Slot, is_equal, items_of
 
@@ -198,7 +198,7 @@ class Watch:
 
     def _enter(self, label: str, value: Any) -> None:
         if isinstance(value, Tensor):
-            if not is_stand_in(value):
+            if not is_fake(value):
                 self.bind(label, value)
                 # Libraries tag their weights with attributes.
                 self._pending.append((label, vars(value)))

@@ -17,7 +17,7 @@ _CPU = torch.device("cpu")
 
 
 class _Mode(FakeTensorMode):
-    """An op on a stand-in enters its mode, on whichever thread it runs."""
+    """An op on a fake tensor enters its mode, on whichever thread it runs."""
 
     def __init__(self) -> None:
         # A fallback kernel would find an op's types by running it on zeros.
@@ -30,8 +30,8 @@ class _Mode(FakeTensorMode):
         return super().__enter__()
 
 
-class StandIns:
-    """Makes stand-ins. While `mode` is on, PyTorch infers the types of ops on them."""
+class Fakes:
+    """Makes fake tensors. While `mode` is on, PyTorch infers the types of ops on them."""
 
     def __init__(self) -> None:
         self.mode = _Mode()
@@ -53,7 +53,7 @@ class StandIns:
         return self.new(tensor.dtype, tensor.shape, tensor.stride() if is_dense else None)
 
 
-def is_stand_in(value: object) -> bool:
+def is_fake(value: object) -> bool:
     return isinstance(value, FakeTensor)
 
 
