@@ -55,12 +55,12 @@ impl Collective {
     /// Each replica's result, from each one's operand. They all have one type.
     pub fn apply(self, operands: &[Tensor]) -> Result<Vec<Tensor>> {
         let ty = self.infer(operands[0].ty(), operands.len())?;
-        let combined = match (self, ty.dtype) {
-            (Collective::AllGather, _) => Some(joined(&ty, operands)?),
-            (Collective::FromFirst, _) => Some(operands[0].clone()),
-            (Collective::OwnShard, _) => None,
-            (_, DType::F32) => Some(sum::<f32>(operands)?),
-            _ => Some(sum::<f64>(operands)?),
+        let add = if ty.dtype == DType::F32 { sum::<f32> } else { sum::<f64> };
+        let combined = match self {
+            Collective::AllReduce | Collective::ReduceScatter => Some(add(operands)?),
+            Collective::AllGather => Some(joined(&ty, operands)?),
+            Collective::FromFirst => Some(operands[0].clone()),
+            Collective::OwnShard => None,
         };
         let result = |(replica, operand): (usize, &Tensor)| {
             let bytes = combined.as_ref().unwrap_or(operand).shared_bytes();
