@@ -6,7 +6,7 @@ use poptile_graph::{
 };
 use poptile_kernels::{BinaryOp, ReduceOp, ScalarOp, UnaryOp};
 
-use crate::{CoreOp, Graph, Node, Op};
+use crate::{CoreOp, Graph, Node, Op, Pads};
 
 /// Adds nodes to a graph, all with one location. Types are inferred, and a view or cast that
 /// changes nothing is not added, so a rule can read like its formula.
@@ -140,13 +140,17 @@ impl<'a> Builder<'a> {
         self.op(CoreOp::Iota { size }, &[])
     }
 
+    /// `0, 1, ..., count - 1` in `dtype`, followed by `ones` axes of size 1.
+    pub fn counting(&mut self, count: usize, dtype: DType, ones: usize) -> Result<ValueId> {
+        let numbers = self.iota(count)?;
+        let numbers = self.cast(numbers, dtype)?;
+        self.regroup(numbers, 1..1, &vec![1; ones])
+    }
+
     /// Each position along `axis` in `i64`, shaped to broadcast against `x`.
     pub fn positions(&mut self, x: ValueId, axis: usize) -> Result<ValueId> {
-        let size = self.size(x, axis)?;
-        let mut shape = vec![1; self.ty(x).rank() - axis];
-        shape[0] = size;
-        let positions = self.iota(size)?;
-        self.reshape(positions, &shape)
+        let positions = self.iota(self.size(x, axis)?)?;
+        self.along(positions, x, axis)
     }
 
     /// A function of each element.
@@ -251,6 +255,31 @@ impl<'a> Builder<'a> {
         self.view(start, ViewOp::Reshape(shape.to_vec()))
     }
 
+    /// `x` with some axes reshaped to `sizes`.
+    pub fn regroup(
+        &mut self,
+        x: ValueId,
+        axes: std::ops::Range<usize>,
+        sizes: &[usize],
+    ) -> Result<ValueId> {
+        let shape = self.shape(x);
+        self.reshape(x, &[&shape[..axes.start], sizes, &shape[axes.end..]].concat())
+    }
+
+    /// A vector, shaped to broadcast along `axis` of `x`.
+    pub fn along(&mut self, vector: ValueId, x: ValueId, axis: usize) -> Result<ValueId> {
+        let size = self.size(x, axis)?;
+        self.reshape(vector, &[vec![size], vec![1; self.ty(x).rank() - 1 - axis]].concat())
+    }
+
+    /// `count` copies of `x` along a new axis, which is `axis` of the result.
+    pub fn copies(&mut self, x: ValueId, axis: usize, count: usize) -> Result<ValueId> {
+        let one = self.regroup(x, axis..axis, &[1])?;
+        let mut shape = self.shape(one);
+        shape[axis] = count;
+        self.broadcast(one, &shape)
+    }
+
     /// Axis `i` of the result is axis `order[i]` of `x`.
     pub fn transpose(&mut self, x: ValueId, order: &[usize]) -> Result<ValueId> {
         self.view(x, ViewOp::Transpose(order.to_vec()))
@@ -267,6 +296,15 @@ impl<'a> Builder<'a> {
     /// Repeats `x` to `shape`, by NumPy's rule.
     pub fn broadcast(&mut self, x: ValueId, shape: &[usize]) -> Result<ValueId> {
         self.view(x, ViewOp::Broadcast(shape.to_vec()))
+    }
+
+    /// `x` with `value` around it.
+    pub fn pad(&mut self, x: ValueId, pads: Pads, value: impl Into<Scalar>) -> Result<ValueId> {
+        if pads.is_zero() {
+            Ok(x)
+        } else {
+            self.op(CoreOp::Pad { pads, value: value.into() }, &[x])
+        }
     }
 
     /// The ranges that take all of `x` but for `range` on `axis`.

@@ -150,7 +150,5 @@ pub(crate) fn per_channel(b: &mut Builder, vector: ValueId, x: ValueId) -> Resul
     let channels = b.size(x, 1)?;
     let given = b.ty(vector);
     ensure!(given.shape == [channels], "{given} is not one value for each of {channels} channels");
-    let mut shape = vec![1; b.ty(x).rank() - 1];
-    shape[0] = channels;
-    b.reshape(vector, &shape)
+    b.along(vector, x, 1)
 }

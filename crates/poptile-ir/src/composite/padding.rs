@@ -94,16 +94,12 @@ fn fill(b: &mut Builder, period: ValueId, margin: Margin) -> Result<ValueId> {
     let Margin { axis, side, amount, .. } = margin;
     let mut shape = b.shape(period);
     let copies = amount.div_ceil(shape[axis]);
-    let repeated = if copies == 1 || shape[axis] == 1 {
-        shape[axis] *= copies;
+    let is_broadcast = copies == 1 || shape[axis] == 1;
+    shape[axis] *= copies;
+    let repeated = if is_broadcast {
         b.broadcast(period, &shape)?
     } else {
-        shape.insert(axis, 1);
-        let one = b.reshape(period, &shape)?;
-        shape[axis] = copies;
-        let all = b.broadcast(one, &shape)?;
-        shape.remove(axis);
-        shape[axis] *= copies;
+        let all = b.copies(period, axis, copies)?;
         b.reshape(all, &shape)?
     };
     let start = if side == Side::Before { shape[axis] - amount } else { 0 };

@@ -252,9 +252,7 @@ fn window_sum(
         let mut ranges = Range::covering(&shape);
         if (span, stride) == (taps, taps) {
             // The windows abut, so each element is in one.
-            let with_taps = |taps| [&shape[..=axis], &[taps], &shape[axis + 1..]].concat();
-            let spaced = b.reshape(sums, &with_taps(1))?;
-            let repeated = b.broadcast(spaced, &with_taps(taps))?;
+            let repeated = b.copies(sums, axis + 1, taps)?;
             shape[axis] *= taps;
             sums = b.reshape(repeated, &shape)?;
             ranges[axis].size = std::mem::replace(&mut shape[axis], padded[axis]);

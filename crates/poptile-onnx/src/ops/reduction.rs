@@ -3,7 +3,7 @@
 use poptile_graph::{DType, Range, Result, ValueId, ViewOp};
 use poptile_ir::BinaryOp::{Div, Equal};
 use poptile_ir::composite::{Distance, Normalization, Reduction};
-use poptile_ir::{Builder, CoreOp, Pads, UnaryOp};
+use poptile_ir::{Builder, Pads, UnaryOp};
 
 use super::axes::{axes, axis};
 use super::pointwise::widened;
@@ -144,7 +144,7 @@ fn running(b: &mut Builder, a: &Args, first: i64, op: fn(usize) -> Reduction) ->
     if a.or("exclusive", false)? {
         let mut pads = Pads(vec![[0, 0]; b.ty(x).rank()]);
         pads.0[axis] = [1, 0];
-        let shifted = b.op(CoreOp::Pad { pads, value: first.into() }, &[terms])?;
+        let shifted = b.pad(terms, pads, first)?;
         terms = b.slice(shifted, axis, Range::dense(0, b.size(x, axis)?))?;
     }
     let result = b.op(op(axis), &[terms])?;

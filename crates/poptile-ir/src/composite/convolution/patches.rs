@@ -2,7 +2,7 @@
 
 use poptile_graph::{Dims, Result, TensorType, ValueId, ensure};
 
-use super::taps::{Sliding, zero_padded};
+use super::taps::Sliding;
 use crate::core_op::slide;
 use crate::{Builder, Pads, Window};
 
@@ -32,7 +32,7 @@ pub(super) fn to_columns(
     let shape = b.shape(x[0]);
     let positions = slide(&shape[2..], &window, &pads)?;
     let axes = Sliding::each(&window, &pads, &shape[2..], &positions)?;
-    let padded = zero_padded(b, x[0], pads)?;
+    let padded = b.pad(x[0], pads, 0)?;
     let patches = patches(b, padded, &axes, &vec![0; axes.len()])?;
     let rows = channels * window.sizes.iter().product::<usize>();
     b.reshape(patches, &[shape[0], rows, positions.iter().product()])

@@ -1,6 +1,6 @@
 //! A window that slides along one axis: laying its taps side by side, and adding them back.
 
-use poptile_graph::{Dims, Range, Result, Scalar, ValueId, ensure};
+use poptile_graph::{Dims, Range, Result, ValueId, ensure};
 
 use crate::BinaryOp::Mul;
 use crate::composite::Indexing;
@@ -64,12 +64,12 @@ impl Sliding {
             let mut slices = Vec::new();
             for start in (0..count).map(|i| i * distance) {
                 let slice = b.slice(x, axis, Range { start, size, step })?;
-                slices.push(regroup(b, slice, axis..axis + 1, &[1, size])?);
+                slices.push(b.regroup(slice, axis..axis + 1, &[1, size])?);
             }
             concat(b, &slices, axis)
         };
         let by_position = if dilation == 1 && taps == stride {
-            regroup(b, x, axis..axis + 1, &[positions, taps])?
+            b.regroup(x, axis..axis + 1, &[positions, taps])?
         } else if taps <= positions.min(MAX_SLICES) {
             return slices(b, taps, dilation, positions, stride);
         } else if positions <= MAX_SLICES {
@@ -103,7 +103,7 @@ impl Sliding {
             let mut run = b.slice(x, axis, Range::dense(first, apart.min(self.taps - first)))?;
             run = b.swap_axes(run, axis, axis + 1)?;
             if b.size(run, axis + 1)? > 1 {
-                run = regroup(b, run, axis + 2..axis + 2, &[1])?;
+                run = b.regroup(run, axis + 2..axis + 2, &[1])?;
                 run = merge_rows(b, run, axis + 1, self.dilation)?;
             }
             run = merge_rows(b, run, axis, stride)?;
@@ -115,7 +115,7 @@ impl Sliding {
 
     fn scatter(self, b: &mut Builder, x: ValueId, axis: usize) -> Result<ValueId> {
         let count = self.taps * self.positions;
-        let updates = regroup(b, x, axis..axis + 2, &[count])?;
+        let updates = b.regroup(x, axis..axis + 2, &[count])?;
         let updates = b.swap_axes(updates, 0, axis)?;
         let mut shape = b.shape(updates);
         let updates = b.reshape(updates, &[1, count, shape[1..].iter().product()])?;
@@ -129,25 +129,9 @@ impl Sliding {
     }
 }
 
-/// `x` with some axes reshaped to `sizes`.
-pub(crate) fn regroup(
-    b: &mut Builder,
-    x: ValueId,
-    axes: std::ops::Range<usize>,
-    sizes: &[usize],
-) -> Result<ValueId> {
-    let shape = b.shape(x);
-    b.reshape(x, &[&shape[..axes.start], sizes, &shape[axes.end..]].concat())
-}
-
 /// Joins `parts`, of which there may be only one.
 pub(super) fn concat(b: &mut Builder, parts: &[ValueId], axis: usize) -> Result<ValueId> {
     if let [only] = parts { Ok(*only) } else { b.op(CoreOp::Concat { axis }, parts) }
-}
-
-/// `x` with zeros around it.
-pub(super) fn zero_padded(b: &mut Builder, x: ValueId, pads: Pads) -> Result<ValueId> {
-    if pads.is_zero() { Ok(x) } else { b.op(CoreOp::Pad { pads, value: Scalar::Int(0) }, &[x]) }
 }
 
 /// Of the `size` positions from `start`: those on an axis of `length`, and how many lie on each side.
@@ -163,11 +147,11 @@ fn excerpt(b: &mut Builder, x: ValueId, axis: usize, start: i64, size: usize) ->
     let mut pads = vec![[0, 0]; b.ty(x).rank() - axis];
     pads[0] = sides;
     let inside = b.slice(x, axis, inside)?;
-    zero_padded(b, inside, Pads(pads))
+    b.pad(inside, Pads(pads), 0)
 }
 
 /// Merges `axis` with the next, which is first cut or padded to `width`.
 fn merge_rows(b: &mut Builder, x: ValueId, axis: usize, width: usize) -> Result<ValueId> {
     let rows = excerpt(b, x, axis + 1, 0, width)?;
-    regroup(b, rows, axis..axis + 2, &[b.size(rows, axis)? * width])
+    b.regroup(rows, axis..axis + 2, &[b.size(rows, axis)? * width])
 }

@@ -6,7 +6,7 @@
 use poptile_graph::{Result, ValueId, ensure};
 
 use super::patches::patches;
-use super::taps::{Sliding, concat, regroup, zero_padded};
+use super::taps::{Sliding, concat};
 use crate::{Builder, CoreOp, Pads, Window};
 
 /// Taps share a product as long as their copies of `x` have no more elements than this.
@@ -34,7 +34,7 @@ pub(super) fn conv_weight_gradient(
     let window = Window { sizes, strides, dilations };
     let axes = Sliding::each(&window, &pads, &input.shape[2..], &output.shape[2..])?;
 
-    let padded = zero_padded(b, x[0], pads)?;
+    let padded = b.pad(x[0], pads, 0)?;
     let summed = output.shape[0] * output.shape[2..].iter().product::<usize>();
     let rows = b.swap_axes(x[1], 0, 1)?;
     let rows = b.reshape(rows, &[groups, output.shape[1] / groups, summed])?;
@@ -81,7 +81,7 @@ fn product(
     let taps: Vec<_> = axes.iter().map(|axis| axis.taps).collect();
 
     let stack = patches(b, x, axes, starts)?;
-    let stack = regroup(b, stack, 1..2, &[groups, channels])?;
+    let stack = b.regroup(stack, 1..2, &[groups, channels])?;
     let order = [1, 0].into_iter().chain(3 + rank..3 + 2 * rank).chain(2..3 + rank);
     let stack = b.transpose(stack, &order.collect::<Vec<_>>())?;
     let stack = b.reshape(stack, &[groups, summed, channels * taps.iter().product::<usize>()])?;

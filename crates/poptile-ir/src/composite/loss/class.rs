@@ -51,9 +51,7 @@ impl Scores {
 
     /// The weights, shaped to broadcast against the scores.
     fn class_weights(&self, b: &mut Builder) -> Result<Option<ValueId>> {
-        let mut shape = vec![1; b.ty(self.x).rank() - self.axis];
-        shape[0] = self.classes;
-        self.weight.map(|weight| b.reshape(weight, &shape)).transpose()
+        self.weight.map(|weight| b.along(weight, self.x, self.axis)).transpose()
     }
 
     /// The weighted sum over the classes of `terms`, which have the shape of the scores.

@@ -132,8 +132,7 @@ fn classes_of_states(
     // The blank goes in front of the labels, at position 0.
     let labels = b.cast(targets, DType::I64)?;
     let labels = b.reshape(labels, &[ty.elements()])?;
-    let pad = CoreOp::Pad { pads: Pads(vec![[1, 0]]), value: Scalar::Int(blank as i64) };
-    let labels = b.op(pad, &[labels])?;
+    let labels = b.pad(labels, Pads(vec![[1, 0]]), blank as i64)?;
     let (parity, ordinal) = (b.with(Rem, state, 2)?, b.with(Add, state, 1)?);
     let ordinal = b.with(Div, ordinal, 2)?;
     let (is_even, is_late) = (b.with(Equal, parity, 0)?, b.binary(Greater, state, last)?);
@@ -175,7 +174,7 @@ fn follow_paths(
 
 /// Each row moved `by` places towards its end.
 fn shifted(b: &mut Builder, x: ValueId, by: usize, fill: impl Into<Scalar>) -> Result<ValueId> {
-    let padded = b.op(CoreOp::Pad { pads: Pads(vec![[by, 0]]), value: fill.into() }, &[x])?;
+    let padded = b.pad(x, Pads(vec![[by, 0]]), fill)?;
     b.slice(padded, 1, Range::dense(0, b.size(x, 1)?))
 }
 

@@ -4,7 +4,7 @@ use poptile_graph::{Result, TensorType, ValueId, ensure};
 
 use super::{Divisor, followed_by, multiples, overhang, pool, split_field};
 use crate::BinaryOp::{Add, Div, Max, Min, Mul};
-use crate::composite::convolution::taps::{Sliding, regroup};
+use crate::composite::convolution::taps::Sliding;
 use crate::core_op::slide;
 use crate::{Builder, Pads, ReduceOp, Window};
 
@@ -48,10 +48,7 @@ pub(super) fn average_gradient(
     let mut shares = divide(b, y[0], &field, &window, &pads, divisor)?;
     for (i, sliding) in Sliding::each(&window, &widened, &field, &positions)?.iter().enumerate() {
         let axis = outer.len() + i;
-        shares = regroup(b, shares, axis..axis, &[1])?;
-        let mut shape = b.shape(shares);
-        shape[axis] = sliding.taps;
-        shares = b.broadcast(shares, &shape)?;
+        shares = b.copies(shares, axis, sliding.taps)?;
         shares = sliding.fold(b, shares, axis, pads.0[i][0] as i64, field[i])?;
     }
     Ok(shares)

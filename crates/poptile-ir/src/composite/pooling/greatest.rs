@@ -5,7 +5,6 @@ use poptile_graph::{DType, Dims, Range, Result, TensorType, ValueId, ensure};
 use super::{followed_by, multiples, pool, split_field};
 use crate::BinaryOp::{Add, And, Div, Equal, Less, Max, Min, Mul, NotEqual, Or, Sub};
 use crate::composite::Indexing;
-use crate::composite::convolution::taps::regroup;
 use crate::{Builder, Pads, ReduceOp, UnaryOp, Window};
 
 pub(super) fn max(
@@ -87,7 +86,7 @@ pub(super) fn with_taps(
     let offsets = multiples(b, taps, dilation)?;
     let offsets = followed_by(b, offsets, 1)?;
     let last = b.ty(starts).rank() - 1;
-    let starts = regroup(b, starts, last..last, &[1])?;
+    let starts = b.regroup(starts, last..last, &[1])?;
     b.add(starts, offsets)
 }
 
@@ -132,10 +131,10 @@ pub(super) fn greatest_at(
     let rank = elements.len();
     let (outer, field) = split_field(b, x, rank)?;
     let (axis, count) = (outer.len(), field.iter().product());
-    let flat = regroup(b, x, axis..axis + rank, &[count])?;
+    let flat = b.regroup(x, axis..axis + rank, &[count])?;
     let pick = |b: &mut Builder, indices: ValueId, shape: &[usize]| {
         let indices = b.broadcast(indices, shape)?;
-        let indices = regroup(b, indices, axis..shape.len(), &[shape[axis..].iter().product()])?;
+        let indices = b.regroup(indices, axis..shape.len(), &[shape[axis..].iter().product()])?;
         let picked = b.op(Indexing::GatherElements { axis }, &[flat, indices])?;
         b.reshape(picked, shape)
     };
@@ -145,7 +144,7 @@ pub(super) fn greatest_at(
     for (i, &along) in elements.iter().enumerate() {
         let (first, mut spread) = (b.ty(along).rank() - 2, vec![1; 2 * rank]);
         (spread[i], spread[rank + i]) = (b.size(along, first)?, b.size(along, first + 1)?);
-        let along = regroup(b, along, first..first + 2, &spread)?;
+        let along = b.regroup(along, first..first + 2, &spread)?;
         indices = b.with(Mul, indices, field[i] as i64)?;
         indices = b.add(indices, along)?;
     }
@@ -159,7 +158,7 @@ pub(super) fn greatest_at(
     let (priorities, none) = (priority(b, indices, is_nan, count)?, b.scalar(0, DType::I64)?);
     let priorities = b.select(is_greatest, priorities, none)?;
     let best = b.reduce(ReduceOp::Max, priorities, &taps)?;
-    let best = regroup(b, best, axis..axis + rank, &[])?;
+    let best = b.regroup(best, axis..axis + rank, &[])?;
     let best = index_of(b, best, count)?;
     // Picked again, so that a zero has the sign of that element.
     Ok([pick(b, best, &b.shape(best))?, best])

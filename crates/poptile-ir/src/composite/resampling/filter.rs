@@ -27,7 +27,7 @@ impl Interpolation {
         base: ValueId,
         fraction: ValueId,
     ) -> Result<[ValueId; 2]> {
-        let offsets = column(b, self.taps(), base)?;
+        let offsets = b.counting(self.taps(), b.dtype(base), 1)?;
         let offsets = b.with(Sub, offsets, self.taps() as i64 / 2 - 1)?;
         // The side is told by the tap, so that the derivative is right at a fraction of 0 too.
         let (ahead, behind) = (b.sub(offsets, fraction)?, b.sub(fraction, offsets)?);
@@ -75,13 +75,6 @@ impl Interpolation {
         let is_near = b.with(Less, distance, 1)?;
         b.select(is_near, near, far)
     }
-}
-
-/// `0, 1, ...` as `[count, 1]`, in the dtype of `like`.
-pub(super) fn column(b: &mut Builder, count: usize, like: ValueId) -> Result<ValueId> {
-    let index = b.iota(count)?;
-    let index = b.cast(index, b.dtype(like))?;
-    b.reshape(index, &[count, 1])
 }
 
 /// `sin(πx) / πx`

@@ -4,7 +4,6 @@ use poptile_graph::{DType, Dims, Range, Result, ValueId, ensure};
 
 use super::{Interpolation, Outside};
 use crate::BinaryOp::{Add, And, Greater, GreaterOrEqual, Less, LessOrEqual, Mul, Rem, Sub};
-use crate::composite::convolution::taps::regroup;
 use crate::{Builder, CoreOp, ReduceOp, UnaryOp};
 
 /// The most axes of a field. Each multiplies the number of elements that a point reads.
@@ -122,12 +121,12 @@ impl Taps {
     /// `[n, taps, points, c]`: the rows of `table[n, elements, c]`, weighted.
     fn read(self, b: &mut Builder, table: ValueId) -> Result<ValueId> {
         let shape = b.shape(self.indices);
-        let indices = regroup(b, self.indices, 1..3, &[shape[1] * shape[2]])?;
+        let indices = b.regroup(self.indices, 1..3, &[shape[1] * shape[2]])?;
         let values = b.op(CoreOp::Lookup, &[table, indices])?;
-        let values = regroup(b, values, 1..2, &shape[1..])?;
-        let is_inside = regroup(b, self.is_inside, 3..3, &[1])?;
+        let values = b.regroup(values, 1..2, &shape[1..])?;
+        let is_inside = b.regroup(self.is_inside, 3..3, &[1])?;
         let (values, weights) =
-            (or_zero(b, is_inside, values)?, regroup(b, self.weights, 3..3, &[1])?);
+            (or_zero(b, is_inside, values)?, b.regroup(self.weights, 3..3, &[1])?);
         b.mul(values, weights)
     }
 }
@@ -185,7 +184,7 @@ pub(super) fn sample(
         values = b.reduce(ReduceOp::Sum, values, &[1])?;
     }
     let values = b.transpose(values, &[0, 3, 1, 2])?;
-    regroup(b, values, 2..4, &grid.shape[1..=rank])
+    b.regroup(values, 2..4, &grid.shape[1..=rank])
 }
 
 pub(super) fn affine(
@@ -199,16 +198,15 @@ pub(super) fn affine(
     ensure!(suits, "{theta} is not a batch of affine maps for a field of {}", Dims(&field));
     let column = |b: &mut Builder, index: usize| {
         let column = b.slice(x[0], 2, Range::dense(index, 1))?;
-        regroup(b, column, 1..3, &[vec![1; rank], vec![rank]].concat())
+        b.regroup(column, 1..3, &[vec![1; rank], vec![rank]].concat())
     };
     let mut grid = column(b, rank)?;
     for (i, &length) in field.iter().enumerate() {
         let extent = length.saturating_sub(usize::from(align_corners)).max(1);
-        let index = b.iota(length)?;
-        let index = b.cast(index, theta.dtype)?;
+        let index = b.counting(length, theta.dtype, 0)?;
         let centred = b.with(Sub, index, (length as f64 - 1.0) / 2.0)?;
         let own = b.with(Mul, centred, 2.0 / extent as f64)?;
-        let own = regroup(b, own, 1..1, &vec![1; rank - i])?;
+        let own = b.regroup(own, 1..1, &vec![1; rank - i])?;
         let direction = column(b, rank - 1 - i)?;
         let term = b.mul(own, direction)?;
         grid = b.add(grid, term)?;

@@ -10,7 +10,6 @@ mod resize;
 use poptile_graph::{Result, Scalar, ValueId, named_attribute};
 
 use super::Indexing;
-use super::convolution::taps::regroup;
 use crate::{Builder, ReduceOp};
 
 composites! {
@@ -87,14 +86,14 @@ pub(super) fn sum_of_taps(
     let (table, ones) = (b.swap_axes(x, 0, axis)?, vec![1; b.ty(x).rank() - 1]);
     let mut taps = b.op(Indexing::Gather { axis: 0 }, &[table, indices])?;
     if let Some(is_skipped) = is_skipped {
-        let is_skipped = regroup(b, is_skipped, 2..2, &ones)?;
+        let is_skipped = b.regroup(is_skipped, 2..2, &ones)?;
         taps = b.masked(taps, is_skipped, 0)?;
     }
     if let Some(weights) = weights {
-        let weights = regroup(b, weights, 2..2, &ones)?;
+        let weights = b.regroup(weights, 2..2, &ones)?;
         taps = b.mul(taps, weights)?;
     }
     let sums = if b.size(taps, 0)? == 1 { taps } else { b.reduce(ReduceOp::Sum, taps, &[0])? };
-    let sums = regroup(b, sums, 0..1, &[])?;
+    let sums = b.regroup(sums, 0..1, &[])?;
     b.swap_axes(sums, 0, axis)
 }

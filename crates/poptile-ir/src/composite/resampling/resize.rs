@@ -2,10 +2,8 @@
 
 use poptile_graph::{DType, Dims, Result, Scalar, TensorType, ValueId, ensure};
 
-use super::filter::column;
 use super::{Alignment, Interpolation, sum_of_taps};
 use crate::BinaryOp::{Add, Equal, GreaterOrEqual, Max, Min, Mul, Sub};
-use crate::composite::convolution::taps::regroup;
 use crate::{Builder, ReduceOp, UnaryOp};
 
 /// One axis that goes from `length` elements to `count`, which lie `step` apart.
@@ -64,8 +62,7 @@ pub(super) fn resize(
 impl Axis {
     /// `[1, count]`: the coordinate of each element of the result, computed in `dtype`.
     fn coordinates(self, b: &mut Builder, dtype: DType) -> Result<ValueId> {
-        let index = b.iota(self.count)?;
-        let index = b.cast(index, dtype)?;
+        let index = b.counting(self.count, dtype, 0)?;
         let index = b.reshape(index, &[1, self.count])?;
         if matches!(self.alignment, Alignment::Origin | Alignment::Corners) {
             return b.with(Mul, index, self.step);
@@ -98,11 +95,8 @@ impl Axis {
             && copies.is_power_of_two()
             && (copies * self.length, self.step * copies as f64) == (self.count, 1.0)
         {
-            let column = regroup(b, x, index + 1..index + 1, &[1])?;
-            let mut shape = b.shape(column);
-            shape[index + 1] = copies;
-            let repeated = b.broadcast(column, &shape)?;
-            return regroup(b, repeated, index..index + 2, &[self.count]);
+            let repeated = b.copies(x, index + 1, copies)?;
+            return b.regroup(repeated, index..index + 2, &[self.count]);
         }
         let coordinates = if mode == Floor {
             self.coordinates(b, self.dtype)?
@@ -145,7 +139,7 @@ impl Axis {
             b.with(Min, edge, self.length as f64)
         };
         let (starts, ends) = (bound(0.5 - reach)?, bound(0.5 + reach)?);
-        let offsets = column(b, taps, starts)?;
+        let offsets = b.counting(taps, b.dtype(starts), 1)?;
         let elements = b.add(starts, offsets)?;
         let is_beyond = b.binary(GreaterOrEqual, elements, ends)?;
 

@@ -50,8 +50,7 @@ fn linearized(
     for (axis, &size) in shape[..batch + length].iter().enumerate() {
         let index = if axis < batch {
             whole[axis] = if size == 1 { outer[axis] } else { size };
-            let numbers = b.iota(size)?;
-            b.reshape(numbers, &[vec![size], vec![1; outer.len() - 1 - axis]].concat())?
+            b.counting(size, DType::I64, outer.len() - 1 - axis)?
         } else {
             let index = b.slice(indices, outer.len(), Range::dense(axis - batch, 1))?;
             let index = b.reshape(index, &outer)?;

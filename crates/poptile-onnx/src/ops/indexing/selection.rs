@@ -31,9 +31,7 @@ fn one_hot(b: &mut Builder, a: &Args) -> Result<ValueId> {
     shape.insert(axis, 1);
     let indices = b.cast(indices, DType::I64)?;
     let indices = b.reshape(indices, &shape)?;
-    let classes = b.iota(depth as usize)?;
-    let classes =
-        b.reshape(classes, &[&[depth as usize], &vec![1; shape.len() - 1 - axis][..]].concat())?;
+    let classes = b.counting(depth as usize, DType::I64, shape.len() - 1 - axis)?;
     let indices = wrapped(b, indices, depth as usize)?;
     let is_hot = b.binary(Equal, indices, classes)?;
     let values = b.reshape(values, &[2])?;

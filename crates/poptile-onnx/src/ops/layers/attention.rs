@@ -87,8 +87,7 @@ fn bias(b: &mut Builder, a: &Args, x: &Operands) -> Result<Option<ValueId>> {
         // From opset 24 on, the keys beyond a short mask are hidden.
         let missing = b.shape(mask).last().map_or(0, |&size| keys.saturating_sub(size));
         if missing > 0 && (a.opset() >= 24 || missing + 1 < keys) {
-            let (pads, value) = (Pads(vec![[0, missing]]), f64::NEG_INFINITY.into());
-            mask = b.op(CoreOp::Pad { pads, value }, &[mask])?;
+            mask = b.pad(mask, Pads(vec![[0, missing]]), f64::NEG_INFINITY)?;
         }
         bias = Some(mask);
     }

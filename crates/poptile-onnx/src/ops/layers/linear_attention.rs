@@ -13,9 +13,7 @@ pub(super) const OPS: &[Entry] = &[many("LinearAttention", 27, attention)];
 fn rows(b: &mut Builder, x: ValueId, count: usize) -> Result<ValueId> {
     let x = heads::split(b, x, Some(count))?;
     let x = b.transpose(x, &[2, 0, 1, 3])?;
-    let mut shape = b.shape(x);
-    shape.insert(3, 1);
-    let x = b.reshape(x, &shape)?;
+    let x = b.regroup(x, 3..3, &[1])?;
     b.widen(x)
 }
 

@@ -37,23 +37,12 @@ fn two_or_three(a: &Args) -> Result<Vec<ValueId>> {
     Ok([a.input(0)?, a.input(1)?].into_iter().chain(a.optional(2)).collect())
 }
 
-/// A vector, shaped to broadcast along `axis` of `x`.
-fn along(b: &mut Builder, vector: ValueId, x: ValueId, axis: usize) -> Result<ValueId> {
-    let size = b.size(x, axis)?;
-    b.reshape(vector, &[vec![size], vec![1; b.ty(x).rank() - 1 - axis]].concat())
-}
-
 /// Each element `times` times in a row along `axis`.
 fn repeated(b: &mut Builder, x: ValueId, axis: usize, times: usize) -> Result<ValueId> {
-    let (size, mut shape) = (b.size(x, axis)?, b.shape(x));
+    let size = b.size(x, axis)?;
     if times == 1 {
         return Ok(x);
     }
-    shape.insert(axis + 1, 1);
-    let spaced = b.reshape(x, &shape)?;
-    shape[axis + 1] = times;
-    let copies = b.broadcast(spaced, &shape)?;
-    shape.remove(axis + 1);
-    shape[axis] = size * times;
-    b.reshape(copies, &shape)
+    let copies = b.copies(x, axis + 1, times)?;
+    b.regroup(copies, axis..axis + 2, &[size * times])
 }

@@ -5,7 +5,7 @@ use poptile_ir::BinaryOp::{Div, Equal, Max, Min};
 use poptile_ir::composite::Product;
 use poptile_ir::{Builder, ReduceOp, UnaryOp};
 
-use super::{along, repeated};
+use super::repeated;
 use crate::ops::axes::axis;
 use crate::ops::spatial::convolve;
 use crate::ops::{Args, Entry, many, op};
@@ -35,7 +35,7 @@ fn chosen_dtype(a: &Args, name: &str) -> Result<Option<DType>> {
 
 /// One number, or one for each position along `axis` of `x`.
 fn per_axis(b: &mut Builder, numbers: ValueId, x: ValueId, axis: usize) -> Result<ValueId> {
-    if b.ty(numbers).elements() == 1 { b.reshape(numbers, &[]) } else { along(b, numbers, x, axis) }
+    if b.ty(numbers).elements() == 1 { b.reshape(numbers, &[]) } else { b.along(numbers, x, axis) }
 }
 
 /// Numbers for the left operand of a product, of which a vector has one for each row.
@@ -59,7 +59,7 @@ fn spread(b: &mut Builder, a: &Args, numbers: ValueId, x: ValueId) -> Result<Val
     let mut shape = b.shape(x);
     let axis = axis(given, shape.len())?;
     if block == 0 {
-        return along(b, numbers, x, axis);
+        return b.along(numbers, x, axis);
     }
     let size = shape[axis];
     shape[axis] = size.div_ceil(block);

@@ -17,14 +17,8 @@ fn tile(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let (mut x, repeats): (_, Vec<usize>) = (a.input(0)?, a.known(b, 1)?);
     ensure!(repeats.len() == b.ty(x).rank(), "{} needs a count for each axis", b.ty(x));
     for (axis, &copies) in repeats.iter().enumerate().filter(|&(_, &copies)| copies != 1) {
-        let mut shape = b.shape(x);
-        shape.insert(axis, 1);
-        let one = b.reshape(x, &shape)?;
-        shape[axis] = copies;
-        let all = b.broadcast(one, &shape)?;
-        shape.remove(axis);
-        shape[axis] *= copies;
-        x = b.reshape(all, &shape)?;
+        let all = b.copies(x, axis, copies)?;
+        x = b.regroup(all, axis..axis + 2, &[copies * b.size(x, axis)?])?;
     }
     Ok(x)
 }

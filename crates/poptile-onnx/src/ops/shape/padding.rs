@@ -1,6 +1,6 @@
 //! Adding elements at the ends of axes, and taking them off.
 
-use poptile_graph::{Range, Result, Scalar, ValueId, ViewOp, ensure, invalid, unsupported};
+use poptile_graph::{Range, Result, ValueId, ViewOp, ensure, invalid, unsupported};
 use poptile_ir::composite::Padding;
 use poptile_ir::{Builder, CoreOp, Pads};
 
@@ -28,10 +28,6 @@ fn cropped(b: &mut Builder, x: ValueId, amounts: &[[i64; 2]]) -> Result<(ValueId
     Ok((b.view(x, ViewOp::Slice(ranges))?, Pads(pads)))
 }
 
-fn with_number(b: &mut Builder, x: ValueId, pads: Pads, value: Scalar) -> Result<ValueId> {
-    if pads.is_zero() { Ok(x) } else { b.op(CoreOp::Pad { pads, value }, &[x]) }
-}
-
 fn pad(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let x = a.input(0)?;
     let given: Vec<i64> =
@@ -45,7 +41,7 @@ fn pad(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let (x, pads) = cropped(b, x, &amounts)?;
     let (value, number) = (a.optional(2), if a.opset() < 11 { a.or("value", 0.0)? } else { 0.0 });
     match (a.or("mode", "constant")?, value) {
-        ("constant", None) => with_number(b, x, pads, number.into()),
+        ("constant", None) => b.pad(x, pads, number),
         ("constant", Some(value)) => with_value(b, a, x, pads, value),
         ("reflect", _) => b.op(Padding::ReflectPad { pads }, &[x]),
         ("edge", _) => b.op(Padding::EdgePad { pads }, &[x]),
@@ -65,7 +61,7 @@ fn with_value(
     let value = b.reshape(value, &[])?;
     let constant = a.constant(b, value).filter(|tensor| !tensor.dtype().is_complex());
     if let Some(number) = constant.and_then(|tensor| tensor.scalars().next()) {
-        return with_number(b, x, pads, number);
+        return b.pad(x, pads, number);
     }
     let (shape, ranges) = pads.around(&b.shape(x));
     let ground = b.broadcast(value, &shape)?;
@@ -83,5 +79,5 @@ fn crop_or_pad(b: &mut Builder, a: &Args) -> Result<ValueId> {
         amounts[axis] = [change / 2, change - change / 2];
     }
     let (x, pads) = cropped(b, x, &amounts)?;
-    with_number(b, x, pads, 0.into())
+    b.pad(x, pads, 0)
 }

@@ -26,10 +26,3 @@ fn field(b: &Builder, x: ValueId) -> Result<Vec<usize>> {
     b.size(x, 1)?;
     Ok(b.shape(x).split_off(2))
 }
-
-/// `0, 1, ...` in the dtype of `like`, followed by `ones` axes of size 1.
-fn counting(b: &mut Builder, count: usize, like: ValueId, ones: usize) -> Result<ValueId> {
-    let numbers = b.iota(count)?;
-    let numbers = b.cast(numbers, b.dtype(like))?;
-    b.reshape(numbers, &[vec![count], vec![1; ones]].concat())
-}

@@ -5,8 +5,8 @@ use poptile_ir::BinaryOp::{Div, Mul, Pow, Rem};
 use poptile_ir::composite::{Divisor, Pooling, Reduction};
 use poptile_ir::{Builder, ReduceOp, UnaryOp, Window};
 
+use super::field;
 use super::sliding::Sliding;
-use super::{counting, field};
 use crate::ops::pointwise::widened;
 use crate::ops::{Args, Entry, many, op};
 
@@ -50,7 +50,7 @@ fn max(b: &mut Builder, a: &Args) -> Result<Vec<ValueId>> {
     let within = if is_column_major { column_major(b, within, &field)? } else { within };
     let mut outer = b.shape(x);
     outer[2..].fill(1);
-    let fields = counting(b, outer[0] * outer[1], within, 0)?;
+    let fields = b.counting(outer[0] * outer[1], b.dtype(within), 0)?;
     let fields = b.reshape(fields, &outer)?;
     let starts = b.with(Mul, fields, field.iter().product::<usize>() as i64)?;
     Ok(vec![values, b.add(starts, within)?])

@@ -7,7 +7,6 @@ use poptile_graph::{DType, Range, Result, ValueId, ensure, invalid};
 use poptile_ir::BinaryOp::{Add, Div, Greater, GreaterOrEqual, Less, Max, Min, Mul, Or, Sub};
 use poptile_ir::{Builder, CoreOp, ReduceOp, UnaryOp};
 
-use super::counting;
 use crate::ops::pointwise::widened;
 use crate::ops::{Args, Entry, op};
 
@@ -55,13 +54,13 @@ impl Sampling {
             (room, count)
         };
         // Spare samples repeat the last, which leaves the greatest as it is.
-        let (numbers, divisor) = (counting(b, room, width, 0)?, b.with(Max, count, 1)?);
+        let (numbers, divisor) = (b.counting(room, b.dtype(width), 0)?, b.with(Max, count, 1)?);
         let last = b.with(Sub, divisor, 1)?;
         let sample = b.binary(Min, numbers, last)?;
         let middle = b.with(Add, sample, 0.5)?;
         let within = b.mul(middle, width)?;
         let within = b.div(within, divisor)?;
-        let bin = counting(b, bins, width, 1)?;
+        let bin = b.counting(bins, b.dtype(width), 1)?;
         let offset = b.mul(bin, width)?;
         let origin = b.add(start, offset)?;
         let at = b.add(origin, within)?;

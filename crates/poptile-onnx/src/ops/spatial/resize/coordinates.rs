@@ -49,8 +49,7 @@ impl Transform {
     pub fn coordinates(self, b: &mut Builder, stretch: &Stretch) -> Result<ValueId> {
         let (from, to, scale) = (stretch.from as f32, stretch.to as f32, f64::from(stretch.scale));
         let [last, steps] = [from - 1.0, to - 1.0].map(f64::from);
-        let index = b.iota(stretch.to)?;
-        let index = b.cast(index, DType::F32)?;
+        let index = b.counting(stretch.to, DType::F32, 0)?;
         let middles = |b: &mut Builder, index| {
             let middle = b.with(Add, index, 0.5)?;
             b.with(Div, middle, scale)

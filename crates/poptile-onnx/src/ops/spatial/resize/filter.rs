@@ -7,7 +7,6 @@ use poptile_ir::{Builder, ReduceOp, UnaryOp};
 
 use super::coordinates::Stretch;
 use crate::ops::Args;
-use crate::ops::spatial::counting;
 
 /// ONNX Runtime takes a coordinate that is this near a half for that half.
 const NEAR_HALF: f64 = 1e-6;
@@ -78,7 +77,7 @@ impl Filter {
         let side = (reach / scale).ceil() as usize;
         // `[taps, to]`
         let (base, offsets) =
-            (b.unary(UnaryOp::Floor, at)?, counting(b, side.saturating_mul(2), at, 1)?);
+            (b.unary(UnaryOp::Floor, at)?, b.counting(side.saturating_mul(2), b.dtype(at), 1)?);
         let offsets = b.with(Sub, offsets, side as i64 - 1)?;
         let elements = b.add(base, offsets)?;
         let distance = b.sub(elements, at)?;
