@@ -187,6 +187,25 @@ impl<'a> Builder<'a> {
         self.select(condition, number, x)
     }
 
+    /// `x` where `condition` is true, or else 0.
+    pub fn only_where(&mut self, condition: ValueId, x: ValueId) -> Result<ValueId> {
+        let zero = self.scalar(0, self.dtype(x))?;
+        self.select(condition, x, zero)
+    }
+
+    /// `min(max(x, low), high)`
+    pub fn clamp<T: Into<Scalar>>(&mut self, x: ValueId, low: T, high: T) -> Result<ValueId> {
+        let raised = self.with(BinaryOp::Max, x, low)?;
+        self.with(BinaryOp::Min, raised, high)
+    }
+
+    /// Where `x` holds the extreme `y`, which is NaN if any `x` is.
+    pub(crate) fn holds_extreme(&mut self, x: ValueId, y: ValueId) -> Result<ValueId> {
+        let is_equal = self.binary(BinaryOp::Equal, x, y)?;
+        let is_nan = self.binary(BinaryOp::NotEqual, x, x)?;
+        self.binary(BinaryOp::Or, is_equal, is_nan)
+    }
+
     /// `op(number, x)`, with the number in the dtype of `x`.
     pub fn number_with(
         &mut self,

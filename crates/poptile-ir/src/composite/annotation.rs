@@ -35,7 +35,7 @@ fn available_memory(_: &mut Builder, x: &[ValueId], proportion: Scalar) -> Resul
     Ok(x[0])
 }
 
-fn identity(_: &mut Builder, x: &[ValueId]) -> Result<ValueId> {
+pub(super) fn identity(_: &mut Builder, x: &[ValueId]) -> Result<ValueId> {
     Ok(x[0])
 }
 

@@ -4,7 +4,7 @@ mod scalar;
 
 use poptile_graph::{Error, Range, Result, Scalar, TensorType, ValueId, ViewOp, unsupported};
 
-use crate::BinaryOp::{And, Equal, Greater, NotEqual, Or};
+use crate::BinaryOp::{And, Equal, Greater};
 use crate::ReduceOp::{self, Merge, Prod, Sum};
 use crate::composite::Convolution;
 use crate::{Backward, Builder, CoreOp, Pads, Window};
@@ -136,7 +136,7 @@ where
             // The elements that hold the extreme share its gradient.
             ReduceOp::Max | ReduceOp::Min => {
                 let (y, dy) = ((self.spread)(b, y)?, b.widen(dy)?);
-                let is_extreme = is_same(b, x, y)?;
+                let is_extreme = b.holds_extreme(x, y)?;
                 let mask = b.cast(is_extreme, b.dtype(dy))?;
                 let count = self.total(b, Sum, mask)?;
                 let share = b.div(dy, count)?;
@@ -150,12 +150,6 @@ where
         let combined = (self.combine)(b, op, x)?;
         (self.spread)(b, combined)
     }
-}
-
-/// Where `x` holds the extreme `y`, which is NaN if any `x` is.
-fn is_same(b: &mut Builder, x: ValueId, y: ValueId) -> Result<ValueId> {
-    let (is_equal, is_nan) = (b.binary(Equal, x, y)?, b.binary(NotEqual, x, x)?);
-    b.binary(Or, is_equal, is_nan)
 }
 
 fn reduce(
@@ -220,9 +214,8 @@ fn scan(
         }
         // Each result comes from the latest element that holds it.
         ReduceOp::Max | ReduceOp::Min => {
-            let (is_extreme, positions) = (is_same(b, x, y)?, b.positions(x, axis)?);
-            let first = b.scalar(0, b.dtype(positions))?;
-            let sources = b.select(is_extreme, positions, first)?;
+            let (is_extreme, positions) = (b.holds_extreme(x, y)?, b.positions(x, axis)?);
+            let sources = b.only_where(is_extreme, positions)?;
             let sources = b.op(CoreOp::Scan { op: ReduceOp::Max, axis }, &[sources])?;
             let (last, rows) = (b.ty(x).rank() - 1, b.size(x, axis)?);
             let (sources, dy) = (b.swap_axes(sources, axis, last)?, b.swap_axes(dy, axis, last)?);

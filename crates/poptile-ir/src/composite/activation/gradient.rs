@@ -13,12 +13,6 @@ use crate::UnaryOp::{Abs, Exp, Neg};
 use crate::composite::gaussian;
 use crate::{Backward, Builder};
 
-/// `gradient` where `condition` is true, or else 0.
-fn only_where(b: &mut Builder, condition: ValueId, gradient: ValueId) -> Result<ValueId> {
-    let zero = b.scalar(0, b.dtype(gradient))?;
-    b.select(condition, gradient, zero)
-}
-
 pub(super) fn relu(b: &mut Builder, g: &Backward) -> Result<ValueId> {
     let is_flat = b.with(LessOrEqual, g.results[0], 0)?;
     b.masked(g.gradient(), is_flat, 0)
@@ -46,7 +40,7 @@ pub(super) fn clamp_max(b: &mut Builder, g: &Backward) -> Result<[ValueId; 2]> {
 
 fn one_bound(b: &mut Builder, g: &Backward, clears: BinaryOp) -> Result<[ValueId; 2]> {
     let is_free = b.binary(clears, g.operands[0], g.operands[1])?;
-    Ok([only_where(b, is_free, g.gradient())?, b.masked(g.gradient(), is_free, 0)?])
+    Ok([b.only_where(is_free, g.gradient())?, b.masked(g.gradient(), is_free, 0)?])
 }
 
 pub(super) fn clamp(b: &mut Builder, g: &Backward) -> Result<Vec<ValueId>> {
@@ -56,7 +50,7 @@ pub(super) fn clamp(b: &mut Builder, g: &Backward) -> Result<Vec<ValueId>> {
     let mut side = |bound, beyond, within| -> Result<[ValueId; 3]> {
         let (is_beyond, is_on) = (b.binary(beyond, x, bound)?, b.binary(Equal, x, bound)?);
         let is_shared = b.binary(And, is_on, are_apart)?;
-        let whole = only_where(b, is_beyond, dy)?;
+        let whole = b.only_where(is_beyond, dy)?;
         Ok([b.select(is_shared, half, whole)?, is_shared, b.binary(within, x, bound)?])
     };
     let [of_low, shares_low, is_above] = side(low, Less, GreaterOrEqual)?;
@@ -64,7 +58,7 @@ pub(super) fn clamp(b: &mut Builder, g: &Backward) -> Result<Vec<ValueId>> {
     let is_shared = b.binary(Or, shares_low, shares_high)?;
     let (is_inside, share) = (b.binary(And, is_above, is_below)?, b.select(is_shared, half, dy)?);
     Ok(vec![
-        only_where(b, is_inside, share)?,
+        b.only_where(is_inside, share)?,
         b.masked(of_low, are_crossed, 0)?,
         b.select(are_crossed, dy, of_high)?,
     ])
@@ -171,7 +165,7 @@ pub(super) fn softplus(
 pub(super) fn hard_sigmoid(b: &mut Builder, g: &Backward) -> Result<ValueId> {
     let magnitude = b.unary(Abs, g.operands[0])?;
     let (is_inside, scaled) = (b.with(Less, magnitude, 3)?, b.with(Div, g.gradient(), 6)?);
-    only_where(b, is_inside, scaled)
+    b.only_where(is_inside, scaled)
 }
 
 /// 0 up to -3, then `x / 3 + 1 / 2`, and 1 from 3 on.

@@ -6,6 +6,7 @@ use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 
 use poptile_graph::{Result, Scalar, ValueId};
 
+use super::annotation::identity;
 use crate::BinaryOp::{Add, Div, Greater, Less, LessOrEqual, Max, Min, Mul, Sub};
 use crate::Builder;
 use crate::UnaryOp::{Abs, Erfc, Exp, Expm1, Log1p, Neg, Sqrt, Tanh};
@@ -62,17 +63,12 @@ composites! {
 /// The weight of `x³` in the tanh approximation of GELU.
 const GELU_CUBIC: f64 = 0.044715;
 
-fn identity(_: &mut Builder, x: &[ValueId]) -> Result<ValueId> {
-    Ok(x[0])
-}
-
 fn relu(b: &mut Builder, x: &[ValueId]) -> Result<ValueId> {
     b.with(Max, x[0], 0)
 }
 
 fn hard_tanh(b: &mut Builder, x: &[ValueId], min: Scalar, max: Scalar) -> Result<ValueId> {
-    let floored = b.with(Max, x[0], min)?;
-    b.with(Min, floored, max)
+    b.clamp(x[0], min, max)
 }
 
 fn clamp_min(b: &mut Builder, x: &[ValueId]) -> Result<ValueId> {
@@ -212,8 +208,7 @@ fn mish_gate(b: &mut Builder, x: ValueId) -> Result<ValueId> {
 
 fn hard_sigmoid(b: &mut Builder, x: &[ValueId]) -> Result<ValueId> {
     let shifted = b.with(Add, x[0], 3)?;
-    let floored = b.with(Max, shifted, 0)?;
-    let clamped = b.with(Min, floored, 6)?;
+    let clamped = b.clamp(shifted, 0, 6)?;
     b.with(Div, clamped, 6)
 }
 

@@ -1,6 +1,6 @@
 //! Placing by index.
 
-use poptile_graph::{DType, Result, ValueId, ViewOp, ensure, invalid};
+use poptile_graph::{DType, Result, ValueId, ViewOp, ensure};
 
 use super::table::{Access, common_batch, in_batch, look_up, reach, without_repeats};
 use crate::{BinaryOp, Builder, CoreOp, ReduceOp};
@@ -67,16 +67,12 @@ fn combine(
     op: ReduceOp,
 ) -> Result<ValueId> {
     let dtype = b.dtype(table);
-    let (step, wide) = match op {
-        ReduceOp::Sum => (BinaryOp::Add, dtype.accumulator()),
-        ReduceOp::Prod => (BinaryOp::Mul, dtype.accumulator()),
-        ReduceOp::Max => (BinaryOp::Max, dtype),
-        ReduceOp::Min => (BinaryOp::Min, dtype),
-        ReduceOp::Merge => return Err(invalid!("cannot combine by `Merge`")),
-    };
+    ensure!(op != ReduceOp::Merge, "cannot combine by `Merge`");
+    let wide =
+        if matches!(op, ReduceOp::Sum | ReduceOp::Prod) { dtype.accumulator() } else { dtype };
     let (table, updates) = (b.cast(table, wide)?, b.cast(updates, wide)?);
     let reduced = by_row(b, op, updates, indices, b.size(table, 1)?)?;
-    let combined = b.binary(step, table, reduced)?;
+    let combined = b.binary(op.pairwise(), table, reduced)?;
     b.cast(combined, dtype)
 }
 

@@ -21,8 +21,8 @@ fn clamped(b: &mut Builder, x: ValueId) -> Result<ValueId> {
 
 /// `x` where it is positive, and 0 elsewhere, even for NaN.
 fn positive_part(b: &mut Builder, x: ValueId) -> Result<ValueId> {
-    let (is_positive, zero) = (b.with(Greater, x, 0)?, b.scalar(0, b.dtype(x))?);
-    b.select(is_positive, x, zero)
+    let is_positive = b.with(Greater, x, 0)?;
+    b.only_where(is_positive, x)
 }
 
 /// Where the target is 1, and where it is -1.
@@ -80,8 +80,8 @@ pub(super) fn cosine(
 
     let [is_similar, is_dissimilar] = sides(b, x[2])?;
     let (pull, excess) = (b.number_with(Sub, 1, cosine)?, b.with(Sub, cosine, margin)?);
-    let (push, zero) = (clamped(b, excess)?, b.scalar(0, b.dtype(cosine))?);
-    let otherwise = b.select(is_dissimilar, push, zero)?;
+    let push = clamped(b, excess)?;
+    let otherwise = b.only_where(is_dissimilar, push)?;
     let terms = b.select(is_similar, pull, otherwise)?;
     reduction.apply(b, terms)
 }

@@ -3,7 +3,7 @@
 use poptile_graph::{DType, Dims, Range, Result, TensorType, ValueId, ensure};
 
 use super::{followed_by, multiples, pool, split_field};
-use crate::BinaryOp::{Add, And, Div, Equal, Less, Max, Min, Mul, NotEqual, Or, Sub};
+use crate::BinaryOp::{Add, And, Div, Equal, Less, Max, Mul, NotEqual, Or, Sub};
 use crate::composite::Indexing;
 use crate::{Builder, Pads, ReduceOp, UnaryOp, Window};
 
@@ -103,7 +103,7 @@ fn unpadded_taps(
     let starts = multiples(b, positions, window.strides[axis])?;
     let starts = b.with(Sub, starts, before as i64)?;
     let taps = with_taps(b, starts, window.sizes[axis], window.dilations[axis])?;
-    let inside = clamp(b, taps, last)?;
+    let inside = b.clamp(taps, 0, last)?;
     // The way back into the field, rounded away from 0 to whole taps.
     let distance = b.sub(inside, taps)?;
     let direction = b.unary(UnaryOp::Sign, distance)?;
@@ -113,12 +113,7 @@ fn unpadded_taps(
     let distance = b.with(Mul, steps, dilation)?;
     let moved = b.add(taps, distance)?;
     // A dilated window can miss the field altogether.
-    clamp(b, moved, last)
-}
-
-fn clamp(b: &mut Builder, x: ValueId, last: i64) -> Result<ValueId> {
-    let raised = b.with(Max, x, 0)?;
-    b.with(Min, raised, last)
+    b.clamp(moved, 0, last)
 }
 
 /// The greatest element of each window, and its index. For each axis of the field, `elements` holds
@@ -155,8 +150,8 @@ pub(super) fn greatest_at(
     let (is_equal, is_nan) =
         (b.binary(Equal, values, greatest)?, b.binary(NotEqual, values, values)?);
     let is_greatest = b.binary(Or, is_equal, is_nan)?;
-    let (priorities, none) = (priority(b, indices, is_nan, count)?, b.scalar(0, DType::I64)?);
-    let priorities = b.select(is_greatest, priorities, none)?;
+    let priorities = priority(b, indices, is_nan, count)?;
+    let priorities = b.only_where(is_greatest, priorities)?;
     let best = b.reduce(ReduceOp::Max, priorities, &taps)?;
     let best = b.regroup(best, axis..axis + rank, &[])?;
     let best = index_of(b, best, count)?;

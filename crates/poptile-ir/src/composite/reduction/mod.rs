@@ -5,7 +5,7 @@ mod running;
 use poptile_graph::{DType, Result, Scalar, ValueId, ensure};
 
 use super::Activation;
-use crate::BinaryOp::{Equal, NotEqual, Or};
+use crate::BinaryOp::Equal;
 use crate::{Backward, BinaryOp, Builder, ReduceOp, UnaryOp};
 
 composites! {
@@ -78,12 +78,7 @@ fn min(b: &mut Builder, x: &[ValueId], axes: Vec<usize>, keep: bool) -> Result<V
     reduce(b, ReduceOp::Min, x[0], &axes, keep)
 }
 
-pub(super) fn mean(
-    b: &mut Builder,
-    x: &[ValueId],
-    axes: Vec<usize>,
-    keep: bool,
-) -> Result<ValueId> {
+fn mean(b: &mut Builder, x: &[ValueId], axes: Vec<usize>, keep: bool) -> Result<ValueId> {
     ensure!(b.dtype(x[0]).part().is_float(), "is not defined for {}", b.dtype(x[0]));
     let total = reduce(b, ReduceOp::Sum, x[0], &axes, keep)?;
     b.with(BinaryOp::Div, total, count(b, x[0], &axes))
@@ -200,11 +195,11 @@ fn candidates(
     axis: usize,
     otherwise: usize,
 ) -> Result<ValueId> {
-    let mut is_extreme = b.binary(Equal, x, extreme)?;
-    if b.dtype(x).is_float() {
-        let is_nan = b.binary(NotEqual, x, x)?;
-        is_extreme = b.binary(Or, is_extreme, is_nan)?;
-    }
+    let is_extreme = if b.dtype(x).is_float() {
+        b.holds_extreme(x, extreme)?
+    } else {
+        b.binary(Equal, x, extreme)?
+    };
     let dtype = i32::try_from(b.size(x, axis)?).map_or(DType::I64, |_| DType::I32);
     let positions = b.positions(x, axis)?;
     let (positions, otherwise) = (b.cast(positions, dtype)?, b.scalar(otherwise as i64, dtype)?);

@@ -5,7 +5,8 @@ use std::f64::consts::PI;
 use poptile_graph::{Result, ValueId, invalid};
 
 use super::Interpolation;
-use crate::BinaryOp::{Add, Div, Equal, GreaterOrEqual, Less, Mul, Sub};
+use crate::BinaryOp::{Div, Equal, GreaterOrEqual, Less, Mul, Sub};
+use crate::composite::special::polynomial;
 use crate::{Builder, UnaryOp};
 
 impl Interpolation {
@@ -63,15 +64,8 @@ impl Interpolation {
 
     /// Keys' kernel at distances from 0 to 2.
     pub fn cubic(b: &mut Builder, distance: ValueId, a: f64) -> Result<ValueId> {
-        let mut horner = |[first, rest @ ..]: [f64; 4]| {
-            let first = b.scalar(first, b.dtype(distance))?;
-            rest.into_iter().try_fold(first, |sum, coefficient| {
-                let product = b.mul(sum, distance)?;
-                b.with(Add, product, coefficient)
-            })
-        };
-        let near = horner([a + 2.0, -(a + 3.0), 0.0, 1.0])?;
-        let far = horner([a, -5.0 * a, 8.0 * a, -4.0 * a])?;
+        let near = polynomial(b, distance, &[1.0, 0.0, -(a + 3.0), a + 2.0])?;
+        let far = polynomial(b, distance, &[-4.0 * a, 8.0 * a, -5.0 * a, a])?;
         let is_near = b.with(Less, distance, 1)?;
         b.select(is_near, near, far)
     }

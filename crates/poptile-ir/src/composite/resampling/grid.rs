@@ -85,9 +85,9 @@ impl Axis {
         let is_before_end = b.with(LessOrEqual, elements, self.length as i64 - 1)?;
         let is_inside = b.binary(And, is_after_start, is_before_end)?;
         if self.is_volume && mode == Interpolation::Linear {
-            weights = or_zero(b, is_inside, weights)?;
+            weights = b.only_where(is_inside, weights)?;
         }
-        let elements = or_zero(b, is_inside, elements)?;
+        let elements = b.only_where(is_inside, elements)?;
         Ok(Taps { indices: b.cast(elements, DType::I64)?, is_inside, weights })
     }
 }
@@ -126,14 +126,9 @@ impl Taps {
         let values = b.regroup(values, 1..2, &shape[1..])?;
         let is_inside = b.regroup(self.is_inside, 3..3, &[1])?;
         let (values, weights) =
-            (or_zero(b, is_inside, values)?, b.regroup(self.weights, 3..3, &[1])?);
+            (b.only_where(is_inside, values)?, b.regroup(self.weights, 3..3, &[1])?);
         b.mul(values, weights)
     }
-}
-
-fn or_zero(b: &mut Builder, condition: ValueId, x: ValueId) -> Result<ValueId> {
-    let zero = b.scalar(0, b.dtype(x))?;
-    b.select(condition, x, zero)
 }
 
 pub(super) fn sample(

@@ -81,8 +81,7 @@ impl Axis {
 
     /// The index of the element at or before each coordinate, or of the nearest that there is.
     fn indices(self, b: &mut Builder, coordinates: ValueId) -> Result<ValueId> {
-        let raised = b.with(Max, coordinates, 0)?;
-        let bounded = b.with(Min, raised, self.length as f64)?;
+        let bounded = b.clamp(coordinates, 0.0, self.length as f64)?;
         let indices = b.cast(bounded, DType::I64)?;
         b.with(Min, indices, self.length as i64 - 1)
     }
@@ -135,8 +134,7 @@ impl Axis {
         let mut bound = |offset: f64| {
             let edge = b.with(Add, middles, offset)?;
             let edge = b.unary(UnaryOp::Floor, edge)?;
-            let edge = b.with(Max, edge, 0)?;
-            b.with(Min, edge, self.length as f64)
+            b.clamp(edge, 0.0, self.length as f64)
         };
         let (starts, ends) = (bound(0.5 - reach)?, bound(0.5 + reach)?);
         let offsets = b.counting(taps, b.dtype(starts), 1)?;

@@ -4,7 +4,7 @@ use poptile_graph::{DType, Result, ValueId, ensure, invalid};
 
 use super::by_precision;
 use crate::BinaryOp::{
-    Add, And, Div, Equal, Greater, Less, Max, Min, Mul, NotEqual, Or, ShiftLeft, ShiftRight, Sub,
+    Add, And, Div, Equal, Greater, Less, Max, Mul, NotEqual, Or, ShiftLeft, ShiftRight, Sub,
 };
 use crate::Builder;
 use crate::UnaryOp::{Abs, Neg, Not};
@@ -83,8 +83,7 @@ pub(super) fn ldexp(b: &mut Builder, x: &[ValueId]) -> Result<ValueId> {
     let (digits, bias) = format(b, x[0]);
     let limit = 3 * (bias - 1);
     let n = b.cast(x[1], DType::I64)?;
-    let n = b.with(Max, n, -limit)?;
-    let n = b.with(Min, n, limit)?;
+    let n = b.clamp(n, -limit, limit)?;
     let (mut result, mut left) = (x[0], b.cast(n, by_precision(b, x[0], DType::I32, DType::I64))?);
     for factors in [3, 2, 1] {
         let share = b.with(Div, left, factors)?;

@@ -87,8 +87,7 @@ fn saturated(
         let zero_point = b.cast(zero_point, b.dtype(x))?;
         steps = b.add(steps, zero_point)?;
     }
-    let steps = b.with(Max, steps, Scalar::lowest(dtype))?;
-    let steps = b.with(Min, steps, Scalar::highest(dtype))?;
+    let steps = b.clamp(steps, Scalar::lowest(dtype), Scalar::highest(dtype))?;
     b.cast(steps, dtype)
 }
 

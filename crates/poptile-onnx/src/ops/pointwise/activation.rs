@@ -57,8 +57,8 @@ fn prelu(b: &mut Builder, a: &Args) -> Result<ValueId> {
 /// NaN is not above the threshold, so it gives 0.
 fn thresholded_relu(b: &mut Builder, a: &Args) -> Result<ValueId> {
     widened(b, a.input(0)?, |b, x| {
-        let (is_above, zero) = (b.with(Greater, x, a.or("alpha", 1.0)?)?, b.scalar(0, b.dtype(x))?);
-        b.select(is_above, x, zero)
+        let is_above = b.with(Greater, x, a.or("alpha", 1.0)?)?;
+        b.only_where(is_above, x)
     })
 }
 

@@ -70,8 +70,7 @@ impl Sampling {
         let is_spare = b.binary(GreaterOrEqual, counted, count)?;
         let is_outside = b.binary(Or, is_before, is_after)?;
         let is_skipped = b.binary(Or, is_outside, is_spare)?;
-        let at = b.with(Max, at, 0)?;
-        let at = b.with(Min, at, size as i64 - 1)?;
+        let at = b.clamp(at, 0, size as i64 - 1)?;
         let (low, high) = (b.unary(UnaryOp::Floor, at)?, b.unary(UnaryOp::Ceil, at)?);
         let fraction = b.sub(at, low)?;
         let rest = b.number_with(Sub, 1, fraction)?;

@@ -1,7 +1,7 @@
 //! How the value at a coordinate is made of the elements around it.
 
 use poptile_graph::{DType, Result, ValueId};
-use poptile_ir::BinaryOp::{Add, Greater, Max, Min, Mul, NotEqual, Sub};
+use poptile_ir::BinaryOp::{Add, Greater, Mul, NotEqual, Sub};
 use poptile_ir::composite::{Indexing, Interpolation};
 use poptile_ir::{Builder, ReduceOp, UnaryOp};
 
@@ -89,7 +89,7 @@ impl Filter {
         };
         let is_beyond = b.with(Greater, distance, reach)?;
         let mut weights = b.masked(weights, is_beyond, 0)?;
-        let inside = confined(b, elements, stretch)?;
+        let inside = b.clamp(elements, 0, stretch.from as i64 - 1)?;
         if self.exclude_outside {
             let is_outside = b.binary(NotEqual, inside, elements)?;
             weights = b.masked(weights, is_outside, 0)?;
@@ -111,11 +111,6 @@ impl Filter {
     }
 }
 
-fn confined(b: &mut Builder, elements: ValueId, stretch: &Stretch) -> Result<ValueId> {
-    let raised = b.with(Max, elements, 0)?;
-    b.with(Min, raised, stretch.from as i64 - 1)
-}
-
 fn nearest(
     b: &mut Builder,
     x: ValueId,
@@ -132,7 +127,7 @@ fn nearest(
     };
     let shifted = b.with(Add, at, shift)?;
     let elements = b.unary(whole, shifted)?;
-    let elements = confined(b, elements, stretch)?;
+    let elements = b.clamp(elements, 0, stretch.from as i64 - 1)?;
     let indices = b.cast(elements, DType::I64)?;
     b.op(Indexing::Gather { axis: stretch.axis }, &[x, indices])
 }

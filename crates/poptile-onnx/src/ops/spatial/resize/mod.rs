@@ -139,8 +139,7 @@ fn apply(
     y = masks.into_iter().try_fold(y, |y, is_outside| b.masked(y, is_outside, outside))?;
     if !picks && !dtype.is_float() {
         y = b.unary(UnaryOp::Round, y)?;
-        y = b.with(BinaryOp::Max, y, Scalar::lowest(dtype))?;
-        y = b.with(BinaryOp::Min, y, Scalar::highest(dtype))?;
+        y = b.clamp(y, Scalar::lowest(dtype), Scalar::highest(dtype))?;
     }
     b.cast(y, dtype)
 }
