@@ -20,7 +20,11 @@ pub fn core_gradients(b: &mut Builder, op: &CoreOp, g: &Backward) -> Result<Vec<
             let widened = g.widened(b)?;
             return scalar::gradients(b, *op, &widened);
         }
-        CoreOp::Reduce { op, axes } => vec![reduce(b, *op, axes, x, y, dy)?],
+        CoreOp::Reduce { op, axes } => {
+            let combine = |b: &mut Builder, op, x| b.reduce(op, x, axes);
+            let spread = |_: &mut Builder, y| Ok(y);
+            vec![Grouping { combine, spread }.gradient(b, *op, g)?]
+        }
         CoreOp::Dot => {
             let dy = b.cast(dy, b.dtype(x))?;
             let (left, right) = (b.swap_axes(x, 1, 2)?, b.swap_axes(g.operands[1], 1, 2)?);
@@ -37,7 +41,7 @@ pub fn core_gradients(b: &mut Builder, op: &CoreOp, g: &Backward) -> Result<Vec<
                 Convolution::ConvWeightGradient { strides, dilations, pads, groups, window };
             vec![b.op(of_input, &[dy, w])?, b.op(of_filters, &[x, dy])?]
         }
-        CoreOp::ReduceWindow { op: Sum, window, pads } => vec![window_sum(b, window, pads, x, dy)?],
+        CoreOp::ReduceWindow { op: Sum, window, pads } => vec![window_sum(b, window, pads, g)?],
         CoreOp::ReduceWindow { op, .. } => {
             return Err(unsupported!(
                 "a window's {} has a gradient only as a `MaxPool`",
@@ -48,8 +52,14 @@ pub fn core_gradients(b: &mut Builder, op: &CoreOp, g: &Backward) -> Result<Vec<
             let (rows, dy) = (b.size(x, 1)?, b.widen(dy)?);
             vec![b.op(CoreOp::Scatter { op: Sum, rows }, &[dy, g.operands[1]])?]
         }
-        CoreOp::Scatter { op, rows } => vec![scatter(b, *op, *rows, x, g.operands[1], y, dy)?],
-        CoreOp::Scan { op, axis } => vec![scan(b, *op, *axis, x, y, dy)?],
+        &CoreOp::Scatter { op, rows } => {
+            let indices = g.operands[1];
+            let combine =
+                |b: &mut Builder, op, x| b.op(CoreOp::Scatter { op, rows }, &[x, indices]);
+            let spread = |b: &mut Builder, y| b.op(CoreOp::Lookup, &[y, indices]);
+            vec![Grouping { combine, spread }.gradient(b, op, g)?]
+        }
+        CoreOp::Scan { op, axis } => vec![scan(b, *op, *axis, g)?],
         CoreOp::View(op) => vec![view(b, op, x, dy)?],
         CoreOp::Checkpoint => vec![dy],
         CoreOp::Concat { axis } => {
@@ -111,15 +121,8 @@ where
     C: Fn(&mut Builder, ReduceOp, ValueId) -> Result<ValueId>,
     S: Fn(&mut Builder, ValueId) -> Result<ValueId>,
 {
-    fn gradient(
-        &self,
-        b: &mut Builder,
-        op: ReduceOp,
-        x: ValueId,
-        y: ValueId,
-        dy: ValueId,
-    ) -> Result<ValueId> {
-        let dy = (self.spread)(b, dy)?;
+    fn gradient(&self, b: &mut Builder, op: ReduceOp, g: &Backward) -> Result<ValueId> {
+        let (x, y, dy) = (g.operands[0], g.results[0], (self.spread)(b, g.gradient())?);
         match op {
             Sum => Ok(dy),
             // The product of the others: zeros are left out, and counted.
@@ -152,32 +155,6 @@ where
     }
 }
 
-fn reduce(
-    b: &mut Builder,
-    op: ReduceOp,
-    axes: &[usize],
-    x: ValueId,
-    y: ValueId,
-    dy: ValueId,
-) -> Result<ValueId> {
-    let combine = |b: &mut Builder, op, x| b.reduce(op, x, axes);
-    Grouping { combine, spread: |_: &mut Builder, y| Ok(y) }.gradient(b, op, x, y, dy)
-}
-
-fn scatter(
-    b: &mut Builder,
-    op: ReduceOp,
-    rows: usize,
-    x: ValueId,
-    indices: ValueId,
-    y: ValueId,
-    dy: ValueId,
-) -> Result<ValueId> {
-    let combine = |b: &mut Builder, op, x| b.op(CoreOp::Scatter { op, rows }, &[x, indices]);
-    let spread = |b: &mut Builder, y| b.op(CoreOp::Lookup, &[y, indices]);
-    Grouping { combine, spread }.gradient(b, op, x, y, dy)
-}
-
 /// The sum of each element and those after it.
 fn sum_from_end(b: &mut Builder, x: ValueId, axis: usize) -> Result<ValueId> {
     let reversed = b.view(x, ViewOp::Reverse(vec![axis]))?;
@@ -185,15 +162,8 @@ fn sum_from_end(b: &mut Builder, x: ValueId, axis: usize) -> Result<ValueId> {
     b.view(sums, ViewOp::Reverse(vec![axis]))
 }
 
-fn scan(
-    b: &mut Builder,
-    op: ReduceOp,
-    axis: usize,
-    x: ValueId,
-    y: ValueId,
-    dy: ValueId,
-) -> Result<ValueId> {
-    let dy = b.widen(dy)?;
+fn scan(b: &mut Builder, op: ReduceOp, axis: usize, g: &Backward) -> Result<ValueId> {
+    let (x, y, dy) = (g.operands[0], g.results[0], b.widen(g.gradient())?);
     match op {
         Sum => sum_from_end(b, dy, axis),
         // Before a row's first zero, each later product is divided by the element. That zero gets
@@ -230,15 +200,9 @@ fn scan(
 }
 
 /// Each element gets the sum over the windows that hold it, one axis at a time.
-fn window_sum(
-    b: &mut Builder,
-    window: &Window,
-    pads: &Pads,
-    x: ValueId,
-    dy: ValueId,
-) -> Result<ValueId> {
-    let (padded, inner) = pads.around(&b.shape(x));
-    let (rank, mut sums) = (padded.len(), b.widen(dy)?);
+fn window_sum(b: &mut Builder, window: &Window, pads: &Pads, g: &Backward) -> Result<ValueId> {
+    let (padded, inner) = pads.around(&b.shape(g.operands[0]));
+    let (rank, mut sums) = (padded.len(), b.widen(g.gradient())?);
     for (i, axis) in (rank - window.rank()..rank).enumerate() {
         let (taps, stride, span) = (window.sizes[i], window.strides[i], window.span(i));
         let mut shape = b.shape(sums);

@@ -36,7 +36,7 @@ impl Scheduler {
         };
         let order = order.unwrap_or_else(|| (0..shape.len()).collect());
         let output =
-            Value::ordered(TensorType::new(signature.dtype, shape), self.add_slot(), &order);
+            Value::ordered(TensorType::new(signature.dtype, shape), self.memory.add_slot(), &order);
 
         let (to, bytes) = (output.slot, output.ty.bytes());
         let blocks: Vec<_> = inputs.iter().map(block).collect();
@@ -76,7 +76,7 @@ impl Scheduler {
         if let Some(&known) = self.packed.get(&key) {
             return known;
         }
-        let to = self.add_slot();
+        let to = self.memory.add_slot();
         let packing = Packing { product: product.clone(), from: w.place(), to };
         if self.resident.contains(&w.slot) {
             self.resident.insert(to);
@@ -111,7 +111,7 @@ impl Scheduler {
             let view = piece.view.apply(&ViewOp::Transpose(order.clone()));
             (piece.slot, view.expect("a transpose is a view").copy_into(&shape, &ranges))
         };
-        let (to, pieces) = (self.add_slot(), pieces.into_iter().map(piece).collect());
+        let (to, pieces) = (self.memory.add_slot(), pieces.into_iter().map(piece).collect());
         self.push(Work::Assemble { to, ty: ty.clone(), fill, pieces });
         Value::ordered(ty.clone(), to, &order)
     }

@@ -11,6 +11,7 @@ use super::step::{Block, Packing, Step, Work};
 use super::value::Value;
 use crate::{Action, ChipOp, CoreOp, FloatControl, Graph, Node, Op};
 
+#[derive(Default)]
 pub(super) struct Scheduler {
     pub memory: Memory,
     pub control: FloatControl,
@@ -27,20 +28,7 @@ pub(super) struct Scheduler {
 
 impl Scheduler {
     pub fn new(control: FloatControl) -> Scheduler {
-        Scheduler {
-            memory: Memory::default(),
-            control,
-            packings: Vec::new(),
-            packed: HashMap::new(),
-            is_parallel: false,
-            resident: HashSet::new(),
-            steps: Vec::new(),
-            location: Location::default(),
-        }
-    }
-
-    pub fn add_slot(&mut self) -> Slot {
-        self.memory.add_slot()
+        Scheduler { control, ..Scheduler::default() }
     }
 
     pub fn push(&mut self, work: Work) {
@@ -48,7 +36,7 @@ impl Scheduler {
     }
 
     pub fn constant(&mut self, tensor: &Tensor) -> Value {
-        let slot = self.add_slot();
+        let slot = self.memory.add_slot();
         self.memory.give(slot, tensor);
         self.resident.insert(slot);
         Value::contiguous(tensor.ty(), slot)
@@ -56,7 +44,7 @@ impl Scheduler {
 
     /// A value that a block is given, whose slot is added to `slots`.
     pub fn parameter(&mut self, ty: &TensorType, slots: &mut Vec<Slot>) -> Value {
-        let slot = self.add_slot();
+        let slot = self.memory.add_slot();
         slots.push(slot);
         Value::contiguous(ty, slot)
     }
