@@ -91,27 +91,20 @@ fn normalization(w: &mut Writer, op: &Normalization, x: &[Value]) -> Option<Stri
         BatchNormalization { epsilon } => {
             ("BatchNormalization", vec![float("epsilon", epsilon)], &shape[1..2], 2)
         }
-        LayerNormalization { axis, epsilon } if axis < shape.len() => (
-            "LayerNormalization",
-            vec![int("axis", axis), float("epsilon", epsilon)],
-            &shape[axis..],
-            1,
-        ),
-        RmsNormalization { axis, epsilon } if axis < shape.len() => (
-            "RMSNormalization",
-            vec![int("axis", axis), float("epsilon", epsilon)],
-            &shape[axis..],
-            1,
-        ),
-        GroupNormalization { groups, epsilon } if shape.len() > 2 => match groups == shape[1] {
-            true => ("InstanceNormalization", vec![float("epsilon", epsilon)], &shape[1..2], 2),
-            false => (
-                "GroupNormalization",
-                vec![int("num_groups", groups), float("epsilon", epsilon)],
-                &shape[1..2],
-                2,
-            ),
-        },
+        LayerNormalization { axis, epsilon } | RmsNormalization { axis, epsilon }
+            if axis < shape.len() =>
+        {
+            let is_rms = matches!(op, RmsNormalization { .. });
+            let name = if is_rms { "RMSNormalization" } else { "LayerNormalization" };
+            (name, vec![int("axis", axis), float("epsilon", epsilon)], &shape[axis..], 1)
+        }
+        GroupNormalization { groups, epsilon } if shape.len() > 2 && groups == shape[1] => {
+            ("InstanceNormalization", vec![float("epsilon", epsilon)], &shape[1..2], 2)
+        }
+        GroupNormalization { groups, epsilon } if shape.len() > 2 => {
+            let attributes = vec![int("num_groups", groups), float("epsilon", epsilon)];
+            ("GroupNormalization", attributes, &shape[1..2], 2)
+        }
         _ => return None,
     };
     if x[1..].iter().any(|x| x.ty.shape != affine) {

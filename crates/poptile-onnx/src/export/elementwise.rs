@@ -5,7 +5,7 @@ use std::f64::consts::{LOG2_E, LOG10_E, PI};
 use poptile_graph::{DType, Result};
 use poptile_ir::{BinaryOp, UnaryOp};
 
-use super::writer::{Writer, by, flag};
+use super::writer::{Writer, flag};
 use super::{integers, refusal};
 
 pub(super) fn unary(w: &mut Writer, op: UnaryOp, x: &str, dtype: DType) -> Result<String> {
@@ -18,40 +18,40 @@ pub(super) fn unary(w: &mut Writer, op: UnaryOp, x: &str, dtype: DType) -> Resul
         // ONNX's own leaves open what NaN gives.
         Sign => {
             let [above, below] = ["Greater", "Less"].map(|op| {
-                let holds = by(w, op, x, 0.0, dtype);
+                let holds = w.by(op, x, 0.0, dtype);
                 w.cast(&holds, DType::Bool, dtype)
             });
             w.op("Sub", &[&above, &below])
         }
         Trunc => {
             let (is_negative, up, down) =
-                (by(w, "Less", x, 0.0, dtype), w.op("Ceil", &[x]), w.op("Floor", &[x]));
+                (w.by("Less", x, 0.0, dtype), w.op("Ceil", &[x]), w.op("Floor", &[x]));
             w.op("Where", &[&is_negative, &up, &down])
         }
         // `tanh(x / 2) · (e^x + 1)` does not cancel near 0.
         Expm1 => {
-            let (half, power) = (by(w, "Mul", x, 0.5, dtype), w.op("Exp", &[x]));
-            let (ratio, sum) = (w.op("Tanh", &[&half]), by(w, "Add", &power, 1.0, dtype));
+            let (half, power) = (w.by("Mul", x, 0.5, dtype), w.op("Exp", &[x]));
+            let (ratio, sum) = (w.op("Tanh", &[&half]), w.by("Add", &power, 1.0, dtype));
             w.op("Mul", &[&ratio, &sum])
         }
         // The slope between 1 and the rounded `1 + x` makes up for that rounding.
         Log1p => {
-            let sum = by(w, "Add", x, 1.0, dtype);
-            let (log, rounded) = (w.op("Log", &[&sum]), by(w, "Sub", &sum, 1.0, dtype));
+            let sum = w.by("Add", x, 1.0, dtype);
+            let (log, rounded) = (w.op("Log", &[&sum]), w.by("Sub", &sum, 1.0, dtype));
             let slope = w.op("Div", &[&log, &rounded]);
-            let (near, is_lost) = (w.op("Mul", &[&slope, x]), by(w, "Equal", &sum, 1.0, dtype));
+            let (near, is_lost) = (w.op("Mul", &[&slope, x]), w.by("Equal", &sum, 1.0, dtype));
             let (near, is_far) =
-                (w.op("Where", &[&is_lost, x, &near]), by(w, "Greater", x, 1.0, dtype));
+                (w.op("Where", &[&is_lost, x, &near]), w.by("Greater", x, 1.0, dtype));
             w.op("Where", &[&is_far, &log, &near])
         }
         Log2 | Log10 => {
             let log = w.op("Log", &[x]);
-            by(w, "Mul", &log, if op == Log2 { LOG2_E } else { LOG10_E }, dtype)
+            w.by("Mul", &log, if op == Log2 { LOG2_E } else { LOG10_E }, dtype)
         }
         // `1 - erf(x)` cancels in the upper tail.
         Erfc => {
             let (one, erf) = (w.scalar(1, dtype), w.op("Erf", &[x]));
-            let (near, is_far) = (w.op("Sub", &[&one, &erf]), by(w, "Greater", x, 0.5, dtype));
+            let (near, is_far) = (w.op("Sub", &[&one, &erf]), w.by("Greater", x, 0.5, dtype));
             let wide = w.cast(x, dtype, DType::F64);
             let far = upper_tail(w, &wide);
             let far = w.cast(&far, DType::F64, dtype);
@@ -112,7 +112,7 @@ fn upper_tail(w: &mut Writer, x: &str) -> String {
     const TERMS: u32 = 12;
     let dtype = DType::F64;
     // The result is 0 from here on.
-    let x = &by(w, "Min", x, 30.0, dtype);
+    let x = &w.by("Min", x, 30.0, dtype);
     let square = w.op("Mul", &[x, x]);
     let over = |w: &mut Writer, number: f64, divisor: &str| {
         let number = w.scalar(number, dtype);
@@ -120,18 +120,18 @@ fn upper_tail(w: &mut Writer, x: &str) -> String {
     };
     let sum = (1..=TERMS).fold(over(w, 0.5, &square), |sum, k| {
         let node = (STEP * f64::from(k)).powi(2);
-        let divisor = by(w, "Add", &square, node, dtype);
+        let divisor = w.by("Add", &square, node, dtype);
         let term = over(w, libm::exp(-node), &divisor);
         w.op("Add", &[&sum, &term])
     });
-    let (negated, scale) = (w.op("Neg", &[&square]), by(w, "Mul", x, 2.0 * STEP / PI, dtype));
+    let (negated, scale) = (w.op("Neg", &[&square]), w.by("Mul", x, 2.0 * STEP / PI, dtype));
     let (bell, scaled) = (w.op("Exp", &[&negated]), w.op("Mul", &[&scale, &sum]));
     let rule = w.op("Mul", &[&bell, &scaled]);
 
-    let exponent = by(w, "Mul", x, 2.0 * PI / STEP, dtype);
+    let exponent = w.by("Mul", x, 2.0 * PI / STEP, dtype);
     let power = w.op("Exp", &[&exponent]);
-    let divisor = by(w, "Sub", &power, 1.0, dtype);
-    let (pole, has_pole) = (over(w, -2.0, &divisor), by(w, "Less", x, PI / STEP, dtype));
+    let divisor = w.by("Sub", &power, 1.0, dtype);
+    let (pole, has_pole) = (over(w, -2.0, &divisor), w.by("Less", x, PI / STEP, dtype));
     let corrected = w.op("Add", &[&rule, &pole]);
     w.op("Where", &[&has_pole, &corrected, &rule])
 }

@@ -3,7 +3,7 @@
 
 use poptile_graph::DType;
 
-use super::writer::{Writer, by};
+use super::writer::Writer;
 
 /// `x / y`, truncated. A zero divisor fails the call in the runtime.
 pub(super) fn quotient(w: &mut Writer, x: &str, y: &str, dtype: DType) -> String {
@@ -12,7 +12,7 @@ pub(super) fn quotient(w: &mut Writer, x: &str, y: &str, dtype: DType) -> String
     }
     // Where `y` is -1, both operands change their sign.
     let (negates, [minus, plus]) =
-        (by(w, "Equal", y, -1, dtype), [-1, 1].map(|number| w.scalar(number, dtype)));
+        (w.by("Equal", y, -1, dtype), [-1, 1].map(|number| w.scalar(number, dtype)));
     let sign = w.op("Where", &[&negates, &minus, &plus]);
     let [x, y] = [x, y].map(|side| w.op("Mul", &[side, &sign]));
     w.op("Div", &[&x, &y])
@@ -23,7 +23,7 @@ pub(super) fn power(w: &mut Writer, base: &str, exponent: &str, dtype: DType) ->
     let [zero, one] = [0, 1].map(|number| w.scalar(number, dtype));
     let (mut result, mut square) = (one.clone(), base.to_owned());
     for bit in 0..dtype.bits() - 1 {
-        let masked = by(w, "BitwiseAnd", exponent, 1_i64 << bit, dtype);
+        let masked = w.by("BitwiseAnd", exponent, 1_i64 << bit, dtype);
         let is_clear = w.op("Equal", &[&masked, &zero]);
         let factor = w.op("Where", &[&is_clear, &one, &square]);
         result = w.op("Mul", &[&result, &factor]);

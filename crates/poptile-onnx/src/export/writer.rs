@@ -178,6 +178,12 @@ impl Writer {
         self.with(op, inputs, Vec::new())
     }
 
+    /// `op(x, number)`
+    pub fn by(&mut self, op: &str, x: &str, number: impl Into<Scalar>, dtype: DType) -> String {
+        let number = self.scalar(number, dtype);
+        self.op(op, &[x, &number])
+    }
+
     /// A graph's output, which must be the result of a node of that graph.
     pub fn output(&mut self, name: String, x: &Value) -> ValueInfo {
         let (input, output) = (vec![x.name.clone()], vec![name.clone()]);
@@ -237,16 +243,4 @@ impl AsRef<[u8]> for Shared {
     fn as_ref(&self) -> &[u8] {
         self.0.as_bytes()
     }
-}
-
-/// `op(x, number)`
-pub(super) fn by(
-    w: &mut Writer,
-    op: &str,
-    x: &str,
-    number: impl Into<Scalar>,
-    dtype: DType,
-) -> String {
-    let number = w.scalar(number, dtype);
-    w.op(op, &[x, &number])
 }

@@ -60,6 +60,11 @@ impl<'a> Args<'a> {
         *value
     }
 
+    /// The first two inputs, and the third if there is one.
+    pub fn two_or_three(&self) -> Result<Vec<ValueId>> {
+        Ok([self.input(0)?, self.input(1)?].into_iter().chain(self.optional(2)).collect())
+    }
+
     /// The inputs from `start` on, of which none may be left out.
     pub fn inputs_from(&self, start: usize) -> Result<Vec<ValueId>> {
         (start..self.inputs.len()).map(|index| self.input(index)).collect()

@@ -16,7 +16,6 @@ pub use self::external::Folder;
 pub use self::inputs::DeclaredInput;
 pub(crate) use self::inputs::check_output;
 use self::inputs::declared_dtype;
-#[allow(unused_imports)]
 pub(crate) use self::tensor::{dtype, tensor};
 use crate::proto::{Bytes, FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetId};
 

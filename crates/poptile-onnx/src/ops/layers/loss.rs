@@ -4,13 +4,12 @@ use poptile_graph::{Result, ValueId};
 use poptile_ir::Builder;
 use poptile_ir::composite::{Loss, LossReduction, Normalization};
 
-use super::two_or_three;
 use crate::ops::{Args, Entry, many, op};
 
 pub(super) const OPS: &[Entry] = &[
     op("NegativeLogLikelihoodLoss", 12, |b, a| {
         let (ignore_index, reduction) = attributes(a)?;
-        b.op(Loss::NllLoss { ignore_index, reduction }, &two_or_three(a)?)
+        b.op(Loss::NllLoss { ignore_index, reduction }, &a.two_or_three()?)
     }),
     many("SoftmaxCrossEntropyLoss", 12, cross_entropy),
 ];
@@ -22,7 +21,7 @@ fn attributes(a: &Args) -> Result<(i64, LossReduction)> {
 }
 
 fn cross_entropy(b: &mut Builder, a: &Args) -> Result<Vec<ValueId>> {
-    let ((ignore_index, reduction), x) = (attributes(a)?, two_or_three(a)?);
+    let ((ignore_index, reduction), x) = (attributes(a)?, a.two_or_three()?);
     let op = Loss::CrossEntropyLoss { ignore_index, smoothing: 0.0.into(), reduction };
     let mut results = vec![b.op(op, &x)?];
     if a.wants(1) {

@@ -16,7 +16,7 @@ mod rotary;
 use poptile_graph::{Result, ValueId};
 use poptile_ir::Builder;
 
-use super::{Args, Family};
+use super::Family;
 
 pub(super) const FAMILIES: &[Family] = &[
     ("product", product::OPS),
@@ -31,11 +31,6 @@ pub(super) const FAMILIES: &[Family] = &[
     ("quantization", quantization::OPS),
     ("random", random::OPS),
 ];
-
-/// The first two inputs, and the third if there is one.
-fn two_or_three(a: &Args) -> Result<Vec<ValueId>> {
-    Ok([a.input(0)?, a.input(1)?].into_iter().chain(a.optional(2)).collect())
-}
 
 /// Each element `times` times in a row along `axis`.
 fn repeated(b: &mut Builder, x: ValueId, axis: usize, times: usize) -> Result<ValueId> {

@@ -5,7 +5,7 @@ use poptile_ir::BinaryOp::{Add, Equal, Mul, Pow};
 use poptile_ir::composite::{Activation, Normalization};
 use poptile_ir::{Builder, CoreOp, Pads, ReduceOp, UnaryOp, Window};
 
-use super::{repeated, two_or_three};
+use super::repeated;
 use crate::ops::axes::{axes, axis};
 use crate::ops::pointwise::widened;
 use crate::ops::shape::flattened;
@@ -84,7 +84,7 @@ fn batch(b: &mut Builder, a: &Args) -> Result<Vec<ValueId>> {
 }
 
 fn layer(b: &mut Builder, a: &Args) -> Result<Vec<ValueId>> {
-    let (x, epsilon, stash) = (two_or_three(a)?, epsilon(a)?, a.or("stash_type", DType::F32)?);
+    let (x, epsilon, stash) = (a.two_or_three()?, epsilon(a)?, a.or("stash_type", DType::F32)?);
     let rank = b.ty(x[0]).rank();
     let axis = axis(a.or("axis", -1)?, rank)?;
     let mut results = mixed(b, Normalization::LayerNormalization { axis, epsilon }, &x, stash)?;
@@ -99,7 +99,7 @@ fn layer(b: &mut Builder, a: &Args) -> Result<Vec<ValueId>> {
 }
 
 fn group(b: &mut Builder, a: &Args) -> Result<ValueId> {
-    let (mut x, groups): (_, usize) = (two_or_three(a)?, a.attribute("num_groups")?);
+    let (mut x, groups): (_, usize) = (a.two_or_three()?, a.attribute("num_groups")?);
     // Before opset 21, the scale and the bias are of groups.
     if a.opset() < 21 {
         let channels = b.size(x[0], 1)? / groups.max(1);

@@ -37,7 +37,7 @@ pub(super) const OPS: &[Entry] = &[
     op("Softplus", 1, |b, a| {
         applied(b, a, Activation::Softplus { beta: 1.0.into(), threshold: 40.0.into() })
     }),
-    op("Softsign", 1, softsign),
+    op("Softsign", 1, |b, a| widened(b, a.input(0)?, softsign)),
     op("Shrink", 9, shrink),
 ];
 
@@ -104,12 +104,10 @@ fn hard_sigmoid(b: &mut Builder, a: &Args) -> Result<ValueId> {
 }
 
 /// `x / (1 + |x|)`
-fn softsign(b: &mut Builder, a: &Args) -> Result<ValueId> {
-    widened(b, a.input(0)?, |b, x| {
-        let magnitude = b.unary(Abs, x)?;
-        let denominator = b.with(Add, magnitude, 1)?;
-        b.div(x, denominator)
-    })
+pub(in crate::ops) fn softsign(b: &mut Builder, x: ValueId) -> Result<ValueId> {
+    let magnitude = b.unary(Abs, x)?;
+    let denominator = b.with(Add, magnitude, 1)?;
+    b.div(x, denominator)
 }
 
 fn shrink(b: &mut Builder, a: &Args) -> Result<ValueId> {

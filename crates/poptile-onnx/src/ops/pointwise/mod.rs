@@ -9,6 +9,7 @@ mod math;
 use poptile_graph::{Result, ValueId, ensure};
 use poptile_ir::{BinaryOp, Builder, Op, UnaryOp};
 
+pub(super) use self::activation::softsign;
 use super::axes::axis;
 use super::{Args, Family};
 

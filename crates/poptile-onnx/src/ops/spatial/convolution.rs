@@ -9,15 +9,11 @@ use super::sliding::{Sliding, list};
 use crate::ops::{Args, Entry, many, op};
 
 pub(super) const OPS: &[Entry] = &[
-    op("Conv", 1, |b, a| convolve(b, a, &operands(a)?)),
+    op("Conv", 1, |b, a| convolve(b, a, &a.two_or_three()?)),
     op("ConvTranspose", 1, transposed),
     op("Col2Im", 18, from_columns),
     many("CausalConvWithState", 27, causal),
 ];
-
-fn operands(a: &Args) -> Result<Vec<ValueId>> {
-    Ok([a.input(0)?, a.input(1)?].into_iter().chain(a.optional(2)).collect())
-}
 
 /// The window of `filters`, which `kernel_shape` may repeat.
 fn kernel(b: &Builder, a: &Args, filters: ValueId) -> Result<Vec<usize>> {
@@ -35,7 +31,7 @@ pub(in crate::ops) fn convolve(b: &mut Builder, a: &Args, x: &[ValueId]) -> Resu
 }
 
 fn transposed(b: &mut Builder, a: &Args) -> Result<ValueId> {
-    let x = operands(a)?;
+    let x = a.two_or_three()?;
     let Sliding { window, mut pads, auto_pad, .. } = Sliding::read(a, kernel(b, a, x[1])?)?;
     let (positions, rank) = (field(b, x[0])?, window.rank());
     ensure!(positions.len() == rank, "{} does not suit the filters {}", b.ty(x[0]), b.ty(x[1]));
@@ -73,7 +69,7 @@ fn from_columns(b: &mut Builder, a: &Args) -> Result<ValueId> {
 
 /// A depthwise convolution that goes on from the last inputs of the call before.
 fn causal(b: &mut Builder, a: &Args) -> Result<Vec<ValueId>> {
-    let (mut x, dilation) = (operands(a)?, a.or("dilation", 1)?);
+    let (mut x, dilation) = (a.two_or_three()?, a.or("dilation", 1)?);
     let &[batch, channels, length] = &b.shape(x[0])[..] else {
         return Err(invalid!("{} is not a batch of sequences", b.ty(x[0])));
     };

@@ -89,24 +89,22 @@ impl Sliding {
         Ok(Sliding { ceil, ..sliding })
     }
 
-    /// The padding that a last window needs beyond the pads. It must start before those after.
-    fn overhang(&self, field: &[usize]) -> Pads {
+    /// The pads, with as much more as a last window needs. It must start before those after.
+    fn with_overhang(&self, field: &[usize]) -> Pads {
         let axis = |(i, (size, [before, after])): (usize, (&usize, &[usize; 2]))| {
             let (span, stride) = (self.window.span(i), self.window.strides[i]);
             let padded = before + size + after;
             let last_start = padded.saturating_sub(span).next_multiple_of(stride);
             let counts = self.ceil && last_start < before + size;
-            [0, if counts { (last_start + span).saturating_sub(padded) } else { 0 }]
+            let overhang = if counts { (last_start + span).saturating_sub(padded) } else { 0 };
+            [*before, after + overhang]
         };
         Pads(field.iter().zip(&self.pads.0).enumerate().map(axis).collect())
     }
 
     /// The sum of each window.
     pub fn sums(&self, b: &mut Builder, x: ValueId) -> Result<ValueId> {
-        let mut pads = self.overhang(&super::field(b, x)?);
-        for (sides, [before, after]) in pads.0.iter_mut().zip(&self.pads.0) {
-            *sides = [*before, sides[1] + after];
-        }
+        let pads = self.with_overhang(&super::field(b, x)?);
         b.op(CoreOp::ReduceWindow { op: ReduceOp::Sum, window: self.window.clone(), pads }, &[x])
     }
 }

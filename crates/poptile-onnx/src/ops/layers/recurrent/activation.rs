@@ -6,6 +6,7 @@ use poptile_ir::composite::Activation;
 use poptile_ir::{Builder, UnaryOp};
 
 use crate::ops::Args;
+use crate::ops::pointwise::softsign;
 
 /// The numbers are ONNX's alpha and beta.
 #[derive(Clone, Copy, PartialEq)]
@@ -60,11 +61,7 @@ impl Function {
             Function::Relu => b.op(Activation::Relu, &[x]),
             Function::Tanh => b.unary(UnaryOp::Tanh, x),
             Function::Sigmoid => b.op(Activation::Sigmoid, &[x]),
-            Function::Softsign => {
-                let magnitude = b.unary(UnaryOp::Abs, x)?;
-                let divisor = b.with(Add, magnitude, 1)?;
-                b.div(x, divisor)
-            }
+            Function::Softsign => softsign(b, x),
             Function::Softplus => {
                 b.op(Activation::Softplus { beta: one, threshold: 40.0.into() }, &[x])
             }
