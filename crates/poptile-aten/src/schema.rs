@@ -6,9 +6,9 @@
 //! - `~` before a name waives the argument: it cannot change a result, so it is dropped.
 //! - `TensorOptions` stands for `dtype`, `layout`, `device` and `pin_memory`.
 //!
-//! `SymInt` means `int`. A `Generator` must be `None`.
+//! `SymInt` is written as `int`. A `Generator` must be `None`.
 
-use poptile_graph::{Argument, Attribute, DType, Scalar};
+use poptile_graph::{Argument, Attribute, Scalar};
 
 use crate::dtypes;
 
@@ -19,13 +19,11 @@ const TENSOR_OPTIONS: &str =
 const MEMORY_FORMATS: [&str; 4] =
     ["contiguous_format", "preserve_format", "channels_last", "channels_last_3d"];
 
-#[derive(Debug)]
 pub(crate) struct Schema {
     pub name: &'static str,
     pub parameters: Vec<Parameter>,
 }
 
-#[derive(Debug)]
 pub(crate) struct Parameter {
     pub name: &'static str,
     pub kind: Kind,
@@ -53,8 +51,8 @@ pub(crate) enum Kind {
     Floats,
     Scalars,
     Bool,
-    /// A list that must have this length, if there is one.
-    Bools(Option<usize>),
+    /// A list that must have this length.
+    Bools(usize),
     Generator,
     String,
     ScalarType,
@@ -114,9 +112,8 @@ impl Parameter {
     fn parse(text: &'static str, is_keyword_only: bool) -> Option<Parameter> {
         let (ty, rest) = text.split_once(' ')?;
         let (name, default) = rest.split_once('=').map_or((rest, None), |(n, d)| (n, Some(d)));
-        let spelled = ty.replace("SymInt", "int");
         let length = |of: &str, ty: &str| ty.strip_prefix(of)?.strip_suffix(']')?.parse().ok();
-        let kind = match spelled.trim_end_matches('?') {
+        let kind = match ty.trim_end_matches('?') {
             "Tensor" => Kind::Tensor,
             "Operand" => Kind::Operand,
             "Tensor[]" => Kind::Tensors,
@@ -130,14 +127,13 @@ impl Parameter {
             "float[]" => Kind::Floats,
             "Scalar[]" => Kind::Scalars,
             "bool" => Kind::Bool,
-            "bool[]" => Kind::Bools(None),
             "Generator" => Kind::Generator,
             "str" => Kind::String,
             "ScalarType" => Kind::ScalarType,
             "Layout" => Kind::Layout,
             "Device" => Kind::Device,
             "MemoryFormat" => Kind::MemoryFormat,
-            other if other.starts_with("bool") => Kind::Bools(Some(length("bool[", other)?)),
+            other if other.starts_with("bool") => Kind::Bools(length("bool[", other)?),
             other => Kind::Ints(Some(length("int[", other)?)),
         };
         let is_waived = name.starts_with('~');
@@ -182,7 +178,7 @@ impl Parameter {
             (Kind::Float, A::Scalar(number @ Scalar::Int(_))) => return Some(number.to_f64().into()),
             (Kind::Floats, A::List(items)) => return each(items, Kind::Float),
             (Kind::Scalars, A::List(items)) => return each(items, Kind::Scalar),
-            (Kind::Bools(length), A::List(items)) if length.is_none_or(|n| n == items.len()) => {
+            (Kind::Bools(length), A::List(items)) if length == items.len() => {
                 return each(items, Kind::Bool);
             }
             // Python passes these for each other.
@@ -241,10 +237,6 @@ fn literal(text: &str) -> Option<Attribute> {
     Some(match text {
         "None" => Attribute::None,
         "True" | "False" => (text == "True").into(),
-        // `at::Reduction::Mean`
-        "Mean" => 1i64.into(),
-        "long" => DType::I64.into(),
-        _ if MEMORY_FORMATS.contains(&text) => text.to_owned().into(),
         _ if text.starts_with('[') => {
             let items = split_items(text.strip_prefix('[')?.strip_suffix(']')?);
             Attribute::List(items.into_iter().map(literal).collect::<Option<_>>()?)
