@@ -7,39 +7,22 @@ use poptile_ir::{BinaryOp, Builder};
 use super::normalization::{group_norm, parameter, saved, with_affine};
 use crate::ops::{Args, Entry, many, op};
 
-/// The schema of an op whose running statistics are of this type.
-macro_rules! schema {
-    ($name:literal, $running:literal, $rest:literal) => {
-        concat!(
-            $name,
-            "(Tensor input, Tensor? weight, Tensor? bias, ",
-            $running,
-            " running_mean, ",
-            $running,
-            " running_var, ",
-            $rest,
-            ")"
-        )
-    };
-}
-
 pub(crate) const OPS: &[Entry] = &[
     op(
-        schema!(
-            "batch_norm",
-            "Tensor?",
-            "bool training, float momentum, float eps, bool ~cudnn_enabled"
-        ),
+        "batch_norm(Tensor input, Tensor? weight, Tensor? bias, Tensor? running_mean, \
+         Tensor? running_var, bool training, float momentum, float eps, bool ~cudnn_enabled)",
         batch_norm,
     )
     .updating(),
     many(
-        schema!("native_batch_norm", "Tensor?", "bool training, float momentum, float eps"),
+        "native_batch_norm(Tensor input, Tensor? weight, Tensor? bias, Tensor? running_mean, \
+         Tensor? running_var, bool training, float momentum, float eps)",
         by_flag,
     )
     .updating(),
     many(
-        schema!("_native_batch_norm_legit", "Tensor", "bool training, float momentum, float eps"),
+        "_native_batch_norm_legit(Tensor input, Tensor? weight, Tensor? bias, Tensor running_mean, \
+         Tensor running_var, bool training, float momentum, float eps)",
         by_flag,
     )
     .updating(),
@@ -53,22 +36,25 @@ pub(crate) const OPS: &[Entry] = &[
         },
     ),
     many(
-        schema!("_native_batch_norm_legit_no_training", "Tensor", "float ~momentum, float eps"),
+        "_native_batch_norm_legit_no_training(Tensor input, Tensor? weight, Tensor? bias, \
+         Tensor running_mean, Tensor running_var, float ~momentum, float eps)",
         inference,
     ),
-    many(schema!("_batch_norm_with_update", "Tensor", "float momentum, float eps"), |b, a| {
-        training(b, a).and_then(|results| with_reserve(b, results))
-    })
+    many(
+        "_batch_norm_with_update(Tensor input, Tensor? weight, Tensor? bias, Tensor running_mean, \
+         Tensor running_var, float momentum, float eps)",
+        |b, a| training(b, a).and_then(|results| with_reserve(b, results)),
+    )
     .updating(),
-    many(schema!("_batch_norm_no_update", "Tensor?", "float ~momentum, float eps"), |b, a| {
-        inference(b, a).and_then(|results| with_reserve(b, results))
-    }),
+    many(
+        "_batch_norm_no_update(Tensor input, Tensor? weight, Tensor? bias, Tensor? running_mean, \
+         Tensor? running_var, float ~momentum, float eps)",
+        |b, a| inference(b, a).and_then(|results| with_reserve(b, results)),
+    ),
     op(
-        schema!(
-            "instance_norm",
-            "Tensor?",
-            "bool use_input_stats, float momentum, float eps, bool ~cudnn_enabled"
-        ),
+        "instance_norm(Tensor input, Tensor? weight, Tensor? bias, Tensor? running_mean, \
+         Tensor? running_var, bool use_input_stats, float momentum, float eps, \
+         bool ~cudnn_enabled)",
         instance_norm,
     )
     .updating(),

@@ -26,27 +26,6 @@ macro_rules! conv {
     };
 }
 
-macro_rules! conv_transpose {
-    ($axes:literal) => {
-        op(
-            concat!(
-                "conv_transpose",
-                $axes,
-                "d(Tensor input, Tensor weight, Tensor? bias=None, int[",
-                $axes,
-                "] stride=1, int[",
-                $axes,
-                "] padding=0, int[",
-                $axes,
-                "] output_padding=0, int groups=1, int[",
-                $axes,
-                "] dilation=1)"
-            ),
-            transposed,
-        )
-    };
-}
-
 pub(crate) const OPS: &[Entry] = &[
     conv!("conv1d", "int[1] padding=0", "int[1]", padded_by_size),
     conv!("conv2d", "int[2] padding=0", "int[2]", padded_by_size),
@@ -66,9 +45,21 @@ pub(crate) const OPS: &[Entry] = &[
          bool ~deterministic, bool ~cudnn_enabled, bool ~allow_tf32)",
         general,
     ),
-    conv_transpose!(1),
-    conv_transpose!(2),
-    conv_transpose!(3),
+    op(
+        "conv_transpose1d(Tensor input, Tensor weight, Tensor? bias=None, int[1] stride=1, \
+         int[1] padding=0, int[1] output_padding=0, int groups=1, int[1] dilation=1)",
+        transposed,
+    ),
+    op(
+        "conv_transpose2d(Tensor input, Tensor weight, Tensor? bias=None, int[2] stride=1, \
+         int[2] padding=0, int[2] output_padding=0, int groups=1, int[2] dilation=1)",
+        transposed,
+    ),
+    op(
+        "conv_transpose3d(Tensor input, Tensor weight, Tensor? bias=None, int[3] stride=1, \
+         int[3] padding=0, int[3] output_padding=0, int groups=1, int[3] dilation=1)",
+        transposed,
+    ),
     op("conv_tbc(Tensor self, Tensor weight, Tensor bias, int pad=0)", time_first).with(RowMajor),
     many(
         "convolution_backward(Tensor grad_output, Tensor input, Tensor weight, int[]? ~bias_sizes, \
