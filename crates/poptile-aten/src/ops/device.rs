@@ -8,6 +8,7 @@ use poptile_ir::{Builder, CoreOp, Graph, Loop, Op};
 
 use super::Aliasing::{AnyLayout, RowMajor, View};
 use super::pointwise::marks::regardless;
+use super::positions::leading;
 use super::{Args, Entry, many, op};
 
 pub(crate) const HOST_CALL: &str = "poptile.host_call";
@@ -129,9 +130,7 @@ fn update(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let nearest = b.with(Min, nearest, size as i64 - 1)?;
     let spread = b.op(Indexing::Gather { axis }, &[source, nearest])?;
     let is_inside = b.binary(Equal, nearest, offsets)?;
-    let mut shape = vec![1; wanted.rank() - axis];
-    shape[0] = length;
-    let is_inside = b.reshape(is_inside, &shape)?;
+    let is_inside = leading(b, is_inside, wanted.rank() - axis)?;
     b.select(is_inside, spread, x)
 }
 

@@ -9,6 +9,7 @@ use super::masks::put_by_mask;
 use crate::ops::Aliasing::AnyLayout;
 use crate::ops::positions::wrapped;
 use crate::ops::{Args, Entry, op};
+use crate::strides::inverse;
 
 pub(super) const OPS: &[Entry] = &[
     op("index(Tensor self, Tensor?[] indices)", index).with(AnyLayout),
@@ -156,8 +157,6 @@ impl Joined {
         let scatter = Indexing::scatter_slices(self.axis, op);
         let placed = b.op(scatter, &[self.table, self.indices, values])?;
         let ordered = b.reshape(placed, &self.sizes)?;
-        let mut inverse: Vec<_> = (0..self.order.len()).collect();
-        inverse.sort_by_key(|&position| self.order[position]);
-        b.transpose(ordered, &inverse)
+        b.transpose(ordered, &inverse(&self.order))
     }
 }

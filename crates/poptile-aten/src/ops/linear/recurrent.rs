@@ -1,11 +1,12 @@
 //! Recurrent layers and their cells.
 
 use poptile_graph::{Argument, Attribute, Range, Result, TensorType, ValueId, ensure, unsupported};
+use poptile_ir::Builder;
 use poptile_ir::composite::Recurrent;
-use poptile_ir::{Builder, CoreOp};
 
 use crate::ops::Aliasing::AnyLayout;
 use crate::ops::random::dropout::dropped;
+use crate::ops::shape::strided::concat;
 use crate::ops::shape::view::unsqueeze;
 use crate::ops::{Args, Entry, many, op};
 
@@ -137,10 +138,10 @@ fn stack(b: &mut Builder, a: &Args, kind: Kind) -> Result<Vec<ValueId>> {
                 list.push(unsqueeze(b, state, 0)?);
             }
         }
-        x = join(b, &outputs, 2)?;
+        x = concat(b, &outputs, 2)?;
     }
     let x = turned(b, x);
-    [x].into_iter().chain(last_states.iter().map(|list| join(b, list, 0))).collect()
+    [x].into_iter().chain(last_states.iter().map(|list| concat(b, list, 0))).collect()
 }
 
 /// The weights of each layer, as its composite takes them.
@@ -158,8 +159,4 @@ fn weights(b: &mut Builder, a: &Args, kind: Kind, layers: usize) -> Result<Vec<V
         _ => Ok(weights.to_vec()),
     };
     all.chunks(each).map(complete).collect()
-}
-
-fn join(b: &mut Builder, parts: &[ValueId], axis: usize) -> Result<ValueId> {
-    if let [only] = parts { Ok(*only) } else { b.op(CoreOp::Concat { axis }, parts) }
 }

@@ -6,6 +6,7 @@ use poptile_ir::composite::{Impossible, Loss, LossReduction};
 
 use super::{promoted, reduction};
 use crate::ops::Aliasing::RowMajor;
+use crate::ops::positions::flattened;
 use crate::ops::shape::view::unsqueeze;
 use crate::ops::{Args, Entry, many, op};
 
@@ -159,15 +160,9 @@ impl Lengths {
 
     fn computed(b: &mut Builder, a: &Args) -> Result<Lengths> {
         let longest = b.shape(a.tensor("targets")?).last().copied().unwrap_or(0);
-        let mut vector = |name| {
-            let lengths = a.tensor(name)?;
-            b.reshape(lengths, &[b.ty(lengths).elements()])
-        };
-        Ok(Lengths {
-            inputs: vector("input_lengths")?,
-            targets: vector("target_lengths")?,
-            longest,
-        })
+        let inputs = flattened(b, a.tensor("input_lengths")?)?;
+        let targets = flattened(b, a.tensor("target_lengths")?)?;
+        Ok(Lengths { inputs, targets, longest })
     }
 
     fn loss(

@@ -6,6 +6,7 @@ use poptile_ir::Builder;
 use poptile_ir::composite::Activation;
 
 use super::arithmetic::held_bound;
+use super::math::unary;
 use crate::ops::promotion::{Operand, check_range, widened};
 use crate::ops::{Args, Entry, op};
 
@@ -23,8 +24,8 @@ pub(crate) const OPS: &[Entry] = &[
         b.op(Activation::LeakyRelu { slope: a.real("negative_slope")? }, &[a.this()?])
     }),
     op("prelu(Tensor self, Tensor weight)", prelu),
-    op("sigmoid(Tensor self)", sigmoid),
-    op("special_expit(Tensor self)", sigmoid),
+    op("sigmoid(Tensor self)", |b, a| unary(b, a, Activation::Sigmoid)),
+    op("special_expit(Tensor self)", |b, a| unary(b, a, Activation::Sigmoid)),
     op("log_sigmoid(Tensor self)", |b, a| b.op(Activation::LogSigmoid, &[a.this()?])),
     op("threshold(Tensor self, Scalar threshold, Scalar value)", |b, a| {
         let (x, value) = (a.this()?, a.get("value")?);
@@ -66,11 +67,6 @@ pub(crate) const OPS: &[Entry] = &[
     }),
     op("glu(Tensor self, int dim=-1)", glu),
 ];
-
-fn sigmoid(b: &mut Builder, a: &Args) -> Result<ValueId> {
-    let x = super::math::as_float(b, a)?;
-    b.op(Activation::Sigmoid, &[x])
-}
 
 /// Unlike `clamp`, it keeps the dtype.
 fn hardtanh(b: &mut Builder, x: ValueId, bounds: [Scalar; 2]) -> Result<ValueId> {

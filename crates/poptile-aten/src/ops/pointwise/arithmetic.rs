@@ -84,7 +84,7 @@ fn multiply(b: &mut Builder, a: &Args) -> Result<ValueId> {
 }
 
 /// A composite on the operands in their common dtype.
-fn paired(b: &mut Builder, a: &Args, op: Special) -> Result<ValueId> {
+pub(super) fn paired(b: &mut Builder, a: &Args, op: Special) -> Result<ValueId> {
     let pair = unify(b, a.pair()?)?;
     b.op(op, &pair)
 }

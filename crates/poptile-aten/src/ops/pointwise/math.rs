@@ -4,12 +4,12 @@ use std::f64::consts::PI;
 
 use poptile_graph::{DType, Result, ValueId};
 use poptile_ir::BinaryOp::{Atan2, Div, Hypot, Mul, Pow};
-use poptile_ir::Builder;
 use poptile_ir::UnaryOp::{
     self, Abs, Acos, Acosh, Asin, Asinh, Atan, Atanh, Cos, Cosh, Exp, Expm1, Log, Log1p, Log2,
     Log10, Neg, Sign, Sin, Sinh, Sqrt, Tan, Tanh,
 };
 use poptile_ir::composite::{Activation, Complex};
+use poptile_ir::{Builder, Op};
 
 use super::arithmetic::exact;
 use crate::ops::promotion::{Operand, floating, one_step, result_type, widened};
@@ -22,10 +22,7 @@ pub(crate) const OPS: &[Entry] = &[
     op("absolute(Tensor self)", |b, a| absolute(b, a.this()?)),
     op("sign(Tensor self)", sign),
     op("sqrt(Tensor self)", |b, a| real(b, a, Sqrt)),
-    op("rsqrt(Tensor self)", |b, a| {
-        let x = as_float(b, a)?;
-        b.op(Activation::Rsqrt, &[x])
-    }),
+    op("rsqrt(Tensor self)", |b, a| unary(b, a, Activation::Rsqrt)),
     op("reciprocal(Tensor self)", |b, a| {
         let x = as_float(b, a)?;
         b.number_with(Div, 1, x)
@@ -94,6 +91,12 @@ pub(super) fn float_formula(
 /// `|x|`, which is real even if `x` is complex.
 pub(crate) fn absolute(b: &mut Builder, x: ValueId) -> Result<ValueId> {
     if b.dtype(x).is_complex() { b.op(Complex::Modulus, &[x]) } else { b.unary(Abs, x) }
+}
+
+/// A function of the first argument as a float.
+pub(super) fn unary(b: &mut Builder, a: &Args, function: impl Into<Op>) -> Result<ValueId> {
+    let x = as_float(b, a)?;
+    b.op(function, &[x])
 }
 
 pub(super) fn real(b: &mut Builder, a: &Args, op: UnaryOp) -> Result<ValueId> {

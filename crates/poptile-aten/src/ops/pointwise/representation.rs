@@ -6,9 +6,10 @@ use poptile_ir::Builder;
 use poptile_ir::UnaryOp::{self, Ceil, Floor, Round, Trunc};
 use poptile_ir::composite::Special;
 
+use super::arithmetic::paired;
 use super::math::float_formula;
 use super::special::binary;
-use crate::ops::promotion::{floating, result_type, unify, widened};
+use crate::ops::promotion::{floating, result_type, widened};
 use crate::ops::{Args, Entry, many, op};
 
 pub(crate) const OPS: &[Entry] = &[
@@ -28,10 +29,7 @@ pub(crate) const OPS: &[Entry] = &[
         x => b.with(Less, x, 0),
     }),
     op("copysign(Tensor self, Operand other)", |b, a| binary(b, a, Special::CopySign)),
-    op("nextafter(Tensor self, Tensor other)", |b, a| {
-        let pair = unify(b, a.pair()?)?;
-        b.op(Special::NextAfter, &pair)
-    }),
+    op("nextafter(Tensor self, Tensor other)", |b, a| paired(b, a, Special::NextAfter)),
     many("frexp(Tensor self)", |b, a| {
         b.op_with_results::<2>(Special::Frexp, &[a.this()?]).map(Vec::from)
     }),

@@ -12,9 +12,10 @@ use poptile_ir::composite::Special::{
 };
 use poptile_ir::{Builder, ReduceOp};
 
-use super::math::{as_float, float_formula, float_pair, real};
+use super::arithmetic::paired;
+use super::math::{as_float, float_formula, float_pair, real, unary};
 use crate::ops::pointwise::marks::kept_wide;
-use crate::ops::promotion::{floating, unify};
+use crate::ops::promotion::floating;
 use crate::ops::{Args, Entry, op};
 
 pub(crate) const OPS: &[Entry] = &[
@@ -38,8 +39,8 @@ pub(crate) const OPS: &[Entry] = &[
     op("polygamma(int n, Tensor self)", polygamma),
     op("special_polygamma(int n, Tensor self)", polygamma),
     op("special_zeta(Operand self, Operand other)", |b, a| binary(b, a, Zeta)),
-    op("logaddexp(Tensor self, Tensor other)", |b, a| log_add_exp(b, a, false)),
-    op("logaddexp2(Tensor self, Tensor other)", |b, a| log_add_exp(b, a, true)),
+    op("logaddexp(Tensor self, Tensor other)", |b, a| paired(b, a, LogAddExp { binary: false })),
+    op("logaddexp2(Tensor self, Tensor other)", |b, a| paired(b, a, LogAddExp { binary: true })),
     op("xlogy(Operand self, Operand other)", |b, a| binary(b, a, Xlogy)),
     op("special_xlogy(Operand self, Operand other)", |b, a| binary(b, a, Xlogy)),
     op("special_xlog1py(Operand self, Operand other)", |b, a| binary(b, a, Xlog1py)),
@@ -73,11 +74,6 @@ pub(crate) const OPS: &[Entry] = &[
         detached(b, a, BesselK { order: 1, scaled: true })
     }),
 ];
-
-fn unary(b: &mut Builder, a: &Args, function: Special) -> Result<ValueId> {
-    let x = as_float(b, a)?;
-    b.op(function, &[x])
-}
 
 /// A function whose result PyTorch does not track for gradients.
 fn detached(b: &mut Builder, a: &Args, function: Special) -> Result<ValueId> {
@@ -119,11 +115,6 @@ fn multivariate_lgamma(b: &mut Builder, a: &Args) -> Result<ValueId> {
 }
 
 const LOG_PI: f64 = 1.144_729_885_849_400_2;
-
-fn log_add_exp(b: &mut Builder, a: &Args, binary: bool) -> Result<ValueId> {
-    let pair = unify(b, a.pair()?)?;
-    b.op(LogAddExp { binary }, &pair)
-}
 
 /// The operand is first brought within `eps` of 0 and 1, unless that is negative.
 fn logit(b: &mut Builder, a: &Args) -> Result<ValueId> {

@@ -195,6 +195,6 @@ fn positions(b: &mut Builder, geometry: &Geometry) -> Result<ValueId> {
     Ok(positions)
 }
 
-pub(super) fn concat(b: &mut Builder, pieces: &[ValueId], axis: usize) -> Result<ValueId> {
+pub(crate) fn concat(b: &mut Builder, pieces: &[ValueId], axis: usize) -> Result<ValueId> {
     if let [only] = pieces { Ok(*only) } else { b.op(CoreOp::Concat { axis }, pieces) }
 }

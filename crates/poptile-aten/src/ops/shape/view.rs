@@ -5,100 +5,92 @@
 
 use poptile_graph::text::join;
 use poptile_graph::{DType, Range, Result, TensorType, ValueId, ensure, invalid};
+use poptile_ir::Builder;
 use poptile_ir::composite::{Activation, Indexing};
-use poptile_ir::{BinaryOp, Builder};
 
 use crate::ops::Aliasing::{Contiguous, Reinterpret, Reshape, View};
 use crate::ops::arguments::wrap_index;
+use crate::ops::positions::wrapped;
 use crate::ops::{Args, Entry, op};
 
+const fn view(text: &'static str, rule: fn(&mut Builder, &Args) -> Result<ValueId>) -> Entry {
+    op(text, rule).with(View)
+}
+
 pub(crate) const OPS: &[Entry] = &[
-    op("alias(Tensor self)", |_, a| a.this()).with(View),
-    op("lift_fresh(Tensor self)", |_, a| a.this()).with(View),
-    op("positive(Tensor self)", |b, a| {
+    view("alias(Tensor self)", |_, a| a.this()),
+    view("lift_fresh(Tensor self)", |_, a| a.this()),
+    view("positive(Tensor self)", |b, a| {
         ensure!(b.dtype(a.this()?) != DType::Bool, "is not defined for bool");
         a.this()
-    })
-    .with(View),
-    op("detach(Tensor self)", |b, a| match a.this()? {
+    }),
+    view("detach(Tensor self)", |b, a| match a.this()? {
         x if b.dtype(x).is_float() || b.dtype(x).is_complex() => {
             b.op(Activation::StopGradient, &[x])
         }
         x => Ok(x),
-    })
-    .with(View),
+    }),
     op("contiguous(Tensor self, *, MemoryFormat? memory_format=None)", |_, a| a.this())
         .with(Contiguous),
-    op("view(Tensor self, int[] size)", |b, a| reshape(b, a, "size")).with(View),
-    op("_unsafe_view(Tensor self, int[] size)", |b, a| reshape(b, a, "size")).with(View),
-    op("_reshape_alias(Tensor self, int[] size, int[] ~stride)", |b, a| reshape(b, a, "size"))
-        .with(View),
+    view("view(Tensor self, int[] size)", |b, a| reshape(b, a, "size")),
+    view("_unsafe_view(Tensor self, int[] size)", |b, a| reshape(b, a, "size")),
+    view("_reshape_alias(Tensor self, int[] size, int[] ~stride)", |b, a| reshape(b, a, "size")),
     op("ravel(Tensor self)", |b, a| b.reshape(a.this()?, &[b.ty(a.this()?).elements()]))
         .with(Contiguous),
-    op("atleast_1d(Tensor self)", |b, a| at_least(b, a.this()?, 1)).with(View),
-    op("atleast_2d(Tensor self)", |b, a| at_least(b, a.this()?, 2)).with(View),
-    op("atleast_3d(Tensor self)", |b, a| at_least(b, a.this()?, 3)).with(View),
-    op("view_as(Tensor self, Tensor other)", reshape_as).with(View),
+    view("atleast_1d(Tensor self)", |b, a| at_least(b, a.this()?, 1)),
+    view("atleast_2d(Tensor self)", |b, a| at_least(b, a.this()?, 2)),
+    view("atleast_3d(Tensor self)", |b, a| at_least(b, a.this()?, 3)),
+    view("view_as(Tensor self, Tensor other)", reshape_as),
     op("reshape(Tensor self, int[] shape)", |b, a| reshape(b, a, "shape")).with(Reshape),
     op("reshape_as(Tensor self, Tensor other)", reshape_as).with(Reshape),
     op("flatten(Tensor self, int start_dim=0, int end_dim=-1)", flatten).with(Reshape),
-    op("unflatten(Tensor self, int dim, int[] sizes)", unflatten).with(View),
-    op("squeeze(Tensor self, int[1]? dim=None)", squeeze).with(View),
-    op("unsqueeze(Tensor self, int dim)", |b, a| {
+    view("unflatten(Tensor self, int dim, int[] sizes)", unflatten),
+    view("squeeze(Tensor self, int[1]? dim=None)", squeeze),
+    view("unsqueeze(Tensor self, int dim)", |b, a| {
         let x = a.this()?;
         unsqueeze(b, x, a.axis("dim", b.ty(x).rank() + 1)?)
-    })
-    .with(View),
-    op("expand(Tensor self, int[] size, *, bool ~implicit)", expand).with(View),
-    op("broadcast_to(Tensor self, int[] size)", expand).with(View),
-    op("expand_as(Tensor self, Tensor other)", |b, a| {
+    }),
+    view("expand(Tensor self, int[] size, *, bool ~implicit)", expand),
+    view("broadcast_to(Tensor self, int[] size)", expand),
+    view("expand_as(Tensor self, Tensor other)", |b, a| {
         b.broadcast(a.this()?, &b.shape(a.tensor("other")?))
-    })
-    .with(View),
-    op("permute(Tensor self, int[] dims)", |b, a| {
+    }),
+    view("permute(Tensor self, int[] dims)", |b, a| {
         let x = a.this()?;
         b.transpose(x, &a.axes("dims", b.ty(x).rank())?.unwrap_or_default())
-    })
-    .with(View),
-    op("transpose(Tensor self, int dim0, int dim1)", |b, a| swap(b, a, ["dim0", "dim1"]))
-        .with(View),
-    op("swapdims(Tensor self, int dim0, int dim1)", |b, a| swap(b, a, ["dim0", "dim1"])).with(View),
-    op("swapaxes(Tensor self, int axis0, int axis1)", |b, a| swap(b, a, ["axis0", "axis1"]))
-        .with(View),
-    op("t(Tensor self)", |b, a| {
+    }),
+    view("transpose(Tensor self, int dim0, int dim1)", |b, a| swap(b, a, ["dim0", "dim1"])),
+    view("swapdims(Tensor self, int dim0, int dim1)", |b, a| swap(b, a, ["dim0", "dim1"])),
+    view("swapaxes(Tensor self, int axis0, int axis1)", |b, a| swap(b, a, ["axis0", "axis1"])),
+    view("t(Tensor self)", |b, a| {
         ensure!(b.ty(a.this()?).rank() <= 2, "{} has more than two axes", b.ty(a.this()?));
         reverse_axes(b, a)
-    })
-    .with(View),
-    op("numpy_T(Tensor self)", reverse_axes).with(View),
-    op("mT(Tensor self)", transpose_matrices).with(View),
-    op("mH(Tensor self)", transpose_matrices).with(View),
-    op("adjoint(Tensor self)", transpose_matrices).with(View),
-    op("matrix_H(Tensor self)", |b, a| {
+    }),
+    view("numpy_T(Tensor self)", reverse_axes),
+    view("mT(Tensor self)", transpose_matrices),
+    view("mH(Tensor self)", transpose_matrices),
+    view("adjoint(Tensor self)", transpose_matrices),
+    view("matrix_H(Tensor self)", |b, a| {
         ensure!(b.ty(a.this()?).rank() <= 2, "{} has more than two axes", b.ty(a.this()?));
         transpose_matrices(b, a)
-    })
-    .with(View),
-    op("moveaxis(Tensor self, int[1] source, int[1] destination)", move_axes).with(View),
-    op("movedim(Tensor self, int[1] source, int[1] destination)", move_axes).with(View),
-    op("slice(Tensor self, int dim=0, int? start=None, int? end=None, int step=1)", |b, a| {
+    }),
+    view("moveaxis(Tensor self, int[1] source, int[1] destination)", move_axes),
+    view("movedim(Tensor self, int[1] source, int[1] destination)", move_axes),
+    view("slice(Tensor self, int dim=0, int? start=None, int? end=None, int step=1)", |b, a| {
         let (axis, range) = sliced(b, a)?;
         b.slice(a.this()?, axis, range)
-    })
-    .with(View),
-    op("narrow(Tensor self, int dim, int start, int length)", |b, a| {
+    }),
+    view("narrow(Tensor self, int dim, int start, int length)", |b, a| {
         let (x, (axis, size), start) = (a.this()?, along(b, a)?, a.get::<i64>("start")?);
         let first = usize::try_from(if start < 0 { start + size as i64 } else { start });
         let first = first.map_err(|_| invalid!("{start} is outside an axis of size {size}"))?;
         b.slice(x, axis, Range::dense(first, a.get("length")?))
-    })
-    .with(View),
+    }),
     op("narrow(Tensor self, int dim, Tensor start, int length)", narrow_from).with(Reinterpret),
-    op("select(Tensor self, int dim, int index)", |b, a| {
+    view("select(Tensor self, int dim, int index)", |b, a| {
         let (axis, index) = selected(b, a)?;
         select(b, a.this()?, axis, index)
-    })
-    .with(View),
+    }),
 ];
 
 /// The axis `dim` of the first argument, and its size.
@@ -153,10 +145,7 @@ fn narrow_from(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let ty = b.ty(start);
     ensure!(ty.rank() == 0 && ty.dtype.is_integer(), "`start` is {ty}, but must be an integer");
     ensure!(length <= size, "an axis of size {size} has no {length} elements");
-    let start = b.cast(start, DType::I64)?;
-    let is_from_end = b.with(BinaryOp::Less, start, 0)?;
-    let wrapped = b.with(BinaryOp::Add, start, size as i64)?;
-    let (first, steps) = (b.select(is_from_end, wrapped, start)?, b.iota(length)?);
+    let (first, steps) = (wrapped(b, start, size)?, b.iota(length)?);
     let positions = b.add(first, steps)?;
     b.op(Indexing::Gather { axis }, &[a.this()?, positions])
 }
