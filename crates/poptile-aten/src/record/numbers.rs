@@ -4,9 +4,7 @@
 
 use poptile_graph::{DType, Result, Scalar, Tensor, TensorType, ensure, invalid, unsupported};
 
-use super::{Recorder, Value};
-
-type Arguments<'a> = [(Option<&'a str>, Value)];
+use super::{Arguments, Recorder, Value};
 
 /// Whether `name` is an op that never becomes a node.
 pub(super) fn is_static_op(name: &str) -> bool {

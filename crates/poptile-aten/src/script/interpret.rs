@@ -162,11 +162,8 @@ impl<'a> Interpreter<'a, '_> {
 
     fn member(&mut self, member: &Member) -> Result<Value> {
         match member {
-            Member::None => Ok(Value::None),
-            Member::Number(number) => Ok(Value::Number(*number)),
-            Member::String(text) => Ok(Value::String(text.clone())),
+            Member::Value(value) => Ok(value.clone()),
             Member::Tensor(held) => self.recorder.held(held),
-            Member::Module(index) => Ok(Value::Module(*index)),
         }
     }
 

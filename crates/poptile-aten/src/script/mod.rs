@@ -11,11 +11,12 @@ mod parser;
 
 use std::collections::HashMap;
 
-use poptile_graph::{Error, InputKind, Result, Scalar, ensure, invalid};
+use poptile_graph::{Error, InputKind, Result, ensure, invalid};
 
 use self::debug::SourceMap;
 use self::parser::{Class, Definition, Expression, Function, Statement};
 use crate::archive::{Archive, Object, Pickled, Storages, StoredTensor};
+use crate::record::Value;
 use crate::weights::{Held, WeightTable};
 
 pub(crate) use self::inputs::Structure;
@@ -24,6 +25,7 @@ pub(crate) use self::inputs::Structure;
 const MAX_DEPTH: usize = 64;
 
 /// The code and the module tree of an archive.
+#[derive(Default)]
 pub(crate) struct Script {
     /// By qualified name, each with the index of its file's source map.
     definitions: HashMap<String, (Definition, usize)>,
@@ -45,24 +47,15 @@ struct Module {
 }
 
 enum Member {
-    None,
-    Number(Scalar),
-    String(String),
+    /// What needs no node or input of the graph.
+    Value(Value),
     Tensor(Held),
-    Module(usize),
 }
 
 impl Script {
     /// Reads all but the arguments, and adds the archive's tensors to `weights`.
     pub fn read(archive: &Archive, weights: &mut WeightTable) -> Result<Script> {
-        let mut script = Script {
-            definitions: HashMap::new(),
-            source_maps: Vec::new(),
-            modules: Vec::new(),
-            constants: Vec::new(),
-            arguments: Vec::new(),
-            is_from_rust: false,
-        };
+        let mut script = Script::default();
         script.read_code(archive)?;
         let mut tree = Tree { storages: Storages::new(archive), weights, seen: HashMap::new() };
         script.read_module(archive.pickle("data.pkl")?.root(), "", 0, &mut tree)?;
@@ -72,7 +65,7 @@ impl Script {
         for (index, constant) in constants.into_iter().enumerate() {
             // The code holds only strings of ASCII itself.
             if let Some(text) = constant.string() {
-                script.constants.push(Member::String(text.to_owned()));
+                script.constants.push(Member::Value(Value::String(text.to_owned())));
                 continue;
             }
             let stored = StoredTensor::from_pickle(constant, "constants")?
@@ -167,11 +160,11 @@ impl Script {
                     }
                     Member::Tensor(held)
                 }
-                (_, Object::None) => Member::None,
-                (_, Object::Number(number)) => Member::Number(*number),
-                (_, Object::String(text)) => Member::String(text.clone()),
+                (_, Object::None) => Member::Value(Value::None),
+                (_, Object::Number(number)) => Member::Value(Value::Number(*number)),
+                (_, Object::String(text)) => Member::Value(Value::String(text.clone())),
                 _ if value.call().is_some_and(|(class, _)| self.class(class).is_ok()) => {
-                    Member::Module(self.read_module(value, &path, depth + 1, tree)?)
+                    Member::Value(Value::Module(self.read_module(value, &path, depth + 1, tree)?))
                 }
                 // Code that reads any other attribute is refused when it does.
                 _ => continue,
