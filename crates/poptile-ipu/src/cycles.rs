@@ -22,6 +22,7 @@ pub struct Cycles {
 }
 
 impl Cycles {
+    #[inline]
     pub(crate) fn new([compute, exchange, sync, host_io]: [u64; 4]) -> Cycles {
         let total = [compute, exchange, sync, host_io].into_iter().fold(0, u64::saturating_add);
         Cycles { total, compute, exchange, sync, host_io }

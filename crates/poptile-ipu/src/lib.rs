@@ -27,7 +27,7 @@ mod verify;
 pub use cycles::Cycles;
 pub use layers::{LayerProfile, layers};
 pub use layout::{AxisCut, Layout, Split};
-pub use lifetime::{Lifetime, lifetimes};
+pub use lifetime::{Lifetime, disjoint_lifetimes, lifetimes};
 pub use numbering::{Body, Numbered};
 pub use profile::{ChipProfile, Memory, OpProfile, Profile, Traffic};
 pub use program::Program;
@@ -36,7 +36,7 @@ pub use step::{
     CollectiveCall, Compute, Delivery, HostCall, Link, Message, Place, RemoteSlot, Rounds, Slot,
     Step, StepKind, Transfer,
 };
-pub use system::System;
+pub use system::{MAX_REPLICAS, System};
 pub use target::Target;
 pub use variable::{Contents, Port, Remote, Variable, VariableId};
 pub use verify::{Verified, verify};

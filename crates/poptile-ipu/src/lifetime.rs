@@ -1,6 +1,6 @@
 //! When each temporary variable holds its memory.
 
-use crate::{Body, Program, StepKind};
+use crate::{Body, Numbered, Program, StepKind};
 
 /// Step numbers, both included.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,6 +18,20 @@ pub struct Lifetime {
 pub fn lifetimes(program: &Program) -> Vec<Option<Lifetime>> {
     let mut all = vec![None; program.variables.len()];
     extend(&mut all, program, program.body(), &mut Vec::new());
+    all
+}
+
+/// The same, but an input that hands its memory to an output ends just before that starts to live.
+pub fn disjoint_lifetimes(program: &Program) -> Vec<Option<Lifetime>> {
+    let mut all = lifetimes(program);
+    for Numbered { at, kind, .. } in program.walk() {
+        if let Some([input, output]) = program.overwritten(kind)
+            && all[output.0].is_some_and(|life| life.first == at)
+            && let Some(life) = all[input.0].as_mut().filter(|life| life.last == at)
+        {
+            life.last -= 1;
+        }
+    }
     all
 }
 

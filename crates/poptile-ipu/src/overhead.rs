@@ -72,8 +72,9 @@ impl Program {
             (&self[id].ty, &self[id].layout).hash(&mut hasher);
         }
         match kind {
-            StepKind::Exchange(deliveries) => (deliveries.iter().flat_map(|d| &d.transfers))
-                .for_each(|transfer| transfer.mapping.hash(&mut hasher)),
+            StepKind::Exchange(_) => {
+                kind.transfers().iter().for_each(|t| t.mapping.hash(&mut hasher))
+            }
             StepKind::Compute(compute) => compute.kernel.to_string().hash(&mut hasher),
             other => std::mem::discriminant(other).hash(&mut hasher),
         }

@@ -103,9 +103,8 @@ impl ChipProfile {
         program.walk().for_each(|step| each[step.at] = step_cycles(program, step.kind, replicas));
         count_runs(&mut runs, program.body(), &each, (1, 1));
         let steps: Vec<_> = each.iter().zip(&runs).map(|(&cycles, &runs)| cycles * runs).collect();
-        let (data, overhead) = (program.high_water(|_| true), program.overhead());
-        let tile_bytes: Vec<_> =
-            data.iter().zip(&overhead).map(|(a, b)| a.saturating_add(*b)).collect();
+        let overhead = program.overhead();
+        let tile_bytes = program.tile_bytes(&overhead);
         let fullest = (0..tile_bytes.len()).max_by_key(|&tile| tile_bytes[tile]).unwrap_or(0);
         let memory = Memory {
             max_tile_bytes: tile_bytes[fullest],
@@ -117,25 +116,7 @@ impl ChipProfile {
         for step in program.walk() {
             let (runs, cycles) = (runs[step.at], steps[step.at]);
             traffic.add(program, step.kind, runs, cycles.total, replicas);
-            if let StepKind::Compute(compute) = step.kind
-                && let Kernel::Contract(window, partials) = &compute.kernel
-                && let Some(unit) = cost::MatrixUnit::of(
-                    &program.target,
-                    program[compute.inputs[0]].ty.dtype,
-                    *partials,
-                )
-            {
-                let macs: f64 = compute
-                    .split
-                    .extents
-                    .iter()
-                    .chain(&window.sizes)
-                    .map(|&size| size as f64)
-                    .product();
-                let rate = (unit.inputs * unit.outputs * program.target.tiles) as f64
-                    / unit.row_cycles as f64;
-                peak_cycles += runs as f64 * macs / rate;
-            }
+            peak_cycles += cost::peak_cycles(program, step.kind, runs).unwrap_or(0.0);
         }
         ChipProfile {
             cycles: steps.iter().copied().sum(),
@@ -289,11 +270,7 @@ fn step_cycles(program: &Program, kind: &StepKind, replicas: usize) -> Cycles {
         StepKind::Take(slot) | StepKind::Put(slot) => {
             [cost::local_copy(target, program[slot.item].bytes_per_tile()), 0, 0, 0]
         }
-        StepKind::Exchange(deliveries) => {
-            let cost::ExchangeCycles { rearranging, crossing, sync } =
-                cost::ExchangeCycles::of(program, deliveries);
-            [rearranging, crossing, sync, 0]
-        }
+        StepKind::Exchange(deliveries) => return cost::exchange(program, deliveries),
         StepKind::StreamIn { to, .. } => [0, 0, 0, cost::stream(target, program[*to].ty.bytes())],
         StepKind::StreamOut { transfer: Transfer { from, mapping }, .. } => {
             [0, 0, 0, cost::stream(target, program[*from].ty.dtype.bytes(mapping.elements()))]

@@ -73,6 +73,12 @@ impl Program {
         Some([self.overwritable(kind).into_iter().find(is_there)?, *output])
     }
 
+    /// The bytes that each tile needs, given its [`Self::overhead`].
+    pub fn tile_bytes(&self, overhead: &[usize]) -> Vec<usize> {
+        let data = self.high_water(|_| true).into_iter();
+        data.zip(overhead).map(|(data, &overhead)| data.saturating_add(overhead)).collect()
+    }
+
     /// For each tile, the end of the highest block among the variables that `counts` picks.
     pub fn high_water(&self, counts: impl Fn(&Variable) -> bool) -> Vec<usize> {
         // Most variables share their range of tiles with many others.

@@ -207,24 +207,28 @@ impl Rounds {
 }
 
 impl StepKind {
+    /// What it copies out of variables, to others or off the chip, in order.
+    pub fn transfers(&self) -> Vec<&Transfer> {
+        match self {
+            Self::Exchange(all) => all.iter().flat_map(|delivery| &delivery.transfers).collect(),
+            Self::StreamOut { transfer, .. } | Self::Store { transfer, .. } => vec![transfer],
+            Self::Link(link) => link.sends.iter().map(|message| &message.end).collect(),
+            Self::Collective(call) => vec![&call.from],
+            Self::HostCall(call) => call.arguments.iter().flat_map(|(_, sent)| sent).collect(),
+            Self::Compute(_) | Self::Take(_) | Self::Put(_) | Self::Check { .. } => Vec::new(),
+            Self::StreamIn { .. } | Self::Load { .. } | Self::If { .. } => Vec::new(),
+            Self::Repeat { .. } | Self::When { .. } | Self::Call { .. } => Vec::new(),
+        }
+    }
+
     /// The variables that it reads, apart from what the steps in its bodies read.
     pub fn reads(&self) -> Vec<VariableId> {
         match self {
-            Self::Exchange(all) => all.iter().flat_map(|d| &d.transfers).map(|t| t.from).collect(),
             Self::Compute(compute) => compute.inputs.clone(),
             Self::Take(slot) => vec![slot.sequence],
             Self::Put(slot) => vec![slot.item],
-            Self::StreamOut { transfer, .. } | Self::Store { transfer, .. } => {
-                vec![transfer.from]
-            }
-            Self::Link(link) => link.sends.iter().map(|message| message.end.from).collect(),
-            Self::Collective(call) => vec![call.from.from],
-            Self::HostCall(call) => {
-                call.arguments.iter().filter_map(|(_, t)| Some(t.as_ref()?.from)).collect()
-            }
             Self::If { condition, .. } | Self::Check { condition, .. } => vec![*condition],
-            Self::StreamIn { .. } | Self::Load { .. } => Vec::new(),
-            Self::Repeat { .. } | Self::When { .. } | Self::Call { .. } => Vec::new(),
+            _ => self.transfers().into_iter().map(|transfer| transfer.from).collect(),
         }
     }
 

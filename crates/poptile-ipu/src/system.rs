@@ -2,6 +2,9 @@
 
 use crate::{Port, Program, Target};
 
+/// The most replicas, of all processes together.
+pub const MAX_REPLICAS: usize = 1 << 12;
+
 /// What an executable runs. Replicas are a count: each runs these same programs.
 #[derive(Clone, Debug)]
 pub struct System {

@@ -36,10 +36,8 @@ pub(crate) fn assign_addresses(program: &mut Program, monitor: &Monitor) -> Resu
     let overhead = program.overhead();
     for (lifetimes, reach) in [(&relaxed, NEARBY), (&relaxed, usize::MAX), (&exact, usize::MAX)] {
         place_temporaries(program, lifetimes, &overwritable, &floor, reach, monitor)?;
-        let fits = |(data, overhead): (&usize, &usize)| {
-            data.saturating_add(*overhead) <= program.target.bytes_per_tile
-        };
-        if program.high_water(|_| true).iter().zip(&overhead).all(fits) {
+        if program.tile_bytes(&overhead).iter().all(|&bytes| bytes <= program.target.bytes_per_tile)
+        {
             break;
         }
     }

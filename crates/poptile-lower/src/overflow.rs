@@ -18,14 +18,14 @@ pub fn overflow(system: &System) -> Option<OutOfMemory> {
 }
 
 fn of_chip(program: &Program) -> Option<OutOfMemory> {
-    let (data, overhead) = (program.high_water(|_| true), program.overhead());
-    let needed = |tile: usize| data[tile].saturating_add(overhead[tile]);
-    let tile = (0..data.len()).min_by_key(|&tile| Reverse(needed(tile)))?;
-    if needed(tile) <= program.target.bytes_per_tile {
+    let overhead = program.overhead();
+    let tiles = program.tile_bytes(&overhead).into_iter().enumerate();
+    let (tile, needed) = tiles.min_by_key(|&(_, bytes)| Reverse(bytes))?;
+    if needed <= program.target.bytes_per_tile {
         return None;
     }
     let mut report = OutOfMemory::default();
-    (report.tile, report.needed) = (tile, needed(tile));
+    (report.tile, report.needed) = (tile, needed);
     (report.overhead, report.available) = (overhead[tile], program.target.bytes_per_tile);
 
     let lifetimes = lifetimes(program);

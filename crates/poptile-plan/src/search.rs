@@ -226,7 +226,7 @@ impl<'a> Search<'a> {
             let size = self.signature.dtype.size();
             joining.send((), grid.block[1..].iter().product::<usize>().saturating_mul(size), 0);
         }
-        let moving = moving.cycles().total().saturating_add(joining.cycles().total());
+        let moving = moving.cycles().total.saturating_add(joining.cycles().total);
         let Some(left) = cycles.checked_sub(moving) else { return false };
         self.work / tiles as u64 <= left
             && cost::vertex(target, kernel, &grid.block, inputs[0].dtype) <= left
@@ -275,7 +275,7 @@ impl<'a> Search<'a> {
         let exchanges = lasts.into_iter().map(exchange);
         let (exchange, last) = exchanges.min_by_key(|(it, _)| it.received).unwrap_or((sending, 3));
         let vertex = cost::vertex(target, &problem.kernel, &grid.block, problem.inputs[0].dtype);
-        let mut cycles = exchange.cycles().total().saturating_add(vertex);
+        let mut cycles = exchange.cycles().total.saturating_add(vertex);
 
         let dtype = self.signature.dtype;
         let results = dtype.bytes(grid.block[1..].iter().product::<usize>());
@@ -288,7 +288,7 @@ impl<'a> Search<'a> {
             let mut joining = Exchange::<u64>::new(target);
             joining.send((), results, pieces);
             joining.receive((), arriving, grid.parts[0], false);
-            cycles = cycles.saturating_add(joining.cycles().total()).saturating_add(cost::vertex(
+            cycles = cycles.saturating_add(joining.cycles().total).saturating_add(cost::vertex(
                 target,
                 &self.join,
                 &[joined],

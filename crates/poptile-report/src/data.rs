@@ -5,7 +5,7 @@ use std::collections::HashMap;
 
 use poptile_graph::Location;
 use poptile_graph::text::unmarked;
-use poptile_ipu::{ChipProfile, Program, Span, Variable, lifetimes, spans};
+use poptile_ipu::{ChipProfile, Program, Span, Variable, disjoint_lifetimes, spans};
 use serde_json::{Value, json};
 
 use crate::Compile;
@@ -67,17 +67,9 @@ fn chip(program: &Program, profile: &ChipProfile, places: &mut Places) -> Value 
     let tile = (0..profile.tile_bytes.len())
         .min_by_key(|&tile| Reverse(profile.tile_bytes[tile]))
         .unwrap_or(0);
-    let mut lives = lifetimes(program);
+    // Memory that a map overwrites counts once.
+    let lives = disjoint_lifetimes(program);
     let steps = program.by_number();
-    for step in &steps {
-        // Memory that a map overwrites counts once.
-        if let Some(life) =
-            program.overwritten(step.kind).and_then(|[input, _]| lives[input.0].as_mut())
-            && life.last == step.at
-        {
-            life.last -= 1;
-        }
-    }
     let on_tile = program
         .variables
         .iter()

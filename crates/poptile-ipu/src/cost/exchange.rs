@@ -3,7 +3,7 @@
 use super::data_path::{DATA_PATH, local_copy};
 use crate::loads::{Load, Loads};
 use crate::movement::Movement;
-use crate::{Delivery, Program, Target};
+use crate::{Cycles, Delivery, Program, Target};
 
 /// What the tiles do in one exchange, in cycles.
 ///
@@ -16,23 +16,6 @@ pub struct Exchange<'a, L> {
     sent: L,
     /// The time spent receiving.
     pub received: L,
-}
-
-/// The parts of an exchange. Each lasts as long as its busiest tile.
-pub struct ExchangeCycles {
-    /// Fills, copies and transpositions within tiles.
-    pub rearranging: u64,
-    /// Sending and receiving.
-    pub crossing: u64,
-    /// There is none if all the data stays on its tiles.
-    pub sync: u64,
-}
-
-impl ExchangeCycles {
-    /// All parts together.
-    pub fn total(&self) -> u64 {
-        self.rearranging.saturating_add(self.crossing).saturating_add(self.sync)
-    }
 }
 
 impl<'a, L: Load> Exchange<'a, L> {
@@ -58,11 +41,12 @@ impl<'a, L: Load> Exchange<'a, L> {
         self.received.add(tiles, on_bus(self.target, bytes, messages, is_shared));
     }
 
-    /// What it takes.
-    pub fn cycles(&self) -> ExchangeCycles {
+    /// What it takes. Each part lasts as long as its busiest tile. Copies within tiles count as
+    /// compute, and there is no sync if all the data stays on its tiles.
+    pub fn cycles(&self) -> Cycles {
         let crossing = self.sent.peak().max(self.received.peak());
         let sync = if crossing > 0 { self.target.sync_cycles as u64 } else { 0 };
-        ExchangeCycles { rearranging: self.copied.peak(), crossing, sync }
+        Cycles::new([self.copied.peak(), crossing, sync, 0])
     }
 }
 
@@ -73,38 +57,35 @@ pub(crate) fn on_bus(target: &Target, bytes: usize, messages: usize, is_shared: 
     bytes.div_ceil(target.exchange_bytes_per_cycle * buses).saturating_add(switching) as u64
 }
 
-impl ExchangeCycles {
-    /// Those of a step of a program.
-    pub(crate) fn of(program: &Program, deliveries: &[Delivery]) -> ExchangeCycles {
-        let (target, mut exchange) = (&program.target, Exchange::<Loads>::new(&program.target));
-        for Delivery { to, fill, transfers } in deliveries {
-            let to = &program[*to];
-            if fill.is_some() {
-                exchange.copy(to.layout.tile_range(), to.bytes_per_tile(), false);
-            }
-            let (mut arriving, mut messages) = (0usize, 0);
-            for transfers in transfers.chunk_by(|a, b| a.from == b.from) {
-                let from = &program[transfers[0].from];
-                let elements =
-                    transfers.iter().map(|t| t.mapping.elements()).fold(0, usize::saturating_add);
-                // Slices of one variable are taken to be spread over its tiles as it is.
-                let times = transfers.len().min(elements.div_ceil(from.ty.elements()));
-                let bytes = from.share_of(elements).saturating_mul(times);
-                let movement = Movement { from, to, mapping: &transfers[0].mapping };
-                let (is_local, transposes) = (movement.is_local(), movement.transposes());
-                if is_local || transposes {
-                    exchange.copy(from.layout.tile_range(), bytes, transposes);
-                }
-                if !is_local {
-                    let [outgoing, incoming] = movement.messages();
-                    exchange.send(from.layout.tile_range(), bytes, outgoing * times);
-                    (arriving, messages) =
-                        (arriving.saturating_add(elements), messages.max(incoming));
-                }
-            }
-            let is_shared = to.layout.is_shared_by(target.tiles_per_shared_bus);
-            exchange.receive(to.layout.tile_range(), to.share_of(arriving), messages, is_shared);
+/// The cycles of an exchange step of a program.
+pub(crate) fn exchange(program: &Program, deliveries: &[Delivery]) -> Cycles {
+    let (target, mut exchange) = (&program.target, Exchange::<Loads>::new(&program.target));
+    for Delivery { to, fill, transfers } in deliveries {
+        let to = &program[*to];
+        if fill.is_some() {
+            exchange.copy(to.layout.tile_range(), to.bytes_per_tile(), false);
         }
-        exchange.cycles()
+        let (mut arriving, mut messages) = (0usize, 0);
+        for transfers in transfers.chunk_by(|a, b| a.from == b.from) {
+            let from = &program[transfers[0].from];
+            let elements =
+                transfers.iter().map(|t| t.mapping.elements()).fold(0, usize::saturating_add);
+            // Slices of one variable are taken to be spread over its tiles as it is.
+            let times = transfers.len().min(elements.div_ceil(from.ty.elements()));
+            let bytes = from.share_of(elements).saturating_mul(times);
+            let movement = Movement { from, to, mapping: &transfers[0].mapping };
+            let (is_local, transposes) = (movement.is_local(), movement.transposes());
+            if is_local || transposes {
+                exchange.copy(from.layout.tile_range(), bytes, transposes);
+            }
+            if !is_local {
+                let [outgoing, incoming] = movement.messages();
+                exchange.send(from.layout.tile_range(), bytes, outgoing * times);
+                (arriving, messages) = (arriving.saturating_add(elements), messages.max(incoming));
+            }
+        }
+        let is_shared = to.layout.is_shared_by(target.tiles_per_shared_bus);
+        exchange.receive(to.layout.tile_range(), to.share_of(arriving), messages, is_shared);
     }
+    exchange.cycles()
 }

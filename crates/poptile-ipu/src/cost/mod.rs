@@ -8,9 +8,10 @@ mod products;
 mod vertex;
 
 pub use self::data_path::local_copy;
-pub(crate) use self::exchange::on_bus;
-pub use self::exchange::{Exchange, ExchangeCycles};
+pub use self::exchange::Exchange;
+pub(crate) use self::exchange::{exchange, on_bus};
 pub use self::links::{collective, link, remote, ring, stream};
 pub use self::products::MatrixUnit;
+pub(crate) use self::products::peak_cycles;
 pub use self::vertex::{fused, vertex};
 pub use crate::movement::partners;

@@ -1,11 +1,11 @@
 //! The cycles of matrix products and convolutions.
 
 use poptile_graph::DType;
-use poptile_kernels::{BinaryOp, Partials, Window};
+use poptile_kernels::{BinaryOp, Kernel, Partials, Window};
 
 use super::data_path::DATA_PATH;
 use super::elementwise::scalar;
-use crate::Target;
+use crate::{Compute, Program, StepKind, Target};
 
 /// The matrix unit for one dtype: it holds a block of weights, and rows stream through it.
 #[derive(Clone, Copy, Debug)]
@@ -86,6 +86,16 @@ pub(super) fn contraction(
     // Accumulating takes two loads' width per cycle, and each result is then stored.
     let lanes = (2 * DATA_PATH / dtype.size()).min(unit.inputs * unit.outputs / unit.row_cycles);
     matrix.min(macs / lanes.max(1) as f64 + results + runs * target.run_start_cycles as f64)
+}
+
+/// The cycles that a step would take at the peak rate of all tiles, for so many `runs`. There are
+/// none unless it is a product on the matrix unit.
+pub(crate) fn peak_cycles(program: &Program, step: &StepKind, runs: u64) -> Option<f64> {
+    let StepKind::Compute(Compute { kernel, split, inputs, .. }) = step else { return None };
+    let Kernel::Contract(window, partials) = kernel else { return None };
+    let unit = MatrixUnit::of(&program.target, program[inputs[0]].ty.dtype, *partials)?;
+    let rate = (unit.inputs * unit.outputs * program.target.tiles) as f64 / unit.row_cycles as f64;
+    Some(runs as f64 * product(&[&split.extents[..], &window.sizes].concat()) / rate)
 }
 
 pub(super) fn product(sizes: &[usize]) -> f64 {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use poptile_graph::{Error, Mapping, Monitor, Result, TensorType, ensure, invalid};
 
-use crate::{Contents, Lifetime, Numbered, Program, Remote, Variable, lifetimes};
+use crate::{Contents, Lifetime, Program, Remote, Variable, disjoint_lifetimes};
 
 /// The most tensors of a ring in streaming memory.
 const MAX_SLOTS: usize = 1 << 16;
@@ -62,18 +62,8 @@ pub(super) fn check_upload(from: &TensorType, mapping: &Mapping, to: &TensorType
 pub(super) fn check_overlaps(program: &Program, monitor: &Monitor) -> Result<()> {
     check_resident(program)?;
     let floor = program.high_water(Variable::is_resident);
-    let mut lifetimes = lifetimes(program);
-    for Numbered { at, kind, .. } in program.walk() {
-        // An input may hand its memory to an output that starts to live as it ends.
-        if let Some([input, output]) = program.overwritten(kind)
-            && lifetimes[output.0].is_some_and(|life| life.first == at)
-            && let Some(life) = lifetimes[input.0].as_mut().filter(|life| life.last == at)
-        {
-            life.last -= 1;
-        }
-    }
     let mut events = Vec::new();
-    for (variable, lifetime) in program.variables.iter().zip(lifetimes) {
+    for (variable, lifetime) in program.variables.iter().zip(disjoint_lifetimes(program)) {
         let Some(Lifetime { first, last }) = lifetime else { continue };
         events.extend([(first, false, variable), (last, true, variable)]);
     }

@@ -3,10 +3,7 @@
 use poptile_graph::{Result, TensorType, ensure};
 
 use crate::lockstep::{Segment, segments};
-use crate::{Link, Program, StepKind, System};
-
-/// The most replicas.
-const MAX_REPLICAS: usize = 1 << 12;
+use crate::{Link, MAX_REPLICAS, Program, StepKind, System};
 
 pub(super) fn check_counts(system: &System) -> Result<()> {
     let System { inputs, outputs, updated_inputs, replicas, sharded, chips } = system;

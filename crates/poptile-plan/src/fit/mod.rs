@@ -8,15 +8,13 @@ mod memory;
 use std::borrow::Cow;
 
 use poptile_graph::{DType, Error, Remedy, Result, ensure};
+use poptile_ipu::MAX_REPLICAS;
 use poptile_ir::Graph;
 use poptile_passes::Passes;
 
 pub use self::candidate::{Attempt, Backend, Candidate};
 use crate::options::Options;
 use crate::partition::{MAX_CHIPS, Partition};
-
-/// The most replicas of all processes.
-const MAX_REPLICAS: usize = 1 << 12;
 
 /// `ir` after the user's passes that come before all others.
 pub fn with_first_passes<'a>(ir: &'a Graph, options: &Options) -> Result<Cow<'a, Graph>> {
