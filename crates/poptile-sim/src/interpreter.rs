@@ -10,7 +10,7 @@ use poptile_kernels::FloatState;
 
 use crate::chip::Chip;
 use crate::route::Receiver;
-use crate::simulator::{Prepared, Resolved};
+use crate::simulator::{Prepared, Resolved, Simulator};
 use crate::workers::Worker;
 
 /// What dead memory holds in strict mode: NaN as any float, and -1 as any signed integer.
@@ -70,14 +70,11 @@ struct Frame<'a> {
 }
 
 impl<'a> Interpreter<'a> {
-    pub fn new(
-        program: &'a Program,
-        resolved: &'a Resolved,
-        chip: &'a mut Chip,
-        replica: usize,
-        mode: Mode,
-        system: &System,
-    ) -> Self {
+    /// `position` is that of `chip` in a list with each chip's replicas in a row.
+    pub fn new(simulator: &'a Simulator, position: usize, chip: &'a mut Chip, mode: Mode) -> Self {
+        let system = &simulator.system;
+        let (ipu, replica) = (position / system.replicas, position % system.replicas);
+        let (program, resolved) = (&system.chips[ipu], &simulator.chips[ipu]);
         let streams = vec![0; system.inputs.len() + system.outputs.len()];
         let (fault, at, rest, stack) = (None, 0, &program.steps[..], Vec::new());
         Interpreter { program, resolved, chip, replica, mode, fault, at, rest, stack, streams }
@@ -222,8 +219,9 @@ impl<'a> Interpreter<'a> {
     fn step(&mut self, kind: &StepKind, location: &Location, shared: &mut Shared) -> Result<()> {
         let (program, steps, at) = (self.program, &self.resolved.steps, self.at);
         let (is_fast, replicas) = (self.mode == Mode::Tiles, shared.system.replicas);
-        match (kind, &steps[at]) {
-            (StepKind::Exchange(deliveries), Prepared::Copies(receivers)) => {
+        let receivers = self.receivers();
+        match kind {
+            StepKind::Exchange(deliveries) => {
                 for (position, (delivery, receiver)) in deliveries.iter().zip(receivers).enumerate()
                 {
                     if !(is_fast
@@ -234,21 +232,21 @@ impl<'a> Interpreter<'a> {
                     }
                 }
             }
-            (StepKind::Compute(_), _) => self.compute(location, shared.floats)?,
-            (StepKind::StreamIn { input, to, .. }, Prepared::Copies(receivers)) => {
+            StepKind::Compute(_) => self.compute(location, shared.floats)?,
+            StepKind::StreamIn { input, to, .. } => {
                 let part = self.next_part(*input, program[*to].ty.bytes(), replicas);
                 let part = &shared.inputs[*input][part];
                 // SAFETY: the receiver was made for this stream, and the part has the variable's
                 // size.
                 unsafe { self.chip.deliver(&program[*to], &receivers[0], Some(part)) }?;
             }
-            (StepKind::StreamOut { output, .. }, Prepared::Copies(receivers)) => {
+            StepKind::StreamOut { output, .. } => {
                 let part =
                     self.next_part(shared.inputs.len() + output, receivers[0].bytes, replicas);
                 // SAFETY: the receiver was made for this stream.
                 unsafe { self.chip.send(&receivers[0], &mut shared.outputs[*output][part]) };
             }
-            (StepKind::Load { from, to, .. }, Prepared::Copies(receivers)) => {
+            StepKind::Load { from, to, .. } => {
                 let tensor = self.slot(*from).clone();
                 let tensor = tensor.ok_or_else(|| Error::internal("streaming memory is empty"))?;
                 // SAFETY: a slot holds only its remote's type, which the mapping was verified for.
@@ -256,16 +254,14 @@ impl<'a> Interpreter<'a> {
                     self.chip.deliver(&program[*to], &receivers[0], Some(tensor.as_bytes()))
                 }?;
             }
-            (StepKind::Store { to, .. }, Prepared::Copies(receivers)) => {
+            StepKind::Store { to, .. } => {
                 // SAFETY: the receiver was made for this store.
                 let tensor =
                     unsafe { self.chip.collect(&program.remotes[to.remote].ty, &receivers[0]) }?;
                 *self.slot(*to) = Some(tensor);
             }
-            (StepKind::HostCall(call), Prepared::Copies(receivers)) => {
-                self.call_host(call, receivers, shared.host)?
-            }
-            (StepKind::Take(slot) | StepKind::Put(slot), _) => {
+            StepKind::HostCall(call) => self.call_host(call, shared.host)?,
+            StepKind::Take(slot) | StepKind::Put(slot) => {
                 let (sequence, item) = (&program[slot.sequence], &program[slot.item]);
                 let position = slot.place.position(self.round(), sequence.ty.shape[0]);
                 let bytes = item.bytes_per_tile();
@@ -279,12 +275,12 @@ impl<'a> Interpreter<'a> {
                     tile.copy_within(from..from + bytes, to);
                 }
             }
-            (StepKind::Check { condition, message }, _) => {
+            StepKind::Check { condition, message } => {
                 if self.is_true(*condition) {
                     return Err(Error::runtime(message));
                 }
             }
-            _ => unreachable!("each step is prepared as its own kind"),
+            _ => unreachable!("`advance` takes the steps that have bodies or need other chips"),
         }
         Ok(())
     }
@@ -323,13 +319,8 @@ impl<'a> Interpreter<'a> {
         self.chip.memory.bytes(flag.layout.first_tile, &flag.addresses()) != [0]
     }
 
-    fn call_host(
-        &mut self,
-        call: &HostCall,
-        receivers: &[Receiver],
-        host: &HostFunctions,
-    ) -> Result<()> {
-        let mut receivers = receivers.iter();
+    fn call_host(&mut self, call: &HostCall, host: &HostFunctions) -> Result<()> {
+        let mut receivers = self.receivers().iter();
         let mut arguments = Vec::new();
         for (ty, transfer) in &call.arguments {
             arguments.push(match transfer.as_ref().and_then(|_| receivers.next()) {

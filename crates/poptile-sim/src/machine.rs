@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use poptile_graph::{
     Buffer, DeviceFault, Error, HostFunctions, Monitor, Result, SharedBytes, Tensor, TensorView,
-    Weights, ensure, invalid,
+    Weights, ensure,
 };
 use poptile_ipu::Port;
 use poptile_kernels::FloatState;
@@ -42,16 +42,9 @@ impl Machine {
                 chips.push(Chip::new(program, resolved.geometry)?);
             }
         }
-        let given = |name: &str| {
-            weights
-                .get(name)
-                .cloned()
-                .map(Some)
-                .ok_or_else(|| invalid!("the weight `{name}` is missing"))
-        };
         let all = 0..simulator.system.replicas;
         in_pool(&simulator, || {
-            weights::upload(&simulator, &mut chips, all, true, &given, monitor)
+            weights::upload(&simulator, &mut chips, all, weights, true, monitor)
         })?;
         Ok(Machine {
             simulator,
@@ -65,15 +58,16 @@ impl Machine {
     /// wrong type.
     pub fn upload(&mut self, weights: &Weights, replicas: Range<usize>) -> Result<()> {
         self.coming_fault()?;
-        let (given, monitor) = (|name: &str| Ok(weights.get(name).cloned()), Monitor::default());
+        let monitor = Monitor::default();
         let (simulator, chips) = (&*self.simulator, &mut self.chips);
-        in_pool(simulator, || weights::upload(simulator, chips, replicas, false, &given, &monitor))
+        in_pool(simulator, || weights::upload(simulator, chips, replicas, weights, false, &monitor))
     }
 
     /// Reads a replica's weight back, if a chip has it. A sharded one comes whole.
     pub fn download(&mut self, name: &str, replica: usize) -> Result<Option<Tensor>> {
         self.coming_fault()?;
-        self.downloads.tensor(&self.simulator, &self.chips, name, replica)
+        let source = self.downloads.resolve(&self.simulator, name)?;
+        source.map(|source| source.tensor(&self.chips, replica)).transpose()
     }
 
     /// Reads weights of the first replica back, each into the bytes beside its name.
@@ -113,10 +107,7 @@ impl Machine {
         let outputs = outputs.collect::<Result<_>>()?;
         let mut shared =
             Shared { system, inputs, outputs, host, floats, monitor, is_storing: false };
-        let interpreter = |(position, chip): (usize, _)| {
-            let (ipu, replica) = (position / system.replicas, position % system.replicas);
-            Interpreter::new(&system.chips[ipu], &simulator.chips[ipu], chip, replica, mode, system)
-        };
+        let interpreter = |(position, chip)| Interpreter::new(simulator, position, chip, mode);
         let mut interpreters: Vec<_> = self.chips.iter_mut().enumerate().map(interpreter).collect();
         interpreters[0].fault = fault;
         match in_pool(simulator, || call::run(&mut interpreters, &mut shared)) {

@@ -46,13 +46,9 @@ pub(crate) enum Prepared {
     Copies(Vec<Receiver>),
     /// A compute step, and those fused into it.
     Compute(Chain),
-    /// A step that is fused into an earlier one.
-    Fused,
     /// The numbers of the ends of a step's first and last bodies, which a run may jump to.
-    Bodies {
-        first_end: usize,
-        last: usize,
-    },
+    Bodies { first_end: usize, last: usize },
+    /// A step that needs no tables, or is fused into an earlier one.
     Nothing,
 }
 
@@ -141,34 +137,30 @@ fn prepare(
     fn copies(receivers: impl IntoIterator<Item = Result<Receiver>>) -> Result<Prepared> {
         receivers.into_iter().collect::<Result<_>>().map(Prepared::Copies)
     }
-    Ok(match steps[at].kind {
+    let kind = steps[at].kind;
+    Ok(match kind {
         StepKind::Exchange(deliveries) => {
             copies(deliveries.iter().map(|d| Receiver::delivery(program, d, pitch)))?
         }
         StepKind::StreamIn { to, mapping, .. } | StepKind::Load { to, mapping, .. } => {
             copies([Receiver::stream(&program[*to], mapping, false, pitch)])?
         }
-        StepKind::StreamOut { transfer, .. } | StepKind::Store { transfer, .. } => {
-            copies([out(transfer)])?
-        }
-        StepKind::HostCall(call) => {
-            let sent = call.arguments.iter().filter_map(|(_, transfer)| transfer.as_ref());
-            let received = call.results.iter().filter_map(|(_, to)| *to);
+        StepKind::StreamOut { .. }
+        | StepKind::Store { .. }
+        | StepKind::HostCall(_)
+        | StepKind::Link(_)
+        | StepKind::Collective(_) => {
+            let (sent, received) = (kind.transfers().into_iter(), kind.writes().into_iter());
             copies(sent.map(out).chain(received.map(whole)))?
         }
-        StepKind::Link(link) => {
-            let sent = link.sends.iter().map(|message| out(&message.end));
-            copies(sent.chain(link.receives.iter().map(|got| whole(got.end))))?
-        }
-        StepKind::Collective(call) => copies([out(&call.from), whole(call.to)])?,
-        StepKind::Compute(compute) if compute.is_fused => Prepared::Fused,
+        StepKind::Compute(compute) if compute.is_fused => Prepared::Nothing,
         StepKind::Compute(_) => Prepared::Compute(chain(program, steps, at, lifetimes)),
         StepKind::Take(_) | StepKind::Put(_) | StepKind::Check { .. } => Prepared::Nothing,
-        StepKind::Repeat { .. } | StepKind::When { .. } | StepKind::Call { .. } => {
-            Prepared::Bodies { first_end: steps[at].last, last: steps[at].last }
-        }
-        StepKind::If { .. } => {
-            let first_end = steps[at].bodies().next().map_or(at, |then| then.numbers().end);
+        StepKind::Repeat { .. }
+        | StepKind::When { .. }
+        | StepKind::Call { .. }
+        | StepKind::If { .. } => {
+            let first_end = steps[at].bodies().next().map_or(at, |body| body.numbers().end);
             Prepared::Bodies { first_end, last: steps[at].last }
         }
     })

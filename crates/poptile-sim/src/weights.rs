@@ -5,7 +5,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use poptile_graph::{Monitor, Result, Tensor, TensorType, ensure, invalid};
+use poptile_graph::{Monitor, Result, Tensor, TensorType, Weights, ensure, invalid};
 use poptile_ipu::{Contents, Port, Program, System, Variable};
 use poptile_kernels::joined;
 use rayon::prelude::*;
@@ -17,16 +17,21 @@ use crate::route::Receiver;
 /// The fewest bytes that repay waking another thread to copy them.
 const PARALLEL_BYTES: usize = 1 << 18;
 
-/// Uploads to these `replicas` the weights that `pick` gives by name, and with `constants` those
-/// too. `chips` has each chip's replicas in a row. It stops at a weight of the wrong type.
+/// Uploads to these `replicas` those of `weights` that the programs have. The first upload needs
+/// them all, and brings the constants too. `chips` has each chip's replicas in a row. It stops at a
+/// weight of the wrong type.
 pub(crate) fn upload(
     Simulator { system, chips: resolved, .. }: &Simulator,
     chips: &mut [Chip],
     replicas: Range<usize>,
-    constants: bool,
-    pick: &(dyn Fn(&str) -> Result<Option<Tensor>> + Sync),
+    weights: &Weights,
+    is_first: bool,
     monitor: &Monitor,
 ) -> Result<()> {
+    let pick = |name: &str| match weights.get(name) {
+        None if is_first => Err(invalid!("the weight `{name}` is missing")),
+        tensor => Ok(tensor.cloned()),
+    };
     let all = system.chips.iter().zip(resolved).zip(chips.chunks_mut(system.replicas));
     for ((program, resolved), chips) in all {
         let chips = &mut chips[replicas.clone()];
@@ -36,7 +41,7 @@ pub(crate) fn upload(
                     let Some(tensor) = pick(name)? else { continue };
                     (dealt(system, name, ty, tensor, replicas.clone())?, mapping)
                 }
-                Contents::Constant(tensor, mapping) if constants => {
+                Contents::Constant(tensor, mapping) if is_first => {
                     (vec![tensor.clone(); replicas.len()], mapping)
                 }
                 _ => continue,
@@ -88,9 +93,9 @@ fn dealt(
 pub(crate) struct Downloads(HashMap<String, Option<Source>>);
 
 /// Where a weight is read from.
-struct Source {
-    /// The first chip that has it.
-    chip: usize,
+pub(crate) struct Source {
+    /// The replicas of the first chip that has it, as positions among all chips.
+    replicas: Range<usize>,
     /// The whole weight's type, if each replica has only a shard.
     sharded: Option<TensorType>,
     memory: Memory,
@@ -103,18 +108,6 @@ enum Memory {
 }
 
 impl Downloads {
-    /// A weight as `replica` has it, if a chip does. A sharded one is joined from all replicas.
-    pub fn tensor(
-        &mut self,
-        simulator: &Simulator,
-        chips: &[Chip],
-        name: &str,
-        replica: usize,
-    ) -> Result<Option<Tensor>> {
-        let source = self.resolve(simulator, name)?;
-        source.map(|source| source.tensor(simulator, chips, replica)).transpose()
-    }
-
     /// Writes each weight, as the first replica has it, into the bytes beside its name.
     pub fn fill(
         &mut self,
@@ -125,7 +118,7 @@ impl Downloads {
         targets.iter().try_for_each(|(name, _)| self.resolve(simulator, name).map(drop))?;
         let fill = |(name, bytes): &mut (&str, &mut [u8])| {
             let source = self.0[*name].as_ref();
-            source.ok_or_else(|| invalid!("no chip has `{name}`"))?.fill(simulator, chips, bytes)
+            source.ok_or_else(|| invalid!("no chip has `{name}`"))?.fill(chips, bytes)
         };
         match targets.iter().map(|(_, bytes)| bytes.len()).sum::<usize>() < PARALLEL_BYTES {
             true => targets.iter_mut().try_for_each(fill),
@@ -133,7 +126,8 @@ impl Downloads {
         }
     }
 
-    fn resolve(&mut self, simulator: &Simulator, name: &str) -> Result<Option<&Source>> {
+    /// Where a weight is, if a chip has it.
+    pub fn resolve(&mut self, simulator: &Simulator, name: &str) -> Result<Option<&Source>> {
         if !self.0.contains_key(name) {
             self.0.insert(name.to_owned(), Source::find(simulator, name)?);
         }
@@ -147,14 +141,16 @@ impl Source {
         for (chip, (program, resolved)) in system.chips.iter().zip(chips).enumerate() {
             if let Some(memory) = Memory::find(program, resolved.geometry.pitch, name)? {
                 let sharded = sharded.map(|port| port.ty.clone());
-                return Ok(Some(Source { chip, sharded, memory }));
+                let replicas = chip * system.replicas..(chip + 1) * system.replicas;
+                return Ok(Some(Source { replicas, sharded, memory }));
             }
         }
         Ok(None)
     }
 
-    fn tensor(&self, simulator: &Simulator, chips: &[Chip], replica: usize) -> Result<Tensor> {
-        let replicas = self.replicas(simulator, chips);
+    /// The weight as `replica` has it. A sharded one is joined from all replicas.
+    pub fn tensor(&self, chips: &[Chip], replica: usize) -> Result<Tensor> {
+        let replicas = &chips[self.replicas.clone()];
         let read = |chip: &Chip| match &self.memory {
             // SAFETY: the receiver is of this chip's program, and reads from the tiles.
             Memory::Tiles(ty, receiver) => unsafe { chip.collect(ty, receiver) },
@@ -168,7 +164,7 @@ impl Source {
         }
     }
 
-    fn fill(&self, simulator: &Simulator, chips: &[Chip], bytes: &mut [u8]) -> Result<()> {
+    fn fill(&self, chips: &[Chip], bytes: &mut [u8]) -> Result<()> {
         let room = bytes.len();
         let fits = |ty: &TensorType| {
             ensure!(ty.bytes() == room, "a weight of {ty} does not fill {room} bytes");
@@ -177,18 +173,13 @@ impl Source {
         if let (Memory::Tiles(ty, receiver), None) = (&self.memory, &self.sharded) {
             fits(ty)?;
             // SAFETY: the receiver is of this chip's program, and reads from the tiles.
-            unsafe { self.replicas(simulator, chips)[0].send(receiver, bytes) };
+            unsafe { chips[self.replicas.start].send(receiver, bytes) };
         } else {
-            let tensor = self.tensor(simulator, chips, 0)?;
+            let tensor = self.tensor(chips, 0)?;
             fits(tensor.ty())?;
             bytes.copy_from_slice(tensor.as_bytes());
         }
         Ok(())
-    }
-
-    fn replicas<'a>(&self, simulator: &Simulator, chips: &'a [Chip]) -> &'a [Chip] {
-        let count = simulator.system.replicas;
-        &chips[self.chip * count..][..count]
     }
 }
 
