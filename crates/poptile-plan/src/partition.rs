@@ -64,15 +64,23 @@ impl Partition {
 
     /// The user's stages, as a pipeline unless the options or too few batches rule that out.
     pub(crate) fn for_options(model: &Graph, options: &Options) -> Result<Partition> {
-        let sharded = Partition::given(model, false)?;
-        match (Partition::given(model, true).and_then(|it| it.filled(options)), options.execution) {
+        Partition::preferred(options, |is_pipelined| Partition::given(model, is_pipelined))
+    }
+
+    /// The same choice for any `stages`, which are told whether to be a pipeline.
+    pub(crate) fn preferred(
+        options: &Options,
+        stages: impl Fn(bool) -> Result<Self>,
+    ) -> Result<Self> {
+        let sharded = stages(false)?;
+        match (stages(true).and_then(|it| it.filled(options)), options.execution) {
             (_, Some(Execution::Sharded)) | (Err(_), None) => Ok(sharded),
             (pipelined, _) => pipelined,
         }
     }
 
     /// This pipeline, if a call has the batches to fill it.
-    pub(crate) fn filled(self, options: &Options) -> Result<Partition> {
+    fn filled(self, options: &Options) -> Result<Partition> {
         let (count, training) = (self.ipus.len(), options.purpose.training.as_ref());
         let (what, batches, depth) = match training {
             // The last stage's backward pass follows its forward pass at once.

@@ -41,14 +41,16 @@ impl<'a> Splitter<'a> {
         (self.target.bytes_per_tile as f64 * proportion) as usize
     }
 
-    /// An even split for a kernel that reads `work` elements at each point. Axes are cut from the
-    /// outermost in `order`, so that blocks are long runs.
-    pub fn spread(&self, extents: &[usize], order: Vec<usize>, work: usize) -> Split {
-        self.spread_like(extents, &[], order, work)
+    /// The layout of a tensor that is spread evenly, for `work` on each element.
+    pub fn even_layout(&self, shape: &[usize], work: usize) -> Layout {
+        let order = Vec::from_iter(0..shape.len());
+        self.spread(shape, &[], order.clone(), work).own_layout(order)
     }
 
-    /// The same, starting from so many `pieces` of each axis unless those are too many.
-    pub fn spread_like(
+    /// An even split for a kernel that reads `work` elements at each point. Axes are cut from the
+    /// outermost in `order`, so that blocks are long runs. It starts from so many `pieces` of each
+    /// axis, unless those are too many.
+    pub fn spread(
         &self,
         extents: &[usize],
         pieces: &[usize],

@@ -21,7 +21,6 @@ use self::sections::{Section, Sections};
 use self::sums::Sum;
 use crate::chip::control::{Frame, Walker};
 use crate::chip::planner::ChipPlanner;
-use crate::chip::value::Value;
 use crate::options::{Options, TensorKind};
 use crate::plan::{Plan, Work};
 
@@ -219,9 +218,9 @@ impl<'a> Call<'a> {
 
         let Chip { walker: Walker { planner, .. }, frame, link } = &mut self.chips[to];
         planner.location = node.origin();
-        let received = (ty.elements() > 0).then(|| planner.spread(&ty, (0..ty.rank()).collect()));
+        let received = planner.spread(&ty);
         received.iter().filter(|_| is_staged).for_each(|&variable| planner.keep(variable));
-        frame.define(&node.results, vec![received.map_or(Value::empty(&ty), |x| planner.whole(x))]);
+        frame.define(&node.results, vec![planner.whole_or_empty(received, &ty)]);
         link.receives.extend(received.map(|end| Message { peer: from, ty, end }));
         Ok(())
     }

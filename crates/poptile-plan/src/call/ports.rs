@@ -2,12 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use poptile_graph::{InputKind, Location, Result, TensorType, ValueId, ensure};
-use poptile_ipu::{Link, Port, Rounds, StepKind};
-use poptile_ir::Graph;
+use poptile_graph::{InputKind, Location, Result, Scalar, TensorType, ValueId, ensure};
+use poptile_ipu::{Link, Port, Rounds, StepKind, VariableId};
+use poptile_ir::{BinaryOp, Graph};
 
 use super::sections::{Section, Sections};
-use crate::chip::control::{Frame, RegionResults, Update, Walker};
+use crate::chip::control::{Frame, Update, Walker};
 use crate::chip::host_tensors::Origin;
 use crate::chip::planner::ChipPlanner;
 use crate::chip::value::Value;
@@ -46,8 +46,8 @@ struct Output {
     ipu: usize,
     /// The batches from one stream to the next.
     period: usize,
-    /// Its sum so far, if that is what the host gets.
-    total: Option<RegionResults>,
+    /// Its sum so far, if that is what the host gets and it is not empty.
+    total: Option<VariableId>,
     /// What the inner loop has left of it.
     kept: Option<Value>,
 }
@@ -116,7 +116,11 @@ impl<'a> Ports<'a> {
             let planner = &mut chips[section.ipu].walker.planner;
             planner.location = outside();
             let is_summed = mode == OutputMode::Sum && period > computed;
-            let total = is_summed.then(|| RegionResults::zeroed(planner, &[ty])).transpose()?;
+            let total = if is_summed { planner.spread(ty) } else { None };
+            if let Some(total) = total {
+                let zeros = planner.host_tensors.splat(ty, Scalar::Int(0))?;
+                planner.assign(&[(total, zeros)])?;
+            }
             let (section, ipu) = (section.nodes.start, section.ipu);
             self.outputs.push(Output { id, section, ipu, period, total, kept: None });
         }
@@ -132,9 +136,10 @@ impl<'a> Ports<'a> {
         {
             planner.location = outside();
             let mut value = chip.frame.value(output.id);
-            if let Some(total) = &output.total {
-                total.add(planner, &[value])?;
-                value = total.values[0].clone();
+            if let Some(total) = output.total {
+                let sum = planner.elementwise(BinaryOp::Add, &planner.whole(total), &value)?;
+                planner.assign(&[(total, sum)])?;
+                value = planner.whole(total);
             }
             if section.is_update || inner == 1 {
                 stream_out(planner, position, &value, output.period / inner, batches / inner)?;

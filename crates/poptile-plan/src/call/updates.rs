@@ -22,7 +22,8 @@ impl ChipPlanner<'_> {
             if let Some(slot) = self.remote_of(host) {
                 remote.push((slot, self.owned(&value)?, self.location.clone()));
             } else {
-                let (variable, ops) = self.home(host);
+                let placement = self.placement(host);
+                let (variable, ops) = (placement.variable, placement.ops.clone());
                 assignments.push((variable, self.viewed(&value, &ops)?));
             }
         }

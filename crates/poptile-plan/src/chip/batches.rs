@@ -103,10 +103,7 @@ impl ChipPlanner<'_> {
         let held = Value { ty: value.ty.clone(), storage: Storage::Tiles(self.on_tiles(value)?) };
         match Alignment::of(&self.chip, &held) {
             Some(alignment) => Ok((alignment.variable, alignment.backward(&[]).to_vec())),
-            None => {
-                let copy = self.copy(&held)?;
-                Ok((self.on_tiles(&copy)?.variable, Vec::new()))
-            }
+            None => Ok((self.copy_to_variable(&held)?, Vec::new())),
         }
     }
 

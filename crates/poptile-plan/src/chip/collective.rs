@@ -22,7 +22,8 @@ impl ChipPlanner<'_> {
             let (variable, back) = self.as_variable(operand)?;
             (self.whole(variable), self.like(variable, ".shared"), back)
         } else {
-            (operand.clone(), self.spread(result, vec![0]), Vec::new())
+            let layout = self.splitter.even_layout(&result.shape, 1);
+            (operand.clone(), self.temporary("", result.clone(), layout), Vec::new())
         };
         if let Some(from) = self.for_host(&operand)? {
             self.step(StepKind::Collective(CollectiveCall { op, ty: operand.ty, from, to }));

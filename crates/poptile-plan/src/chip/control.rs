@@ -3,9 +3,9 @@
 //! A loop's carried values and a branch's results live in variables of their own, whose layouts
 //! are fixed before the region. Other operands are used inside the region where they lie.
 
-use poptile_graph::{Error, Location, Monitor, Operation, Result, Scalar, TensorType, ValueId};
+use poptile_graph::{Error, Location, Monitor, Operation, Result, TensorType, ValueId};
 use poptile_ipu::{HostCall, StepKind, VariableId};
-use poptile_ir::{Action, BinaryOp, ChipOp, Graph, Node, Op};
+use poptile_ir::{Action, ChipOp, Graph, Node, Op};
 
 use super::host_tensors::Origin;
 use super::planner::ChipPlanner;
@@ -47,10 +47,6 @@ impl<'g> Frame<'g> {
     pub fn value(&self, id: ValueId) -> Value {
         self.values[id.index()].clone().expect("definitions come before uses")
     }
-
-    pub fn operands(&self, node: &Node) -> Vec<Value> {
-        node.operands.iter().map(|&id| self.value(id)).collect()
-    }
 }
 
 impl Walker<'_> {
@@ -74,7 +70,8 @@ impl Walker<'_> {
         self.monitor.report("lower", at, graph.nodes().len())?;
         let outer = std::mem::replace(&mut self.planner.location, node.origin());
         self.planner.host_tensors.forget_loads();
-        let results = self.node(graph, node, frame.operands(node));
+        let operands = node.operands.iter().map(|&id| frame.value(id)).collect();
+        let results = self.node(graph, node, operands);
         frame.define(&node.results, results.map_err(|e| e.into_internal().or_at(&node.origin()))?);
         self.planner.host_tensors.forget_loads();
         self.planner.location = outer;
@@ -131,7 +128,7 @@ impl Walker<'_> {
             }
             Op::If => {
                 operands.iter().for_each(|operand| planner.stream_now(operand));
-                let condition = planner.flag(&operands.remove(0))?;
+                let condition = planner.copy_to_variable(&operands.remove(0))?;
                 let chosen = RegionResults::new(planner, &results);
                 let open = planner.open();
                 let results = self.nested(&node.regions[0], operands.clone())?;
@@ -143,7 +140,7 @@ impl Walker<'_> {
                 Ok(chosen.values)
             }
             Op::Check { message } => {
-                let condition = planner.flag(&operands[0])?;
+                let condition = planner.copy_to_variable(&operands[0])?;
                 planner.step(StepKind::Check { condition, message: message.clone() });
                 Ok(Vec::new())
             }
@@ -174,7 +171,7 @@ impl Walker<'_> {
 }
 
 /// The variables that a region's results go to. An empty result has none.
-pub(crate) struct RegionResults {
+pub(super) struct RegionResults {
     variables: Vec<Option<VariableId>>,
     pub values: Vec<Value>,
 }
@@ -182,34 +179,11 @@ pub(crate) struct RegionResults {
 impl RegionResults {
     pub fn new(planner: &mut ChipPlanner, types: &[&TensorType]) -> RegionResults {
         let slot = |&ty: &&TensorType| {
-            let variable =
-                (ty.elements() > 0).then(|| planner.spread(ty, (0..ty.rank()).collect()));
-            (
-                variable,
-                variable.map_or_else(|| Value::empty(ty), |variable| planner.whole(variable)),
-            )
+            let variable = planner.spread(ty);
+            (variable, planner.whole_or_empty(variable, ty))
         };
         let (variables, values) = types.iter().map(slot).unzip();
         RegionResults { variables, values }
-    }
-
-    /// Ones that start as zeros.
-    pub fn zeroed(planner: &mut ChipPlanner, types: &[&TensorType]) -> Result<RegionResults> {
-        let boundary = RegionResults::new(planner, types);
-        let zeros = types.iter().map(|ty| planner.host_tensors.splat(ty, Scalar::Int(0)));
-        let zeros = zeros.collect::<Result<Vec<_>>>()?;
-        boundary.assign(planner, &zeros).map(|()| boundary)
-    }
-
-    /// Adds each of `values` to its variable, one at a time so that one sum is held at a time.
-    pub fn add(&self, planner: &mut ChipPlanner, values: &[Value]) -> Result<()> {
-        for ((variable, total), value) in self.variables.iter().zip(&self.values).zip(values) {
-            if let Some(variable) = *variable {
-                let sum = planner.elementwise(BinaryOp::Add, total, value)?;
-                planner.assign(&[(variable, sum)])?;
-            }
-        }
-        Ok(())
     }
 
     pub fn assign(&self, planner: &mut ChipPlanner, values: &[Value]) -> Result<()> {

@@ -40,11 +40,11 @@ pub(crate) enum Origin {
     Remote(Option<RemoteSlot>),
 }
 
-pub(super) struct Placement {
-    pub(super) variable: VariableId,
+pub(crate) struct Placement {
+    pub variable: VariableId,
     /// The views that make the variable of the host's tensor, and the copy that they amount to.
-    pub(super) ops: Vec<ViewOp>,
-    pub(super) mapping: Mapping,
+    pub ops: Vec<ViewOp>,
+    pub mapping: Mapping,
 }
 
 /// A value that is a rearrangement of a whole host tensor, which has no variable yet.

@@ -36,13 +36,9 @@ impl ChipPlanner<'_> {
     pub fn compute(&mut self, task: &Task, operands: &[Value]) -> Result<Value> {
         let mut inputs = Vec::new();
         for (Feed { views, padding }, operand) in task.feeds.iter().zip(operands) {
-            let value = self.viewed(operand, views)?;
+            let value = self.settled(operand, views)?;
             let (pads, fill) = padding.clone().unzip();
-            inputs.push(Input {
-                value: self.settled(value)?,
-                pads: pads.unwrap_or_default(),
-                fill,
-            });
+            inputs.push(Input { value, pads: pads.unwrap_or_default(), fill });
         }
         let result = self.kernel(&task.kernel, &task.extents, task.combine, inputs)?;
         self.viewed(&result, &task.result)
@@ -70,7 +66,7 @@ impl ChipPlanner<'_> {
                 self.run(kernel, split, &order, inputs)?
             }
             Kernel::Iota => {
-                self.run(kernel, self.splitter.spread(extents, vec![0], 1), &[0], inputs)?
+                self.run(kernel, self.splitter.spread(extents, &[], vec![0], 1), &[0], inputs)?
             }
             Kernel::Scan(op) => self.scan(*op, &inputs[0].value)?,
             Kernel::Sort => self.sort(&inputs[0].value)?,
@@ -221,8 +217,7 @@ impl ChipPlanner<'_> {
         if !best.is_within_budget() {
             tracing::info!(target: "ir", "{} needs more than its share of tile memory", self.location);
         }
-        let split = best.split;
-        let parts = self.run(&problem.kernel, split, &[], inputs)?;
+        let parts = self.run(&problem.kernel, best.split, &[], inputs)?;
         self.reduce(combine, &[0], &parts)
     }
 

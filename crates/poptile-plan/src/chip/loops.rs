@@ -59,7 +59,7 @@ impl Walker<'_> {
                 planner.assign(&[(slot.item, item.clone())])?;
                 planner.step(StepKind::Put(slot));
             }
-            values.push(slot.map_or_else(|| Value::empty(ty), |slot| planner.whole(slot.sequence)));
+            values.push(planner.whole_or_empty(slot.map(|slot| slot.sequence), ty));
         }
         carried.assign(planner, &outputs)?;
         planner.close(open, |body| Work::Repeat { count: rounds.count, body });
@@ -72,9 +72,8 @@ impl ChipPlanner<'_> {
     fn slot(&mut self, rounds: &Loop, ty: &TensorType) -> Option<Slot> {
         (ty.elements() > 0).then(|| {
             let item = TensorType::new(ty.dtype, &ty.shape[1..]);
-            let order: Vec<_> = (0..item.rank()).collect();
             let work = rounds.count.div_ceil(ITEMS_PER_SHARE);
-            let layout = self.splitter.spread(&item.shape, order.clone(), work).own_layout(order);
+            let layout = self.splitter.even_layout(&item.shape, work);
             let sequence = self.temporary(".sequence", ty.clone(), layout.repeated(rounds.count));
             let place = if rounds.reverse { Place::Backwards } else { Place::Forwards };
             Slot { sequence, item: self.temporary(".item", item, layout), place }

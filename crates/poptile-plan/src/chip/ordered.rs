@@ -9,7 +9,7 @@ use poptile_ir::ReduceOp;
 use poptile_kernels::Kernel;
 
 use super::planner::ChipPlanner;
-use super::value::Value;
+use super::value::{Value, along};
 
 impl ChipPlanner<'_> {
     /// The running reduction of each row of a matrix.
@@ -63,11 +63,7 @@ impl ChipPlanner<'_> {
 
     /// Turns two sorted runs of pieces into one that rises and then falls.
     fn with_second_half_reversed(&mut self, halves: &Value) -> Result<Value> {
-        let [first, second] = [0, 1].map(|half| {
-            let mut ranges = Range::covering(&halves.ty.shape);
-            ranges[1] = Range::dense(half, 1);
-            ranges
-        });
+        let [first, second] = [0, 1].map(|half| along(&halves.ty.shape, 1, Range::dense(half, 1)));
         let rising = self.viewed(halves, &[ViewOp::Slice(first.clone())])?;
         let falling =
             self.viewed(halves, &[ViewOp::Slice(second.clone()), ViewOp::Reverse(vec![2])])?;
@@ -78,8 +74,7 @@ impl ChipPlanner<'_> {
     fn along_rows(&mut self, kernel: &Kernel, value: &Value, length: usize) -> Result<Value> {
         let extents = vec![value.ty.elements() / length, length];
         let split = self.splitter.whole_rows(&extents);
-        let rows = self.viewed(value, &[ViewOp::Reshape(extents)])?;
-        let rows = self.settled(rows)?;
+        let rows = self.settled(value, &[ViewOp::Reshape(extents)])?;
         self.run(kernel, split, &[0, 1], vec![rows.into()])
     }
 

@@ -59,12 +59,6 @@ impl ChipPlanner<'_> {
         self.place(value, Layout { first_tile, ..layout })
     }
 
-    /// A host tensor's variable, and the views that make it of the tensor.
-    pub fn home(&mut self, host: HostId) -> (VariableId, Vec<ViewOp>) {
-        let placement = self.placement(host);
-        (placement.variable, placement.ops.clone())
-    }
-
     /// A host tensor in its own shape, as a view of its variable.
     pub fn placed(&mut self, host: HostId) -> Result<Value> {
         let Placement { variable, mapping, .. } = self.placement(host);
@@ -78,8 +72,9 @@ impl ChipPlanner<'_> {
         self.viewed(&factored, &[ViewOp::Reshape(ty.shape)])
     }
 
-    /// `value` on the tiles, if its host tensor has been placed; otherwise as it is.
-    pub fn settled(&mut self, value: Value) -> Result<Value> {
+    /// `value` after `ops`. It is on the tiles if its host tensor has been placed.
+    pub fn settled(&mut self, value: &Value, ops: &[ViewOp]) -> Result<Value> {
+        let value = self.viewed(value, ops)?;
         match value.storage {
             Storage::Host(host, _) if self.host_tensors.tensors[host.0].placement.is_some() => {
                 Ok(Value { storage: Storage::Tiles(self.on_tiles(&value)?), ty: value.ty })
@@ -99,14 +94,12 @@ impl ChipPlanner<'_> {
     }
 
     /// Where a host tensor lies. If no kernel has asked for it yet, it is spread evenly.
-    fn placement(&mut self, host: HostId) -> &Placement {
+    pub fn placement(&mut self, host: HostId) -> &Placement {
         let ty = self.host_tensors.tensors[host.0].port.ty.clone();
-        let order: Vec<_> = (0..ty.rank()).collect();
         if let Some(value) =
             self.host_tensors.unplaced(&Value { ty, storage: Storage::Host(host, Vec::new()) })
         {
-            let layout =
-                self.splitter.spread(&value.view.shape(), order.clone(), 1).own_layout(order);
+            let layout = self.splitter.even_layout(&value.view.shape(), 1);
             self.place_anywhere(value, layout);
         }
         self.host_tensors.tensors[host.0].placement.as_ref().expect("it has just been placed")

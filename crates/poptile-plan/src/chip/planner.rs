@@ -80,12 +80,6 @@ impl<'a> ChipPlanner<'a> {
         self.chip.ops.push(PlannedOp { work, location });
     }
 
-    pub fn exchange(&mut self, deliveries: Vec<Delivery>) {
-        if !deliveries.is_empty() {
-            self.step(StepKind::Exchange(deliveries));
-        }
-    }
-
     pub fn declare(
         &mut self,
         name: &str,
@@ -108,10 +102,15 @@ impl<'a> ChipPlanner<'a> {
         self.namer.fresh(&name_stem(&self.location))
     }
 
-    /// A temporary variable that is spread evenly, with its axes in `order`.
-    pub fn spread(&mut self, ty: &TensorType, order: Vec<usize>) -> VariableId {
-        let layout = self.splitter.spread(&ty.shape, order.clone(), 1).own_layout(order);
-        self.temporary("", ty.clone(), layout)
+    /// A temporary variable that is spread evenly, unless the type is empty.
+    pub fn spread(&mut self, ty: &TensorType) -> Option<VariableId> {
+        let layout = (ty.elements() > 0).then(|| self.splitter.even_layout(&ty.shape, 1))?;
+        Some(self.temporary("", ty.clone(), layout))
+    }
+
+    /// The value that is all of `variable`, or else the empty one of type `ty`.
+    pub fn whole_or_empty(&self, variable: Option<VariableId>, ty: &TensorType) -> Value {
+        variable.map_or_else(|| Value::empty(ty), |variable| self.whole(variable))
     }
 
     /// The value that is all of a variable, in its own shape.
@@ -165,9 +164,9 @@ impl<'a> ChipPlanner<'a> {
         self.assemble(&value.ty, None, &[(value, Range::covering(&value.ty.shape))])
     }
 
-    /// A variable that holds only `condition`.
-    pub fn flag(&mut self, condition: &Value) -> Result<VariableId> {
-        let copy = self.copy(condition)?;
+    /// The variable of such a copy.
+    pub fn copy_to_variable(&mut self, value: &Value) -> Result<VariableId> {
+        let copy = self.copy(value)?;
         Ok(self.on_tiles(&copy)?.variable)
     }
 
@@ -178,16 +177,14 @@ impl<'a> ChipPlanner<'a> {
         fill: Option<Scalar>,
         pieces: &[(&Value, Vec<Range>)],
     ) -> Result<Value> {
-        let mut largest = None;
-        if let Some((piece, _)) = pieces.iter().max_by_key(|(piece, _)| piece.ty.elements()) {
-            largest = Some(self.settled((*piece).clone())?);
-        }
+        let largest = pieces.iter().map(|&(piece, _)| piece).max_by_key(|x| x.ty.elements());
+        let largest = largest.map(|piece| self.settled(piece, &[])).transpose()?;
         let (split, order) = self.near(&ty.shape, largest.as_ref(), 1);
         let to = self.temporary("", ty.clone(), split.own_layout(order));
         let transfers =
             pieces.iter().map(|(piece, ranges)| self.transfer(piece, &ty.shape, ranges));
         let transfers = transfers.collect::<Result<_>>()?;
-        self.exchange(vec![Delivery { to, fill, transfers }]);
+        self.step(StepKind::Exchange(vec![Delivery { to, fill, transfers }]));
         Ok(self.whole(to))
     }
 
@@ -212,7 +209,11 @@ impl<'a> ChipPlanner<'a> {
 
     /// Gives each variable its value, all at once: a value may be a view of any of the variables.
     pub fn assign(&mut self, assignments: &[(VariableId, Value)]) -> Result<()> {
-        self.deliveries(assignments).map(|deliveries| self.exchange(deliveries))
+        let deliveries = self.deliveries(assignments)?;
+        if !deliveries.is_empty() {
+            self.step(StepKind::Exchange(deliveries));
+        }
+        Ok(())
     }
 
     /// The deliveries of [`Self::assign`].
@@ -244,7 +245,7 @@ impl<'a> ChipPlanner<'a> {
     ) -> (Split, Vec<usize>) {
         let order = source.map_or_else(|| (0..extents.len()).collect(), |x| self.memory_order(x));
         let pieces = source.and_then(|source| self.pieces(source)).unwrap_or_default();
-        (self.splitter.spread_like(extents, &pieces, order.clone(), work), order)
+        (self.splitter.spread(extents, &pieces, order.clone(), work), order)
     }
 
     /// About how many blocks of its variable each axis of `value` runs through, if it has one.

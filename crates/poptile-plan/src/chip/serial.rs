@@ -9,7 +9,7 @@ use poptile_kernels::{Index, Kernel, Operand, Signature};
 
 use super::kernels::Input;
 use super::planner::ChipPlanner;
-use super::value::Value;
+use super::value::{Value, along};
 use crate::search::Problem;
 
 /// The most slices. Each has steps of its own in the program.
@@ -49,8 +49,8 @@ impl ChipPlanner<'_> {
             for (Input { value, pads, fill }, operand) in inputs.iter().zip(&signature.inputs) {
                 let cut = operand_axis(operand)
                     .map(|axis| ViewOp::Slice(along(&value.ty.shape, axis, range)));
-                let slice = self.viewed(value, cut.as_slice())?;
-                sliced.push(Input { value: self.settled(slice)?, pads: pads.clone(), fill: *fill });
+                let value = self.settled(value, cut.as_slice())?;
+                sliced.push(Input { value, pads: pads.clone(), fill: *fill });
             }
             let mut extents = extents.clone();
             extents[axis] = range.size;
@@ -101,11 +101,4 @@ impl ChipPlanner<'_> {
 /// The axis of `operand` that is this axis of the iteration space.
 fn operand_axis(operand: &Operand, axis: usize) -> Option<usize> {
     operand.axes.iter().position(|&index| index == Index::Axis(axis))
-}
-
-/// The ranges that take all of `shape` but for `range` on `axis`.
-fn along(shape: &[usize], axis: usize, range: Range) -> Vec<Range> {
-    let mut ranges = Range::covering(shape);
-    ranges[axis] = range;
-    ranges
 }

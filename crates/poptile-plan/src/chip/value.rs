@@ -1,6 +1,6 @@
 //! What an IR value is while it is being planned.
 
-use poptile_graph::{TensorType, View, ViewOp};
+use poptile_graph::{Range, TensorType, View, ViewOp};
 use poptile_ipu::VariableId;
 
 #[derive(Clone, Debug)]
@@ -26,6 +26,13 @@ pub(crate) enum Storage {
     /// Views, applied in order, of a tensor from the host or from streaming memory. Such a tensor
     /// gets its variable only when a step first needs it, so that it can have the layout which that step wants.
     Host(HostId, Vec<ViewOp>),
+}
+
+/// The ranges that take all of `shape` but for `range` on `axis`.
+pub(super) fn along(shape: &[usize], axis: usize, range: Range) -> Vec<Range> {
+    let mut ranges = Range::covering(shape);
+    ranges[axis] = range;
+    ranges
 }
 
 /// A view of a variable.

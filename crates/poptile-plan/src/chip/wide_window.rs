@@ -9,7 +9,7 @@ use poptile_kernels::Kernel;
 
 use super::kernels::Input;
 use super::planner::ChipPlanner;
-use super::value::Value;
+use super::value::{Value, along};
 
 /// A window may span at most one part in this many of a tile.
 const SHARE: usize = 8;
@@ -69,9 +69,7 @@ impl ChipPlanner<'_> {
     }
 
     fn sliced(&mut self, value: &Value, from_end: usize, range: Range) -> Result<Value> {
-        let mut ranges = Range::covering(&value.ty.shape);
-        ranges[value.ty.rank() - from_end] = range;
-        let slice = self.viewed(value, &[ViewOp::Slice(ranges)])?;
-        self.settled(slice)
+        let ranges = along(&value.ty.shape, value.ty.rank() - from_end, range);
+        self.settled(value, &[ViewOp::Slice(ranges)])
     }
 }

@@ -13,7 +13,7 @@ use poptile_ir::{Graph, Op};
 use super::candidate::{Attempt, Backend, Candidate, Tradeoff};
 use super::cuts::{Room, Row, Unit};
 use super::memory::USABLE;
-use crate::options::{Execution, Options, OutputMode};
+use crate::options::{Options, OutputMode};
 use crate::partition::{Partition, does_work};
 
 /// How often the cuts may move to relieve a chip.
@@ -37,10 +37,9 @@ pub(super) fn best<'a>(
         if tried.contains(&cuts) {
             break;
         }
-        let stages = match (options.execution, Partition::cut_at(ir, &cuts, true).filled(options)) {
-            (Some(Execution::Sharded), _) | (None, Err(_)) => Partition::cut_at(ir, &cuts, false),
-            (_, pipelined) => pipelined?,
-        };
+        let stages = Partition::preferred(options, |is_pipelined| {
+            Ok(Partition::cut_at(ir, &cuts, is_pipelined))
+        })?;
         let candidate = Candidate::new(ir, stages, options, backend)?;
         let attempt = candidate.first_attempt()?;
         tracing::debug!(target: "ir", "cuts at {cuts:?}: {:?}", attempt.profile.memory);
