@@ -306,7 +306,7 @@ impl<O: Operation> Graph<O> {
         live
     }
 
-    /// The positions of the nodes that compute `values`. The search stops at values that are `given`.
+    /// The positions of the nodes that compute `values`. The search stops at `given` values.
     pub fn ancestors(
         &self,
         values: &[ValueId],

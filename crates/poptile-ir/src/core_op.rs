@@ -77,32 +77,6 @@ impl Pads {
 }
 
 impl CoreOp {
-    /// The name in stage text.
-    pub fn name(&self) -> &'static str {
-        match self {
-            CoreOp::Elementwise(op) => op.name(),
-            CoreOp::Map(_) => "Map",
-            CoreOp::Reduce { .. } => "Reduce",
-            CoreOp::Dot => "Dot",
-            CoreOp::Convolve { .. } => "Convolve",
-            CoreOp::ReduceWindow { .. } => "ReduceWindow",
-            CoreOp::Lookup => "Lookup",
-            CoreOp::Scatter { .. } => "Scatter",
-            CoreOp::Scan { .. } => "Scan",
-            CoreOp::Sort { .. } => "Sort",
-            CoreOp::Iota { .. } => "Iota",
-            CoreOp::View(ViewOp::Reshape(_)) => "Reshape",
-            CoreOp::View(ViewOp::Transpose(_)) => "Transpose",
-            CoreOp::View(ViewOp::Slice(_)) => "Slice",
-            CoreOp::View(ViewOp::Broadcast(_)) => "Broadcast",
-            CoreOp::View(ViewOp::Reverse(_)) => "Reverse",
-            CoreOp::Concat { .. } => "Concat",
-            CoreOp::Pad { .. } => "Pad",
-            CoreOp::UpdateSlice { .. } => "UpdateSlice",
-            CoreOp::Checkpoint => "RecomputationCheckpoint",
-        }
-    }
-
     /// The type of the result, or why these operands are wrong.
     pub fn infer(&self, operands: &[&TensorType]) -> Result<TensorType> {
         let dtypes = || operands.iter().map(|ty| ty.dtype).collect::<Vec<_>>();

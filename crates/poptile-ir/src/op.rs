@@ -1,38 +1,23 @@
-//! The name and the type rule of each [`Op`], and the verifier.
+//! The type rule of each [`Op`], and the verifier.
 
 use std::borrow::Cow;
 use std::collections::HashSet;
 
 use poptile_graph::text::join;
 use poptile_graph::{
-    Argument, DType, InputKind, Location, Operation, Result, TensorType, ensure, invalid,
+    Argument, Attribute, DType, InputKind, Location, Operation, Result, TensorType, ensure, invalid,
 };
 
 use crate::{ChipOp, Composite, CoreOp, Graph, Loop, Node, Op};
 
 impl Operation for Op {
     fn name(&self) -> Cow<'_, str> {
-        match self {
-            Op::Constant(_) => "Constant",
-            Op::Core(op) => op.name(),
-            Op::Composite(op) => op.name(),
-            Op::Chip(op) => op.name(),
-            Op::Repeat(_) => "Repeat",
-            Op::If => "If",
-            Op::Call { .. } => "Call",
-            Op::CustomGradient { .. } => "CustomGradient",
-            Op::RandomKey => "RandomKey",
-            Op::Check { .. } => "Check",
-            Op::Objective => "Objective",
-            Op::Accumulate { .. } => "Accumulate",
-            Op::VarUpdate => "VarUpdate",
-            Op::HostCall { .. } => "HostCall",
-        }
-        .into()
+        self.text_name().into()
     }
 
     fn arguments(&self, operands: usize) -> Vec<Argument> {
-        crate::syntax::arguments(self, operands)
+        let operands = (0..operands).map(|i| Argument::positional(Attribute::Operand(i)));
+        operands.chain(self.attributes()).collect()
     }
 
     fn infer(&self, operands: &[&TensorType], regions: &[Graph]) -> Result<Vec<TensorType>> {

@@ -1,159 +1,145 @@
-//! How each op's attributes are printed and read back.
+//! How each op's name and attributes are printed and read back.
 
 use poptile_graph::text::ParseOperation;
 use poptile_graph::{
     Argument, Arguments, Attribute, FromAttribute, Range, Result, ViewOp, ensure, invalid,
     suggestion,
 };
-use poptile_kernels::{BinaryOp, ReduceOp, ScalarOp, UnaryOp, Window};
+use poptile_kernels::{BinaryOp, ScalarOp, UnaryOp, Window};
 
-use crate::{Composite, CoreOp, Loop, Op, Pads};
+use crate::{ChipOp, Composite, CoreOp, Loop, Op, Pads};
 
-/// The ops that are read here by name, to offer in place of a misspelt one.
-const NAMES: &str = "Constant Repeat If Call CustomGradient RandomKey Check Objective HostCall \
-    VarUpdate Cast Bitcast Reduce Dot Convolve ReduceWindow RecomputationCheckpoint Lookup Scatter \
-    Scan Sort Iota Reshape Transpose Slice Broadcast Reverse Concat Pad UpdateSlice";
+/// Declares the text form of a type of op. `"Name"(attributes) = [op];` both prints and reads an
+/// op, since what is in brackets serves as a pattern and as an expression. An entry after `else`
+/// is `pattern => name, attributes;`, and only prints.
+macro_rules! syntax {
+    ($ty:ident, $vis:vis fn $get_name:ident: $($name:literal($($field:ident),*) = [$($form:tt)*];)*
+        else $($other:pat $(if $guard:expr)? => $other_name:expr, $attributes:expr;)*) => {
+        #[allow(unused_variables, dead_code, reason = "no op needs all that is declared here")]
+        impl $ty {
+            const NAMES: &[&str] = &[$($name),*];
 
-pub(crate) fn arguments(op: &Op, operands: usize) -> Vec<Argument> {
-    let attributes = match op {
-        Op::Constant(value) => vec![Argument::named("value", value.clone())],
-        Op::Core(op) => core_attributes(op),
-        Op::Composite(op) => op.attributes(),
-        Op::Chip(op) => op.attributes(),
-        Op::Repeat(rounds) => rounds.attributes(),
-        Op::HostCall { function, results } => {
-            vec![
-                Argument::named("function", function.clone()),
-                Argument::named("results", results.clone()),
-            ]
+            /// The name in stage text.
+            $vis fn $get_name(&self) -> &'static str {
+                match self { $($($form)* => $name,)* $($other $(if $guard)? => $other_name,)* }
+            }
+
+            pub(crate) fn attributes(&self) -> Vec<Argument> {
+                match self {
+                    $($($form)* => {
+                        vec![$(Argument::named(stringify!($field), $field.to_owned())),*]
+                    })*
+                    $($other $(if $guard)? => $attributes,)*
+                }
+            }
+
+            fn read(name: &str, arguments: &mut Arguments) -> Result<Option<$ty>> {
+                $(if name == $name {
+                    $(let $field = arguments.take(stringify!($field))?;)*
+                    return Ok(Some($($form)*));
+                })*
+                Ok(None)
+            }
         }
-        Op::CustomGradient { results } => vec![Argument::named("results", *results)],
-        Op::Check { message } => vec![Argument::named("message", message.clone())],
-        Op::Accumulate { count } => vec![Argument::named("count", *count)],
-        Op::Call { function } if function.is_empty() => Vec::new(),
-        Op::Call { function } => vec![Argument::named("function", function.clone())],
-        Op::If | Op::RandomKey | Op::Objective | Op::VarUpdate => Vec::new(),
     };
-    (0..operands).map(|i| Argument::positional(Attribute::Operand(i))).chain(attributes).collect()
 }
 
-fn core_attributes(op: &CoreOp) -> Vec<Argument> {
-    let list = |name, values: &Vec<usize>| Argument::named(name, values.clone());
-    let reduction = |op: &ReduceOp| Argument::named("op", *op);
-    let padding = |pads: &Pads| Argument::named("pads", pads.clone());
-    match op {
-        CoreOp::Elementwise(ScalarOp::Cast(to) | ScalarOp::Bitcast(to)) => {
-            vec![Argument::named("to", *to)]
-        }
-        CoreOp::Elementwise(_) | CoreOp::Dot | CoreOp::Lookup | CoreOp::Checkpoint => Vec::new(),
-        CoreOp::Map(program) => vec![Argument::named("body", program.to_string())],
-        CoreOp::Reduce { op, axes } => vec![reduction(op), list("axes", axes)],
-        CoreOp::Convolve { strides, dilations, pads, groups } => {
-            let groups = Argument::named("groups", *groups);
-            vec![list("strides", strides), list("dilations", dilations), padding(pads), groups]
-        }
-        CoreOp::ReduceWindow { op, window: Window { sizes, strides, dilations }, pads } => vec![
-            reduction(op),
-            list("window", sizes),
-            list("strides", strides),
-            list("dilations", dilations),
-            padding(pads),
-        ],
-        CoreOp::Scatter { op, rows } => vec![reduction(op), Argument::named("rows", *rows)],
-        CoreOp::Scan { op, axis } => vec![reduction(op), Argument::named("axis", *axis)],
-        CoreOp::Iota { size } => vec![Argument::named("size", *size)],
-        CoreOp::View(ViewOp::Reshape(shape) | ViewOp::Broadcast(shape)) => {
-            vec![list("shape", shape)]
-        }
-        CoreOp::View(ViewOp::Transpose(order)) => vec![list("perm", order)],
-        CoreOp::View(ViewOp::Reverse(axes)) => vec![list("axes", axes)],
-        CoreOp::View(ViewOp::Slice(ranges)) | CoreOp::UpdateSlice { ranges } => {
-            let field =
-                |name, get: fn(&Range) -> usize| list(name, &ranges.iter().map(get).collect());
-            let mut fields = vec![field("starts", |r| r.start), field("sizes", |r| r.size)];
-            fields.extend(ranges.iter().any(|r| r.step != 1).then(|| field("steps", |r| r.step)));
-            fields
-        }
-        CoreOp::Concat { axis } | CoreOp::Sort { axis } => vec![Argument::named("axis", *axis)],
-        CoreOp::Pad { pads, value } => vec![padding(pads), Argument::named("value", *value)],
-    }
+syntax! {
+    Op, pub(crate) fn text_name:
+    "Constant"(value) = [Op::Constant(value)];
+    "If"() = [Op::If];
+    "CustomGradient"(results) = [Op::CustomGradient { results }];
+    "RandomKey"() = [Op::RandomKey];
+    "Check"(message) = [Op::Check { message }];
+    "Objective"() = [Op::Objective];
+    "HostCall"(function, results) = [Op::HostCall { function, results }];
+    "VarUpdate"() = [Op::VarUpdate];
+    else
+    Op::Core(op) => op.name(), op.attributes();
+    Op::Composite(op) => op.name(), op.attributes();
+    Op::Chip(op) => op.name(), op.attributes();
+    Op::Repeat(rounds) => "Repeat", rounds.attributes();
+    Op::Accumulate { count } => "Accumulate", vec![Argument::named("count", *count)];
+    Op::Call { function } if function.is_empty() => "Call", Vec::new();
+    Op::Call { function } => "Call", vec![Argument::named("function", function.clone())];
+}
+
+syntax! {
+    CoreOp, pub fn name:
+    "Cast"(to) = [CoreOp::Elementwise(ScalarOp::Cast(to))];
+    "Bitcast"(to) = [CoreOp::Elementwise(ScalarOp::Bitcast(to))];
+    "Reduce"(op, axes) = [CoreOp::Reduce { op, axes }];
+    "Dot"() = [CoreOp::Dot];
+    "Convolve"(strides, dilations, pads, groups) =
+        [CoreOp::Convolve { strides, dilations, pads, groups }];
+    "ReduceWindow"(op, window, strides, dilations, pads) =
+        [CoreOp::ReduceWindow { op, window: Window { sizes: window, strides, dilations }, pads }];
+    "RecomputationCheckpoint"() = [CoreOp::Checkpoint];
+    "Lookup"() = [CoreOp::Lookup];
+    "Scatter"(op, rows) = [CoreOp::Scatter { op, rows }];
+    "Scan"(op, axis) = [CoreOp::Scan { op, axis }];
+    "Sort"(axis) = [CoreOp::Sort { axis }];
+    "Iota"(size) = [CoreOp::Iota { size }];
+    "Reshape"(shape) = [CoreOp::View(ViewOp::Reshape(shape))];
+    "Transpose"(perm) = [CoreOp::View(ViewOp::Transpose(perm))];
+    "Broadcast"(shape) = [CoreOp::View(ViewOp::Broadcast(shape))];
+    "Reverse"(axes) = [CoreOp::View(ViewOp::Reverse(axes))];
+    "Concat"(axis) = [CoreOp::Concat { axis }];
+    "Pad"(pads, value) = [CoreOp::Pad { pads, value }];
+    else
+    CoreOp::Elementwise(op) => op.name(), Vec::new();
+    CoreOp::Map(program) => "Map", vec![Argument::named("body", program.to_string())];
+    CoreOp::View(ViewOp::Slice(ranges)) => "Slice", range_attributes(ranges);
+    CoreOp::UpdateSlice { ranges } => "UpdateSlice", range_attributes(ranges);
+}
+
+// Only the compiler makes these, so the parser does not ask for them.
+syntax! {
+    ChipOp, fn name:
+    "Phase"(index, ipu) = [ChipOp::Phase { index, ipu }];
+    "PipelineStage"(index, ipu) = [ChipOp::PipelineStage { index, ipu }];
+    "IpuCopy"(ipu) = [ChipOp::IpuCopy { ipu }];
+    "Restore"() = [ChipOp::Restore];
+    "Offload"() = [ChipOp::Offload];
+    else
+    ChipOp::Stash { stages, off_chip } => "Stash", [Argument::named("stages", *stages)]
+        .into_iter().chain(off_chip.then(|| Argument::named("off_chip", true))).collect();
+    ChipOp::Collective { op, replicas } => op.name(), vec![Argument::named("replicas", *replicas)];
 }
 
 impl ParseOperation for Op {
     fn parse(name: &str, mut arguments: Arguments) -> Result<Op> {
-        let op = match name {
-            "Constant" => Op::Constant(arguments.take("value")?),
-            "Repeat" => Op::Repeat(Loop::parse(&mut arguments)?),
-            "If" => Op::If,
-            "Call" => {
-                Op::Call { function: arguments.take_optional("function")?.unwrap_or_default() }
-            }
-            "CustomGradient" => Op::CustomGradient { results: arguments.take("results")? },
-            "RandomKey" => Op::RandomKey,
-            "Check" => Op::Check { message: arguments.take("message")? },
-            "Objective" => Op::Objective,
-            "HostCall" => Op::HostCall {
-                function: arguments.take("function")?,
-                results: arguments.take("results")?,
-            },
-            "VarUpdate" => Op::VarUpdate,
-            _ => match Composite::parse(name, &mut arguments)? {
-                Some(op) => Op::Composite(op),
-                None => Op::Core(parse_core(name, &mut arguments)?),
-            },
-        };
-        arguments.finish()?;
-        Ok(op)
+        let op = parse(name, &mut arguments)?;
+        arguments.finish().map(|()| op)
     }
 }
 
-fn parse_core(name: &str, a: &mut Arguments) -> Result<CoreOp> {
+fn parse(name: &str, a: &mut Arguments) -> Result<Op> {
     let unary = UnaryOp::ALL.iter().map(|&op| ScalarOp::Unary(op));
     let binary = BinaryOp::ALL.iter().map(|&op| ScalarOp::Binary(op));
     let scalar = unary.chain(binary).chain([ScalarOp::Where]);
-    if let Some(op) = scalar.clone().find(|op| op.name() == name) {
-        return Ok(CoreOp::Elementwise(op));
-    }
-    Ok(match name {
-        "Cast" => CoreOp::Elementwise(ScalarOp::Cast(a.take("to")?)),
-        "Bitcast" => CoreOp::Elementwise(ScalarOp::Bitcast(a.take("to")?)),
-        "Reduce" => CoreOp::Reduce { op: a.take("op")?, axes: a.take("axes")? },
-        "Dot" => CoreOp::Dot,
-        "Convolve" => CoreOp::Convolve {
-            strides: a.take("strides")?,
-            dilations: a.take("dilations")?,
-            pads: a.take("pads")?,
-            groups: a.take("groups")?,
-        },
-        "ReduceWindow" => CoreOp::ReduceWindow {
-            op: a.take("op")?,
-            window: Window {
-                sizes: a.take("window")?,
-                strides: a.take("strides")?,
-                dilations: a.take("dilations")?,
-            },
-            pads: a.take("pads")?,
-        },
-        "RecomputationCheckpoint" => CoreOp::Checkpoint,
-        "Lookup" => CoreOp::Lookup,
-        "Scatter" => CoreOp::Scatter { op: a.take("op")?, rows: a.take("rows")? },
-        "Scan" => CoreOp::Scan { op: a.take("op")?, axis: a.take("axis")? },
-        "Sort" => CoreOp::Sort { axis: a.take("axis")? },
-        "Iota" => CoreOp::Iota { size: a.take("size")? },
-        "Reshape" => CoreOp::View(ViewOp::Reshape(a.take("shape")?)),
-        "Transpose" => CoreOp::View(ViewOp::Transpose(a.take("perm")?)),
-        "Slice" => CoreOp::View(ViewOp::Slice(take_ranges(a)?)),
-        "Broadcast" => CoreOp::View(ViewOp::Broadcast(a.take("shape")?)),
-        "Reverse" => CoreOp::View(ViewOp::Reverse(a.take("axes")?)),
-        "Concat" => CoreOp::Concat { axis: a.take("axis")? },
-        "Pad" => CoreOp::Pad { pads: a.take("pads")?, value: a.take("value")? },
-        "UpdateSlice" => CoreOp::UpdateSlice { ranges: take_ranges(a)? },
-        _ => {
-            let names = scalar.map(ScalarOp::name).chain(NAMES.split_whitespace());
-            let nearest = suggestion(name, names.chain(Composite::names()));
-            return Err(invalid!("the `ir` stage has no such op{nearest}"));
-        }
+    let found = match name {
+        "Repeat" => Some(Op::Repeat(Loop::parse(a)?)),
+        "Call" => Some(Op::Call { function: a.take_optional("function")?.unwrap_or_default() }),
+        "Slice" => Some(CoreOp::View(ViewOp::Slice(take_ranges(a)?)).into()),
+        "UpdateSlice" => Some(CoreOp::UpdateSlice { ranges: take_ranges(a)? }.into()),
+        _ => Op::read(name, a)?.or(Composite::parse(name, a)?.map(Op::Composite)),
+    };
+    let elementwise = || scalar.clone().find(|op| op.name() == name).map(CoreOp::Elementwise);
+    found.or(CoreOp::read(name, a)?.or_else(elementwise).map(Op::Core)).ok_or_else(|| {
+        let names = [Op::NAMES, &["Repeat", "Call"], CoreOp::NAMES, &["Slice", "UpdateSlice"]];
+        let names = scalar.map(ScalarOp::name).chain(names.concat()).chain(Composite::names());
+        invalid!("the `ir` stage has no such op{}", suggestion(name, names))
     })
+}
+
+fn range_attributes(ranges: &[Range]) -> Vec<Argument> {
+    let field = |name, get: fn(&Range) -> usize| {
+        Argument::named(name, Vec::from_iter(ranges.iter().map(get)))
+    };
+    let mut fields = vec![field("starts", |r| r.start), field("sizes", |r| r.size)];
+    fields.extend(ranges.iter().any(|r| r.step != 1).then(|| field("steps", |r| r.step)));
+    fields
 }
 
 fn take_ranges(arguments: &mut Arguments) -> Result<Vec<Range>> {

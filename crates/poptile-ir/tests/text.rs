@@ -28,6 +28,37 @@ fn any_name_and_any_number_reads_back() {
 }
 
 #[test]
+fn each_core_op_prints_as_it_is_read() {
+    let ops = [
+        "Cast(%x, to=f16)",
+        "Bitcast(%x, to=i32)",
+        "Reduce(%x, op=\"Sum\", axes=[1])",
+        "Dot(%x, %x)",
+        "Convolve(%x, %x, strides=[1], dilations=[2], pads=[3,4], groups=1)",
+        "ReduceWindow(%x, op=\"Max\", window=[2], strides=[3], dilations=[1], pads=[0,1])",
+        "RecomputationCheckpoint(%x)",
+        "Lookup(%x, %i)",
+        "Scatter(%x, %i, op=\"Sum\", rows=3)",
+        "Scan(%x, op=\"Sum\", axis=1)",
+        "Sort(%i, axis=1)",
+        "Iota(size=3)",
+        "Reshape(%x, shape=[4])",
+        "Transpose(%x, perm=[2,0,1])",
+        "Slice(%i, starts=[0,1], sizes=[1,1], steps=[1,2])",
+        "Broadcast(%i, shape=[3,2])",
+        "Reverse(%x, axes=[2])",
+        "Concat(%x, %x, axis=0)",
+        "Pad(%x, pads=[1,2], value=0.5)",
+        "UpdateSlice(%i, %i, starts=[0,0], sizes=[1,2])",
+    ];
+    for op in ops {
+        let text = format!("ir {{ input %x: f32[1,2,2] input %i: i64[1,2] %y = {op} return %y }}");
+        let printed = print("ir", &parse::<poptile_ir::Op>(&text).unwrap(), Style::default());
+        assert!(printed.contains(op), "{op} became {printed}");
+    }
+}
+
+#[test]
 fn each_mistake_is_named_with_its_line() {
     let cases = [
         ("%y = Relu(%z)", "line 3: `%z` is not defined"),

@@ -15,7 +15,7 @@ use crate::Replication;
 /// The weight that holds the generator's seed and the number of steps so far, as two `i64`.
 pub const RANDOM_STATE: &str = "poptile.random_state";
 
-/// Replaces each `RandomKey`, if there are any, and adds [`RANDOM_STATE`] to the graph and `weights`.
+/// Replaces the `RandomKey`s, if any, and adds [`RANDOM_STATE`] to the graph and to `weights`.
 ///
 /// If the graph has that buffer already, its new draws get keys apart from the earlier ones. Each
 /// replica of `replication` gets keys of its own.

@@ -1,6 +1,6 @@
 //! The ops that say where values are. Only the compiler makes them.
 
-use poptile_graph::{Argument, Result, TensorType, invalid};
+use poptile_graph::{Result, TensorType, invalid};
 use poptile_kernels::Collective;
 
 /// An op that moves a value, or marks where the nodes after it run.
@@ -29,33 +29,6 @@ impl ChipOp {
     /// Whether it starts a section.
     pub fn is_mark(self) -> bool {
         matches!(self, ChipOp::Phase { .. } | ChipOp::PipelineStage { .. })
-    }
-
-    pub(crate) fn name(self) -> &'static str {
-        match self {
-            ChipOp::Phase { .. } => "Phase",
-            ChipOp::PipelineStage { .. } => "PipelineStage",
-            ChipOp::IpuCopy { .. } => "IpuCopy",
-            ChipOp::Stash { .. } => "Stash",
-            ChipOp::Restore => "Restore",
-            ChipOp::Offload => "Offload",
-            ChipOp::Collective { op, .. } => op.name(),
-        }
-    }
-
-    pub(crate) fn attributes(self) -> Vec<Argument> {
-        match self {
-            ChipOp::Phase { index, ipu } | ChipOp::PipelineStage { index, ipu } => {
-                vec![Argument::named("index", index), Argument::named("ipu", ipu)]
-            }
-            ChipOp::IpuCopy { ipu } => vec![Argument::named("ipu", ipu)],
-            ChipOp::Stash { stages, off_chip } => {
-                let off_chip = off_chip.then(|| Argument::named("off_chip", true));
-                [Argument::named("stages", stages)].into_iter().chain(off_chip).collect()
-            }
-            ChipOp::Restore | ChipOp::Offload => Vec::new(),
-            ChipOp::Collective { replicas, .. } => vec![Argument::named("replicas", replicas)],
-        }
     }
 
     pub(crate) fn infer(self, operands: &[&TensorType]) -> Result<Vec<TensorType>> {

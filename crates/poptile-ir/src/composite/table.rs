@@ -29,49 +29,27 @@ pub(super) trait Entry {
     fn gradient(&self, b: &mut Builder, backward: &Backward) -> Result<Vec<Option<ValueId>>>;
 }
 
-/// What a gradient rule may return: a gradient for each of the first operands, or `None` for zero.
-pub(super) trait Gradients {
-    fn into_list(self) -> Vec<Option<ValueId>>;
+/// What an expansion or a gradient rule may return: one value or several. A gradient rule gives one
+/// for each of the first operands, or `None` for zero.
+pub(super) trait IntoList<T> {
+    fn into_list(self) -> Vec<T>;
 }
 
-impl Gradients for ValueId {
-    fn into_list(self) -> Vec<Option<ValueId>> {
-        vec![Some(self)]
+impl<T: From<ValueId>> IntoList<T> for ValueId {
+    fn into_list(self) -> Vec<T> {
+        vec![self.into()]
     }
 }
 
-impl<T: Into<Option<ValueId>>> Gradients for Vec<T> {
-    fn into_list(self) -> Vec<Option<ValueId>> {
+impl<T, U: Into<T>> IntoList<T> for Vec<U> {
+    fn into_list(self) -> Vec<T> {
         self.into_iter().map(Into::into).collect()
     }
 }
 
-impl<T: Into<Option<ValueId>>, const N: usize> Gradients for [T; N] {
-    fn into_list(self) -> Vec<Option<ValueId>> {
-        Vec::from(self).into_iter().map(Into::into).collect()
-    }
-}
-
-/// What an expansion may return.
-pub(super) trait Results {
-    fn into_list(self) -> Vec<ValueId>;
-}
-
-impl Results for ValueId {
-    fn into_list(self) -> Vec<ValueId> {
-        vec![self]
-    }
-}
-
-impl Results for Vec<ValueId> {
-    fn into_list(self) -> Vec<ValueId> {
-        self
-    }
-}
-
-impl<const N: usize> Results for [ValueId; N] {
-    fn into_list(self) -> Vec<ValueId> {
-        self.into()
+impl<T, U: Into<T>, const N: usize> IntoList<T> for [U; N] {
+    fn into_list(self) -> Vec<T> {
+        self.map(Into::into).into()
     }
 }
 
@@ -82,7 +60,7 @@ macro_rules! gradient {
         Ok(Vec::new())
     }};
     ($rule:path; $($argument:ident),*) => {
-        $rule($($argument),*).map($crate::composite::table::Gradients::into_list)
+        $rule($($argument),*).map($crate::composite::table::IntoList::into_list)
     };
 }
 
@@ -103,7 +81,7 @@ macro_rules! composites {
             use poptile_graph::{Argument, Arguments, Result, ValueId};
 
             use $crate::Builder;
-            use $crate::composite::table::{Entry, Precision, Results};
+            use $crate::composite::table::{Entry, IntoList, Precision};
 
             impl $family {
                 pub(super) const NAMES: &[&str] = &[$(stringify!($name)),*];
@@ -139,7 +117,7 @@ macro_rules! composites {
                 fn formula(&self, b: &mut Builder, operands: &[ValueId]) -> Result<Vec<ValueId>> {
                     match self.clone() {$(
                         $family::$name { $($($field),*)? } => {
-                            $expand(b, operands $($(, $field)*)?).map(Results::into_list)
+                            $expand(b, operands $($(, $field)*)?).map(IntoList::into_list)
                         }
                     )*}
                 }

@@ -55,8 +55,8 @@ pub(super) fn objective(
              what goes into a loss that only measures"
         ));
     };
-    // If a model returns a loss and a total that adds terms to it, the total is minimised. A loss and
-    // a function of it alone, such as a perplexity, are ambiguous, so the user must mark one.
+    // If a model returns a loss and a total that adds terms to it, the total is minimised. A loss
+    // and a function of it alone, such as a perplexity, are ambiguous, so the user must mark one.
     let has_terms_beyond = |value, parts: &[ValueId]| {
         ancestors(value, parts).iter().any(|x| !parts.contains(x) && graph.as_input(*x).is_some())
     };
