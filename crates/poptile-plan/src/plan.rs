@@ -1,7 +1,8 @@
 //! The plan: where each tensor lies, and how each kernel is split over the tiles.
 //!
 //! It says what each kernel reads, but not how that reaches the kernel's tiles. The lowering derives
-//! those exchanges, so a layout or a split can be changed here without touching anything else.
+//! those exchanges, so a kernel's split and its output's layout can be changed here together without
+//! touching the kernels around it.
 
 use std::ops::{Index, IndexMut};
 
