@@ -112,6 +112,11 @@ impl Route {
     }
 }
 
+/// Each inner run takes a pass over the rows of the destination. With more runs than this, the rows
+/// are copied in strips that stay in the cache, as when a table is read back from its tiles.
+const MANY_RUNS: usize = 16;
+const STRIP_ROWS: usize = 64;
+
 /// Copies a cell of `width` bytes at each point of `levels`, which are innermost first.
 unsafe fn nest(arch: Arch, levels: &[Level], cursor: Cursor, width: usize) {
     if let [inner @ .., outer] = levels
@@ -123,6 +128,21 @@ unsafe fn nest(arch: Arch, levels: &[Level], cursor: Cursor, width: usize) {
                 // SAFETY: this is a part of what the caller vouches for.
                 unsafe { nest(arch, inner, cursor, width) };
                 cursor = cursor.next(outer);
+            }
+        }
+        return;
+    }
+    if let [inner, outer] = levels
+        && inner.runs.len() > MANY_RUNS
+        && outer.runs.iter().any(|run| run.length > STRIP_ROWS)
+    {
+        for run in outer.runs {
+            for first in (0..run.length).step_by(STRIP_ROWS) {
+                let from = run.from.wrapping_add_signed(outer.from_stride * first as isize);
+                let to = run.to.wrapping_add(outer.to_stride * first);
+                let runs = &[Run { from, to, length: STRIP_ROWS.min(run.length - first) }];
+                // SAFETY: this is a part of what the caller vouches for.
+                unsafe { nest(arch, &[*inner, Level { runs, ..*outer }], cursor, width) };
             }
         }
         return;
