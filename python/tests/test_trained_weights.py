@@ -305,3 +305,20 @@ def test_a_checkpoint_resumes_exactly_in_a_new_process(tmp_path):
     subprocess.run([sys.executable, "-c", code, path], check=True)
     for name, found in torch.load(path).items():
         assert_close(found, resumed(name, range(1, 5)), rtol=0, atol=0)
+
+
+class Table(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rows = nn.Embedding(5003, 384)
+
+    def forward(self, ids):
+        return poptile.identity_loss(self.rows(ids), reduction="sum")
+
+
+def test_a_tall_table_in_narrow_columns_is_read_back_whole():
+    model, ids = Table(), torch.arange(0, 5003, 11)
+    expected = model.rows.weight.detach().clone()
+    expected[ids] -= 0.5
+    poptile.trainingModel(model, optimizer=torch.optim.SGD(model.parameters(), lr=0.5))(ids)
+    assert torch.equal(model.rows.weight, expected)

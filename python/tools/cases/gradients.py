@@ -29,7 +29,7 @@ class Through(torch.autograd.Function):
 
 
 def through(function: Callable[[Tensor], Tensor], x: Tensor) -> Any:
-    return Through.apply(function, x)  # type: ignore[no-untyped-call]
+    return Through.apply(function, x)
 
 
 class Net(nn.Module):
@@ -57,7 +57,7 @@ class Comparing(Net):
 
 class Reversing(Net):
     def forward(self, x: Tensor) -> Any:
-        y = Through.apply(lambda z: z, self.first(x))  # type: ignore[no-untyped-call]
+        y = Through.apply(lambda z: z, self.first(x))
         return self.second(y).square().mean()
 
 
