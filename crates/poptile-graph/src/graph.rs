@@ -7,10 +7,8 @@
 //! - A region is a closed graph: it sees only what its node passes in.
 
 use std::borrow::Cow;
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{HashMap, HashSet};
 
-use petgraph::graph::{DiGraph, NodeIndex};
-use petgraph::visit::{Dfs, Reversed};
 use smallvec::SmallVec;
 
 use crate::wording::join;
@@ -272,66 +270,6 @@ impl<O: Operation> Graph<O> {
     /// Removes the outputs, and returns them.
     pub fn take_outputs(&mut self) -> Vec<Output> {
         std::mem::take(&mut self.outputs)
-    }
-
-    /// The nodes, by position, with an edge from each to those that must come after it: its
-    /// users, and the next effect. One more vertex, the last, stands for the end of the graph.
-    pub fn dependencies(&self) -> DiGraph<(), ()> {
-        let mut edges = DiGraph::with_capacity(self.nodes.len() + 1, 2 * self.nodes.len());
-        let mut last_effect = None;
-        let outputs: Vec<_> = self.outputs.iter().map(|output| output.value).collect();
-        let nodes = self.nodes.iter().map(|node| (&node.operands[..], node.has_effect()));
-        for (operands, is_ordered) in nodes.chain([(&outputs[..], true)]) {
-            let this = edges.add_node(());
-            for producer in operands.iter().filter_map(|&value| self.producer_index(value)) {
-                edges.add_edge(NodeIndex::new(producer), this, ());
-            }
-            if is_ordered && let Some(previous) = last_effect.replace(this) {
-                edges.add_edge(previous, this, ());
-            }
-        }
-        edges
-    }
-
-    /// For each node, whether an output or an effect depends on it.
-    pub fn live_nodes(&self) -> Vec<bool> {
-        let dependencies = self.dependencies();
-        let backwards = Reversed(&dependencies);
-        let mut live = vec![false; self.nodes.len() + 1];
-        let mut search = Dfs::new(backwards, NodeIndex::new(self.nodes.len()));
-        while let Some(node) = search.next(backwards) {
-            live[node.index()] = true;
-        }
-        live.pop();
-        live
-    }
-
-    /// The positions of the nodes that compute `values`. The search stops at `given` values.
-    pub fn ancestors(
-        &self,
-        values: &[ValueId],
-        given: impl Fn(ValueId) -> bool,
-    ) -> BTreeSet<usize> {
-        let (mut found, mut wanted) = (BTreeSet::new(), values.to_vec());
-        while let Some(value) = wanted.pop() {
-            if let Some(at) = self.producer_index(value).filter(|_| !given(value))
-                && found.insert(at)
-            {
-                wanted.extend(&self.nodes[at].operands);
-            }
-        }
-        found
-    }
-
-    /// For each value, whether it is a source or is computed from one.
-    pub fn descendants(&self, is_source: impl Fn(ValueId) -> bool) -> Vec<bool> {
-        let mut found = vec![false; self.values.len()];
-        self.inputs.iter().for_each(|input| found[input.value.index()] = is_source(input.value));
-        for node in &self.nodes {
-            let is_reached = node.operands.iter().any(|operand| found[operand.index()]);
-            node.results.iter().for_each(|&x| found[x.index()] = is_reached || is_source(x));
-        }
-        found
     }
 
     /// Checks the invariants of this graph and its regions.

@@ -4,6 +4,7 @@
 //! This crate knows no operator. A stage supplies its own through [`Operation`].
 
 mod attribute;
+mod dependencies;
 mod dtype;
 mod error;
 mod fault;
@@ -22,6 +23,7 @@ mod view;
 mod wording;
 
 pub use attribute::{Argument, Arguments, Attribute, FromAttribute};
+pub use dependencies::Producers;
 pub use dtype::{DType, Element, FileCodes, FloatFormat};
 pub use error::{Diagnostic, Error, LiveVariable, OutOfMemory, Remedy, Result};
 pub use fault::{DeviceFault, FaultKind};

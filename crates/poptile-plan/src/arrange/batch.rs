@@ -1,10 +1,10 @@
 //! How a graph's memory would shrink with its batch.
 
 use poptile_graph::ValueId;
+use poptile_ir::Graph;
 
 use super::axes::{Part, Slicing, forward};
 use super::liveness::peak;
-use poptile_ir::Graph;
 
 /// The largest batch at which the peak of live bytes is at most this `share` of what it is, if
 /// there is one. The batch is axis 0 of the first input.

@@ -7,10 +7,10 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use poptile_graph::{ValueId, ViewOp};
+use poptile_ir::{CoreOp, Graph, Node, Op};
 
 use super::axes::{Part, Sliced, Slicing, backward, forward};
 use super::liveness::{Roots, is_view};
-use poptile_ir::{CoreOp, Graph, Node, Op};
 
 /// The most slices of one loop.
 const MAX_SLICES: usize = 1024;

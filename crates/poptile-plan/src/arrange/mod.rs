@@ -16,13 +16,13 @@ mod slices;
 mod split_chips;
 
 use poptile_graph::{Location, Monitor, Result};
+use poptile_ir::Graph;
+use poptile_passes::{Passes, blamed};
 
 pub use self::batch::largest_batch;
 pub use self::liveness::peak_bytes;
 pub use self::recompute::{has_backward_pass, has_checkpoints};
 use crate::partition::Partition;
-use poptile_ir::Graph;
-use poptile_passes::{Passes, blamed};
 
 /// How much time to trade for memory.
 #[derive(Clone, Copy, Debug)]

@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 
 use poptile_graph::{Result, Rewriter, ValueId};
+use poptile_ir::{Builder, ChipOp, Graph, Op};
 
 use super::liveness::Roots;
-use poptile_ir::{Builder, ChipOp, Graph, Op};
 
 /// Offloads each value of at least `least` elements that the backward pass reads of the forward
 /// pass.

@@ -9,9 +9,9 @@ use std::ops::Range;
 
 use poptile_graph::text::Namer;
 use poptile_graph::{InputKind, Location, Result, Rewriter, TensorType, ValueId};
+use poptile_ir::{CoreOp, Graph, Node, Op};
 
 use super::liveness::is_view;
-use poptile_ir::{CoreOp, Graph, Node, Op};
 
 /// The fewest ops worth a call, not counting views.
 const MIN_OPS: usize = 2;

@@ -6,11 +6,11 @@
 use std::collections::{HashMap, HashSet};
 
 use poptile_graph::{Result, Rewriter, ValueId};
-
-use super::liveness::{Roots, is_view};
 use poptile_ir::chips::stage_of;
 use poptile_ir::{CoreOp, Graph, Node, Op};
 use poptile_passes::remove_dead_code;
+
+use super::liveness::{Roots, is_view};
 
 /// A result that is this many times smaller than an operand, as statistics are, is kept.
 const NEGLIGIBLE: usize = 16;

@@ -4,10 +4,12 @@
 //! no data waits until it is read, so that a mask made at the top of a model takes no memory until
 //! then.
 
-use poptile_graph::{InputKind, Result, Rewriter, ValueId};
+use fixedbitset::FixedBitSet;
+use petgraph::visit::DfsPostOrder;
+use poptile_graph::{InputKind, Producers, Result, Rewriter, ValueId};
+use poptile_ir::{Graph, Node, Op};
 
 use super::liveness::{Roots, is_view, peak};
-use poptile_ir::{Graph, Node, Op};
 
 /// Program order is left for a peak that is lower by one part in this many.
 const WORTHWHILE: usize = 20;
@@ -40,7 +42,8 @@ struct Scheduler<'a> {
     kind: Order,
     roots: Roots,
     waits: Vec<bool>,
-    is_done: Vec<bool>,
+    /// The nodes that it has finished have run.
+    search: DfsPostOrder<usize, FixedBitSet>,
     /// For each root, the nodes that read it, and how many reads are still to come.
     readers: Vec<Vec<usize>>,
     reads_left: Vec<usize>,
@@ -64,8 +67,9 @@ impl<'a> Scheduler<'a> {
         }
         let mut reads_left: Vec<_> = readers.iter().map(Vec::len).collect();
         roots.pinned(graph).for_each(|root| reads_left[root.index()] += 1);
-        let is_done = vec![false; waits.len()];
-        Scheduler { graph, kind, roots, waits, is_done, readers, reads_left, order: Vec::new() }
+        let none = FixedBitSet::with_capacity(waits.len());
+        let search = DfsPostOrder { stack: Vec::new(), discovered: none.clone(), finished: none };
+        Scheduler { graph, kind, roots, waits, search, readers, reads_left, order: Vec::new() }
     }
 
     fn run(mut self) -> Vec<usize> {
@@ -98,18 +102,10 @@ impl<'a> Scheduler<'a> {
 
     /// Runs a node, after those of its ancestors that have not run.
     fn emit(&mut self, node: usize) {
-        let mut path = vec![(node, 0)];
-        while let Some((at, next)) = path.pop() {
+        let producers = Producers { graph: self.graph, given: |_| false };
+        self.search.move_to(node);
+        while let Some(at) = self.search.next(&producers) {
             let node = &self.graph.nodes()[at];
-            if self.is_done[at] {
-                continue;
-            }
-            if let Some(&operand) = node.operands.get(next) {
-                path.push((at, next + 1));
-                path.extend(self.graph.producer_index(operand).map(|producer| (producer, 0)));
-                continue;
-            }
-            self.is_done[at] = true;
             self.order.push(at);
             if !is_view(node) {
                 self.roots.read_by(node).iter().for_each(|root| self.reads_left[root.index()] -= 1);
@@ -125,7 +121,7 @@ impl<'a> Scheduler<'a> {
             changed.retain(|root| self.reads_left[root.index()] == 1 && !is_view(node));
             for root in changed.into_iter().chain(node.results.iter().copied()) {
                 for at in self.readers[root.index()].clone() {
-                    if at < fence && !self.is_done[at] && self.is_free(at) {
+                    if at < fence && !self.search.finished[at] && self.is_free(at) {
                         self.emit(at);
                     }
                 }
@@ -140,7 +136,7 @@ impl<'a> Scheduler<'a> {
         let bytes = |value: &ValueId| self.graph.ty(*value).bytes() as u128;
         let freed = read.iter().filter(|root| self.reads_left[root.index()] == 1).map(bytes);
         !node.has_effect()
-            && producers.all(|producer| self.is_done[producer] || self.waits[producer])
+            && producers.all(|producer| self.search.finished[producer] || self.waits[producer])
             && freed.sum::<u128>() >= node.results.iter().map(bytes).sum()
     }
 }

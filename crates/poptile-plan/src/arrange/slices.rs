@@ -3,12 +3,12 @@
 use std::collections::{BTreeSet, HashMap};
 
 use poptile_graph::{Location, Monitor, Result, Rewriter, ValueId};
+use poptile_ir::{BinaryOp, Builder, CoreOp, Graph, LoopInputs, LoopOutputs, Node, Op, ReduceOp};
+use poptile_passes::remove_dead_code;
 
 use super::axes::{Part, Slicing, narrowed};
 use super::chain::{Chain, Finder};
 use super::recompute::repeated;
-use poptile_ir::{BinaryOp, Builder, CoreOp, Graph, LoopInputs, LoopOutputs, Node, Op, ReduceOp};
-use poptile_passes::remove_dead_code;
 
 /// The graph with loops in place of values of more than `largest` bytes. Each is added to `sliced`.
 pub(super) fn slice_chains(

@@ -12,12 +12,12 @@ mod sections;
 use std::collections::{BTreeSet, HashMap};
 
 use poptile_graph::{Error, InputKind, Location, Result, ValueId, ViewOp};
+use poptile_ir::chips::stage_of;
+use poptile_ir::{ChipOp, CoreOp, Graph, Node, Op};
 
 use self::sections::{Future, Item, Sections, Spot};
 use super::liveness::is_view;
 use crate::partition::Partition;
-use poptile_ir::chips::stage_of;
-use poptile_ir::{ChipOp, CoreOp, Graph, Node, Op};
 
 /// `graph` in sections. A stash of at least `least_off_chip` elements is in streaming memory.
 pub fn split(graph: &Graph, stages: &Partition, least_off_chip: Option<usize>) -> Result<Graph> {
