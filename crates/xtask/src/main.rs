@@ -167,6 +167,7 @@ fn models(python: &Python) -> Result<()> {
     package::build_in_place(python, Profile::Release)?;
     let tests = [
         "python/tests/test_pretrained.py",
+        "python/tests/test_half_models.py",
         "python/tests/test_large_chips.py",
         "python/tests/test_large_models.py",
         "python/tests/test_large_ops.py",
