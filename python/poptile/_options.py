@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 import torch
 
@@ -68,7 +68,8 @@ class Options(InertOptions):
     anchored_tensors: Mapping[str, tuple[str, OutputMode, int]] = {}
     available_memory_proportion: Mapping[int, float] = {}
     execution_strategy: PipelinedExecution | None = None
-    ipu_count = 1
+    ipu_count: int | Literal["auto"] = 1
+    tensor_parallel = 1
     replication_factor = 1
     broadcast_buffers = True
     sync_batch_norm_replicas: int | None = None
@@ -170,12 +171,21 @@ class Options(InertOptions):
             )
         return self._set(execution_strategy=strategy)
 
-    def ipus(self, count: int) -> Self:
-        """Cuts a model without blocks over this many chips. `report()["stages"]` has the cuts.
+    def ipus(self, count: int | Literal["auto"]) -> Self:
+        """Cuts a model without blocks over this many chips, or over the fewest on which it fits.
 
-        Without a strategy, they are pipelined if a call has enough batches for that.
+        `report()["stages"]` has the cuts. Without a strategy, the stages are pipelined if a call
+        has enough batches for that.
         """
-        return self._set(ipu_count=checked_integer("ipus", count))
+        is_auto = isinstance(count, str) and count == "auto"
+        return self._set(ipu_count=count if is_auto else checked_integer("ipus", count))
+
+    def tensorParallel(self, count: int) -> Self:
+        """Splits each layer over this many chips, which work on it together.
+
+        They are all the chips, unless `ipus` gives a multiple of them, or the model has blocks.
+        """
+        return self._set(tensor_parallel=checked_integer("tensorParallel", count))
 
     def replicationFactor(self, replication_factor: int) -> Self:
         """Runs this many copies of the model, each on its own part of axis 0 of each input."""

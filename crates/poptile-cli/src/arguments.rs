@@ -105,9 +105,9 @@ pub struct Common {
     #[arg(long, value_name = "mk1|mk2|bow|c600|FILE.toml")]
     pub target: Option<PathBuf>,
 
-    /// Cut the model over this many chips [default: 1]
-    #[arg(long, value_name = "N")]
-    pub ipus: Option<NonZeroUsize>,
+    /// Cut the model over this many chips, or over the fewest on which it fits [default: 1]
+    #[arg(long, value_name = "N|auto")]
+    pub ipus: Option<Ipus>,
 
     /// Run an f32 model in f16, with f32 inputs and outputs
     #[arg(long, value_parser = ["f16"])]
@@ -121,9 +121,30 @@ pub struct Common {
     pub tuning: Tuning,
 }
 
+#[derive(Clone, Copy)]
+pub enum Ipus {
+    Count(NonZeroUsize),
+    Auto,
+}
+
+impl std::str::FromStr for Ipus {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Ipus, Self::Err> {
+        match text {
+            "auto" => Ok(Ipus::Auto),
+            _ => text.parse().map(Ipus::Count).map_err(|_| "give a number from 1, or `auto`"),
+        }
+    }
+}
+
 // The options that a saved executable cannot be asked about.
 #[derive(Args, PartialEq)]
 pub struct Tuning {
+    /// Split each layer over this many chips. Without --ipus, those are all the chips
+    #[arg(long, value_name = "N", default_value = "1")]
+    pub tensor_parallel: NonZeroUsize,
+
     /// How the chips take turns; pipelined if there are enough device iterations
     #[arg(long, value_name = "pipelined|sharded")]
     pub execution: Option<Execution>,

@@ -5,7 +5,7 @@ use std::path::Path;
 use poptile::{Executable, File, FrontEnd, Model, Options, Review, Target, Tensor};
 
 use crate::Failure;
-use crate::arguments::Common;
+use crate::arguments::{Common, Ipus};
 use crate::inputs::{self, Wanted};
 
 pub struct Job {
@@ -56,7 +56,7 @@ impl Job {
         let (chip, chips, precision) =
             (saved.target(), saved.report().chips.len(), saved.precision());
         if !(target.is_none_or(|target| target == *chip)
-            && common.ipus.is_none_or(|count| count.get() == chips)
+            && common.ipus.is_none_or(|ipus| matches!(ipus, Ipus::Count(it) if it.get() == chips))
             && common.precision.as_ref().is_none_or(|name| name == precision.name())
             && common.tuning.is_default())
         {
@@ -137,12 +137,17 @@ fn options(Common { tuning, ipus, precision, cache_dir, .. }: &Common) -> poptil
         .partials(tuning.partials)
         .finest_split(tuning.finest_split)
         .device_iterations(tuning.device_iterations)
+        .tensor_parallel(tuning.tensor_parallel)
         .io_tiles(tuning.io_tiles)
         .synthetic_data(tuning.synthetic_data)
         .replicas(tuning.replicas);
     options = tuning.off_chip.iter().fold(options, |options, &kind| options.off_chip(kind, 2));
     options = tuning.skip_pass.iter().fold(options, Options::skip_pass);
-    options = ipus.iter().copied().fold(options, Options::ipus);
+    options = match *ipus {
+        Some(Ipus::Count(count)) => options.ipus(count),
+        Some(Ipus::Auto) => options.ipus_auto(),
+        None => options,
+    };
     options = tuning.execution.into_iter().fold(options, Options::execution);
     options =
         cache_dir.iter().filter(|folder| !folder.is_empty()).fold(options, Options::cache_dir);

@@ -31,6 +31,10 @@ pub struct Options {
     pub memory_proportions: BTreeMap<usize, f64>,
     /// How many chips the compiler should cut the model over, if more than one.
     pub ipus: Option<NonZeroUsize>,
+    /// Whether it should instead find the fewest on which the model fits.
+    pub finds_ipus: bool,
+    /// How many chips share each layer, if more than one.
+    pub tensor_parallel: Option<NonZeroUsize>,
     pub execution: Option<Execution>,
     /// The fewest elements of a tensor of each kind that lives in streaming memory.
     pub off_chip: BTreeMap<TensorKind, usize>,

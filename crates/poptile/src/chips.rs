@@ -12,6 +12,20 @@ impl Options {
     /// report gives the cuts. A model with too few ops gets fewer chips.
     pub fn ipus(mut self, count: NonZeroUsize) -> Options {
         self.compile.ipus = Some(count).filter(|count| count.get() > 1);
+        self.compile.finds_ipus = false;
+        self
+    }
+
+    /// Cuts the model over the fewest chips on which it fits.
+    pub fn ipus_auto(mut self) -> Options {
+        (self.compile.ipus, self.compile.finds_ipus) = (None, true);
+        self
+    }
+
+    /// Splits each layer over this many chips, which work on it together. They are all the chips,
+    /// unless [`Options::ipus`] gives a multiple of them, or the model has blocks of its own.
+    pub fn tensor_parallel(mut self, count: NonZeroUsize) -> Options {
+        self.compile.tensor_parallel = Some(count).filter(|count| count.get() > 1);
         self
     }
 

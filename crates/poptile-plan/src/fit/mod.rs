@@ -58,6 +58,10 @@ pub fn best<'a>(
         "there can be at most {MAX_REPLICAS} replicas"
     );
     ensure!(replication.process < replication.processes, "there is no such process");
+    ensure!(
+        !options.finds_ipus && options.tensor_parallel.is_none(),
+        "the number of chips must be given, and each layer stays on one"
+    );
     let context = Context::new(backend);
     let Some(count) = options.ipus else {
         let candidate = Candidate::new(ir, Partition::for_options(ir, options)?, options, context)?;
