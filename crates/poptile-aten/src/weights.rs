@@ -1,6 +1,6 @@
 //! The tensors that a file holds, sorted into inputs, weights and constants.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use poptile_graph::text::Namer;
 use poptile_graph::{InputKind, Result, Tensor, TensorType, Weights};
@@ -44,6 +44,8 @@ pub struct Variable {
 /// The weights of a model. Tied weights are one, under the first of their names.
 #[derive(Default)]
 pub(crate) struct WeightTable {
+    pub types: BTreeMap<String, TensorType>,
+    /// The values, of those for which the file has any.
     pub tensors: Weights,
     facts: HashMap<String, Facts>,
     by_place: HashMap<StoredTensor, String>,
@@ -99,6 +101,24 @@ impl WeightTable {
         let (kind, is_strided) = (InputKind::Buffer, !stored.is_row_major());
         let facts = Facts { kind, is_closed_over: true, is_strided, stored: Some(stored) };
         Ok(Held::Weight(self.insert(name, tensor, facts)))
+    }
+
+    /// Adds a tensor of which the file has only the type. Such tensors all name one empty storage,
+    /// so their places do not tell which are tied, and each is a weight of its own. One that
+    /// is neither a parameter nor a buffer has no `kind`.
+    pub fn add_without_values(
+        &mut self,
+        name: &str,
+        kind: Option<InputKind>,
+        stored: StoredTensor,
+    ) -> Held {
+        let facts = Facts {
+            kind: kind.unwrap_or(InputKind::Buffer),
+            is_closed_over: kind.is_none(),
+            is_strided: !stored.is_row_major(),
+            stored: None,
+        };
+        Held::Weight(self.declare(name, stored.ty, facts))
     }
 
     /// Adds a weight that does not come from the file.
@@ -159,8 +179,14 @@ impl WeightTable {
     }
 
     fn insert(&mut self, name: &str, tensor: Tensor, facts: Facts) -> String {
-        let name = self.names.fresh(name);
+        let name = self.declare(name, tensor.ty().clone(), facts);
         self.tensors.insert(name.clone(), tensor);
+        name
+    }
+
+    fn declare(&mut self, name: &str, ty: TensorType, facts: Facts) -> String {
+        let name = self.names.fresh(name);
+        self.types.insert(name.clone(), ty);
         self.facts.insert(name.clone(), facts);
         name
     }

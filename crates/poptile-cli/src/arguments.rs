@@ -97,7 +97,7 @@ pub struct Common {
     #[arg(long, value_name = "[NAME=]1x3x224x224[:DTYPE]")]
     pub shape: Vec<String>,
 
-    /// Weights for stage text, or in place of some of the model's own
+    /// Weights for a model whose file has none, or in place of some of its own
     #[arg(long, value_name = "FILE.safetensors")]
     pub weights: Option<PathBuf>,
 

@@ -88,7 +88,11 @@ impl Model {
 
     pub(crate) fn new(source: Source, start: Instant) -> Model {
         let weights = match &source {
-            Source::Captured(captured) => WeightSet::of_values(captured.weights()),
+            Source::Captured(captured) => {
+                let types = captured.weight_types().iter();
+                let ports = types.map(|(name, ty)| Port::new(name, ty.clone())).collect();
+                WeightSet { ports, values: captured.weights().clone() }
+            }
             Source::Onnx(onnx) => WeightSet::of_values(onnx.weights()),
             Source::Aten(graph) => WeightSet::of_graph(graph),
             Source::Ir(graph) => WeightSet::of_graph(graph),
@@ -150,8 +154,8 @@ impl Model {
         &self.weights.ports
     }
 
-    /// Replaces some weights, or gives them to a model that was read from stage text. If a name or
-    /// a type is wrong, nothing changes.
+    /// Replaces some weights, or gives them to a model whose file has none: stage text, or a `.pt2`
+    /// file from the `meta` device. If a name or a type is wrong, nothing changes.
     pub fn set_weights(
         &mut self,
         weights: impl IntoIterator<Item = (impl Into<String>, Tensor)>,

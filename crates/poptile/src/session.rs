@@ -112,6 +112,7 @@ impl Session {
         };
         let mut weights = compiled.parts.weights.values.clone();
         weights.extend(compiled.parts.weights.checked(given)?);
+        compiled.parts.weights.ensure_given(&weights, compiled.parts.stages.optimized())?;
         let mut floats = FloatState::new(compiled.parts.settings.floats);
         let engine = hosting.in_pool(|| -> Result<_> {
             let (prepare, monitor) = (&compiled.parts.stages.optimized().prepare, &hosting.monitor);

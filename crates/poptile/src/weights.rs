@@ -1,8 +1,14 @@
 //! A model's weights, by name.
 
+use std::collections::HashSet;
+
 use poptile_graph::text::join;
 use poptile_graph::{Result, Tensor, Weights, ensure, invalid, suggestion};
 use poptile_ipu::Port;
+use poptile_passes::Optimized;
+
+/// How many names a message lists.
+const LISTED: usize = 5;
 
 /// The weights that a model declares, and the values that it has for them.
 #[derive(Clone, Debug)]
@@ -14,7 +20,6 @@ pub(crate) struct WeightSet {
 
 impl WeightSet {
     pub fn port(&self, name: &str) -> Result<&Port> {
-        const LISTED: usize = 5;
         let position =
             self.ports.binary_search_by(|port| port.name.as_str().cmp(name)).map_err(|near| {
                 let start =
@@ -27,6 +32,28 @@ impl WeightSet {
                 invalid!("the model has no weight `{name}`{nearest}; it has {names}{more}")
             })?;
         Ok(&self.ports[position])
+    }
+
+    /// Refuses to run graphs that take one of these weights, if `values` lacks it.
+    pub fn ensure_given(&self, values: &Weights, graphs: &Optimized) -> Result<()> {
+        let inputs = graphs.prepare.inputs().iter().chain(graphs.main.inputs());
+        let taken: HashSet<_> = inputs.map(|input| &*input.name).collect();
+        let names = self.ports.iter().map(|port| port.name.as_str());
+        let missing: Vec<_> =
+            names.filter(|&name| taken.contains(name) && !values.contains_key(name)).collect();
+        let listed = join(missing.iter().take(LISTED).map(|name| format!("`{name}`")), ", ");
+        let more = match missing.len().saturating_sub(LISTED) {
+            0 => String::new(),
+            count => format!(" and {count} more"),
+        };
+        ensure!(
+            missing.is_empty(),
+            "the model cannot run without values for its weights {listed}{more}. Stage text has \
+             none, nor has a file that was exported on the `meta` device; give them with \
+             `--weights FILE.safetensors`, or in Rust with `Model::set_weights` or \
+             `Executable::with_weights`"
+        );
+        Ok(())
     }
 
     /// `weights`, if each has the name and type of one of these.

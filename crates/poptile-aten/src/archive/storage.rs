@@ -18,7 +18,7 @@ const MAX_EXPANSION: usize = 1 << 30;
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct StoredTensor {
     pub ty: TensorType,
-    /// The archive's entry that holds the storage.
+    /// The archive's entry that holds the storage. It is "" if there is none.
     pub entry: String,
     /// In elements, as the strides are.
     pub offset: usize,
@@ -34,6 +34,15 @@ impl StoredTensor {
         let Some((callee, arguments)) = object.call() else { return Ok(None) };
         let Some(kind) = callee.strip_prefix("torch._utils._rebuild_") else { return Ok(None) };
         let malformed = || invalid!("a tensor's record is malformed");
+        let sizes = |index| -> Option<Vec<usize>> {
+            arguments.item(index)?.items()?.into_iter().map(Pickled::size).collect()
+        };
+        if kind == "meta_tensor_no_storage" {
+            let dtype = arguments.item(0).and_then(Pickled::global).ok_or_else(malformed)?;
+            let (shape, strides) = sizes(1).zip(sizes(2)).ok_or_else(malformed)?;
+            let ty = TensorType::new(dtypes::from_pickle(dtype)?, shape);
+            return Ok(Some(StoredTensor { ty, entry: String::new(), offset: 0, strides }));
+        }
         let storage = arguments.item(0).and_then(Pickled::persistent);
         let dtype = match kind {
             "tensor_v2" => storage.and_then(|storage| storage.item(1)),
@@ -46,12 +55,9 @@ impl StoredTensor {
         if flags.and_then(Pickled::entries).is_some_and(|flags| !flags.is_empty()) {
             return Err(unsupported!("the file holds a lazily negated or conjugated tensor"));
         }
-        let sizes =
-            |index| arguments.item(index)?.items()?.into_iter().map(Pickled::size).collect();
         let read = || {
-            let shape: Option<Vec<usize>> = sizes(2);
             Some(StoredTensor {
-                ty: TensorType::new(dtype, shape?),
+                ty: TensorType::new(dtype, sizes(2)?),
                 entry: format!("{folder}/{}", storage?.item(2)?.string()?),
                 offset: arguments.item(1)?.size()?,
                 strides: sizes(3)?,
@@ -116,19 +122,32 @@ impl<'a> Storages<'a> {
         Ok(&self.nested[entry])
     }
 
-    /// The tensor, which shares the file's bytes if it is contiguous.
-    pub fn load(&mut self, stored: &StoredTensor) -> Result<Tensor> {
+    /// Whether the file has only the tensor's type. PyTorch writes an empty storage, or none, for a
+    /// tensor on the `meta` device and for a fake tensor.
+    pub fn lacks_values(&mut self, stored: &StoredTensor) -> Result<bool> {
+        Ok(self.storage_of(stored)?.is_empty() && stored.ty.elements() > 0)
+    }
+
+    /// The bytes of the tensor's storage, if its type and strides are sound.
+    fn storage_of(&mut self, stored: &StoredTensor) -> Result<&SharedBytes> {
         let StoredTensor { ty, entry, strides, .. } = stored;
         ty.check_limits()?;
         ensure!(strides.len() == ty.rank(), "a tensor of type {ty} has {} strides", strides.len());
         if !self.loaded.contains_key(entry) {
             let bytes = match entry.split_once(WITHIN) {
+                None if entry.is_empty() => Ok(SharedBytes::new(Vec::new())),
                 Some((outer, inner)) => self.nested(outer)?.read(inner),
                 None => self.archive.read(entry),
             };
             self.loaded.insert(entry.clone(), bytes?);
         }
-        let (storage, span) = (&self.loaded[entry], stored.span());
+        Ok(&self.loaded[entry])
+    }
+
+    /// The tensor, which shares the file's bytes if it is contiguous.
+    pub fn load(&mut self, stored: &StoredTensor) -> Result<Tensor> {
+        let StoredTensor { ty, entry, strides, .. } = stored;
+        let (storage, span) = (self.storage_of(stored)?, stored.span());
         let bytes = storage.slice(span.start, span.len()).ok_or_else(|| {
             invalid!("a tensor of type {ty} lies outside the {} bytes of {entry}", storage.len())
         })?;

@@ -2,6 +2,7 @@
 
 mod traced;
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use poptile_graph::text::join;
@@ -64,6 +65,11 @@ impl Captured {
     }
 
     /// The parameters and buffers by name. Tied weights are there once, under their first name.
+    pub fn weight_types(&self) -> &BTreeMap<String, TensorType> {
+        &self.weights.types
+    }
+
+    /// Their values. A file that was exported on the `meta` device lacks some or all.
     pub fn weights(&self) -> &Weights {
         &self.weights.tensors
     }
@@ -169,7 +175,7 @@ impl Captured {
 impl fmt::Debug for Captured {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut fields = f.debug_struct("Captured");
-        fields.field("inputs", &self.input_names()).field("weights", &self.weights().len());
+        fields.field("inputs", &self.input_names()).field("weights", &self.weights.types.len());
         fields.finish_non_exhaustive()
     }
 }

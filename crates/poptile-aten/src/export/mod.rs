@@ -2,6 +2,7 @@
 //!
 //! `models/NAME.json` holds the graph. `data/weights` and `data/constants` hold raw storages with
 //! an index of them, and `data/sample_inputs/NAME.pt` is a nested `torch.save` of the examples.
+//! A model on the `meta` device leaves the types of all these, and no values.
 
 mod arguments;
 mod formula;
@@ -89,7 +90,11 @@ impl Export {
                 // The graph was specialised to the example's value.
                 InputSpec::UserInput { .. } | InputSpec::ConstantInput(_) => continue,
             };
-            let held = weights.add(name, kind, index.find(name)?, &mut storages)?;
+            let stored = index.find(name)?;
+            let held = match storages.lacks_values(&stored).map_err(|error| error.context(name))? {
+                true => weights.add_without_values(name, Some(kind), stored),
+                false => weights.add(name, kind, stored, &mut storages)?,
+            };
             if self.meta(&arg.name).is_ok_and(|meta| meta.requires_grad == Some(false)) {
                 weights.freeze(&held);
             }
@@ -97,7 +102,11 @@ impl Export {
             self.placeholders.insert(name.clone(), arg.name.clone());
         }
         for (arg, name) in closed_over {
-            let held = weights.add_closed_over(name, index.find(name)?, &mut storages)?;
+            let stored = index.find(name)?;
+            let held = match storages.lacks_values(&stored).map_err(|error| error.context(name))? {
+                true => weights.add_without_values(name, None, stored),
+                false => weights.add_closed_over(name, stored, &mut storages)?,
+            };
             self.held.push((arg.name.clone(), held));
             self.placeholders.insert(name.clone(), arg.name.clone());
         }

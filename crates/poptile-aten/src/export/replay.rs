@@ -238,6 +238,8 @@ impl<'a> Replay<'a> {
             Argument::Floats(values) => list(values, float),
             Argument::Bool(value) => number((*value).into()),
             Argument::Bools(values) => list(values, |&value| number(value.into())),
+            // A model that was exported without its weights stands for the same on the host.
+            Argument::Device { kind } if kind == "meta" => Ok(Value::String("cpu".to_owned())),
             Argument::String(text) | Argument::Device { kind: text } => {
                 Ok(Value::String(text.clone()))
             }

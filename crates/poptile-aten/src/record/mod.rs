@@ -70,7 +70,7 @@ impl<'a> Recorder<'a> {
             Held::Weight(name) => name,
         };
         if !self.weight_values.contains_key(name) {
-            let ty = self.weights.tensors[name].ty().clone();
+            let ty = self.weights.types[name].clone();
             let value = self.graph.add_input(name, self.weights.kind(name), ty)?;
             self.weight_values.insert(name.clone(), value);
         }

@@ -134,7 +134,7 @@ fn wrong_inputs_and_weights_are_named() {
         );
     }
     let error = model(LOOKUP_AND_COUNT).compile(&Options::new()).unwrap().session().unwrap_err();
-    assert_eq!(error.to_string(), "the weight `table` is missing");
+    assert!(error.to_string().contains("without values for its weights `table`"), "{error}");
 }
 
 #[test]
