@@ -40,7 +40,7 @@ impl StoredTensor {
         if kind == "meta_tensor_no_storage" {
             let dtype = arguments.item(0).and_then(Pickled::global).ok_or_else(malformed)?;
             let (shape, strides) = sizes(1).zip(sizes(2)).ok_or_else(malformed)?;
-            let ty = TensorType::new(dtypes::from_pickle(dtype)?, shape);
+            let ty = TensorType::new(dtypes::from_torch_name(dtype)?, shape);
             return Ok(Some(StoredTensor { ty, entry: String::new(), offset: 0, strides }));
         }
         let storage = arguments.item(0).and_then(Pickled::persistent);
