@@ -1,11 +1,49 @@
 //! The options for several chips, for streaming memory, and for the host's streams.
 
+use std::fmt;
 use std::num::NonZeroUsize;
+use std::str::FromStr;
 
+use poptile_graph::{Error, Result, invalid};
 use poptile_ir::Group;
 use poptile_plan::{Execution, TensorKind};
+use serde::Serialize;
 
 use crate::options::Options;
+
+/// How many chips to cut a model over. It parses from a number or `auto`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Ipus {
+    /// As [`Options::ipus_auto`].
+    Auto,
+    /// As [`Options::ipus`].
+    #[serde(untagged)]
+    Count(NonZeroUsize),
+}
+
+impl FromStr for Ipus {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Ipus> {
+        match text {
+            "auto" => Ok(Ipus::Auto),
+            _ => text
+                .parse()
+                .map(Ipus::Count)
+                .map_err(|_| invalid!("give a number from 1, or `auto`")),
+        }
+    }
+}
+
+impl fmt::Display for Ipus {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Ipus::Auto => f.pad("auto"),
+            Ipus::Count(count) => count.fmt(f),
+        }
+    }
+}
 
 impl Options {
     /// Cuts the model over this many chips, into stages that fit and take about equal cycles. The
@@ -20,6 +58,15 @@ impl Options {
     pub fn ipus_auto(mut self) -> Options {
         (self.compile.ipus, self.compile.finds_ipus) = (None, true);
         self
+    }
+
+    /// Either of those two.
+    #[doc(hidden)]
+    pub fn with_ipus(self, ipus: Ipus) -> Options {
+        match ipus {
+            Ipus::Auto => self.ipus_auto(),
+            Ipus::Count(count) => self.ipus(count),
+        }
     }
 
     /// Splits each layer over this many chips, which work on it together. They are all the chips,

@@ -21,8 +21,8 @@
 //! # Ok::<(), poptile::Error>(())
 //! ```
 //!
-//! A [`Review`] explains a compile as a page, and guards it with snapshots. The module [`extend`]
-//! adds ops and passes.
+//! A [`Review`] explains a compile as a page, and guards it with snapshots. A [`Sweep`] compares
+//! batch sizes, chips and precisions. The module [`extend`] adds ops and passes.
 //!
 //! [`Executable::save`] writes a `.ptile` file. A program that only loads and runs such files can
 //! turn the default feature `compiler` off.
@@ -63,6 +63,8 @@ mod options;
 mod pipeline;
 #[cfg(feature = "compiler")]
 mod review;
+#[cfg(feature = "compiler")]
+mod sweep;
 #[cfg(feature = "tch")]
 pub mod trace;
 
@@ -91,10 +93,12 @@ pub use stages::Stage;
 #[cfg(feature = "compiler")]
 pub use {
     check::{Check, CheckOptions, OpCheck, OutputCheck},
+    chips::Ipus,
     model::{File, Model},
     options::Options,
     poptile_plan::{Execution, OutputMode, TensorKind},
     review::{PassResult, Review, SnapshotMode, SnapshotOptions, SnapshotOutcome},
+    sweep::{Sizing, Sweep, SweepOptions, SweepPoint, SweepRow},
 };
 
 /// The release, and a fingerprint of the compiler's sources.

@@ -130,6 +130,25 @@ impl Model {
         }
     }
 
+    /// For each input, whether the file leaves the size of its axis 0 open.
+    pub(crate) fn open_first_axes(&self) -> Vec<bool> {
+        match &*self.source {
+            Source::Captured(captured) => captured.open_first_axes(),
+            Source::Onnx(onnx) => {
+                onnx.inputs().iter().map(DeclaredInput::has_open_first_axis).collect()
+            }
+            Source::Aten(_) | Source::Ir(_) => vec![false; self.input_names().len()],
+        }
+    }
+
+    /// The types of the inputs to compile for.
+    pub(crate) fn input_types_under(&self, options: &Options) -> Result<Vec<TensorType>> {
+        options.input_types.clone().or_else(|| self.input_types()).ok_or_else(|| {
+            let names = self.input_names().join(", ");
+            invalid!("the file does not record the types of its inputs ({names}); give them")
+        })
+    }
+
     /// The model for these inputs, and the positions of those whose values fix a shape in it, as
     /// only an ONNX model's can. A call with other values there fails.
     #[doc(hidden)]

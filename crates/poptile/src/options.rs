@@ -54,6 +54,13 @@ impl Options {
         self
     }
 
+    /// Whether to leave out the search for what would make a model fit, if it does not.
+    #[doc(hidden)]
+    pub fn skip_remedies(mut self, enabled: bool) -> Options {
+        self.hosting.skips_remedies = enabled;
+        self
+    }
+
     /// The chip to compile for.
     pub fn target(mut self, target: Target) -> Options {
         self.compile.target = target;

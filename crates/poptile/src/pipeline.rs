@@ -108,11 +108,7 @@ impl Stages {
 
     /// The stages up to `ir`.
     fn of_front_end(goal: Goal, model: &Model, options: &Options) -> Result<Stages> {
-        let types = options.input_types.clone().or_else(|| model.input_types());
-        let types = types.ok_or_else(|| {
-            let names = model.input_names().join(", ");
-            invalid!("the file does not record the types of its inputs ({names}); give them")
-        })?;
+        let types = model.input_types_under(options)?;
         if let (Source::Aten(_) | Source::Ir(_), Some(declared)) =
             (&*model.source, model.input_types())
         {
@@ -172,7 +168,9 @@ impl Stages {
                 Some(Tiles::Verified(Arc::new(poptile_lower::finish(attempt.system, monitor)?)))
             }
             Some(Some(mut why)) => {
-                why.remedies = fit::remedies(ir, &candidate, &attempt)?;
+                if !options.hosting.skips_remedies {
+                    why.remedies = fit::remedies(ir, &candidate, &attempt)?;
+                }
                 for &remedy in &why.remedies {
                     if let poptile_graph::Remedy::Batch(size) = remedy {
                         why.smaller_inputs = fit::smaller_inputs(ir, size);

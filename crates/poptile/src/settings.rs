@@ -31,6 +31,9 @@ pub(crate) struct Hosting {
     pub style: Style,
     #[cfg_attr(not(feature = "compiler"), expect(dead_code))]
     pub front_end: FrontEnd,
+    /// Whether a model that does not fit goes without remedies, each of which takes a compile.
+    #[cfg(feature = "compiler")]
+    pub skips_remedies: bool,
     pub monitor: Monitor,
     pub pool: Option<Arc<ThreadPool>>,
 }

@@ -84,6 +84,14 @@ impl Captured {
         self.inputs.iter().map(|input| input.ty.clone()).collect()
     }
 
+    /// For each input, whether its axis 0 may have another size than it was captured with.
+    pub fn open_first_axes(&self) -> Vec<bool> {
+        match &self.code {
+            Code::Export(export) if export.is_dynamic() => export.dynamic_first_axes(),
+            _ => vec![false; self.inputs.len()],
+        }
+    }
+
     /// The inputs that the model was captured with, if the file holds their values.
     pub fn samples(&self) -> Option<Vec<Tensor>> {
         self.inputs.iter().map(|input| input.sample.clone()).collect()

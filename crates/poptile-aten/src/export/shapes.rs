@@ -22,6 +22,12 @@ impl Export {
             && self.check_dynamic(&examples).is_ok()
     }
 
+    /// For each input, whether its axis 0 is declared dynamic.
+    pub fn dynamic_first_axes(&self) -> Vec<bool> {
+        let first = |name: &String| self.meta(name).ok()?.sizes.first();
+        self.inputs.iter().map(|name| first(name).is_some_and(|it| it.fixed().is_none())).collect()
+    }
+
     /// Checks the inputs of a program that [`Export::is_dynamic`].
     pub fn check_dynamic(&self, types: &[TensorType]) -> Result<()> {
         let paths = Paths::of(&self.program.graph_module);

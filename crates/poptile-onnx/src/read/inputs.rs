@@ -33,6 +33,11 @@ impl DeclaredInput {
         Some(TensorType::new(self.dtype, shape?))
     }
 
+    /// Whether axis 0 may have any size.
+    pub fn has_open_first_axis(&self) -> bool {
+        self.shape.as_ref().is_none_or(|shape| shape.first().is_some_and(|it| fixed(it).is_none()))
+    }
+
     /// Refuses a type that the declaration rules out.
     pub(crate) fn check(&self, ty: &TensorType) -> Result<()> {
         let fits = self.shape.as_ref().is_none_or(|shape| allows(shape, &ty.shape));

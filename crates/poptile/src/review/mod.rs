@@ -78,6 +78,11 @@ impl Review {
         self.stages.refusal()
     }
 
+    /// The graph of the `ir` stage, which a saved executable lacks.
+    pub(crate) fn ir(&self) -> Option<&poptile_ir::Graph> {
+        self.stages.ir.as_ref()
+    }
+
     /// The text of a stage.
     pub fn stage(&self, stage: Stage) -> String {
         self.stages.text(stage, self.style)

@@ -20,6 +20,7 @@ mod overlap;
 mod plans;
 mod reviewing;
 mod sessions;
+mod sizing;
 mod splits;
 mod training;
 #[cfg(unix)]
