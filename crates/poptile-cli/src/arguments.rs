@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use clap::builder::OsStringValueParser;
 use clap::{ArgGroup, Args, Parser, Subcommand};
-use poptile::{Execution, Mode, Overflow, Partials, Stage, TensorKind};
+use poptile::{Execution, Ipus, Mode, Overflow, Partials, Stage, TensorKind};
 
 /// The end of a help page, with a line for each call.
 macro_rules! examples {
@@ -45,6 +45,12 @@ pub enum Command {
         "report old.pt2 -o change.html --against new.pt2",
     ])]
     Report(Report),
+    /// Compare fit, throughput and latency over batch sizes, chips and precisions
+    #[command(after_help = examples![
+        "sweep model.pt2 --batch-sizes 2,8,32 --precisions f32,f16 -o sweep.svg",
+        "sweep model.pt2 --ipus 1,2,4 --targets mk2,bow --device-iterations 8 --json",
+    ])]
+    Sweep(Sweep),
     /// Compare each stage with its snapshot, and show what a change costs
     #[command(after_help = examples![
         "snapshot model.pt2 --dir snapshots",
@@ -82,7 +88,7 @@ pub enum Command {
 
 #[derive(Args)]
 #[command(next_help_heading = "Compiling")]
-pub struct Common {
+pub struct Common<H: Args = Hardware> {
     /// A .pt file from torch.jit.trace, a .pt2 file from torch.export, an ONNX file, stage text, or
     /// a .ptile executable
     #[arg(help_heading = None)]
@@ -101,6 +107,20 @@ pub struct Common {
     #[arg(long, value_name = "FILE.safetensors")]
     pub weights: Option<PathBuf>,
 
+    #[command(flatten)]
+    pub hardware: H,
+
+    /// Keep what is compiled in this folder, and reuse it
+    #[arg(long, value_name = "DIR", env = "POPTORCH_CACHE_DIR", value_parser = OsStringValueParser::new())]
+    pub cache_dir: Option<OsString>,
+
+    #[command(flatten)]
+    pub tuning: Tuning,
+}
+
+// The options of which `sweep` takes lists instead.
+#[derive(Args)]
+pub struct Hardware {
     /// The chip [default: mk2]
     #[arg(long, value_name = "mk1|mk2|bow|c600|FILE.toml")]
     pub target: Option<PathBuf>,
@@ -112,30 +132,37 @@ pub struct Common {
     /// Run an f32 model in f16, with f32 inputs and outputs
     #[arg(long, value_parser = ["f16"])]
     pub precision: Option<String>,
-
-    /// Keep what is compiled in this folder, and reuse it
-    #[arg(long, value_name = "DIR", env = "POPTORCH_CACHE_DIR", value_parser = OsStringValueParser::new())]
-    pub cache_dir: Option<OsString>,
-
-    #[command(flatten)]
-    pub tuning: Tuning,
 }
 
-#[derive(Clone, Copy)]
-pub enum Ipus {
-    Count(NonZeroUsize),
-    Auto,
-}
+#[derive(Args)]
+pub struct Grid {
+    /// The sizes of one batch, which is axis 0 of the inputs [default: the inputs' own]
+    #[arg(long, value_name = "N,...", value_delimiter = ',')]
+    pub batch_sizes: Vec<NonZeroUsize>,
 
-impl std::str::FromStr for Ipus {
-    type Err = &'static str;
+    /// The numbers of chips to cut the model over; auto is the fewest on which it fits [default: 1]
+    #[arg(long, value_name = "N|auto,...", value_delimiter = ',')]
+    pub ipus: Vec<Ipus>,
 
-    fn from_str(text: &str) -> Result<Ipus, Self::Err> {
-        match text {
-            "auto" => Ok(Ipus::Auto),
-            _ => text.parse().map(Ipus::Count).map_err(|_| "give a number from 1, or `auto`"),
-        }
-    }
+    /// What the model's f32 ops run in [default: f32]
+    #[arg(
+        id = "precision",
+        long = "precisions",
+        alias = "precision",
+        value_name = "TYPE,...",
+        value_delimiter = ',',
+        value_parser = ["f32", "f16"]
+    )]
+    pub precisions: Vec<String>,
+
+    /// The chips [default: mk2]
+    #[arg(
+        long,
+        alias = "target",
+        value_name = "mk1|mk2|bow|c600|FILE.toml,...",
+        value_delimiter = ','
+    )]
+    pub targets: Vec<PathBuf>,
 }
 
 // The options that a saved executable cannot be asked about.
@@ -282,6 +309,20 @@ pub struct Report {
     /// Compare with a compile that also has these options
     #[arg(last = true, help_heading = "Comparing", value_name = "OPTIONS")]
     pub changes: Vec<OsString>,
+}
+
+#[derive(Args)]
+pub struct Sweep {
+    /// Write the plot, or the JSON. It may be repeated
+    #[arg(short, long, value_name = "FILE.svg|FILE.json")]
+    pub out: Vec<PathBuf>,
+
+    /// Print JSON in place of the table
+    #[arg(long)]
+    pub json: bool,
+
+    #[command(flatten)]
+    pub common: Common<Grid>,
 }
 
 #[derive(Args)]

@@ -2,10 +2,11 @@
 
 use std::path::Path;
 
-use poptile::{DType, Tensor, TensorType, arrays, suggestion};
+use clap::Args;
+use poptile::{DType, Model, Tensor, TensorType, arrays, suggestion};
 
 use crate::Failure;
-use crate::arguments::Common;
+use crate::arguments::{Common, Tuning};
 use crate::output::note;
 
 /// What a file says of its inputs.
@@ -18,6 +19,18 @@ pub struct Wanted {
     pub batches: usize,
 }
 
+impl Wanted {
+    pub fn by(model: &Model, tuning: &Tuning) -> Wanted {
+        Wanted {
+            names: model.input_names(),
+            types: model.input_types(),
+            dtypes: model.input_dtypes(),
+            samples: model.sample_inputs(),
+            batches: tuning.device_iterations.saturating_mul(tuning.replicas).get(),
+        }
+    }
+}
+
 #[derive(Clone)]
 enum Given<'a> {
     Value(Tensor),
@@ -27,7 +40,7 @@ enum Given<'a> {
 /// The type of each input in one batch, and their values in one call if all are known.
 pub fn resolve(
     Wanted { names, types, dtypes, samples, batches }: &Wanted,
-    common: &Common,
+    common: &Common<impl Args>,
 ) -> Result<(Vec<TensorType>, Option<Vec<Tensor>>), Failure> {
     let slots = assign(names, common)?;
     if let Some(samples) = samples.as_ref().filter(|_| slots.iter().all(Option::is_none)) {
@@ -91,7 +104,10 @@ fn one_batch(name: &str, all: &TensorType, batches: usize) -> Result<TensorType,
 }
 
 /// Named values go to their inputs. The others fill the rest in order, files before shapes.
-fn assign<'a>(names: &[String], common: &'a Common) -> Result<Vec<Option<Given<'a>>>, Failure> {
+fn assign<'a>(
+    names: &[String],
+    common: &'a Common<impl Args>,
+) -> Result<Vec<Option<Given<'a>>>, Failure> {
     let all = if names.is_empty() { "none".into() } else { names.join(", ") };
     let unknown = |name: &str| {
         let nearest = suggestion(name, names);

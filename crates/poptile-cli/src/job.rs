@@ -2,10 +2,11 @@
 
 use std::path::Path;
 
-use poptile::{Executable, File, FrontEnd, Model, Options, Review, Target, Tensor};
+use clap::Args;
+use poptile::{Executable, File, FrontEnd, Ipus, Model, Options, Review, Target, Tensor};
 
 use crate::Failure;
-use crate::arguments::{Common, Ipus};
+use crate::arguments::Common;
 use crate::inputs::{self, Wanted};
 
 pub struct Job {
@@ -22,7 +23,7 @@ pub enum Subject {
 
 impl Job {
     pub fn new(common: &Common) -> Result<Job, Failure> {
-        let target = common.target.as_deref().map(target).transpose()?;
+        let target = common.hardware.target.as_deref().map(target).transpose()?;
         match File::load(&common.model)? {
             File::Model(model) => Job::of_model(model, target.unwrap_or_default(), common),
             File::Executable(executable) => Job::of_saved(&executable, target, common),
@@ -31,16 +32,9 @@ impl Job {
 
     fn of_model(mut model: Model, target: Target, common: &Common) -> Result<Job, Failure> {
         model.set_weights(weights(common)?)?;
-        let batches = common.tuning.device_iterations.saturating_mul(common.tuning.replicas).get();
-        let wanted = Wanted {
-            names: model.input_names(),
-            types: model.input_types(),
-            dtypes: model.input_dtypes(),
-            samples: model.sample_inputs(),
-            batches,
-        };
+        let wanted = Wanted::by(&model, &common.tuning);
         let (types, inputs) = inputs::resolve(&wanted, common)?;
-        if let Some(inputs) = inputs.as_ref().filter(|_| batches == 1) {
+        if let Some(inputs) = inputs.as_ref().filter(|_| wanted.batches == 1) {
             // They are the same in every call, so they may fix shapes.
             model = model.specialize(inputs)?.0;
         }
@@ -56,8 +50,11 @@ impl Job {
         let (chip, chips, precision) =
             (saved.target(), saved.report().chips.len(), saved.precision());
         if !(target.is_none_or(|target| target == *chip)
-            && common.ipus.is_none_or(|ipus| matches!(ipus, Ipus::Count(it) if it.get() == chips))
-            && common.precision.as_ref().is_none_or(|name| name == precision.name())
+            && common
+                .hardware
+                .ipus
+                .is_none_or(|ipus| matches!(ipus, Ipus::Count(it) if it.get() == chips))
+            && common.hardware.precision.as_ref().is_none_or(|name| name == precision.name())
             && common.tuning.is_default())
         {
             return Err(Failure::Usage(format!(
@@ -119,7 +116,7 @@ pub fn target(chip: &Path) -> Result<Target, Failure> {
     }
 }
 
-fn weights(common: &Common) -> Result<Vec<(String, Tensor)>, Failure> {
+pub fn weights(common: &Common<impl Args>) -> Result<Vec<(String, Tensor)>, Failure> {
     let Some(path) = &common.weights else { return Ok(Vec::new()) };
     let named =
         poptile::arrays::read(path)?.into_iter().map(|(name, tensor)| Some((name?, tensor)));
@@ -128,13 +125,23 @@ fn weights(common: &Common) -> Result<Vec<(String, Tensor)>, Failure> {
     })
 }
 
-fn options(Common { tuning, ipus, precision, cache_dir, .. }: &Common) -> poptile::Result<Options> {
+fn options(common: &Common) -> poptile::Result<Options> {
+    let mut options = common.hardware.ipus.into_iter().fold(tuned(common), Options::with_ipus);
+    if let Some(precision) = &common.hardware.precision {
+        options = options.precision(precision.parse()?);
+    }
+    Ok(options)
+}
+
+/// The options but for the target, the chips and the precision.
+pub fn tuned(Common { tuning, cache_dir, .. }: &Common<impl Args>) -> Options {
     let mut options = Options::new()
         .front_end(FrontEnd::Command)
         .overflow(tuning.overflow)
         .floating_point_exceptions(tuning.traps)
         .stochastic_rounding(tuning.stochastic_rounding)
         .partials(tuning.partials)
+        .keep_f32(&tuning.keep_f32)
         .finest_split(tuning.finest_split)
         .device_iterations(tuning.device_iterations)
         .tensor_parallel(tuning.tensor_parallel)
@@ -143,19 +150,11 @@ fn options(Common { tuning, ipus, precision, cache_dir, .. }: &Common) -> poptil
         .replicas(tuning.replicas);
     options = tuning.off_chip.iter().fold(options, |options, &kind| options.off_chip(kind, 2));
     options = tuning.skip_pass.iter().fold(options, Options::skip_pass);
-    options = match *ipus {
-        Some(Ipus::Count(count)) => options.ipus(count),
-        Some(Ipus::Auto) => options.ipus_auto(),
-        None => options,
-    };
     options = tuning.execution.into_iter().fold(options, Options::execution);
     options =
         cache_dir.iter().filter(|folder| !folder.is_empty()).fold(options, Options::cache_dir);
     if let Some(proportion) = tuning.available_memory_proportion {
         options = options.available_memory_proportion(proportion);
     }
-    if let Some(precision) = precision {
-        options = options.precision(precision.parse()?).keep_f32(&tuning.keep_f32);
-    }
-    Ok(options)
+    options
 }

@@ -8,6 +8,7 @@ mod output;
 mod report;
 mod show;
 mod snapshot;
+mod sweep;
 
 use std::ffi::OsString;
 use std::io::Write;
@@ -48,6 +49,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Export(arguments) => export(&arguments),
         Command::Show(arguments) => show::show(&arguments),
         Command::Report(arguments) => report::report(&arguments, &line),
+        Command::Sweep(arguments) => sweep::sweep(&arguments),
         Command::Snapshot(arguments) => snapshot::snapshot(&arguments),
         Command::Target { chip } => target(&chip).and_then(|target| print(&target.to_toml())),
         Command::Completions { shell } => {

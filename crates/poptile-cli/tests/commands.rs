@@ -310,3 +310,30 @@ fn processes_share_a_cache_even_when_some_are_killed() {
         assert!(json.contains("\"cached\": true"));
     }
 }
+
+#[test]
+fn sweep_prints_a_row_for_each_point_and_refuses_what_it_cannot_vary() {
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("tiny.toml"), "tiles = 1\nbytes_per_tile = 1024").unwrap();
+    let line = "sweep @mlp.pt2 --targets tiny.toml,bow --precision f32,f16 -o plot.svg";
+    let (status, table, errors) = poptile(folder.path(), line);
+    assert_eq!((status, &*errors), (0, ""));
+    let rows: Vec<_> = table.lines().skip(1).take_while(|line| !line.is_empty()).collect();
+    assert!(rows[..2].iter().all(|row| row.contains("tiny.toml") && row.ends_with("bytes short")));
+    assert!(rows.len() == 4 && rows[2..].iter().any(|row| row.starts_with("*  bow")), "{table}");
+    assert!(fs::read_to_string(folder.path().join("plot.svg")).unwrap().contains("does not fit"));
+
+    for (line, expected, message) in [
+        ("@mlp.pt2 --batch-sizes 1000", 1, "the file fixes the batch size"),
+        ("@conv_block.pt --batch-sizes 1000", 1, "the file fixes the batch size"),
+        ("@mlp.pt2 --io-tiles 3", 1, "every point was refused"),
+        ("@mlp.pt2 --batch-sizes 0", 2, "--batch-sizes"),
+        ("@mlp.pt2 --ipus 1,many", 2, "a number from 1, or `auto`"),
+        ("@mlp.pt2 --targets mk2,mk3", 2, "unknown chip `mk3`"),
+        ("@mlp.pt2 -o plot.png", 2, ".svg or .json"),
+        ("@mlp.ptile", 2, "already compiled"),
+    ] {
+        let (status, _, errors) = poptile(folder.path(), &format!("sweep {line}"));
+        assert!(status == expected && errors.contains(message), "{line}: {errors}");
+    }
+}
