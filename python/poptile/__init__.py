@@ -19,6 +19,7 @@ from poptile._options import Options
 from poptile._phases import ParallelPhasedExecution, Phase, SerialPhasedExecution
 from poptile._prefetch import AsynchronousDataAccessor
 from poptile._strategies import PipelinedExecution, ShardedExecution, Stage
+from poptile._sweep import sweep
 from poptile._target import ipuHardwareIsAvailable, ipuHardwareVersion, targetToml
 from poptile.enums import (
     AutoStage,
@@ -121,6 +122,7 @@ __all__ = [
     "set_available_memory",
     "set_overlap_for_input",
     "set_overlap_for_output",
+    "sweep",
     "targetToml",
     "testing",
     "trainingModel",

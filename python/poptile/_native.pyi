@@ -181,7 +181,15 @@ class Executable:
 class Review:
     """A compile to look at, which need not fit."""
 
-    def __new__(cls, graph: Graph, settings: str, name: str) -> Review: ...
+    def __new__(
+        cls,
+        graph: Graph,
+        settings: str,
+        name: str,
+        *,
+        skip_remedies: bool = False,
+        progress: Callable[[str, int, int], None] | None = None,
+    ) -> Review: ...
     @staticmethod
     def of(executable: Executable, name: str) -> Review: ...
     def report(self) -> str: ...
@@ -193,6 +201,23 @@ class Review:
         self, folder: str, mode: str, stages: Sequence[str], max_cycles: int, max_tile_bytes: int
     ) -> tuple[bool, str]:
         """Whether it passes, and the text that says why."""
+
+@final
+class SweepRow:
+    """The outcome at a point: a batch size, and the chip count, precision and target as text."""
+
+    @staticmethod
+    def of(point: tuple[int, str, str, str], review: Review) -> SweepRow: ...
+    @staticmethod
+    def refused(point: tuple[int, str, str, str], reason: str) -> SweepRow: ...
+
+@final
+class Sweep:
+    def __new__(cls, name: str, rows: Sequence[SweepRow]) -> Sweep: ...
+    def table(self) -> str: ...
+    def json(self) -> str: ...
+    def svg(self) -> str: ...
+    def save(self, path: str) -> None: ...
 
 @final
 class Session:

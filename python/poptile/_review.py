@@ -5,13 +5,20 @@ from __future__ import annotations
 import html
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 from poptile import _native
 from poptile._errors import Error
+from poptile._progress import Progress
 
 _FRAME_HEIGHT = 800
+
+# Within `sizing_only`, its callback.
+_sizing: ContextVar[Progress | None] = ContextVar("sizing", default=None)
 
 
 class Review:
@@ -65,7 +72,21 @@ class Review:
 
 def review_of(graph: _native.Graph, settings: str, name: str) -> Review:
     """Compiles a graph to look at."""
-    return Review(_native.Review(graph, settings, name), graph, settings)
+    watcher = _sizing.get()
+    native = _native.Review(
+        graph, settings, name, skip_remedies=watcher is not None, progress=watcher
+    )
+    return Review(native, graph, settings)
+
+
+@contextmanager
+def sizing_only(progress: Progress) -> Iterator[None]:
+    """Reviews in this block report to `progress`, and compile no advice if they do not fit."""
+    token = _sizing.set(progress)
+    try:
+        yield
+    finally:
+        _sizing.reset(token)
 
 
 def _write(path: Path, text: str) -> None:

@@ -526,6 +526,12 @@ def skip_pass():
     assert model.review().afterPass("remove_dead_code").count("Sin(") == 2
 
 
+@uses("sweep")
+def sweep():
+    rows = poptile.sweep(torch.nn.Tanh(), X, batch_sizes=[1, 3]).rows
+    assert [(row["batch_size"], row["fits"]) for row in rows] == [(1, True), (3, True)]
+
+
 @uses("targetToml")
 def target_toml():
     assert "tiles = 1216" in poptile.targetToml("mk1").splitlines()

@@ -15,6 +15,7 @@ mod recorder;
 mod review;
 mod saved;
 mod supervise;
+mod sweep;
 mod tensors;
 
 use std::ffi::OsString;
@@ -42,6 +43,8 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<executable::Session>()?;
     module.add_class::<onnx::OnnxModel>()?;
     module.add_class::<review::Review>()?;
+    module.add_class::<sweep::Sweep>()?;
+    module.add_class::<sweep::SweepRow>()?;
     module.add_function(wrap_pyfunction!(review::after_pass, module)?)?;
     module.add_function(wrap_pyfunction!(review::whole_target, module)?)?;
     module.add_function(wrap_pyfunction!(review::read_target, module)?)?;

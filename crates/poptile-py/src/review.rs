@@ -18,11 +18,21 @@ pub struct Review(pub poptile::Review);
 impl Review {
     /// Compiles a graph, which need not fit.
     #[new]
-    fn new(py: Python, graph: &Graph, settings: &str, name: &str) -> PyResult<Review> {
+    #[pyo3(signature = (graph, settings, name, *, skip_remedies=false, progress=None))]
+    fn new(
+        py: Python,
+        graph: &Graph,
+        settings: &str,
+        name: &str,
+        skip_remedies: bool,
+        progress: Option<Py<PyAny>>,
+    ) -> PyResult<Review> {
         let watch = Arc::<Watch>::default();
-        let review =
-            || graph.0.review(&poptile::Options::from_json(settings)?.on_progress(watch.watcher()));
-        watch.supervise(py, None, review).map(|review| Review(review.named(name)))
+        let review = || {
+            let options = poptile::Options::from_json(settings)?.skip_remedies(skip_remedies);
+            graph.0.review(&options.on_progress(watch.watcher()))
+        };
+        watch.supervise(py, progress.as_ref(), review).map(|review| Review(review.named(name)))
     }
 
     #[staticmethod]
