@@ -312,6 +312,22 @@ fn processes_share_a_cache_even_when_some_are_killed() {
 }
 
 #[test]
+fn auto_finds_the_chips_and_layers_can_be_split() {
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("small.toml"), "tiles = 2\nbytes_per_tile = 4096").unwrap();
+    let run = |options: &str| {
+        let line = format!("run @mlp.pt2 --target small.toml --mode strict --json {options}");
+        let (status, report, _) = poptile(folder.path(), &line);
+        let chips = |report: serde_json::Value| report["ipus"].as_u64().unwrap();
+        (status == 0).then(|| chips(serde_json::from_str(&report).unwrap()))
+    };
+    let fewest = run("--ipus auto").unwrap();
+    assert!(fewest > 1 && run(&format!("--ipus {}", fewest - 1)).is_none());
+    assert_eq!(run("--ipus auto --tensor-parallel 3").map(|chips| chips % 3), Some(0));
+    assert_eq!(run("--ipus 4 --tensor-parallel 3"), None);
+}
+
+#[test]
 fn sweep_prints_a_row_for_each_point_and_refuses_what_it_cannot_vary() {
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join("tiny.toml"), "tiles = 1\nbytes_per_tile = 1024").unwrap();

@@ -95,7 +95,7 @@ impl<'a> Clock<'a> {
                 (0..shown - 1).for_each(|round| bodies(self, round, weight));
                 bodies(self, shown - 1, weight * (count - shown + 1) as f64);
             }
-            StepKind::Call { .. } | StepKind::If { .. } => {
+            StepKind::Call { .. } | StepKind::If { .. } | StepKind::Entry { .. } => {
                 self.pass(self.each[step.at].total);
                 bodies(self, round, weight);
             }

@@ -12,6 +12,8 @@ pub(crate) enum Segment<'a> {
     Link(Vec<&'a Link>),
     /// A loop that holds a link, with its count and its body.
     Loop(usize, Vec<Segment<'a>>),
+    /// An entry, with its name and its body.
+    Entry(&'a str, Vec<Segment<'a>>),
 }
 
 /// Fails unless all chips have the same links in the same loops.
@@ -24,7 +26,7 @@ fn align(mut chips: Vec<Body<'_>>) -> Result<Vec<Segment<'_>>> {
     loop {
         let (mut apart, mut meeting) = (vec![Vec::new(); chips.len()], Vec::new());
         for (body, steps) in chips.iter_mut().zip(&mut apart) {
-            steps.extend(body.clone().take_while(|step| !holds_link(step.kind)));
+            steps.extend(body.clone().take_while(|step| !is_joint(step.kind)));
             meeting.extend(body.nth(steps.len()));
         }
         segments.push(Segment::Apart(apart));
@@ -38,18 +40,23 @@ fn align(mut chips: Vec<Body<'_>>) -> Result<Vec<Segment<'_>>> {
                 {
                     bodies.extend(step.bodies())
                 }
+                (StepKind::Entry { name: a, .. }, StepKind::Entry { name: b, .. }) if a == b => {
+                    bodies.extend(step.bodies())
+                }
                 _ => {}
             }
         }
         let agree = links.len().max(bodies.len()) == chips.len();
         ensure!(agree, "the chips do not agree on the meeting at step {}", first.at);
-        segments.push(match *first.kind {
-            StepKind::Repeat { count, .. } => Segment::Loop(count, align(bodies)?),
+        segments.push(match first.kind {
+            StepKind::Repeat { count, .. } => Segment::Loop(*count, align(bodies)?),
+            StepKind::Entry { name, .. } => Segment::Entry(name, align(bodies)?),
             _ => Segment::Link(links),
         });
     }
 }
 
-fn holds_link(kind: &StepKind) -> bool {
-    matches!(kind, StepKind::Link(_)) || kind.bodies().flatten().any(|step| holds_link(&step.kind))
+fn is_joint(kind: &StepKind) -> bool {
+    matches!(kind, StepKind::Link(_) | StepKind::Entry { .. })
+        || kind.bodies().flatten().any(|step| is_joint(&step.kind))
 }

@@ -145,6 +145,7 @@ impl Program {
             StepKind::HostCall(call) => format!("call host.{}{place}", Name(&call.function)),
             StepKind::Repeat { count, .. } => format!("repeat {count}{place} {{"),
             StepKind::Call { function, .. } => format!("call {}{place} {{", Name(function)),
+            StepKind::Entry { name, .. } => format!("entry {} {{", Name(name)),
             StepKind::If { condition, .. } => format!("if {}{place} {{", self.name(*condition)),
             StepKind::Check { condition, message } => {
                 format!("fail if {}: {message:?}{place}", self.name(*condition))

@@ -10,7 +10,7 @@ use serde::Serialize;
 
 use crate::clock::overlapped;
 use crate::cost::{Crossing, Pod};
-use crate::lockstep::segments;
+use crate::lockstep::{Segment, segments};
 use crate::timeline::critical_path;
 use crate::{
     Body, CollectiveCall, Cycles, HostCall, Link, Pass, Program, RemoteSlot, StepKind, System,
@@ -22,6 +22,9 @@ use crate::{
 pub struct Profile {
     /// Of the whole call. A branch counts with its costlier side, and chips with the slowest.
     pub cycles: Cycles,
+    /// If the chips hold several entries, the name and the cycles of each. All else is then of one run
+    /// of each.
+    pub entries: Vec<(String, Cycles)>,
     /// The part of those in which chips meet and trade tensors.
     pub link_cycles: u64,
     /// Of each op in each layer, chip by chip, in the order that they first run.
@@ -186,13 +189,19 @@ impl Profile {
         let steps: Vec<_> = chips.iter().map(|chip| &chip.steps[..]).collect();
         let segments = segments(system).expect("well-formed programs agree on their meetings");
         let (cycles, link_cycles) = critical_path(system, &steps, &segments, (1, 1));
+        let entry = |segment: &Segment| {
+            let Segment::Entry(name, body) = segment else { return None };
+            Some(((*name).to_owned(), critical_path(system, &steps, body, (1, 1)).0))
+        };
+        let entries = segments.iter().filter_map(entry).collect();
         let memories = || chips.iter().map(|chip| chip.memory);
         let fullest = memories().max_by_key(|memory| memory.max_tile_bytes).unwrap_or_default();
         let total_bytes =
             memories().map(|memory| memory.total_bytes).fold(0, usize::saturating_add);
         let ops_of = |ipu: usize| by_op(&system.chips[ipu], &chips[ipu], ipu);
         let ops = (0..chips.len()).flat_map(ops_of).collect();
-        Profile { cycles, link_cycles, ops, memory: Memory { total_bytes, ..fullest }, chips }
+        let memory = Memory { total_bytes, ..fullest };
+        Profile { cycles, entries, link_cycles, ops, memory, chips }
     }
 
     /// The cycles in which a chip waits for others.
@@ -208,6 +217,9 @@ impl Profile {
              cycles: {total} = {compute} compute + {exchange} exchange + {sync} sync + {host_io} host_io\n",
             system.title(),
         );
+        for (name, Cycles { total, .. }) in &self.entries {
+            let _ = writeln!(text, "entry {}: {total}", Name(name));
+        }
         for (ipu, chip) in self.chips.iter().enumerate() {
             if !system.is_alone() {
                 let Traffic { link_bytes_sent, link_bytes_received, .. } = chip.traffic;
@@ -345,7 +357,7 @@ fn step_cycles(program: &Program, kind: &StepKind, system: &System) -> Cycles {
             return Cycles::new(off_chip(sent, out)) + Cycles::new(off_chip(received, back));
         }
         StepKind::If { .. } | StepKind::Check { .. } => [0, 0, sync, 0],
-        StepKind::Repeat { .. } | StepKind::Call { .. } => [0; 4],
+        StepKind::Repeat { .. } | StepKind::Call { .. } | StepKind::Entry { .. } => [0; 4],
     })
 }
 

@@ -70,6 +70,7 @@ fn run(system: &System, lanes: &mut [Lane], segments: &[Segment], round: usize) 
                 lanes.iter_mut().for_each(|lane| lane.add(Activity::Link, cycles, None));
             }
             Segment::Loop(count, body) => repeat(system, lanes, body, *count),
+            Segment::Entry(_, body) => run(system, lanes, body, round),
         }
     }
 }

@@ -61,6 +61,9 @@ pub enum StepKind {
     /// Runs its body once. Each call has a body with its own variables and layers, but on the chip
     /// all calls of one function share their code.
     Call { function: String, body: Vec<Step> },
+    /// One of several programs that share the chip and its weights. A call runs only one, and
+    /// streams only the ports that are called `NAME:...` after it.
+    Entry { name: String, body: Vec<Step> },
 }
 
 /// Writes a whole variable, on every tile that holds a part or a copy of it.
@@ -240,7 +243,7 @@ pub struct RemoteSlot {
 }
 
 /// Some of a loop's rounds, which are counted from 0.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Rounds {
     /// The first.
     pub first: usize,
@@ -276,7 +279,7 @@ impl StepKind {
             Self::Compute(_) | Self::Take(_) | Self::Put(_) | Self::Check { .. } => Vec::new(),
             Self::StreamIn { .. } | Self::Load { .. } | Self::If { .. } => Vec::new(),
             Self::Repeat { .. } | Self::When { .. } | Self::Call { .. } => Vec::new(),
-            Self::Prefetch(_) | Self::Drain(_) => Vec::new(),
+            Self::Prefetch(_) | Self::Drain(_) | Self::Entry { .. } => Vec::new(),
         }
     }
 
@@ -306,16 +309,15 @@ impl StepKind {
             Self::Store { .. } | Self::Drain(_) | Self::When { .. } => Vec::new(),
             Self::HostCall(call) => call.results.iter().filter_map(|(_, to)| *to).collect(),
             Self::StreamOut { .. } | Self::Repeat { .. } | Self::If { .. } => Vec::new(),
-            Self::Check { .. } | Self::Call { .. } => Vec::new(),
+            Self::Check { .. } | Self::Call { .. } | Self::Entry { .. } => Vec::new(),
         }
     }
 
     /// The lists of steps that it holds.
     pub fn bodies(&self) -> impl Iterator<Item = &[Step]> {
         let bodies = match self {
-            Self::Repeat { body, .. } | Self::When { body, .. } | Self::Call { body, .. } => {
-                [Some(body), None]
-            }
+            Self::Repeat { body, .. } | Self::When { body, .. } => [Some(body), None],
+            Self::Call { body, .. } | Self::Entry { body, .. } => [Some(body), None],
             Self::If { then, otherwise, .. } => [Some(then), Some(otherwise)],
             _ => [None, None],
         };
@@ -344,6 +346,7 @@ impl StepKind {
             Self::When { .. } => "rounds",
             Self::If { .. } => "if",
             Self::Call { .. } => "call",
+            Self::Entry { .. } => "entry",
         }
     }
 

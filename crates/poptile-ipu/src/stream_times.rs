@@ -55,6 +55,10 @@ impl<'a> Call<'a> {
                     0
                 }
                 Segment::Link(links) => link_cycles(self.system, links).total,
+                Segment::Entry(_, body) => {
+                    self.run(body, round);
+                    0
+                }
                 Segment::Loop(count, body) => {
                     (0..*count).for_each(|round| self.run(body, round));
                     0

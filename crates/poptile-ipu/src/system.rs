@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use poptile_kernels::Group;
 
-use crate::{Port, Program, Target};
+use crate::{Port, Program, StepKind, Target};
 
 /// The most replicas, of all processes together.
 pub const MAX_REPLICAS: usize = 1 << 12;
@@ -43,6 +43,14 @@ impl System {
     /// The replicas that hold the same part of a sharded weight.
     pub fn group_of(&self, weight: &str) -> Group {
         self.weight_groups.get(weight).copied().unwrap_or(Group::ALONE)
+    }
+
+    /// The names of its entries, if it has several programs in place of one.
+    pub fn entries(&self) -> impl Iterator<Item = &str> {
+        self.chips[0].steps.iter().filter_map(|step| match &step.kind {
+            StepKind::Entry { name, .. } => Some(&**name),
+            _ => None,
+        })
     }
 
     /// Whether it is one chip, which waits for no other.

@@ -38,6 +38,7 @@ pub(crate) fn critical_path(
                 (all, all.total)
             }
             Segment::Loop(count, body) => critical_path(system, steps, body, (runs, *count)),
+            Segment::Entry(_, body) => critical_path(system, steps, body, (starts, count)),
         };
         (total, linking) = (total + cycles, linking.saturating_add(in_links));
     }

@@ -18,6 +18,12 @@ pub struct Port {
 }
 
 impl Port {
+    /// Whether it is an input or an output of the entry of this name.
+    #[doc(hidden)]
+    pub fn is_of(&self, entry: &str) -> bool {
+        self.name.split_once(':').is_some_and(|(own, _)| own == entry)
+    }
+
     #[doc(hidden)]
     pub fn new(name: impl Into<String>, ty: TensorType) -> Port {
         Port { name: name.into(), ty }

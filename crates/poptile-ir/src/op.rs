@@ -8,6 +8,7 @@ use poptile_graph::{
     Argument, Attribute, DType, InputKind, Location, Operation, Result, TensorType, ensure, invalid,
 };
 
+use crate::chips::entry_of;
 use crate::{ChipOp, Composite, CoreOp, Graph, Loop, Node, Op};
 
 impl Operation for Op {
@@ -126,20 +127,22 @@ impl From<Composite> for Op {
     }
 }
 
-/// Checks the container's invariants, and that no chip updates an input twice.
+/// Checks the container's invariants, and that no chip updates an input twice in one call.
 pub fn verify(graph: &Graph) -> Result<()> {
     graph.verify()?;
     let (mut updated, mut chip) = (HashSet::new(), 0);
     for node in graph.nodes() {
-        if let Op::Chip(ChipOp::Phase { ipu, .. } | ChipOp::PipelineStage { ipu, .. }) = node.op {
-            chip = ipu;
+        match node.op {
+            Op::Chip(ChipOp::Phase { ipu, .. } | ChipOp::PipelineStage { ipu, .. }) => chip = ipu,
+            Op::Chip(ChipOp::Entry { .. }) => updated.clear(),
+            _ => {}
         }
         let Some(&target) = node.operands.first().filter(|_| node.op == Op::VarUpdate) else {
             continue;
         };
         let is_input =
             graph.as_input(target).is_some_and(|input| input.kind != InputKind::Prepared);
-        if !is_input || !updated.insert((target, chip)) {
+        if !is_input || !updated.insert((target, chip, entry_of(&node.location))) {
             let error = invalid!("the target must be an input or weight, and be updated only once");
             return Err(error.at(&node.origin()));
         }

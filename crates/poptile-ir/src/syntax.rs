@@ -98,6 +98,8 @@ syntax! {
     ChipOp, fn name:
     "Phase"(index, ipu) = [ChipOp::Phase { index, ipu }];
     "PipelineStage"(index, ipu) = [ChipOp::PipelineStage { index, ipu }];
+    "Meet"() = [ChipOp::Meet];
+    "Entry"(index) = [ChipOp::Entry { index }];
     "IpuCopy"(ipu) = [ChipOp::IpuCopy { ipu }];
     "Restore"() = [ChipOp::Restore];
     "Offload"() = [ChipOp::Offload];

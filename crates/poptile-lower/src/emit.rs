@@ -68,6 +68,7 @@ impl Emitter<'_> {
                 }
                 Work::Repeat { count, body } => StepKind::Repeat { count, body: self.steps(body)? },
                 Work::When { rounds, body } => StepKind::When { rounds, body: self.steps(body)? },
+                Work::Entry { name, body } => StepKind::Entry { name, body: self.steps(body)? },
                 Work::Call { function, body } => {
                     StepKind::Call { function, body: self.steps(body)? }
                 }

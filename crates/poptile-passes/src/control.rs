@@ -36,6 +36,7 @@ const ALL: &[(&str, bool)] = &[
     ("remove_dead_code", true),
     ("split_prepare", true),
     ("fuse_elementwise", true),
+    ("shard", false),
     ("slice_chains", true),
     ("recompute", true),
     ("schedule", true),

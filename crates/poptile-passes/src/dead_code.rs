@@ -17,6 +17,11 @@ pub fn remove_dead_code(graph: &Graph) -> Result<Graph> {
     live.finish(&inputs)
 }
 
+/// The same, but all inputs stay, with their positions.
+pub fn remove_dead_nodes(graph: &Graph) -> Result<Graph> {
+    Live::of(graph, vec![true; graph.outputs().len()])?.finish(&vec![true; graph.inputs().len()])
+}
+
 /// What some outputs of a graph depend on.
 struct Live<'a> {
     graph: &'a Graph,

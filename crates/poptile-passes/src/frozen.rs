@@ -1,7 +1,7 @@
 //! Which values stay the same from one call to the next.
 
-use poptile_graph::InputKind;
-use poptile_ir::{Graph, Node, Op};
+use poptile_graph::{InputKind, ValueId};
+use poptile_ir::{CoreOp, Graph, Node, Op};
 
 /// What a value depends on, from least to most.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -31,4 +31,22 @@ pub(super) fn dependences(graph: &Graph) -> Vec<Dependence> {
         }
     }
     table
+}
+
+/// For each node, the weights that it computes with, as they are or through views. A view and an
+/// update compute with none.
+pub fn weights_behind(graph: &Graph) -> Vec<Vec<ValueId>> {
+    let mut roots = vec![None; graph.value_count()];
+    for input in graph.inputs().iter().filter(|input| input.kind != InputKind::Data) {
+        roots[input.value.index()] = Some(input.value);
+    }
+    let read = |node: &Node| match node.op {
+        Op::Core(CoreOp::View(_)) => {
+            roots[node.results[0].index()] = roots[node.operands[0].index()];
+            Vec::new()
+        }
+        Op::VarUpdate => Vec::new(),
+        _ => node.operands.iter().filter_map(|operand| roots[operand.index()]).collect(),
+    };
+    graph.nodes().iter().map(read).collect()
 }

@@ -1,6 +1,7 @@
 //! Planning: every choice that depends on the chip.
 //!
 //! - [`Partition`] gives each op its chip and pipeline stage.
+//! - `shard` splits ops, with their weights, over chips.
 //! - [`arrange`] orders the graph, and trades cycles for memory by recomputing and slicing.
 //! - [`plan`] gives each kernel its split and each tensor its layout. The result is a [`Plan`].
 //! - [`fit`] repeats those with other settings until the model fits.
@@ -16,6 +17,7 @@ mod partition;
 mod plan;
 mod reductions;
 mod search;
+mod shard;
 mod splits;
 mod storage;
 mod text;

@@ -51,6 +51,11 @@ impl Options {
         self.device_iterations.unwrap_or(NonZeroUsize::MIN)
     }
 
+    /// The chips of each stage.
+    pub fn width(&self) -> usize {
+        self.tensor_parallel.map_or(1, usize::from)
+    }
+
     /// The options as the planner takes them: the target has only the tiles that compute. The IO
     /// tiles come after those.
     pub fn for_planning(&self) -> Result<Options> {

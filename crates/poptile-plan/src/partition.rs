@@ -4,8 +4,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use poptile_graph::{Error, Location, Result, ensure, invalid};
-use poptile_ir::chips::{IPU, STAGE, labelled, stage_of};
+use poptile_graph::text::join;
+use poptile_graph::{Error, Location, Result, Rewriter, ensure, invalid};
+use poptile_ir::chips::{IPU, SPAN, STAGE, labelled, stage_of};
 use poptile_ir::{CoreOp, Graph, Node, Op};
 
 use crate::options::{Execution, Options};
@@ -13,11 +14,21 @@ use crate::options::{Execution, Options};
 /// The most chips of one replica.
 pub(crate) const MAX_CHIPS: usize = 256;
 
-/// The stages of the forward pass, and the chip of each.
+/// For each node that spans several stages, the stage and the relative size of each share of it.
+pub type Spans = BTreeMap<usize, Vec<(usize, usize)>>;
+
+/// The stages of the forward pass, and the chips of each.
+///
+/// A stage has `width` chips in a row. So an op's label is `stage * width + rank`, where the rank says
+/// which of those it runs on.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Partition {
-    /// The chip of each.
+    /// The chip of each, or the number of its row of chips.
     pub ipus: Vec<usize>,
+    /// How many chips share each stage.
+    pub width: usize,
+    /// The products and lookups whose weights are cut between stages.
+    pub spans: Spans,
     /// The stage of each of the model's nodes.
     pub of_nodes: Vec<usize>,
     /// Whether they all run at once, each on another batch.
@@ -42,8 +53,8 @@ impl Partition {
             ensure_one_block(node)?;
             requests.push(current);
         }
-        let (ipus, of_nodes, phases) = Default::default();
-        let mut stages = Partition { ipus, of_nodes, is_pipelined, phases };
+        let (ipus, spans, of_nodes, phases) = Default::default();
+        let mut stages = Partition { ipus, width: 1, spans, of_nodes, is_pipelined, phases };
         let placed = || model.nodes().iter().zip(&requests).filter(|(node, _)| is_placed(node));
         if is_pipelined {
             let mut chips = BTreeMap::new();
@@ -86,7 +97,10 @@ impl Partition {
         options: &Options,
         stages: impl Fn(bool) -> Result<Self>,
     ) -> Result<Self> {
-        let sharded = stages(false)?;
+        let stages =
+            |is_pipelined| Ok(Partition { width: options.width(), ..stages(is_pipelined)? });
+        let sharded: Partition = stages(false)?;
+        ensure!(sharded.chips() <= MAX_CHIPS, "a replica has at most {MAX_CHIPS} chips");
         match (stages(true).and_then(|it| it.filled(options)), options.execution) {
             (_, Some(Execution::Sharded | Execution::Phased)) | (Err(_), None) => Ok(sharded),
             (pipelined, _) => pipelined,
@@ -113,23 +127,51 @@ impl Partition {
     pub fn cut_at(model: &Graph, cuts: &[usize], is_pipelined: bool) -> Partition {
         let stage = |at: usize| cuts.partition_point(|&cut| cut <= at);
         let of_nodes = (0..model.nodes().len()).map(stage).collect();
-        Partition { ipus: (0..=cuts.len()).collect(), of_nodes, is_pipelined, phases: Vec::new() }
+        let (ipus, (spans, phases)) = ((0..=cuts.len()).collect(), Default::default());
+        Partition { ipus, width: 1, spans, of_nodes, is_pipelined, phases }
     }
 
     /// `model` with each op's stage as its label, if there is any choice.
     pub fn label(&self, model: &Graph) -> Result<Graph> {
         let is_labelled = |at: usize| self.is_spread() && is_placed(&model.nodes()[at]);
-        labelled(model, &|at| is_labelled(at).then_some(self.of_nodes[at]))
+        let graph = labelled(model, &|at| is_labelled(at).then(|| self.of_nodes[at] * self.width))?;
+        if self.spans.is_empty() {
+            return Ok(graph);
+        }
+        let mut rewriter = Rewriter::new(&graph)?;
+        for (at, mut node) in graph.nodes().iter().cloned().enumerate() {
+            if let Some(span) = self.spans.get(&at) {
+                let shares = span.iter().flat_map(|&(stage, share)| {
+                    (0..self.width)
+                        .map(move |rank| format!("{}:{share}", stage * self.width + rank))
+                });
+                let others = node.location.attributes().to_vec().into_iter();
+                let attributes = others.chain([(SPAN.to_owned(), join(shares, ","))]);
+                node.location = node.location.with_attributes(attributes);
+            }
+            rewriter.copy(&node, |region| Ok(region.clone()))?;
+        }
+        rewriter.finish()
     }
 
     /// How many chips they need.
     pub fn chips(&self) -> usize {
-        self.ipus.iter().max().map_or(1, |last| last + 1)
+        self.ipus.iter().max().map_or(1, |last| last + 1).saturating_mul(self.width)
+    }
+
+    /// The chip of the ops with this label.
+    pub(crate) fn chip_of(&self, label: usize) -> usize {
+        self.ipus[label / self.width] * self.width + label % self.width
     }
 
     /// Whether there is more to them than one stage on the first chip.
     pub fn is_spread(&self) -> bool {
-        self.ipus != [0]
+        self.ipus != [0] || self.width > 1
+    }
+
+    /// Whether any op may be split over chips.
+    pub(crate) fn splits_ops(&self) -> bool {
+        self.width > 1 || !self.spans.is_empty()
     }
 
     /// Whether batches overlap.
@@ -137,7 +179,7 @@ impl Partition {
         self.is_pipelined && self.ipus.len() > 1
     }
 
-    /// The stage of each node of a labelled graph. One without a label goes where its operands are.
+    /// The label of each node of a labelled graph. One without a label goes where its operands are.
     pub(crate) fn of_each(&self, graph: &Graph) -> Vec<usize> {
         let mut all = Vec::new();
         for node in graph.nodes() {
@@ -149,8 +191,8 @@ impl Partition {
     }
 
     /// For how many batches a stage stashes what its backward pass reads. The last needs no stash.
-    pub(crate) fn stashes(&self, stage: usize) -> usize {
-        let later = self.ipus.len() - 1 - stage;
+    pub(crate) fn stashes(&self, label: usize) -> usize {
+        let later = self.ipus.len() - 1 - label / self.width;
         if self.overlaps() && later > 0 { 2 * later + 1 } else { 0 }
     }
 
@@ -159,7 +201,7 @@ impl Partition {
     pub(crate) fn separates(&self, a: &Node, b: &Node) -> bool {
         let turn = |node: &Node| {
             let stage = stage_of(&node.location)?;
-            let waits = self.overlaps() && stage + 1 < self.ipus.len();
+            let waits = self.overlaps() && stage / self.width + 1 < self.ipus.len();
             Some((stage, waits && node.location.is_gradient()))
         };
         self.is_spread() && turn(a).zip(turn(b)).is_some_and(|(a, b)| a != b)
@@ -182,6 +224,15 @@ impl Partition {
         }
         Ok(())
     }
+}
+
+/// The label and the relative size of each piece of an op that spans stages.
+pub(crate) fn span_of(location: &Location) -> Option<Vec<(usize, usize)>> {
+    let piece = |text: &str| {
+        let (label, share) = text.split_once(':')?;
+        label.parse().ok().zip(share.parse().ok())
+    };
+    location.attribute(SPAN)?.split(',').map(piece).collect()
 }
 
 /// Whether a node computes anything. Only such a node starts or ends a stage.

@@ -84,6 +84,10 @@ pub enum Work {
         function: String,
         body: Vec<PlannedOp>,
     },
+    Entry {
+        name: String,
+        body: Vec<PlannedOp>,
+    },
 }
 
 /// One kernel over a split.

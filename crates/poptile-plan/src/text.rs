@@ -33,6 +33,7 @@ impl ChipPlan {
                 Work::Repeat { count, body } => (format!("repeat {count}"), vec![body]),
                 Work::When { rounds, body } => (rounds.to_string(), vec![body]),
                 Work::Call { function, body } => (format!("call {}", Name(function)), vec![body]),
+                Work::Entry { name, body } => (format!("entry {}", Name(name)), vec![body]),
                 Work::If { condition, then, otherwise } => {
                     (format!("if {}", self.name(*condition)), vec![then, otherwise])
                 }

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 use std::time::{Duration, Instant};
 
 use poptile::{
-    DeviceFault, Error, FaultKind, Mode, Model, Options, Report, SessionOptions, Stage, Tensor,
+    DeviceFault, Error, FaultKind, Mode, Model, Options, Report, SessionOptions, Tensor,
 };
 use poptile_graph::invalid;
 use pyo3::prelude::*;
@@ -24,6 +24,21 @@ pub struct Graph(pub Model);
 
 #[pymethods]
 impl Graph {
+    /// The graphs as the entries of one, with their names.
+    #[staticmethod]
+    fn of_entries(
+        py: Python,
+        entries: Vec<(String, Py<Graph>)>,
+        settings: &str,
+    ) -> PyResult<Graph> {
+        let watch = Arc::<Watch>::default();
+        watch.supervise(py, None, || {
+            let models = Vec::from_iter(entries.iter().map(|(name, it)| (&**name, &it.get().0)));
+            let options = Options::from_json(settings)?.on_progress(watch.watcher());
+            Model::from_entries(&models, &options).map(Graph)
+        })
+    }
+
     #[getter]
     fn weights(&self) -> Vec<&str> {
         self.0.weights().iter().map(|port| &*port.name).collect()
@@ -44,9 +59,9 @@ impl Graph {
         })
     }
 
-    /// The text of the `aten` stage.
+    /// The text of its first stage.
     fn text(&self) -> PyResult<String> {
-        guarded(|| self.0.stage(Stage::Aten, &Options::new()))
+        guarded(|| self.0.stage(self.0.first_stage(), &Options::new()))
     }
 }
 
@@ -213,10 +228,15 @@ type Results = (Vec<Array>, Vec<(usize, Array)>);
 
 #[pymethods]
 impl Session {
-    fn run(&self, py: Python, inputs: Vec<Data>) -> PyResult<Results> {
+    #[pyo3(signature = (inputs, entry=None))]
+    fn run(&self, py: Python, inputs: Vec<Data>, entry: Option<&str>) -> PyResult<Results> {
         let inputs: Vec<_> = inputs.into_iter().map(borrow).collect::<PyResult<_>>()?;
         let State { session, last_call } = &mut *self.turn(py)?;
-        let work = || session.run(&inputs.iter().map(Tensor::view).collect::<Vec<_>>());
+        let inputs = Vec::from_iter(inputs.iter().map(Tensor::view));
+        let work = || match entry {
+            Some(name) => session.run_entry(name, &inputs),
+            None => session.run(&inputs),
+        };
         let start = Instant::now();
         let outputs = match *last_call < BRIEF && !self.calls_host {
             true => py.detach(|| unwound(|| with_own_threads(work))).map_err(exception),

@@ -34,6 +34,8 @@ pub enum Mode {
 /// What all chips share during a call.
 pub(crate) struct Shared<'a> {
     pub system: &'a System,
+    /// The entry to run, if the programs have any. Only its own ports have bytes.
+    pub entry: Option<&'a str>,
     /// With the types of the ports.
     pub inputs: Vec<&'a [u8]>,
     pub outputs: Vec<Buffer>,
@@ -129,7 +131,7 @@ impl<'a> Interpreter<'a> {
             shared.is_storing |= resolved.stores[self.at];
             self.rest = &self.rest[1..];
             let next = match resolved.steps[self.at] {
-                Prepared::Bodies { first_end, last } => self.enter(kind, first_end, last),
+                Prepared::Bodies { first_end, last } => self.enter(kind, [first_end, last], shared),
                 _ => {
                     self.step(kind, location, shared).map_err(|error| error.or_at(location))?;
                     self.at + 1
@@ -174,12 +176,19 @@ impl<'a> Interpreter<'a> {
     }
 
     /// Enters the body that `kind` chooses, if any, and gives the number of the next step.
-    fn enter(&mut self, kind: &'a StepKind, first_end: usize, last: usize) -> usize {
+    fn enter(
+        &mut self,
+        kind: &'a StepKind,
+        [first_end, last]: [usize; 2],
+        shared: &Shared,
+    ) -> usize {
         let (at, round) = (self.at, self.round());
         let (body, next, round) = match kind {
             StepKind::Repeat { body, .. } => (body, at + 1, 0),
             StepKind::When { rounds, .. } if !rounds.contains(round) => return last + 1,
             StepKind::When { body, .. } | StepKind::Call { body, .. } => (body, at + 1, round),
+            StepKind::Entry { name, .. } if shared.entry != Some(name) => return last + 1,
+            StepKind::Entry { body, .. } => (body, at + 1, round),
             StepKind::If { condition, then, .. } if self.is_true(*condition) => {
                 (then, at + 1, round)
             }

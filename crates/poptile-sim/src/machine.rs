@@ -86,10 +86,11 @@ impl Machine {
         Ok(memory.bytes(tile, &addresses))
     }
 
-    /// Runs the programs once, and gives a tensor for each output port.
+    /// Runs the programs once, and gives a tensor for each output port. If they have entries, it
+    /// runs the one that is named, and only that one's ports count.
     pub fn run(
         &mut self,
-        inputs: &[TensorView],
+        (entry, given): (Option<&str>, &[TensorView]),
         mode: Mode,
         host: &HostFunctions,
         floats: &mut FloatState,
@@ -97,23 +98,28 @@ impl Machine {
     ) -> Result<Vec<Tensor>> {
         let (simulator, fault) = (&*self.simulator, self.coming_fault()?);
         let system = &**simulator.system;
-        let (wanted, given) = (system.inputs.len(), inputs.len());
-        ensure!(wanted == given, "the program takes {wanted} inputs, but got {given}");
-        for (Port { name, ty, .. }, given) in system.inputs.iter().zip(inputs) {
+        let entries = Vec::from_iter(system.entries());
+        ensure!(
+            entry.map_or(entries.is_empty(), |name| entries.contains(&name)),
+            "a call must name one of the program's entries, which are {entries:?}"
+        );
+        let is_used = |port: &Port| entry.is_none_or(|name| port.is_of(name));
+        let ports = Vec::from_iter(system.inputs.iter().enumerate().filter(|it| is_used(it.1)));
+        let (wanted, count) = (ports.len(), given.len());
+        ensure!(wanted == count, "the program takes {wanted} inputs, but got {count}");
+        let mut inputs = vec![&[][..]; system.inputs.len()];
+        for (&(at, Port { name, ty, .. }), given) in ports.iter().zip(given) {
             ensure!(given.ty() == ty, "the input `{name}` must be {ty}, but is {}", given.ty());
+            inputs[at] = given.as_bytes();
         }
-        let (given, ports) = (inputs, system.inputs.iter().enumerate());
-        let made_up = ports.filter(|_| system.has_synthetic_data);
-        let made_up = made_up.map(|(at, port)| synthetic::input(at, &port.ty));
+        let made_up = ports.iter().filter(|_| system.has_synthetic_data);
+        let made_up = made_up.map(|&(at, port)| Ok((at, synthetic::input(at, &port.ty)?)));
         let made_up = made_up.collect::<Result<Vec<_>>>()?;
-        let inputs = match system.has_synthetic_data {
-            true => made_up.iter().map(|buffer| &buffer[..]).collect(),
-            false => given.iter().map(TensorView::as_bytes).collect(),
-        };
-        let outputs = system.outputs.iter().map(|port| Buffer::zeroed(port.ty.bytes()));
-        let outputs = outputs.collect::<Result<_>>()?;
+        made_up.iter().for_each(|(at, buffer)| inputs[*at] = &buffer[..]);
+        let buffer = |port: &Port| Buffer::zeroed(if is_used(port) { port.ty.bytes() } else { 0 });
+        let outputs = system.outputs.iter().map(buffer).collect::<Result<_>>()?;
         let mut shared =
-            Shared { system, inputs, outputs, host, floats, monitor, is_storing: false };
+            Shared { system, entry, inputs, outputs, host, floats, monitor, is_storing: false };
         let interpreter = |(position, chip)| Interpreter::new(simulator, position, chip, mode);
         let mut interpreters: Vec<_> = self.chips.iter_mut().enumerate().map(interpreter).collect();
         interpreters[0].fault = fault;
@@ -132,8 +138,9 @@ impl Machine {
         let tensor = |(buffer, port): (Buffer, &Port)| {
             Tensor::from_shared(port.ty.clone(), SharedBytes::new(buffer))
         };
-        let outputs = shared.outputs.into_iter().zip(&system.outputs).map(tensor);
-        let mut outputs = outputs.collect::<Result<Vec<_>>>()?;
+        let outputs = shared.outputs.into_iter().zip(&system.outputs);
+        let mut outputs =
+            outputs.filter(|it| is_used(it.1)).map(tensor).collect::<Result<Vec<_>>>()?;
         // What the model writes to made-up inputs does not reach the caller's.
         let updated = outputs.iter_mut().rev().zip(system.updated_inputs.iter().rev());
         for (output, &input) in updated.filter(|_| system.has_synthetic_data) {

@@ -172,6 +172,7 @@ fn prepare(
         StepKind::Repeat { .. }
         | StepKind::When { .. }
         | StepKind::Call { .. }
+        | StepKind::Entry { .. }
         | StepKind::If { .. } => {
             let first_end = steps[at].bodies().next().map_or(at, |body| body.numbers().end);
             Prepared::Bodies { first_end, last: steps[at].last }

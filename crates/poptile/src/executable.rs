@@ -11,6 +11,7 @@ use poptile_ir::Op;
 use poptile_sim::Simulator;
 
 use crate::boundary::Ports;
+use crate::pieces::whole_name;
 use crate::settings::{Hosting, Settings};
 use crate::stages::{Stages, Tiles};
 use crate::weights::WeightSet;
@@ -139,7 +140,9 @@ impl Executable {
         let targets = updates.filter_map(|node| graph.as_input(node.operands[0]));
         let (weights, mut seen) =
             (targets.filter(|input| input.kind != InputKind::Data), HashSet::new());
-        weights.map(|input| &*input.name).filter(|&name| seen.insert(name)).collect()
+        let names =
+            weights.map(|input| whole_name(&self.0.parts.stages.choices.pieces, &input.name));
+        names.filter(|&name| seen.insert(name)).collect()
     }
 
     /// The positions of the inputs that a call changes in place.

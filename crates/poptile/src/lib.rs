@@ -36,6 +36,7 @@ mod choices;
 mod executable;
 mod files;
 pub mod npy;
+mod pieces;
 mod ptile;
 mod report;
 pub mod safetensors;

@@ -86,6 +86,24 @@ impl Model {
         Model::new(Source::Aten(graph), Instant::now())
     }
 
+    /// Models as the entries of one, so that they share their chips and their weights. Each call of
+    /// [`Session::run_entry`](crate::Session::run_entry) runs one. The weights lie as the first wants them.
+    #[doc(hidden)]
+    pub fn from_entries(entries: &[(&str, &Model)], options: &Options) -> Result<Model> {
+        let start = Instant::now();
+        let stages =
+            entries.iter().map(|(_, model)| Stages::up_to(Stage::Ir.into(), model, options));
+        let stages = stages.collect::<Result<Vec<_>>>()?;
+        let graphs = entries
+            .iter()
+            .zip(&stages)
+            .filter_map(|((name, _), it)| Some((*name, it.ir.as_ref()?)));
+        let mut joined =
+            Model::new(Source::Ir(poptile_passes::entries::join(&Vec::from_iter(graphs))?), start);
+        joined.weights.values.extend(entries.iter().flat_map(|(_, it)| it.weights.values.clone()));
+        Ok(joined)
+    }
+
     pub(crate) fn new(source: Source, start: Instant) -> Model {
         let weights = match &source {
             Source::Captured(captured) => {
@@ -98,6 +116,12 @@ impl Model {
             Source::Ir(graph) => WeightSet::of_graph(graph),
         };
         Model { source: Arc::new(source), weights, load_time: start.elapsed() }
+    }
+
+    /// The first stage that it has.
+    #[doc(hidden)]
+    pub fn first_stage(&self) -> Stage {
+        if let Source::Ir(_) | Source::Onnx(_) = &*self.source { Stage::Ir } else { Stage::Aten }
     }
 
     /// The names of the inputs, in order.

@@ -52,10 +52,15 @@ impl Executable {
             let groups = weight_groups.get(&port.name).map(|it| replication.replicas / it.size);
             port.ty.shape.splice(..0, groups);
         }
+        let mut settings = options.settings();
+        if options.compile.finds_ipus {
+            let chips = stages.lowered().0.chips.len();
+            settings.automatic_ipus = chips.try_into().ok().filter(|_| chips > 1);
+        }
         let parts = Parts {
             weights: weights.with(&stages.state),
             stages: Arc::new(stages),
-            settings: options.settings(),
+            settings,
             hosting: options.hosting.clone(),
             options: Some(options.clone()),
             saved: Default::default(),
@@ -188,6 +193,7 @@ impl Stages {
         let runs = options.compile.iterations().get().saturating_mul(accumulation);
         self.choices = Choices {
             declared: candidate.declared,
+            pieces: candidate.pieces,
             fit,
             cuts: cuts_of(ir, &candidate.stages),
             is_pipelined: candidate.stages.overlaps(),
@@ -260,17 +266,23 @@ fn fit_of(attempt: &Attempt) -> Option<Fit> {
     })
 }
 
-/// The layers of each stage, for the report.
+/// The layers of each stage, once for each of its chips, for the report.
 fn cuts_of(ir: &Graph, stages: &Partition) -> Vec<Cut> {
     let name = |node: &Node| match node.location.scope() {
         "" => node.origin().op().unwrap_or_default().to_owned(),
         scope => scope.to_owned(),
     };
-    let cut = |(stage, &ipu): (usize, &usize)| {
-        let nodes = ir.nodes().iter().zip(&stages.of_nodes).filter(|&(_, &of)| of == stage);
-        let mut nodes = nodes.map(|(node, _)| node).filter(|node| does_work(node));
-        let first = nodes.next().map(name).unwrap_or_default();
-        Cut { ipu, last: nodes.next_back().map_or_else(|| first.clone(), name), first }
+    let mut ends = vec![None::<[&Node; 2]>; stages.ipus.len()];
+    for (at, node) in ir.nodes().iter().enumerate().filter(|(_, node)| does_work(node)) {
+        let spanned = stages.spans.get(&at).into_iter().flatten().map(|&(stage, _)| stage);
+        for stage in spanned.chain([stages.of_nodes[at]]) {
+            ends[stage] = Some([ends[stage].map_or(node, |[first, _]| first), node]);
+        }
+    }
+    let cut = |(ends, row): (Option<[&Node; 2]>, &usize)| {
+        let [first, last] = ends.map(|ends| ends.map(name)).unwrap_or_default();
+        let chips = row * stages.width..(row + 1) * stages.width;
+        chips.map(move |ipu| Cut { ipu, first: first.clone(), last: last.clone() })
     };
-    stages.ipus.iter().enumerate().map(cut).collect()
+    ends.into_iter().zip(&stages.ipus).flat_map(cut).collect()
 }

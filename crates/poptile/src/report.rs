@@ -1,5 +1,6 @@
 //! Whether a model fits, and how fast it would run.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
 
@@ -28,7 +29,11 @@ pub struct Report {
     pub tiles_used: usize,
     /// The cycles of one call. Where chips work at once, they are those of the slowest.
     pub cycles: Cycles,
-    /// Those cycles at the chip's clock.
+    /// If the chips hold several programs, as they do to generate text, the cycles of each by its
+    /// name. The rest of the report is then of one run of each.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub programs: BTreeMap<String, Cycles>,
+    /// The cycles of one call at the chip's clock.
     pub device_seconds: f64,
     /// The batches of one call, over all device iterations, accumulation steps and replicas.
     pub batches: usize,
@@ -41,7 +46,7 @@ pub struct Report {
     pub fits: bool,
     /// Tile memory.
     pub memory: Memory,
-    /// The stages of the forward pass, in order.
+    /// The stages of the forward pass, in order. One that several chips share is listed for each.
     pub stages: Vec<Cut>,
     /// Each chip of one replica.
     pub chips: Vec<ChipReport>,
@@ -133,6 +138,7 @@ impl Report {
             pipelined: stages.choices.is_pipelined,
             tiles_used: profile.chips.iter().map(ChipProfile::tiles_used).sum::<usize>() * replicas,
             cycles: profile.cycles,
+            programs: profile.entries.iter().cloned().collect(),
             device_seconds: profile.cycles.total as f64 / (target.clock_ghz * 1e9),
             memory,
             stages: stages.choices.cuts.clone(),

@@ -11,10 +11,12 @@ use poptile_graph::{
     invalid, unsupported,
 };
 use poptile_ir::{Evaluator, FloatState, Overflow, evaluate_with_host};
+use poptile_passes::Pieces;
 use poptile_sim::Machine;
 
 use crate::boundary::{Ports, real_weights, restored};
 use crate::executable::Compiled;
+use crate::pieces::in_pieces;
 use crate::settings::Hosting;
 use crate::{Executable, Mode, OpOverflows, Report, SessionOptions, Training};
 
@@ -104,6 +106,9 @@ impl Session {
                 "synthetic data is made on the tiles, not in `evaluate` mode"
             ));
         }
+        if mode == Mode::Evaluate && compiled.system.entries().next().is_some() {
+            return Err(unsupported!("entries run on the tiles, not in `evaluate` mode"));
+        }
         let inherited = compiled.parts.hosting.clone();
         let hosting = Hosting {
             monitor: monitor.unwrap_or(inherited.monitor),
@@ -118,6 +123,7 @@ impl Session {
             let (prepare, monitor) = (&compiled.parts.stages.optimized().prepare, &hosting.monitor);
             let mut loaded = real_weights(&weights)?;
             loaded.extend(prepared(prepare, &weights, &mut floats, monitor)?);
+            let loaded = in_pieces(&compiled.parts.stages.choices.pieces, loaded)?;
             let machine = || Machine::new(compiled.simulator(monitor)?, &loaded, monitor);
             Ok(match mode {
                 Mode::Tiles => Engine::Chip(machine()?, poptile_sim::Mode::Tiles),
@@ -154,26 +160,47 @@ impl Session {
     /// cancelled, the weights are as the last whole update left them, unless the error is
     /// [`Error::Torn`](crate::Error::Torn).
     pub fn run(&mut self, inputs: &[TensorView]) -> Result<Outputs> {
+        let compiled = self.executable.0.clone();
+        self.call(None, &compiled.ports.real_inputs(inputs, &compiled.system)?)?
+            .restored(&compiled.ports)
+    }
+
+    /// The same for one entry of a model that has several, with only that one's inputs and outputs.
+    /// None of those is complex. If it fails, it may have changed some weights.
+    #[doc(hidden)]
+    pub fn run_entry(&mut self, name: &str, inputs: &[TensorView]) -> Result<Outputs> {
+        self.call(Some(name), inputs)
+    }
+
+    fn call(&mut self, entry: Option<&str>, inputs: &[TensorView]) -> Result<Outputs> {
         let (compiled, start) = (&*self.executable.0, Instant::now());
-        let inputs = &compiled.ports.real_inputs(inputs, &compiled.system)?;
         let outputs = warning_of_overflow(&mut self.floats, |floats| {
             let monitor = &self.hosting.monitor;
-            self.hosting.in_pool(|| self.engine.run(compiled, inputs, &self.host, floats, monitor))
+            self.hosting
+                .in_pool(|| self.engine.run(compiled, (entry, inputs), &self.host, floats, monitor))
         })?;
         tracing::debug!(target: "session", "ran in {:.1?}", start.elapsed());
         if self.run_times.len() == TIMED_CALLS {
             self.run_times.pop_front();
         }
         self.run_times.push_back(start.elapsed());
-        outputs.restored(&compiled.ports)
+        Ok(outputs)
     }
 
     /// The current value of a parameter or buffer, as the first replica has it.
     pub fn weight(&mut self, name: &str) -> Result<Tensor> {
         let port = self.executable.0.parts.weights.port(name)?;
-        let current = match &mut self.engine {
-            Engine::Chip(machine, _) => machine.download(name, 0)?,
-            Engine::Evaluator(evaluator) => evaluator.weight(name).cloned(),
+        let mut read = |name: &str| match &mut self.engine {
+            Engine::Chip(machine, _) => machine.download(name, 0),
+            Engine::Evaluator(evaluator) => Ok(evaluator.weight(name).cloned()),
+        };
+        let current = match self.executable.0.parts.stages.choices.pieces.get(name) {
+            None => read(name)?,
+            Some(pieces) => {
+                let all = (0..pieces.count()).map(|piece| read(&Pieces::name(name, piece)));
+                let all = all.collect::<Result<Option<Vec<_>>>>()?;
+                all.map(|all| pieces.join(&port.ty.as_real(), &all)).transpose()?
+            }
         };
         let value = current.or_else(|| self.weights.get(name).cloned());
         restored(&value.ok_or_else(|| invalid!("the weight `{name}` has no value"))?, port)
@@ -182,8 +209,22 @@ impl Session {
     /// Copies weights that calls change into the caller's memory, each to the bytes beside its name.
     #[doc(hidden)]
     pub fn read_weights(&mut self, targets: &mut [(&str, &mut [u8])]) -> Result<()> {
+        let mut whole = Vec::new();
+        for (name, bytes) in targets {
+            if !self.executable.0.parts.stages.choices.pieces.contains_key(*name) {
+                whole.push((*name, &mut **bytes));
+                continue;
+            }
+            let joined = self.weight(name)?;
+            ensure!(
+                joined.ty().bytes() == bytes.len(),
+                "`{name}` does not fill {} bytes",
+                bytes.len()
+            );
+            bytes.copy_from_slice(joined.as_bytes());
+        }
         match &mut self.engine {
-            Engine::Chip(machine, _) => self.hosting.in_pool(|| machine.download_into(targets)),
+            Engine::Chip(machine, _) => self.hosting.in_pool(|| machine.download_into(&mut whole)),
             Engine::Evaluator(_) => Err(invalid!("there is no chip to read in `evaluate` mode")),
         }
     }
@@ -265,6 +306,7 @@ impl Session {
             let optimized = compiled.stages.optimized();
             let stale = optimized.prepare_after(|name| changed.contains_key(name))?;
             changed.extend(prepared(&stale, &all, &mut self.floats, &self.hosting.monitor)?);
+            let changed = in_pieces(&compiled.stages.choices.pieces, changed)?;
             match &mut self.engine {
                 Engine::Chip(machine, _) => machine.upload(&changed, 0..replicas)?,
                 Engine::Evaluator(evaluator) => evaluator.set_weights(changed)?,
@@ -350,7 +392,7 @@ impl Engine {
     fn run(
         &mut self,
         compiled: &Compiled,
-        inputs: &[TensorView],
+        (entry, inputs): (Option<&str>, &[TensorView]),
         host: &HostFunctions,
         floats: &mut FloatState,
         monitor: &Monitor,
@@ -358,7 +400,7 @@ impl Engine {
         let program = &compiled.system;
         match self {
             Engine::Chip(machine, mode) => {
-                let mut tensors = machine.run(inputs, *mode, host, floats, monitor)?;
+                let mut tensors = machine.run((entry, inputs), *mode, host, floats, monitor)?;
                 let updated = tensors.split_off(tensors.len() - program.updated_inputs.len());
                 let names =
                     program.updated_inputs.iter().map(|&input| program.inputs[input].name.clone());

@@ -1,5 +1,6 @@
 //! The stages of a compile, and their texts.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
@@ -7,7 +8,7 @@ use std::sync::Arc;
 use poptile_graph::text::{Style, join, print, unmarked};
 use poptile_graph::{Error, Graph, Operation, Result, TensorType, Weights, invalid};
 use poptile_ipu::{Profile, System, Verified};
-use poptile_passes::Optimized;
+use poptile_passes::{Optimized, Pieces};
 
 use crate::{Cut, Fit};
 
@@ -98,6 +99,8 @@ pub(crate) struct Choices {
     pub is_pipelined: bool,
     /// The batches of one call, over all replicas.
     pub batches: usize,
+    /// The weights, the prepared ones included, that the main graph takes in pieces.
+    pub pieces: BTreeMap<String, Pieces>,
 }
 
 #[derive(Debug)]

@@ -174,6 +174,7 @@ fn models(python: &Python) -> Result<()> {
         "python/tests/test_pretrained.py",
         "python/tests/test_half_models.py",
         "python/tests/test_large_chips.py",
+        "python/tests/test_large_language_models.py",
         "python/tests/test_large_models.py",
         "python/tests/test_large_ops.py",
         "python/tests/test_onnx_models.py",
@@ -181,6 +182,7 @@ fn models(python: &Python) -> Result<()> {
     let pytest = ["-m", "pytest", "--capture=no"];
     run(python.command().args(pytest).args(tests).env("POPTILE_ALL_MODELS", "1"))?;
     run(python.command().arg("examples/pipeline_bert.py"))?;
+    run(python.command().arg("examples/size_llama.py"))?;
     run(python.command().arg("examples/decode.py"))
 }
 

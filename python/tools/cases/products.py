@@ -46,3 +46,16 @@ def einsums(x: Tensor, m: Tensor, cube: Tensor, n: Tensor) -> object:
         [einsum("bij,jk,kbi->k", x, m, cube), einsum("ij,jk->ik", m[:, :0], m[:0])],
         aten.einsum("bij,jk,kbl->il", [x, m, cube], path=[1, 2, 0, 1]),
     )
+
+
+def _experts() -> tuple[Tensor, ...]:
+    # PyTorch exports this op for bfloat16 alone.
+    x, experts = (integers(-3, 4, *shape, dtype=torch.bfloat16) for shape in [(6, 8), (3, 8, 8)])
+    return x, experts, integers(0, 3, 2)
+
+
+@CASES.add(_experts)
+def grouped_products(x: Tensor, experts: Tensor, sizes: Tensor) -> object:
+    # Rows past the last group have no defined value.
+    ends = torch.cat([sizes.cumsum(0), torch.tensor([6])]).int()
+    return aten._grouped_mm(x, experts, ends)

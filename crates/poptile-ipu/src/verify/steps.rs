@@ -7,7 +7,8 @@ use poptile_kernels::{Group, Kernel, Operand, ScalarOp};
 
 use crate::{
     Body, CollectiveCall, Compute, Contents, Delivery, HostCall, Link, Numbered, Pass, Place, Port,
-    Program, Remote, RemoteSlot, Rounds, Slot, StepKind, System, Transfer, Variable, VariableId,
+    Program, Remote, RemoteSlot, Rounds, Slot, Step, StepKind, System, Transfer, Variable,
+    VariableId,
 };
 
 pub(super) fn check(program: &Program, system: &System) -> Result<()> {
@@ -16,6 +17,7 @@ pub(super) fn check(program: &Program, system: &System) -> Result<()> {
         system,
         stashed: HashMap::new(),
         written: program.variables.iter().map(Variable::is_resident).collect(),
+        written_in: HashMap::new(),
         around: Vec::new(),
         streamed: vec![false; system.inputs.len() + system.outputs.len()],
     };
@@ -29,6 +31,8 @@ struct Checker<'a> {
     stashed: HashMap<Stash, Option<Rounds>>,
     /// For each variable, whether every path to this step writes it.
     written: Vec<bool>,
+    /// The same for the paths of these rounds of the innermost loop.
+    written_in: HashMap<Rounds, Vec<bool>>,
     /// The steps that hold the current one, outermost first.
     around: Vec<&'a StepKind>,
     /// For each input and then each output, whether it has a stream.
@@ -56,18 +60,38 @@ impl<'a> Checker<'a> {
 
     /// Checks the steps that `step` holds, and works out what is surely written after it.
     fn bodies(&mut self, step: Numbered<'a>) -> Result<()> {
-        if let StepKind::If { .. } | StepKind::When { .. } = step.kind {
-            // A variable counts if both sides write it. The second side of a `When` is empty.
-            let mut sides = [self.written.clone(), self.written.clone()];
-            for (body, written) in step.bodies().zip(&mut sides) {
-                std::mem::swap(&mut self.written, written);
-                self.body(body)?;
-                std::mem::swap(&mut self.written, written);
+        let may_be_skipped = matches!(
+            step.kind,
+            StepKind::If { .. } | StepKind::When { .. } | StepKind::Entry { .. }
+        );
+        let mut bodies = step.bodies();
+        let before = if may_be_skipped { self.written.clone() } else { Vec::new() };
+        match *step.kind {
+            StepKind::If { .. } => {
+                // A variable counts if both sides write it.
+                bodies.next().map_or(Ok(()), |then| self.body(then))?;
+                let then = std::mem::replace(&mut self.written, before);
+                bodies.try_for_each(|otherwise| self.body(otherwise))?;
+                self.written.iter_mut().zip(then).for_each(|(both, one)| *both &= one);
+                return Ok(());
             }
-            self.written = sides[0].iter().zip(&sides[1]).map(|(a, b)| a & b).collect();
-            return Ok(());
+            StepKind::When { rounds, .. } => {
+                let earlier = self.written_in.remove(&rounds).unwrap_or_default();
+                self.written.iter_mut().zip(earlier).for_each(|(any, one)| *any |= one);
+                bodies.try_for_each(|body| self.body(body))?;
+                self.written_in.insert(rounds, std::mem::replace(&mut self.written, before));
+                return Ok(());
+            }
+            _ => {
+                let outer = std::mem::take(&mut self.written_in);
+                bodies.try_for_each(|body| self.body(body))?;
+                self.written_in = outer;
+            }
         }
-        step.bodies().try_for_each(|body| self.body(body))?;
+        // Another entry may run without this one.
+        if let StepKind::Entry { .. } = step.kind {
+            self.written = before;
+        }
         // A sequence is whole once the loop that fills it has ended. A ring never is.
         for inner in step.kind.bodies().flatten() {
             if let StepKind::Put(Slot {
@@ -164,8 +188,9 @@ impl<'a> Checker<'a> {
                 self.download(&Transfer { from: *from, mapping }, &part)?;
             }
             StepKind::Link(Link { sends, receives }) => {
-                let in_loops = self.around.iter().all(|x| matches!(x, StepKind::Repeat { .. }));
-                ensure!(in_loops, "a chip might miss this meeting");
+                let is_joint =
+                    |x: &&StepKind| matches!(x, StepKind::Repeat { .. } | StepKind::Entry { .. });
+                ensure!(self.around.iter().all(is_joint), "a chip might miss this meeting");
                 sends.iter().try_for_each(|sent| self.download(&sent.end, &sent.ty))?;
                 let suits = receives.iter().all(|got| program[got.end].ty == got.ty);
                 ensure!(suits, "a message's variable has another type");
@@ -192,6 +217,11 @@ impl<'a> Checker<'a> {
                     _ => false,
                 };
                 ensure!(is_within && step.min(count) > 0, "these are no rounds of a loop");
+            }
+            StepKind::Entry { .. } => {
+                let is_entry = |step: &Step| matches!(step.kind, StepKind::Entry { .. });
+                let is_outermost = self.around.is_empty() && program.steps.iter().all(is_entry);
+                ensure!(is_outermost, "a program with entries has a step outside them");
             }
             StepKind::HostCall(HostCall { arguments, results, .. }) => {
                 for (ty, transfer) in arguments {
@@ -299,6 +329,9 @@ impl<'a> Checker<'a> {
                 }
                 StepKind::When { rounds: some, .. } => rounds = some.count,
                 StepKind::Call { .. } => {}
+                StepKind::Entry { name: entry, .. } => {
+                    ensure!(port.is_some_and(|it| it.is_of(entry)), "`{name}` is another entry's");
+                }
                 _ => return Err(invalid!("`{name}` is streamed within a branch")),
             }
         }

@@ -17,6 +17,8 @@ pub(super) fn check_counts(system: &System) -> Result<()> {
     [inputs, outputs, sharded].into_iter().flatten().try_for_each(|port| port.ty.check_limits())?;
     let are_ports =
         updated_inputs.len() <= outputs.len() && updated_inputs.iter().all(|&i| i < inputs.len());
+    let has_entries = system.entries().next().is_some();
+    ensure!(!has_entries || updated_inputs.is_empty(), "an entry changes an input in place");
     ensure!(are_ports, "an updated input has no port");
     Ok(())
 }
@@ -40,7 +42,7 @@ fn check_links(segments: &[Segment]) -> Result<()> {
     segments.iter().try_for_each(|segment| match segment {
         Segment::Apart(_) => Ok(()),
         Segment::Link(links) => check_messages(links),
-        Segment::Loop(_, body) => check_links(body),
+        Segment::Loop(_, body) | Segment::Entry(_, body) => check_links(body),
     })
 }
 

@@ -3,5 +3,5 @@
 mod labels;
 mod op;
 
-pub use self::labels::{IPU, STAGE, labelled, stage_of, with_label};
+pub use self::labels::{ENTRY, IPU, SPAN, STAGE, entry_of, labelled, stage_of, with_label};
 pub use self::op::ChipOp;

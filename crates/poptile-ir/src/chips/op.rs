@@ -12,7 +12,11 @@ pub enum ChipOp {
     Phase { index: usize, ipu: usize },
     /// An effect: the same, but all stages run at once, each `index` batches behind the first.
     PipelineStage { index: usize, ipu: usize },
-    /// Its operand, on this chip from the next phase or stage on.
+    /// An effect: the chips that share a stage of a pipeline trade values before its next sections.
+    Meet,
+    /// An effect: the nodes up to the next such mark are a program of their own. A call runs one.
+    Entry { index: usize },
+    /// Its operand, on this chip from the next phase, stage or meeting on.
     IpuCopy { ipu: usize },
     /// Keeps its operand for a `Restore` this many stages later. With 0, the last batch's is kept
     /// for when the pipeline has drained.
@@ -27,9 +31,10 @@ pub enum ChipOp {
 }
 
 impl ChipOp {
-    /// Whether it starts a section.
+    /// Whether it ends a section.
     pub fn is_mark(self) -> bool {
-        matches!(self, ChipOp::Phase { .. } | ChipOp::PipelineStage { .. })
+        use ChipOp::{Entry, Meet, Phase, PipelineStage};
+        matches!(self, Phase { .. } | PipelineStage { .. } | Meet | Entry { .. })
     }
 
     pub(crate) fn infer(self, operands: &[&TensorType]) -> Result<Vec<TensorType>> {

@@ -69,7 +69,7 @@ fn composite_role(op: &Composite) -> Role {
     match op {
         Composite::Convolution(_)
         | Composite::Recurrent(_)
-        | Composite::Product(Product::Linear)
+        | Composite::Product(Product::Linear | Product::GroupedMatMul)
         | Composite::Indexing(Indexing::Embedding { .. }) => Role::Layer,
         Composite::Product(Product::MatMul | Product::Einsum { .. }) => Role::Product,
         Composite::Normalization(Normalization::LogSoftmax { .. }) => Role::Arithmetic,

@@ -33,7 +33,7 @@ const RESULT: usize = usize::MAX;
 
 /// As in an einsum, the axes of a node that share a label run together. One without a label cannot
 /// be cut.
-type Labels = Vec<Option<usize>>;
+pub(crate) type Labels = Vec<Option<usize>>;
 
 /// The node in `count` slices, if the operand at `position` has this cut.
 pub(super) fn forward(
@@ -53,7 +53,7 @@ pub(super) fn forward(
     if let Some(sliced) = by_groups(graph, node, position, cut, count) {
         return Some(sliced);
     }
-    let (operands, result) = labels(graph, node)?;
+    let (operands, result) = axis_labels(graph, node)?;
     let sliced = along(node, &operands, &result, operands[position][cut.axis]?, cut.run)?;
     // The channels of a grouped convolution must be dealt out evenly within each group.
     let is_even = |(&value, cut): (&ValueId, &Option<Slicing>)| {
@@ -74,7 +74,7 @@ pub(super) fn backward(graph: &Graph, node: &Node, cut: Slicing, count: usize) -
     if let Some(sliced) = by_groups(graph, node, RESULT, cut, count) {
         return Some(sliced);
     }
-    let (operands, result) = labels(graph, node)?;
+    let (operands, result) = axis_labels(graph, node)?;
     along(node, &operands, &result, result[cut.axis]?, cut.run)
 }
 
@@ -150,8 +150,8 @@ fn reshaped(from: &[usize], cut: Slicing, count: usize, to: &[usize]) -> Option<
     (0..to.len()).find(holds).map(|axis| Slicing { axis, run: stride / strides[axis] })
 }
 
-/// Those of each operand, and of the result.
-fn labels(graph: &Graph, node: &Node) -> Option<(Vec<Labels>, Labels)> {
+/// The [`Labels`] of each operand, and of the result.
+pub(crate) fn axis_labels(graph: &Graph, node: &Node) -> Option<(Vec<Labels>, Labels)> {
     let Op::Core(op) = &node.op else { return None };
     let shape = |value: ValueId| &graph.ty(value).shape;
     let result = shape(node.results[0]);

@@ -49,7 +49,7 @@ impl<'a> Finder<'a> {
         for (at, node) in graph.nodes().iter().enumerate() {
             node.operands.iter().for_each(|value| readers[value.index()].push(at));
         }
-        let limits = stages.of_each(graph).into_iter().map(|stage| largest[stages.ipus[stage]]);
+        let limits = stages.of_each(graph).into_iter().map(|label| largest[stages.chip_of(label)]);
         Finder { graph, stages, roots: Roots::new(graph), readers, limits: limits.collect() }
     }
 

@@ -24,17 +24,20 @@ mod updates;
 use std::borrow::Cow;
 use std::collections::BTreeSet;
 
-use poptile_graph::{Location, Monitor, Result};
-use poptile_ir::Graph;
-use poptile_passes::blamed;
+use poptile_graph::{Location, Monitor, Result, Rewriter};
+use poptile_ir::{Graph, Op};
+use poptile_passes::{blamed, entries};
 
+pub(crate) use self::axes::{Labels, axis_labels};
 pub use self::needs::ChipNeeds;
 pub(crate) use self::needs::spare_bytes;
 pub(crate) use self::pairwise::pairwise_uses;
 use self::recompute::Recomputer;
 pub(crate) use self::recompute::kept_for_backward;
 pub use self::recompute::{has_backward_pass, has_checkpoints};
+pub(crate) use self::schedule::schedule;
 use self::slices::Slicer;
+use self::split_chips::Homes;
 use crate::options::{Options, TensorKind};
 use crate::partition::Partition;
 
@@ -86,6 +89,41 @@ pub(crate) fn shrink(
     arrangement: Arrangement,
     monitor: &Monitor,
 ) -> Result<Arranged> {
+    let names = entries::names(graph);
+    let mut arranged = match names[..] {
+        [] => shrink_one(graph, arrangement, &mut Homes::new(), monitor)?,
+        _ => {
+            // An entry has the same inputs, but they come before all its other values.
+            let updates = graph.nodes().iter().filter(|node| node.op == Op::VarUpdate);
+            let updated = BTreeSet::from_iter(updates.map(|node| node.operands[0]));
+            let inputs =
+                graph.inputs().iter().zip(Rewriter::<Op>::new(graph)?.new.inputs().to_vec());
+            let buffers = inputs.filter(|(old, _)| updated.contains(&old.value));
+            let homes = &mut buffers.map(|(_, new)| (new.value, None)).collect();
+            let mut one =
+                |name| shrink_one(&entries::extract(graph, name)?, arrangement, homes, monitor);
+            let all = names.into_iter().map(&mut one).collect::<Result<Vec<_>>>()?;
+            Arranged {
+                needs: Vec::new(),
+                sliced: all.iter().flat_map(|entry| entry.sliced.clone()).collect(),
+                slices_batch: all.iter().any(|entry| entry.slices_batch),
+                recomputed: 0,
+                graph: entries::concatenate(&Vec::from_iter(all.into_iter().map(|it| it.graph)))?,
+            }
+        }
+    };
+    arranged.needs =
+        needs::of_chips(&arranged.graph, arrangement.stages.chips(), arrangement.options);
+    Ok(arranged)
+}
+
+/// The same for a graph without entries, or for one entry. It leaves the needs out.
+fn shrink_one(
+    graph: &Graph,
+    arrangement: Arrangement,
+    homes: &mut Homes,
+    monitor: &Monitor,
+) -> Result<Arranged> {
     let Arrangement { largest_layers, largest_values, rooms, off_chip, stages, options } =
         arrangement;
     let (sliced, slices_batch) = (Vec::new(), false);
@@ -98,7 +136,8 @@ pub(crate) fn shrink(
     let may_recompute = !rooms.is_empty() || stages.overlaps() || has_checkpoints(&graph);
     let recomputes = may_recompute && has_backward_pass(&graph);
     arrangement.run("recompute", recomputes, &mut graph, |x| recomputer.recompute(x, rooms))?;
-    arrangement.run("schedule", true, &mut graph, schedule::schedule)?;
+    let ordered = if stages.splits_ops() { schedule::schedule_pieces } else { schedule };
+    arrangement.run("schedule", true, &mut graph, ordered)?;
     let slice =
         options.target.tiles.saturating_mul(options.target.bytes_per_tile) / UPDATED_AT_ONCE;
     let large = updates::large_weights(&graph, off_chip, slice);
@@ -112,12 +151,12 @@ pub(crate) fn shrink(
     })?;
     arrangement.run("split_chips", stages.is_spread(), &mut graph, |x| {
         match stages.is_spread() {
-            true => split_chips::split(x, stages, least_off_chip),
+            true => split_chips::split(x, stages, least_off_chip, homes),
             false => Ok(x.clone()),
         }
     })?;
     Ok(Arranged {
-        needs: needs::of_chips(&graph, stages.chips(), options),
+        needs: Vec::new(),
         graph: graph.into_owned(),
         sliced: slicer.sliced,
         slices_batch: slicer.slices_batch,

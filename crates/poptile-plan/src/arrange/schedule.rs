@@ -24,14 +24,24 @@ enum Order {
 }
 
 /// The graph in the order that has the lowest peak of live bytes.
-pub(super) fn schedule(graph: &Graph) -> Result<Graph> {
+pub(crate) fn schedule(graph: &Graph) -> Result<Graph> {
+    in_best_order(graph, &[Order::Program, Order::Freeing, Order::OnDemand])
+}
+
+/// The same for a graph whose ops have been split over chips. The pieces of each op stay side by side,
+/// so that their chips work at the same time.
+pub(super) fn schedule_pieces(graph: &Graph) -> Result<Graph> {
+    in_best_order(graph, &[Order::Program])
+}
+
+fn in_best_order(graph: &Graph, kinds: &[Order]) -> Result<Graph> {
     let rated = |kind: Order| {
         let order = Scheduler::new(graph, kind).run();
         let bytes = peak(graph, &order, &|value| graph.ty(value).bytes());
         (if kind == Order::Program { bytes - bytes / WORTHWHILE } else { bytes }, order)
     };
-    let orders = [Order::Program, Order::Freeing, Order::OnDemand].map(rated);
-    let (_, best) = orders.into_iter().min_by_key(|(bytes, _)| *bytes).unwrap_or_default();
+    let (_, best) =
+        kinds.iter().copied().map(rated).min_by_key(|(bytes, _)| *bytes).unwrap_or_default();
     let mut rewriter = Rewriter::new(graph)?;
     best.into_iter().try_for_each(|at| rewriter.copy(&graph.nodes()[at], schedule))?;
     rewriter.finish()

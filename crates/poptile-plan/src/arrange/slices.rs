@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use poptile_graph::{Location, Monitor, Result, Rewriter};
 use poptile_ir::Graph;
-use poptile_passes::remove_dead_code;
+use poptile_passes::remove_dead_nodes;
 
 use super::batch::BatchFinder;
 use super::chain::Finder;
@@ -110,6 +110,6 @@ impl Slicer<'_> {
         self.sliced.extend(chains.iter().map(|chain| (chain.location(graph), chain.slices())));
         let (looped, moved) = with_loops(graph, chains)?;
         let at = looped.live_nodes()[..moved[at]].iter().filter(|&&is_live| is_live).count();
-        Ok((remove_dead_code(&looped)?, at))
+        Ok((remove_dead_nodes(&looped)?, at))
     }
 }

@@ -8,7 +8,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 
 use poptile_graph::{Location, Range, Result, Rewriter, ValueId};
 use poptile_ir::{Builder, CoreOp, Graph, Node, Op, ReduceOp};
-use poptile_passes::remove_dead_code;
+use poptile_passes::remove_dead_nodes;
 use poptile_passes::training::OPTIMIZER;
 
 use super::liveness::is_optimizer;
@@ -44,7 +44,7 @@ pub(super) fn slice_updates(graph: &Graph, large: Counts) -> Result<Graph> {
             None => slicer.rewriter.copy(node, |region| Ok(region.clone()))?,
         }
     }
-    remove_dead_code(&slicer.rewriter.finish()?)
+    remove_dead_nodes(&slicer.rewriter.finish()?)
 }
 
 struct Slicer<'a> {

@@ -5,6 +5,7 @@
 //! memory does not grow with them. The inner loop is over the batches of one update, or of one fill
 //! of a pipeline; the outer loop is over the rest. All chips have the same loops, and meet in them.
 
+mod pipeline;
 mod ports;
 mod sections;
 mod sums;
@@ -13,12 +14,14 @@ mod updates;
 use std::collections::{BTreeSet, HashMap};
 
 use poptile_graph::{InputKind, Location, Monitor, Result, ValueId, ensure, invalid};
-use poptile_ipu::{Link, Message, Port, Rounds, StepKind};
+use poptile_ipu::{Link, Message, Port, StepKind, Variable};
 use poptile_ir::{ChipOp, Graph, Node, Op};
+use poptile_passes::entries;
 
 use self::ports::{Chip, Periods, Ports};
 use self::sections::{Section, Sections};
 use self::sums::Sum;
+use crate::chip::align::Alignment;
 use crate::chip::control::{Frame, Walker};
 use crate::chip::planner::ChipPlanner;
 use crate::chip::weight_readers::weight_readers;
@@ -58,10 +61,16 @@ pub fn plan(
     let _span = tracing::debug_span!("pass", name = "plan").entered();
     options.target.check()?;
     let replicas = options.purpose.replication.replicas;
-    let sections = Sections::of(graph, options.ipus.map_or(1, usize::from));
+    let all = Sections::of_entries(graph, options.ipus.map_or(1, usize::from));
+    let (sections, names) = (&all[0], entries::names(graph));
+    let count = all.iter().map(|sections| sections.chips).max().unwrap_or(1);
     let batches = options.iterations().get().checked_mul(sections.accumulation());
     let batches = batches.filter(|batches| batches.checked_mul(replicas).is_some());
     let batches = batches.ok_or_else(|| invalid!("a call has too many batches"))?;
+    ensure!(
+        names.is_empty() || (batches == 1 && sections.accumulate.is_none()),
+        "programs that share their chips run one batch each, and do not train"
+    );
     let inner = match sections.accumulate {
         None if sections.is_pipelined => batches,
         _ => sections.accumulation(),
@@ -69,20 +78,22 @@ pub fn plan(
     let periods = Periods { inner, batches };
     let mut ports = Ports::new(graph, options, periods, weights.sharded.clone())?;
     let weight_readers = &weight_readers(graph)?;
-    let is_crowded = weights.resident_bytes(graph) / sections.chips / options.target.tiles
+    let is_crowded = weights.resident_bytes(graph) / count / options.target.tiles
         > options.target.bytes_per_tile / 2;
-    let chip = |ipu| {
+    let frame = Frame::new(graph, Vec::new());
+    let chip = |(ipu, inputs)| {
         let mut planner = ChipPlanner::new(options, ipu, solutions);
         planner.is_crowded = is_crowded;
-        let frame = Frame::new(graph, ports.arguments(&mut planner, &weights.off_chip));
-        Chip {
-            walker: Walker { planner, monitor, weight_readers, updates: Vec::new() },
-            frame,
-            link: Link::default(),
-        }
+        let walker = Walker { planner, monitor, weight_readers, updates: Vec::new() };
+        let mut chip = Chip { walker, frame: frame.clone(), link: Link::default() };
+        ports.define(&mut chip, inputs, &weights.off_chip);
+        chip
     };
-    let mut chips: Vec<_> = (0..sections.chips).map(chip).collect();
-    ports.add_outputs(&sections, &mut chips)?;
+    let mut chips =
+        Vec::from_iter(inputs_of_chips(graph, &all, count).into_iter().enumerate().map(chip));
+    for (index, sections) in all.iter().enumerate() {
+        ports.add_outputs(sections, names.get(index).copied(), &mut chips)?;
+    }
     let is_alone = chips.len() * replicas == 1;
     let mut call = Call {
         graph,
@@ -93,13 +104,28 @@ pub fn plan(
         // With traps on, any op can fail. But weights off the chip must not all wait on it.
         stores_early: !options.floats.traps || !weights.off_chip.is_empty(),
         has_stored: false,
+        has_entries: !names.is_empty(),
         chips,
         ports,
         sums: HashMap::new(),
     };
-    call.plan(&sections)?;
+    match names[..] {
+        [] => call.plan(sections)?,
+        _ => names.iter().zip(&all).try_for_each(|(name, sections)| call.entry(name, sections))?,
+    }
     let chips = call.chips.into_iter().map(|chip| chip.walker.planner.finish());
     Ok(call.ports.finish(chips.collect::<Result<_>>()?))
+}
+
+/// The inputs of the graph that each chip may read. The first has those that no op reads, too.
+fn inputs_of_chips(graph: &Graph, entries: &[Sections], chips: usize) -> Vec<BTreeSet<ValueId>> {
+    let mut all = vec![BTreeSet::new(); chips];
+    for section in entries.iter().flat_map(Sections::all) {
+        let operands = graph.nodes()[section.nodes.clone()].iter().flat_map(|node| &node.operands);
+        all[section.ipu].extend(operands.filter(|&&value| graph.as_input(value).is_some()));
+    }
+    all[0].extend(graph.inputs().iter().map(|input| input.value));
+    all
 }
 
 struct Call<'a> {
@@ -112,6 +138,8 @@ struct Call<'a> {
     stores_early: bool,
     /// Whether any weight has been stored so far.
     has_stored: bool,
+    /// What entries store is a cache, which a call that fails need not leave as it was.
+    has_entries: bool,
     chips: Vec<Chip<'a>>,
     ports: Ports<'a>,
     /// For each operand of the `Accumulate`, its sum and the chip that has it, once it has been
@@ -120,6 +148,16 @@ struct Call<'a> {
 }
 
 impl<'a> Call<'a> {
+    fn entry(&mut self, name: &str, sections: &Sections<'a>) -> Result<()> {
+        self.planners().for_each(|planner| planner.location = Location::default());
+        let starts: Vec<_> = self.planners().map(|planner| planner.open()).collect();
+        self.plan(sections)?;
+        for (planner, start) in self.planners().zip(starts) {
+            planner.close(start, |body| Work::Entry { name: name.to_owned(), body });
+        }
+        Ok(())
+    }
+
     fn plan(&mut self, sections: &Sections<'a>) -> Result<()> {
         let Periods { inner, batches } = self.periods;
         self.sums
@@ -156,27 +194,6 @@ impl<'a> Call<'a> {
         Ok(())
     }
 
-    /// In each round, every stage takes the batch that the stage before has just left.
-    fn pipeline(&mut self, stages: &[Section]) -> Result<()> {
-        let count = self.periods.inner;
-        let depth = stages.last().map_or(0, |stage| stage.index);
-        ensure!(count.checked_add(depth).is_some(), "a call has too many batches");
-        self.repeat(count + depth, |call| {
-            stages.iter().try_for_each(|stage| {
-                let planner = &mut call.chips[stage.ipu].walker.planner;
-                let (open, rounds) =
-                    (planner.open(), Rounds { first: stage.index, step: 1, count });
-                planner.stage = Some(stage.index);
-                call.section(stage)?;
-                call.update(stage.ipu, None)?;
-                let planner = &mut call.chips[stage.ipu].walker.planner;
-                planner.close(open, |body| Work::When { rounds, body });
-                planner.stage = None;
-                Ok(())
-            })
-        })
-    }
-
     /// Sections in order of index, with a meeting between one index and the next.
     fn phases(&mut self, sections: &[Section]) -> Result<()> {
         let starts: Vec<_> = self.planners().map(|planner| planner.chip.ops.len()).collect();
@@ -189,7 +206,7 @@ impl<'a> Call<'a> {
         // A batch that fails must change no weight, so chips wait for each other before they store.
         // The optimizer's ops rarely fail, and do not wait.
         let is_update = sections.first().is_some_and(|section| section.is_update);
-        let waits = !self.is_alone && !is_update;
+        let waits = !self.is_alone && !is_update && !self.has_entries;
         let has_updates = self.chips.iter().any(|chip| !chip.walker.updates.is_empty());
         let update_follows =
             !self.sums.is_empty() && self.periods.inner == 1 && self.chips.len() > 1;
@@ -210,7 +227,7 @@ impl<'a> Call<'a> {
             }
             node.results.iter().try_for_each(|&result| self.accumulate(ipu, result))?;
         }
-        if !section.is_update {
+        if !section.is_update && self.chips.len() == 1 {
             graph.inputs().iter().try_for_each(|input| self.accumulate(ipu, input.value))?;
         }
         self.ports.take(section, &mut self.chips[ipu])
@@ -236,14 +253,31 @@ impl<'a> Call<'a> {
         if is_staged {
             value = planner.kept(&value)?;
         }
+        // The chips of a stage have like plans, so a part of a sum should arrive where their own lies.
+        let shares_stage = from / self.options.width() == to / self.options.width();
+        let is_row_major = |it: &Alignment| {
+            let Variable { ty, layout, .. } = &planner.chip[it.variable];
+            layout.order.iter().filter(|&&axis| ty.shape[axis] > 1).is_sorted()
+        };
+        let own =
+            Alignment::of(&planner.chip, &value).filter(|it| shares_stage && is_row_major(it));
+        let layout = own.as_ref().map(|it| planner.chip[it.variable].layout.clone());
+        let value = own.as_ref().map_or(value, |it| planner.whole(it.variable));
         let (ty, sent) = (value.ty.clone(), planner.for_host(&value)?);
         link.sends.extend(sent.map(|end| Message { peer: to, ty: ty.clone(), end }));
 
         let Chip { walker: Walker { planner, .. }, frame, link } = &mut self.chips[to];
         planner.location = node.origin();
-        let received = planner.spread(&ty);
+        let received = match layout {
+            Some(layout) => Some(planner.temporary("", ty.clone(), layout)),
+            None => planner.spread(&ty),
+        };
         received.iter().filter(|_| is_staged).for_each(|&variable| planner.keep(variable));
-        frame.define(&node.results, vec![planner.whole_or_empty(received, &ty)]);
+        let views = own.map_or(Vec::new(), |it| it.backward(&[]).to_vec());
+        frame.define(
+            &node.results,
+            vec![planner.viewed(&planner.whole_or_empty(received, &ty), &views)?],
+        );
         link.receives.extend(received.map(|end| Message { peer: from, ty, end }));
         Ok(())
     }

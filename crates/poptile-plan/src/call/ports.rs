@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use poptile_graph::{Error, InputKind, Location, Result, Scalar, TensorType, ValueId, ensure};
 use poptile_ipu::{Link, Port, Rounds, VariableId};
 use poptile_ir::{BinaryOp, Graph};
+use poptile_passes::entries;
 
 use super::sections::{Section, Sections};
 use crate::chip::control::{Frame, Update, Walker};
@@ -91,23 +92,33 @@ impl<'a> Ports<'a> {
         Ok(Ports { graph, options, periods, plan, outputs: Vec::new() })
     }
 
-    /// The graph's inputs, for one chip. It holds only those that it comes to read.
-    pub fn arguments(&self, planner: &mut ChipPlanner, off_chip: &BTreeSet<String>) -> Vec<Value> {
-        let mut positions = 0..;
-        let argument = |input: &poptile_graph::Input| {
+    /// Gives a chip these inputs of the graph. It holds only those that it comes to read.
+    pub fn define(&self, chip: &mut Chip, inputs: BTreeSet<ValueId>, off_chip: &BTreeSet<String>) {
+        let data = Vec::from_iter(self.graph.data_inputs().map(|input| input.value));
+        for input in inputs.into_iter().filter_map(|value| self.graph.as_input(value)) {
             let origin = match input.kind {
-                InputKind::Data => Origin::Input(positions.next().unwrap_or_default()),
+                InputKind::Data => Origin::Input(data.partition_point(|&it| it < input.value)),
                 _ if off_chip.contains(&input.name) => Origin::Remote(None),
                 _ => Origin::Weight,
             };
-            planner.host_tensors.add(&input.name, self.graph.ty(input.value), origin)
-        };
-        self.graph.inputs().iter().map(argument).collect()
+            let tensors = &mut chip.walker.planner.host_tensors;
+            let value = tensors.add(&input.name, self.graph.ty(input.value), origin);
+            chip.frame.define([&input.value], vec![value]);
+        }
     }
 
-    pub fn add_outputs(&mut self, sections: &Sections, chips: &mut [Chip]) -> Result<()> {
+    /// Adds the ports of these `sections`, which are those of the `entry` if there is one.
+    pub fn add_outputs(
+        &mut self,
+        sections: &Sections,
+        entry: Option<&str>,
+        chips: &mut [Chip],
+    ) -> Result<()> {
         let (Periods { inner, batches }, options) = (self.periods, self.options);
-        for (position, output) in self.graph.outputs().iter().enumerate() {
+        let outputs = self.graph.outputs().iter().enumerate();
+        for (position, output) in
+            outputs.filter(|(_, it)| entries::owner(it) == entry || entry.is_none())
+        {
             let anchor =
                 (position + options.anchor_modes.len()).checked_sub(self.graph.outputs().len());
             let mode = anchor.and_then(|i| options.anchor_modes[i]).unwrap_or(options.output_mode);

@@ -4,6 +4,8 @@
 //! are fixed before the region. Other operands are used inside the region where they lie.
 
 use std::cell::OnceCell;
+use std::collections::HashMap;
+use std::rc::Rc;
 
 use poptile_graph::{
     Error, Location, Monitor, Operation, Range, Result, TensorType, ValueId, ViewOp,
@@ -33,23 +35,23 @@ pub(crate) struct Update {
 }
 
 /// A graph that is being planned.
+#[derive(Clone)]
 pub(crate) struct Frame<'g> {
     pub graph: &'g Graph,
-    values: Vec<Option<Value>>,
-    /// For each value, the positions of the nodes that read it.
-    users: OnceCell<Vec<Vec<usize>>>,
+    values: HashMap<ValueId, Value>,
+    /// For each value, the positions of the nodes that read it. All chips share this.
+    users: Rc<OnceCell<Vec<Vec<usize>>>>,
 }
 
 impl<'g> Frame<'g> {
     pub fn new(graph: &'g Graph, arguments: Vec<Value>) -> Self {
-        let values = vec![None; graph.value_count()];
-        let mut frame = Frame { graph, values, users: OnceCell::new() };
+        let mut frame = Frame { graph, values: HashMap::new(), users: Rc::default() };
         frame.define(graph.inputs().iter().map(|input| &input.value), arguments);
         frame
     }
 
     pub fn define<'a>(&mut self, ids: impl IntoIterator<Item = &'a ValueId>, values: Vec<Value>) {
-        ids.into_iter().zip(values).for_each(|(id, value)| self.values[id.index()] = Some(value));
+        self.values.extend(ids.into_iter().copied().zip(values));
     }
 
     pub fn value(&self, id: ValueId) -> Value {
@@ -57,13 +59,13 @@ impl<'g> Frame<'g> {
     }
 
     pub fn planned(&self, id: ValueId) -> Option<&Value> {
-        self.values[id.index()].as_ref()
+        self.values.get(&id)
     }
 
     /// The positions of the nodes that read a value.
     pub fn users(&self, id: ValueId) -> &[usize] {
         let all = self.users.get_or_init(|| {
-            let mut all = vec![Vec::new(); self.values.len()];
+            let mut all = vec![Vec::new(); self.graph.value_count()];
             for (at, node) in self.graph.nodes().iter().enumerate() {
                 node.operands.iter().for_each(|operand| all[operand.index()].push(at));
             }

@@ -15,8 +15,9 @@ pub(crate) struct HostTensors {
     alignment: usize,
     /// How many bytes more than others the tiles that a function's calls share may come to hold.
     slack: usize,
-    /// For each function, the `(count, first)` of the ranges that its calls share, in order.
-    choices: HashMap<String, Vec<(usize, usize)>>,
+    /// For each function, the `(count, first)` of the ranges that its calls have taken for each of
+    /// its weights.
+    choices: HashMap<String, Vec<Vec<(usize, usize)>>>,
     /// The function being planned, and how many ranges this call has chosen.
     call: Option<(String, usize)>,
     /// The tensors of streaming memory that are on the tiles.
@@ -73,7 +74,7 @@ impl HostTensors {
         }
     }
 
-    /// Starts a call. Its weights go to the same tiles as those of the call before, unless those are
+    /// Starts a call. Its weights go to the same tiles as those of an earlier call, unless those are
     /// getting full, since calls can share their code only then.
     pub fn enter(&mut self, function: &str) {
         self.call = Some((function.to_owned(), 0));
@@ -133,19 +134,16 @@ impl HostTensors {
         let emptiest = self.emptiest(count);
         let Some((function, chosen)) = &mut self.call else { return emptiest };
         let choices = self.choices.entry(function.clone()).or_default();
-        if choices.len() == *chosen {
-            choices.push((count, emptiest));
-        }
-        let (earlier_count, first) = &mut choices[*chosen];
+        choices.resize(choices.len().max(*chosen + 1), Vec::new());
+        let taken = &mut choices[*chosen];
         *chosen += 1;
-        if *earlier_count != count {
-            return emptiest;
-        }
         let fullest = |first: usize| self.load[first..first + count].iter().max().unwrap_or(&0);
-        if *fullest(*first) > fullest(emptiest) + self.slack {
-            *first = emptiest;
-        }
-        *first
+        let limit = fullest(emptiest) + self.slack;
+        let earlier = taken.iter().rev().find(|it| it.0 == count && *fullest(it.1) <= limit);
+        earlier.map(|it| it.1).unwrap_or_else(|| {
+            taken.push((count, emptiest));
+            emptiest
+        })
     }
 
     /// The first of `count` tiles in a row whose fullest one holds the least.

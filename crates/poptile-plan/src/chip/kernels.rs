@@ -1,7 +1,9 @@
 //! Planning a kernel: its split, the layouts that follow from it, and the joining of partial results.
 
+use std::iter::successors;
+
 use poptile_graph::{DType, Range, Result, Scalar, TensorType, ViewOp};
-use poptile_ipu::{Layout, Split};
+use poptile_ipu::{Layout, Split, Variable};
 use poptile_ir::{BinaryOp, CoreOp, Feed, Pads, ReduceOp, Task};
 use poptile_kernels::{Index, Kernel, Signature};
 
@@ -10,7 +12,7 @@ use super::planner::ChipPlanner;
 use super::value::{Storage, Value, VariableView};
 use crate::plan::{KernelCall, Operand, Work, layout_under};
 use crate::reductions::Reduction;
-use crate::search::{Home, Problem, Readers, Source, Staying};
+use crate::search::{Choice, Home, Problem, Readers, Source, Staying};
 use crate::splits::split_of;
 
 /// A kernel's input: a value, and the padding around it.
@@ -218,32 +220,73 @@ impl ChipPlanner<'_> {
         inputs: Vec<Input>,
     ) -> Result<Value> {
         let budget = self.splitter.budget(&self.location);
-        let mut best = self.searcher.best(problem, budget)?;
+        let best = match self.around_weight(problem, budget, &inputs)? {
+            Some(choice) => choice,
+            None => self.cheapest(problem, budget, &inputs)?,
+        };
         if best.bytes > budget {
             tracing::info!(target: "ir", "{} needs more than its share of tile memory", self.location);
-        }
-        if problem.inputs.iter().any(|source| source.home == Home::NewWeight) {
-            best.split.first_tile = self.host_tensors.choose_tiles(best.split.tiles());
-        }
-        let budget = budget.max(best.bytes);
-        // A split that leaves an operand where the op before put it saves that operand's exchange.
-        for (position, input) in inputs.iter().enumerate().filter(|(_, input)| input.fill.is_none())
-        {
-            let staying = Staying { position, is_copied: self.variable_of(&input.value).is_none() };
-            if let Storage::Tiles(VariableView { variable, view }) = &input.value.storage
-                && let Some(layout) =
-                    self.chip[*variable].in_place_as(&view.copy_out(), &view.shape())
-                && let Some(choice) = self.searcher.staying(problem, budget, staying, &layout)?
-                && choice.cycles < best.cycles
-            {
-                best = choice;
-            }
         }
         if let Some(slices) = best.slices {
             return self.in_slices(problem, (best.split, slices), combine, inputs);
         }
         let parts = self.run(&problem.kernel, best.split, &[], inputs)?;
         self.reduce(combine, &[0], &parts)
+    }
+
+    /// The split that leaves a weight where it lies, if a copy of that weight alone would be over the
+    /// budget. The budget is raised as little as it must be.
+    fn around_weight(
+        &self,
+        problem: &Problem,
+        budget: usize,
+        inputs: &[Input],
+    ) -> Result<Option<Choice>> {
+        let resident = |input: &Input| match &input.value.storage {
+            Storage::Tiles(held) => Some(&self.chip[held.variable]).filter(|it| it.is_resident()),
+            _ => None,
+        };
+        let copy = inputs.iter().filter_map(resident).map(Variable::bytes_per_tile).max();
+        let budgets = successors(Some(budget.max(1)), |budget| budget.checked_mul(2));
+        for budget in budgets.take_while(|&budget| Some(budget) < copy) {
+            if let Some(choice) = self.staying(problem, budget, inputs, Variable::is_resident)? {
+                return Ok(Some(choice));
+            }
+        }
+        Ok(None)
+    }
+
+    fn cheapest(&mut self, problem: &Problem, budget: usize, inputs: &[Input]) -> Result<Choice> {
+        let mut best = self.searcher.best(problem, budget)?;
+        if problem.inputs.iter().any(|source| source.home == Home::NewWeight) {
+            best.split.first_tile = self.host_tensors.choose_tiles(best.split.tiles());
+        }
+        let staying = self.staying(problem, budget.max(best.bytes), inputs, |_| true)?;
+        Ok(staying.filter(|it| it.cycles < best.cycles).unwrap_or(best))
+    }
+
+    /// The best split within `budget` that leaves an operand where it lies, and so saves its exchange.
+    /// `picks` says which variables may be that operand.
+    fn staying(
+        &self,
+        problem: &Problem,
+        budget: usize,
+        inputs: &[Input],
+        picks: fn(&Variable) -> bool,
+    ) -> Result<Option<Choice>> {
+        let mut choices = Vec::new();
+        for (position, input) in inputs.iter().enumerate().filter(|(_, input)| input.fill.is_none())
+        {
+            let staying = Staying { position, is_copied: self.variable_of(&input.value).is_none() };
+            if let Storage::Tiles(VariableView { variable, view }) = &input.value.storage
+                && picks(&self.chip[*variable])
+                && let Some(layout) =
+                    self.chip[*variable].in_place_as(&view.copy_out(), &view.shape())
+            {
+                choices.extend(self.searcher.staying(problem, budget, staying, &layout)?);
+            }
+        }
+        Ok(choices.into_iter().min_by_key(|choice| choice.cycles))
     }
 
     /// Adds the kernel to the plan. `order` is [`KernelCall::order`].

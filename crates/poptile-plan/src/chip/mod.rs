@@ -3,7 +3,7 @@
 //! A view only changes how a value is read. A kernel gets a split, and its result the layout that
 //! follows from it. A tensor from the host gets the layout that its first reader wants.
 
-mod align;
+pub(crate) mod align;
 mod batches;
 mod collective;
 pub(crate) mod control;

@@ -12,7 +12,7 @@ use poptile_graph::{DType, Error, InputKind, Remedy, Result, Rewriter, ensure};
 use poptile_ir::{CoreOp, Graph, Op, Partials};
 
 use super::balance;
-use super::candidate::{Attempt, Candidate, Estimate, LEAST_OFF_CHIP, Outcome};
+use super::candidate::{Attempt, Candidate, Estimate, LEAST_OFF_CHIP, Outcome, is_state};
 use super::rebatch::{batch_of, rebatched};
 use crate::options::TensorKind;
 use crate::partition::{MAX_CHIPS, Partition};
@@ -57,7 +57,8 @@ pub fn remedies(ir: &Graph, candidate: &Candidate, nearest: &Attempt) -> Result<
             }
             // If it is still far off, one layer is too large for any chip.
             (Ok(..2.0), Remedy::Ipus(count)) if 2 * count <= MAX_CHIPS => {
-                pending.push_back(Remedy::Ipus(count + count.div_ceil(2)));
+                let more = (count + count.div_ceil(2)).next_multiple_of(candidate.options.width());
+                pending.push_back(Remedy::Ipus(more));
             }
             _ => {}
         }
@@ -88,7 +89,7 @@ fn need_with(remedy: Remedy, ir: &Graph, refused: &Candidate) -> Result<f64> {
         _ => return Err(Error::internal("a remedy has no option")),
     }
     let stages = match options.ipus {
-        Some(count) => balance::by_memory(&ir, count.get(), &options)?,
+        Some(count) => balance::by_memory(&ir, count.get() / options.width(), &options)?,
         None => Partition::for_options(&ir, &options)?,
     };
     let candidate = Candidate::new(&ir, stages, &options, refused.context.clone())?;
@@ -206,7 +207,7 @@ impl<'c, 'a> Guesser<'c, 'a> {
 
     fn chips(&self) -> Option<usize> {
         let (candidate, chips) = (self.candidate, self.candidate.stages.chips());
-        let has_blocks = candidate.options.ipus.is_none() && candidate.stages.is_spread();
+        let has_blocks = candidate.options.ipus.is_none() && candidate.stages.ipus != [0];
         // Each chip needs the values of one layer, but what training keeps is shared among them.
         let (shared, each) = match candidate.is_training() {
             true => (self.values.max(self.gradients()), 0.0),
@@ -214,7 +215,7 @@ impl<'c, 'a> Guesser<'c, 'a> {
         };
         let room = USABLE * self.tile - each;
         let guess = chips as f64 * (self.weights + self.code + shared) / room;
-        let count = (guess.ceil() as usize).max(chips + 1);
+        let count = (guess.ceil() as usize).max(chips + 1).next_multiple_of(candidate.stages.width);
         let has_room = room > 0.0 && self.largest <= candidate.chip_bytes() / LIVE_TOGETHER;
         (!has_blocks && has_room && count <= MAX_CHIPS).then_some(count)
     }
@@ -222,7 +223,7 @@ impl<'c, 'a> Guesser<'c, 'a> {
     /// The kind of tensor that is cheapest to stream, among those that are large enough.
     fn streaming(&self) -> Option<Remedy> {
         let (candidate, options) = (self.candidate, &self.candidate.options);
-        let state = candidate.spread_bytes(|input| candidate.state.contains_key(&input.name));
+        let state = candidate.spread_bytes(|input| is_state(&candidate.state, input));
         let state = state - candidate.streamable_bytes();
         let kept = if candidate.is_training() { self.values * USABLE } else { 0.0 };
         let kinds = [

@@ -2,28 +2,40 @@
 //!
 //! The model is first lowered for one chip, whether or not it fits, to learn what each op costs
 //! with its gradient, and what it keeps for that. It is cut by those figures. What the chips then
-//! need and take corrects them, for a second set of cuts. The last resort is cut by memory alone.
+//! need and take corrects them, for a second set of cuts. The last resort is cut by memory alone,
+//! and so at once is a model whose weights crowd its chips.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
 
-use poptile_graph::{InputKind, Result, ValueId};
+use poptile_graph::{DType, InputKind, Result, ValueId};
 use poptile_ipu::Profile;
-use poptile_ir::chips::{labelled, stage_of};
+use poptile_ir::chips::{entry_of, labelled, stage_of};
 use poptile_ir::{Graph, Node, Op};
 use poptile_passes::training::Training;
+use poptile_passes::weights_behind;
 
 use super::candidate::{Attempt, Candidate, Context, Tradeoff};
 use super::cuts::{Room, Row, Unit, Values};
 use super::memory::CORRECTIONS;
+use super::packing::{Packing, pack};
 use crate::arrange::{kept_for_backward, pairwise_uses};
-use crate::options::{Execution, Options, OutputMode};
-use crate::partition::{Partition, does_work};
+use crate::options::{Execution, Options, OutputMode, TensorKind};
+use crate::partition::{Partition, Spans, does_work};
 
 /// The share of a chip that its weights may take in inference, and the share that a stage is estimated
 /// to take in all.
 const FOR_WEIGHTS: f64 = 0.85;
 const FOR_ALL: f64 = 0.95;
+
+/// Weights crowd a stage if they take this share of it.
+const CROWDED: f64 = 0.75;
+
+/// Training is taken to hold each weight so many times, with its gradient and the optimizer's state.
+const HELD_IN_TRAINING: f64 = 4.0;
+
+/// A weight is cut between crowded stages if the fullest one would otherwise hold this many times as much.
+const WORTH_CUTTING: f64 = 1.02;
 
 /// The share of a chip that training is taken to leave for code, until that has been measured.
 const FOR_CODE: f64 = 0.15;
@@ -58,8 +70,19 @@ pub(super) fn best<'a>(
     options: &Options,
     context: &Context<'a>,
 ) -> Result<(Candidate<'a>, Attempt)> {
+    let is_crowded = |bytes: f64| bytes > CROWDED * stage_bytes(options);
+    if options.purpose.training.is_none()
+        && !options.off_chip.contains_key(&TensorKind::Weights)
+        && is_crowded(pack(ir, &row_of(ir, options), chips, None).fullest)
+    {
+        let candidate =
+            Candidate::new(ir, by_memory(ir, chips, options)?, options, context.clone())?;
+        let attempt = candidate.searched(candidate.first_attempt()?)?;
+        return Ok((candidate, attempt));
+    }
     let (mut row, values, chip_bytes) = measured(ir, options, context)?;
-    let (is_training, tiles) = (options.purpose.training.is_some(), options.target.tiles as f64);
+    let is_training = options.purpose.training.is_some();
+    let tiles = (options.target.tiles * options.width()) as f64;
     let room = |stage| {
         let (weights, all) = match is_training {
             true => (f64::INFINITY, (FOR_ALL - FOR_CODE) * chip_bytes),
@@ -80,13 +103,16 @@ pub(super) fn best<'a>(
         if best.as_ref().is_some_and(|(_, it)| cuts == tried || (it.fits() && gains_little())) {
             break;
         }
-        let candidate = Candidate::new(ir, cut_at(ir, &cuts, options)?, options, context.clone())?;
+        let stages = cut_at(ir, &cuts, &Spans::new(), options)?;
+        let candidate = Candidate::new(ir, stages, options, context.clone())?;
         let first = candidate.first_attempt()?;
         tracing::debug!(target: "ir", "cuts at {cuts:?}: {:?}", first.profile.memory);
         let needed = Vec::from_iter(first.profile.chips.iter().map(|x| x.memory.max_tile_bytes));
         let has_room = first.profile.chips.iter().any(|chip| chip.memory.fits());
         let attempt = candidate.corrected(first, tries)?;
         let chips = attempt.profile.chips.iter().zip(needed).zip(&attempt.least_tile_bytes);
+        // The first chip of a stage stands for all of them.
+        let chips = chips.step_by(options.width());
         for ((room, units), ((chip, needed), &smallest)) in
             rooms.iter_mut().zip(ranges(&cuts, ir)).zip(chips)
         {
@@ -134,14 +160,36 @@ fn batches(options: &Options) -> f64 {
 
 /// Stages that hold about equally many bytes. They follow from the graph, with no trial.
 pub(super) fn by_memory(ir: &Graph, chips: usize, options: &Options) -> Result<Partition> {
-    let (mut row, is_training) = (row_of(ir), options.purpose.training.is_some());
+    let (mut row, is_training) = (row_of(ir, options), options.purpose.training.is_some());
+    let room = stage_bytes(options) / if is_training { HELD_IN_TRAINING } else { 1.0 };
+    let whole = pack(ir, &row, chips, None);
+    if whole.fullest > CROWDED * room && !options.off_chip.contains_key(&TensorKind::Weights) {
+        let cut = pack(ir, &row, chips, Some(room));
+        let is_better = whole.fullest > WORTH_CUTTING * cut.fullest;
+        if is_better || !is_training {
+            let Packing { cuts, spans, .. } = if is_better { cut } else { whole };
+            return cut_at(ir, &cuts, &spans, options);
+        }
+    }
     let per_byte = if is_training { PER_KEPT_BYTE } else { PER_FREED_BYTE };
     for unit in &mut row.units {
         let weights = unit.weights.iter().map(|&at| row.weight_bytes[at]).sum::<f64>();
         unit.cycles = weights + per_byte * unit.kept_bytes;
     }
     price_cuts(ir, &mut row.units, per_byte * stashes(chips / 2, chips, options));
-    cut_at(ir, &row.cuts(&vec![Room::PLENTY; chips]), options)
+    cut_at(ir, &row.cuts(&vec![Room::PLENTY; chips]), &Spans::new(), options)
+}
+
+/// How many stages the model's weights would fill to the last byte.
+pub(super) fn stages_filled(ir: &Graph, options: &Options) -> f64 {
+    let Row { units, weight_bytes } = row_of(ir, options);
+    let read = BTreeSet::from_iter(units.into_iter().flat_map(|unit| unit.weights));
+    read.into_iter().map(|at| weight_bytes[at]).sum::<f64>() / stage_bytes(options)
+}
+
+/// The memory of the chips of one stage.
+fn stage_bytes(options: &Options) -> f64 {
+    options.target.tiles as f64 * options.target.bytes_per_tile as f64 * options.width() as f64
 }
 
 /// How many batches are between the forward and the backward pass of a stage, or else 1.
@@ -152,25 +200,29 @@ fn stashes(stage: usize, chips: usize, options: &Options) -> f64 {
     if is_pipelined { (2 * (chips - stage) - 1) as f64 } else { 1.0 }
 }
 
-fn cut_at(ir: &Graph, cuts: &[usize], options: &Options) -> Result<Partition> {
-    Partition::preferred(options, |is_pipelined| Ok(Partition::cut_at(ir, cuts, is_pipelined)))
+fn cut_at(ir: &Graph, cuts: &[usize], spans: &Spans, options: &Options) -> Result<Partition> {
+    Partition::preferred(options, |is_pipelined| {
+        Ok(Partition { spans: spans.clone(), ..Partition::cut_at(ir, cuts, is_pipelined) })
+    })
 }
 
-/// The model's ops with the bytes that they read and make, but no cycles.
-fn row_of(ir: &Graph) -> Row {
+/// The model's ops with the bytes that they read and make, but no cycles. A cut costs its bytes.
+fn row_of(ir: &Graph, options: &Options) -> Row {
     let weights = ir.inputs().iter().filter(|input| input.kind != InputKind::Data);
     let positions: HashMap<_, _> = weights.clone().map(|input| input.value).zip(0..).collect();
     let bytes = |&value: &ValueId| ir.ty(value).bytes() as f64;
-    let unit = |node: &Node| {
-        let read = node.operands.iter().filter(|_| node.op != Op::VarUpdate);
-        Unit {
-            weights: read.filter_map(|value| positions.get(value).copied()).collect(),
-            kept_bytes: if does_work(node) { node.results.iter().map(bytes).sum() } else { 0.0 },
-            ..Unit::default()
-        }
+    let unit = |(node, read): (&Node, Vec<ValueId>)| Unit {
+        weights: read.iter().map(|value| positions[value]).collect(),
+        kept_bytes: if does_work(node) { node.results.iter().map(bytes).sum() } else { 0.0 },
+        ..Unit::default()
     };
-    let weight_bytes = weights.map(|input| bytes(&input.value)).collect();
-    Row { units: ir.nodes().iter().map(unit).collect(), weight_bytes }
+    let narrows =
+        options.purpose.precision == Some(DType::F16) && options.purpose.training.is_none();
+    let held =
+        |value| bytes(&value) / if narrows && ir.ty(value).dtype == DType::F32 { 2.0 } else { 1.0 };
+    let mut units = Vec::from_iter(ir.nodes().iter().zip(weights_behind(ir)).map(unit));
+    price_cuts(ir, &mut units, 1.0);
+    Row { units, weight_bytes: weights.map(|input| held(input.value)).collect() }
 }
 
 /// The model's ops with their costs for one batch, what their values need, and the bytes of a chip.
@@ -178,6 +230,7 @@ fn measured(ir: &Graph, options: &Options, context: &Context) -> Result<(Row, Va
     let mut alone =
         Options { device_iterations: None, output_mode: OutputMode::All, ..options.clone() };
     alone.anchor_modes.fill(None);
+    alone.tensor_parallel = None;
     (alone.input_group, alone.purpose.weight_groups) = Default::default();
     let replication = &mut alone.purpose.replication;
     (replication.replicas, replication.processes, replication.process) = (1, 1, 0);
@@ -186,7 +239,7 @@ fn measured(ir: &Graph, options: &Options, context: &Context) -> Result<(Row, Va
     let arranged = trial.arrange(&Tradeoff::default())?;
     let (system, batches) = (trial.emit(&arranged, &Tradeoff::default())?, batches(&alone));
 
-    let (Row { mut units, weight_bytes: bytes }, mut per_weight) = (row_of(ir), 0.0);
+    let (Row { mut units, weight_bytes: bytes }, mut per_weight) = (row_of(ir, options), 0.0);
     let profile = Profile::of(&system);
     for (step, cycles) in system.chips[0].by_number().iter().zip(&profile.chips[0].steps) {
         let cycles = cycles.total as f64 / batches;
@@ -241,10 +294,11 @@ fn measured(ir: &Graph, options: &Options, context: &Context) -> Result<(Row, Va
     }
     let factor = held / all_bytes;
     let weight_bytes = bytes.iter().map(|bytes| bytes * factor).collect();
-    Ok((Row { units, weight_bytes }, values, trial.chip_bytes() as f64))
+    Ok((Row { units, weight_bytes }, values, stage_bytes(options)))
 }
 
-/// A cut costs so much for each byte that crosses it. None may part a buffer's reads from its update.
+/// A cut costs so much for each byte that crosses it. None may part a buffer's reads from its update,
+/// or one entry's use of a weight from another's.
 fn price_cuts(ir: &Graph, units: &mut [Unit], per_byte: f64) {
     let nodes = ir.nodes();
     let (mut first_reads, mut last_reads) = (HashMap::new(), HashMap::new());
@@ -270,6 +324,13 @@ fn price_cuts(ir: &Graph, units: &mut [Unit], per_byte: f64) {
         }
     }
     let per_module = PER_MODULE * units.iter().map(|unit| unit.cycles).sum::<f64>();
+    for at in 1..nodes.len() {
+        let [before, here] = [at - 1, at].map(|at| entry_of(&nodes[at].location));
+        if before != here && units[at].weights.iter().any(|it| units[at - 1].weights.contains(it)) {
+            changes[at].1 += 1;
+            changes[at + 1].1 -= 1;
+        }
+    }
     let (mut crossing, mut torn, mut before) = (0.0, 0, None::<&str>);
     for ((unit, node), change) in units.iter_mut().zip(nodes).zip(changes) {
         (crossing, torn) = (crossing + change.0, torn + change.1);

@@ -1,13 +1,13 @@
 //! A model that is optimized for one partition, and the attempts to fit it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use poptile_graph::{Input, InputKind, Monitor, Result, TensorType, Weights};
 use poptile_ipu::{ChipProfile, Port, Profile, Program, System};
 use poptile_ir::Graph;
-use poptile_passes::{Optimized, RANDOM_STATE, Specialized};
+use poptile_passes::{Optimized, Pieces, RANDOM_STATE, Specialized, blamed};
 
 use crate::arrange::{self, Arranged, Arrangement, ChipNeeds};
 use crate::call::{WeightStorage, plan};
@@ -15,6 +15,7 @@ use crate::options::{Options, TensorKind};
 use crate::partition::Partition;
 use crate::plan::Plan;
 use crate::search::Solutions;
+use crate::shard::shard;
 use crate::splits::DEFAULT_PROPORTION;
 
 /// No value is sliced that takes less than this share of a chip.
@@ -73,6 +74,8 @@ pub struct Candidate<'a> {
     pub stages: Partition,
     /// Its main graph has yet to be arranged.
     pub optimized: Optimized,
+    /// The weights that it takes in pieces.
+    pub pieces: BTreeMap<String, Pieces>,
     /// The weights that the compiler adds, with their first values.
     pub state: Weights,
     /// The types of the inputs and the outputs of one batch, before complex numbers become pairs.
@@ -196,6 +199,11 @@ impl Attempt {
     }
 }
 
+/// Whether a weight is among those that the compiler adds, or is a piece of one.
+pub(super) fn is_state(state: &Weights, Input { name, .. }: &Input) -> bool {
+    state.contains_key(name) || Pieces::whole(name).is_some_and(|whole| state.contains_key(whole))
+}
+
 /// Whether the user has turned the search off.
 fn is_fixed(options: &Options, graph: &Graph) -> bool {
     options.memory_proportion.is_some()
@@ -227,8 +235,26 @@ impl<'a> Candidate<'a> {
             rest = (state, sharded, declared);
             Ok(graph)
         })?;
-        let (state, sharded, declared) = rest;
-        let optimized = poptile_passes::optimize_with(&graph, passes, monitor)?;
+        let (state, sharded, declared): (Weights, Vec<String>, _) = rest;
+        let mut optimized = poptile_passes::optimize_with(&graph, passes, monitor)?;
+        let mut pieces = BTreeMap::new();
+        if stages.splits_ops() || passes.last.as_ref().is_some_and(|(last, _)| last == "shard") {
+            // Replicas have dealt these out among themselves already.
+            let is_dealt = |name: &str| {
+                options.purpose.weight_groups.contains_key(name)
+                    || sharded.iter().any(|it| it == name)
+            };
+            optimized.main = passes.run("shard", &optimized.main, |main| {
+                let split = shard(main, &stages, &options.target, &is_dealt);
+                blamed(
+                    "shard",
+                    split.map(|(graph, weights)| {
+                        pieces = weights;
+                        graph
+                    }),
+                )
+            })?;
+        }
         let (main, off_chip, mut weights) =
             (&optimized.main, &options.off_chip, WeightStorage::default());
         // With traps on, a trap in the optimizer could then leave the weights half updated.
@@ -240,7 +266,7 @@ impl<'a> Candidate<'a> {
         for input in
             main.inputs().iter().filter(|x| x.kind != InputKind::Data && x.name != RANDOM_STATE)
         {
-            let (is_state, ty) = (state.contains_key(&input.name), main.ty(input.value));
+            let (is_state, ty) = (is_state(&state, input), main.ty(input.value));
             let kind = if is_state { TensorKind::OptimizerState } else { TensorKind::Weights };
             if off_chip.get(&kind).is_some_and(|&least| ty.elements() >= least) {
                 weights.off_chip.insert(input.name.clone());
@@ -264,6 +290,7 @@ impl<'a> Candidate<'a> {
             streaming,
             stages,
             optimized,
+            pieces,
             state,
             declared,
         })

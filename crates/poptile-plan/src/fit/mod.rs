@@ -6,7 +6,9 @@ mod balance;
 mod bracket;
 mod candidate;
 mod cuts;
+mod fewest;
 mod memory;
+mod packing;
 mod rebatch;
 
 use std::borrow::Cow;
@@ -36,7 +38,7 @@ pub fn up_to_last_pass(ir: &Graph, stopping: &Options, backend: Backend) -> Resu
     let (ir, mut options) = (&with_first_passes(ir, stopping)?, stopping.clone());
     let is_late =
         options.purpose.passes.last.take().is_some_and(|(name, _)| Passes::is_arranging(&name));
-    if !is_late && options.ipus.is_none() {
+    if !is_late && options.ipus.is_none() && !options.finds_ipus {
         let stages = Partition::for_options(ir, stopping)?;
         return Candidate::new(ir, stages, stopping, Context::new(backend)).map(drop);
     }
@@ -58,20 +60,38 @@ pub fn best<'a>(
         "there can be at most {MAX_REPLICAS} replicas"
     );
     ensure!(replication.process < replication.processes, "there is no such process");
+    ensure!(options.width() <= MAX_CHIPS, "a replica has at most {MAX_CHIPS} chips");
+    let is_automatic = options.finds_ipus || options.ipus.is_some();
     ensure!(
-        !options.finds_ipus && options.tensor_parallel.is_none(),
-        "the number of chips must be given, and each layer stays on one"
-    );
-    let context = Context::new(backend);
-    let Some(count) = options.ipus else {
-        let candidate = Candidate::new(ir, Partition::for_options(ir, options)?, options, context)?;
-        let attempt = candidate.searched(candidate.first_attempt()?)?;
-        return Ok((candidate, attempt));
-    };
-    ensure!(count.get() <= MAX_CHIPS, "a replica has at most {MAX_CHIPS} chips");
-    ensure!(
-        !Partition::given(ir, false)?.is_spread(),
+        !is_automatic || !Partition::given(ir, false)?.is_spread(),
         "the model has blocks of its own, so it cannot be partitioned automatically too"
     );
-    balance::best(ir, count.get(), options, &context)
+    match options.finds_ipus {
+        true => fewest::fewest(
+            ir,
+            &Options { finds_ipus: false, ..options.clone() },
+            &Context::new(backend),
+        ),
+        false => on_chips(ir, options, Context::new(backend)),
+    }
+}
+
+/// The same, on as many chips as the options or the model's blocks say.
+fn on_chips<'a>(
+    ir: &Graph,
+    options: &Options,
+    context: Context<'a>,
+) -> Result<(Candidate<'a>, Attempt)> {
+    let (chips, width) = (options.ipus.map_or(options.width(), usize::from), options.width());
+    ensure!(chips <= MAX_CHIPS, "a replica has at most {MAX_CHIPS} chips");
+    ensure!(
+        chips.is_multiple_of(width),
+        "each layer is split over {width} chips, so the chips must be a multiple of that, but are {chips}"
+    );
+    if chips > width {
+        return balance::best(ir, chips / width, options, &context);
+    }
+    let candidate = Candidate::new(ir, Partition::for_options(ir, options)?, options, context)?;
+    let attempt = candidate.searched(candidate.first_attempt()?)?;
+    Ok((candidate, attempt))
 }

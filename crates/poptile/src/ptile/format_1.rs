@@ -27,7 +27,7 @@ structs! {
     }
     Placed = super::container::Placed { ty: TensorType, offset: Option<usize> }
     Texts = crate::stages::Texts { marked: String, with_sources: String }
-    Choices -> crate::stages::Choices {
+    Choices {
         declared: [Vec<TensorType>; 2], fit: Option<Fit>, cuts: Vec<StageCut>, is_pipelined: bool,
         batches: usize,
     }
@@ -136,7 +136,7 @@ enums! {
     ChipOp = ir::ChipOp {
         Phase { index: usize, ipu: usize }, PipelineStage { index: usize, ipu: usize },
         IpuCopy { ipu: usize }, Stash { stages: usize, off_chip: bool }, Restore, Offload,
-        Collective { op: Collective, replicas: usize },
+        Collective { op: Collective, replicas: usize }, ..others
     }
     Collective = kernels::Collective { AllReduce, ReduceScatter, AllGather, OwnShard, FromFirst, }
 
@@ -232,6 +232,15 @@ conversions! {
 pub(super) fn check_depth(depth: usize) -> Result<()> {
     ensure!(depth <= 128, "loops and branches nest more than 128 deep");
     Ok(())
+}
+
+impl Load<crate::stages::Choices> for Choices {
+    fn load(self) -> Result<crate::stages::Choices> {
+        let Choices { declared, fit, cuts, is_pipelined, batches } = self;
+        let (declared, fit, cuts) = (declared.load()?, fit.load()?, cuts.load()?);
+        let pieces = BTreeMap::new();
+        Ok(crate::stages::Choices { declared, fit, cuts, is_pipelined, batches, pieces })
+    }
 }
 
 impl Load<crate::Fit> for Fit {

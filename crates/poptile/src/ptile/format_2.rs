@@ -36,8 +36,9 @@ structs! {
     }
     Choices = crate::stages::Choices {
         declared: [Vec<TensorType>; 2], fit: Option<Fit>, cuts: Vec<StageCut>, is_pipelined: bool,
-        batches: usize,
+        batches: usize, pieces: BTreeMap<String, Pieces>,
     }
+    Pieces = poptile_passes::Pieces { axis: usize, edges: Vec<usize> }
     Fit = crate::Fit {
         memory_proportion: f64, sliced: Vec<SlicedChain>, recomputed_ops: usize,
         streams_optimizer_state: bool, extra_cycles: i64,
@@ -80,7 +81,7 @@ enums! {
     ChipOp = ir::ChipOp {
         Phase { index: usize, ipu: usize }, PipelineStage { index: usize, ipu: usize },
         IpuCopy { ipu: usize }, Stash { stages: usize, off_chip: bool }, Restore, Offload,
-        Collective { op: Collective, replicas: Group },
+        Collective { op: Collective, replicas: Group }, Meet, Entry { index: usize },
     }
     Place = ipu::Place {
         Forwards, Backwards, Ring { delay: usize },
@@ -98,7 +99,7 @@ enums! {
     } + {
         Repeat { count: usize, body: usize }, When { rounds: Rounds, body: usize },
         If { condition: usize, then: usize, otherwise: usize },
-        Call { function: String, body: usize },
+        Call { function: String, body: usize }, Entry { name: String, body: usize },
     }
 }
 
@@ -123,7 +124,7 @@ conversions! {
 
 /// Appends the bodies within `steps` and then `steps` itself, and gives the position of that.
 fn flatten(steps: &[ipu::Step], bodies: &mut Bodies) -> Result<usize> {
-    use StepKind::{Call, If, Repeat, When};
+    use StepKind::{Call, Entry, If, Repeat, When};
     let mut add = |body| flatten(body, bodies);
     let mut stored = Vec::new();
     for ipu::Step { kind, location } in steps {
@@ -131,6 +132,7 @@ fn flatten(steps: &[ipu::Step], bodies: &mut Bodies) -> Result<usize> {
             Kind::Repeat { count, body } => Repeat { count: *count, body: add(body)? },
             Kind::When { rounds, body } => When { rounds: Store::store(rounds)?, body: add(body)? },
             Kind::Call { function, body } => Call { function: function.clone(), body: add(body)? },
+            Kind::Entry { name, body } => Entry { name: name.clone(), body: add(body)? },
             Kind::If { condition, then, otherwise } => {
                 If { condition: condition.0, then: add(then)?, otherwise: add(otherwise)? }
             }
@@ -144,7 +146,7 @@ fn flatten(steps: &[ipu::Step], bodies: &mut Bodies) -> Result<usize> {
 
 /// Takes the body at position `at` out of `bodies`, with those within it.
 fn nest(bodies: &mut [Option<Vec<Step>>], at: usize, depth: usize) -> Result<Vec<ipu::Step>> {
-    use StepKind::{Call, If, Repeat, When};
+    use StepKind::{Call, Entry, If, Repeat, When};
     check_depth(depth)?;
     let steps = bodies.get_mut(at).and_then(Option::take);
     let steps = steps.ok_or_else(|| invalid!("body {at} is missing, or used twice"))?;
@@ -154,6 +156,7 @@ fn nest(bodies: &mut [Option<Vec<Step>>], at: usize, depth: usize) -> Result<Vec
             Repeat { count, body } => Kind::Repeat { count, body: take(body)? },
             When { rounds, body } => Kind::When { rounds: rounds.load()?, body: take(body)? },
             Call { function, body } => Kind::Call { function, body: take(body)? },
+            Entry { name, body } => Kind::Entry { name, body: take(body)? },
             If { condition, then, otherwise } => {
                 let condition = condition.load()?;
                 Kind::If { condition, then: take(then)?, otherwise: take(otherwise)? }

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::convert::Load;
 use super::{format_1, format_2};
-use crate::{Executable, Model, Options, Result, Stage};
+use crate::{Executable, Execution, Model, Options, Result, Stage};
 
 thread_local! {
     static LOADED: RefCell<BTreeSet<&'static str>> = RefCell::default();
@@ -46,6 +46,22 @@ fn with_the_ops_of_format_2() -> Vec<u8> {
     Model::from_bytes(text).unwrap().compile(&options).unwrap().to_bytes().unwrap()
 }
 
+/// And this, for a model with entries, and for a pipeline whose stages each have two chips.
+fn with_the_arrangements_of_format_2() -> [Vec<u8>; 2] {
+    let text = "ir {
+        input %x: f32[1,2,64]
+        parameter %u: f32[1,64,64]  parameter %v: f32[1,64,64]  parameter %w: f32[1,64,64]
+        %a = Dot(%x, %u)  %b = Dot(%a, %v)  %c = Exp(%b)  %d = Dot(%c, %w) with [ipu=\"1\"]
+        return %d
+    }";
+    let (model, two) = (Model::from_bytes(text).unwrap(), 2.try_into().unwrap());
+    let joined = Model::from_entries(&[("a", &model), ("b", &model)], &Options::new()).unwrap();
+    let pipeline =
+        Options::new().tensor_parallel(two).device_iterations(two).execution(Execution::Pipelined);
+    [joined.compile(&Options::new()), model.compile(&pipeline)]
+        .map(|executable| executable.unwrap().to_bytes().unwrap())
+}
+
 #[test]
 fn every_variant_is_in_a_stored_file() {
     let mut optimizers = BTreeSet::new();
@@ -56,7 +72,10 @@ fn every_variant_is_in_a_stored_file() {
         let newest = Executable::from_bytes(file).unwrap().to_bytes().unwrap();
         Executable::from_bytes(newest).unwrap();
     }
-    Executable::from_bytes(with_the_ops_of_format_2()).unwrap();
+    for file in with_the_arrangements_of_format_2().into_iter().chain([with_the_ops_of_format_2()])
+    {
+        Executable::from_bytes(file).unwrap();
+    }
     let loaded = LOADED.take();
     let variants =
         [format_1::VARIANTS, format_1::ops::VARIANTS, format_2::VARIANTS, format_2::ops::VARIANTS];
@@ -101,7 +120,8 @@ fn the_conversions_lose_nothing() {
 
 /// Takes out what format 2 has added to each type.
 fn as_format_1(value: &mut Value) {
-    const ADDED: [&str; 10] = [
+    const ADDED: [&str; 11] = [
+        "pieces",
         "io_clock_ghz",
         "rung_width",
         "torus_chips",

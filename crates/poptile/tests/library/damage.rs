@@ -66,7 +66,13 @@ fn machine(program: Program) -> Machine {
 fn run(machine: &mut Machine, mode: Mode) -> Tensor {
     let x = tensor(&[4, 6], |i| 1.0 + i as f32);
     machine
-        .run(&[x.view()], mode, &Default::default(), &mut Default::default(), &Monitor::default())
+        .run(
+            (None, &[x.view()]),
+            mode,
+            &Default::default(),
+            &mut Default::default(),
+            &Monitor::default(),
+        )
         .unwrap()
         .remove(0)
 }

@@ -214,13 +214,13 @@ fn all_that_a_refusal_advises_does_fit() {
 
 #[test]
 fn what_would_not_help_is_not_advised() {
-    // No other chip can take a part of one weight, and a streamed one is loaded whole.
+    // A streamed weight is loaded whole.
     let wide = |batch| {
         format!(
             "ir {{ input %x: f32[{batch},512] parameter %w: f32[1280,512] %y = Linear(%x, %w) return %y }}"
         )
     };
-    assert_eq!(followed(&wide, 4, &tiles_of(128 << 10)), [Remedy::HalfPrecision]);
+    assert_eq!(followed(&wide, 4, &tiles_of(128 << 10)), [Remedy::HalfPrecision, Remedy::Ipus(2)]);
 
     let no_streaming = chip("tiles = 16\nbytes_per_tile = 131072\nstreaming_bytes = 4096");
     assert!(!followed(&|x| heavy(10, x), 4, &no_streaming).contains(&Remedy::StreamedWeights));

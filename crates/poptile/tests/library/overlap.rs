@@ -132,7 +132,9 @@ fn strict_mode_poisons_a_buffer_in_flight() {
         [(poptile_sim::Mode::Tiles, 1.0f32.to_le_bytes()), (poptile_sim::Mode::Strict, [0xff; 4])];
     for (mode, bytes) in modes {
         let (x, host) = (tensor(&[3], |_| 1.0), &Default::default());
-        assert!(machine.run(&[x.view()], mode, host, &mut Default::default(), monitor).is_err());
+        assert!(
+            machine.run((None, &[x.view()]), mode, host, &mut Default::default(), monitor).is_err()
+        );
         assert_eq!(
             machine.tile_memory(buffer.layout.first_tile, buffer.addresses()).unwrap(),
             bytes

@@ -46,7 +46,13 @@ fn checked_cycles(plan: Plan) -> u64 {
     let mut machine = Machine::new(simulator, &weights, monitor).unwrap();
     let x = tensor(&[4, 6], |i| 1.0 + i as f32);
     let outputs: Vec<Tensor> = machine
-        .run(&[x.view()], Mode::Strict, &Default::default(), &mut Default::default(), monitor)
+        .run(
+            (None, &[x.view()]),
+            Mode::Strict,
+            &Default::default(),
+            &mut Default::default(),
+            monitor,
+        )
         .unwrap();
     let dot = |i: usize| (0..6).map(|k| (i / 8 * 6 + k + 1) * (i % 8 * 6 + k)).sum::<usize>();
     assert_eq!(outputs, [tensor(&[4, 8], |i| -(dot(i) as f32))]);

@@ -86,4 +86,26 @@ proptest! {
             }
         }
     }
+
+    #[test]
+    fn split_layers_agree_with_whole_ones(
+        choices in prop::collection::vec(any::<u32>(), 20..300),
+        width in 2..5usize,
+    ) {
+        let case = generator::generate(&choices);
+        let options = chip(4, 638_976).finest_split(true);
+        let expected = numbers(&results(&case, &case.graph, options.clone()).unwrap());
+        let options = options.tensor_parallel(NonZeroUsize::new(width).unwrap());
+        for (execution, stages) in [(Execution::Sharded, 1), (Execution::Sharded, 2), (Execution::Pipelined, 2)] {
+            let chips = NonZeroUsize::new(stages * width).unwrap();
+            let context = format!("{execution:?} {stages}x{width}\n{}", print("ir", &case.graph, Style::default()));
+            match results(&case, &case.graph, options.clone().execution(execution).ipus(chips)) {
+                Err(error @ Error::Unsupported(_)) if execution == Execution::Pipelined => {
+                    assert!(error.to_string().contains("Keep both in one stage"), "{error}\n{context}");
+                }
+                Err(error) => panic!("{error}\n{context}"),
+                Ok(found) => assert!(numbers(&found) == expected, "{context}"),
+            }
+        }
+    }
 }

@@ -2,6 +2,7 @@
 
 mod attention;
 mod contraction;
+mod grouped;
 mod product;
 mod recurrent;
 mod transformer;
@@ -12,6 +13,7 @@ use super::Family;
 
 pub(super) const FAMILIES: &[Family] = &[
     ("matrix products", product::OPS),
+    ("grouped products", grouped::OPS),
     ("tensor products", contraction::OPS),
     ("attention", attention::OPS),
     ("fused Transformer layers", transformer::OPS),

@@ -4,10 +4,10 @@ mod attention;
 mod einsum;
 mod half_attention;
 
-use poptile_graph::{Result, Scalar, TensorType, ValueId, broadcast_shapes, ensure};
+use poptile_graph::{Result, Scalar, TensorType, ValueId, broadcast_shapes, ensure, invalid};
 
 pub use self::einsum::einsum_view_axes;
-use crate::{Builder, CoreOp};
+use crate::{Builder, CoreOp, ReduceOp};
 
 composites! {
     /// A matrix product, or attention.
@@ -17,6 +17,10 @@ composites! {
     MatMul, 2..=2, Own => matmul;
     /// `(x[..., k], weight[n, k], [bias])`: `x · weightᵀ + bias`.
     Linear, 2..=3, Own => linear;
+    /// `(x[m, k], weights[g, k, n], is_member[g, m])`: each row of `x` times the matrix of the group
+    /// that it is a member of, or zeros if there is none. Any row may be in any group, so each matrix
+    /// stays where it is and meets all rows.
+    GroupedMatMul, 3..=3, Own => grouped;
     /// `(query, key, value, [mask])`: `softmax(scale · query · keyᵀ + mask) · value`. The mask is
     /// a float. A row that it hides whole gives zeros, as in PyTorch.
     Attention { scale: Scalar }, 3..=4, Own => attention::attend;
@@ -85,6 +89,17 @@ pub(super) fn finish(
 
 fn matmul(b: &mut Builder, x: &[ValueId]) -> Result<ValueId> {
     let sums = product(b, x[0], x[1])?;
+    finish(b, sums, None, x[0])
+}
+
+fn grouped(b: &mut Builder, x: &[ValueId]) -> Result<ValueId> {
+    let (&[m, _], &[g, _, n]) = (&b.shape(x[0])[..], &b.shape(x[1])[..]) else {
+        return Err(invalid!("cannot multiply the rows of {} by {}", b.ty(x[0]), b.ty(x[1])));
+    };
+    let (all, is_member) = (product(b, x[0], x[1])?, b.reshape(x[2], &[g, m, 1])?);
+    let own = b.only_where(is_member, all)?;
+    let sums = b.reduce(ReduceOp::Sum, own, &[0])?;
+    let sums = b.reshape(sums, &[m, n])?;
     finish(b, sums, None, x[0])
 }
 

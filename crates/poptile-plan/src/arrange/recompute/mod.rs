@@ -15,7 +15,7 @@ use std::collections::{BTreeSet, HashSet};
 use poptile_graph::{Result, Rewriter, ValueId};
 use poptile_ipu::Target;
 use poptile_ir::{Graph, Node};
-use poptile_passes::remove_dead_code;
+use poptile_passes::remove_dead_nodes;
 
 use self::ops::{ChipOps, is_checkpoint, turn};
 use self::peak::Need;
@@ -112,7 +112,7 @@ impl Recomputer<'_> {
                 false => Ok(region.clone()),
             })?;
         }
-        remove_dead_code(&rewriter.finish()?)
+        remove_dead_nodes(&rewriter.finish()?)
     }
 
     fn within_loop(&mut self, body: &Graph, room: usize) -> Result<Graph> {

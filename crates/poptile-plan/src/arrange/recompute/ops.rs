@@ -71,7 +71,7 @@ impl<'a> ChipOps<'a> {
         let mut numbers = HashMap::new();
         for (at, node) in nodes[..end].iter().enumerate().filter(|(_, node)| !is_view(node)) {
             let (stage, read) = (stage_at[at], roots.read_by(node));
-            let (chip, stashes) = (&mut chips[stages.ipus[stage]], stages.stashes(stage));
+            let (chip, stashes) = (&mut chips[stages.chip_of(stage)], stages.stashes(stage));
             // Each stage has its own copy of what it reads of another.
             let mut number = |root: ValueId| {
                 *numbers.entry((root, stage)).or_insert_with(|| {

@@ -19,9 +19,18 @@ use self::sections::{Future, Item, Sections, Spot};
 use super::liveness::is_view;
 use crate::partition::Partition;
 
+/// The buffers that any entry of a graph updates, each with its chip once one entry has used it. The
+/// other entries must find it there.
+pub type Homes = HashMap<ValueId, Option<usize>>;
+
 /// `graph` in sections. A stash of at least `least_off_chip` elements is in streaming memory.
-pub fn split(graph: &Graph, stages: &Partition, least_off_chip: Option<usize>) -> Result<Graph> {
-    let mut sorter = Sorter::new(graph, stages, least_off_chip.unwrap_or(usize::MAX));
+pub fn split(
+    graph: &Graph,
+    stages: &Partition,
+    least_off_chip: Option<usize>,
+    homes: &mut Homes,
+) -> Result<Graph> {
+    let mut sorter = Sorter::new(graph, stages, least_off_chip.unwrap_or(usize::MAX), homes);
     let mut updates = Vec::new();
     for (at, node) in graph.nodes().iter().enumerate() {
         match node.op {
@@ -34,13 +43,14 @@ pub fn split(graph: &Graph, stages: &Partition, least_off_chip: Option<usize>) -
     }
     let outputs: Vec<_> = graph.outputs().iter().map(|x| sorter.defined(x.value).0).collect();
     sorter.update_holders(&updates);
+    homes.iter_mut().for_each(|(&buffer, ipu)| *ipu = sorter.home(buffer).map(|home| home.ipu));
     sorter.sections.finish(graph, &outputs, stages.overlaps())
 }
 
 /// For each node, whether it computes from a weight and another chip reads the result. Computing it
 /// again there would put the weight on both.
 fn exported(graph: &Graph, stages: &Partition) -> Vec<bool> {
-    let chip = |node: &Node| stage_of(&node.location).map(|stage| stages.ipus[stage]);
+    let chip = |node: &Node| stage_of(&node.location).map(|label| stages.chip_of(label));
     let mut readers = vec![BTreeSet::new(); graph.value_count()];
     for node in graph.nodes().iter().rev() {
         let passed_on = node.results.iter().flat_map(|result| readers[result.index()].clone());
@@ -77,8 +87,11 @@ struct Sorter<'a> {
     repeated: HashMap<(ValueId, Spot), Future>,
     /// The chips that read each weight that has no home.
     holders: BTreeSet<(ValueId, usize)>,
-    /// Each chip's latest phase.
+    /// The latest phase of each row of chips. The chips that share a stage go on together, or they would
+    /// come to take turns.
     latest: Vec<usize>,
+    /// In a pipeline, the meetings so far of each stage.
+    meetings: HashMap<usize, usize>,
     /// The user's phase that the walk is in.
     users_phase: Option<usize>,
     last_effect: Option<Spot>,
@@ -86,7 +99,7 @@ struct Sorter<'a> {
 }
 
 impl<'a> Sorter<'a> {
-    fn new(graph: &'a Graph, stages: &'a Partition, least_off_chip: usize) -> Self {
+    fn new(graph: &'a Graph, stages: &'a Partition, least_off_chip: usize, homes: &Homes) -> Self {
         let nodes = graph.nodes();
         let is_boundary = |node: &Node| matches!(node.op, Op::Accumulate { .. });
         let boundary = nodes.iter().position(is_boundary).unwrap_or(nodes.len());
@@ -97,6 +110,8 @@ impl<'a> Sorter<'a> {
         {
             roots[value.index()] = Some(value);
         }
+        // A buffer that another entry updates has a home in this one too.
+        homes.keys().for_each(|&buffer| roots[buffer.index()] = Some(buffer));
         let mut is_repeatable = Vec::new();
         for (node, is_exported) in nodes.iter().zip(exported(graph, stages)) {
             let elements = |values: &[ValueId]| graph.ty(values[0]).elements();
@@ -121,12 +136,17 @@ impl<'a> Sorter<'a> {
             copies: HashMap::new(),
             repeated: HashMap::new(),
             holders: BTreeSet::new(),
-            latest: vec![0; stages.chips()],
+            latest: vec![0; stages.chips() / stages.width],
+            meetings: HashMap::new(),
             users_phase: None,
             last_effect: None,
             sections: Sections::new(graph),
         };
         sorter.settle_inputs();
+        for (buffer, ipu) in homes.iter().filter_map(|(&buffer, &ipu)| Some((buffer, ipu?))) {
+            let home = Spot { ipu, ..Spot::default() };
+            sorter.copies.insert(buffer, vec![(home, sorter.input(buffer))]);
+        }
         sorter
     }
 
@@ -138,14 +158,14 @@ impl<'a> Sorter<'a> {
             nodes.filter(|(_, is_repeatable)| self.stages.overlaps() && !**is_repeatable)
         {
             let read = &node.operands[usize::from(node.op == Op::VarUpdate)..];
-            let hint = self.labelled_stage(node).unwrap_or(0);
+            let hint = (self.labelled_stage(node).unwrap_or(0), self.rank(node).unwrap_or(0));
             for root in read.iter().filter_map(|value| self.roots[value.index()]) {
                 first.entry(root).and_modify(|stage| *stage = hint.min(*stage)).or_insert(hint);
             }
         }
         for (future, input) in self.graph.inputs().iter().enumerate() {
-            if let Some(&stage) = first.get(&input.value) {
-                self.copies.insert(input.value, vec![(self.in_pipeline(stage), future)]);
+            if let Some(&(stage, rank)) = first.get(&input.value) {
+                self.copies.insert(input.value, vec![(self.in_pipeline(stage, rank), future)]);
             }
         }
     }
@@ -160,12 +180,28 @@ impl<'a> Sorter<'a> {
     }
 
     fn labelled_stage(&self, node: &Node) -> Option<usize> {
-        let stage = stage_of(&node.location)?;
+        let stage = stage_of(&node.location)? / self.stages.width;
         Some(if node.location.is_gradient() { self.mirrored(stage) } else { stage })
     }
 
-    fn in_pipeline(&self, index: usize) -> Spot {
-        Spot { is_update: false, index, ipu: self.stages.ipus[index.min(self.mirrored(index))] }
+    /// Which of its stage's chips a node is labelled with.
+    fn rank(&self, node: &Node) -> Option<usize> {
+        Some(stage_of(&node.location)? % self.stages.width)
+    }
+
+    fn in_pipeline(&self, index: usize, rank: usize) -> Spot {
+        let label = index.min(self.mirrored(index)) * self.stages.width + rank;
+        Spot { index, ipu: self.stages.chip_of(label), ..Spot::default() }
+    }
+
+    /// The first section of a stage on one of its chips that comes after the stage's latest, and
+    /// after all of `earlier`.
+    fn section_of(&mut self, stage: Spot, earlier: impl IntoIterator<Item = Spot>) -> Spot {
+        let within = earlier.into_iter().filter(|spot| spot.index == stage.index);
+        let after = within.map(|spot| spot.meetings + usize::from(spot.ipu != stage.ipu));
+        let latest = self.meetings.entry(stage.index).or_default();
+        *latest = after.fold(*latest, usize::max);
+        Spot { meetings: *latest, ..stage }
     }
 
     fn home(&self, value: ValueId) -> Option<Spot> {
@@ -179,14 +215,16 @@ impl<'a> Sorter<'a> {
         let after = |spot: Spot| {
             usize::from(spot.ipu != ipu) + if spot.is_update == is_update { spot.index } else { 0 }
         };
-        self.latest[ipu] = earlier.into_iter().map(after).fold(self.latest[ipu], usize::max);
-        Spot { is_update, index: self.latest[ipu], ipu }
+        let latest = &mut self.latest[ipu / self.stages.width];
+        *latest = earlier.into_iter().map(after).fold(*latest, usize::max);
+        Spot { is_update, index: *latest, meetings: 0, ipu }
     }
 
     /// Where one of the user's phases begins, all chips meet. So its stages start together, and none
     /// waits for an operand until another has ended.
     fn enter_users_phase(&mut self, node: &Node) {
-        let phase = stage_of(&node.location).and_then(|stage| self.stages.phases.get(stage));
+        let stage = stage_of(&node.location).map(|label| label / self.stages.width);
+        let phase = stage.and_then(|stage| self.stages.phases.get(stage));
         if phase.is_some_and(|&phase| self.users_phase.replace(phase) != Some(phase)) {
             let next = self.latest.iter().max().map_or(0, |latest| latest + 1);
             self.latest.fill(next);
@@ -198,16 +236,17 @@ impl<'a> Sorter<'a> {
         let homes = node.operands.iter().filter_map(|&value| Some((value, self.home(value)?)));
         let homes: Vec<_> = homes.collect();
         let earlier = homes.iter().map(|&(_, home)| home);
+        let stored = |value: ValueId| self.roots[value.index()].map(|x| self.graph.ty(x).bytes());
+        let largest = homes.iter().rev().max_by_key(|&&(value, _)| stored(value));
+        let largest = largest.map(|(_, home)| home.ipu);
         let spot = if self.is_pipelining() {
-            self.in_pipeline(
-                earlier.map(|home| home.index).chain(self.labelled_stage(node)).max().unwrap_or(0),
-            )
+            let index =
+                earlier.clone().map(|home| home.index).chain(self.labelled_stage(node)).max();
+            let rank = self.rank(node).or(largest.map(|ipu| ipu % self.stages.width));
+            self.section_of(self.in_pipeline(index.unwrap_or(0), rank.unwrap_or(0)), earlier)
         } else {
-            let stored =
-                |value: ValueId| self.roots[value.index()].map(|x| self.graph.ty(x).bytes());
-            let largest = homes.iter().rev().max_by_key(|&&(value, _)| stored(value));
-            let hint = stage_of(&node.location).map(|stage| self.stages.ipus[stage]);
-            let ipu = hint.or(largest.map(|(_, home)| home.ipu)).unwrap_or(0);
+            let hint = stage_of(&node.location).map(|label| self.stages.chip_of(label));
+            let ipu = hint.or(largest).unwrap_or(0);
             // The model's effects keep their order. The update's only talk to other processes.
             let is_ordered = node.has_effect() && !self.is_update;
             let spot = self.phase_on(ipu, earlier.chain(self.last_effect.filter(|_| is_ordered)));
@@ -238,8 +277,8 @@ impl<'a> Sorter<'a> {
     fn defined(&mut self, value: ValueId) -> (Future, Spot) {
         let is_update = self.graph.producer_index(value).is_some_and(|at| at > self.boundary);
         let anywhere = match (is_update, self.stages.overlaps()) {
-            (false, true) => self.in_pipeline(0),
-            _ => Spot { is_update, index: 0, ipu: 0 },
+            (false, true) => self.in_pipeline(0, 0),
+            _ => Spot { is_update, ..Spot::default() },
         };
         let spot = self.home(value).unwrap_or(anywhere);
         // The walk may have left that phase, so nothing of a later one is used again.
@@ -259,7 +298,8 @@ impl<'a> Sorter<'a> {
         for ((&sum, future), Spot { ipu, .. }) in
             node.results.iter().zip(results.clone()).zip(spots)
         {
-            self.copies.insert(sum, vec![(Spot { is_update: true, index: 0, ipu }, future)]);
+            self.copies
+                .insert(sum, vec![(Spot { is_update: true, ipu, ..Spot::default() }, future)]);
         }
         let (op, location) = (node.op.clone(), node.location.clone());
         self.sections.accumulate = Some(Item { op, operands, regions: &[], location, results });
@@ -275,7 +315,7 @@ impl<'a> Sorter<'a> {
         let is_data = input.kind == InputKind::Data;
         let home = if is_data { ready.or(self.home(target)) } else { self.home(target).or(ready) };
         let spot = match (self.is_pipelining(), home) {
-            (true, _) => home.unwrap_or(self.in_pipeline(0)),
+            (true, _) => self.section_of(home.unwrap_or(self.in_pipeline(0, 0)), ready),
             (false, _) => self.phase_on(home.map_or(0, |home| home.ipu), ready),
         };
         if let Some(late) = ready.filter(|ready| ready.index > spot.index) {
@@ -323,7 +363,8 @@ impl<'a> Sorter<'a> {
 
     /// The spots that can read what `spot` has computed have the same scope.
     fn scope(&self, spot: Spot) -> Spot {
-        if self.stages.overlaps() && !spot.is_update { spot } else { Spot { index: 0, ..spot } }
+        let index = if self.stages.overlaps() && !spot.is_update { spot.index } else { 0 };
+        Spot { index, meetings: 0, ..spot }
     }
 
     /// `value`, at hand at `spot`.
@@ -352,7 +393,8 @@ impl<'a> Sorter<'a> {
         let index = spot.index.saturating_sub(usize::from(self.users_phase.is_some()));
         let first = vec![(Spot { index, ..spot }, self.input(root))];
         let copies = self.copies.entry(root).or_insert(first);
-        let is_earlier = |from: Spot| (from.is_update, from.index) < (spot.is_update, spot.index);
+        let time = |spot: Spot| (spot.is_update, spot.index, spot.meetings);
+        let is_earlier = |from: Spot| time(from) < time(spot);
         let sources = copies.iter().filter(|(from, _)| *from == spot || is_earlier(*from));
         let nearest = sources.max_by_key(|(from, _)| (from.ipu == spot.ipu, *from)).copied();
         let (mut from, mut future) = nearest.expect("a node runs no earlier than its operands");
@@ -363,10 +405,14 @@ impl<'a> Sorter<'a> {
             let mut apply = |at: Spot, op: ChipOp| {
                 future = self.sections.apply(at, Op::Chip(op), future, location.clone());
             };
+            let shares_stage = self.stages.overlaps()
+                && !from.is_update
+                && from.ipu / self.stages.width == spot.ipu / self.stages.width;
             let to = match (leaves_batches, from.ipu == spot.ipu) {
-                (true, _) => Spot { is_update: true, index: 0, ..from },
+                (true, _) => Spot { is_update: true, index: 0, meetings: 0, ..from },
                 (false, true) => spot,
-                (false, false) => Spot { index: from.index + 1, ipu: spot.ipu, ..from },
+                _ if shares_stage => Spot { meetings: from.meetings + 1, ipu: spot.ipu, ..from },
+                _ => Spot { index: from.index + 1, meetings: 0, ipu: spot.ipu, ..from },
             };
             if to.ipu != from.ipu {
                 apply(from, ChipOp::IpuCopy { ipu: to.ipu });

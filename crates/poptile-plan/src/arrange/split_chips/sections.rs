@@ -14,6 +14,8 @@ pub(super) struct Spot {
     pub is_update: bool,
     /// That of its phase or pipeline stage.
     pub index: usize,
+    /// In a pipeline, how often the chips that share the stage have met before it.
+    pub meetings: usize,
     pub ipu: usize,
 }
 
@@ -65,15 +67,21 @@ impl<'a> Sections<'a> {
                 graph.add_input(&input.name, input.kind, old.ty(input.value).clone())?,
             );
         }
-        let mut ordered = Vec::new();
-        for (Spot { is_update, index, ipu }, items) in self.items {
+        let (mut ordered, mut before) = (Vec::new(), Spot::default());
+        let mark = |op| {
+            let (op, location) = (Op::Chip(op), Location::default());
+            Item { op, operands: Vec::new(), regions: &[], location, results: 0..0 }
+        };
+        for (spot @ Spot { is_update, index, meetings, ipu }, items) in self.items {
             ordered.extend(self.accumulate.take_if(|_| is_update));
-            let op = Op::Chip(match is_pipelined && !is_update {
+            let before = std::mem::replace(&mut before, spot);
+            if index == before.index && meetings > before.meetings && !ordered.is_empty() {
+                ordered.push(mark(ChipOp::Meet));
+            }
+            ordered.push(mark(match is_pipelined && !is_update {
                 true => ChipOp::PipelineStage { index, ipu },
                 false => ChipOp::Phase { index, ipu },
-            });
-            let location = Location::default();
-            ordered.push(Item { op, operands: Vec::new(), regions: &[], location, results: 0..0 });
+            }));
             ordered.extend(with_early_stashes(items));
         }
         for Item { op, operands, regions, location, results } in
