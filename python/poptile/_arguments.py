@@ -92,15 +92,27 @@ class Container(NamedTuple):
         return f"a {self.kind.__name__} with {', '.join(self.selectors) or 'nothing in it'}"
 
 
+class Callee(NamedTuple):
+    """What is called in place of the executor's module. Those of one label compute the same."""
+
+    label: str
+    function: Callable[..., object]
+
+
 class Arguments:
     """One call. `tensors` are the program's inputs, and `names` are their paths."""
 
     def __init__(
-        self, parameters: Parameters, args: Sequence[object], kwargs: dict[str, object]
+        self,
+        parameters: Parameters,
+        args: Sequence[object],
+        kwargs: dict[str, object],
+        callee: Callee | None = None,
     ) -> None:
+        self.callee = callee
         self.tensors: list[Tensor] = []
         self.names: list[str] = []
-        self.signature: Signature = {}
+        self.signature: Signature = {} if callee is None else {"the callee": callee.label}
         self.containers: list[object] = []
         """Those around the tensors, inner ones first."""
         self.objects: dict[str, object] = {}
@@ -146,13 +158,15 @@ class Arguments:
         remaining = iter(tensors)
         values = {place: _rebuild(name, value, remaining) for name, place, value in self._named}
         args = [values[position] for position in range(len(self._args))]
-        return Arguments(self._parameters, args, {key: values[key] for key in self._kwargs})
+        kwargs = {key: values[key] for key in self._kwargs}
+        return Arguments(self._parameters, args, kwargs, self.callee)
 
     def without_values(self) -> "Arguments":
         """A call that is captured as this one is, and keeps none of its tensors alive."""
         return self.with_tensors([torch.empty_like(x, device="meta") for x in self.tensors])
 
-    def pass_to(self, function: Callable[..., object]) -> object:
+    def pass_to(self, module: Callable[..., object]) -> object:
+        function = module if self.callee is None else self.callee.function
         return function(*self._args, **self._kwargs)
 
     def _add(self, path: str, value: object) -> None:
@@ -199,6 +213,17 @@ class Arguments:
             if not isinstance(tensor, Tensor):
                 raise Error(f"the parser for {kind.__name__} yielded a {type(tensor).__name__}")
             self._add(f"{path}[{index}]", tensor)
+
+
+class Entries(Arguments):
+    """Several calls, whose programs are to share the chips. It has no tensors of its own."""
+
+    def __init__(self, calls: dict[str, Arguments], about: object) -> None:
+        """They are captured in order. `about` is for whoever makes them."""
+        super().__init__(Parameters(lambda: None), (), {}, next(iter(calls.values())).callee)
+        self.calls, self.about = {name: it.without_values() for name, it in calls.items()}, about
+        for name, call in calls.items():
+            self.signature |= {f"{name}: {path}": value for path, value in call.signature.items()}
 
 
 def _rebuild(path: str, value: object, tensors: Iterator[Tensor]) -> object:

@@ -1,6 +1,7 @@
 """The simulated chip of one executor, and the weights on it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
@@ -19,6 +20,7 @@ from poptile._program import Program, Results
 from poptile._progress import Progress
 from poptile._random_state import RANDOM_STATE, RandomState
 from poptile._tensors import from_native, to_native
+from poptile.enums import ConnectionType
 
 FaultKind = Literal["parity", "link", "dead_tile"]
 
@@ -33,6 +35,9 @@ class _Chip:
     host_functions: "dict[str, _native._HostFunction]" = field(default_factory=dict)
     """Those of the program that runs, which may share its executable with another."""
     training: str | None = None
+
+    def read(self, name: str) -> Tensor:
+        return from_native(self.session.weight(name))
 
 
 class Device:
@@ -49,7 +54,7 @@ class Device:
         """Each replica's value of the buffers in which they differ. The module has the first's."""
         self._has_own_buffers = options.replication_factor > 1 and not options.broadcast_buffers
         self._chip: _Chip | None = None
-        self._has_failed = self._is_running = False
+        self._has_failed = self.is_running = False
         self._homes: tuple[object, list[Home]] = None, []
         is_one_of_several = is_training and options.Distributed.num_processes > 1
         self._peers = Peers(options.Distributed) if is_one_of_several else None
@@ -59,11 +64,19 @@ class Device:
     def is_attached(self) -> bool:
         return self._chip is not None
 
+    def ensure_exists(self) -> None:
+        if self._options.connection_type is ConnectionType.Never:
+            raise Error(
+                "the model has no device, because of ConnectionType.Never or useOfflineIpuTarget. "
+                "It offers compile(), stage() and report()"
+            )
+
     def attach(self, program: Program, progress: Progress | None = None) -> _Chip:
         """Loads the program's executable, unless the chip has it."""
         if self._chip is not None and self._chip.executable is program.executable:
             return self._chip
         self._ensure_usable()
+        ensure_values(program)
         # The old program's memory is freed before the new one's is taken.
         self._chip = None
         if self._peers is not None and not self._has_met_peers:
@@ -106,7 +119,7 @@ class Device:
             self._begin_draws()
         try:
             chip = self._synchronized(program)
-            self._is_running = True
+            self.is_running = True
             if not program.has_state:
                 return program.run(chip.session, arguments)
             # Until they are written back. If that never happens, the call has not taken place.
@@ -125,10 +138,41 @@ class Device:
             self._has_failed = True
             raise
         finally:
-            self._is_running = False
+            self.is_running = False
+
+    @contextmanager
+    def holding(
+        self, program: Program
+    ) -> Iterator[Callable[[str, Sequence[Tensor]], list[Tensor]]]:
+        """Keeps a program with entries on the chip, and gives a function that runs one of those."""
+        self._ensure_idle()
+        if program.draws:
+            self._begin_draws()
+
+        def run(entry: str, inputs: Sequence[Tensor]) -> list[Tensor]:
+            try:
+                outputs, _ = chip.session.run([to_native(x) for x in inputs], entry)
+            except BaseException as error:
+                # It may have stored only some of its state, so the next call loads the chip again.
+                self._has_failed = isinstance(error, RecoverableError | UnrecoverableError)
+                self._chip = self._chip if self._has_failed else None
+                raise
+            return [from_native(array) for array in outputs]
+
+        chip, self.is_running = self._synchronized(program), True
+        chip.uploads.doubt(program.updated_weights)
+        try:
+            yield run
+        finally:
+            self.is_running = False
+            if self._chip is not None and not self._has_failed:
+                _native.uninterrupted(
+                    partial(self._download, chip, program, program.updated_weights)
+                )
 
     def values(self, program: Program) -> dict[str, Tensor]:
         """The weights that a call would start from. They come from the host, not the chip."""
+        ensure_values(program)
         if program.draws:
             self.random_state.current()
         homes = self._homes_of(program)
@@ -137,7 +181,7 @@ class Device:
     def report(self, program: Program) -> str:
         """The report of `program`, with the time of its calls if it is loaded."""
         chip = self._chip
-        if chip is not None and chip.executable is program.executable and not self._is_running:
+        if chip is not None and chip.executable is program.executable and not self.is_running:
             return chip.session.report()
         return program.executable.report()
 
@@ -186,27 +230,28 @@ class Device:
         self, chip: _Chip, program: Program, arguments: Arguments, has_ended: bool
     ) -> None:
         """A signal handler sees the host before all of this or after it, so it can checkpoint."""
-
-        def read(name: str) -> Tensor:
-            return from_native(chip.session.weight(name))
-
         effects = program.interface.effects
-        changed = program.updated_weights - effects.weights
-        homes = (home for home in self._homes_of(program) if home.name in changed)
-        chip.uploads.download(chip.session, homes, read)
+        self._download(chip, program, program.updated_weights - effects.weights)
         if self._has_own_buffers:
-            found = chip.session.replica_buffers()
-            self.replica_buffers |= {name: from_native(x) for name, x in found.items()}
-            for name in {f"replicas.{name}" for name in program.updated_weights} - found.keys():
-                self.replica_buffers.pop(name, None)
+            stale = {f"replicas.{name}" for name in program.updated_weights}
+            # A buffer that is cut over chips is listed piece by piece, as `NAME#PIECE`.
+            self.replica_buffers = {
+                name: x
+                for name, x in self.replica_buffers.items()
+                if name.split("#")[0] not in stale
+            } | {name: from_native(x) for name, x in chip.session.replica_buffers().items()}
         # The copy has memory of PyTorch's own, which can be moved and resized.
-        call = Call(arguments, lambda name: read(name).clone())
+        call = Call(arguments, lambda name: chip.read(name).clone())
         for assignments in (effects.others if has_ended else None, effects.carried):
             if assignments is not None:
                 assignments.apply(call)
         if has_ended and program.plan is not None:
             # A scheduler warns unless the optimizer has stepped before it.
             program.plan.optimizer._opt_called = True  # type: ignore[attr-defined]
+
+    def _download(self, chip: _Chip, program: Program, names: frozenset[str]) -> None:
+        homes = (home for home in self._homes_of(program) if home.name in names)
+        chip.uploads.download(chip.session, homes, chip.read)
 
     def _restore_replicas(self, session: _native.Session) -> None:
         if buffers := self.replica_buffers:
@@ -225,16 +270,24 @@ class Device:
         return self._homes[1]
 
     def _ensure_idle(self) -> None:
-        if self._is_running:
+        if self.is_running:
             raise Error(
-                "the model is in the middle of a call. A signal handler may read its weights and "
-                "save it, but not call, upload or detach it"
+                "the model is in the middle of a call. A signal handler or a callback of generate "
+                "may read its weights and save it, but not call, upload or detach the executor"
             )
 
     def _ensure_usable(self) -> None:
         self._ensure_idle()
         if self._has_failed:
             raise Error("the device has had a fault; detachFromDevice() resets it")
+
+
+def ensure_values(program: Program) -> None:
+    if (name := program.interface.weight_without_value()) is not None:
+        raise Error(
+            f"`{name}` is on the meta device, so it has no values. Such a model offers compile(), "
+            "review(), reviewGenerate() and report(); load its weights to run or save it"
+        )
 
 
 def _found(homes: list[Home]) -> dict[str, Tensor]:

@@ -1,33 +1,38 @@
 """The wrapper that stands in for a module, and runs it on the device."""
 
+import copy
+import functools
+import inspect
 import json
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils import _pytree as pytree
 
 from poptile import _native, optim
 from poptile._arguments import Arguments, Parameters
 from poptile._check import Check, check
-from poptile._device import Device
+from poptile._device import Device, ensure_values
 from poptile._errors import Error, error_context
-from poptile._forwarding import forwarded
 from poptile._groups import GroupedParameters
 from poptile._logging import logger
+from poptile._methods import routed
 from poptile._optimizer_state import hand_over
 from poptile._options import Options, frozen
 from poptile._program import Program
 from poptile._programs import Programs
-from poptile._review import Review, review_of
+from poptile._review import Review
+from poptile._runner import Reviewed, Runner
 from poptile._saved import SavedFile, write_file
 from poptile._tensors import to_native
 from poptile._training_plan import TrainingPlan, algorithm_of
-from poptile.enums import ConnectionType
 from poptile.ops import isRunningOnIpu
 
 
@@ -54,7 +59,8 @@ class PoplarExecutor:
     """A model on the device. The first call compiles it for that call's signature.
 
     Each call sees the module and its optimizer as they are then, and leaves its changes in them.
-    Attributes that it lacks are looked up on the module. Threads take turns.
+    Attributes that it lacks are looked up on the module. A method that is found so, such as
+    `generate`, runs the model on the device wherever it calls it. Threads take turns.
     """
 
     def __init__(
@@ -79,6 +85,7 @@ class PoplarExecutor:
         self._lock = threading.RLock()
         self._anchored: dict[str, Tensor] = {}
         self._last_run: _native.Executable | None = None
+        self._for_methods: PoplarExecutor | None = None
         self._is_training, self._optimizer = training, optimizer
         self._has_default_optimizer = training and optimizer is None
         if self._has_default_optimizer:
@@ -95,7 +102,7 @@ class PoplarExecutor:
         """Runs the model, after compiling it and attaching to a device if need be."""
         if isRunningOnIpu():
             raise Error("an executor cannot be called within another's model; call its `model`")
-        self._ensure_may_attach()
+        self._device.ensure_exists()
         arguments = Arguments(self._parameters_of_forward, args, kwargs)
         with self._lock:
             program = self._programs.for_call(arguments, self._plan())
@@ -106,11 +113,17 @@ class PoplarExecutor:
                 logger.info("Total number of IPU cycles: %d", self.cycleCount())
         return outputs
 
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """The same as a call."""
+        return self(*args, **kwargs)
+
     def __getattr__(self, name: str) -> Any:
         # Special names, such as the `__deepcopy__` that `copy` looks for, are not the module's.
         if name == "_user_module" or name.startswith("__"):
             raise AttributeError(name)
-        value = forwarded(self, self._user_module, name)
+        value = getattr(self._user_module, name)
+        if inspect.ismethod(value):
+            return self._method(name)
         if isinstance(value, nn.Parameter) and self._options.replication_factor > 1:
             self._grouped.offer(name, value)
         return value
@@ -183,7 +196,7 @@ class PoplarExecutor:
         With `export_model`, it also holds a pickle of the module for `load(trusted=True)`.
         """
         with self._lock:
-            program = self._up_to_date("save")
+            program = self._to_store("save")
             write_file(
                 filename,
                 program,
@@ -217,6 +230,7 @@ class PoplarExecutor:
         with self._lock:
             self._device.detach()
             self._programs.clear()
+            self._for_methods = None
             self._last_run = None
 
     def isAttachedToDevice(self) -> bool:
@@ -227,7 +241,7 @@ class PoplarExecutor:
         """Takes a chip, and uploads the weights."""
         with self._lock:
             self._compiled("attachToDevice")
-            self._ensure_may_attach()
+            self._device.ensure_exists()
             if self._device.is_attached:
                 raise Error("the model is already attached to a device")
             self._device.attach(self._up_to_date("attachToDevice"))
@@ -311,15 +325,16 @@ class PoplarExecutor:
     def exportONNX(self, path: str | Path) -> None:
         """Writes the compiled graph and the weights as a standard ONNX file."""
         with self._lock:
-            program = self._programs.for_export(self._up_to_date("exportONNX"))
+            program = self._programs.for_export(self._to_store("exportONNX"))
             weights = {name: to_native(find()) for name, find in program.weights.items()}
             _native.write_file(os.fspath(path), program.executable.export_onnx(weights))
 
     def report(self) -> dict[str, Any]:
         """The cycles, memory and ops of a call, as `poptile run --json` prints them."""
         with self._lock:
-            report: dict[str, Any] = json.loads(self._device.report(self._compiled("report")))
-        return report
+            program = self._compiled("report")
+            report: dict[str, Any] = json.loads(self._device.report(program))
+        return report | copy.deepcopy(program.extra)
 
     def review(self, *args: Any, **kwargs: Any) -> Review:
         """A compile to look at: for these arguments, even if it does not fit, or else the last."""
@@ -327,10 +342,27 @@ class PoplarExecutor:
             if self._programs.last is not None and not args and not kwargs:
                 return self._programs.last.review(self._name)
             arguments = Arguments(self._parameters_of_forward, args, kwargs)
-            with error_context(f"the compile of {self._name}"):
-                interface = self._programs.capture(arguments, self._plan())
-                assert interface.graph is not None
-                return review_of(interface.graph, interface.settings, self._name)
+            return self._programs.review(arguments, self._plan())
+
+    def reviewGenerate(self, *args: Any, **kwargs: Any) -> Review:
+        """What `generate` would compile for these arguments, to look at. It need not fit.
+
+        Nothing runs, so the model and the tensors may be on the meta device.
+        """
+        if not callable(getattr(self._user_module, "generate", None)):
+            raise Error(f"reviewGenerate needs a model with a `generate`, which {self._name} lacks")
+
+        def with_values(x: Tensor) -> Tensor:
+            return torch.ones_like(x, device="cpu") if x.is_meta else x
+
+        args, kwargs = pytree.tree_map_only(Tensor, with_values, (args, kwargs))
+        kwargs.pop("streamer", None)
+        reviewing = functools.partial(self._runner, only_reviews=True)
+        try:
+            routed(self._user_module, "generate", reviewing)(*args, **kwargs)
+        except Reviewed as done:
+            return done.review
+        raise Error(f"the `generate` of {self._name} does not use the loop of transformers")
 
     def check(
         self, *args: Any, expect: object = None, tolerance: float | None = None, **kwargs: Any
@@ -341,7 +373,7 @@ class PoplarExecutor:
         """
         if self._is_training:
             raise Error("a training model cannot be checked; check poptile.inferenceModel(model)")
-        self._ensure_may_attach()
+        self._device.ensure_exists()
         arguments = Arguments(self._parameters_of_forward, args, kwargs)
         with self._lock:
             program = self._programs.for_call(arguments, None)
@@ -375,6 +407,17 @@ class PoplarExecutor:
         self._compiled("compilationTime")
         return self._programs.compilation_time
 
+    def _method(self, name: str) -> Callable[..., Any]:
+        method = routed(self._user_module, name, self._runner)
+
+        @functools.wraps(method)
+        def keeping_executor(*args: object, **kwargs: object) -> object:
+            result = method(*args, **kwargs)
+            # Otherwise `inferenceModel(model).float()` would quietly be a model on the host.
+            return self if result is self._user_module else result
+
+        return keeping_executor
+
     def _plan(self) -> TrainingPlan | None:
         """What the optimizer asks for now."""
         if self._optimizer is None:
@@ -392,12 +435,44 @@ class PoplarExecutor:
         """The last program, compiled again if the module or the optimizer has changed."""
         return self._programs.renewed(self._compiled(action), self._plan())
 
-    def _ensure_may_attach(self) -> None:
-        if self._options.connection_type is ConnectionType.Never:
+    def _to_store(self, action: str) -> Program:
+        """The last program that a call of the executor has used, for writing to a file."""
+        if not self._compiled(action).interface.is_of_module:
             raise Error(
-                "the model has no device, because of ConnectionType.Never or useOfflineIpuTarget. "
-                "It offers compile(), stage() and report()"
+                f"{action} takes the program of a call of the model, but the last one is that of a "
+                "method, such as generate; call the model, or its compile(), first"
             )
+        ensure_values(program := self._up_to_date(action))
+        return program
+
+    def _runner(self, has_own_batches: bool, only_reviews: bool = False) -> Runner:
+        """What runs a method's call. `generate` has its own batches, whatever the options say.
+
+        Another executor steps in if this one would train or cut the call into several batches, or
+        if its chips hold a generation, whose callback this is.
+        """
+        with self._lock:
+            own = self
+            while (
+                own._is_training
+                or own._device.is_running
+                or (own._options.device_iterations > 1 and not has_own_batches)
+            ):
+                if own._for_methods is None:
+                    options = _without_training(own._options)
+                    own._for_methods = PoplarExecutor(self._user_module, options)
+                own = own._for_methods
+                own._programs.modes.refresh(as_they_are=True)
+        return Runner(own._options, own._programs, own._device, self._lock, only_reviews)
+
+
+def _without_training(options: Options) -> Options:
+    """Those for one batch at a time on the same chips."""
+    plain = options.clone().deviceIterations(1).replicationFactor(1)
+    plain.Training.gradientAccumulation(1)
+    if (strategy := plain.execution_strategy) is not None and strategy._execution == "pipelined":
+        strategy._execution = "sharded"
+    return plain._set(anchored_tensors={}, input_group_size=1)
 
 
 def _ensure_options_suit(model: nn.Module, options: Options, is_training: bool) -> None:

@@ -158,6 +158,16 @@ class Guards:
         return self._dense[list(map(operator.eq, found, expected)).index(False)].label
 
 
+@dataclass(frozen=True)
+class AllGuards:
+    """Those of several captures."""
+
+    parts: Sequence[Guards | AllGuards]
+
+    def change(self) -> str | None:
+        return next(filter(None, (part.change() for part in self.parts)), None)
+
+
 def _changed_part(contents: Contents, found: tuple[object, ...]) -> str:
     """The label of a module's parameter, buffer or child that has changed, or else the whole's."""
     owner, _, table = contents.label.rpartition(".")

@@ -54,6 +54,10 @@ class Region:
 class Graph:
     """The `aten` stage."""
 
+    @staticmethod
+    def of_entries(entries: Sequence[tuple[str, Graph]], settings: str) -> Graph:
+        """The `ir` stage of graphs that share their weights, which lie as the first wants them."""
+
     @property
     def weights(self) -> list[str]:
         """Those that an output or an effect depends on."""
@@ -223,7 +227,9 @@ class Sweep:
 class Session:
     """A simulated chip. Dropping it frees its tile memory. Threads take turns."""
 
-    def run(self, inputs: Sequence[_Data]) -> tuple[list[Array], list[tuple[int, Array]]]:
+    def run(
+        self, inputs: Sequence[_Data], entry: str | None = None
+    ) -> tuple[list[Array], list[tuple[int, Array]]]:
         """The outputs; and the position and new value of each input that is changed in place."""
 
     def weight(self, name: str) -> Array: ...

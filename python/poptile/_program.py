@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from poptile import _native
-from poptile._arguments import Arguments, Signature
+from poptile._arguments import Arguments, Signature, TensorType
 from poptile._capture import Dependencies, InputSpec, Request, autocast, capture
 from poptile._capture.effects import Effects
 from poptile._capture.layouts import LayoutNeeds
@@ -65,6 +65,19 @@ class Interface:
     written: frozenset[str] = frozenset()
     """The weights that `forward` itself writes to."""
     decomposed: frozenset[str] = frozenset()
+    state: frozenset[str] = frozenset()
+    """The weights that start as zeros and never leave the tiles."""
+    output_types: Sequence[TensorType] = ()
+
+    @property
+    def is_of_module(self) -> bool:
+        """Whether it is a call of the executor, and not one that a method has made."""
+        return self.arguments is None or self.arguments.callee is None
+
+    def weight_without_value(self) -> str | None:
+        """The name of one that is on the meta device."""
+        own = (name for name in self.weights if name not in self.state)
+        return next((name for name in own if self.weights[name]().is_meta), None)
 
     def has_graph_of(self, other: "Interface") -> bool:
         """Whether both compile to one executable, if their optimizers have the same form."""
@@ -134,6 +147,8 @@ def captured(
         effects=found.effects,
         written=found.written & weights.keys(),
         decomposed=found.decomposed,
+        state=found.state & weights.keys(),
+        output_types=found.output_types,
     )
 
 
@@ -178,7 +193,10 @@ class Program:
         names = (name for name in executable.weights if name in interface.weights)
         self.weights = {name: interface.weights[name] for name in names}
         self.draws = RANDOM_STATE in executable.weights
-        self.updated_weights = frozenset(executable.updated_weights)
+        self.updated_weights = frozenset(executable.updated_weights) - interface.state
+        """Those that go back to the host."""
+        self.extra: dict[str, object] = {}
+        """What its report has besides."""
         self.has_state = bool(self.updated_weights) or interface.effects != Effects()
         """Whether a call changes anything but its own tensors."""
         self._changed_inputs = executable.updated_inputs
@@ -189,7 +207,7 @@ class Program:
     def review(self, name: str) -> Review:
         """This compile, to look at."""
         native = _native.Review.of(self.executable, name)
-        return Review(native, self.interface.graph, self.interface.settings)
+        return Review(native, self.interface.graph, self.interface.settings, self.extra)
 
     def fits(self, arguments: Arguments) -> bool:
         """Whether this program computes the call."""

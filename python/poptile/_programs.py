@@ -3,15 +3,17 @@
 import time
 from collections import Counter
 from contextlib import suppress
+from dataclasses import replace
 from datetime import timedelta
 
 import torch
 from torch import nn
 
 from poptile import _hooks
-from poptile._arguments import Arguments
+from poptile._arguments import Arguments, Entries
 from poptile._capture import is_of_argument, once_for_all_batches
 from poptile._device import Device
+from poptile._entries import joined, options_for_entries
 from poptile._errors import Error, error_context
 from poptile._groups import GroupedParameters
 from poptile._logging import logger
@@ -19,6 +21,7 @@ from poptile._modes import Modes
 from poptile._options import Options
 from poptile._program import Interface, Program, captured, compiled
 from poptile._progress import progress_bar
+from poptile._review import Review, review_of
 from poptile._saved import SavedFile
 from poptile._tensors import to_native
 from poptile._training_plan import TrainingPlan
@@ -75,11 +78,27 @@ class Programs:
         for name, tensor in zip(arguments.names, arguments.tensors, strict=True):
             # A tensor that cannot be sent is refused before any work is done.
             with error_context(f"the argument `{name}`"):
-                to_native(tensor)
-        if found is None:
+                to_native(tensor.new_empty(0, device="cpu") if tensor.is_meta else tensor)
+        if found is None and arguments.callee is None:
             self._ensure_may_compile_for(arguments)
         attaches = self._options.connection_type is ConnectionType.Always
         return self._make(arguments, plan, found, attaches)
+
+    def has(self, arguments: Arguments) -> bool:
+        """Whether a program has been compiled for this signature."""
+        return any(program.fits(arguments) for program in self._all)
+
+    def entries(self) -> list[Entries]:
+        """Those that programs have been compiled for."""
+        calls = (program.interface.arguments for program in self._all)
+        return [call for call in calls if isinstance(call, Entries)]
+
+    def review(self, arguments: Arguments, plan: TrainingPlan | None) -> Review:
+        """A compile for this call to look at, which need not fit."""
+        with error_context(f"the compile of {self._name}"):
+            interface = self.capture(arguments, plan)
+            assert interface.graph is not None
+            return review_of(interface.graph, interface.settings, self._name)
 
     def renewed(self, program: Program, plan: TrainingPlan | None) -> Program:
         """`program`, or what has to take its place for its own signature. The chip is not used."""
@@ -108,6 +127,12 @@ class Programs:
 
     def capture(self, arguments: Arguments, plan: TrainingPlan | None) -> Interface:
         self.modes.refresh()
+        if isinstance(arguments, Entries):
+            options = options_for_entries(self._options)
+            parts = {
+                name: self._captured(it, options, None) for name, it in arguments.calls.items()
+            }
+            return replace(joined(parts), signature=arguments.signature, arguments=arguments)
         interface = self._captured(arguments, self._options, plan)
         if self._options._batches > 1 and (label := self.python_state(interface, plan)):
             raise once_for_all_batches(label, self._options._batches)
@@ -195,7 +220,7 @@ class Programs:
             with progress_bar(f"Compiling {self._name}", shows_bar) as bar:
                 executable = compiled(interface, options, self._name, bar)
                 program = Program(executable, interface, options, plan)
-                if attaches:
+                if attaches and interface.weight_without_value() is None:
                     self._device.attach(program, bar)
         loaded = [it for it in variants if self._file_of(it) is not None]
         self._keep(program, [*loaded, *variants[_MOST_VARIANTS - 1 :]])
@@ -235,7 +260,8 @@ class Programs:
 
     def _ensure_may_compile_for(self, arguments: Arguments) -> None:
         """A new signature needs an option, unless the model itself is the reason for it."""
-        if (last := self.last) is None or self._options.recompile_per_shape:
+        last = next((program for program in self._all if program.interface.is_of_module), None)
+        if last is None or self._options.recompile_per_shape:
             return
         change = last.interface.dependencies.guards.change()
         if last.interface.effects.changes_arguments or (change and not is_of_argument(change)):

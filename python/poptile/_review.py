@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import html
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
@@ -24,13 +25,20 @@ _sizing: ContextVar[Progress | None] = ContextVar("sizing", default=None)
 class Review:
     """A compile to look at, which need not fit. A notebook shows it as its page."""
 
-    def __init__(self, native: _native.Review, graph: _native.Graph | None, settings: str) -> None:
+    def __init__(
+        self,
+        native: _native.Review,
+        graph: _native.Graph | None,
+        settings: str,
+        extra: Mapping[str, object] | None = None,
+    ) -> None:
         self._native, self._graph, self._settings = native, graph, settings
+        self._extra = extra or {}
 
     def report(self) -> dict[str, Any]:
         """As `PoplarExecutor.report`. Its key "fits" may be false."""
         report: dict[str, Any] = json.loads(self._native.report())
-        return report
+        return report | copy.deepcopy(dict(self._extra))
 
     def stage(self, name: str) -> str:
         """As `PoplarExecutor.stage`."""

@@ -1,7 +1,7 @@
 """How blocks become stages, and how those take turns."""
 
 from collections.abc import Sequence
-from typing import ClassVar, Literal, Self
+from typing import Literal, Self
 
 from poptile._errors import Error
 from poptile._option_group import checked_integer
@@ -46,7 +46,7 @@ class PipelinedExecution:
     `AutoStage`, which is `SameAsIpu` by default.
     """
 
-    _execution: ClassVar[Literal["pipelined", "sharded", "phased"]] = "pipelined"
+    _execution: Literal["pipelined", "sharded", "phased"] = "pipelined"
 
     def __init__(self, *args: AutoStage | Stage | str | Sequence[str]) -> None:
         self._auto_stage = AutoStage.SameAsIpu

@@ -12,6 +12,7 @@ from datetime import timedelta
 import poptile
 import pytest
 import torch
+from language_models import language_model
 from poptile import Options
 from small_models import RunningTotal, module_of, on_device
 from spread_models import LanguageModel, assert_same_weights, batches, trained, trained_on_cpu
@@ -240,6 +241,21 @@ def locations():
     report = trained(module, options, data)[0].report()
     assert_same_weights(module, expected)
     assert report["replicas"] == 2 and report["chips"][0]["streaming_memory_bytes"] > 0
+
+
+@uses("Options.tensorParallel PoplarExecutor.forward")
+def split_layers():
+    module = torch.nn.Linear(3, 64)
+    model = poptile.inferenceModel(module, Options().tensorParallel(2))
+    assert_close(model.forward(X), module(X))
+    assert model.report()["ipus"] == 2
+
+
+@uses("PoplarExecutor.reviewGenerate")
+def review_of_generation():
+    model = poptile.inferenceModel(language_model("gpt2"))
+    report = model.reviewGenerate(torch.ones(1, 3, dtype=torch.long), max_length=8).report()
+    assert report["generation"]["new_tokens"] == 5 and not model.isCompiled()
 
 
 @uses("BeginBlock Block Block.useAutoId BlockFunction removeBlocks Stage Options.ipus")

@@ -137,7 +137,7 @@ def test_arguments_that_cannot_be_followed_are_refused():
         (threading.Lock(), "cannot be checked"),
         (tagged, "would keep its first value"),
         (loop, "contains itself"),
-        (torch.ones(2, device="meta"), "(?s)on the CPU.*`x`"),
+        (torch.ones(2, device="meta"), "meta"),
     ]:
         with pytest.raises(poptile.Error, match=message):
             model(argument)

@@ -198,22 +198,17 @@ def test_hooks_surround_each_compile_until_removed():
     assert seen == [("pre", False), ("post", True)]
 
 
-def test_attributes_come_from_the_module_with_a_warning_if_it_runs(warnings_logged):
+def test_attributes_come_from_the_module():
     class Model(nn.Linear):
         def describe(self):
             return "a layer"
-
-        def generate(self, x):
-            return self(x)
 
     module = Model(2, 2)
     model = poptile.inferenceModel(poptile.inferenceModel(module))
     assert model.model is module and model.weight is module.weight
     assert model.describe() == "a layer" and list(model.state_dict()) == ["weight", "bias"]
     assert model.float() is model
-    assert not hasattr(model, "missing") and not warnings_logged()
-    model.generate(torch.ones(2))
-    assert ["runs the model on the host" in line for line in warnings_logged()] == [True]
+    assert not hasattr(model, "missing")
 
 
 def test_threads_share_one_compile_and_take_turns():

@@ -14,6 +14,7 @@ from poptile._capture.run import (
     is_of_argument,
     once_for_all_batches,
 )
+from poptile._capture.tracer import state
 
 __all__ = [
     "Capture",
@@ -23,4 +24,5 @@ __all__ = [
     "capture",
     "is_of_argument",
     "once_for_all_batches",
+    "state",
 ]

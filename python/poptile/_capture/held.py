@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -16,8 +16,9 @@ from poptile._errors import Error
 from poptile._guards import Binding
 from poptile._tensors import addresses, to_native
 
-_Kind = Literal["parameter", "buffer", "closed over", "made in forward", "kept"]
-"""A tensor is "kept" if it only takes a value off the chip, for an attribute."""
+_Kind = Literal["parameter", "buffer", "closed over", "made in forward", "kept", "state"]
+"""A tensor is "kept" if it only takes a value off the chip, for an attribute. It is "state" if only
+the program has it."""
 
 
 @dataclass(eq=False)
@@ -35,7 +36,7 @@ class Held:
 
     @property
     def is_weight(self) -> bool:
-        return self.kind in ("parameter", "buffer")
+        return self.kind in ("parameter", "buffer", "state")
 
 
 @dataclass(frozen=True)
@@ -98,10 +99,17 @@ class HeldTensors:
         """A buffer that the graph has, and the module does not."""
         return self._add("kept", "kept", tensor)
 
+    def state(self, name: str, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
+        """The fake tensor of a buffer that keeps its value on the tiles, and never leaves them."""
+        with on_host():
+            empty = torch.empty(shape, dtype=dtype, device="meta")
+        return self._add(name, "state", empty).fake
+
     def use(self, held: Held) -> None:
         """Makes `held` one of the graph's weights."""
-        to_native(held.tensor)
-        if held.kind in ("made in forward", "kept"):
+        if not held.tensor.is_meta:
+            to_native(held.tensor)
+        if held.kind in ("made in forward", "kept", "state"):
             copy = held.tensor.detach().clone(memory_format=torch.contiguous_format)
             self.weights[held.name] = Binding(held.name, copy, is_replaceable=False)
         else:

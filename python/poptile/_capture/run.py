@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from poptile._arguments import Arguments
+from poptile._arguments import Arguments, TensorType
 from poptile._capture import autograd_calls, effects, outputs, signals
 from poptile._capture.effects import Effects
 from poptile._capture.fakes import memory_of, on_host
 from poptile._capture.interception import intercepting
 from poptile._capture.layouts import LayoutNeeds
-from poptile._capture.shadows import observed_by
+from poptile._capture.shadows import observed_by, redirected
 from poptile._capture.tracer import Spread, Tracer
 from poptile._capture.watch import Watch
 from poptile._errors import Error
-from poptile._guards import Binding, Guards, items_of
+from poptile._guards import AllGuards, Binding, Guards, items_of
 from poptile._structure import storage_of
 
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ class Request:
 class Dependencies:
     """What must stay as it is for a graph to be the model's."""
 
-    guards: Guards
+    guards: Guards | AllGuards
     modes: Sequence[tuple[str, nn.Module, bool]]
     """The modules whose mode `forward` has read, each with its path and that mode."""
     volatile: str | None
@@ -84,7 +84,12 @@ class Capture:
     written: frozenset[str]
     """The weights that `forward` itself writes to."""
 
+    state: frozenset[str]
+    """The weights that the program has of its own. Their tensors have no values."""
+
     host_functions: Mapping[str, _native._HostFunction]
+
+    output_types: Sequence[TensorType]
 
     rebuild: Callable[[Sequence[Tensor]], object]
     """Puts the graph's outputs into the structure that `forward` returned."""
@@ -126,7 +131,7 @@ def _capture(request: Request) -> Capture:
     module, specs = request.module, request.inputs
     if request.is_training:
         autograd_calls.check_hooks(module)
-    with _LOCK, signals.handled_outside():
+    with _LOCK, signals.handled_outside(), redirected(None):
         watch = Watch(module, request.modes)
         tracer = Tracer(module, request.is_training, request.spread, watch)
         inputs = [tracer.input(s.name, s.dtype, s.shape, s.is_strided) for s in specs]
@@ -172,7 +177,9 @@ def _capture(request: Request) -> Capture:
         graph=graph,
         weights=tracer.held.weights,
         written=frozenset(held.name for held in written),
+        state=frozenset(it.name for it in tracer.held.used() if it.kind == "state"),
         host_functions=tracer.host_functions,
+        output_types=[TensorType(tensor.dtype, tensor.shape) for tensor in returned],
         rebuild=rebuild,
         effects=found,
         dependencies=Dependencies(guards, modes, volatile),

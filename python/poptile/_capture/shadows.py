@@ -3,6 +3,8 @@
 Python tells only a class of such reads. So while a capture runs, the classes of the objects that it
 watches have hooks. They do nothing for other objects or on other threads, which go on seeing the
 real attributes and never a fake tensor.
+
+Outside a capture, the same hooks let a thread redirect the methods that it looks up on modules.
 """
 
 from __future__ import annotations
@@ -64,13 +66,21 @@ class Shadow:
             assign(self.real, name, value)
 
 
+Redirect = Callable[[Any, str, Any], object]
+"""Takes an object, the name of an attribute and its value. Gives what the thread gets instead."""
+
+
 class _Current(threading.local):
     observer: Observer | None = None
+    redirect: Redirect | None = None
 
 
 _current = _Current()
 # The shadows of all captures in progress, which may nest.
 _live: list[dict[int, Shadow]] = []
+# For each class that has hooks, how many need them, and what takes them away.
+_hooked: dict[type, tuple[int, ExitStack]] = {}
+_hooking = threading.RLock()
 
 
 @contextmanager
@@ -85,6 +95,17 @@ def observed_by(observer: Observer | None) -> Iterator[None]:
         _current.observer = outer
 
 
+@contextmanager
+def redirected(redirect: Redirect | None) -> Iterator[None]:
+    """Within it, what this thread reads of modules goes through `redirect`; with `None`, not."""
+    with ExitStack() as cleanup:
+        if redirect is not None:
+            install_hooks(nn.Module, cleanup)
+        cleanup.callback(setattr, _current, "redirect", _current.redirect)
+        _current.redirect = redirect
+        yield
+
+
 def can_be_shadowed(cls: type) -> bool:
     """Whether its instances keep their attributes in a dict, and all reads would reach the hook."""
     getter: object = cls.__getattribute__
@@ -94,10 +115,25 @@ def can_be_shadowed(cls: type) -> bool:
 
 def install_hooks(cls: type, cleanup: ExitStack) -> None:
     """Gives the class hooks until `cleanup` closes, unless it has or inherits them."""
-    if cls.__getattribute__ is not _get:  # type: ignore[comparison-overlap]
-        replace(cls, "__getattribute__", _get, cleanup)
-        replace(cls, "__setattr__", _setter(cls.__setattr__), cleanup)
-        replace(cls, "__delattr__", _deleter(cls.__delattr__), cleanup)
+    with _hooking:
+        owner = next((base for base in cls.__mro__ if "__getattribute__" in vars(base)), cls)
+        if owner not in _hooked:
+            owner, undo = cls, ExitStack()
+            replace(cls, "__getattribute__", _get, undo)
+            replace(cls, "__setattr__", _setter(cls.__setattr__), undo)
+            replace(cls, "__delattr__", _deleter(cls.__delattr__), undo)
+            _hooked[cls] = 0, undo
+        _count_users(owner, 1)
+    cleanup.callback(_count_users, owner, -1)
+
+
+def _count_users(cls: type, change: int) -> None:
+    with _hooking:
+        count, undo = _hooked.pop(cls)
+        if count + change:
+            _hooked[cls] = count + change, undo
+        else:
+            undo.close()
 
 
 def replace(owner: object, name: str, value: object, cleanup: ExitStack) -> None:
@@ -112,7 +148,8 @@ def replace(owner: object, name: str, value: object, cleanup: ExitStack) -> None
 def _get(self: object, name: str) -> Any:
     observer = _current.observer
     if observer is None or (shadow := observer.shadows.get(id(self))) is None:
-        return object.__getattribute__(self, name)
+        found = object.__getattribute__(self, name)
+        return found if _current.redirect is None else _current.redirect(self, name, found)
     if name in shadow.tables:
         return shadow.tables[name]
     if name in shadow.written:

@@ -58,6 +58,12 @@ def active() -> Tracer | None:
     return _current.tracer
 
 
+def state(name: str, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
+    """A buffer of the program that is being captured. Entries share those of one name."""
+    assert _current.tracer is not None
+    return _current.tracer.held.state(name, dtype, shape)
+
+
 @contextmanager
 def activated(tracer: Tracer | None) -> Iterator[None]:
     """With `None`, ops on fake tensors have their types inferred but are not recorded."""
@@ -265,7 +271,7 @@ class Tracer:
     def constant(self, tensor: Tensor) -> Tensor | None:
         """The real tensor, if Python may read `tensor`. The program then depends on its values."""
         held = self.held.get(self.held.fake(tensor))
-        if held is None or held.is_weight or self.is_written(tensor):
+        if held is None or held.is_weight or held.tensor.is_meta or self.is_written(tensor):
             return None
         if held.kind == "closed over" and not held.is_read:
             binding = self.watch.bind(held.name, held.tensor)
