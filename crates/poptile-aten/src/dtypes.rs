@@ -16,6 +16,10 @@ pub(crate) fn from_pickle(name: &str) -> Result<DType> {
         "torch.UInt16Storage" => "torch.uint16",
         "torch.UInt32Storage" => "torch.uint32",
         "torch.UInt64Storage" => "torch.uint64",
+        "torch.Float8_e4m3fnStorage" => "torch.float8_e4m3fn",
+        "torch.Float8_e4m3fnuzStorage" => "torch.float8_e4m3fnuz",
+        "torch.Float8_e5m2Storage" => "torch.float8_e5m2",
+        "torch.Float8_e5m2fnuzStorage" => "torch.float8_e5m2fnuz",
         other => other,
     };
     find(format_args!("of {name}"), |codes| codes.pickle == known)
@@ -23,7 +27,7 @@ pub(crate) fn from_pickle(name: &str) -> Result<DType> {
 
 /// For a tensor without a storage, a pickle names the dtype itself, as `torch.float32`.
 pub(crate) fn from_torch_name(name: &str) -> Result<DType> {
-    let kinds = [("float", "f"), ("int", "i"), ("complex", "c")];
+    let kinds = [("float", "f"), ("_", ""), ("int", "i"), ("complex", "c")];
     let short = name.strip_prefix("torch.").unwrap_or(name).replace("uint", "u");
     let short = kinds.iter().fold(short, |name, (long, short)| name.replace(long, short));
     short.parse().map_err(|_| unsupported!("the dtype {name} is not supported"))
@@ -31,9 +35,7 @@ pub(crate) fn from_torch_name(name: &str) -> Result<DType> {
 
 fn find(name: std::fmt::Arguments, test: impl Fn(&FileCodes) -> bool) -> Result<DType> {
     DType::with_code(test).ok_or_else(|| {
-        unsupported!(
-            "the dtype {name} is not supported; no quantized, 8-bit float or 32-bit complex is"
-        )
+        unsupported!("the dtype {name} is not supported; no quantized, 4-bit or 32-bit complex is")
     })
 }
 

@@ -129,8 +129,8 @@ pub struct Hardware {
     #[arg(long, value_name = "N|auto")]
     pub ipus: Option<Ipus>,
 
-    /// Run an f32 model in f16, with f32 inputs and outputs
-    #[arg(long, value_parser = ["f16"])]
+    /// Run an f32 model in f16, with f32 inputs and outputs. With f8, products take 8-bit floats
+    #[arg(long, value_parser = ["f16", "f8", "f8e4m3fnuz", "f8e5m2fnuz"])]
     pub precision: Option<String>,
 }
 
@@ -151,7 +151,7 @@ pub struct Grid {
         alias = "precision",
         value_name = "TYPE,...",
         value_delimiter = ',',
-        value_parser = ["f32", "f16"]
+        value_parser = ["f32", "f16", "f8", "f8e4m3fnuz", "f8e5m2fnuz"]
     )]
     pub precisions: Vec<String>,
 
@@ -199,6 +199,10 @@ pub struct Tuning {
     /// An op, by its name in the ir stage, or a module, by its path, that stays in f32
     #[arg(long, value_name = "NAME", requires = "precision")]
     pub keep_f32: Vec<String>,
+
+    /// Likewise one whose products stay in f16, with --precision f8
+    #[arg(long, value_name = "NAME", requires = "precision")]
+    pub keep_f16: Vec<String>,
 
     /// What too large an f16 result becomes: 65504, NaN or infinity
     #[arg(long, value_name = "saturate|nan|ieee", default_value = "saturate")]

@@ -54,7 +54,11 @@ impl Job {
                 .hardware
                 .ipus
                 .is_none_or(|ipus| matches!(ipus, Ipus::Count(it) if it.get() == chips))
-            && common.hardware.precision.as_ref().is_none_or(|name| name == precision.name())
+            && common
+                .hardware
+                .precision
+                .as_ref()
+                .is_none_or(|name| name.parse().ok() == Some(precision))
             && common.tuning.is_default())
         {
             return Err(Failure::Usage(format!(
@@ -142,6 +146,7 @@ pub fn tuned(Common { tuning, cache_dir, .. }: &Common<impl Args>) -> Options {
         .stochastic_rounding(tuning.stochastic_rounding)
         .partials(tuning.partials)
         .keep_f32(&tuning.keep_f32)
+        .keep_f16(&tuning.keep_f16)
         .finest_split(tuning.finest_split)
         .device_iterations(tuning.device_iterations)
         .tensor_parallel(tuning.tensor_parallel)

@@ -328,6 +328,21 @@ fn auto_finds_the_chips_and_layers_can_be_split() {
 }
 
 #[test]
+fn f8_needs_a_target_that_has_it_and_is_checked_layer_by_layer() {
+    let folder = tempfile::tempdir().unwrap();
+    let (status, _, errors) = poptile(folder.path(), "run @mlp.pt2 --precision f8");
+    assert!(status == 1 && errors.contains("c600"), "{errors}");
+    let options = "--target c600 --precision f8 --keep-f16 output";
+    assert_eq!(poptile(folder.path(), &format!("compile @mlp.pt2 {options} -o a.ptile")).0, 0);
+    let line = "check a.ptile --input @mlp.input.npy --expect @mlp.expected.npy --json";
+    let (status, found, errors) = poptile(folder.path(), line);
+    assert_eq!(status, 0, "{errors}");
+    let found: serde_json::Value = serde_json::from_str(&found).unwrap();
+    let [layer] = &found["losses"].as_array().unwrap()[..] else { panic!("{found}") };
+    assert!(layer["scope"] == "hidden" && (0.01..0.08).contains(&layer["loss"].as_f64().unwrap()));
+}
+
+#[test]
 fn sweep_prints_a_row_for_each_point_and_refuses_what_it_cannot_vary() {
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join("tiny.toml"), "tiles = 1\nbytes_per_tile = 1024").unwrap();

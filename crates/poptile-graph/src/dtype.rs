@@ -7,6 +7,7 @@ use half::{bf16, f16};
 use serde::{Deserialize, Serialize};
 
 use self::Category::{Complex, Float, Signed, Truth, Unsigned};
+use crate::float8::{self, Float8};
 use crate::{Error, invalid};
 
 /// Declares [`DType`] and its table, so that a dtype's position is that of its row.
@@ -14,7 +15,7 @@ macro_rules! dtypes {
     ($(
         $(#[$doc:meta])*
         $dtype:ident: $name:literal, $bits:literal, $category:expr,
-        $onnx:literal, $script:literal, $export:literal, $pickle:literal;
+        $onnx:literal, $script:expr, $export:expr, $pickle:literal;
     )*) => {
         /// The type of a tensor's elements.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -70,7 +71,22 @@ dtypes! {
     C64:  "c64",   64, Complex(DType::F32), 14,  9, 10, "torch.ComplexFloatStorage";
     /// Complex, with `f64` parts.
     C128: "c128", 128, Complex(DType::F64), 15, 10, 11, "torch.ComplexDoubleStorage";
+    /// An 8-bit float with 4 bits of exponent, and no infinity. Its greatest number is 448.
+    F8E4M3FN:   "f8e4m3fn",   8, ranged(4, -6, 448.0),     17, 24, 29, "torch.float8_e4m3fn";
+    /// The same without a negative zero, as the chip has it. Its greatest number is 240.
+    F8E4M3FNUZ: "f8e4m3fnuz", 8, ranged(4, -7, 240.0),     18, 26, 31, "torch.float8_e4m3fnuz";
+    /// An 8-bit float with 5 bits of exponent: the upper half of an `f16`.
+    F8E5M2:     "f8e5m2",     8, float(3, 15),             19, 23, 30, "torch.float8_e5m2";
+    /// The same without infinities and a negative zero, as the chip has it.
+    F8E5M2FNUZ: "f8e5m2fnuz", 8, ranged(3, -15, 57344.0), 20, 25, 32, "torch.float8_e5m2fnuz";
+    /// Unsigned, 4 bits. A tensor has a byte for each element, but a frozen weight on the tiles is packed.
+    U4:   "u4",     4, Unsigned,            21, NONE, NONE, "torch.uint4";
+    /// Signed, 4 bits, and stored likewise.
+    I4:   "i4",     4, Signed,              22, NONE, NONE, "torch.int4";
 }
+
+/// The code of a dtype that a kind of file cannot hold.
+const NONE: i64 = i64::MIN;
 
 struct Row {
     name: &'static str,
@@ -116,15 +132,25 @@ pub struct FloatFormat {
 
 /// A float in IEEE's layout, whose greatest exponent is `exponent`.
 const fn float(digits: i32, exponent: i32) -> Category {
-    const fn two_to(power: i32) -> f64 {
-        f64::from_bits(((power + 1023) as u64) << 52)
-    }
-    let (epsilon, least_normal) = (two_to(1 - digits), two_to(1 - exponent));
-    let greatest = (2.0 - epsilon) * two_to(exponent);
+    ranged(digits, 1 - exponent, (2.0 - two_to(1 - digits)) * two_to(exponent))
+}
+
+/// A float whose least normal number has this `exponent`.
+const fn ranged(digits: i32, exponent: i32, greatest: f64) -> Category {
+    let (epsilon, least_normal) = (two_to(1 - digits), two_to(exponent));
     Float(FloatFormat { digits, epsilon, least_normal, greatest })
 }
 
+const fn two_to(power: i32) -> f64 {
+    f64::from_bits(((power + 1023) as u64) << 52)
+}
+
 impl FloatFormat {
+    /// The greatest power of two.
+    pub fn top(self) -> f64 {
+        self.ulp(self.greatest) / self.epsilon
+    }
+
     /// The step between the numbers around `value`.
     #[inline]
     pub fn ulp(self, value: f64) -> f64 {
@@ -147,8 +173,7 @@ impl DType {
     /// The bytes that so many consecutive elements take, or `usize::MAX` if that is less.
     #[inline]
     pub const fn bytes(self, elements: usize) -> usize {
-        let bytes = (elements as u128 * self.bits() as u128).div_ceil(8);
-        if bytes > usize::MAX as u128 { usize::MAX } else { bytes as usize }
+        elements.saturating_mul(self.bits().div_ceil(8))
     }
 
     /// Bytes per element.
@@ -177,6 +202,19 @@ impl DType {
     #[doc(hidden)]
     pub const fn float_format(self) -> Option<FloatFormat> {
         if let Float(format) = self.row().category { Some(format) } else { None }
+    }
+
+    /// The bits of an 8-bit float.
+    #[doc(hidden)]
+    #[inline]
+    pub fn float8(self) -> Option<&'static Float8> {
+        match self {
+            DType::F8E4M3FN => Some(&float8::E4M3FN),
+            DType::F8E4M3FNUZ => Some(&float8::E4M3FNUZ),
+            DType::F8E5M2 => Some(&float8::E5M2),
+            DType::F8E5M2FNUZ => Some(&float8::E5M2FNUZ),
+            _ => None,
+        }
     }
 
     /// Whether this is a real floating-point type.
@@ -210,7 +248,7 @@ impl DType {
         !matches!(self.row().category, Truth | Unsigned)
     }
 
-    /// The type that arithmetic on this one is carried out in: `F32` for the 16-bit floats.
+    /// The type that arithmetic on this one is carried out in: `F32` for narrower floats.
     pub const fn accumulator(self) -> DType {
         if self.is_float() && self.bits() < 32 { DType::F32 } else { self }
     }
@@ -225,7 +263,9 @@ impl fmt::Display for DType {
 impl FromStr for DType {
     type Err = Error;
 
+    /// `f8` is short for `f8e4m3fnuz`.
     fn from_str(name: &str) -> Result<Self, Error> {
+        let name = if name == "f8" { DType::F8E4M3FNUZ.name() } else { name };
         DType::ALL.iter().copied().find(|dtype| dtype.name() == name).ok_or_else(|| {
             let names: Vec<_> = DType::ALL.iter().map(|dtype| dtype.name()).collect();
             invalid!("unknown dtype `{name}`; the dtypes are {}", names.join(", "))

@@ -9,6 +9,7 @@ mod dtype;
 mod error;
 mod fault;
 pub mod files;
+mod float8;
 mod graph;
 mod host;
 mod location;

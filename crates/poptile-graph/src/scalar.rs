@@ -47,7 +47,12 @@ impl Scalar {
             DType::BF16 => bf16::from_f32(self.to_f64() as f32).to_bits().into(),
             DType::F32 => (self.to_f64() as f32).to_bits().into(),
             DType::F64 => self.to_f64().to_bits(),
-            _ => self.to_i64() as u64,
+            DType::U4 => self.to_i64() as u64 & 15,
+            DType::I4 => (self.to_i64() << 60 >> 60) as u64,
+            other => match other.float8() {
+                Some(format) => format.encode(self.to_f64() as f32).into(),
+                None => self.to_i64() as u64,
+            },
         };
         bits.to_le_bytes()
     }
@@ -66,7 +71,12 @@ impl Scalar {
             DType::I8 => Scalar::Int((bits as i8).into()),
             DType::I16 => Scalar::Int((bits as i16).into()),
             DType::I32 => Scalar::Int((bits as i32).into()),
-            _ => Scalar::Int(bits as i64),
+            DType::U4 => Scalar::Int(bits as i64 & 15),
+            DType::I4 => Scalar::Int((bits as i64) << 60 >> 60),
+            other => match other.float8() {
+                Some(format) => Scalar::Float(format.decode(bits as u8).into()),
+                None => Scalar::Int(bits as i64),
+            },
         }
     }
 
@@ -86,18 +96,21 @@ impl Scalar {
         }
     }
 
-    /// The least value of `dtype`: minus infinity for a float.
+    /// The least value of `dtype`: minus infinity for a float that has it.
     pub fn lowest(dtype: DType) -> Scalar {
         match dtype {
-            _ if dtype.is_float() => Scalar::Float(f64::NEG_INFINITY),
+            _ if dtype.is_float() => Scalar::Float(-Scalar::highest(dtype).to_f64()),
             _ if dtype.is_signed() => Scalar::Int(i64::MIN >> (64 - dtype.bits())),
             _ => Scalar::Int(0).cast(dtype),
         }
     }
 
-    /// The greatest value of `dtype`: infinity for a float.
+    /// The greatest value of `dtype`: infinity for a float that has it.
     pub fn highest(dtype: DType) -> Scalar {
         match dtype {
+            _ if dtype.float8().is_some_and(|format| !format.has_infinity()) => {
+                Scalar::Float(dtype.float_format().map_or(0.0, |format| format.greatest))
+            }
             _ if dtype.is_float() => Scalar::Float(f64::INFINITY),
             _ if dtype.is_signed() => Scalar::Int(i64::MAX >> (64 - dtype.bits())),
             _ => Scalar::Int(-1).cast(dtype),

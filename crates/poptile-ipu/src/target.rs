@@ -28,6 +28,8 @@ pub struct Target {
     pub f16_macs_per_cycle: usize,
     /// The same with `f16` partial sums, where that is more.
     pub f16_partials_macs_per_cycle: usize,
+    /// The same for 8-bit floats. It is 0 if the chip cannot multiply them.
+    pub f8_macs_per_cycle: usize,
     /// The threads of a tile, which take turns cycle by cycle.
     pub workers: usize,
     /// What the matrix unit loads of a block of weights in a cycle.
@@ -89,6 +91,7 @@ impl Default for Target {
             f32_macs_per_cycle: 16,
             f16_macs_per_cycle: 32,
             f16_partials_macs_per_cycle: 64,
+            f8_macs_per_cycle: 0,
             workers: 6,
             weight_bytes_per_cycle: 16,
             pass_start_cycles: 109,
@@ -133,9 +136,13 @@ impl Target {
             },
             "mk2" => mk2,
             "bow" => Target { clock_ghz: 1.85, ..mk2 },
-            "c600" => {
-                Target { clock_ghz: 1.5, link_bytes_per_cycle: 12, streaming_bytes: 0, ..mk2 }
-            }
+            "c600" => Target {
+                clock_ghz: 1.5,
+                f8_macs_per_cycle: 128,
+                link_bytes_per_cycle: 12,
+                streaming_bytes: 0,
+                ..mk2
+            },
             _ => {
                 return Err(invalid!(
                     "unknown chip `{name}`{}; the chips are mk1, mk2, bow and c600",
@@ -200,6 +207,7 @@ impl Target {
             ("f32_macs_per_cycle", self.f32_macs_per_cycle, 1, PLENTY),
             ("f16_macs_per_cycle", self.f16_macs_per_cycle, 1, PLENTY),
             ("f16_partials_macs_per_cycle", self.f16_partials_macs_per_cycle, 1, PLENTY),
+            ("f8_macs_per_cycle", self.f8_macs_per_cycle, 0, PLENTY),
             ("workers", self.workers, 1, PLENTY),
             ("weight_bytes_per_cycle", self.weight_bytes_per_cycle, 1, PLENTY),
             ("pass_start_cycles", self.pass_start_cycles, 0, PLENTY),

@@ -243,6 +243,19 @@ impl<'a> Builder<'a> {
         self.cast(x, self.dtype(x).accumulator())
     }
 
+    /// The two 4-bit integers in each `u8` of the last axis, the low one first.
+    pub fn nibbles(&mut self, bytes: ValueId, dtype: DType) -> Result<ValueId> {
+        let rank = self.ty(bytes).rank();
+        let (size, twice) = (self.size(bytes, rank.wrapping_sub(1))?, self.copies(bytes, rank, 2)?);
+        // The chip shifts one integer at a time, but multiplies several floats at once.
+        let shifts =
+            self.constant(Tensor::new(&[2], &[1.0, 0.0625].map(poptile_graph::f16::from_f32))?)?;
+        let numbers = self.cast(twice, DType::F16)?;
+        let shifted = self.mul(numbers, shifts)?;
+        let digits = self.cast(shifted, dtype)?;
+        self.regroup(digits, rank - 1..rank + 1, &[2 * size])
+    }
+
     /// Reduces `axes` to size 1, in the dtype of `x`.
     pub fn reduce(&mut self, op: ReduceOp, x: ValueId, axes: &[usize]) -> Result<ValueId> {
         self.op(CoreOp::Reduce { op, axes: axes.to_vec() }, &[x])

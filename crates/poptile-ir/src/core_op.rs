@@ -6,7 +6,7 @@ use poptile_graph::text::join;
 use poptile_graph::{
     DType, Dims, Range, Result, Scalar, TensorType, ViewOp, broadcast_shapes, ensure, invalid,
 };
-use poptile_kernels::{MapProgram, ReduceOp, ScalarOp, Window};
+use poptile_kernels::{MapProgram, Partials, ReduceOp, ScalarOp, Window};
 
 /// The closed set of ops that everything else expands to. Each has one result.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -21,6 +21,7 @@ pub enum CoreOp {
     /// `[g,m,k]` times `[g,k,n]`, giving `[g,m,n]` in the accumulator type.
     ///
     /// A third operand, an `f16` zero for the sums to start from, makes them and the result `f16`.
+    /// Then 8-bit floats count in units of their format's greatest power of two.
     Dot,
     /// `[n,c,field...]` with filters `[o,c/groups,window...]`, giving `[n,o,field...]` in the
     /// accumulator type. It may have a third operand, as `Dot` may.
@@ -95,7 +96,8 @@ impl CoreOp {
                 _,
             ) => return Err(invalid!("only `Reduce` has `WideSum`")),
             (CoreOp::Dot | CoreOp::Convolve { .. }, [a, b, zero]) => {
-                let suits = a.dtype == DType::F16 && **zero == TensorType::new(DType::F16, []);
+                let suits = Partials::F16.dtype(a.dtype) == DType::F16
+                    && **zero == TensorType::new(DType::F16, []);
                 ensure!(suits, "the sums of a product of {a} cannot start from {zero}");
                 (DType::F16, self.infer(&[a, b])?.shape)
             }

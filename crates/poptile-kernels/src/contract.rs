@@ -96,7 +96,7 @@ impl PreparedContract {
             && depth.pairs().iter().enumerate().all(|(k, pair)| *pair == [k, k * w_pitch]);
         let w_copied = if dtype == DType::F32 { 0 } else { spans[1] };
         let (method, room) = if output.dtype == DType::F16 {
-            let sums = HalfSums::new(rows, &depth.packed(pitch), extents[0], columns);
+            let sums = HalfSums::new(rows, &depth.packed(pitch), [extents[0], columns], dtype);
             let room = length * pitch + sums.room();
             (Method::HalfSums(sums), room)
         } else if columns == 1 && [group_strides[0], group_strides[2]] == [1, 1] && length <= CHAIN

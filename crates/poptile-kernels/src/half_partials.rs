@@ -1,7 +1,8 @@
 //! Products whose running sums are `f16`.
 //!
 //! The matrix unit takes a block of input channels at one tap, adds their products to the sum so
-//! far, and rounds.
+//! far, and rounds. An 8-bit float counts in units of its format's greatest power of two, as the chip's
+//! scales allow, so that the sums stay in range.
 
 use poptile_graph::{DType, Result};
 use pulp::Arch;
@@ -10,8 +11,8 @@ use crate::exceptions::Terms;
 use crate::microkernel::{Offsets, PANEL, Product, Results};
 use crate::{FloatUnit, binary16};
 
-/// The input channels of a block.
-const BLOCK: usize = 16;
+/// The bytes of the input channels of a block.
+const BLOCK_BYTES: usize = 32;
 
 pub(crate) struct HalfSums {
     /// Offsets in `x`, and in rows of the widest panel.
@@ -19,17 +20,26 @@ pub(crate) struct HalfSums {
     /// For each block, its offsets in `x` and the panel.
     blocks: Vec<Offsets>,
     pitch: usize,
+    /// What each product is multiplied by.
+    scale: f32,
 }
 
 impl HalfSums {
     /// `depth` runs over taps and then `channels`.
-    pub fn new(rows: &Offsets, depth: &Offsets, channels: usize, columns: usize) -> HalfSums {
-        let pitch = columns.min(PANEL);
-        let blocks = depth.pairs().chunks(channels).flat_map(|tap| tap.chunks(BLOCK));
+    pub fn new(
+        rows: &Offsets,
+        depth: &Offsets,
+        [channels, columns]: [usize; 2],
+        dtype: DType,
+    ) -> HalfSums {
+        let (pitch, block) = (columns.min(PANEL), BLOCK_BYTES / dtype.size());
+        let top = dtype.float8().and(dtype.float_format()).map_or(1.0, |format| format.top());
+        let blocks = depth.pairs().chunks(channels).flat_map(|tap| tap.chunks(block));
         HalfSums {
             rows: rows.packed(pitch),
             blocks: blocks.map(|block| Offsets::new(block.iter().copied())).collect(),
             pitch,
+            scale: (top * top).recip() as f32,
         }
     }
 
@@ -53,8 +63,9 @@ impl HalfSums {
         for depth in &self.blocks {
             let (rows, output) = (&self.rows, Results::new(products));
             Product { x, w, output, rows, depth, columns, column_stride: 1, ahead: &[] }.run(arch);
-            for ((next, sum), product) in next.iter_mut().zip(&*sums).zip(&*products) {
-                *next = sum + product;
+            for ((next, sum), product) in next.iter_mut().zip(&*sums).zip(&mut *products) {
+                *product *= self.scale;
+                *next = sum + *product;
             }
             if !binary16::round(next) {
                 let terms = |i: usize| Terms::NONE.with([sums[i].into(), products[i].into()]);

@@ -63,7 +63,8 @@ impl Partials {
     /// The dtype of the sums for operands of `dtype`.
     #[doc(hidden)]
     pub fn dtype(self, dtype: DType) -> DType {
-        if self == Partials::F16 && dtype == DType::F16 { dtype } else { dtype.accumulator() }
+        let is_narrow = dtype == DType::F16 || dtype.float8().is_some();
+        if self == Partials::F16 && is_narrow { DType::F16 } else { dtype.accumulator() }
     }
 }
 

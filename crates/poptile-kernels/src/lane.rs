@@ -1,6 +1,6 @@
 //! The types that arithmetic is done in, and moving stored elements into and out of them.
 //!
-//! The real dtypes share five lane types: the 16-bit floats compute as `f32`, every integer but
+//! The real dtypes share five lane types: the narrow floats compute as `f32`, every integer but
 //! `u64` as `i64`, and `bool` as a `u8` of 0 or 1.
 
 use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
@@ -186,13 +186,27 @@ native_lane!(u64, U64, from_u64);
 
 // These stay out of line, since every kernel would otherwise hold copies of them.
 #[inline(never)]
-fn load_bf16(bytes: &[u8], at: usize, stride: usize, lanes: &mut [f32]) {
-    load_as(bytes, at, stride, lanes, bf16::to_f32);
+fn load_rare(dtype: DType, bytes: &[u8], at: usize, stride: usize, lanes: &mut [f32]) {
+    match dtype.float8() {
+        Some(format) => load_as(bytes, at, stride, lanes, |byte| format.decode(byte)),
+        None => load_as(bytes, at, stride, lanes, bf16::to_f32),
+    }
 }
 
 #[inline(never)]
-fn store_bf16(bytes: &mut [u8], at: usize, stride: usize, lanes: &[f32]) {
-    store_as(bytes, at, stride, lanes, bf16::from_f32);
+fn store_rare(dtype: DType, bytes: &mut [u8], at: usize, stride: usize, lanes: &[f32]) {
+    match dtype.float8() {
+        Some(format) => store_as(bytes, at, stride, lanes, |lane| format.encode(lane)),
+        None => store_as(bytes, at, stride, lanes, bf16::from_f32),
+    }
+}
+
+#[inline(never)]
+fn narrow_rare(dtype: DType, lanes: &mut [f32]) {
+    match dtype.float8() {
+        Some(format) => lanes.iter_mut().for_each(|it| *it = format.decode(format.encode(*it))),
+        None => lanes.iter_mut().for_each(|lane| *lane = bf16::from_f32(*lane).into()),
+    }
 }
 
 impl Lane for f32 {
@@ -203,7 +217,7 @@ impl Lane for f32 {
         match dtype {
             DType::F32 => load_as(bytes, at, stride, lanes, |value| value),
             DType::F16 => binary16::load(&cast_slice(bytes)[at..], stride, lanes),
-            _ => load_bf16(bytes, at, stride, lanes),
+            _ => load_rare(dtype, bytes, at, stride, lanes),
         }
     }
 
@@ -212,7 +226,7 @@ impl Lane for f32 {
         match dtype {
             DType::F32 => store_as(bytes, at, stride, lanes, |value| value),
             DType::F16 => binary16::store(&mut cast_slice_mut(bytes)[at..], stride, lanes),
-            _ => store_bf16(bytes, at, stride, lanes),
+            _ => store_rare(dtype, bytes, at, stride, lanes),
         }
     }
 
@@ -220,8 +234,8 @@ impl Lane for f32 {
     fn narrow(dtype: DType, lanes: &mut [f32]) {
         match dtype {
             DType::F16 => _ = binary16::round(lanes),
-            DType::BF16 => lanes.iter_mut().for_each(|lane| *lane = bf16::from_f32(*lane).into()),
-            _ => {}
+            DType::F32 => {}
+            _ => narrow_rare(dtype, lanes),
         }
     }
 
@@ -232,10 +246,10 @@ impl Lane for f32 {
 macro_rules! with_integer {
     ($dtype:expr, $stored:ident => $body:expr) => {
         match $dtype {
-            DType::U8 => with_lane!(@ u8, $stored, $body),
+            DType::U4 | DType::U8 => with_lane!(@ u8, $stored, $body),
             DType::U16 => with_lane!(@ u16, $stored, $body),
             DType::U32 => with_lane!(@ u32, $stored, $body),
-            DType::I8 => with_lane!(@ i8, $stored, $body),
+            DType::I4 | DType::I8 => with_lane!(@ i8, $stored, $body),
             DType::I16 => with_lane!(@ i16, $stored, $body),
             DType::I32 => with_lane!(@ i32, $stored, $body),
             _ => with_lane!(@ i64, $stored, $body),
@@ -250,15 +264,27 @@ impl Lane for i64 {
     #[inline(never)]
     fn load(dtype: DType, bytes: &[u8], at: usize, stride: usize, lanes: &mut [i64]) {
         with_integer!(dtype, S => load_as(bytes, at, stride, lanes, |value: S| value as i64));
+        if dtype.bits() == 4 {
+            i64::narrow(dtype, lanes);
+        }
     }
 
     #[inline(never)]
     fn store(dtype: DType, bytes: &mut [u8], at: usize, stride: usize, lanes: &[i64]) {
-        with_integer!(dtype, S => store_as(bytes, at, stride, lanes, |value| value as S));
+        match dtype {
+            DType::U4 => store_as(bytes, at, stride, lanes, |value| value as u8 & 15),
+            DType::I4 => store_as(bytes, at, stride, lanes, |value| (value as i8) << 4 >> 4),
+            _ => with_integer!(dtype, S => store_as(bytes, at, stride, lanes, |it| it as S)),
+        }
     }
 
     fn narrow(dtype: DType, lanes: &mut [i64]) {
-        with_integer!(dtype, S => lanes.iter_mut().for_each(|lane| *lane = *lane as S as i64));
+        let lanes = lanes.iter_mut();
+        match dtype {
+            DType::U4 => lanes.for_each(|lane| *lane &= 15),
+            DType::I4 => lanes.for_each(|lane| *lane = *lane << 60 >> 60),
+            _ => with_integer!(dtype, S => lanes.for_each(|lane| *lane = *lane as S as i64)),
+        }
     }
 
     conversions!(i64, i64, from_i64);

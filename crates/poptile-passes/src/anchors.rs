@@ -52,6 +52,19 @@ pub(crate) fn anchor(
     Ok(Some(graph))
 }
 
+/// The anchor of the gradient of each parameter that `is_trained` picks by its name, with that name.
+pub(crate) fn gradient_anchors(
+    graph: &Graph,
+    is_trained: impl Fn(&str) -> bool,
+) -> Vec<(String, String)> {
+    let anchor = |(value, name)| {
+        let input = graph.as_input(value).filter(|it| it.kind == InputKind::Parameter)?;
+        let counts = graph.ty(value).dtype.is_float() && is_trained(&input.name);
+        counts.then(|| (format!("{GRADIENT}{name}"), input.name.clone()))
+    };
+    named_values(graph).filter_map(anchor).collect()
+}
+
 /// What can be anchored: each value by its name in the `ir` stage and, in training, the gradient
 /// of each float and the new value of each parameter.
 pub fn tensor_names(graph: &Graph, is_training: bool) -> Vec<String> {

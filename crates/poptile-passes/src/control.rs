@@ -22,6 +22,7 @@ const ALL: &[(&str, bool)] = &[
     ("update_weights", false),
     ("broadcast_buffers", false),
     ("group_weights", false),
+    ("quantize_products", false),
     ("narrow_partials", false),
     ("round_stochastically", false),
     // The passes from `anchor` to here, as one.
@@ -34,6 +35,8 @@ const ALL: &[(&str, bool)] = &[
     ("merge_common", true),
     ("narrow_arithmetic", true),
     ("remove_dead_code", true),
+    ("route_integer_products", true),
+    ("pack_nibbles", true),
     ("split_prepare", true),
     ("fuse_elementwise", true),
     ("shard", false),

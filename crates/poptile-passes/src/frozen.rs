@@ -33,20 +33,44 @@ pub(super) fn dependences(graph: &Graph) -> Vec<Dependence> {
     table
 }
 
-/// For each node, the weights that it computes with, as they are or through views. A view and an
-/// update compute with none.
-pub fn weights_behind(graph: &Graph) -> Vec<Vec<ValueId>> {
-    let mut roots = vec![None; graph.value_count()];
+/// For each value, the weight that it is or is a version of: a view, a cast, or the expansion of a
+/// weight of 8 bits or fewer.
+pub fn weight_roots(graph: &Graph) -> Vec<Option<ValueId>> {
+    let (mut roots, dependence) = (vec![None; graph.value_count()], dependences(graph));
     for input in graph.inputs().iter().filter(|input| input.kind != InputKind::Data) {
         roots[input.value.index()] = Some(input.value);
     }
-    let read = |node: &Node| match node.op {
-        Op::Core(CoreOp::View(_)) => {
-            roots[node.results[0].index()] = roots[node.operands[0].index()];
-            Vec::new()
-        }
-        Op::VarUpdate => Vec::new(),
-        _ => node.operands.iter().filter_map(|operand| roots[operand.index()]).collect(),
+    for node in graph.nodes() {
+        let (Some(at), &[result]) = (main_operand(graph, node), &node.results[..]) else {
+            continue;
+        };
+        let (from, to) = (graph.ty(node.operands[at]), graph.ty(result));
+        let is_cast = node.operands.len() == 1 && from.dtype != to.dtype && from.shape == to.shape;
+        let expands = |root: ValueId| {
+            let is_frozen = dependence[result.index()] < Dependence::Call;
+            is_frozen && graph.ty(root).dtype.bits() <= 8 && to.elements() >= from.elements()
+        };
+        let is_view = matches!(node.op, Op::Core(CoreOp::View(_)));
+        let is_plain = node.regions.is_empty() && !node.has_effect();
+        roots[result.index()] = roots[node.operands[at].index()]
+            .filter(|&root| is_plain && (is_view || is_cast || expands(root)));
+    }
+    roots
+}
+
+/// The position of the first operand with the most elements.
+pub fn main_operand(graph: &Graph, node: &Node) -> Option<usize> {
+    (0..node.operands.len()).rev().max_by_key(|&at| graph.ty(node.operands[at]).elements())
+}
+
+/// For each node, the weights that it computes with, in any version. A node does not count the weight
+/// that it gives a version of, and an update counts none.
+pub fn weights_behind(graph: &Graph) -> Vec<Vec<ValueId>> {
+    let roots = weight_roots(graph);
+    let read = |node: &Node| {
+        let own = node.results.first().and_then(|result| roots[result.index()]);
+        let weights = node.operands.iter().filter_map(|operand| roots[operand.index()]);
+        weights.filter(|&it| node.op != Op::VarUpdate && Some(it) != own).collect()
     };
     graph.nodes().iter().map(read).collect()
 }

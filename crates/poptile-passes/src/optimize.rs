@@ -5,6 +5,8 @@
 use poptile_graph::{Monitor, Result};
 use poptile_ir::{Graph, expand, verify};
 
+use crate::integer_products::route_integer_products;
+use crate::nibbles::pack_nibbles;
 use crate::{
     Optimized, Passes, blamed, fold_batch_norm, fold_constants, fuse_elementwise, merge_common,
     narrow_arithmetic, remove_dead_code, split_complex, split_prepare,
@@ -24,6 +26,10 @@ const WHOLE: &[Pass] = &[
     ("remove_dead_code", remove_dead_code),
 ];
 
+/// Those that follow. A rewrite that sees roundings must not take their floats for the model's.
+const INTEGERS: &[Pass] =
+    &[("route_integer_products", route_integer_products), ("pack_nibbles", pack_nibbles)];
+
 /// The graph in core ops, for a rewrite that must see each rounding.
 pub(crate) fn in_core_ops(graph: &Graph, passes: &Passes) -> Result<Graph> {
     let mut wanted = WHOLE.iter().filter(|(name, _)| passes.runs(name));
@@ -40,11 +46,11 @@ pub fn optimize(graph: &Graph, monitor: &Monitor) -> Result<Optimized> {
 pub fn optimize_with(graph: &Graph, passes: &Passes, monitor: &Monitor) -> Result<Optimized> {
     let (mut done, mut whole) = (0, None);
     let mut run = |name: &str, graph: &Graph, pass: &mut dyn FnMut(&Graph) -> Result<Graph>| {
-        monitor.report("optimize", done, WHOLE.len() + 2)?;
+        monitor.report("optimize", done, WHOLE.len() + INTEGERS.len() + 2)?;
         done += 1;
         passes.run(name, graph, |graph| blamed(name, pass(graph)))
     };
-    for (name, pass) in WHOLE {
+    for (name, pass) in WHOLE.iter().chain(INTEGERS) {
         whole = Some(run(name, whole.as_ref().unwrap_or(graph), &mut |graph| pass(graph))?);
     }
     let mut prepare = Graph::default();

@@ -4,10 +4,10 @@ use std::collections::HashSet;
 
 use poptile_graph::text::{Namer, Style, print};
 use poptile_graph::{InputKind, Result, Rewriter, ValueId, ensure};
-use poptile_ir::{CoreOp, Graph, Node, Op, verify};
+use poptile_ir::{Graph, Node, verify};
 
-use crate::frozen::{Dependence, dependences};
 use crate::remove_dead_code;
+use crate::uploads::{movable, prepared};
 
 /// The `optimized` stage. Neither graph holds a composite or a complex value.
 #[derive(Clone, Debug)]
@@ -56,13 +56,9 @@ impl Optimized {
 }
 
 /// Splits off the ops that depend on frozen weights alone, to be run at each upload.
-///
-/// Views stay behind, since they cost nothing and the lowering places a weight through them. So
-/// does an op whose result has more elements than went into it, as that would stay on the tiles.
 pub fn split_prepare(graph: &Graph) -> Result<Optimized> {
-    let (can_move, is_view) =
-        (movable(graph), |node: &Node| matches!(node.op, Op::Core(CoreOp::View(_))));
-    let dependence = dependences(graph);
+    let can_move = movable(graph);
+    let is_prepared = prepared(graph, &can_move);
     let mut namer = Namer::default();
     graph.inputs().iter().for_each(|input| drop(namer.fresh(&input.name)));
 
@@ -75,9 +71,7 @@ pub fn split_prepare(graph: &Graph) -> Result<Optimized> {
             prepare.copy(node, |region| Ok(region.clone()))?;
         }
         match result {
-            Some(&result)
-                if dependence[result.index()] == Dependence::FrozenWeights && !is_view(node) =>
-            {
+            Some(&result) if is_prepared[result.index()] => {
                 let name = namer.fresh(&stem(graph, node));
                 let value =
                     main.new.add_input(&name, InputKind::Prepared, graph.ty(result).clone())?;
@@ -95,25 +89,6 @@ pub fn split_prepare(graph: &Graph) -> Result<Optimized> {
         prepare.new.add_output(Some(name), value);
     }
     Ok(Optimized { prepare: remove_dead_code(&prepare.new)?, main })
-}
-
-/// For each value, whether the prepare graph can compute it.
-fn movable(graph: &Graph) -> Vec<bool> {
-    let mut can_move: Vec<_> = dependences(graph).iter().map(|&on| on < Dependence::Call).collect();
-    // The elements behind each value, which a broadcast does not add to.
-    let mut stored = vec![0; graph.value_count()];
-    for input in graph.inputs() {
-        stored[input.value.index()] = graph.ty(input.value).elements();
-    }
-    for node in graph.nodes().iter().filter(|node| node.results.len() == 1) {
-        let (result, elements) = (node.results[0].index(), graph.ty(node.results[0]).elements());
-        let read = node.operands.iter().fold(0, |sum, v| stored[v.index()].saturating_add(sum));
-        let is_view = matches!(node.op, Op::Core(CoreOp::View(_)));
-        stored[result] = if is_view { elements.min(read) } else { elements };
-        let grows = !node.operands.is_empty() && stored[result] > read;
-        can_move[result] &= !grows && node.operands.iter().all(|v| can_move[v.index()]);
-    }
-    can_move
 }
 
 /// A prepared value is named after the weight that it is a version of, or else after its layer.

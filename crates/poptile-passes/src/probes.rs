@@ -5,13 +5,12 @@
 
 use std::ops::Range;
 
-use poptile_graph::{DType, Location, Result, Rewriter, TensorType, ValueId, unsupported};
+use poptile_graph::{DType, Location, Result, Rewriter, TensorType, ValueId, Weights, unsupported};
 use poptile_ir::composite::{Annotation, Random};
-use poptile_ir::{
-    BinaryOp, Builder, Composite, CoreOp, Graph, Node, Op, Partials, ScalarOp, expand,
-};
+use poptile_ir::{BinaryOp, Builder, Composite, CoreOp, Graph, Node, Op, ScalarOp, expand};
 
-use crate::{Purpose, remove_dead_code, specialize, split_complex};
+use crate::anchors::gradient_anchors;
+use crate::{Purpose, Specialized, fp8_loss, remove_dead_code, specialize, split_complex};
 
 const PREFIX: &str = "poptile.probe.";
 
@@ -28,6 +27,8 @@ pub struct Probe {
     pub sources: Vec<usize>,
     /// Whether the reference takes this value rather than computing it.
     pub is_draw: bool,
+    /// Whether the op's products take 8-bit operands.
+    pub has_8_bits: bool,
     is_cast: bool,
 }
 
@@ -36,25 +37,45 @@ pub struct Probe {
 pub struct Probed {
     /// The model's graph. Each call of a probe's function takes the value, and gives nothing.
     pub device: Graph,
-    /// In core ops, with complex values as pairs. It takes the model's inputs and weights, and
-    /// updates none. A probe's function takes the value; a draw's takes nothing and gives it.
+    /// In core ops, with complex values as pairs. It takes the model's inputs and weights.
+    /// A probe's function takes the value; a draw's takes nothing and gives it.
     pub reference: Graph,
     /// All of them, watched or not.
     pub probes: Vec<Probe>,
+    /// The ops in 8 bits. What each loses is an output of the reference, after the model's.
+    pub losses: Vec<Location>,
+    /// In training, the anchor and the name of each parameter's gradient. They are the reference's
+    /// last outputs.
+    pub gradients: Vec<(String, String)>,
+    /// The weights that the reference has beyond the model's.
+    pub state: Weights,
 }
 
 impl Probed {
     /// The graphs in which the draws and the probes at the positions `watched` call the host.
     pub fn new(model: &Graph, purpose: &Purpose, watched: Range<usize>) -> Result<Probed> {
-        let mut prober = Prober { probes: Vec::new(), watched };
-        let Twins { device, reference, .. } = prober.twins(model, None, false)?;
-        let mut probes = prober.probes;
-        // These two settings change no op's dtype, and would expand the graph.
-        let mut purpose = purpose.clone();
-        (purpose.partials, purpose.stochastic_rounding) = (Partials::F32, false);
-        note_narrowing(&specialize(&device, &purpose, &Default::default())?.graph, &mut probes);
+        let mut prober = Prober { purpose, probes: Vec::new(), losses: Vec::new(), watched };
+        let Twins { device, mut reference, .. } = prober.twins(model, None, false)?;
+        let (mut probes, (losses, measured)): (_, (_, Vec<_>)) =
+            (prober.probes, prober.losses.into_iter().unzip());
+        measured.into_iter().for_each(|loss| reference.add_output(None, loss));
+        // The other settings change no op's dtype, and would expand the graph.
+        let precision = purpose.float8().map(|_| DType::F16).or(purpose.precision);
+        let (keep_f32, passes) = (purpose.keep_f32.clone(), purpose.passes.clone());
+        let narrowing = Purpose { precision, keep_f32, passes, ..Purpose::default() };
+        note_narrowing(&specialize(&device, &narrowing, &Default::default())?.graph, &mut probes);
+
+        let (mut gradients, mut state) = (Vec::new(), Weights::new());
+        if let Some(training) = &purpose.training {
+            let optimizer_of = training.optimizers();
+            gradients = gradient_anchors(&device, |name| optimizer_of(name).is_some());
+            let anchors = gradients.iter().map(|(anchor, _)| anchor.clone()).collect();
+            let exact = Purpose { training: Some(training.clone()), anchors, ..Purpose::default() };
+            Specialized { graph: reference, state, .. } =
+                specialize(&reference, &exact, &Default::default())?;
+        }
         let reference = remove_dead_code(&split_complex(&expand(&reference)?)?)?;
-        Ok(Probed { device, reference, probes })
+        Ok(Probed { device, reference, probes, losses, gradients, state })
     }
 
     /// The name of the host function for the probe at this position.
@@ -86,8 +107,11 @@ fn is_cast(op: &Op) -> bool {
     matches!(op, Op::Core(CoreOp::Elementwise(ScalarOp::Cast(_))))
 }
 
-struct Prober {
+struct Prober<'a> {
+    purpose: &'a Purpose,
     probes: Vec<Probe>,
+    /// Each op in 8 bits outside any region, with its loss in the reference.
+    losses: Vec<(Location, ValueId)>,
     watched: Range<usize>,
 }
 
@@ -98,7 +122,7 @@ struct Twins {
     sources: Vec<usize>,
 }
 
-impl Prober {
+impl Prober<'_> {
     /// For a region, `outer` is the sources of its node. A branch has no probes, since the device
     /// and the reference may take different branches.
     fn twins(&mut self, graph: &Graph, outer: Option<&[usize]>, in_branch: bool) -> Result<Twins> {
@@ -115,10 +139,10 @@ impl Prober {
             let value = exact[value.index()].expect("a live node reads live values");
             b.cast(value, wide(b.dtype(value)))
         };
-        let uses = graph.use_counts();
+        let (uses, trains) = (graph.use_counts(), self.purpose.training.is_some());
         for (node, is_live) in graph.nodes().iter().zip(graph.live_nodes()) {
             // Dead nodes stay on the device, where the key of a draw depends on those before it.
-            if !is_live || matches!(node.op, Op::VarUpdate | Op::Objective) {
+            if !is_live || node.op == Op::VarUpdate || (node.op == Op::Objective && !trains) {
                 device.copy(node, |region| Ok(region.clone()))?;
                 continue;
             }
@@ -138,6 +162,7 @@ impl Prober {
             let b = &mut Builder::new(&mut reference, node.origin());
             let operands = node.operands.iter().map(|&value| read(b, &exact, value));
             let operands: Vec<_> = operands.collect::<Result<_>>()?;
+            let rounded = fp8_loss::in_8_bits(graph, node, self.purpose)?;
             let mut add = |value: ValueId, is_draw: bool| {
                 let (ty, position) = (graph.ty(value).clone(), self.probes.len());
                 self.probes.push(Probe {
@@ -146,6 +171,7 @@ impl Prober {
                     ty,
                     sources: before.clone(),
                     is_draw,
+                    has_8_bits: rounded.is_some(),
                     is_cast: is_cast(&node.op),
                 });
                 let is_watched = is_draw || self.watched.contains(&position);
@@ -177,8 +203,15 @@ impl Prober {
                     );
                     return Err(error.at(&node.origin()));
                 }
+                Op::CustomGradient { .. } if trains => {
+                    (as_it_is(b, graph, node, &operands)?, false)
+                }
                 op => (widened(b, graph, node, &operands, regions)?, !in_branch && computes(op)),
             };
+            if let Some(rounded) = rounded.as_ref().filter(|_| outer.is_none()) {
+                let loss = fp8_loss::loss(b, rounded, &operands, results[0])?;
+                self.losses.push((node.origin(), loss));
+            }
             for (&old, new) in node.results.iter().zip(results) {
                 let ty = graph.ty(old);
                 (exact[old.index()], sources[old.index()]) = (Some(new), before.clone());
@@ -264,12 +297,15 @@ fn widened(
         Op::Core(CoreOp::Dot | CoreOp::Convolve { .. }) => operands.truncate(2),
         // These are defined on the model's own dtypes.
         Op::Core(CoreOp::Elementwise(ScalarOp::Bitcast(_)) | CoreOp::Map(_))
-        | Op::HostCall { .. } => {
-            for (operand, ty) in operands.iter_mut().zip(graph.types(&node.operands)) {
-                *operand = b.cast(*operand, ty.dtype)?;
-            }
-        }
+        | Op::HostCall { .. } => return as_it_is(b, graph, node, &operands),
         _ => {}
     }
     Ok(b.node(node.op.clone(), &operands, regions)?.to_vec())
+}
+
+/// Its results in the model's own dtypes.
+fn as_it_is(b: &mut Builder, graph: &Graph, node: &Node, wide: &[ValueId]) -> Result<Vec<ValueId>> {
+    let operands = wide.iter().zip(graph.types(&node.operands)).map(|(&x, ty)| b.cast(x, ty.dtype));
+    let operands: Vec<_> = operands.collect::<Result<_>>()?;
+    Ok(b.node(node.op.clone(), &operands, node.regions.clone())?.to_vec())
 }

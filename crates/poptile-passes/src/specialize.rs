@@ -10,6 +10,7 @@ use poptile_graph::{DType, Input, Monitor, Result, TensorType, Weights};
 use poptile_ir::{Graph, Group, Partials, verify};
 
 use crate::anchors::anchor;
+use crate::fp8::quantize_products;
 use crate::half_partials::{narrow_attention, narrow_partials};
 use crate::memory_hints::place_memory_hints;
 use crate::optimize::in_core_ops;
@@ -34,10 +35,13 @@ pub struct Purpose {
     pub stochastic_rounding: bool,
     /// The dtype of the partial sums in products of `f16` operands.
     pub partials: Partials,
-    /// What the model's `f32` ops run in, if that is chosen.
+    /// What the model's `f32` ops run in, if that is chosen. With an 8-bit float that is `f16`, and
+    /// products take their operands in 8 bits.
     pub precision: Option<DType>,
     /// The names of ops, and the paths of modules, that stay in `f32`.
     pub keep_f32: Vec<String>,
+    /// Those whose products keep 16-bit operands.
+    pub keep_f16: Vec<String>,
     /// The copies of the model that share the data.
     pub replication: Replication,
     /// The parameters of which each group of replicas has a value of its own. The graph has the type
@@ -45,6 +49,18 @@ pub struct Purpose {
     pub weight_groups: BTreeMap<String, Group>,
     /// The user's changes to the passes.
     pub passes: Passes,
+}
+
+impl Purpose {
+    /// The format of the operands of products, if that is an 8-bit float.
+    pub fn float8(&self) -> Option<DType> {
+        self.precision.filter(|dtype| dtype.float8().is_some())
+    }
+
+    /// Whether the model's `f32` ops run in `f16`.
+    pub fn runs_in_half(&self) -> bool {
+        self.precision.is_some_and(|dtype| dtype != DType::F32)
+    }
 }
 
 /// A graph for one purpose.
@@ -71,7 +87,7 @@ pub fn specialize(model: &Graph, purpose: &Purpose, monitor: &Monitor) -> Result
         .apply("anchor", &mut graph, |x| anchor(x, anchors, training.is_some(), &mut anchored))?;
     passes.apply("place_memory_hints", &mut graph, |x| place_memory_hints(x).map(Some))?;
     passes.apply("set_precision", &mut graph, |x| {
-        set_precision(x, purpose.precision, &purpose.keep_f32)
+        set_precision(x, purpose.precision, [&purpose.keep_f32, &purpose.keep_f16])
     })?;
     passes.apply("narrow_attention", &mut graph, |x| {
         (purpose.partials == Partials::F16).then(|| narrow_attention(x)).transpose()
@@ -98,6 +114,11 @@ pub fn specialize(model: &Graph, purpose: &Purpose, monitor: &Monitor) -> Result
     let inputs = graph.data_inputs().map(|input| graph.ty(input.value).clone());
     let outputs = graph.outputs().iter().map(|output| graph.ty(output.value).clone());
     let declared = [inputs.collect(), outputs.collect()];
+    passes.apply("quantize_products", &mut graph, |x| {
+        let quantize =
+            |format| quantize_products(&in_core_ops(x, passes)?, format, &purpose.keep_f16);
+        purpose.float8().map(quantize).transpose()
+    })?;
     passes.apply("narrow_partials", &mut graph, |x| {
         let is_scaling = training.is_some_and(Training::scales_automatically);
         let narrow = || narrow_partials(&in_core_ops(x, passes)?, is_scaling);

@@ -46,6 +46,18 @@ pub struct Options {
 }
 
 impl Options {
+    /// Refuses a target that is not valid, or that lacks the precision.
+    pub fn check(&self) -> poptile_graph::Result<()> {
+        self.target.check()?;
+        match self.purpose.float8().filter(|_| self.target.f8_macs_per_cycle == 0) {
+            Some(format) => Err(poptile_graph::unsupported!(
+                "the target `{}` cannot multiply {format}; the target c600 can",
+                self.target.name
+            )),
+            None => Ok(()),
+        }
+    }
+
     /// How often one call runs the graph.
     pub fn iterations(&self) -> NonZeroUsize {
         self.device_iterations.unwrap_or(NonZeroUsize::MIN)

@@ -86,7 +86,13 @@ pub fn convert(tensor: &Tensor, to: DType) -> Result<Tensor> {
         bytes.copy_from_slice(&value.to_bytes(to)[..width]);
         match (value, Scalar::from_bytes(to, bytes)) {
             (Scalar::Float(old), Scalar::Float(new)) => {
-                ensure!(new.is_finite() == old.is_finite(), "{value} is too large for {to}");
+                // One format of 8 bits saturates, and has no step above its greatest number.
+                let step = to.part().float_format().map_or(0.0, |format| format.ulp(new));
+                let is_near = !old.is_finite() || (new - old).abs() <= step;
+                ensure!(
+                    is_near && new.is_finite() == old.is_finite(),
+                    "{value} is too large for {to}"
+                );
             }
             (_, new) => {
                 let old = exact(value, from);

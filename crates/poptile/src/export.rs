@@ -16,7 +16,8 @@ impl Stages {
             None | Some(DType::F32) => self.ir()?,
             Some(DType::F16) => Cow::Owned(run_in_half(&*self.ir()?, &settings.keep_f32)?),
             Some(other) => {
-                return Err(invalid!("the precision must be f16 or f32, but is {other}"));
+                poptile_passes::check_precision(other)?;
+                return Err(invalid!("products in {other} cannot be exported to ONNX"));
             }
         };
         let has_half = has_half(&graph);

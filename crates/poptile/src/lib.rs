@@ -93,7 +93,7 @@ pub use session_options::{Mode, SessionOptions};
 pub use stages::Stage;
 #[cfg(feature = "compiler")]
 pub use {
-    check::{Check, CheckOptions, OpCheck, OutputCheck},
+    check::{Advice, Check, CheckOptions, LayerLoss, OpCheck, OutputCheck},
     chips::Ipus,
     model::{File, Model},
     options::Options,

@@ -23,14 +23,24 @@ pub fn read(path: impl AsRef<Path>) -> Result<Tensor> {
     decode(&bytes).map_err(|error| error.context(path.display()))
 }
 
-/// Writes an array. NumPy has no `bf16`, so that is widened to `f32`, which is exact.
+/// Writes an array. NumPy has no `bf16`, 8-bit floats or 4-bit integers, so those are widened to
+/// `f32` or a byte, which is exact.
 pub fn write(path: impl AsRef<Path>, tensor: &Tensor) -> Result<()> {
     let path = path.as_ref();
-    if tensor.dtype() == DType::BF16 {
-        let wide = TensorType::new(DType::F32, tensor.shape());
+    if let Some(dtype) = widened(tensor.dtype()) {
+        let wide = TensorType::new(dtype, tensor.shape());
         return write(path, &Tensor::from_scalars(wide, &tensor.scalars().collect::<Vec<_>>())?);
     }
     write_whole(path, &[&header(tensor.ty()), tensor.as_bytes()])
+}
+
+/// What holds the numbers of a dtype that NumPy lacks.
+fn widened(dtype: DType) -> Option<DType> {
+    match dtype {
+        DType::U4 => Some(DType::U8),
+        DType::I4 => Some(DType::I8),
+        _ => (dtype == DType::BF16 || dtype.float8().is_some()).then_some(DType::F32),
+    }
 }
 
 /// NumPy's name for a dtype, without the byte order.
@@ -84,7 +94,7 @@ pub(crate) fn decode(file: &[u8]) -> Result<Tensor> {
         split(file).ok_or_else(|| invalid!("the header is truncated or damaged"))?;
     let named = descr.trim_start_matches(['<', '>', '|', '=']);
     let dtype =
-        DType::ALL.iter().copied().find(|&dtype| dtype != DType::BF16 && code(dtype) == named);
+        DType::ALL.iter().copied().find(|&dtype| widened(dtype).is_none() && code(dtype) == named);
     ensure!(named != "O", "the array holds pickled objects, which Poptile does not run");
     let dtype = dtype.ok_or_else(|| invalid!("the array holds `{descr}`, not plain numbers"))?;
     let ty = TensorType::new(dtype, &shape[..]);

@@ -110,7 +110,8 @@ impl Options {
     }
 
     /// With [`DType::F16`], runs the model's `f32` ops in `f16`. Inputs, outputs and weights keep
-    /// their types.
+    /// their types. With [`DType::F8E4M3FNUZ`] or [`DType::F8E5M2FNUZ`], products also take their
+    /// operands in that format, which needs a target that has it.
     pub fn precision(mut self, precision: DType) -> Options {
         self.compile.purpose.precision = Some(precision);
         self
@@ -120,6 +121,12 @@ impl Options {
     /// module that holds them. A name that matches nothing is an error.
     pub fn keep_f32(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Options {
         self.compile.purpose.keep_f32.extend(names.into_iter().map(Into::into));
+        self
+    }
+
+    /// Likewise keeps products in `f16`, where the precision is an 8-bit float.
+    pub fn keep_f16(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Options {
+        self.compile.purpose.keep_f16.extend(names.into_iter().map(Into::into));
         self
     }
 
@@ -203,14 +210,23 @@ impl Options {
 
     /// What an executable keeps of them.
     pub(crate) fn settings(&self) -> Settings {
-        let Purpose { training, precision, keep_f32, partials, stochastic_rounding, seed, .. } =
-            self.compile.purpose.clone();
+        let Purpose {
+            training,
+            precision,
+            keep_f32,
+            keep_f16,
+            partials,
+            stochastic_rounding,
+            seed,
+            ..
+        } = self.compile.purpose.clone();
         Settings {
             floats: self.compile.floats,
             training: training.as_ref().map(Training::form),
             iterations: self.compile.iterations(),
             precision,
             keep_f32,
+            keep_f16,
             partials,
             stochastic_rounding,
             seed,
@@ -220,11 +236,20 @@ impl Options {
 
     /// Those under which a saved executable's `ir` rounds as the executable does, and has its room.
     pub(crate) fn like(settings: &Settings, system: &System) -> Options {
-        let Settings { floats, precision, keep_f32, partials, stochastic_rounding, seed, .. } =
-            settings.clone();
+        let Settings {
+            floats,
+            precision,
+            keep_f32,
+            keep_f16,
+            partials,
+            stochastic_rounding,
+            seed,
+            ..
+        } = settings.clone();
         let purpose = Purpose {
             precision,
             keep_f32,
+            keep_f16,
             partials,
             stochastic_rounding,
             seed,

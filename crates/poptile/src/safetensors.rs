@@ -22,8 +22,10 @@ pub(crate) fn decode(bytes: &SharedBytes) -> Result<BTreeMap<String, Tensor>> {
         .map_err(|error| invalid!("the safetensors file is truncated or corrupt: {error}"))?;
     let entries: BTreeMap<_, _> = metadata.tensors().into_iter().collect();
     let tensor = |(name, info): (String, &safetensors::tensor::TensorInfo)| {
-        // The format has the same names for dtypes, in capitals.
-        let dtype: DType = info.dtype.to_string().to_lowercase().parse().map_err(|_| {
+        // The format has the same names for dtypes, in capitals, but for the 8-bit floats.
+        let lower = info.dtype.to_string().to_lowercase().replace('_', "");
+        let lower = if lower == "f8e4m3" { "f8e4m3fn" } else { &lower };
+        let dtype: DType = lower.parse().map_err(|_| {
             invalid!("`{name}` has the dtype {}, which is not supported", info.dtype)
         })?;
         let (start, end) = info.data_offsets;

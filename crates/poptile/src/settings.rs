@@ -19,6 +19,7 @@ pub(crate) struct Settings {
     pub iterations: NonZeroUsize,
     pub precision: Option<DType>,
     pub keep_f32: Vec<String>,
+    pub keep_f16: Vec<String>,
     pub partials: Partials,
     pub stochastic_rounding: bool,
     pub seed: u64,

@@ -2,9 +2,9 @@
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from cases.harness import Cases, flags, integers, normal
+from cases.harness import UNDECOMPOSED, Cases, flags, integers, normal
 
 CASES = Cases()
 aten = torch.ops.aten
@@ -59,3 +59,34 @@ def grouped_products(x: Tensor, experts: Tensor, sizes: Tensor) -> object:
     # Rows past the last group have no defined value.
     ends = torch.cat([sizes.cumsum(0), torch.tensor([6])]).int()
     return aten._grouped_mm(x, experts, ends)
+
+
+def _bytes() -> tuple[Tensor, ...]:
+    return *(integers(-9, 9, size, 16, dtype=torch.int8) for size in (24, 8)), normal(8).abs()
+
+
+@CASES.add(_bytes, UNDECOMPOSED)
+def quantized_products(x: Tensor, weight: Tensor, scales: Tensor) -> object:
+    floats, zeros = x.float() / 7, weight[:, 0].int().clamp(-4, 4)
+    return (
+        [aten._int_mm(x, weight.t()), aten._weight_int8pack_mm(floats, weight, scales)],
+        torch.fake_quantize_per_tensor_affine(floats, 0.3, 1, -4, 4),
+        torch.fake_quantize_per_tensor_affine(floats, scales[0], zeros[0], -4, 4),
+        torch.fake_quantize_per_channel_affine(floats[:8], scales, zeros, 0, -4, 4),
+    )
+
+
+@CASES.add(lambda: (normal(4, 16), normal(1).abs()))
+class Float8Weights(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.fn = nn.Buffer(normal(16, 16).to(torch.float8_e4m3fn))
+        self.fnuz = nn.Buffer(normal(16).to(torch.float8_e4m3fnuz))
+        self.wide = nn.Buffer(normal(16).to(torch.float8_e5m2))
+        self.wide_fnuz = nn.Buffer(normal(16).to(torch.float8_e5m2fnuz))
+
+    def forward(self, x: Tensor, scale: Tensor) -> object:
+        rounded = x.to(self.fn.dtype)
+        product = aten._scaled_mm(rounded, self.fn.t(), scale, scale, out_dtype=torch.float32)
+        others = self.fnuz, self.wide, self.wide_fnuz
+        return product, rounded, *(x.to(it.dtype).float() + it.float() for it in others)

@@ -27,6 +27,11 @@ impl MatrixUnit {
                 (16, 4, target.f16_partials_macs_per_cycle.max(target.f16_macs_per_cycle))
             }
             DType::F16 | DType::BF16 => (16, 4, target.f16_macs_per_cycle),
+            DType::F8E4M3FNUZ | DType::F8E5M2FNUZ
+                if partials == Partials::F16 && target.f8_macs_per_cycle > 0 =>
+            {
+                (32, 4, target.f8_macs_per_cycle)
+            }
             _ => return None,
         };
         // A unit of less than one column takes longer over each row.

@@ -29,9 +29,23 @@ const IR_VERSION: i64 = 11;
 /// The most that one protocol buffer can hold.
 const LARGEST_FILE: usize = i32::MAX as usize;
 
+/// ONNX has few ops for these, and its casts to them treat large numbers differently.
+fn refuse_narrow_dtypes(graph: &Graph) -> Result<()> {
+    let results = graph.nodes().iter().flat_map(|node| &node.results);
+    let values = graph.inputs().iter().map(|input| &input.value).chain(results);
+    let mut dtypes = values.map(|&value| graph.ty(value).dtype);
+    match dtypes.find(|dtype| dtype.float8().is_some() || dtype.bits() < 8) {
+        Some(dtype) => Err(unsupported!("{dtype} cannot be exported to ONNX")),
+        None => {
+            graph.nodes().iter().flat_map(|node| &node.regions).try_for_each(refuse_narrow_dtypes)
+        }
+    }
+}
+
 /// The bytes of an ONNX file that computes `graph`, with `weights` as initializers.
 pub fn export(graph: &Graph, weights: &Weights) -> Result<Vec<u8>> {
     let graph = &remove_dead_code(graph)?;
+    refuse_narrow_dtypes(graph)?;
     let (mut w, uses) = (Writer::default(), graph.use_counts());
     let (mut arguments, mut input) = (Vec::new(), Vec::new());
     for port in graph.inputs() {

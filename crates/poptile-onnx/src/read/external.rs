@@ -6,7 +6,7 @@ use std::path::{Component, Path, PathBuf};
 use poptile_graph::files::refuse_placeholder;
 use poptile_graph::{Error, Result, SharedBytes, ensure, invalid};
 
-use super::tensor::tensor_type;
+use super::tensor::{stored_bytes, tensor_type};
 use crate::proto::{Bytes, TensorProto};
 
 /// How many times over the tensors may cover their files. Tied weights share a range, but each
@@ -39,7 +39,7 @@ impl<'a> ExternalData<'a> {
         if !proto.is_external {
             return Ok(());
         }
-        let size = tensor_type(proto)?.bytes();
+        let size = stored_bytes(&tensor_type(proto)?);
         let entry = |key: &str| {
             proto.external_data.iter().find(|entry| entry.key == key).map(|entry| &entry.value)
         };

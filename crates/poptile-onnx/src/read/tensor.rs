@@ -11,8 +11,7 @@ pub(crate) fn dtype(number: i64) -> Result<DType> {
     }
     let kind = match number {
         8 => "strings",
-        17..=20 | 24 => "8-bit floats",
-        21 | 22 => "4-bit integers",
+        24 => "8-bit floats without a significand",
         23 => "4-bit floats",
         25 | 26 => "2-bit integers",
         27 | 28 => "6-bit floats",
@@ -33,7 +32,9 @@ pub(super) fn tensor_type(proto: &TensorProto) -> Result<TensorType> {
 /// The value of `proto`. Raw data is shared, unless it is not aligned for its dtype.
 pub(crate) fn tensor(proto: &TensorProto) -> Result<Tensor> {
     let ty = tensor_type(proto)?;
-    if !proto.raw_data.is_empty() {
+    if ty.dtype.bits() == 4 {
+        return nibbles(proto, ty);
+    } else if !proto.raw_data.is_empty() {
         return Tensor::from_shared(ty, SharedBytes::new(proto.raw_data.clone()));
     }
     let width = ty.dtype.part().size();
@@ -43,11 +44,26 @@ pub(crate) fn tensor(proto: &TensorProto) -> Result<Tensor> {
         DType::I64 => low_bytes(&proto.int64_data, width, |x| x as u64),
         DType::U32 | DType::U64 => low_bytes(&proto.uint64_data, width, |x| x),
         DType::Bool => low_bytes(&proto.int32_data, width, |x| (x != 0).into()),
-        // A 16-bit float is stored as its bit pattern.
+        // A narrow float is stored as its bit pattern.
         _ => low_bytes(&proto.int32_data, width, |x| x as u64),
     };
     let count = bytes.len() / ty.dtype.size();
     ensure!(bytes.len() == ty.bytes(), "a tensor of type {ty} has {count} elements");
+    Tensor::from_shared(ty, SharedBytes::new(bytes))
+}
+
+/// What a tensor takes in a file, where 4-bit integers lie two to a byte.
+pub(super) fn stored_bytes(ty: &TensorType) -> usize {
+    if ty.dtype.bits() == 4 { ty.elements().div_ceil(2) } else { ty.bytes() }
+}
+
+fn nibbles(proto: &TensorProto, ty: TensorType) -> Result<Tensor> {
+    let listed = low_bytes(&proto.int32_data, 1, |x| x as u64);
+    let packed = if proto.raw_data.is_empty() { &listed[..] } else { &proto.raw_data };
+    ensure!(packed.len() == stored_bytes(&ty), "a tensor of type {ty} has {} bytes", packed.len());
+    let extend = |high: u8| if ty.dtype.is_signed() { (high as i8 >> 4) as u8 } else { high >> 4 };
+    let both = packed.iter().flat_map(|&byte| [extend(byte << 4), extend(byte)]);
+    let bytes = Vec::from_iter(both.take(ty.elements()));
     Tensor::from_shared(ty, SharedBytes::new(bytes))
 }
 

@@ -39,34 +39,55 @@ impl Traits {
 pub(crate) fn set_precision(
     graph: &Graph,
     precision: Option<DType>,
-    kept: &[String],
+    [in_f32, in_f16]: [&[String]; 2],
 ) -> Result<Option<Graph>> {
-    match precision.unwrap_or(DType::F32) {
-        DType::F16 => run_in_half(graph, kept).map(Some),
-        DType::F32 if kept.is_empty() => Ok(None),
-        DType::F32 => Err(invalid!("ops are kept in f32 only if the precision is f16")),
-        other => Err(invalid!("the precision must be f16 or f32, but is {other}")),
+    let precision = precision.unwrap_or(DType::F32);
+    check_precision(precision)?;
+    let has_8_bits = precision.float8().is_some();
+    ensure!(has_8_bits || in_f16.is_empty(), "ops are kept in f16 only if the precision is f8");
+    ensure_matches(graph, in_f16, DType::F16)?;
+    match precision {
+        DType::F32 if in_f32.is_empty() => Ok(None),
+        DType::F32 => Err(invalid!("ops are kept in f32 only if the precision is f16 or f8")),
+        _ => run_in_half(graph, in_f32).map(Some),
     }
+}
+
+/// Refuses a dtype that no model can be run in.
+pub fn check_precision(precision: DType) -> Result<()> {
+    ensure!(
+        matches!(precision, DType::F32 | DType::F16 | DType::F8E4M3FNUZ | DType::F8E5M2FNUZ),
+        "the precision must be f16 or f32, or the chip's f8e4m3fnuz or f8e5m2fnuz, but is {precision}"
+    );
+    Ok(())
+}
+
+fn ensure_matches(graph: &Graph, kept: &[String], dtype: DType) -> Result<()> {
+    for name in kept {
+        ensure!(
+            has_match(graph, name),
+            "`{name}` cannot stay in {dtype}: it is neither the name of an op in the `ir` stage, \
+             nor the path of a module that has one"
+        );
+    }
+    Ok(())
 }
 
 /// `graph` with its `f32` ops in `f16`, but for the ops and layers that `kept` names.
 pub fn run_in_half(graph: &Graph, kept: &[String]) -> Result<Graph> {
-    for name in kept {
-        ensure!(
-            has_match(graph, name),
-            "`{name}` cannot stay in f32: it is neither the name of an op in the `ir` stage, nor \
-             the path of a module that has one"
-        );
-    }
+    ensure_matches(graph, kept, DType::F32)?;
     let inputs = graph.inputs().iter();
     let inputs =
         inputs.map(|i| Traits { is_signal: i.kind != InputKind::Buffer, ..Traits::default() });
     Ok(narrowed(graph, kept, &inputs.collect::<Vec<_>>(), false)?.0)
 }
 
-fn is_named(node: &Node, name: &str) -> bool {
+/// Whether `node` is the op or lies in the module that has this name, or is a part of such an op.
+pub(crate) fn is_named(node: &Node, name: &str) -> bool {
     let rest = node.location.scope().strip_prefix(name).filter(|_| !name.is_empty());
-    node.op.name() == name || rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+    node.op.name() == name
+        || node.location.op() == Some(name)
+        || rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
 }
 
 fn has_match(graph: &Graph, name: &str) -> bool {

@@ -141,7 +141,7 @@ impl Training {
 
     /// Gives the optimizer of a parameter, unless it is frozen, with the number of its group from
     /// 1, or 0.
-    pub(super) fn optimizers<'a>(&'a self) -> impl Fn(&str) -> Option<(usize, &'a Optimizer)> {
+    pub(crate) fn optimizers<'a>(&'a self) -> impl Fn(&str) -> Option<(usize, &'a Optimizer)> {
         let mut groups = HashMap::new();
         for (group, (names, optimizer)) in (1..).zip(&self.groups) {
             groups.extend(names.iter().map(|name| (name.as_str(), (group, optimizer))));

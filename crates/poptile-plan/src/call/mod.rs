@@ -59,7 +59,7 @@ pub fn plan(
     monitor: &Monitor,
 ) -> Result<Plan> {
     let _span = tracing::debug_span!("pass", name = "plan").entered();
-    options.target.check()?;
+    options.check()?;
     let replicas = options.purpose.replication.replicas;
     let all = Sections::of_entries(graph, options.ipus.map_or(1, usize::from));
     let (sections, names) = (&all[0], entries::names(graph));

@@ -74,8 +74,10 @@ impl Call<'_> {
                 planner.close(open, |body| Work::When { rounds, body });
                 planner.stage = None;
                 turn[ipu].ops.extend(planner.chip.ops.pop());
-                for own in row * width..(row + 1) * width {
-                    let (from, to) = (&mut self.chips[own].link, &mut turn[own].link);
+                for (chip, own) in
+                    self.chips.iter_mut().zip(turn.iter_mut()).skip(row * width).take(width)
+                {
+                    let (from, to) = (&mut chip.link, &mut own.link);
                     to.sends.extend(from.sends.extract_if(.., |it| is_within(it, row, width)));
                     to.receives
                         .extend(from.receives.extract_if(.., |it| is_within(it, row, width)));

@@ -150,11 +150,11 @@ impl<'c, 'a> Guesser<'c, 'a> {
     fn guesses(&self) -> VecDeque<Remedy> {
         let (candidate, purpose) = (self.candidate, &self.candidate.options.purpose);
         let is_open = candidate.is_fixed() && candidate.holds_weights();
-        let halves = purpose.precision != Some(DType::F16)
+        let halves = !purpose.runs_in_half()
             && self.is_mostly(DType::F32)
             && self.has_room((self.weights + self.values) / 2.0);
         let narrows = purpose.partials == Partials::F32
-            && (purpose.precision == Some(DType::F16) || self.is_mostly(DType::F16))
+            && (purpose.runs_in_half() || self.is_mostly(DType::F16))
             && self.has_room(self.weights + self.values / 2.0);
         let all = [
             is_open.then_some(Remedy::AutomaticFit),

@@ -216,8 +216,7 @@ fn row_of(ir: &Graph, options: &Options) -> Row {
         kept_bytes: if does_work(node) { node.results.iter().map(bytes).sum() } else { 0.0 },
         ..Unit::default()
     };
-    let narrows =
-        options.purpose.precision == Some(DType::F16) && options.purpose.training.is_none();
+    let narrows = options.purpose.runs_in_half() && options.purpose.training.is_none();
     let held =
         |value| bytes(&value) / if narrows && ir.ty(value).dtype == DType::F32 { 2.0 } else { 1.0 };
     let mut units = Vec::from_iter(ir.nodes().iter().zip(weights_behind(ir)).map(unit));

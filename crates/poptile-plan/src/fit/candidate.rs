@@ -228,6 +228,7 @@ impl<'a> Candidate<'a> {
         context: Context<'a>,
     ) -> Result<Self> {
         let monitor = context.backend.monitor;
+        options.check()?;
         let (passes, mut rest) = (&options.purpose.passes, Default::default());
         let graph = passes.run("specialize", ir, |ir| {
             let Specialized { graph, state, sharded, declared } =

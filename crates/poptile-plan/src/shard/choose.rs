@@ -9,7 +9,7 @@ use std::rc::Rc;
 use poptile_graph::{InputKind, ValueId};
 use poptile_ir::chips::stage_of;
 use poptile_ir::{CoreOp, Graph, Node, Op};
-use poptile_passes::Pieces;
+use poptile_passes::{Pieces, weight_roots};
 
 use super::rules::{Part, Side, SplitOp, split};
 use super::seeds::{Seeder, is_product};
@@ -47,7 +47,7 @@ struct Chooser<'a> {
     is_fixed: &'a dyn Fn(&str) -> bool,
     seeder: Seeder<'a>,
     uses: Vec<usize>,
-    /// For each value, the weight that it is, or is a view of.
+    /// For each value, the weight that it is, or is a version of.
     weights: Vec<Option<ValueId>>,
     /// For each value, whether the chips have had to put it together, as they do a residual stream.
     is_joined: Vec<bool>,
@@ -60,20 +60,16 @@ struct Chooser<'a> {
 impl<'a> Chooser<'a> {
     fn new(graph: &'a Graph, width: usize, is_fixed: &'a dyn Fn(&str) -> bool) -> Self {
         let (count, nodes) = (graph.value_count(), graph.nodes());
-        let (mut weights, mut is_joined) = (vec![None; count], vec![false; count]);
+        let (weights, mut is_joined) = (weight_roots(graph), vec![false; count]);
         for input in graph.inputs() {
             is_joined[input.value.index()] = input.kind == InputKind::Data;
-            weights[input.value.index()] = (input.kind != InputKind::Data).then_some(input.value);
-        }
-        for node in nodes.iter().filter(|node| matches!(node.op, Op::Core(CoreOp::View(_)))) {
-            weights[node.results[0].index()] = weights[node.operands[0].index()];
         }
         let update = nodes.iter().position(|node| matches!(node.op, Op::Accumulate { .. }));
         Chooser {
             graph,
             width,
             is_fixed,
-            seeder: Seeder::new(graph),
+            seeder: Seeder::new(graph, &weights),
             uses: graph.use_counts(),
             weights,
             is_joined,

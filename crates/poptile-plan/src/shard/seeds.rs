@@ -8,7 +8,7 @@ use std::collections::HashSet;
 
 use poptile_graph::ValueId;
 use poptile_ir::{CoreOp, Graph, Node, Op};
-use poptile_passes::Pieces;
+use poptile_passes::{Pieces, main_operand};
 
 use super::rules::{Part, Side, SplitOp, split};
 
@@ -35,17 +35,19 @@ pub(super) struct Seeder<'a> {
     graph: &'a Graph,
     /// For each value, the nodes that read it, each with the operand's position.
     readers: Vec<Vec<(&'a Node, usize)>>,
+    /// For each value, whether it is a version of a weight.
+    is_weight: Vec<bool>,
 }
 
 impl<'a> Seeder<'a> {
-    pub fn new(graph: &'a Graph) -> Self {
+    pub fn new(graph: &'a Graph, roots: &[Option<ValueId>]) -> Self {
         let mut readers = vec![Vec::new(); graph.value_count()];
         for node in graph.nodes().iter().filter(|node| !node.location.is_gradient()) {
             for (position, operand) in node.operands.iter().enumerate() {
                 readers[operand.index()].push((node, position));
             }
         }
-        Seeder { graph, readers }
+        Seeder { graph, readers, is_weight: roots.iter().map(Option::is_some).collect() }
     }
 
     /// How many products of the forward pass read a value.
@@ -78,12 +80,13 @@ impl<'a> Seeder<'a> {
         axes.iter().find_map(on_axis)
     }
 
-    /// Whether these pieces of a view of a weight are views of pieces of that weight.
+    /// Whether these pieces of a version of a weight are versions of pieces of that weight.
     fn reaches_weight(&self, mut value: ValueId, mut pieces: Pieces) -> bool {
-        while let Some(view) = self.graph.producer(value) {
-            let op = split(self.graph, view, Side::Result, &pieces);
-            let Some(earlier) = op.and_then(|mut op| op.operands.remove(0)) else { return false };
-            (value, pieces) = (view.operands[0], earlier);
+        while let Some(node) = self.graph.producer(value) {
+            let at = main_operand(self.graph, node).unwrap_or(0);
+            let op = split(self.graph, node, Side::Result, &pieces);
+            let Some(earlier) = op.and_then(|mut op| op.operands.remove(at)) else { return false };
+            (value, pieces) = (node.operands[at], earlier);
         }
         true
     }
@@ -116,15 +119,9 @@ impl<'a> Seeder<'a> {
     }
 
     fn has_weight(&self, node: &Node) -> bool {
-        let is_weight = |&operand: &ValueId| {
-            let mut value = operand;
-            while let Some(view) = self.graph.producer(value) {
-                let Op::Core(CoreOp::View(_)) = view.op else { return false };
-                value = view.operands[0];
-            }
-            true
-        };
-        node.operands.iter().take(2).any(is_weight)
+        let is_given =
+            |&it: &ValueId| self.is_weight[it.index()] || self.graph.producer(it).is_none();
+        node.operands.iter().take(2).any(is_given)
     }
 }
 

@@ -5,6 +5,9 @@ use std::fmt;
 use poptile_graph::Location;
 use serde::Serialize;
 
+/// How many of the worst layers and gradients the table lists.
+const LISTED: usize = 5;
+
 /// How far a call on the tiles is from the same in `f64`. It serializes to what
 /// `poptile check --json` prints, and displays as a table.
 ///
@@ -25,6 +28,36 @@ pub struct Check {
     pub ops: Vec<OpCheck>,
     /// The ops whose results the tiles have no room to store.
     pub unobserved: Vec<String>,
+    /// In training, the gradient of each parameter. All of them together are the last of `outputs`.
+    pub gradients: Vec<OutputCheck>,
+    /// The ops whose products take 8-bit floats, from the one that loses most.
+    pub losses: Vec<LayerLoss>,
+    /// What to keep in a wider float.
+    pub advice: Advice,
+}
+
+/// Names to add to the options. Each is the path of a module or, outside any, the name of an op.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Advice {
+    /// For [`Options::keep_f16`](crate::Options::keep_f16): the layers that lose far more in 8 bits
+    /// than rounding usually costs. If the check fails, further ones are added until a run passes.
+    pub keep_f16: Vec<String>,
+    /// For [`Options::keep_f32`](crate::Options::keep_f32): those in which the precision makes the
+    /// error jump, if the check fails.
+    pub keep_f32: Vec<String>,
+}
+
+/// What one op loses in 8 bits, when its operands are exact.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct LayerLoss {
+    /// The op's name in the `ir` stage.
+    pub op: String,
+    /// Its module path.
+    pub scope: String,
+    /// The norm of the result's error, over that of the result.
+    pub loss: f64,
 }
 
 /// The accuracy of one output.
@@ -107,6 +140,15 @@ impl fmt::Display for Check {
             Some(op) => writeln!(f, "jump     first in {}: error {:.1e}", op.location(), op.error),
             None => writeln!(f, "jump     none"),
         }?;
+        for LayerLoss { op, scope, loss } in self.losses.iter().take(LISTED) {
+            writeln!(f, "loses    {loss:.1e} in 8 bits: {}", Location::new(scope, "").within(op))?;
+        }
+        let mut gradients = Vec::from_iter(&self.gradients);
+        gradients.sort_by(|a, b| b.error.total_cmp(&a.error));
+        for OutputCheck { name, error, .. } in gradients.into_iter().take(LISTED) {
+            writeln!(f, "gradient {}: error {error:.1e} against f64", name.escape_debug())?;
+        }
+        write!(f, "{}", self.advice)?;
         for OutputCheck { name, error, expected_error } in &self.outputs {
             let expected =
                 expected_error.map(|error| format!(", {error:.1e} against the expected"));
@@ -115,5 +157,25 @@ impl fmt::Display for Check {
         }
         let verdict = if self.passed { "passed   within" } else { "failed   beyond" };
         write!(f, "{verdict} the tolerance of {:e}", self.tolerance)
+    }
+}
+
+/// A line for Python's `setComputeType`, and one for the command.
+impl fmt::Display for Advice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (bits, names) in [(16, &self.keep_f16), (32, &self.keep_f32)] {
+            if names.is_empty() {
+                continue;
+            }
+            // A list of strings in JSON is one in Python too.
+            let list = serde_json::to_string(names).map_err(|_| fmt::Error)?;
+            writeln!(f, "advice   keep_float{bits}={list}")?;
+            write!(f, "      or")?;
+            for name in names {
+                write!(f, " --keep-f{bits}='{}'", name.replace('\'', r"'\''"))?;
+            }
+            writeln!(f)?;
+        }
+        Ok(())
     }
 }

@@ -8,11 +8,12 @@ use std::sync::mpsc::{Receiver, sync_channel};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use poptile_graph::{Error, Result, Tensor, Weights};
+use poptile_graph::{Error, Location, Result, Tensor, Weights};
 use poptile_ir::{FloatState, Graph, evaluate_with_host};
 use poptile_passes::{Probe, Probed};
 
 use super::measure::Measure;
+use crate::boundary::real_weights;
 use crate::model::Source;
 use crate::{Executable, Model, Options, SessionOptions, ThreadPoolBuilder};
 
@@ -33,6 +34,10 @@ pub(super) struct Observed {
     pub measures: Vec<Option<Measure>>,
     /// The model's, in `f64`.
     pub outputs: Vec<Tensor>,
+    /// What each op loses in 8 bits.
+    pub losses: Vec<(Location, f64)>,
+    /// In training, each parameter's name, and its gradient on the tiles and in the reference.
+    pub gradients: Vec<(String, [Tensor; 2])>,
 }
 
 struct Comparer {
@@ -44,13 +49,11 @@ impl Call<'_> {
     /// Measures the probes at the positions `watched`. A probe stores a value that fusion or folding
     /// might have spared, so if the model does not fit with all, each half gets a call of its own.
     pub fn observe(&self, watched: Range<usize>) -> Result<Observed> {
-        let compiled = &*self.executable.0;
-        let like_saved = || Options::like(&compiled.parts.settings, &compiled.system);
-        let mut options = compiled.parts.options.clone().unwrap_or_else(like_saved);
-        options.compile.purpose.anchors.clear();
-        options.compile.anchor_modes.clear();
-        (options.input_types, options.cache) = (None, None);
+        let mut options = self.options();
         let probed = Probed::new(self.ir, &options.compile.purpose, watched.clone())?;
+        for (anchor, _) in &probed.gradients {
+            options = options.anchor(anchor, None);
+        }
         let Range { start, end } = watched.start..watched.end.min(probed.probes.len());
         match self.compare(probed, &options, start..end) {
             Err(Error::DoesNotFit(_)) if end - start == 1 => self.observe(start..start),
@@ -66,16 +69,42 @@ impl Call<'_> {
         }
     }
 
+    /// The outputs if these layers are kept in `f16` too.
+    pub fn with_f16(&self, names: &[String]) -> Result<Vec<Tensor>> {
+        let executable = self.compiled(self.ir.clone(), &self.options().keep_f16(names))?;
+        let views = Vec::from_iter(self.inputs.iter().map(Tensor::view));
+        Ok(executable.session_with(self.session.clone())?.run(&views)?.to_vec())
+    }
+
+    /// Those of the executable, without anchors.
+    fn options(&self) -> Options {
+        let compiled = &*self.executable.0;
+        let like_saved = || Options::like(&compiled.parts.settings, &compiled.system);
+        let mut options = compiled.parts.options.clone().unwrap_or_else(like_saved);
+        options.compile.purpose.anchors.clear();
+        options.compile.anchor_modes.clear();
+        let training = &mut options.compile.purpose.training;
+        *training = training.take().or_else(|| compiled.parts.settings.training.clone());
+        (options.input_types, options.cache) = (None, None);
+        options
+    }
+
+    fn compiled(&self, graph: Graph, options: &Options) -> Result<Executable> {
+        let (source, weights) =
+            (Arc::new(Source::Ir(graph)), self.executable.0.parts.weights.clone());
+        Model { source, weights, load_time: Duration::ZERO }.compile(options)
+    }
+
     fn compare(
         &self,
         probed: Probed,
         options: &Options,
         watched: Range<usize>,
     ) -> Result<Observed> {
-        let Probed { device, reference, probes } = probed;
-        let (source, weights) =
-            (Arc::new(Source::Ir(device)), self.executable.0.parts.weights.clone());
-        let executable = Model { source, weights, load_time: Duration::ZERO }.compile(options)?;
+        let Probed { device, reference, probes, losses, gradients, state } = probed;
+        let mut given = real_weights(&state)?;
+        given.extend(self.weights.clone());
+        let executable = self.compiled(device, options)?;
 
         let (sender, values) = sync_channel(0);
         let measure = |(position, probe): (usize, &Probe)| {
@@ -106,7 +135,7 @@ impl Call<'_> {
         let evaluate = || {
             let floats = &mut FloatState::default();
             let evaluation = pool.install(|| {
-                evaluate_with_host(&reference, &inputs, &self.weights, &host, floats, monitor)
+                evaluate_with_host(&reference, &inputs, &given, &host, floats, monitor)
             });
             let (_, comparer) = (host, comparer);
             let measures = std::mem::take(&mut comparer.lock().expect("it is free").measures);
@@ -118,9 +147,15 @@ impl Call<'_> {
             let on_tiles = executable.session_with(session).and_then(|mut s| s.run(&views));
             (on_tiles, evaluator.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
         });
-        on_tiles?;
-        let (outputs, measures) = evaluated.map_err(|error| error.context("the f64 reference"))?;
-        Ok(Observed { probes, measures, outputs })
+        let on_tiles = on_tiles?;
+        let (mut outputs, measures) = evaluated.map_err(|it| it.context("the f64 reference"))?;
+        let exact = outputs.split_off(outputs.len() - gradients.len());
+        let found = on_tiles[on_tiles.len() - gradients.len()..].iter().cloned();
+        let pairs = found.zip(exact).map(Into::into);
+        let gradients = gradients.into_iter().map(|(_, name)| name).zip(pairs).collect();
+        let measured = outputs.split_off(outputs.len() - losses.len());
+        let losses = losses.into_iter().zip(measured.iter().map(|it| it.to_f64_vec()[0])).collect();
+        Ok(Observed { probes, measures, outputs, losses, gradients })
     }
 }
 

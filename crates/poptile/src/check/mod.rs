@@ -1,13 +1,16 @@
 //! Finding where a model loses accuracy.
 
+mod advice;
 mod findings;
 mod lockstep;
 mod measure;
 
-use poptile_graph::{DType, Result, Tensor, TensorView, ensure, invalid, unsupported};
+use poptile_graph::{
+    DType, Error, Location, Result, Tensor, TensorView, ensure, invalid, unsupported,
+};
 use poptile_passes::Probe;
 
-pub use self::findings::{Check, OpCheck, OutputCheck};
+pub use self::findings::{Advice, Check, LayerLoss, OpCheck, OutputCheck};
 use self::lockstep::{Call, Observed};
 use self::measure::Measure;
 use crate::boundary::real_weights;
@@ -34,7 +37,8 @@ impl CheckOptions {
     }
 
     /// The greatest [error](Check) that an output may have. The default is 1e-4; or 32 ULPs of 1 in
-    /// the coarsest 16-bit float that the model has, which is 1/32 for `f16`.
+    /// the coarsest 16-bit float that the model has, which is 1/32 for `f16`. With an 8-bit float it
+    /// is 2 ULPs of that.
     pub fn tolerance(mut self, tolerance: f64) -> CheckOptions {
         self.tolerance = Some(tolerance);
         self
@@ -60,12 +64,10 @@ impl Executable {
     /// each to the host. No session of the caller's is touched.
     pub fn check(&self, inputs: &[TensorView], options: &CheckOptions) -> Result<Check> {
         let (compiled, CheckOptions { tolerance, expected, session }) = (&self.0.parts, options);
-        if compiled.settings.training.is_some() {
-            return Err(unsupported!("training cannot be checked; check the model for inference"));
-        }
         if self.0.has_batches() {
             return Err(unsupported!(
-                "a check is of one batch; compile with one device iteration and one replica"
+                "a check is of one batch; compile with one device iteration, one step of \
+                 accumulation and one replica"
             ));
         }
         if self.0.system.has_synthetic_data {
@@ -97,24 +99,80 @@ impl Executable {
             let (name, expected_error) = (ports[position].name.clone(), expected.get(position));
             OutputCheck { name, error: error(exact), expected_error: expected_error.map(error) }
         };
-        let outputs: Vec<_> = observed.outputs.iter().enumerate().map(output).collect();
+        let mut outputs: Vec<_> = observed.outputs.iter().enumerate().map(output).collect();
+        let gradients =
+            Vec::from_iter(observed.gradients.chunks(1).map(|it| together(&it[0].0, it)));
+        outputs.extend((!gradients.is_empty()).then(|| together("gradients", &observed.gradients)));
+        let float8 = compiled.settings.precision.filter(|dtype| dtype.float8().is_some());
+        let float8 = float8.filter(|_| observed.probes.iter().any(|probe| probe.has_8_bits));
         let dtypes = observed.probes.iter().map(|probe| probe.rounded_to);
-        let formats = dtypes
-            .chain(ports.iter().map(|port| port.ty.dtype))
-            .filter_map(|dtype| dtype.part().float_format());
-        let tolerance = tolerance
-            .unwrap_or_else(|| formats.fold(NEGLIGIBLE, |most, f| most.max(32.0 * f.epsilon)));
+        let dtypes = dtypes.chain(ports.iter().map(|port| port.ty.dtype)).chain(float8);
+        let tolerance =
+            tolerance.unwrap_or_else(|| dtypes.map(usual_error).fold(NEGLIGIBLE, f64::max));
         let passed = outputs.iter().all(|output| {
             output.error <= tolerance && output.expected_error.is_none_or(|e| e <= tolerance)
         });
-        let (ops, unobserved) = judged_ops(&observed);
+        let epsilon = float8.and_then(DType::float_format).map_or(0.0, |format| format.epsilon);
+        let (ops, unobserved) = judged_ops(&observed, epsilon);
         let first_jump = ops.iter().position(|op| op.jumps);
-        Ok(Check { passed, tolerance, outputs, first_jump, ops, unobserved })
+        let losses = layer_losses(&observed);
+        let measured = observed.probes.iter().zip(&observed.measures).filter(|it| it.1.is_some());
+        let narrowed = ops.iter().zip(measured).filter(|(_, (it, _))| it.rounded_to != it.ty.dtype);
+        let jumps = Vec::from_iter(narrowed.map(|(op, _)| op).filter(|op| op.jumps));
+        let mut advice = Advice::of_losses(&losses, epsilon);
+        if !passed {
+            let is_near = |(found, exact): (&Tensor, &Tensor)| {
+                Measure::new(found.dtype()).with(found, exact).error() <= tolerance
+            };
+            advice = advice.after_failure(&losses, &jumps, |names| match call.with_f16(names) {
+                Err(Error::DoesNotFit(_)) => Ok(false),
+                found => Ok(found?.iter().zip(&observed.outputs).all(is_near)),
+            })?;
+        }
+        Ok(Check {
+            passed,
+            tolerance,
+            outputs,
+            first_jump,
+            ops,
+            unobserved,
+            gradients,
+            losses,
+            advice,
+        })
     }
 }
 
-/// The ops that were measured, and the places of those that could not be.
-fn judged_ops(Observed { probes, measures, .. }: &Observed) -> (Vec<OpCheck>, Vec<String>) {
+/// The default tolerance for a model that rounds to `dtype`.
+fn usual_error(dtype: DType) -> f64 {
+    let steps = if dtype.float8().is_some() { 2.0 } else { 32.0 };
+    dtype.part().float_format().map_or(0.0, |format| steps * format.epsilon)
+}
+
+/// The error of some gradients, taken as one tensor.
+fn together(name: &str, gradients: &[(String, [Tensor; 2])]) -> OutputCheck {
+    let add = |measure: Measure, (_, [found, exact]): &(_, [Tensor; 2])| measure.with(found, exact);
+    let error = gradients.iter().fold(Measure::new(DType::F32), add).error();
+    OutputCheck { name: name.to_owned(), error, expected_error: None }
+}
+
+fn layer_losses(observed: &Observed) -> Vec<LayerLoss> {
+    let layer = |(place, loss): &(Location, f64)| LayerLoss {
+        op: place.op().unwrap_or_default().to_owned(),
+        scope: place.scope().to_owned(),
+        loss: if loss.is_nan() { f64::INFINITY } else { *loss },
+    };
+    let mut losses = Vec::from_iter(observed.losses.iter().map(layer));
+    losses.sort_by(|a, b| b.loss.total_cmp(&a.loss));
+    losses
+}
+
+/// The ops that were measured, and the places of those that could not be. Those in 8 bits round
+/// their operands to steps of `epsilon`.
+fn judged_ops(
+    Observed { probes, measures, .. }: &Observed,
+    epsilon: f64,
+) -> (Vec<OpCheck>, Vec<String>) {
     let (mut ops, mut unobserved) = (Vec::new(), Vec::new());
     // For each probe, the greatest error at it or on any way to it.
     let mut reached: Vec<f64> = Vec::new();
@@ -122,6 +180,9 @@ fn judged_ops(Observed { probes, measures, .. }: &Observed) -> (Vec<OpCheck>, Ve
         let inherited = probe.sources.iter().fold(0.0, |most, &source| reached[source].max(most));
         reached.push(measure.as_ref().map_or(inherited, |measure| measure.error().max(inherited)));
         match measure {
+            Some(measure) if probe.has_8_bits => {
+                ops.push(judged(probe, measure, inherited.max(epsilon / 4.0)));
+            }
             Some(measure) => ops.push(judged(probe, measure, inherited)),
             None if probe.is_draw => {}
             None => unobserved.push(probe.location.to_string()),

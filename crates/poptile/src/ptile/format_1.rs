@@ -48,7 +48,7 @@ structs! {
     }
 
     // Settings.
-    Settings = crate::settings::Settings {
+    Settings {
         floats: FloatControl, training: Option<Training>, iterations: NonZeroUsize,
         precision: Option<DType>, keep_f32: Vec<String>, partials: Partials,
         stochastic_rounding: bool, seed: u64, automatic_ipus: Option<NonZeroUsize>,
@@ -188,8 +188,8 @@ pub(super) type TensorType = (DType, Vec<usize>);
 pub(super) type Tensor = (TensorType, String);
 pub(super) type Pads = Vec<[usize; 2]>;
 
-type LiveSend = ipu::Message<ipu::Transfer>;
-type LiveReceive = ipu::Message<ipu::VariableId>;
+pub(super) type LiveSend = ipu::Message<ipu::Transfer>;
+pub(super) type LiveReceive = ipu::Message<ipu::VariableId>;
 
 // What is read goes through the constructors that a compile uses, so it has their invariants.
 conversions! {
@@ -201,18 +201,6 @@ conversions! {
     Port = ipu::Port:
         |Port { name, ty }| Ok(ipu::Port::new(name, ty.load()?)),
         |port| Ok(Port { name: port.name.clone(), ty: Store::store(&port.ty)? });
-    TensorType = graph::TensorType:
-        |(dtype, shape)| {
-            let ty = graph::TensorType::new(dtype.load()?, shape);
-            ty.check_limits().map(|()| ty)
-        },
-        |ty| Ok((Store::store(&ty.dtype)?, ty.shape.clone()));
-    Tensor = graph::Tensor:
-        |((dtype, shape), text)| {
-            let bytes = BASE64_STANDARD.decode(text).map_err(|why| invalid!("{why}"))?;
-            graph::Tensor::from_bytes(dtype.load()?, &shape, &bytes)
-        },
-        |tensor| Ok((Store::store(tensor.ty())?, BASE64_STANDARD.encode(tensor.as_bytes())));
     Location = graph::Location:
         |Location { scope, source, op, attributes, is_gradient }| {
             let place = graph::Location::new(&scope, &source).with_attributes(attributes);
@@ -226,6 +214,51 @@ conversions! {
             attributes: place.attributes().to_vec(),
             is_gradient: place.is_gradient(),
         });
+}
+
+// A later format has more dtypes, and the same tuples around them.
+impl<D: Load<graph::DType>> Load<graph::TensorType> for (D, Vec<usize>) {
+    fn load(self) -> Result<graph::TensorType> {
+        let ty = graph::TensorType::new(self.0.load()?, self.1);
+        ty.check_limits().map(|()| ty)
+    }
+}
+
+impl<D: Store<graph::DType>> Store<graph::TensorType> for (D, Vec<usize>) {
+    fn store(ty: &graph::TensorType) -> Result<Self> {
+        Ok((Store::store(&ty.dtype)?, ty.shape.clone()))
+    }
+}
+
+impl<D: Load<graph::DType>> Load<graph::Tensor> for ((D, Vec<usize>), String) {
+    fn load(self) -> Result<graph::Tensor> {
+        let ((dtype, shape), text) = self;
+        let bytes = BASE64_STANDARD.decode(text).map_err(|why| invalid!("{why}"))?;
+        graph::Tensor::from_bytes(dtype.load()?, &shape, &bytes)
+    }
+}
+
+impl<D: Store<graph::DType>> Store<graph::Tensor> for ((D, Vec<usize>), String) {
+    fn store(tensor: &graph::Tensor) -> Result<Self> {
+        Ok((Store::store(tensor.ty())?, BASE64_STANDARD.encode(tensor.as_bytes())))
+    }
+}
+
+impl Load<crate::settings::Settings> for Settings {
+    fn load(self) -> Result<crate::settings::Settings> {
+        Ok(crate::settings::Settings {
+            floats: self.floats.load()?,
+            training: self.training.load()?,
+            iterations: self.iterations,
+            precision: self.precision.load()?,
+            keep_f32: self.keep_f32,
+            keep_f16: Vec::new(),
+            partials: self.partials.load()?,
+            stochastic_rounding: self.stochastic_rounding,
+            seed: self.seed,
+            automatic_ipus: self.automatic_ipus,
+        })
+    }
 }
 
 /// How deep steps may nest. A graph's regions nest 64 deep at most, and a call adds a few loops.
@@ -345,11 +378,10 @@ macro_rules! declare_ops {
         use poptile_graph::{self as graph, Result, ValueId, invalid};
         use {poptile_ir as ir, poptile_kernels as kernels};
 
-        use super::ChipOp;
+        use super::{ChipOp, DType, Tensor, TensorType};
         use $crate::ptile::convert::{Load, Store, conversions, enums, structs};
         use $crate::ptile::format_1::{
-            DType, InputKind, Location, Loop, Pads, Partials, Range, Scalar, Tensor, TensorType,
-            ViewOp, Window,
+            InputKind, Location, Loop, Pads, Partials, Range, Scalar, ViewOp, Window,
         };
 
         structs! {

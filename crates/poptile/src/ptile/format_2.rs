@@ -1,19 +1,20 @@
 //! The description in a file of format 2, as JSON. It differs from format 1 in that loops, branches
-//! and calls hold their steps, in having more scalar ops and a wide sum, and in its links,
+//! and calls hold their steps, in having more dtypes, scalar ops and a wide sum, and in its links,
 //! rings of replicas and IO tiles. Like those of format 1, these types never change.
 
 use std::collections::BTreeMap;
+use std::num::NonZeroUsize;
 
-use poptile_graph::{Result, ensure, invalid};
+use poptile_graph::{self as graph, Result, ensure, invalid};
 use poptile_ipu::{self as ipu, StepKind as Kind};
 use {poptile_ir as ir, poptile_kernels as kernels};
 
 use self::ops::{Kernel, Optimized};
 use super::convert::{Load, Store, by_name, conversions, enums, structs};
 use super::format_1::{
-    Collective, Delivery, HostCall, Link, Location, Mapping, Port, Remote, RemoteSlot, Rounds,
-    Settings, SlicedChain, Split, StageCut, Table, TensorType, Texts, Transfer, Variable,
-    check_depth, declare_ops,
+    Collective, Delivery, FloatControl, Layout, LiveReceive, LiveSend, Location, Mapping, Partials,
+    RemoteSlot, Rounds, SlicedChain, Split, StageCut, Texts, Training, Transfer, check_depth,
+    declare_ops,
 };
 
 declare_ops! {
@@ -30,6 +31,13 @@ structs! {
         written_by: String, settings: Settings, weights: Vec<Port>, values: Table,
         attachments: Table, tensor_names: Vec<String>, texts: BTreeMap<String, Texts>,
         programs: Programs,
+    }
+    Placed = super::container::Placed { ty: TensorType, offset: Option<usize> }
+    Port { name: String, ty: TensorType }
+    Settings = crate::settings::Settings {
+        floats: FloatControl, training: Option<Training>, iterations: NonZeroUsize,
+        precision: Option<DType>, keep_f32: Vec<String>, keep_f16: Vec<String>, partials: Partials,
+        stochastic_rounding: bool, seed: u64, automatic_ipus: Option<NonZeroUsize>,
     }
     Programs = super::Programs {
         choices: Choices, state: Table, optimized: Optimized, system: System,
@@ -56,6 +64,7 @@ structs! {
     Target {
         name: String, tiles: usize, bytes_per_tile: usize, clock_ghz: f64,
         f32_macs_per_cycle: usize, f16_macs_per_cycle: usize, f16_partials_macs_per_cycle: usize,
+        f8_macs_per_cycle: usize,
         workers: usize, weight_bytes_per_cycle: usize, pass_start_cycles: usize,
         run_start_cycles: usize, vertex_start_cycles: usize, sync_cycles: usize,
         exchange_bytes_per_cycle: usize, message_cycles: usize, tiles_per_shared_bus: usize,
@@ -63,6 +72,18 @@ structs! {
         rung_width: usize, torus_chips: usize, link_sync_cycles: usize, link_latency_cycles: usize,
         link_hop_cycles: usize, streaming_bytes: usize, streaming_bytes_per_cycle: usize,
         stack_bytes: usize, codelet_bytes: usize, vertex_bytes: usize, message_bytes: usize,
+    }
+    Variable = ipu::Variable {
+        name: String, ty: TensorType, layout: Layout, address: usize, contents: Contents,
+        location: Location,
+    }
+    Remote = ipu::Remote { name: String, ty: TensorType, slots: usize, is_weight: bool }
+    Link = ipu::Link { sends: Vec<Send>, receives: Vec<Receive> }
+    Send = LiveSend { peer: usize, ty: TensorType, end: Transfer }
+    Receive = LiveReceive { peer: usize, ty: TensorType, end: usize }
+    HostCall = ipu::HostCall {
+        function: String, arguments: Vec<(TensorType, Option<Transfer>)>,
+        results: Vec<(TensorType, Option<usize>)>,
     }
     Group = kernels::Group { size: usize, stride: usize }
     Slot = ipu::Slot { sequence: usize, item: usize, place: Place }
@@ -78,6 +99,14 @@ structs! {
 }
 
 enums! {
+    #[serde(rename_all = "lowercase")]
+    DType = graph::DType {
+        Bool, U8, U16, U32, U64, I8, I16, I32, I64, F16, BF16, F32, F64, C64, C128, F8E4M3FN,
+        F8E4M3FNUZ, F8E5M2, F8E5M2FNUZ, U4, I4, ..others
+    }
+    Contents = ipu::Contents {
+        Temporary, Weight(port: Port, mapping: Mapping), Constant(value: Tensor, mapping: Mapping),
+    }
     ChipOp = ir::ChipOp {
         Phase { index: usize, ipu: usize }, PipelineStage { index: usize, ipu: usize },
         IpuCopy { ipu: usize }, Stash { stages: usize, off_chip: bool }, Restore, Offload,
@@ -103,10 +132,18 @@ enums! {
     }
 }
 
+type Table = BTreeMap<String, Placed>;
+type TensorType = (DType, Vec<usize>);
+/// With its bytes in base 64.
+type Tensor = (TensorType, String);
+
 /// The last holds the outermost steps. The list is flat because JSON readers limit nesting.
 type Bodies = Vec<Vec<Step>>;
 
 conversions! {
+    Port = ipu::Port:
+        |Port { name, ty }| Ok(ipu::Port::new(name, ty.load()?)),
+        |port| Ok(Port { name: port.name.clone(), ty: Store::store(&port.ty)? });
     Target = ipu::Target: |target| by_name(&target), |target| by_name(target);
     Bodies = Vec<ipu::Step>:
         |bodies| {

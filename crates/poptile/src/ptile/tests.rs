@@ -35,6 +35,8 @@ fn description(file: &[u8]) -> Value {
 fn with_the_ops_of_format_2() -> Vec<u8> {
     let text = "ir {
         input %x: f16[4]
+        input %s: f8e4m3fn[1]  input %t: f8e4m3fnuz[1]  input %u: f8e5m2[1]  input %v: f8e5m2fnuz[1]
+        input %y: u4[1]  input %z: i4[1]
         %a = Rsqrt(%x)  %b = Sigmoid(%a)  %c = Swish(%b)  %d = GeluErf(%c)  %e = GeluTanh(%d)
         %f = ReluGradient(%e, %x)  %g = SigmoidGradient(%f, %x)  %h = TanhGradient(%g, %x)
         %i = SwishGradient(%h, %x)  %j = GeluErfGradient(%i, %x)  %k = GeluTanhGradient(%j, %x)
@@ -120,7 +122,9 @@ fn the_conversions_lose_nothing() {
 
 /// Takes out what format 2 has added to each type.
 fn as_format_1(value: &mut Value) {
-    const ADDED: [&str; 11] = [
+    const ADDED: [&str; 13] = [
+        "keep_f16",
+        "f8_macs_per_cycle",
         "pieces",
         "io_clock_ghz",
         "rung_width",

@@ -65,10 +65,7 @@ impl SweepOptions {
 
     fn check(&self) -> Result<()> {
         ensure!(!self.batch_sizes.contains(&0), "a batch size must be at least 1");
-        for precision in &self.precisions {
-            let is_known = matches!(precision, DType::F16 | DType::F32);
-            ensure!(is_known, "the precision must be f16 or f32, but is {precision}");
-        }
+        self.precisions.iter().copied().try_for_each(poptile_passes::check_precision)?;
         for (at, Target { name, .. }) in self.targets.iter().enumerate() {
             let is_new = self.targets[..at].iter().all(|other| other.name != *name);
             ensure!(is_new, "two targets are called `{name}`; give each a name of its own");
@@ -122,6 +119,9 @@ impl SweepOptions {
                     // Exemptions are for the other precisions, and would be refused in this one.
                     if precision == DType::F32 {
                         options.compile.purpose.keep_f32.clear();
+                    }
+                    if precision.float8().is_none() {
+                        options.compile.purpose.keep_f16.clear();
                     }
                     points.extend(batches.iter().map(|(size, types)| {
                         let point = SweepPoint::new(*size, ipus, precision, target.name.clone());

@@ -29,13 +29,18 @@ fn an_array_may_be_big_endian_and_in_fortran_order() {
 #[test]
 fn a_written_array_reads_back_in_every_dtype() {
     let file = tempfile::NamedTempFile::new().unwrap();
-    for &dtype in DType::ALL.iter().filter(|&&dtype| dtype != DType::BF16) {
+    for &dtype in DType::ALL {
         for shape in [&[][..], &[0, 2], &[3], &[2, 1, 2]] {
             let bytes: Vec<_> =
                 (0..shape.iter().product::<usize>() * dtype.size()).map(|i| i as u8 % 2).collect();
             let array = Tensor::from_bytes(dtype, shape, &bytes).unwrap();
             npy::write(&file, &array).unwrap();
-            assert_eq!(npy::read(&file).unwrap(), array);
+            let read = npy::read(&file).unwrap();
+            if dtype == DType::BF16 || dtype.float8().is_some() || dtype.bits() < 8 {
+                assert_eq!((read.shape(), read.to_f64_vec()), (shape, array.to_f64_vec()));
+            } else {
+                assert_eq!(read, array);
+            }
         }
     }
     npy::write(&file, &Tensor::new(&[], &[poptile::bf16::from_f32(1.5)]).unwrap()).unwrap();

@@ -4,6 +4,7 @@ mod attention;
 mod contraction;
 mod grouped;
 mod product;
+mod quantized;
 mod recurrent;
 mod transformer;
 
@@ -14,6 +15,7 @@ use super::Family;
 pub(super) const FAMILIES: &[Family] = &[
     ("matrix products", product::OPS),
     ("grouped products", grouped::OPS),
+    ("quantization", quantized::OPS),
     ("tensor products", contraction::OPS),
     ("attention", attention::OPS),
     ("fused Transformer layers", transformer::OPS),

@@ -2,8 +2,8 @@
 
 use poptile_graph::{DType, Result, Scalar, TensorType, ValueId, ensure, invalid, unsupported};
 use poptile_ir::BinaryOp::{Equal, Mul};
-use poptile_ir::Builder;
 use poptile_ir::composite::{Annotation, Product};
+use poptile_ir::{Builder, CoreOp, ReduceOp};
 
 use super::contraction::einsum;
 use crate::ops::Aliasing::{AnyLayout, RowMajor};
@@ -109,6 +109,15 @@ fn add_product(b: &mut Builder, a: &Args, names: Factors) -> Result<ValueId> {
         let weight = b.transpose(y, &[1, 0])?;
         return b.op(Product::Linear, &[x, weight, bias]);
     }
+    if scales_narrow_sums(b, a, x)? {
+        let shape = [&b.shape(x)[..b.ty(x).rank() - 1], &b.shape(y)[b.ty(x).rank() - 1..]].concat();
+        let y = if b.ty(y).rank() == 1 { unsqueeze(b, y, 1)? } else { y };
+        let mut batch = |it| if b.ty(it).rank() == 2 { unsqueeze(b, it, 0) } else { Ok(it) };
+        let operands = [batch(x)?, batch(y)?];
+        let sums = b.op(CoreOp::Dot, &operands)?;
+        let sums = b.reshape(sums, &shape)?;
+        return rounded_sum(b, a, sums, b.dtype(x));
+    }
     let product = b.op(Product::MatMul, &[x, y])?;
     let is_small_batch = matches!(b.shape(x)[..], [_, rows, inner]
         if (rows * inner).saturating_mul(b.size(y, 2)?) < LEAST_BATCHED_BLAS);
@@ -119,9 +128,29 @@ fn add_product(b: &mut Builder, a: &Args, names: Factors) -> Result<ValueId> {
 fn add_summed_products(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let [x, y] = factors(b, a, [("batch1", 3), ("batch2", 3)])?;
     ensure!(b.size(x, 2)? == b.size(y, 1)?, "cannot multiply {} by {}", b.ty(x), b.ty(y));
+    if scales_narrow_sums(b, a, x)? {
+        let each = b.op(CoreOp::Dot, &[x, y])?;
+        let sums = b.reduce(ReduceOp::Sum, each, &[0])?;
+        let sums = b.regroup(sums, 0..1, &[])?;
+        return rounded_sum(b, a, sums, b.dtype(x));
+    }
     let product = einsum(b, "bik,bkj->ij", &[x, y])?;
     let product = as_in_blas(b, a, product)?;
     scaled_sum(b, a, a.this()?, product)
+}
+
+/// Whether `alpha` scales a product of 16-bit floats, which might overflow if it were rounded first.
+fn scales_narrow_sums(b: &Builder, a: &Args, x: ValueId) -> Result<bool> {
+    Ok(b.dtype(x) != b.dtype(x).accumulator() && a.get::<f64>("alpha")?.abs() != 1.0)
+}
+
+/// [`scaled_sum`] of `sums` in the accumulator type of `dtype`, rounded once.
+fn rounded_sum(b: &mut Builder, a: &Args, sums: ValueId, dtype: DType) -> Result<ValueId> {
+    let bias = a.this()?;
+    ensure!(b.dtype(bias) == dtype, "cannot add {} to a product of {dtype}", b.ty(bias));
+    let bias = b.widen(bias)?;
+    let sum = scaled_sum(b, a, bias, sums)?;
+    b.cast(sum, dtype)
 }
 
 /// PyTorch gives products of `f32` and `f64` to BLAS, which reads neither factor if `alpha` is 0, so

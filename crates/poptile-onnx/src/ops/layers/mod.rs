@@ -7,6 +7,7 @@ mod heads;
 mod linear_attention;
 mod loss;
 mod normalization;
+mod packed_weights;
 mod product;
 mod quantization;
 mod random;
@@ -29,6 +30,7 @@ pub(super) const FAMILIES: &[Family] = &[
     ("recurrent", recurrent::OPS),
     ("loss", loss::OPS),
     ("quantization", quantization::OPS),
+    ("quantization", packed_weights::OPS),
     ("random", random::OPS),
 ];
 

@@ -1,4 +1,4 @@
-//! Linear quantization: an integer `q` stands for `(q - zero_point) · scale`.
+//! Linear quantization: an integer or an 8-bit float `q` stands for `(q - zero_point) · scale`.
 
 use poptile_graph::{DType, Range, Result, Scalar, ValueId, ensure};
 use poptile_ir::BinaryOp::{Div, Equal, Max, Min};
@@ -7,6 +7,7 @@ use poptile_ir::{Builder, ReduceOp, UnaryOp};
 
 use super::repeated;
 use crate::ops::axes::axis;
+use crate::ops::pointwise::conversion::within_range;
 use crate::ops::spatial::convolve;
 use crate::ops::{Args, Entry, many, op};
 
@@ -98,13 +99,21 @@ fn quantize(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let (wanted, given) = (chosen_dtype(a, "output_dtype")?, zero_point.map(|zero| b.dtype(zero)));
     let dtype = given.or(wanted).unwrap_or(DType::U8);
     ensure!(wanted.is_none_or(|wanted| wanted == dtype), "`output_dtype` is not the zero point's");
-    // `saturate` affects only 8-bit floats.
-    a.ignore("saturate");
     let default = if b.dtype(scale).is_float() { b.dtype(scale) } else { DType::F64 };
     let precision = chosen_dtype(a, "precision")?.unwrap_or(default);
     let (x, scale) = (b.cast(x, precision)?, b.cast(scale, precision)?);
     let steps = b.div(x, scale)?;
-    saturated(b, steps, zero_point, dtype)
+    if dtype.float8().is_none() {
+        a.ignore("saturate");
+        return saturated(b, steps, zero_point, dtype);
+    }
+    let mut steps = b.cast(steps, DType::F32)?;
+    if let Some(zero_point) = zero_point {
+        let zero_point = b.widen(zero_point)?;
+        steps = b.add(steps, zero_point)?;
+    }
+    let steps = within_range(b, a, steps, dtype)?;
+    b.cast(steps, dtype)
 }
 
 /// `x - zero_point` in `i32`.
@@ -122,7 +131,30 @@ fn dequantize(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let scale = spread(b, a, a.input(1)?, x)?;
     let zero_point = a.optional(2).map(|numbers| spread(b, a, numbers, x)).transpose()?;
     let dtype = chosen_dtype(a, "output_dtype")?.unwrap_or(b.dtype(scale));
-    let (steps, scale) = (centred(b, x, zero_point)?, b.widen(scale)?);
+    restored(b, x, zero_point, scale, dtype)
+}
+
+/// `(x - zero_point) · scale`, rounded once to `dtype`.
+pub(super) fn restored(
+    b: &mut Builder,
+    x: ValueId,
+    zero_point: Option<ValueId>,
+    scale: ValueId,
+    dtype: DType,
+) -> Result<ValueId> {
+    let (scale, bits) = (b.widen(scale)?, b.dtype(x).bits());
+    let steps = if bits > 16 {
+        centred(b, x, zero_point)?
+    } else {
+        // The difference is exact in floats too, which the chip takes several at a time.
+        let is_small = b.dtype(x).is_integer() && bits <= 8 && dtype == DType::F16;
+        let exact = if is_small { DType::F16 } else { DType::F32 };
+        let x = b.cast(x, exact)?;
+        match zero_point.map(|zero| b.cast(zero, exact)).transpose()? {
+            Some(zero_point) => b.sub(x, zero_point)?,
+            None => x,
+        }
+    };
     let steps = b.cast(steps, b.dtype(scale))?;
     let values = b.mul(steps, scale)?;
     b.cast(values, dtype)

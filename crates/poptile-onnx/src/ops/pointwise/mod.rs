@@ -2,7 +2,7 @@
 
 mod activation;
 mod arithmetic;
-mod conversion;
+pub(super) mod conversion;
 mod logic;
 mod math;
 
