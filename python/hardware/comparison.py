@@ -52,8 +52,9 @@ def scaling(small: Result, large: Result) -> tuple[float, float]:
 
 
 def median_error(results: Sequence[Result]) -> float | None:
-    """That of inference on one chip. Nothing unless every such row with a time is among them."""
+    """That of `f16` inference on one chip. Nothing unless every such timed row is there."""
     timed = [row for row in INFERENCE_ROWS if row.samples_per_second and not row.counts_host_io]
+    timed = [row for row in timed if row.fp8_except is None]
     errors = [abs(result.ratio - 1) for result in results if result.ratio and result.row in timed]
     return statistics.median(errors) if len(errors) == len(timed) else None
 

@@ -36,6 +36,8 @@ class Row:
     chips: int = 1
     replicas: int = 1
     training: Training | None = None
+    #: If the products took 8-bit floats, the modules that stayed in `f16`.
+    fp8_except: tuple[str, ...] | None = None
     io_tiles: int = 0
     device_iterations: int = 1
     #: Why the hardware may have taken much longer than its tiles did.
@@ -71,6 +73,8 @@ class Row:
         # The other sources do not name their partials, so those rows get the default.
         if self.chip == "c600" or self.training:
             options.Precision.setPartialsType(torch.half)
+        if self.fp8_except is not None:
+            options.Precision.setComputeType(torch.float8_e4m3fnuz, keep_float16=self.fp8_except)
         model, inputs = self.example(self.samples)
         if self.training and self.training.tune:
             self.training.tune(model, options)

@@ -1,4 +1,4 @@
-"""The published runs of inference, each with its source. All are in `f16`."""
+"""The published runs of inference, each with its source. They are in `f16`, or in FP8."""
 
 from collections.abc import Callable
 from functools import partial
@@ -21,6 +21,7 @@ def _encoder(kind: str, tokens: int, **sizes: object) -> Callable[[int], Example
 
 _resnet50 = partial(vision, "resnet50")
 _bert_large = _encoder("bert", 128, **models.BERT_LARGE)
+_DOWNSAMPLING = ("layer1.0.downsample",)
 
 INFERENCE_ROWS = [
     Row(
@@ -47,6 +48,9 @@ INFERENCE_ROWS = [
     Row("bert-large", 18, _bert_large, POPRT, 1472.8),
     Row("vit", 8, models.vit, POPRT, 2600.3),
     Row("vit", 32, models.vit, POPRT, 3109.0),
+    Row("resnet50-fp8", 4, _resnet50, BYTE_MLPERF, 7966, fp8_except=_DOWNSAMPLING),
+    Row("resnet50-fp8", 32, _resnet50, BYTE_MLPERF, 18851, fp8_except=_DOWNSAMPLING),
+    Row("bert-base-fp8", 45, _encoder("bert", 384), BYTE_MLPERF, fp8_except=()),
     Row("bert-base", 40, _encoder("bert", 384), BYTE_MLPERF),
     Row("roberta", 40, _encoder("roberta", 384, **models.ROBERTA), BYTE_MLPERF),
     Row("albert", 40, _encoder("albert", 384, **models.ALBERT), BYTE_MLPERF),

@@ -15,13 +15,14 @@ from poptile._program import Program
 from poptile._tensors import to_native
 
 # JSON has null in place of infinity.
-_ERRORS = ("error", "expected_error", "ulps", "worst_ulps", "tolerance")
+_ERRORS = ("error", "expected_error", "ulps", "worst_ulps", "tolerance", "loss")
 
 
 class Check:
     """How far a call is from the same in f64. It prints as a table, and is true if it passed.
 
-    The attributes are the keys of `poptile check --json`, but `first_jump` is the op itself.
+    The attributes are the keys of `poptile check --json`, but `first_jump` is the op itself, and
+    `advice` has keyword arguments for `setComputeType`.
     """
 
     def __init__(self, text: str, table: str) -> None:
@@ -32,6 +33,11 @@ class Check:
         self.ops: list[dict[str, Any]] = found["ops"]
         self.first_jump = next((op for op in self.ops if op["jumps"]), None)
         self.unobserved: list[str] = found["unobserved"]
+        self.gradients: list[dict[str, Any]] = found["gradients"]
+        self.losses: list[dict[str, Any]] = found["losses"]
+        self.advice: dict[str, list[str]] = {
+            f"keep_float{bits}": found["advice"][f"keep_f{bits}"] for bits in (16, 32)
+        }
         self._table = table
 
     def __bool__(self) -> bool:

@@ -369,14 +369,12 @@ class PoplarExecutor:
     ) -> Check:
         """Compares a call with the same in f64, op by op, to find where accuracy is lost.
 
-        `expect` holds the caller's own outputs, to compare with too. No buffer or input changes.
+        `expect` holds the caller's own outputs, to compare with too. No weight or input changes.
         """
-        if self._is_training:
-            raise Error("a training model cannot be checked; check poptile.inferenceModel(model)")
         self._device.ensure_exists()
         arguments = Arguments(self._parameters_of_forward, args, kwargs)
         with self._lock:
-            program = self._programs.for_call(arguments, None)
+            program = self._programs.for_call(arguments, self._plan())
             weights = self._device.values(program)
             return check(program, weights, arguments, expect, tolerance, self._options.strict_mode)
 

@@ -20,9 +20,18 @@ Array = NDArray[Any]
 # Each program holds a chip's worth of weights.
 _PROGRAMS_KEPT = 8
 
+_NOT_IN_NUMPY = {
+    "bf16": onnx.TensorProto.BFLOAT16,
+    "f8e4m3fn": onnx.TensorProto.FLOAT8E4M3FN,
+    "f8e4m3fnuz": onnx.TensorProto.FLOAT8E4M3FNUZ,
+    "f8e5m2": onnx.TensorProto.FLOAT8E5M2,
+    "f8e5m2fnuz": onnx.TensorProto.FLOAT8E5M2FNUZ,
+    "u4": onnx.TensorProto.UINT4,
+    "i4": onnx.TensorProto.INT4,
+}
 _DTYPES: dict[str, numpy.dtype[Any]] = {
     "bool": numpy.dtype(bool),
-    "bf16": onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.BFLOAT16),
+    **{name: onnx.helper.tensor_dtype_to_np_dtype(code) for name, code in _NOT_IN_NUMPY.items()},
     **{f"{kind}{8 * size}": numpy.dtype(f"{kind}{size}") for kind in "ui" for size in (1, 2, 4, 8)},
     **{f"f{8 * size}": numpy.dtype(f"f{size}") for size in (2, 4, 8)},
     **{f"c{8 * size}": numpy.dtype(f"c{size}") for size in (8, 16)},

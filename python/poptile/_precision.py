@@ -9,6 +9,7 @@ from poptile._errors import Error
 from poptile._option_group import OptionGroup, checked_flag
 
 _Overflow = Literal["saturate", "nan", "ieee"]
+_COMPUTE_TYPES = torch.float32, torch.float16, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz
 
 
 class PrecisionOptions(OptionGroup):
@@ -20,19 +21,29 @@ class PrecisionOptions(OptionGroup):
     partials_type = torch.float32
     compute_type = torch.float32
     keep_float32: tuple[str, ...] = ()
+    keep_float16: tuple[str, ...] = ()
 
-    def setComputeType(self, dtype: torch.dtype, keep_float32: Iterable[str] = ()) -> Self:
+    def setComputeType(
+        self, dtype: torch.dtype, keep_float32: Iterable[str] = (), keep_float16: Iterable[str] = ()
+    ) -> Self:
         """With `float16`, runs a `float32` model in that. Inputs and outputs keep their dtypes.
 
-        What the model itself casts to `float32` stays in it, as after `model.half()`.
+        What the model itself casts to `float32` stays in it, as after `model.half()`. With
+        `float8_e4m3fnuz` or `float8_e5m2fnuz`, products also take their operands in that format.
+
         `keep_float32` exempts ops by their name in the `ir` stage, and modules by their path.
+        `keep_float16` likewise exempts products from 8 bits.
         """
-        if dtype not in (torch.float32, torch.float16):
-            raise Error(f"setComputeType takes torch.float32 or torch.float16, but got {dtype!r}")
-        names = tuple(keep_float32) if isinstance(keep_float32, Iterable) else (None,)
-        if isinstance(keep_float32, str) or not all(isinstance(name, str) for name in names):
-            raise Error(f"keep_float32 takes a list of names, but got {keep_float32!r}")
-        return self._set(compute_type=dtype, keep_float32=names)
+        if dtype not in _COMPUTE_TYPES:
+            raise Error(
+                "setComputeType takes torch.float32 or torch.float16, or the chip's "
+                f"torch.float8_e4m3fnuz or torch.float8_e5m2fnuz, but got {dtype!r}"
+            )
+        return self._set(
+            compute_type=dtype,
+            keep_float32=_names("keep_float32", keep_float32),
+            keep_float16=_names("keep_float16", keep_float16),
+        )
 
     def enableFloatingPointExceptions(self, enabled: bool) -> Self:
         """Makes an invalid operation, a division by zero or an overflow raise an `Error`."""
@@ -55,3 +66,10 @@ class PrecisionOptions(OptionGroup):
         if dtype not in (torch.float32, torch.float16):
             raise Error(f"setPartialsType takes torch.float32 or torch.float16, but got {dtype!r}")
         return self._set(partials_type=dtype)
+
+
+def _names(argument: str, given: Iterable[str]) -> tuple[str, ...]:
+    names = tuple(given) if isinstance(given, Iterable) else None
+    if names is None or isinstance(given, str) or not all(isinstance(it, str) for it in names):
+        raise Error(f"{argument} takes a list of names, but got {given!r}")
+    return names

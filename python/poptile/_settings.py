@@ -9,6 +9,7 @@ import torch
 from poptile import _native
 from poptile._options import Options
 from poptile._target import default_target_text
+from poptile._tensors import dtype_name
 from poptile.enums import OutputMode
 
 CAPTURED = ("execution", "overlapped", "weight_groups")
@@ -42,7 +43,8 @@ def settings_of(
         "anchors": [name for name, _, _ in anchors],
         "stochastic_rounding": precision.enable_stochastic_rounding,
         "partials": "F16" if precision.partials_type == torch.float16 else "F32",
-        "precision": "f16" if precision.compute_type == torch.float16 else "f32",
+        "precision": dtype_name(precision.compute_type),
+        "keep_f16": precision.keep_float16,
         "keep_f32": precision.keep_float32,
         "replication": replication,
         "weight_groups": weight_groups or {},

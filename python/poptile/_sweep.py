@@ -175,7 +175,8 @@ def _variants(
     def set_precision(options: Options, dtype: torch.dtype) -> None:
         # Exemptions are for the other precisions, and would be refused in float32.
         kept = () if dtype is torch.float32 else base.Precision.keep_float32
-        options.Precision.setComputeType(dtype, kept)
+        is_float8 = isinstance(dtype, torch.dtype) and dtype.itemsize == 1
+        options.Precision.setComputeType(dtype, kept, base.Precision.keep_float16 * is_float8)
 
     axes: list[tuple[str, Iterable[Any] | None, Callable[[Options, Any], object]]] = [
         ("targets", targets, Options.target),

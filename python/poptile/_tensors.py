@@ -26,6 +26,10 @@ DTYPE_NAMES: dict[torch.dtype, str] = {
     torch.int16: "i16",
     torch.int32: "i32",
     torch.int64: "i64",
+    torch.float8_e4m3fn: "f8e4m3fn",
+    torch.float8_e4m3fnuz: "f8e4m3fnuz",
+    torch.float8_e5m2: "f8e5m2",
+    torch.float8_e5m2fnuz: "f8e5m2fnuz",
     torch.float16: "f16",
     torch.bfloat16: "bf16",
     torch.float32: "f32",
@@ -42,7 +46,7 @@ def dtype_name(dtype: torch.dtype) -> str:
         return DTYPE_NAMES[dtype]
     except KeyError:
         raise Error(
-            f"the dtype {dtype} is not supported; no quantized, 8-bit float or 32-bit complex is"
+            f"the dtype {dtype} is not supported; no quantized, 4-bit or 32-bit complex is"
         ) from None
 
 

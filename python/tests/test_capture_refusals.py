@@ -129,7 +129,7 @@ def _share(self, x):
         (_share, "`a` and `b` share memory"),
         (lambda self, x: self.a.add_(1) + self.view, "shares memory with `view`"),
         (lambda self, x: x.to("meta"), "device `meta`"),
-        (lambda self, x: x.to(torch.float8_e5m2), "8-bit float"),
+        (lambda self, x: x.to(torch.float8_e8m0fnu), "is not supported"),
         (lambda self, x: x.sum().backward(), "backward cannot be called"),
         (lambda self, x: (each for each in x), "cannot be copied"),
     ],

@@ -81,8 +81,6 @@ def test_it_starts_from_the_devices_buffers_and_leaves_them():
 
 def test_what_cannot_be_checked_is_refused():
     model, x = nn.Linear(2, 1), torch.ones(2, 2)
-    with pytest.raises(poptile.Error, match="training model cannot be checked"):
-        poptile.trainingModel(model).check(x)
     with pytest.raises(poptile.Error, match="one device iteration"):
         poptile.inferenceModel(model, poptile.Options().deviceIterations(2)).check(x)
     with pytest.raises(poptile.Error, match="within a branch"):

@@ -50,10 +50,11 @@ def test_whisper_transcribes_as_pytorch_does():
     assert_generates_alike(model, input_features=0.3 * torch.randn(1, 80, 3000))
 
 
-def sized(name, options):
+def sized(name, options, change=lambda model: None):
     config = transformers.AutoConfig.for_model(**LARGE[name])
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.half).eval()
+    change(model)
     executor = poptile.inferenceModel(model, options.target("mk2").ipus("auto"))
     report = executor.reviewGenerate(torch.ones(1, 512, dtype=torch.long), max_length=1024).report()
     print(f"{name}: {report['ipus']} chips, {report['generation']}")
@@ -66,6 +67,15 @@ def test_llama_8b_takes_few_more_chips_than_its_weights_and_gains_by_split_layer
     assert 17 < chips <= 21
     chips, split_speed = sized("llama-3-8b", poptile.Options().tensorParallel(4))
     assert chips <= 24 and split_speed >= 1.5 * speed
+
+
+def test_llama_8b_takes_fewer_chips_with_weights_of_a_byte():
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+    chips, _ = sized(
+        "llama-3-8b", poptile.Options(), lambda it: quantize_(it, Int8WeightOnlyConfig())
+    )
+    assert chips <= 12
 
 
 @pytest.mark.parametrize("name", LARGE)

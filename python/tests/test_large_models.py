@@ -9,6 +9,8 @@ import pytest
 import torch
 import transformers
 from capturing import plain
+from test_float8 import options as in_float8
+from test_float8 import rounded
 from test_pretrained import IMAGE, FineTuned, fitted, tokens
 from torch import nn
 
@@ -103,3 +105,23 @@ def test_training_resnet50_in_f16_fits_one_chip_with_no_options():
     print(summary(training))
     torch.testing.assert_close(losses[0].float(), losses[2], rtol=1e-2, atol=0)
     assert ours <= 1.5 * theirs
+
+
+@pytest.mark.parametrize("name", ["resnet50", "bert"])
+def test_float8_loses_what_its_rounding_does_in_pytorch(name):
+    model, (first, *others) = pretrained.load(name)
+    if name == "resnet50":
+        # Smooth shapes, which a trained network takes more calmly than noise.
+        first = nn.functional.interpolate(torch.randn(8, 3, 14, 14), size=224, mode="bicubic")
+    imitation = copy.deepcopy(model)
+    for layer in (it for it in imitation.modules() if isinstance(it, nn.Linear | nn.Conv2d)):
+        axes = -1 if isinstance(layer, nn.Linear) else (1, 2, 3)
+        layer.weight.data = rounded(layer.weight).float()
+        layer.register_forward_pre_hook(lambda _, x, axes=axes: rounded(x[0], axes).float())
+    executor = poptile.inferenceModel(model, in_float8().strictMode(False))
+    with torch.no_grad():
+        results = [run(first, *others) for run in (model, executor, imitation)]
+    exact, found, imitated = (it[0] if name == "bert" else it for it in results)
+    ours, theirs = ((it - exact).norm() / exact.norm() for it in (found, imitated))
+    print(f"{name} in FP8: {ours:.3f} from f32, and the same rounding in PyTorch {theirs:.3f}")
+    assert ours <= 1.25 * theirs

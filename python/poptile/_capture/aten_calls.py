@@ -24,7 +24,7 @@ from poptile._capture import (
     large_calls,
     registered_ops,
 )
-from poptile._capture.fakes import is_fake, on_host, type_of
+from poptile._capture.fakes import is_fake, is_wrapper, on_host, type_of
 from poptile._capture.known_values import KnownValues
 from poptile._capture.nests import tensors_in
 from poptile._capture.tracer import Tracer, active
@@ -130,6 +130,11 @@ class OpHook(TorchDispatchMode):
     ) -> object:
         if func is _DEVICE and is_fake(args[0]):
             return args[0].fake_device
+        if any(hasattr(kind, "__tensor_flatten__") for kind in types) and any(
+            map(is_wrapper, tensors_in((args, kwargs)))
+        ):
+            # The wrapper takes the op, and those that it makes of it come back here.
+            return NotImplemented
         kwargs, dtype = kwargs or {}, self._autocast
         with torch._C.DisableTorchFunction():
             if dtype is None:

@@ -24,15 +24,18 @@ _LINES = Path(__file__).with_name("decomposed_ops.txt").read_text(encoding="utf-
 OPS = {f"aten.{line}" for line in _LINES if line and not line.startswith("#")}
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_CPU = torch._C.DispatchKey.CPU
 
 
 def find(
     tracer: Tracer, name: str, op: OpOverload, operands: Sequence[object]
 ) -> Callable[..., Any] | None:
-    """The decomposition of `op`, if it is listed or is itself part of a decomposition."""
+    """The decomposition of `op`, if it is listed, is itself part of a decomposition, or is a
+    library's op that has no other definition."""
     from torch._decomp import decomposition_table
 
-    if name not in OPS and not tracer.decomposing:
+    is_composite = op.namespace not in ("aten", "prim", "prims") and _is_composite(op)
+    if name not in OPS and not tracer.decomposing and not is_composite:
         return None
     # One overload often calls another, but an op may also be defined by way of itself.
     if active() is not tracer or tracer.decomposing.count(name) > 2:
@@ -40,7 +43,7 @@ def find(
     if op.namespace == "prims":
         aten_form: Callable[..., Any] | None = getattr(op, "impl_aten", None)
         return aten_form
-    if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE):
+    if _is_composite(op):
         # This is what eager PyTorch runs, so its results alias as they should.
         return partial(op._op_dk, _COMPOSITE)
     is_pure = all(argument.alias_info is None for argument in op._schema.arguments)
@@ -52,6 +55,12 @@ def find(
             )
         return partial(with_own_memory, decomposition_table[op])
     return None
+
+
+def _is_composite(op: OpOverload) -> bool:
+    """Whether eager PyTorch runs it as other ops."""
+    has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    return has_kernel(_COMPOSITE) and (op.namespace == "aten" or not has_kernel(_CPU))
 
 
 def run(

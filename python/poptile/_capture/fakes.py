@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from poptile._tensors import dtype_name
 
@@ -55,6 +56,15 @@ class Fakes:
 
 def is_fake(value: object) -> bool:
     return isinstance(value, FakeTensor)
+
+
+def is_wrapper(value: object) -> bool:
+    """Whether it is a frozen tensor that turns its ops into those of other tensors that it holds,
+    as a quantized weight does."""
+    if not is_traceable_wrapper_subclass(value) or is_fake(value):
+        return False
+    with on_host():
+        return isinstance(value, Tensor) and not value.requires_grad
 
 
 def type_of(tensor: Tensor) -> tuple[str, Sequence[int]]:

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from poptile._capture.fakes import Fakes, is_fake, memory_of, on_host
+from poptile._capture.fakes import Fakes, is_fake, is_wrapper, memory_of, on_host
 from poptile._capture.watch import Watch
 from poptile._errors import Error
 from poptile._guards import Binding
@@ -156,11 +156,19 @@ class HeldTensors:
                 held = self._by_id[id(tensor)] = by_elements[identity]
                 # The optimizer knows a parameter by its identity.
                 self._watch.bind(path, tensor).is_replaceable = kind == "buffer"
+                self._name_parts(path, tensor)
             self.slots.append(Slot(path, table, key, held))
         for prefix, module in self.root.named_modules():
             for key, value in vars(module).items():
                 if isinstance(value, Tensor):
                     self._attributes.setdefault(id(value), _join(prefix, key))
+
+    def _name_parts(self, path: str, tensor: Any) -> None:
+        """The tensors within a wrapper become weights when its ops read them."""
+        for key in tensor.__tensor_flatten__()[0] if is_wrapper(tensor) else ():
+            self._watch.attribute(f"{path}.{key}", tensor, key)
+            self._attributes.setdefault(id(part := getattr(tensor, key)), f"{path}.{key}")
+            self._name_parts(f"{path}.{key}", part)
 
     def _add(
         self,

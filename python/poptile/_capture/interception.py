@@ -25,6 +25,7 @@ from poptile._capture import (
     control_flow,
     custom_gradients,
     host_state,
+    observers,
     registered_ops,
     scalar_indices,
     sync_norm,
@@ -33,7 +34,7 @@ from poptile._capture import (
 from poptile._capture.aten_calls import READS_VALUE, OpHook
 from poptile._capture.autograd_calls import AutogradCalls
 from poptile._capture.dropped_arguments import restored
-from poptile._capture.fakes import is_fake, memory_of, on_host
+from poptile._capture.fakes import is_fake, is_wrapper, memory_of, on_host
 from poptile._capture.function_hook import taking_functions
 from poptile._capture.nests import tensors_in
 from poptile._capture.tracer import Tracer, activated, active
@@ -117,7 +118,7 @@ class _Functions(TorchFunctionMode):
         return args[0] if args and result is given[0] else result
 
     def _fake(self, argument: Any) -> Any:
-        if not isinstance(argument, Tensor) or is_fake(argument):
+        if not isinstance(argument, Tensor) or is_fake(argument) or is_wrapper(argument):
             return argument
         return self._tracer.held.fake(argument)
 
@@ -154,6 +155,9 @@ class _Functions(TorchFunctionMode):
             )
         if func is F.batch_norm and sync_norm.is_synchronized(tracer):
             return sync_norm.record(tracer, *args, **kwargs)
+        if func is torch.fused_moving_avg_obs_fake_quant:
+            with self, _answering_autograd(tracer):
+                return observers.observe_and_quantize(*args, **kwargs)
         if func in _CHECKS:
             with self._ops.checking(_CHECKS[func]), self._ops.under_autocast(autocast.current()):
                 return func(*args, **kwargs)
