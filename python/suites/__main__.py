@@ -13,6 +13,7 @@ from poptile._capture import decomposition
 
 from suites import files, modules, nn_tests, onnx_tests, ops, refused, report, workers
 from suites.case import Outcome
+from suites.workers import positive
 
 _SUITES = {
     "nn": nn_tests.cases,
@@ -23,21 +24,15 @@ _SUITES = {
 }
 
 
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"`{text}` is not a positive number")
-    return int(text)
-
-
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m suites", description=__doc__)
     add = parser.add_argument
     add("suites", nargs="*", metavar="SUITE", help=f"{', '.join(_SUITES)}; by default all")
     add("--only", type=re.compile, metavar="REGEX", help="the cases with a match in their name")
     add("--variant", "--dtype", action="append", help="a row of a table, such as f32 or grad")
-    add("--sample", type=_positive, metavar="N", help="at most N samples of each case")
-    add("--every", type=_positive, default=1, metavar="N", help="only every Nth case")
-    add("--jobs", type=_positive, default=1, metavar="N", help="how many processes to use")
+    add("--sample", type=positive, metavar="N", help="at most N samples of each case")
+    add("--every", type=positive, default=1, metavar="N", help="only every Nth case")
+    add("--jobs", type=positive, default=1, metavar="N", help="how many processes to use")
     add("--verbose", action="store_true", help="go on after a failure, and print every case")
     add("--no-decompose", action="store_true", help="refuse the ops that have no Rust rule")
     add("--check", action="store_true", help="fail if the list of refused cases is stale")
@@ -84,14 +79,9 @@ def main() -> int:
     results = [found[case.key] for case in cases if case.key in found]
     print(report.tables(results))
 
-    stale = []
-    if arguments.accept:
-        refused.accept(results, known)
-    elif arguments.check and not arguments.no_decompose:
-        stale = list(refused.differences(results, known))
-    if stale:
-        print(f"\n{refused.PATH.name} is stale; `--accept` rewrites it:", *stale, sep="\n  ")
-    return int(bool(stale) or any(result.outcome is Outcome.WRONG for result in results))
+    is_held = is_listed and not arguments.no_decompose
+    is_stale = is_held and not refused.hold(results, known, arguments.accept)
+    return int(is_stale or any(result.outcome is Outcome.WRONG for result in results))
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import io
 import logging
+import re
 import subprocess
 import sys
 import tempfile
@@ -16,9 +17,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy
 import torch
+from numpy.typing import NDArray
 from torch.utils import _pytree as pytree
 
 from suites import nn_tests
@@ -43,7 +46,7 @@ def _check(case: Case, sample: Sample) -> Verdict:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         try:
-            with _quietly():
+            with quietly():
                 arguments = _save(sample, case.key.variant, folder)
         except Exception as error:
             return Verdict(Outcome.UNRUNNABLE, f"PyTorch cannot save it: {first_line(error)}")
@@ -56,7 +59,7 @@ def _check(case: Case, sample: Sample) -> Verdict:
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     """A failed export prints its graph, and logs."""
     logging.disable(logging.WARNING)
     try:
@@ -93,21 +96,28 @@ def _save(sample: Sample, variant: str, folder: Path) -> list[str]:
     return arguments
 
 
-def _run(arguments: list[str], folder: Path, judge: Judge, is_finest: bool) -> Observed:
-    out = folder / ("finest" if is_finest else "plain")
-    way = ["--finest-split", "--mode", "strict"] if is_finest else []
-    command = [*_COMMAND, "run", *arguments, *way, "--out", str(out)]
+def run(arguments: list[str], out: Path) -> list[NDArray[Any]]:
+    """The outputs of `poptile run`, which it writes to the new folder `out`."""
+    command = [*_COMMAND, "run", *arguments, "--out", str(out)]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
-    if done.returncode == 1 and done.stderr.startswith("error: "):
-        raise Refusal(done.stderr.removeprefix("error: ").replace(f"{arguments[0]}: ", ""))
+    # Notes on the inputs may come before the error.
+    error = re.search(r"^error: (.*)", done.stderr, re.MULTILINE | re.DOTALL)
+    if done.returncode == 1 and error:
+        raise Refusal(error[1].replace(f"{arguments[0]}: ", ""))
     if done.returncode != 0:
         raise Mismatch(f"the command ended with status {done.returncode}: {done.stderr.strip()}")
+    return [numpy.load(out / f"{position}.npy") for position in range(len(list(out.iterdir())))]
+
+
+def _run(arguments: list[str], folder: Path, judge: Judge, is_finest: bool) -> Observed:
+    way = ["--finest-split", "--mode", "strict"] if is_finest else []
+    outputs = run([*arguments, *way], folder / ("finest" if is_finest else "plain"))
 
     # The command gives the tensors of the result in order, and nothing else.
     leaves, spec = pytree.tree_flatten(judge.expected.result)
     places = [at for at, leaf in enumerate(leaves) if leaf is not None]
-    if (count := len(list(out.iterdir()))) != len(places):
-        raise Mismatch(f"there are {count} outputs, but PyTorch has {len(places)}")
-    for position, at in enumerate(places):
-        leaves[at] = torch.from_numpy(numpy.load(out / f"{position}.npy"))
+    if len(outputs) != len(places):
+        raise Mismatch(f"there are {len(outputs)} outputs, but PyTorch has {len(places)}")
+    for at, output in zip(places, outputs, strict=True):
+        leaves[at] = torch.from_numpy(output)
     return judge.expected._replace(result=pytree.tree_unflatten(leaves, spec))

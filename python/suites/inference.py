@@ -64,7 +64,7 @@ def both_ways(make_judge: Callable[[], Judge], run: Callable[[Judge, bool], Obse
         except Refusal as refusal:
             is_fault = is_finest or "internal error" in str(refusal)
             outcome = Outcome.WRONG if is_fault else Outcome.REFUSED
-            return Verdict(outcome, way + _without_places(str(refusal)))
+            return Verdict(outcome, way + without_places(str(refusal)))
         except Mismatch as mismatch:
             return Verdict(Outcome.WRONG, f"{way}{mismatch}")
         except Exception as error:
@@ -78,7 +78,7 @@ def first_line(error: Exception) -> str:
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
 
 
-def _without_places(message: str) -> str:
+def without_places(message: str) -> str:
     """One line, which stays the same when a source file changes."""
     lines = message.splitlines()
     if len(lines) > 1 and lines[0].endswith("ops cannot be compiled:"):

@@ -8,7 +8,19 @@ from pathlib import Path
 from suites.case import Key, Outcome, Result
 
 PATH = Path(__file__).with_name("refused.txt")
-_HEADING = "# Suite, variant, case: reason. `cargo xtask suites --accept` writes this file.\n"
+_HEADING = (
+    "# Suite, variant, case: reason. `--accept` of `cargo xtask suites` or `corpus` writes it.\n"
+)
+
+
+def hold(results: Sequence[Result], known: Collection[Key], accepts: bool) -> bool:
+    """Rewrites the list if it `accepts`, or else prints what is stale. True if nothing is."""
+    if accepts:
+        accept(results, known)
+    elif stale := list(differences(results, known)):
+        print(f"\n{PATH.name} is stale; `--accept` rewrites it:", *stale, sep="\n  ")
+        return False
+    return True
 
 
 def differences(results: Sequence[Result], known: Collection[Key]) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import gc
 import multiprocessing
 import time
@@ -11,6 +12,13 @@ from multiprocessing.connection import Connection, wait
 from suites.case import Case, Outcome, Result, Verdict, seed
 
 _SECONDS_PER_SAMPLE = 120
+
+
+def positive(text: str) -> int:
+    """Parses an option such as the number of workers."""
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"`{text}` is not a positive number")
+    return int(text)
 
 
 def run_case(case: Case, most: int | None, goes_on: bool, announce: Callable[[], None]) -> Result:
@@ -51,7 +59,7 @@ class _Worker:
         self.index, self.heard = index, time.monotonic()
         self.pipe.send(index)
 
-    def poll(self) -> Result | str | None:
+    def poll(self, seconds: int) -> Result | str | None:
         """The result, or what has become of the process, or nothing yet."""
         try:
             while self.pipe.poll():
@@ -62,8 +70,8 @@ class _Worker:
         except (EOFError, ConnectionError):
             self.process.join()
             return f"the process died with status {self.process.exitcode}"
-        if time.monotonic() - self.heard > _SECONDS_PER_SAMPLE:
-            return f"a sample ran for more than {_SECONDS_PER_SAMPLE} s"
+        if time.monotonic() - self.heard > seconds:
+            return f"a sample ran for more than {seconds} s"
         return None
 
     def stop(self) -> None:
@@ -71,8 +79,14 @@ class _Worker:
         self.process.join()
 
 
-def run_all(cases: Sequence[Case], jobs: int, most: int | None, goes_on: bool) -> Iterator[Result]:
-    """The results, as they come."""
+def run_all(
+    cases: Sequence[Case],
+    jobs: int,
+    most: int | None,
+    goes_on: bool,
+    seconds: int = _SECONDS_PER_SAMPLE,
+) -> Iterator[Result]:
+    """The results, as they come. A sample that takes more than `seconds` is wrong."""
     # The collector would otherwise walk PyTorch's tables again and again, in every process.
     gc.freeze()
     waiting = list(reversed(range(len(cases))))
@@ -86,7 +100,7 @@ def run_all(cases: Sequence[Case], jobs: int, most: int | None, goes_on: bool) -
             pipes: list[Connection] = [worker.pipe for worker in busy]
             wait(pipes, timeout=1)
             for worker in list(busy):
-                if (news := worker.poll()) is None:
+                if (news := worker.poll(seconds)) is None:
                     continue
                 busy.remove(worker)
                 if isinstance(news, Result):

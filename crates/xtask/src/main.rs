@@ -53,6 +53,12 @@ enum Task {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<OsString>,
     },
+    /// Make model files with the usual tools, and compare each with its own runtime
+    #[command(disable_help_flag = true)]
+    Corpus {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<OsString>,
+    },
     /// Install the package outside the checkout, from a wheel and from git, and test it there
     Wheel {
         /// What pip should install as PyTorch, for each environment to test in
@@ -124,6 +130,11 @@ fn main() -> Result<()> {
         Task::Suites { arguments } => {
             package::build_in_place(python, Profile::Dev)?;
             run(suites(python).args(arguments))
+        }
+        Task::Corpus { arguments } => {
+            package::build_in_place(python, Profile::Dev)?;
+            let corpus = ["-m", "corpus", "--jobs", &cores(), "--cache"];
+            run(python.command().args(corpus).arg(python.cached("corpus")).args(arguments))
         }
         Task::Wheel { torches } => package::test_installed(python, &torches),
         Task::Lint => lint(python),
