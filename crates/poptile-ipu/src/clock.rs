@@ -95,9 +95,13 @@ impl<'a> Clock<'a> {
                 (0..shown - 1).for_each(|round| bodies(self, round, weight));
                 bodies(self, shown - 1, weight * (count - shown + 1) as f64);
             }
-            StepKind::Call { .. } | StepKind::If { .. } | StepKind::Entry { .. } => {
+            StepKind::Call { .. }
+            | StepKind::If { .. }
+            | StepKind::While { .. }
+            | StepKind::Entry { .. } => {
                 self.pass(self.each[step.at].total);
                 bodies(self, round, weight);
+                self.pass(self.each[step.last].total);
             }
             StepKind::Prefetch(to) => {
                 let flight = self.fillers.get(&to).copied().map(|filler| self.start(filler));

@@ -17,6 +17,7 @@ mod overhead;
 mod print;
 mod profile;
 mod program;
+mod runs;
 mod spans;
 mod step;
 mod stream_times;
@@ -33,6 +34,7 @@ pub use lifetime::{Lifetime, disjoint_lifetimes, lifetimes};
 pub use numbering::{Body, Numbered};
 pub use profile::{ChipProfile, Memory, OpProfile, Profile, Traffic};
 pub use program::Program;
+pub use runs::{Decisions, LoopProfile};
 pub use spans::{Activity, Span, spans};
 pub use step::{
     CollectiveCall, Compute, Delivery, Hop, HostCall, Link, Message, Pass, Place, RemoteSlot,

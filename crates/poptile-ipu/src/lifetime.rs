@@ -13,8 +13,8 @@ pub struct Lifetime {
 
 /// The lifetime of each variable, or `None` for one that is resident or never used.
 ///
-/// A variable from before a loop that is used inside it lives until the loop's end. A sequence
-/// that a loop fills lives from the loop's start.
+/// A variable from before a loop that is used inside it lives until the loop's end, and so does
+/// the loop's condition. A sequence that a loop fills lives from the loop's start.
 pub fn lifetimes(program: &Program) -> Vec<Option<Lifetime>> {
     let mut all = vec![None; program.variables.len()];
     extend(&mut all, program, program.body(), &mut Vec::new());
@@ -40,7 +40,7 @@ fn extend(all: &mut [Option<Lifetime>], program: &Program, body: Body, loops: &m
     for step in body {
         let depth = loops.len();
         match (step.kind, loops.last()) {
-            (StepKind::Repeat { .. }, _) => {
+            (StepKind::Repeat { .. } | StepKind::While { .. }, _) => {
                 loops.push(Lifetime { first: step.at, last: step.last })
             }
             (StepKind::Put(slot), Some(&around)) => _ = all[slot.sequence.0].get_or_insert(around),

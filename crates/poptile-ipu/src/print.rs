@@ -144,6 +144,9 @@ impl Program {
             StepKind::When { rounds, .. } => format!("{rounds} {{"),
             StepKind::HostCall(call) => format!("call host.{}{place}", Name(&call.function)),
             StepKind::Repeat { count, .. } => format!("repeat {count}{place} {{"),
+            StepKind::While { condition, .. } => {
+                format!("while {}{place} {{", self.name(*condition))
+            }
             StepKind::Call { function, .. } => format!("call {}{place} {{", Name(function)),
             StepKind::Entry { name, .. } => format!("entry {} {{", Name(name)),
             StepKind::If { condition, .. } => format!("if {}{place} {{", self.name(*condition)),

@@ -11,16 +11,18 @@ use serde::Serialize;
 use crate::clock::overlapped;
 use crate::cost::{Crossing, Pod};
 use crate::lockstep::{Segment, segments};
+use crate::runs::{Counter, Decisions, LoopProfile, loops};
 use crate::timeline::critical_path;
 use crate::{
-    Body, CollectiveCall, Cycles, HostCall, Link, Pass, Program, RemoteSlot, StepKind, System,
-    Transfer, cost,
+    CollectiveCall, Cycles, HostCall, Link, Pass, Program, RemoteSlot, StepKind, System, Transfer,
+    cost,
 };
 
 /// What one call costs.
 #[derive(Clone, Debug)]
 pub struct Profile {
-    /// Of the whole call. A branch counts with its costlier side, and chips with the slowest.
+    /// Of the whole call. A branch counts with its costlier side, and chips with the slowest. Each
+    /// [`LoopProfile`] says how many of its rounds count.
     pub cycles: Cycles,
     /// If the chips hold several entries, the name and the cycles of each. All else is then of one run
     /// of each.
@@ -52,6 +54,8 @@ pub struct ChipProfile {
     pub traffic: Traffic,
     /// The cycles that its products would take at the peak rate of all its tiles.
     pub peak_cycles: f64,
+    /// Its loops that end on a value, in the order of the program.
+    pub loops: Vec<LoopProfile>,
 }
 
 /// What enters and leaves one chip in a call, apart from the host's streams.
@@ -103,9 +107,16 @@ pub struct OpProfile {
 }
 
 impl ChipProfile {
-    fn of(program: &Program, system: &System) -> ChipProfile {
-        let (mut each, mut runs) = (cycles_alone(program, system), vec![0; program.step_count()]);
-        count_runs(&mut runs, program.body(), &each, (1, 1));
+    /// `replicas` has each one's decisions in a call, if there has been one.
+    fn of(system: &System, ipu: usize, replicas: &[Decisions]) -> ChipProfile {
+        let program = &system.chips[ipu];
+        let mut each = cycles_alone(program, system);
+        let unrun = Counter { each: &each, decisions: &Decisions::new() };
+        let counter = (replicas.iter().map(|decisions| Counter { decisions, ..unrun }))
+            .max_by_key(|counter| counter.total(&counter.runs(program), 0..each.len()))
+            .unwrap_or(unrun);
+        let runs = counter.runs(program);
+        let loops = loops(program, ipu, &counter, &runs);
         if program.io_tiles > 0 {
             each = overlapped(program, &each, &runs);
         }
@@ -133,6 +144,7 @@ impl ChipProfile {
             tile_bytes,
             traffic,
             peak_cycles,
+            loops,
         }
     }
 
@@ -181,11 +193,18 @@ impl Traffic {
 }
 
 impl Profile {
-    /// Works out the profile of well-formed programs, which need not fit. Nothing runs: no cost
-    /// depends on the data.
+    /// Works out the profile of well-formed programs, which need not fit. Nothing runs: no step's
+    /// cost depends on the data.
     pub fn of(system: &System) -> Profile {
-        let chips: Vec<_> =
-            system.chips.iter().map(|program| ChipProfile::of(program, system)).collect();
+        Profile::of_call(system, &[])
+    }
+
+    /// The same with the rounds that the loops took in a call. `decisions` has each chip's replicas
+    /// in a row. Of those, the one that took longest counts.
+    pub fn of_call(system: &System, decisions: &[Decisions]) -> Profile {
+        let mut decisions = decisions.chunks(system.replicas);
+        let chip = |ipu| ChipProfile::of(system, ipu, decisions.next().unwrap_or_default());
+        let chips: Vec<_> = (0..system.chips.len()).map(chip).collect();
         let steps: Vec<_> = chips.iter().map(|chip| &chip.steps[..]).collect();
         let segments = segments(system).expect("well-formed programs agree on their meetings");
         let (cycles, link_cycles) = critical_path(system, &steps, &segments, (1, 1));
@@ -244,6 +263,15 @@ impl Profile {
                     "streaming memory: {held} bytes held, {streamed_bytes} moved in {streaming_cycles} cycles"
                 );
             }
+            for LoopProfile { scope, source, round_cycles, rounds, .. } in &chip.loops {
+                let place = style.place(&Location::new(scope, source.as_deref().unwrap_or("")));
+                let counted =
+                    rounds.map_or("one at each start".to_owned(), |all| format!("all {all}"));
+                let _ = writeln!(
+                    text,
+                    "while{place}: {round_cycles} cycles a round; the totals count {counted}"
+                );
+            }
             let (used, tiles) = (chip.tiles_used(), system.target().tiles);
             let _ = writeln!(text, "tiles: {used} of {tiles}\n\n    cycles  tiles  op");
             for OpProfile { op, scope, source, cycles, tiles, .. } in
@@ -258,32 +286,16 @@ impl Profile {
     }
 }
 
-/// Sets how often each step of `body` counts, which is never in the cheaper side of a branch. The
-/// innermost loop around `body` starts `starts` times, and `body` runs in `rounds` of its rounds.
-fn count_runs(runs: &mut [u64], body: Body, cycles: &[Cycles], (starts, rounds): (u64, u64)) {
-    for step in body {
-        runs[step.at] = starts.saturating_mul(rounds);
-        let inner = match *step.kind {
-            StepKind::Repeat { count, .. } => (runs[step.at], count as u64),
-            StepKind::When { rounds, .. } => (starts, rounds.count as u64),
-            _ => (starts, rounds),
-        };
-        step.bodies().for_each(|body| count_runs(runs, body, cycles, inner));
-        if let StepKind::If { .. } = step.kind
-            && let [then, otherwise] = &Vec::from_iter(step.bodies())[..]
-        {
-            let total =
-                |side: &&Body| side.numbers().map(|at| cycles[at] * runs[at]).sum::<Cycles>().total;
-            let cheaper = std::cmp::min_by_key(otherwise, then, total);
-            runs[cheaper.numbers()].fill(0);
-        }
-    }
-}
-
 /// By step number, the cycles of one run if nothing overlaps.
 pub(crate) fn cycles_alone(program: &Program, system: &System) -> Vec<Cycles> {
     let mut each = vec![Cycles::default(); program.step_count()];
-    program.walk().for_each(|step| each[step.at] = step_cycles(program, step.kind, system));
+    for step in program.walk() {
+        each[step.at] = step_cycles(program, step.kind, system);
+        // The end of each round tests the condition again.
+        if let StepKind::While { .. } = step.kind {
+            each[step.last] = each[step.at];
+        }
+    }
     each
 }
 
@@ -356,7 +368,7 @@ fn step_cycles(program: &Program, kind: &StepKind, system: &System) -> Cycles {
             let back = cost::stream(target, results.iter().map(|(ty, _)| ty.bytes()).sum());
             return Cycles::new(off_chip(sent, out)) + Cycles::new(off_chip(received, back));
         }
-        StepKind::If { .. } | StepKind::Check { .. } => [0, 0, sync, 0],
+        StepKind::If { .. } | StepKind::While { .. } | StepKind::Check { .. } => [0, 0, sync, 0],
         StepKind::Repeat { .. } | StepKind::Call { .. } | StepKind::Entry { .. } => [0; 4],
     })
 }
@@ -377,7 +389,8 @@ fn by_op(program: &Program, profile: &ChipProfile, ipu: usize) -> Vec<OpProfile>
             ops.len() - 1
         });
         let op = &mut ops[position];
-        op.cycles = op.cycles.saturating_add(cycles[step.at].total);
+        let at_end = if step.last > step.at { cycles[step.last] } else { Cycles::default() };
+        op.cycles = op.cycles.saturating_add((cycles[step.at] + at_end).total);
         let StepKind::Compute(compute) = step.kind else { continue };
         if let Kernel::Contract(window, _) = &compute.kernel {
             op.tiles = compute.split.tiles().max(if op.macs > 0 { op.tiles } else { 0 });

@@ -5,6 +5,7 @@
 //! steps.
 
 use crate::lockstep::{Segment, segments};
+use crate::runs::holds_while;
 use crate::timeline::link_cycles;
 use crate::{ChipProfile, Cycles, Numbered, Profile, StepKind, System};
 
@@ -111,10 +112,21 @@ impl<'a> Lane<'a> {
     /// Lays out one run of a step with its bodies, and gives its cycles.
     fn step(&mut self, step: Numbered, round: usize) -> Cycles {
         let (ChipProfile { steps, runs, .. }, at) = (self.profile, step.at);
+        let mean = || steps[at..=step.last].iter().copied().sum::<Cycles>() / runs[at].max(1);
+        // Some of its runs may have had no round at all, so only their mean time can be shown.
+        let is_uneven = match step.kind {
+            StepKind::While { .. } => runs[step.last] < runs[at].max(1),
+            StepKind::If { .. } => holds_while(step.kind),
+            _ => false,
+        };
         match step.kind {
-            StepKind::Repeat { .. } if runs[at] > 0 => {
-                let all = steps[at..=step.last].iter().copied().sum::<Cycles>() / runs[at];
-                let first = self.bodies(step, 0);
+            _ if is_uneven => {
+                self.flush();
+                self.add_all(mean(), Some(at));
+                mean()
+            }
+            StepKind::Repeat { .. } | StepKind::While { .. } if runs[at] > 0 => {
+                let (all, first) = (mean(), self.bodies(step, 0));
                 self.repeated = self.repeated + (all - first);
                 all
             }

@@ -53,6 +53,9 @@ pub enum StepKind {
     Check { condition: VariableId, message: String },
     /// Runs its body `count` times, which is at least once. Each run is a round.
     Repeat { count: usize, body: Vec<Step> },
+    /// Runs its body for as long as the one `bool` in `condition` is true. The tiles test that before
+    /// the first round and after each.
+    While { condition: VariableId, body: Vec<Step> },
     /// Runs its body only in these rounds of the innermost loop. This lets one loop fill a
     /// pipeline, run it and drain it.
     When { rounds: Rounds, body: Vec<Step> },
@@ -280,6 +283,7 @@ impl StepKind {
             Self::StreamIn { .. } | Self::Load { .. } | Self::If { .. } => Vec::new(),
             Self::Repeat { .. } | Self::When { .. } | Self::Call { .. } => Vec::new(),
             Self::Prefetch(_) | Self::Drain(_) | Self::Entry { .. } => Vec::new(),
+            Self::While { .. } => Vec::new(),
         }
     }
 
@@ -291,6 +295,7 @@ impl StepKind {
             Self::Put(slot) => vec![slot.item],
             Self::Drain(from) => vec![*from],
             Self::If { condition, .. } | Self::Check { condition, .. } => vec![*condition],
+            Self::While { condition, .. } => vec![*condition],
             _ => self.transfers().into_iter().map(|transfer| transfer.from).collect(),
         }
     }
@@ -310,6 +315,7 @@ impl StepKind {
             Self::HostCall(call) => call.results.iter().filter_map(|(_, to)| *to).collect(),
             Self::StreamOut { .. } | Self::Repeat { .. } | Self::If { .. } => Vec::new(),
             Self::Check { .. } | Self::Call { .. } | Self::Entry { .. } => Vec::new(),
+            Self::While { .. } => Vec::new(),
         }
     }
 
@@ -318,6 +324,7 @@ impl StepKind {
         let bodies = match self {
             Self::Repeat { body, .. } | Self::When { body, .. } => [Some(body), None],
             Self::Call { body, .. } | Self::Entry { body, .. } => [Some(body), None],
+            Self::While { body, .. } => [Some(body), None],
             Self::If { then, otherwise, .. } => [Some(then), Some(otherwise)],
             _ => [None, None],
         };
@@ -343,6 +350,7 @@ impl StepKind {
             Self::HostCall(_) => "host_call",
             Self::Check { .. } => "check",
             Self::Repeat { .. } => "repeat",
+            Self::While { .. } => "while",
             Self::When { .. } => "rounds",
             Self::If { .. } => "if",
             Self::Call { .. } => "call",

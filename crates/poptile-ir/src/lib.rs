@@ -27,7 +27,7 @@ pub use core_op::{CoreOp, Pads};
 pub use evaluate::{Evaluation, Evaluator, evaluate, evaluate_core, evaluate_with_host};
 pub use expand::expand;
 pub use gradient::core_gradients;
-pub use loops::{Loop, LoopInputs, LoopOutputs};
+pub use loops::{Loop, LoopInputs, LoopOutputs, carried_outputs};
 pub use op::verify;
 use poptile_graph::{Tensor, TensorType};
 pub use poptile_kernels::{
@@ -48,6 +48,12 @@ pub enum Op {
     Chip(ChipOp),
     /// Runs its region several times.
     Repeat(Loop),
+    /// Runs its region for as long as a condition is true, so perhaps never.
+    ///
+    /// The operands are the first condition, one `bool`, and then carried and fixed values. The
+    /// region takes those values, and returns the next condition and the next carried values. The
+    /// results are the carried values at the end.
+    While,
     /// Runs its first region if the first operand, one `bool`, is true, or else its second. Each
     /// takes the other operands.
     If,

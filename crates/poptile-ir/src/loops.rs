@@ -1,8 +1,11 @@
-//! Loops of a fixed number of rounds, which may go along sequences.
+//! Loops: those of a fixed number of rounds, which may go along sequences, and those that end on a
+//! value.
+
+use std::ops::Range;
 
 use poptile_graph::{Argument, Arguments, InputKind, Result, TensorType, ValueId, ensure};
 
-use crate::{Builder, Graph, Op};
+use crate::{Builder, Graph, Node, Op};
 
 /// How a `Repeat` runs its body.
 ///
@@ -88,6 +91,43 @@ impl Builder<'_> {
         body: impl FnOnce(&mut Builder, LoopInputs) -> Result<LoopOutputs>,
     ) -> Result<LoopOutputs> {
         let mut rounds = Loop { scanned: operands.scanned.len(), reverse, ..Loop::times(count) };
+        let region = self.loop_body(&rounds, operands, |b, inputs| {
+            let LoopOutputs { carried, stacked } = body(b, inputs)?;
+            ensure_all_returned(&carried, inputs)?;
+            Ok([carried, stacked].concat())
+        })?;
+        rounds.stacked = region.outputs().len() - operands.carried.len();
+        let all = [operands.carried, operands.fixed, operands.scanned].concat();
+        let results = self.node(Op::Repeat(rounds), &all, vec![region])?;
+        let (carried, stacked) = results.split_at(operands.carried.len());
+        Ok(LoopOutputs { carried: carried.to_vec(), stacked: stacked.to_vec() })
+    }
+
+    /// A `While`, which gives the carried values at its end. `body` is as for [`Self::repeat`], but
+    /// has no sequences. It returns the next condition and the next carried values.
+    pub fn repeat_while(
+        &mut self,
+        condition: ValueId,
+        carried: &[ValueId],
+        fixed: &[ValueId],
+        body: impl FnOnce(&mut Builder, LoopInputs) -> Result<(ValueId, Vec<ValueId>)>,
+    ) -> Result<Vec<ValueId>> {
+        let operands = LoopInputs { carried, fixed, scanned: &[] };
+        let region = self.loop_body(&Loop::times(0), operands, |b, inputs| {
+            let (condition, carried) = body(b, inputs)?;
+            ensure_all_returned(&carried, inputs)?;
+            Ok([vec![condition], carried].concat())
+        })?;
+        Ok(self.node(Op::While, &[&[condition], carried, fixed].concat(), vec![region])?.to_vec())
+    }
+
+    /// The region that `build` makes. It takes `operands`, with one item of each sequence.
+    fn loop_body(
+        &self,
+        rounds: &Loop,
+        operands: LoopInputs,
+        build: impl FnOnce(&mut Builder, LoopInputs) -> Result<Vec<ValueId>>,
+    ) -> Result<Graph> {
         let mut region = Graph::default();
         let mut declare = |stem: &str, values: &[ValueId], are_sequences: bool| {
             let input = |(position, &value): (usize, &ValueId)| {
@@ -101,15 +141,24 @@ impl Builder<'_> {
         let fixed = &declare("fixed", operands.fixed, false)?;
         let scanned = &declare("item", operands.scanned, true)?;
         let mut inner = Builder::new(&mut region, self.location().clone());
-        let outputs = body(&mut inner, LoopInputs { carried, fixed, scanned })?;
-        ensure!(outputs.carried.len() == carried.len(), "the body must return each carried value");
-        rounds.stacked = outputs.stacked.len();
-        for value in outputs.carried.into_iter().chain(outputs.stacked) {
+        for value in build(&mut inner, LoopInputs { carried, fixed, scanned })? {
             region.add_output(None, value);
         }
-        let all = [operands.carried, operands.fixed, operands.scanned].concat();
-        let results = self.node(Op::Repeat(rounds), &all, vec![region])?;
-        let (carried, stacked) = results.split_at(carried.len());
-        Ok(LoopOutputs { carried: carried.to_vec(), stacked: stacked.to_vec() })
+        Ok(region)
+    }
+}
+
+fn ensure_all_returned(carried: &[ValueId], inputs: LoopInputs) -> Result<()> {
+    ensure!(carried.len() == inputs.carried.len(), "the body must return each carried value");
+    Ok(())
+}
+
+/// If `node` is a loop, the positions of its carried values among its body's outputs. They are the
+/// body's first inputs.
+pub fn carried_outputs(node: &Node) -> Option<Range<usize>> {
+    match &node.op {
+        Op::Repeat(rounds) => Some(0..node.results.len() - rounds.stacked),
+        Op::While => Some(1..node.results.len() + 1),
+        _ => None,
     }
 }

@@ -28,6 +28,14 @@ impl Operation for Op {
             (Op::Composite(op), _, []) => op.infer(operands),
             (Op::Chip(op), _, []) => op.infer(operands),
             (Op::Repeat(rounds), _, [body]) => rounds.infer(operands, body),
+            (Op::While, [condition, rest @ ..], [body]) => {
+                ensure_flag(condition)?;
+                let returned = call(body, rest)?;
+                let (next, carried) = (returned.split_first())
+                    .ok_or_else(|| invalid!("the body must return the next condition"))?;
+                ensure_flag(next)?;
+                ensure_carried(carried, rest).map(|()| carried.to_vec())
+            }
             (Op::If, [condition, rest @ ..], [then, otherwise]) => {
                 ensure_flag(condition)?;
                 let results = call(then, rest)?;
@@ -79,6 +87,18 @@ impl Operation for Op {
     }
 }
 
+impl Op {
+    /// Whether the op's result is its operand's memory, read another way.
+    pub fn is_view(&self) -> bool {
+        matches!(self, Op::Core(CoreOp::View(_) | CoreOp::Checkpoint))
+    }
+
+    /// Whether the data decides if its regions run, and how often.
+    pub fn is_conditional(&self) -> bool {
+        matches!(self, Op::If | Op::While)
+    }
+}
+
 impl Loop {
     fn infer(&self, operands: &[&TensorType], body: &Graph) -> Result<Vec<TensorType>> {
         let suits = self.scanned <= operands.len() && self.stacked <= body.outputs().len();
@@ -87,11 +107,17 @@ impl Loop {
         let items = sequences.iter().map(|ty| self.item(ty)).collect::<Result<Vec<_>>>()?;
         let mut results = call(body, &whole.iter().copied().chain(&items).collect::<Vec<_>>())?;
         let (carried, stacked) = results.split_at_mut(body.outputs().len() - self.stacked);
-        let is_carried = carried.iter().eq(whole.iter().copied().take(carried.len()));
-        ensure!(is_carried, "the body must return the types of its first inputs");
+        ensure_carried(carried, whole)?;
         stacked.iter_mut().for_each(|ty| ty.shape.insert(0, self.count));
         Ok(results)
     }
+}
+
+/// Checks that what a loop's body returns can take the place of its first `inputs`.
+fn ensure_carried(returned: &[TensorType], inputs: &[&TensorType]) -> Result<()> {
+    let is_carried = returned.iter().eq(inputs.iter().copied().take(returned.len()));
+    ensure!(is_carried, "the body must return the types of its first inputs");
+    Ok(())
 }
 
 fn ensure_flag(condition: &TensorType) -> Result<()> {

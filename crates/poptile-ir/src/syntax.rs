@@ -47,6 +47,7 @@ macro_rules! syntax {
 syntax! {
     Op, pub(crate) fn text_name:
     "Constant"(value) = [Op::Constant(value)];
+    "While"() = [Op::While];
     "If"() = [Op::If];
     "CustomGradient"(results) = [Op::CustomGradient { results }];
     "RandomKey"() = [Op::RandomKey];

@@ -67,6 +67,9 @@ impl Emitter<'_> {
                     continue;
                 }
                 Work::Repeat { count, body } => StepKind::Repeat { count, body: self.steps(body)? },
+                Work::While { condition, body } => {
+                    StepKind::While { condition, body: self.steps(body)? }
+                }
                 Work::When { rounds, body } => StepKind::When { rounds, body: self.steps(body)? },
                 Work::Entry { name, body } => StepKind::Entry { name, body: self.steps(body)? },
                 Work::Call { function, body } => {

@@ -75,7 +75,7 @@ impl Rewriter<'_> {
         for Step { kind, .. } in steps {
             match kind {
                 StepKind::Repeat { body, .. } | StepKind::When { body, .. } => self.body(body),
-                StepKind::Entry { body, .. } => self.body(body),
+                StepKind::While { body, .. } | StepKind::Entry { body, .. } => self.body(body),
                 StepKind::If { then, otherwise, .. } => {
                     [then, otherwise].into_iter().for_each(|x| self.body(x))
                 }

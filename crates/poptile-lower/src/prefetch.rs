@@ -67,7 +67,7 @@ impl Mover<'_> {
                     *body = self.reversed(std::mem::take(body)).into_iter().rev().collect();
                 }
                 StepKind::Repeat { body, .. } | StepKind::When { body, .. } => self.inner(body),
-                StepKind::Entry { body, .. } => self.inner(body),
+                StepKind::While { body, .. } | StepKind::Entry { body, .. } => self.inner(body),
                 StepKind::If { then, otherwise, .. } => {
                     [then, otherwise].into_iter().for_each(|body| self.inner(body));
                 }

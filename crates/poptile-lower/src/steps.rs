@@ -17,10 +17,14 @@ pub(crate) fn plain_copy(
     is_plain.then_some((transfer.from, *to))
 }
 
-/// Whether the data or the host can make a step fail, with floating-point exceptions off.
+/// Whether the data or the host can make a step fail, with floating-point exceptions off. A loop that
+/// may never end counts, since it must then be cancelled.
 pub(crate) fn can_fail(kind: &StepKind) -> bool {
     let StepKind::Compute(compute) = kind else {
-        return matches!(kind, StepKind::Check { .. } | StepKind::HostCall(_));
+        return matches!(
+            kind,
+            StepKind::Check { .. } | StepKind::HostCall(_) | StepKind::While { .. }
+        );
     };
     match &compute.kernel {
         Kernel::Gather(_) | Kernel::Scatter(..) => true,

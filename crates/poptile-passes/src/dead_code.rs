@@ -79,14 +79,16 @@ fn pruned(node: &Node, mut results: Vec<bool>) -> Result<Node> {
         (Op::Repeat(rounds), [body]) => {
             let carried = results.len() - rounds.stacked;
             results[..carried].fill(true);
-            let body = Live::of(body, results.clone())?;
-            let mut read = body.read_inputs();
-            read[..carried].fill(true);
+            let (body, read) = pruned_body(body, results.clone(), carried)?;
             let count = |flags: &[bool]| flags.iter().filter(|&&flag| flag).count();
             let (scanned, stacked) =
                 (count(&read[read.len() - rounds.scanned..]), count(&results[carried..]));
-            let body = body.finish(&read)?;
             (Op::Repeat(Loop { scanned, stacked, ..*rounds }), read, vec![body])
+        }
+        (Op::While, [body]) => {
+            results.fill(true);
+            let (body, read) = pruned_body(body, vec![true; results.len() + 1], results.len())?;
+            (Op::While, [&[true], &read[..]].concat(), vec![body])
         }
         (Op::If, [then, otherwise]) => {
             let (then, otherwise) =
@@ -109,6 +111,14 @@ fn pruned(node: &Node, mut results: Vec<bool>) -> Result<Node> {
         regions,
         location: node.location.clone(),
     })
+}
+
+/// A loop's body with only these outputs, and which of its inputs stay. The first `carried` do.
+fn pruned_body(body: &Graph, outputs: Vec<bool>, carried: usize) -> Result<(Graph, Vec<bool>)> {
+    let body = Live::of(body, outputs)?;
+    let mut read = body.read_inputs();
+    read[..carried].fill(true);
+    Ok((body.finish(&read)?, read))
 }
 
 fn picked<'a, T>(items: &'a [T], flags: &'a [bool]) -> impl Iterator<Item = &'a T> {

@@ -124,7 +124,7 @@ struct Twins {
 
 impl Prober<'_> {
     /// For a region, `outer` is the sources of its node. A branch has no probes, since the device
-    /// and the reference may take different branches.
+    /// and the reference may take different branches. Nor has a `While`, whose rounds may differ.
     fn twins(&mut self, graph: &Graph, outer: Option<&[usize]>, in_branch: bool) -> Result<Twins> {
         let (mut device, mut reference) = (Rewriter::new(graph)?, Graph::default());
         let mut exact = vec![None; graph.value_count()];
@@ -152,7 +152,8 @@ impl Prober<'_> {
                 if matches!(node.op, Op::CustomGradient { .. }) {
                     return Ok(region.clone());
                 }
-                let twins = self.twins(region, Some(&before), in_branch || node.op == Op::If)?;
+                let twins =
+                    self.twins(region, Some(&before), in_branch || node.op.is_conditional())?;
                 regions.push(twins.reference);
                 within.push(twins.sources);
                 Ok(twins.device)
@@ -199,7 +200,7 @@ impl Prober<'_> {
                 }
                 _ if node.operands.iter().any(is_key) => {
                     let error = unsupported!(
-                        "a random draw within a branch or within another op cannot be checked"
+                        "a random draw within a branch, a while loop or another op cannot be checked"
                     );
                     return Err(error.at(&node.origin()));
                 }

@@ -8,7 +8,7 @@ use poptile_graph::{
     DType, InputKind, Location, Range, Result, Rewriter, Tensor, TensorType, ValueId, Weights,
 };
 use poptile_ir::BinaryOp::Threefry;
-use poptile_ir::{Builder, Graph, Node, Op};
+use poptile_ir::{Builder, Graph, Node, Op, carried_outputs};
 
 use crate::Replication;
 
@@ -79,14 +79,14 @@ fn keyed(mut rewriter: Rewriter<Op>, key: ValueId) -> Result<Graph> {
         let node_key = b.at(node.origin()).reshape(node_key, &[])?;
         position += 1;
         let regions: Vec<_> = node.regions.iter().map(taking_key).collect::<Result<_>>()?;
-        let results = match &node.op {
-            Op::RandomKey => vec![node_key],
-            Op::Repeat(_) => {
-                operands.insert(0, node_key);
-                b.node(node.op.clone(), &operands, vec![carrying_key(&regions[0], node)?])?[1..]
-                    .to_vec()
+        let results = match carried_outputs(node) {
+            _ if node.op == Op::RandomKey => vec![node_key],
+            Some(carried) => {
+                operands.insert(carried.start, node_key);
+                let body = carrying_key(&regions[0], carried.start, node)?;
+                b.node(node.op.clone(), &operands, vec![body])?[1..].to_vec()
             }
-            _ => {
+            None => {
                 operands.push(node_key);
                 b.node(node.op.clone(), &operands, regions)?.to_vec()
             }
@@ -104,9 +104,9 @@ fn taking_key(region: &Graph) -> Result<Graph> {
     keyed(rewriter, key)
 }
 
-/// A loop's `body` with its key as the first input instead, and the next round's as the first
-/// output.
-fn carrying_key(body: &Graph, node: &Node) -> Result<Graph> {
+/// A loop's `body` with its key as the first input instead, and the next round's as the output at
+/// `position`.
+fn carrying_key(body: &Graph, position: usize, node: &Node) -> Result<Graph> {
     let (mut inputs, mut carrying) = (body.inputs().to_vec(), Graph::default());
     inputs.rotate_right(1);
     let inputs =
@@ -115,8 +115,8 @@ fn carrying_key(body: &Graph, node: &Node) -> Result<Graph> {
     // No node has the position -1.
     let next = Builder::new(&mut carrying, node.origin()).with(Threefry, arguments[0], -1)?;
     arguments.rotate_left(1);
-    for output in [next].into_iter().chain(carrying.inline(body, &arguments)?) {
-        carrying.add_output(None, output);
-    }
+    let mut outputs = carrying.inline(body, &arguments)?;
+    outputs.insert(position, next);
+    outputs.into_iter().for_each(|output| carrying.add_output(None, output));
     Ok(carrying)
 }

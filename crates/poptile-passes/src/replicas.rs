@@ -134,12 +134,12 @@ impl Replication {
             if let Op::Chip(ChipOp::Collective { replicas, .. }) = node.op {
                 replicas.check(self.replicas).map_err(|error| error.at(&node.origin()))?;
                 if is_in_branch {
-                    let why =
-                        "replicas cannot work together within a branch, which only some may take";
+                    let why = "replicas cannot work together within a branch or a while loop, \
+                               which only some may run";
                     return Err(Error::unsupported(why).at(&node.origin()));
                 }
             }
-            let is_in_branch = is_in_branch || node.op == Op::If;
+            let is_in_branch = is_in_branch || node.op.is_conditional();
             node.regions.iter().try_for_each(|it| self.check_region(it, is_in_branch))?;
         }
         Ok(())

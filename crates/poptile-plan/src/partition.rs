@@ -259,7 +259,8 @@ fn requested(location: &Location) -> Result<Option<(usize, usize)>> {
 
 fn ensure_one_block(node: &Node) -> Result<()> {
     let (mut pending, mut blocks) = (vec![node], BTreeSet::new());
-    while let Some(inner) = pending.pop().filter(|_| matches!(node.op, Op::Repeat(_) | Op::If)) {
+    let is_whole = matches!(node.op, Op::Repeat(_) | Op::While | Op::If);
+    while let Some(inner) = pending.pop().filter(|_| is_whole) {
         blocks.extend(requested(&inner.location)?);
         pending.extend(inner.regions.iter().flat_map(Graph::nodes));
     }

@@ -71,6 +71,10 @@ pub enum Work {
         count: usize,
         body: Vec<PlannedOp>,
     },
+    While {
+        condition: VariableId,
+        body: Vec<PlannedOp>,
+    },
     When {
         rounds: Rounds,
         body: Vec<PlannedOp>,

@@ -31,6 +31,9 @@ impl ChipPlan {
                     (format!("update: {}", join(stores, "; ")), vec![])
                 }
                 Work::Repeat { count, body } => (format!("repeat {count}"), vec![body]),
+                Work::While { condition, body } => {
+                    (format!("while {}", self.name(*condition)), vec![body])
+                }
                 Work::When { rounds, body } => (rounds.to_string(), vec![body]),
                 Work::Call { function, body } => (format!("call {}", Name(function)), vec![body]),
                 Work::Entry { name, body } => (format!("entry {}", Name(name)), vec![body]),

@@ -16,6 +16,9 @@ function summary(compiles, shown, reveal) {
       el("p", { class: "headline" }, figure("batches_per_second", report.batches_per_second, SHORT.format), " batches/s"),
       el("p", {}, `A call of ${report.batches === 1 ? "one batch" : `${whole(report.batches)} batches`} takes `,
         figure("cycles.total", cycles.total), " cycles, or ", figure("device_seconds", report.device_seconds, seconds), "."),
+      report.loops.length ? el("p", { id: "rounds" }, report.loops[0].rounds === null
+        ? "That counts only one round of each loop that ends on a value."
+        : "That counts the rounds that each loop took in the latest call.") : null,
       el("p", { class: "faint" }, `On ${report.ipus} × ${report.target}${manner}${replicas}. Inputs: ${inputs.join(", ") || "none"}`),
     ),
     card(
@@ -34,6 +37,7 @@ function summary(compiles, shown, reveal) {
     compiles.length > 1 ? el("div", { class: "cards" }, comparison(compiles)) : null,
     el("div", { class: "cards" }, cards),
     report.chips.length > 1 || report.chips[0].streaming_memory_bytes ? chipsCard(report) : null,
+    report.loops.length ? loopsCard(report) : null,
   ];
 }
 
@@ -68,6 +72,16 @@ function chipsCard(report) {
     figure(`chips.${ipu}.streaming_memory_bytes`, chip.streaming_memory_bytes, bytes),
   ]);
   return card("Chips", table(["Chip", " Layers", "Fullest tile", "Busy", "On links", "Idle", "Sent over links", "Held off chip"], rows));
+}
+
+function loopsCard(report) {
+  const rows = report.loops.map((loop, at) => [
+    layerName(loop.scope),
+    loop.source ?? "",
+    figure(`loops.${at}.round_cycles`, loop.round_cycles),
+    loop.rounds === null ? "not run" : figure(`loops.${at}.rounds`, loop.rounds),
+  ]);
+  return card("Loops that end on a value", table(["Layer", " Source", "Cycles a round", "Rounds taken"], rows));
 }
 
 function comparison([a, b]) {

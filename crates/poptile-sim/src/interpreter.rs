@@ -9,7 +9,7 @@ use poptile_graph::{
     Buffer, DeviceFault, Error, HostFunctions, Location, Monitor, Result, SharedBytes, Tensor,
     TensorType,
 };
-use poptile_ipu::{HostCall, Program, RemoteSlot, Step, StepKind, System, VariableId};
+use poptile_ipu::{Decisions, HostCall, Program, RemoteSlot, Step, StepKind, System, VariableId};
 use poptile_kernels::{FloatState, Group};
 
 use crate::chip::Chip;
@@ -54,6 +54,7 @@ pub(crate) struct Interpreter<'a> {
     replica: usize,
     mode: Mode,
     pub fault: Option<DeviceFault>,
+    pub decisions: Decisions,
     /// The number of the next step.
     at: usize,
     /// The steps of the innermost body that have yet to run.
@@ -74,6 +75,7 @@ struct Leaving<'a> {
 }
 
 /// A step whose body is running.
+#[derive(Clone, Copy)]
 struct Frame<'a> {
     kind: &'a StepKind,
     /// Its number, and that of the end of its last body.
@@ -101,6 +103,7 @@ impl<'a> Interpreter<'a> {
             replica,
             mode,
             fault,
+            decisions: Decisions::new(),
             at,
             rest,
             stack,
@@ -122,7 +125,7 @@ impl<'a> Interpreter<'a> {
             self.poison(&resolved.births[self.at]);
             let Some(Step { kind, location }) = self.rest.first() else {
                 shared.is_storing &= !(resolved.stores[self.at] && shared.system.is_alone());
-                self.end_body();
+                self.end_body(shared)?;
                 continue;
             };
             if let StepKind::Link(_) | StepKind::Collective(_) | StepKind::Pass(_) = kind {
@@ -184,15 +187,17 @@ impl<'a> Interpreter<'a> {
     ) -> usize {
         let (at, round) = (self.at, self.round());
         let (body, next, round) = match kind {
-            StepKind::Repeat { body, .. } => (body, at + 1, 0),
+            StepKind::Repeat { body, .. } => (&body[..], at + 1, 0),
+            // It starts at the end of its body, which tests the condition.
+            StepKind::While { .. } => (&[][..], last, 0),
             StepKind::When { rounds, .. } if !rounds.contains(round) => return last + 1,
-            StepKind::When { body, .. } | StepKind::Call { body, .. } => (body, at + 1, round),
+            StepKind::When { body, .. } | StepKind::Call { body, .. } => (&body[..], at + 1, round),
             StepKind::Entry { name, .. } if shared.entry != Some(name) => return last + 1,
-            StepKind::Entry { body, .. } => (body, at + 1, round),
-            StepKind::If { condition, then, .. } if self.is_true(*condition) => {
-                (then, at + 1, round)
+            StepKind::Entry { body, .. } => (&body[..], at + 1, round),
+            StepKind::If { condition, then, .. } if self.decide(at, *condition) => {
+                (&then[..], at + 1, round)
             }
-            StepKind::If { otherwise, .. } => (otherwise, first_end + 1, round),
+            StepKind::If { otherwise, .. } => (&otherwise[..], first_end + 1, round),
             _ => unreachable!("no other step has a body"),
         };
         let after = std::mem::replace(&mut self.rest, body);
@@ -201,11 +206,20 @@ impl<'a> Interpreter<'a> {
     }
 
     /// Starts the next round of a loop, or else leaves the step whose body has ended.
-    fn end_body(&mut self) {
-        let frame = self.stack.last_mut().expect("only a body ends before the program does");
+    fn end_body(&mut self, shared: &Shared) -> Result<()> {
+        let innermost = self.stack.len() - 1;
+        let frame = self.stack[innermost];
         let next = match frame.kind {
             StepKind::Repeat { count, body } if frame.round + 1 < *count => {
-                (frame.round, self.rest) = (frame.round + 1, body);
+                (self.stack[innermost].round, self.rest) = (frame.round + 1, body);
+                frame.at + 1
+            }
+            StepKind::While { condition, body } if self.decide(frame.at, *condition) => {
+                // It may never end, so it can be cancelled even in the middle of an update.
+                if shared.is_storing {
+                    shared.monitor.report("run", self.at, self.resolved.steps.len())?;
+                }
+                self.rest = body;
                 frame.at + 1
             }
             // The first side of a branch jumps to the end of the second.
@@ -217,6 +231,14 @@ impl<'a> Interpreter<'a> {
             }
         };
         self.go_to(next);
+        Ok(())
+    }
+
+    /// Tests the condition of the step with this number, and notes the answer.
+    fn decide(&mut self, step: usize, condition: VariableId) -> bool {
+        let is_true = self.is_true(condition);
+        *self.decisions.entry(step).or_default() += u64::from(is_true);
+        is_true
     }
 
     fn receivers(&self) -> &'a [Receiver] {

@@ -7,7 +7,7 @@ use poptile_graph::{
     Buffer, DeviceFault, Error, HostFunctions, Monitor, Result, SharedBytes, Tensor, TensorView,
     Weights, ensure,
 };
-use poptile_ipu::Port;
+use poptile_ipu::{Decisions, Port};
 use poptile_kernels::FloatState;
 
 use crate::chip::Chip;
@@ -22,6 +22,7 @@ pub struct Machine {
     chips: Vec<Chip>,
     downloads: Downloads,
     health: Health,
+    decisions: Vec<Decisions>,
 }
 
 #[derive(Clone, Copy)]
@@ -51,6 +52,7 @@ impl Machine {
             chips,
             downloads: Downloads::default(),
             health: Health::Sound(None),
+            decisions: Vec::new(),
         })
     }
 
@@ -135,6 +137,10 @@ impl Machine {
             }
             result => result?,
         }
+        self.decisions.resize(interpreters.len(), Decisions::new());
+        for (kept, interpreter) in self.decisions.iter_mut().zip(interpreters) {
+            kept.extend(interpreter.decisions);
+        }
         let tensor = |(buffer, port): (Buffer, &Port)| {
             Tensor::from_shared(port.ty.clone(), SharedBytes::new(buffer))
         };
@@ -147,6 +153,12 @@ impl Machine {
             *output = given[input].to_tensor()?;
         }
         Ok(outputs)
+    }
+
+    /// What each chip's replicas decided at each step, in the latest whole call that reached it. It
+    /// is empty before the first call.
+    pub fn decisions(&self) -> &[Decisions] {
+        &self.decisions
     }
 
     /// Makes the first call that reaches the fault's step on the first chip fail there, and all use

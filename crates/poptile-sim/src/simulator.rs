@@ -170,6 +170,7 @@ fn prepare(
         StepKind::Take(_) | StepKind::Put(_) | StepKind::Check { .. } => Prepared::Nothing,
         StepKind::Prefetch(_) | StepKind::Drain(_) => Prepared::Nothing,
         StepKind::Repeat { .. }
+        | StepKind::While { .. }
         | StepKind::When { .. }
         | StepKind::Call { .. }
         | StepKind::Entry { .. }

@@ -82,7 +82,7 @@ pub use poptile_graph::{
     Progress, Remedy, Result, Tensor, TensorType, TensorView, bf16, f16,
 };
 pub use poptile_ipu::{
-    Cycles, LayerProfile, Memory, OpProfile, Port, StreamTimes, Target, Traffic,
+    Cycles, LayerProfile, LoopProfile, Memory, OpProfile, Port, StreamTimes, Target, Traffic,
 };
 pub use poptile_ir::{Overflow, Partials};
 pub use poptile_passes::training::{Adam, Lamb, Optimizer, RmsProp, Sgd, Training};

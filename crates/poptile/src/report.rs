@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use poptile_graph::Location;
 use poptile_graph::text::{Name, join};
-use poptile_ipu::{ChipProfile, Cycles, LayerProfile, Memory, OpProfile, Program, Traffic};
+use poptile_ipu::{
+    ChipProfile, Cycles, LayerProfile, LoopProfile, Memory, OpProfile, Profile, Program, Traffic,
+};
 use serde::Serialize;
 
 use crate::choices::{Cut, Fit};
@@ -33,6 +35,8 @@ pub struct Report {
     /// name. The rest of the report is then of one run of each.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub programs: BTreeMap<String, Cycles>,
+    /// The loops that end on a value. Each says how many of its rounds the other figures count.
+    pub loops: Vec<LoopProfile>,
     /// The cycles of one call at the chip's clock.
     pub device_seconds: f64,
     /// The batches of one call, over all device iterations, accumulation steps and replicas.
@@ -113,7 +117,15 @@ impl OpOverflows {
 
 impl Report {
     pub(crate) fn new(stages: &Stages, compile_time: Duration) -> Report {
-        let (system, profile) = stages.lowered();
+        Report::with_profile(stages, stages.lowered().1, compile_time)
+    }
+
+    pub(crate) fn with_profile(
+        stages: &Stages,
+        profile: &Profile,
+        compile_time: Duration,
+    ) -> Report {
+        let system = stages.lowered().0;
         let chip = |(program, chip): (&Program, &ChipProfile)| ChipReport {
             cycles: chip.cycles,
             link_cycles: profile.link_cycles,
@@ -139,6 +151,7 @@ impl Report {
             tiles_used: profile.chips.iter().map(ChipProfile::tiles_used).sum::<usize>() * replicas,
             cycles: profile.cycles,
             programs: profile.entries.iter().cloned().collect(),
+            loops: profile.chips.iter().flat_map(|chip| chip.loops.clone()).collect(),
             device_seconds: profile.cycles.total as f64 / (target.clock_ghz * 1e9),
             memory,
             stages: stages.choices.cuts.clone(),
@@ -183,6 +196,17 @@ impl fmt::Display for Report {
             share(sync),
             share(host_io),
         )?;
+        for LoopProfile { op, scope, source, round_cycles, rounds, .. } in &self.loops {
+            let location = Location::new(scope, source.as_deref().unwrap_or("")).within(op);
+            let counted = match rounds {
+                Some(rounds) => format!("all its rounds in the latest call, {rounds}"),
+                None => "only one round each time that it starts".to_owned(),
+            };
+            writeln!(
+                f,
+                "loop     {location}: {round_cycles} cycles a round; the totals count {counted}"
+            )?;
+        }
         let (rate, peak) = (self.batches_per_second, 100.0 * self.peak_share);
         writeln!(f, "speed    {rate:.0} batches a second, {peak:.1}% of peak arithmetic")?;
         let mut layers: Vec<_> =

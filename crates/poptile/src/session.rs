@@ -10,6 +10,7 @@ use poptile_graph::{
     DeviceFault, HostFunctions, InputKind, Monitor, Result, Tensor, TensorView, Weights, ensure,
     invalid, unsupported,
 };
+use poptile_ipu::Profile;
 use poptile_ir::{Evaluator, FloatState, Overflow, evaluate_with_host};
 use poptile_passes::Pieces;
 use poptile_sim::Machine;
@@ -338,11 +339,29 @@ impl Session {
         }
     }
 
-    /// The executable's report, with this session's times and overflows.
+    /// The executable's report, with this session's times and overflows. After a call on the tiles,
+    /// its cycles count the rounds that each loop took in the latest.
     pub fn report(&self) -> Report {
+        self.report_with(self.latest_profile().as_ref())
+    }
+
+    /// The profile of the latest call, if the rounds of its loops make it differ from the compile's.
+    pub(crate) fn latest_profile(&self) -> Option<Profile> {
+        let Engine::Chip(machine, _) = &self.engine else { return None };
+        let (system, profile) = self.executable.0.parts.stages.lowered();
+        let has_loops = profile.chips.iter().any(|chip| !chip.loops.is_empty());
+        has_loops.then(|| Profile::of_call(system, machine.decisions()))
+    }
+
+    pub(crate) fn report_with(&self, profile: Option<&Profile>) -> Report {
         let mut times = Vec::from(self.run_times.clone());
         times.sort_unstable();
         let mut report = self.executable.report();
+        if let Some(profile) = profile {
+            let counted =
+                Report::with_profile(&self.executable.0.parts.stages, profile, Duration::ZERO);
+            report = Report { compile_seconds: report.compile_seconds, ..counted };
+        }
         report.compile_seconds += self.load_time.as_secs_f64();
         report.run_seconds = times.get(times.len() / 2).map(Duration::as_secs_f64);
         let overflows = self.floats.overflows.iter();

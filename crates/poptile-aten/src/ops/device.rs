@@ -24,6 +24,9 @@ pub(super) const OPS: &[Entry] = &[
         Ok(b.node(op, &a.tensors("operands")?, vec![body.clone()])?.to_vec())
     })
     .with(AnyLayout),
+    // The body takes all the operands, and returns the next condition and then the next values of
+    // the first few.
+    many("poptile.while_loop(Tensor condition, Tensor[] operands)", while_loop).with(AnyLayout),
     many("poptile.cond(Tensor condition, Tensor[] then, Tensor[] otherwise)", branch).with(AnyLayout),
     many("poptile.host_call(Tensor[] operands, str function, Type[] results)", |b, a| {
         let op = Op::HostCall { function: a.get("function")?, results: a.get("results")? };
@@ -87,10 +90,26 @@ fn branch(b: &mut Builder, a: &Args) -> Result<Vec<ValueId>> {
         b.region(&all, |b, inputs| b.inline(side, &inputs[taken]))
     };
     let regions = vec![widened(first, 0..then.len())?, widened(second, then.len()..all.len())?];
-    let condition = a.this()?;
-    let condition =
-        if b.dtype(condition) == DType::Bool { condition } else { b.with(NotEqual, condition, 0)? };
+    let condition = truth(b, a.this()?)?;
     Ok(b.node(Op::If, &[&[condition], &all[..]].concat(), regions)?.to_vec())
+}
+
+fn while_loop(b: &mut Builder, a: &Args) -> Result<Vec<ValueId>> {
+    let (operands, [body]) = (a.tensors("operands")?, a.regions()?);
+    let body = b.region(&operands, |b, inputs| {
+        let mut outputs = b.inline(body, inputs)?;
+        if let Some(next) = outputs.first_mut() {
+            *next = truth(b, *next)?;
+        }
+        Ok(outputs)
+    })?;
+    let condition = truth(b, a.this()?)?;
+    Ok(b.node(Op::While, &[&[condition], &operands[..]].concat(), vec![body])?.to_vec())
+}
+
+/// Whether a condition of any dtype is not 0.
+fn truth(b: &mut Builder, condition: ValueId) -> Result<ValueId> {
+    if b.dtype(condition) == DType::Bool { Ok(condition) } else { b.with(NotEqual, condition, 0) }
 }
 
 /// The axis, and `start` as a scalar. A window that does not lie on the axis stops the call.

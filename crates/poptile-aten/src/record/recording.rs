@@ -225,6 +225,26 @@ impl Recording {
         )
     }
 
+    /// Runs `body` while the condition is true. It returns the next condition, and then its next
+    /// inputs.
+    pub fn while_loop(
+        &mut self,
+        condition: Recorded,
+        body: &Region,
+        inputs: &[Recorded],
+        location: &Location,
+    ) -> Result<Vec<Recorded>> {
+        let (given, returned) = (inputs.len(), body.results);
+        ensure!(
+            given + 1 == returned,
+            "the body of a loop must return a condition and {given} tensors, but returns {returned} \
+             in all"
+        );
+        let operands = self.list(&[inputs, &body.captured].concat())?;
+        let arguments = vec![(None, self.tensor(condition)?), (None, operands)];
+        self.add("poptile.while_loop", arguments, &[body], Some(given), location)
+    }
+
     /// Runs the first side on its inputs if `condition` is true, or else the second on its own.
     pub fn cond(
         &mut self,

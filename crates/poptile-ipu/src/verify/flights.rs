@@ -56,7 +56,7 @@ impl Checker<'_> {
 
     fn bodies(&self, step: Numbered, flights: &mut Flights) -> Result<()> {
         match step.kind {
-            StepKind::Repeat { .. } => loop {
+            StepKind::Repeat { .. } | StepKind::While { .. } => loop {
                 let mut before = flights.clone();
                 step.bodies().try_for_each(|body| self.body(body, flights))?;
                 // A variable that is born in the loop has no memory between two rounds.
@@ -68,10 +68,16 @@ impl Checker<'_> {
                         self.program[id].name
                     ));
                 }
-                if !self.join(&mut before, flights)? {
+                // The condition is read again.
+                self.step(step.kind, flights)?;
+                let has_grown = self.join(&mut before, flights)?;
+                // A `While` may end before any round.
+                if has_grown || matches!(step.kind, StepKind::While { .. }) {
+                    *flights = before;
+                }
+                if !has_grown {
                     return Ok(());
                 }
-                *flights = before;
             },
             StepKind::If { .. } | StepKind::When { .. } => {
                 // The second side of a `When` is empty.

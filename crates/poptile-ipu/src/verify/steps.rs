@@ -60,43 +60,47 @@ impl<'a> Checker<'a> {
 
     /// Checks the steps that `step` holds, and works out what is surely written after it.
     fn bodies(&mut self, step: Numbered<'a>) -> Result<()> {
-        let may_be_skipped = matches!(
-            step.kind,
-            StepKind::If { .. } | StepKind::When { .. } | StepKind::Entry { .. }
-        );
         let mut bodies = step.bodies();
-        let before = if may_be_skipped { self.written.clone() } else { Vec::new() };
+        let Some(first) = bodies.next() else { return Ok(()) };
         match *step.kind {
+            // A variable counts if both sides write it.
             StepKind::If { .. } => {
-                // A variable counts if both sides write it.
-                bodies.next().map_or(Ok(()), |then| self.body(then))?;
-                let then = std::mem::replace(&mut self.written, before);
+                let then = self.skippable(first)?;
                 bodies.try_for_each(|otherwise| self.body(otherwise))?;
                 self.written.iter_mut().zip(then).for_each(|(both, one)| *both &= one);
-                return Ok(());
             }
+            // It counts only for later steps that run in the same rounds.
             StepKind::When { rounds, .. } => {
+                let before = self.written.clone();
                 let earlier = self.written_in.remove(&rounds).unwrap_or_default();
                 self.written.iter_mut().zip(earlier).for_each(|(any, one)| *any |= one);
-                bodies.try_for_each(|body| self.body(body))?;
+                self.body(first)?;
                 self.written_in.insert(rounds, std::mem::replace(&mut self.written, before));
-                return Ok(());
             }
-            _ => {
-                let outer = std::mem::take(&mut self.written_in);
-                bodies.try_for_each(|body| self.body(body))?;
-                self.written_in = outer;
-            }
+            // The loop may have no round, and another entry may run without this one.
+            StepKind::While { .. } | StepKind::Entry { .. } => drop(self.skippable(first)?),
+            _ => self.rounds(first)?,
         }
-        // Another entry may run without this one.
-        if let StepKind::Entry { .. } = step.kind {
-            self.written = before;
-        }
+        Ok(())
+    }
+
+    /// Checks a body that may not run. What it writes does not count, but is given.
+    fn skippable(&mut self, body: Body<'a>) -> Result<Vec<bool>> {
+        let before = self.written.clone();
+        self.rounds(body)?;
+        Ok(std::mem::replace(&mut self.written, before))
+    }
+
+    /// Checks a body that runs at least once, with rounds of its own.
+    fn rounds(&mut self, body: Body<'a>) -> Result<()> {
+        let outer = std::mem::take(&mut self.written_in);
+        self.body(body.clone())?;
+        self.written_in = outer;
         // A sequence is whole once the loop that fills it has ended. A ring never is.
-        for inner in step.kind.bodies().flatten() {
+        for step in body {
             if let StepKind::Put(Slot {
                 sequence, place: Place::Forwards | Place::Backwards, ..
-            }) = inner.kind
+            }) = step.kind
             {
                 self.written[sequence.0] = true;
             }
@@ -236,7 +240,9 @@ impl<'a> Checker<'a> {
             StepKind::Repeat { count, .. } => {
                 ensure!(*count > 0, "a loop never runs");
             }
-            StepKind::Check { condition, .. } | StepKind::If { condition, .. } => {
+            StepKind::Check { condition, .. }
+            | StepKind::If { condition, .. }
+            | StepKind::While { condition, .. } => {
                 let ty = &program[*condition].ty;
                 ensure!(ty.dtype == DType::Bool && ty.elements() == 1, "the condition is {ty}");
             }
@@ -246,8 +252,8 @@ impl<'a> Checker<'a> {
 
     /// Checks a step that the replicas of each `group` take together.
     fn meeting(&self, group: Group) -> Result<()> {
-        let in_branch = self.around.iter().any(|x| matches!(x, StepKind::If { .. }));
-        ensure!(!in_branch, "a replica might miss this collective");
+        let depends = |x: &&StepKind| matches!(x, StepKind::If { .. } | StepKind::While { .. });
+        ensure!(!self.around.iter().any(depends), "a replica might miss this collective");
         group.check(self.system.replicas)
     }
 
@@ -332,7 +338,7 @@ impl<'a> Checker<'a> {
                 StepKind::Entry { name: entry, .. } => {
                     ensure!(port.is_some_and(|it| it.is_of(entry)), "`{name}` is another entry's");
                 }
-                _ => return Err(invalid!("`{name}` is streamed within a branch")),
+                _ => return Err(invalid!("`{name}` is streamed within a branch or a while loop")),
             }
         }
         let runs = starts.saturating_mul(rounds);

@@ -80,6 +80,13 @@ impl Run<'_> {
                 let tensors = self.repeat(rounds, operands, body, stacked)?;
                 self.give(results.iter().map(|(slot, _)| *slot), tensors);
             }
+            Work::While { operands, body, results } => {
+                let mut tensors = self.tensors(operands)?;
+                while tensors.remove(0).as_bytes() != [0] {
+                    tensors = self.round(body, tensors)?;
+                }
+                self.give(results.iter().copied(), tensors);
+            }
         }
         Ok(())
     }
@@ -101,7 +108,7 @@ impl Run<'_> {
                 let place = Place { start: place.start + position * item.bytes(), ..*place };
                 tensors.push(self.memory.tensor(place, &item)?);
             }
-            tensors = self.block(body, tensors)?;
+            tensors = self.round(body, tensors)?;
             for (item, stack) in tensors.drain(carried.len()..).zip(&mut stacks) {
                 let bytes = item.as_bytes();
                 stack[position * bytes.len()..][..bytes.len()].copy_from_slice(bytes);
@@ -111,6 +118,14 @@ impl Run<'_> {
             tensors.push(Tensor::from_shared(ty.clone(), SharedBytes::new(stack))?);
         }
         Ok(tensors)
+    }
+
+    /// One run of a loop's body. It can be cancelled even if the body has no steps.
+    fn round(&mut self, body: &Block, arguments: Vec<Tensor>) -> Result<Vec<Tensor>> {
+        if body.steps.is_empty() {
+            self.monitor.report("evaluate", 0, 1)?;
+        }
+        self.block(body, arguments)
     }
 
     fn is_true(&self, condition: &Whole) -> bool {

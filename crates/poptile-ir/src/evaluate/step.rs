@@ -78,6 +78,12 @@ pub(super) enum Work {
         body: Box<Block>,
         results: Vec<(Slot, TensorType)>,
     },
+    /// The operands and the body's results are a condition and then the carried values.
+    While {
+        operands: Vec<Whole>,
+        body: Box<Block>,
+        results: Vec<Slot>,
+    },
 }
 
 impl Work {
@@ -95,7 +101,9 @@ impl Work {
             Work::If { condition, branches, .. } => {
                 [&[condition.place.slot][..], &branches[0].captures, &branches[1].captures].concat()
             }
-            Work::Repeat { operands, body, .. } => [&slots(operands)[..], &body.captures].concat(),
+            Work::Repeat { operands, body, .. } | Work::While { operands, body, .. } => {
+                [&slots(operands)[..], &body.captures].concat()
+            }
         }
     }
 }

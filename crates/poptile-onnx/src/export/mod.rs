@@ -126,6 +126,7 @@ fn translate(w: &mut Writer, graph: &Graph, node: &Node, x: &[Value]) -> Result<
             None => names(&inline(w, &expansion(node, x)?, x)?),
         },
         Op::Repeat(rounds) => control::repeat(w, rounds, &node.regions[0], x)?,
+        Op::While => control::repeat_while(w, &node.regions[0], x)?,
         Op::If => control::branch(w, &node.regions, x)?,
         Op::Call { .. } => names(&inline(w, &node.regions[0], x)?),
         Op::CustomGradient { .. } | Op::Objective => names(&x[..types.len()]),

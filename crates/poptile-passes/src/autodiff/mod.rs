@@ -232,6 +232,12 @@ fn rule(
                 "a function on the host has no gradient; detach what goes into it or comes out"
             ));
         }
+        Op::While => {
+            return Err(unsupported!(
+                "a loop that ends on a value has no gradient; detach what goes into it or comes \
+                 out, or give it a fixed count"
+            ));
+        }
         Op::Constant(_)
         | Op::Chip(_)
         | Op::If

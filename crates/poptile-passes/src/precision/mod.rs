@@ -227,10 +227,7 @@ impl Narrowing<'_> {
         let mut inputs: Vec<_> = node.operands.iter().rev().map(|x| self.values[x].1).collect();
         inputs.resize(region.inputs().len(), Traits::default());
         inputs.reverse();
-        let carried = match node.op {
-            Op::Repeat(rounds) => region.outputs().len() - rounds.stacked,
-            _ => 0,
-        };
+        let carried = poptile_ir::carried_outputs(node).map_or(0, |outputs| outputs.len());
         // What one round of a loop makes fragile or pins, the next one reads.
         loop {
             let (new, outputs) = narrowed(region, self.kept, &inputs, is_exact)?;

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use poptile_graph::ValueId;
-use poptile_ir::{ChipOp, CoreOp, Graph, Node, Op};
+use poptile_ir::{ChipOp, CoreOp, Graph, Node, Op, carried_outputs};
 use poptile_passes::training::OPTIMIZER;
 
 /// Whether the node's result is its operand's memory, read another way.
@@ -94,11 +94,10 @@ pub(super) fn peak(graph: &Graph, order: &[usize], bytes: &dyn Fn(ValueId) -> us
 
 /// The peak of a node's regions. A loop's new carried values take the place of its old ones.
 pub(super) fn peak_within(node: &Node) -> usize {
-    let (Op::Repeat(rounds), [body]) = (&node.op, &node.regions[..]) else {
+    let (Some(carried), [body]) = (carried_outputs(node), &node.regions[..]) else {
         return node.regions.iter().map(peak_bytes).max().unwrap_or(0);
     };
-    let outputs = body.outputs().iter().rev().skip(rounds.stacked);
-    let carried: HashSet<_> = outputs.map(|output| output.value).collect();
+    let carried: HashSet<_> = body.outputs()[carried].iter().map(|output| output.value).collect();
     let bytes = |value| if carried.contains(&value) { 0 } else { body.ty(value).bytes() };
     peak(body, &Vec::from_iter(0..body.nodes().len()), &bytes)
 }

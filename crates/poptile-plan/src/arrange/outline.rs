@@ -175,7 +175,7 @@ fn kinds<'a>(graph: &'a Graph, known: &mut HashMap<Kind<'a>, usize>) -> Vec<Opti
     let mut kind = |node: &'a Node| {
         let op = match &node.op {
             Op::Core(CoreOp::Map(program)) => Err(program.to_string()),
-            op @ (Op::Core(_) | Op::Constant(_) | Op::Repeat(_) | Op::If) => Ok(op),
+            op @ (Op::Core(_) | Op::Constant(_) | Op::Repeat(_) | Op::While | Op::If) => Ok(op),
             _ => return None,
         };
         let mut regions = Vec::new();

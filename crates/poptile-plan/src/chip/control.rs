@@ -76,10 +76,10 @@ impl<'g> Frame<'g> {
 }
 
 impl Walker<'_> {
-    /// Plans one side of a branch.
-    fn nested(&mut self, graph: &Graph, arguments: Vec<Value>) -> Result<Vec<Value>> {
+    /// Does `plan` within a loop's body or one side of a branch.
+    pub(super) fn nested<T>(&mut self, plan: impl FnOnce(&mut Self) -> T) -> T {
         self.planner.host_tensors.depth += 1;
-        let results = self.region(graph, arguments);
+        let results = plan(self);
         self.planner.host_tensors.depth -= 1;
         results
     }
@@ -159,6 +159,7 @@ impl Walker<'_> {
                 Err(Error::internal(format!("no pass has replaced {}", node.op.name())))
             }
             Op::Repeat(rounds) => self.repeat(rounds, &node.regions[0], operands, &results),
+            Op::While => self.repeat_while(&node.regions[0], operands),
             Op::Call { function } => {
                 let open = planner.open();
                 planner.host_tensors.enter(function);
@@ -172,10 +173,10 @@ impl Walker<'_> {
                 let condition = planner.copy_to_variable(&operands.remove(0))?;
                 let chosen = RegionResults::new(planner, &results);
                 let open = planner.open();
-                let results = self.nested(&node.regions[0], operands.clone())?;
+                let results = self.nested(|it| it.region(&node.regions[0], operands.clone()))?;
                 chosen.assign(&mut self.planner, &results)?;
                 let then = std::mem::take(&mut self.planner.chip.ops);
-                let results = self.nested(&node.regions[1], operands)?;
+                let results = self.nested(|it| it.region(&node.regions[1], operands))?;
                 chosen.assign(&mut self.planner, &results)?;
                 self.planner.close(open, |otherwise| Work::If { condition, then, otherwise });
                 Ok(chosen.values)

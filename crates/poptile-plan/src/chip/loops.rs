@@ -1,4 +1,4 @@
-//! Planning a `Repeat`.
+//! Planning a `Repeat` or a `While`.
 //!
 //! A sequence lies with its own axis whole on each tile, so that a round finds its item there.
 
@@ -38,12 +38,8 @@ impl Walker<'_> {
                 .collect());
         }
         let place = if rounds.reverse { Place::Backwards } else { Place::Forwards };
-        operands[..operands.len() - rounds.scanned]
-            .iter()
-            .for_each(|operand| planner.stream_now(operand));
-        let carried = RegionResults::new(planner, carried);
-        carried.assign(planner, &operands)?;
-        operands.splice(..carried.values.len(), carried.values.clone());
+        let whole = operands.len() - rounds.scanned;
+        let carried = planner.carry(&mut operands[..whole], carried)?;
 
         let mut taken = Vec::new();
         for operand in operands.iter_mut().rev().take(rounds.scanned) {
@@ -58,10 +54,7 @@ impl Walker<'_> {
         let open = planner.open();
         taken.into_iter().rev().for_each(|slot| planner.step(StepKind::Take(slot)));
 
-        self.planner.host_tensors.depth += 1;
-        let outputs = self.round(body, operands, &carried);
-        self.planner.host_tensors.depth -= 1;
-        let outputs = outputs?;
+        let outputs = self.nested(|walker| walker.round(body, operands, &carried))?;
         let (planner, mut values) = (&mut self.planner, carried.values.clone());
         // An item may be a view of a carried value, so those change last.
         for (ty, item) in stacked.iter().zip(&outputs[values.len()..]) {
@@ -76,6 +69,18 @@ impl Walker<'_> {
         carried.assign(planner, &outputs)?;
         planner.close(open, |body| Work::Repeat { count: rounds.count, body });
         Ok(values)
+    }
+
+    /// The condition is carried like the other values, though the body does not take it.
+    pub fn repeat_while(&mut self, body: &Graph, mut operands: Vec<Value>) -> Result<Vec<Value>> {
+        let types = Vec::from_iter(body.outputs().iter().map(|output| body.ty(output.value)));
+        let carried = self.planner.carry(&mut operands, &types)?;
+        let condition = carried.variables[0].expect("a condition has one element");
+        let open = self.planner.open();
+        let outputs = self.nested(|walker| walker.round(body, operands.split_off(1), &carried))?;
+        carried.assign(&mut self.planner, &outputs)?;
+        self.planner.close(open, |body| Work::While { condition, body });
+        Ok(carried.values[1..].to_vec())
     }
 
     /// Plans the body, and gives its outputs. A large carried value is stored as soon as its old one
@@ -107,7 +112,8 @@ impl Walker<'_> {
                 *so_far = last.max(*so_far);
             }
             let is_ready = |&mut (position, variable): &mut (usize, VariableId)| {
-                needed[&variable] <= at && frame.planned(outputs[position]).is_some()
+                needed.get(&variable).is_none_or(|&last| last <= at)
+                    && frame.planned(outputs[position]).is_some()
             };
             for (position, variable) in Vec::from_iter(waiting.extract_if(.., is_ready)) {
                 self.planner.assign(&[(variable, frame.value(outputs[position]))])?;
@@ -121,6 +127,16 @@ impl Walker<'_> {
 }
 
 impl ChipPlanner<'_> {
+    /// Readies a loop's carried and fixed operands. The carried ones, which have these types, are
+    /// replaced by variables of their own.
+    fn carry(&mut self, operands: &mut [Value], types: &[&TensorType]) -> Result<RegionResults> {
+        operands.iter().for_each(|operand| self.stream_now(operand));
+        let carried = RegionResults::new(self, types);
+        carried.assign(self, operands)?;
+        operands[..types.len()].clone_from_slice(&carried.values);
+        Ok(carried)
+    }
+
     /// A variable for `count` items of this type and layout.
     pub fn sequence(&mut self, item: &TensorType, count: usize, layout: &Layout) -> VariableId {
         let ty = TensorType::new(item.dtype, [&[count], &item.shape[..]].concat());

@@ -55,6 +55,11 @@ fn add_weight_readers(
                 let runs = runs.saturating_mul(rounds.count as u64);
                 add_weight_readers(all, &node.regions[0], operands, runs)?;
             }
+            // Its rounds are not known, so one counts.
+            (Op::While, _) => {
+                operands[..=node.results.len()].fill(None);
+                add_weight_readers(all, &node.regions[0], operands.split_off(1), runs)?;
+            }
             (_, Some(Action::View(op))) => {
                 let viewed = operands.remove(0).and_then(|(name, it)| Some((name, it.apply(&op)?)));
                 views.extend(viewed.map(|viewed| (node.results[0], viewed)));

@@ -222,7 +222,7 @@ impl<'a> Rebatcher<'a> {
             Op::Repeat(rounds) => {
                 inputs.iter_mut().rev().take(rounds.scanned).for_each(|ty| _ = ty.shape.remove(0));
             }
-            Op::If => _ = inputs.remove(0),
+            Op::If | Op::While => _ = inputs.remove(0),
             Op::CustomGradient { results } => {
                 _ = inputs.drain(*results..results + node.regions[0].outputs().len());
             }

@@ -372,7 +372,7 @@ pub(super) fn nest(
 /// format, and a later format's further variants.
 #[rustfmt::skip]
 macro_rules! declare_ops {
-    (unary [$($unary:ident),*] binary [$($binary:ident),*] reduce [$($reduce:tt)*]) => { pub(super) mod ops {
+    (op [$($op:ident),*] unary [$($unary:ident),*] binary [$($binary:ident),*] reduce [$($reduce:tt)*]) => { pub(super) mod ops {
         use std::sync::Arc;
 
         use poptile_graph::{self as graph, Result, ValueId, invalid};
@@ -399,7 +399,7 @@ macro_rules! declare_ops {
             Op = ir::Op {
                 Constant(value: Tensor), Core(op: CoreOp), Chip(op: ChipOp), Repeat(rounds: Loop), If,
                 Call { function: String }, Check { message: String }, Accumulate { count: usize },
-                VarUpdate, HostCall { function: String, results: Vec<TensorType> }, ..others
+                VarUpdate, HostCall { function: String, results: Vec<TensorType> }, $($op,)* ..others
             }
             CoreOp = ir::CoreOp {
                 Elementwise(op: ScalarOp), Map(program: MapProgram),
@@ -510,4 +510,4 @@ macro_rules! declare_ops {
 }
 pub(super) use declare_ops;
 
-declare_ops!(unary [] binary [] reduce [..others]);
+declare_ops!(op [] unary [] binary [] reduce [..others]);

@@ -1,6 +1,8 @@
 //! The description in a file of format 2, as JSON. It differs from format 1 in that loops, branches
 //! and calls hold their steps, in having more dtypes, scalar ops and a wide sum, and in its links,
-//! rings of replicas and IO tiles. Like those of format 1, these types never change.
+//! rings of replicas, IO tiles and loops that end on a value.
+//!
+//! Like those of format 1, these types never change.
 
 use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
@@ -18,6 +20,7 @@ use super::format_1::{
 };
 
 declare_ops! {
+    op [While]
     unary [Rsqrt, Sigmoid, Swish, GeluErf, GeluTanh]
     binary [
         ReluGradient, SigmoidGradient, TanhGradient, SwishGradient, GeluErfGradient,
@@ -127,7 +130,7 @@ enums! {
         HostCall(call: HostCall), Check { condition: usize, message: String }, ..others
     } + {
         Repeat { count: usize, body: usize }, When { rounds: Rounds, body: usize },
-        If { condition: usize, then: usize, otherwise: usize },
+        While { condition: usize, body: usize }, If { condition: usize, then: usize, otherwise: usize },
         Call { function: String, body: usize }, Entry { name: String, body: usize },
     }
 }
@@ -161,12 +164,13 @@ conversions! {
 
 /// Appends the bodies within `steps` and then `steps` itself, and gives the position of that.
 fn flatten(steps: &[ipu::Step], bodies: &mut Bodies) -> Result<usize> {
-    use StepKind::{Call, Entry, If, Repeat, When};
+    use StepKind::{Call, Entry, If, Repeat, When, While};
     let mut add = |body| flatten(body, bodies);
     let mut stored = Vec::new();
     for ipu::Step { kind, location } in steps {
         let kind = match kind {
             Kind::Repeat { count, body } => Repeat { count: *count, body: add(body)? },
+            Kind::While { condition, body } => While { condition: condition.0, body: add(body)? },
             Kind::When { rounds, body } => When { rounds: Store::store(rounds)?, body: add(body)? },
             Kind::Call { function, body } => Call { function: function.clone(), body: add(body)? },
             Kind::Entry { name, body } => Entry { name: name.clone(), body: add(body)? },
@@ -183,7 +187,7 @@ fn flatten(steps: &[ipu::Step], bodies: &mut Bodies) -> Result<usize> {
 
 /// Takes the body at position `at` out of `bodies`, with those within it.
 fn nest(bodies: &mut [Option<Vec<Step>>], at: usize, depth: usize) -> Result<Vec<ipu::Step>> {
-    use StepKind::{Call, Entry, If, Repeat, When};
+    use StepKind::{Call, Entry, If, Repeat, When, While};
     check_depth(depth)?;
     let steps = bodies.get_mut(at).and_then(Option::take);
     let steps = steps.ok_or_else(|| invalid!("body {at} is missing, or used twice"))?;
@@ -191,6 +195,9 @@ fn nest(bodies: &mut [Option<Vec<Step>>], at: usize, depth: usize) -> Result<Vec
     let step = |Step { kind, location }| {
         let kind = match kind {
             Repeat { count, body } => Kind::Repeat { count, body: take(body)? },
+            While { condition, body } => {
+                Kind::While { condition: condition.load()?, body: take(body)? }
+            }
             When { rounds, body } => Kind::When { rounds: rounds.load()?, body: take(body)? },
             Call { function, body } => Kind::Call { function, body: take(body)? },
             Entry { name, body } => Kind::Entry { name, body: take(body)? },

@@ -41,7 +41,9 @@ fn with_the_ops_of_format_2() -> Vec<u8> {
         %f = ReluGradient(%e, %x)  %g = SigmoidGradient(%f, %x)  %h = TanhGradient(%g, %x)
         %i = SwishGradient(%h, %x)  %j = GeluErfGradient(%i, %x)  %k = GeluTanhGradient(%j, %x)
         %all = AllReduce(%k, replicas=3)  %sum = ReduceSum(%all, axes=[0], keep=false)
-        return %sum
+        %more = Less(%sum, %sum)
+        %last = While(%more, %sum) { input %s: f16[] %again = Less(%s, %s) return %again, %s }
+        return %last
     }";
     let three = 3.try_into().unwrap();
     let options = Options::new().io_tiles(32).replicas(three).device_iterations(three);

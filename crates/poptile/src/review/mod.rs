@@ -9,13 +9,14 @@ use std::time::Instant;
 
 use poptile_graph::text::Style;
 use poptile_graph::{OutOfMemory, Result};
+use poptile_ipu::{Profile, System};
 use poptile_report::Compile;
 
 pub use self::passes::PassResult;
 pub use self::snapshot::{SnapshotMode, SnapshotOptions, SnapshotOutcome};
 use crate::pipeline::Goal;
 use crate::stages::Stages;
-use crate::{Executable, Model, Options, Report, Stage};
+use crate::{Executable, Model, Options, Report, Session, Stage};
 
 /// A compile to look at. Unlike an [`Executable`], it need not fit. Cloning is cheap.
 #[derive(Clone, Debug)]
@@ -24,6 +25,8 @@ pub struct Review {
     stages: Arc<Stages>,
     style: Style,
     report: Arc<Report>,
+    /// That of a call, in place of the one in `stages`.
+    profile: Option<Arc<Profile>>,
 }
 
 impl Model {
@@ -51,9 +54,19 @@ impl Executable {
     }
 }
 
+impl Session {
+    /// The executable's review, with this session's [report](Session::report). Its timeline and its
+    /// `profile` stage count the same rounds as that does.
+    pub fn review(&self) -> Review {
+        let profile = self.latest_profile().map(Arc::new);
+        let report = Arc::new(self.report_with(profile.as_deref()));
+        Review { report, profile, ..self.executable().review() }
+    }
+}
+
 impl Review {
     fn new(stages: Arc<Stages>, style: Style, report: Report) -> Review {
-        Review { name: "model".to_owned(), stages, style, report: Arc::new(report) }
+        Review { name: "model".to_owned(), stages, style, report: Arc::new(report), profile: None }
     }
 
     /// What the page calls it.
@@ -85,7 +98,7 @@ impl Review {
 
     /// The text of a stage.
     pub fn stage(&self, stage: Stage) -> String {
-        self.stages.text(stage, self.style)
+        self.text(stage, self.style)
     }
 
     /// One of the graph stages in Graphviz's DOT language.
@@ -105,12 +118,24 @@ impl Review {
 
     /// The timeline of one call in Chrome's trace format, which Perfetto opens.
     pub fn trace(&self) -> String {
-        let (system, profile) = self.stages.lowered();
+        let (system, profile) = self.lowered();
         poptile_report::trace(system, profile)
     }
 
-    fn for_page(&self) -> Compile<'_> {
+    fn lowered(&self) -> (&System, &Profile) {
         let (system, profile) = self.stages.lowered();
+        (system, self.profile.as_deref().unwrap_or(profile))
+    }
+
+    fn text(&self, stage: Stage, style: Style) -> String {
+        match &self.profile {
+            Some(profile) if stage == Stage::Profile => profile.text(self.lowered().0, style),
+            _ => self.stages.text(stage, style),
+        }
+    }
+
+    fn for_page(&self) -> Compile<'_> {
+        let (system, profile) = self.lowered();
         let stages = Stage::ALL.iter().filter(|&&stage| self.stages.has(stage));
         let style = Style { sources: false, marks: true };
         let remedies = self.refusal().map(OutOfMemory::advice).unwrap_or_default();
@@ -121,7 +146,7 @@ impl Review {
             remedies,
             system,
             profile,
-            stages: stages.map(|&stage| (stage.name(), self.stages.text(stage, style))).collect(),
+            stages: stages.map(|&stage| (stage.name(), self.text(stage, style))).collect(),
         }
     }
 }

@@ -23,6 +23,7 @@ mod sessions;
 mod sizing;
 mod splits;
 mod training;
+mod while_loops;
 #[cfg(unix)]
 mod writing;
 

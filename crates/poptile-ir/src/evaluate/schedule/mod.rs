@@ -149,6 +149,13 @@ impl Scheduler {
                 let (rounds, results) = (*rounds, given(self));
                 (Work::Repeat { rounds, operands, body, results: typed(&results) }, results)
             }
+            Op::While => {
+                let (changing, inputs) = (&operands[..=types.len()], &operands[1..]);
+                let body = self.body(&node.regions[0], inputs, &(types.len()..inputs.len()))?;
+                let operands = changing.iter().map(|value| self.whole(value)).collect();
+                let results = given(self);
+                (Work::While { operands, body, results: slots }, results)
+            }
         };
         self.push(work);
         Ok(results)
