@@ -50,9 +50,15 @@ def _make(entries: Sequence[Entry], jobs: int) -> None:
     names = dict.fromkeys(entry.architecture.name for entry in entries)
     cases = [Case(Key("corpus", "all", name), partial(samples, name), make) for name in names]
     for result in workers.run_all(cases, jobs, None, True, _SECONDS_TO_MAKE):
-        if result.outcome is Outcome.WRONG:
-            sys.exit(f"the files of {result.key.name} cannot be made: {result.reason}")
-        print(f"made the files of {result.key.name} in {result.seconds:.0f} s", flush=True)
+        name = result.key.name
+        if result.outcome is not Outcome.WRONG:
+            print(f"made the files of {name} in {result.seconds:.0f} s", flush=True)
+            continue
+        # ONNX Runtime crashes on a few of the files that its own tools write.
+        left = [e for e in entries if e.architecture.name == name and not e.is_made()]
+        if not left or not left[0].note_crash(result.reason):
+            sys.exit(f"the files of {name} cannot be made: {result.reason}")
+        _make(left, jobs=1)
 
 
 def _key(entry: Entry) -> Key:

@@ -69,6 +69,16 @@ class Entry:
                 shutil.rmtree(call)
             self._step("record", self._record_stamp(), self._record)
 
+    def note_crash(self, reason: str) -> bool:
+        """Counts the step that a process did not finish as failed. False if there is none."""
+        for entry in (*self._sources(), self):
+            for step in _FAILURES:
+                if (begun := entry.folder / f".{step}-begun").exists():
+                    entry._log(step).write_text(f"{reason}\n", encoding="utf-8")
+                    begun.replace(entry.folder / f".{step}")
+                    return True
+        return False
+
     def _sources(self) -> list[Entry]:
         """The files to convert, in the order to try them. Each exporter is first for some."""
         sources = [Entry(self.root, self.architecture, kind) for kind in ONNX_SOURCES]
@@ -96,6 +106,9 @@ class Entry:
 
     def _step(self, step: str, stamp: str, action: Callable[[], None]) -> None:
         self._log(step).unlink(missing_ok=True)
+        (self.folder / f".{step}").unlink(missing_ok=True)
+        begun = self.folder / f".{step}-begun"
+        begun.write_text(stamp, encoding="utf-8")
         # Some of the tools leave files in the current folder.
         with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
             try:
@@ -103,7 +116,7 @@ class Entry:
                     action()
             except Exception:
                 self._log(step).write_text(traceback.format_exc(), encoding="utf-8")
-        (self.folder / f".{step}").write_text(stamp, encoding="utf-8")
+        begun.replace(self.folder / f".{step}")
 
     def _log(self, step: str) -> Path:
         return self.folder / f"{step}-failed.txt"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -88,11 +89,17 @@ def _session(model: str | bytes, optimizes: bool) -> _Runtime:
     options.log_severity_level = 4
     # A forked process must not count on the threads of its parent.
     options.intra_op_num_threads = 1
-    # Without this, products of bytes saturate on x86 processors that lack VNNI.
-    options.add_session_config_entry("session.x64quantprecision", "1")
     if not optimizes:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    start = partial(onnxruntime.InferenceSession, model, options, ["CPUExecutionProvider"])
+    try:
+        # Without this, products of bytes saturate on x86 processors that lack VNNI.
+        options.add_session_config_entry("session.x64quantprecision", "1")
+        session = start()
+    except Exception:
+        # A few files load only without it.
+        options.add_session_config_entry("session.x64quantprecision", "0")
+        session = start()
     names = [port.name for port in session.get_inputs()]
     return lambda inputs: list(session.run(None, {name: inputs[name].numpy() for name in names}))
 

@@ -58,7 +58,7 @@ def _from_timm(name: str, **settings: Any) -> Architecture:
 
 
 def _image_model(name: str, build: partial[nn.Module], side: int | None = None) -> Architecture:
-    """A model that is built for one `side` takes no other."""
+    """With a `side`, only the batch is open."""
     if side is None:
         return Architecture(name, build, _IMAGE, _ANY_SIDES)
     return Architecture(name, build, (Port("x", ("batch", 3, side, side)),), {})
@@ -91,7 +91,8 @@ ARCHITECTURES = [
     _from_torchvision("SwinTransformer", patch_size=[4, 4], window_size=[4, 4], **_SWIN),
     _from_torchvision("segmentation.lraspp_mobilenet_v3_large", weights_backbone=None),
     Architecture("videoresnet", partial(_video_resnet), _VIDEO, _ANY_CLIP),
-    _from_timm("tf_efficientnet_b0"),
+    # With open sides, `torch.export` works on its padding for minutes, and then cannot save it.
+    _image_model("tf_efficientnet_b0", partial(_timm, "tf_efficientnet_b0"), side=72),
     _from_timm("resnetv2_50d_gn", layers=[1, 1], channels=(128, 256)),
     _from_timm("resnest14d", channels=(16, 16, 32, 32)),
     _from_timm("test_nfnet"),

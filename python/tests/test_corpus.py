@@ -82,3 +82,15 @@ def test_a_file_is_made_again_only_for_another_model(tmp_path):
 def test_a_file_that_cannot_be_written_does_not_count(tmp_path):
     misfit = dataclasses.replace(SMALL, ports=(Port("x", ("batch", 9)),))
     assert made(tmp_path, "trace", misfit).failure() == "its tool cannot write it"
+
+
+def test_a_step_that_ends_its_process_does_not_count(tmp_path):
+    def end(architecture, path):
+        raise SystemExit
+
+    entry = Entry(tmp_path, SMALL, KINDS[0]._replace(write=end))
+    with pytest.raises(SystemExit):
+        entry.make()
+    assert not entry.is_made() and entry.note_crash("it died")
+    entry.make()
+    assert entry.is_made() and entry.failure() == "its tool cannot write it"
