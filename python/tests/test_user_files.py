@@ -4,6 +4,7 @@ import zipfile
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from poptile import _native
 from safetensors.numpy import save_file
@@ -79,6 +80,36 @@ def test_a_spare_array_is_noted_and_a_misspelt_one_is_named(run, expected):
     assert (output == expected).all() and "no use for labels" in notes
     np.savez("misspelt.npz", ids=IDS, valeus=VALUES, labels=IDS)
     assert "no input `valeus`; the nearest is `values`" in run("a model.pt2", "misspelt.npz")[1]
+
+
+@pytest.mark.parametrize(
+    ("array", "content"),
+    [
+        (np.array(["cat", "dog"]), "strings"),
+        (np.array([b"cat"]), "strings"),
+        (np.array([{}, None]), "pickled objects"),
+        (np.array(["2020-01-01"], "datetime64[D]"), "dates or times"),
+        (np.zeros(2, [("id", "i4"), ("score", "f4")]), "records"),
+    ],
+)
+def test_an_array_that_is_no_tensor_matters_only_if_it_is_used(run, expected, array, content):
+    np.savez("spare.npz", names=array, ids=IDS, values=VALUES)
+    output, notes = run("a model.pt2", "spare.npz")
+    assert (output == expected).all() and "no use for names" in notes
+    assert (run("a model.pt2", "ids=spare.npz", "values=spare.npz")[0] == expected).all()
+    np.savez("used.npz", ids=array, values=VALUES)
+    output, error = run("a model.pt2", "used.npz")
+    assert output is None and f"used.npz: `ids`: the array holds {content}, not plain" in error
+
+
+def test_a_safetensors_entry_of_an_unknown_dtype_matters_only_if_it_is_used(run, expected):
+    scales = torch.ones(2).to(torch.float8_e8m0fnu)
+    inputs = {"values": torch.from_numpy(VALUES), "ids": torch.from_numpy(IDS)}
+    safetensors.torch.save_file(inputs | {"scales": scales}, "spare.safetensors")
+    output, notes = run("a model.pt2", "spare.safetensors")
+    assert (output == expected).all() and "no use for scales" in notes
+    safetensors.torch.save_file(inputs | {"values": scales}, "used.safetensors")
+    assert "`values` has the dtype F8_E8M0" in run("a model.pt2", "used.safetensors")[1]
 
 
 def test_a_dtype_is_converted_with_a_note_if_that_is_safe(run, expected):

@@ -124,7 +124,7 @@ fn assign<'a>(
             match key {
                 (Some(key), false) if !names.contains(&key) => spare.push(key),
                 (key, _) => {
-                    given.push((key.filter(|key| names.contains(key)), Given::Value(tensor)))
+                    given.push((key.filter(|key| names.contains(key)), Given::Value(tensor?)))
                 }
             }
         }
@@ -166,8 +166,9 @@ fn labelled(text: &str) -> (Option<&str>, &str) {
 type Key = (Option<String>, bool);
 
 /// The arrays of a file, or the one for the input `name`: its only one, or the one of that name.
-fn chosen(name: Option<&str>, path: &str) -> Result<Vec<(Key, Tensor)>, Failure> {
-    let mut all = arrays::read(path)?;
+/// One that cannot be read is an error only if it is used.
+fn chosen(name: Option<&str>, path: &str) -> Result<Vec<(Key, poptile::Result<Tensor>)>, Failure> {
+    let mut all = arrays::read_each(path)?;
     let is_alone = all.len() == 1;
     if let Some(name) = name {
         all.retain(|(key, _)| is_alone || key.as_deref() == Some(name));

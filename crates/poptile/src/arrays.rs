@@ -6,7 +6,7 @@ use std::path::Path;
 
 use poptile_graph::files::{Format, read_entry, wrong_format};
 use poptile_graph::{
-    Buffer, DType, Result, Scalar, SharedBytes, Tensor, TensorType, ensure, invalid,
+    Buffer, DType, Error, Result, Scalar, SharedBytes, Tensor, TensorType, ensure, invalid,
 };
 use zip::ZipArchive;
 
@@ -19,21 +19,36 @@ const WANTED: &str = "a .npy, .npz or .safetensors file";
 ///
 /// Those of a `.npy` file, and those that `numpy.savez` was given by position, have no names.
 pub fn read(path: impl AsRef<Path>) -> Result<Vec<(Option<String>, Tensor)>> {
+    all(read_each(path)?)
+}
+
+/// An array's name, and its values or the reason that it is no tensor.
+pub type Entry = (Option<String>, Result<Tensor>);
+
+/// Like [`read`], but an array of an archive that is no tensor, such as one of strings, has an
+/// error of its own. So a caller that has no use for it can go on.
+pub fn read_each(path: impl AsRef<Path>) -> Result<Vec<Entry>> {
     let path = path.as_ref();
     let suits = |head: &[u8]| {
         matches!(Format::of(head), Some(Format::Npy | Format::Zip | Format::Safetensors))
     };
-    decode(read_file(path, WANTED, suits)?).map_err(|error| error.context(path.display()))
+    let in_file = |error: Error| error.context(path.display());
+    let entries = decode(read_file(path, WANTED, suits)?).map_err(in_file)?;
+    Ok(entries.into_iter().map(|(name, tensor)| (name, tensor.map_err(in_file))).collect())
 }
 
 /// Reads what [`read`] does, from memory.
 pub fn from_bytes(bytes: impl Into<Vec<u8>>) -> Result<Vec<(Option<String>, Tensor)>> {
-    decode(SharedBytes::new(bytes.into()))
+    all(decode(SharedBytes::new(bytes.into()))?)
 }
 
-fn decode(bytes: SharedBytes) -> Result<Vec<(Option<String>, Tensor)>> {
+fn all(entries: Vec<Entry>) -> Result<Vec<(Option<String>, Tensor)>> {
+    entries.into_iter().map(|(name, tensor)| Ok((name, tensor?))).collect()
+}
+
+fn decode(bytes: SharedBytes) -> Result<Vec<Entry>> {
     match Format::of(&bytes) {
-        Some(Format::Npy) => Ok(vec![(None, npy::decode(&bytes)?)]),
+        Some(Format::Npy) => Ok(vec![(None, Ok(npy::decode(&bytes)?))]),
         Some(Format::Zip) => decode_npz(&bytes),
         Some(Format::Safetensors) => {
             Ok(safetensors::decode(&bytes)?.into_iter().map(|(name, x)| (Some(name), x)).collect())
@@ -42,7 +57,7 @@ fn decode(bytes: SharedBytes) -> Result<Vec<(Option<String>, Tensor)>> {
     }
 }
 
-fn decode_npz(bytes: &[u8]) -> Result<Vec<(Option<String>, Tensor)>> {
+fn decode_npz(bytes: &[u8]) -> Result<Vec<Entry>> {
     let corrupt = |error| invalid!("the .npz file is truncated or corrupt: {error}");
     let mut zip = ZipArchive::new(Cursor::new(bytes)).map_err(corrupt)?;
     let (mut arrays, mut unread) = (Vec::new(), bytes.len() as u64);
@@ -55,10 +70,11 @@ fn decode_npz(bytes: &[u8]) -> Result<Vec<(Option<String>, Tensor)>> {
         // Entries that overlap could declare the same bytes over and over.
         let (size, packed) = (file.size(), file.compressed_size().min(unread));
         unread -= packed;
-        let tensor = read_entry(&mut file, size, packed).and_then(|bytes| npy::decode(&bytes));
+        let stored = read_entry(&mut file, size, packed).map_err(|error| error.context(&entry))?;
+        let tensor = npy::decode(&stored).map_err(|error| error.context(format!("`{name}`")));
         let position = name.strip_prefix("arr_").and_then(|number| number.parse::<usize>().ok());
         let name = position.is_none().then(|| name.to_owned());
-        arrays.push((position, (name, tensor.map_err(|error| error.context(&entry))?)));
+        arrays.push((position, (name, tensor)));
     }
     arrays.sort_by_key(|(position, _)| *position);
     Ok(arrays.into_iter().map(|(_, array)| array).collect())

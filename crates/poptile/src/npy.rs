@@ -95,8 +95,19 @@ pub(crate) fn decode(file: &[u8]) -> Result<Tensor> {
     let named = descr.trim_start_matches(['<', '>', '|', '=']);
     let dtype =
         DType::ALL.iter().copied().find(|&dtype| widened(dtype).is_none() && code(dtype) == named);
-    ensure!(named != "O", "the array holds pickled objects, which Poptile does not run");
-    let dtype = dtype.ok_or_else(|| invalid!("the array holds `{descr}`, not plain numbers"))?;
+    let dtype = dtype.ok_or_else(|| {
+        let content = match named.chars().next() {
+            Some('O') => "pickled objects".into(),
+            Some('U' | 'S') => "strings".into(),
+            Some('M' | 'm') => "dates or times".into(),
+            Some('[') => "records".into(),
+            _ => format!("`{descr}`"),
+        };
+        invalid!(
+            "the array holds {content}, not plain numbers; save it as floats, integers or truth \
+             values of at most 64 bits"
+        )
+    })?;
     let ty = TensorType::new(dtype, &shape[..]);
     ty.check_limits()?;
     let (needed, held) = (ty.bytes(), bytes.len());
