@@ -7,6 +7,7 @@ Ops are taken at the dispatcher with autograd switched off. Autograd is where `l
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -23,6 +24,7 @@ from torch.overrides import TorchFunctionMode
 from poptile._capture import (
     autocast,
     control_flow,
+    cumulative_norm,
     custom_gradients,
     host_state,
     observers,
@@ -153,6 +155,11 @@ class _Functions(TorchFunctionMode):
                 "packed sequences are not supported, since their shapes depend on the lengths; "
                 "run the padded batch and mask or gather its outputs"
             )
+        if func in (Tensor.__float__, Tensor.item) and cumulative_norm.reads_count(tracer, args[0]):
+            return math.nan
+        if func is F.batch_norm and (count := cumulative_norm.count_for(kwargs)) is not None:
+            with self, _answering_autograd(tracer):
+                return cumulative_norm.batch_norm(count, *args, **kwargs)
         if func is F.batch_norm and sync_norm.is_synchronized(tracer):
             return sync_norm.record(tracer, *args, **kwargs)
         if func is torch.fused_moving_avg_obs_fake_quant:

@@ -13,11 +13,17 @@ from torch import Tensor, nn
 from poptile._capture.tracer import Tracer
 
 
-def is_synchronized(tracer: Tracer) -> bool:
-    """Whether this call of `F.batch_norm` is one that PyTorch would synchronize among replicas."""
+def nearest_forward() -> FrameType | None:
+    """The frame of the innermost `forward` that is running."""
     frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_code.co_name != "forward":
         frame = frame.f_back
+    return frame
+
+
+def is_synchronized(tracer: Tracer) -> bool:
+    """Whether this call of `F.batch_norm` is one that PyTorch would synchronize among replicas."""
+    frame = nearest_forward()
     if frame is None or frame.f_code is not nn.SyncBatchNorm.forward.__code__:
         return False
     if not frame.f_locals["self"].training or tracer.norm_replicas == 1:
