@@ -19,7 +19,7 @@ from poptile._backend_views import Views
 from poptile._capture.nests import join, split
 from poptile._capture.places import is_library, source_line
 from poptile._capture.tracer import Tracer, active
-from poptile._errors import Error
+from poptile._errors import Error, SharedMemoryError
 
 # Each program of a graph holds the weights on its device.
 _MOST_PROGRAMS = 8
@@ -52,6 +52,8 @@ class _Compiled:
         self._graph = graph
         self._options = options
         self._numbers = {at for at, node in enumerate(_placeholders(graph)) if _is_number(node)}
+        # Dynamo drops the sources of the arguments once the back end has returned.
+        self._names = [_users_name(node) for node in _placeholders(graph)]
         # The most recently used is last.
         self._programs: dict[Hashable, _Program] = {}
 
@@ -65,7 +67,7 @@ class _Compiled:
         )
         program = self._programs.pop(key, None)
         if program is None:
-            program = _Program(self._graph, arguments, self._numbers, self._options)
+            program = _Program(self._graph, arguments, self._numbers, self._names, self._options)
         self._programs[key] = program
         if len(self._programs) > _MOST_PROGRAMS:
             del self._programs[next(iter(self._programs))]
@@ -122,19 +124,38 @@ class _Program:
         graph: fx.GraphModule,
         arguments: Sequence[Any],
         numbers: set[int],
+        names: Sequence[str],
         options: poptile.Options,
     ) -> None:
         self._model = _Model(graph, arguments, numbers)
         self._views = Views(graph, arguments, numbers)
         self._executor = poptile.inferenceModel(self._model, options)
+        positions = {f"data[{index}]": at for index, at in enumerate(self._model.data)}
+        positions |= {name: at for at, name in self._model.weight_names.items()}
+        self._users_names = {name: names[at] for name, at in positions.items()}
 
     def __call__(self, arguments: Sequence[Any]) -> Any:
         # One graph may serve several layers, each with weights of its own.
         self._model._buffers |= {
             name: arguments[at] for at, name in self._model.weight_names.items()
         }
-        returned = self._executor(*(arguments[at] for at in self._model.data))
+        try:
+            returned = self._executor(*(arguments[at] for at in self._model.data))
+        except Error as error:
+            self._reword(error)
+            raise
         return self._views.restore(returned, arguments)
+
+    def _reword(self, error: Error) -> None:
+        """Puts the user's names of the tensors in place of the executor's."""
+        names = self._users_names
+        error.message = re.sub("`(.+?)`", lambda it: f"`{names.get(it[1], it[1])}`", error.message)
+        if isinstance(error, SharedMemoryError):
+            error.message += (
+                ". If the view is taken before a graph break, take it after the break, or remove "
+                "the break, which fullgraph=True shows"
+            )
+        error.args = (error.message,)
 
 
 class _Replay(fx.Interpreter):
@@ -176,6 +197,17 @@ def _placeholders(graph: fx.GraphModule) -> list[fx.Node]:
 def _is_number(node: fx.Node) -> bool:
     """Whether the graph reads the argument with `item`, as it does a float that has varied."""
     return any(user.op == "call_method" and user.target == "item" for user in node.users)
+
+
+def _users_name(node: fx.Node) -> str:
+    """`self.block.total` for Dynamo's `L['self']._modules['block']._buffers['total']`."""
+    source = getattr(node.meta.get("grapharg"), "source", None)
+    if source is None:
+        return node.name
+    # It is a method in older releases of PyTorch.
+    name = source.name() if callable(source.name) else source.name
+    name = re.sub(r"\._(?:modules|buffers|parameters)\['(\w+)'\]", r".\1", name)
+    return re.sub(r"\b[LG]\['(\w+)'\]", r"\1", name)
 
 
 def _module_path(meta: Mapping[str, Any]) -> str:

@@ -33,6 +33,10 @@ class DoesNotFitError(Error):
     """A program needs more memory than a tile has."""
 
 
+class SharedMemoryError(Error):
+    """A call writes to a tensor that shares memory with another of its tensors."""
+
+
 class RecoverableError(Error):
     """A device fault that a reset cures.
 

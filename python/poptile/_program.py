@@ -19,7 +19,7 @@ from poptile._capture import Dependencies, InputSpec, Request, autocast, capture
 from poptile._capture.effects import Effects
 from poptile._capture.layouts import LayoutNeeds
 from poptile._capture.tracer import Spread
-from poptile._errors import DoesNotFitError, Error
+from poptile._errors import DoesNotFitError, Error, SharedMemoryError
 from poptile._logging import backend_logger, logger
 from poptile._options import Options
 from poptile._progress import Progress
@@ -269,7 +269,7 @@ class Program:
             for position, own in enumerate(map(addresses, tensors)):
                 for name in self.weights if position in self._changed_inputs else written:
                     if overlap(own, addresses(self.interface.weights[name]())):
-                        raise Error(
+                        raise SharedMemoryError(
                             f"`{names[position]}` shares memory with `{name}`, and the model "
                             "changes one of them in place. Pass a clone"
                         )
@@ -359,7 +359,7 @@ def _ensure_writable(position: int, names: Sequence[str], tensors: Sequence[Tens
     own = addresses(tensor)
     for index, other in enumerate(map(addresses, tensors)):
         if index != position and overlap(own, other):
-            raise Error(
+            raise SharedMemoryError(
                 f"the model changes `{name}` in place, but it shares memory with "
                 f"`{names[index]}`. Pass a clone of one of them"
             )

@@ -100,7 +100,7 @@ def test_writes_reach_buffers_and_inputs():
 
 def test_a_write_that_would_show_through_a_weight_is_refused():
     model = Call(lambda self, x: self.total.add_(1) + x, {"total": torch.zeros(2)})
-    with pytest.raises(poptile.Error, match="shares memory"):
+    with pytest.raises(poptile.Error, match=r"shares memory with `self\.total`"):
         torch.compile(model, backend=backend)(model.total[:1])
 
 
@@ -138,6 +138,20 @@ def test_views_stay_views_across_a_graph_break():
     x = torch.randn(2, 2)
     y = x.clone()
     assert_close((torch.compile(function, backend=backend)(x), x), (function(y), y))
+
+
+def test_a_refused_write_to_a_view_after_a_graph_break_has_the_users_names():
+    def function(x, takes_view_late):
+        table = x + 1
+        row = None if takes_view_late else table[0]
+        torch._dynamo.graph_break()
+        (table[0] if takes_view_late else row).mul_(2)
+        return table + 1
+
+    compiled, x = torch.compile(function, backend=backend), torch.ones(2, 2)
+    with pytest.raises(poptile.Error, match=r"changes `row` .* with `table`.* after the break"):
+        compiled(x, False)
+    assert_close(compiled(x, True), function(x, False))
 
 
 def test_torch_cond():
