@@ -85,3 +85,26 @@ def test_what_cannot_be_checked_is_refused():
         poptile.inferenceModel(model, poptile.Options().deviceIterations(2)).check(x)
     with pytest.raises(poptile.Error, match="within a branch"):
         compiled(lambda x: poptile.cond(x.sum() > 0, torch.rand_like, [x], torch.cos, [x])).check(x)
+
+
+def test_buckets_that_land_on_whole_numbers_are_no_fault():
+    def bucketed(x):
+        distance = torch.arange(len(x)).float()
+        bucket = (torch.log(distance / 8) / math.log(16) * 8).long()
+        return x * torch.where(distance < 8, 0, bucket)
+
+    x = torch.ones(70)
+    found = compiled(bucketed).check(x, expect=bucketed(x))
+    assert found and found.first_jump is None
+
+
+@pytest.mark.parametrize(
+    ("function", "x"),
+    [
+        (lambda x: (x + 1e8 - 1e8).long(), torch.arange(70.0)),
+        (lambda x: x + torch.arange(3000, 3070).half().long(), torch.arange(70)),
+    ],
+    ids=["from data", "in f16"],
+)
+def test_other_integers_that_rounding_changes_are_a_fault(function, x):
+    assert not compiled(function).check(x)

@@ -21,6 +21,7 @@ mod narrow;
 mod nibbles;
 mod optimize;
 mod pieces;
+mod positions;
 mod precision;
 mod prepare;
 mod probes;

@@ -10,6 +10,7 @@ use poptile_ir::composite::{Annotation, Random};
 use poptile_ir::{BinaryOp, Builder, Composite, CoreOp, Graph, Node, Op, ScalarOp, expand};
 
 use crate::anchors::gradient_anchors;
+use crate::positions::computes_positions;
 use crate::{Purpose, Specialized, fp8_loss, remove_dead_code, specialize, split_complex};
 
 const PREFIX: &str = "poptile.probe.";
@@ -140,7 +141,8 @@ impl Prober<'_> {
             b.cast(value, wide(b.dtype(value)))
         };
         let (uses, trains) = (graph.use_counts(), self.purpose.training.is_some());
-        for (node, is_live) in graph.nodes().iter().zip(graph.live_nodes()) {
+        let nodes = graph.nodes().iter().zip(graph.live_nodes()).zip(computes_positions(graph));
+        for ((node, is_live), is_position) in nodes {
             // Dead nodes stay on the device, where the key of a draw depends on those before it.
             if !is_live || node.op == Op::VarUpdate || (node.op == Op::Objective && !trains) {
                 device.copy(node, |region| Ok(region.clone()))?;
@@ -206,6 +208,9 @@ impl Prober<'_> {
                 }
                 Op::CustomGradient { .. } if trains => {
                     (as_it_is(b, graph, node, &operands)?, false)
+                }
+                op if is_position => {
+                    (as_it_is(b, graph, node, &operands)?, !in_branch && computes(op))
                 }
                 op => (widened(b, graph, node, &operands, regions)?, !in_branch && computes(op)),
             };
