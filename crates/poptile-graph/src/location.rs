@@ -83,6 +83,12 @@ impl Location {
         Location { op: op.or_else(|| self.op.clone()), is_gradient: true, ..self.clone() }
     }
 
+    /// The op that a name from [`Self::of_gradient`] or [`Self::recomputed`] stems from.
+    #[doc(hidden)]
+    pub fn forward_op(name: &str) -> &str {
+        name.strip_suffix("Grad").or_else(|| name.strip_suffix("Recomputed")).unwrap_or(name)
+    }
+
     /// Whether it is in the backward pass.
     #[doc(hidden)]
     pub fn is_gradient(&self) -> bool {

@@ -7,18 +7,19 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use poptile_graph::{
-    DeviceFault, HostFunctions, InputKind, Monitor, Result, Tensor, TensorView, Weights, ensure,
-    invalid, unsupported,
+    DType, DeviceFault, HostFunctions, InputKind, Location, Monitor, Result, Tensor, TensorView,
+    Weights, ensure, invalid, unsupported,
 };
 use poptile_ipu::Profile;
 use poptile_ir::{Evaluator, FloatState, Overflow, evaluate_with_host};
 use poptile_passes::Pieces;
+use poptile_passes::training::{GRADIENTS, OPTIMIZER};
 use poptile_sim::Machine;
 
 use crate::boundary::{Ports, real_weights, restored};
 use crate::executable::Compiled;
 use crate::pieces::in_pieces;
-use crate::settings::Hosting;
+use crate::settings::{Hosting, Settings};
 use crate::{Executable, Mode, OpOverflows, Report, SessionOptions, Training};
 
 /// How many calls the median run time is taken over.
@@ -123,7 +124,13 @@ impl Session {
         let engine = hosting.in_pool(|| -> Result<_> {
             let (prepare, monitor) = (&compiled.parts.stages.optimized().prepare, &hosting.monitor);
             let mut loaded = real_weights(&weights)?;
-            loaded.extend(prepared(prepare, &weights, &mut floats, monitor)?);
+            loaded.extend(prepared(
+                &compiled.parts.settings,
+                prepare,
+                &weights,
+                &mut floats,
+                monitor,
+            )?);
             let loaded = in_pieces(&compiled.parts.stages.choices.pieces, loaded)?;
             let machine = || Machine::new(compiled.simulator(monitor)?, &loaded, monitor);
             Ok(match mode {
@@ -175,7 +182,7 @@ impl Session {
 
     fn call(&mut self, entry: Option<&str>, inputs: &[TensorView]) -> Result<Outputs> {
         let (compiled, start) = (&*self.executable.0, Instant::now());
-        let outputs = warning_of_overflow(&mut self.floats, |floats| {
+        let outputs = warning_of_overflow(&compiled.parts.settings, &mut self.floats, |floats| {
             let monitor = &self.hosting.monitor;
             self.hosting
                 .in_pool(|| self.engine.run(compiled, (entry, inputs), &self.host, floats, monitor))
@@ -306,7 +313,13 @@ impl Session {
         self.hosting.in_pool(|| {
             let optimized = compiled.stages.optimized();
             let stale = optimized.prepare_after(|name| changed.contains_key(name))?;
-            changed.extend(prepared(&stale, &all, &mut self.floats, &self.hosting.monitor)?);
+            changed.extend(prepared(
+                &compiled.settings,
+                &stale,
+                &all,
+                &mut self.floats,
+                &self.hosting.monitor,
+            )?);
             let changed = in_pieces(&compiled.stages.choices.pieces, changed)?;
             match &mut self.engine {
                 Engine::Chip(machine, _) => machine.upload(&changed, 0..replicas)?,
@@ -378,6 +391,7 @@ impl fmt::Debug for Session {
 
 /// The outputs of a prepare graph, by name.
 fn prepared(
+    settings: &Settings,
     graph: &poptile_ir::Graph,
     weights: &Weights,
     floats: &mut FloatState,
@@ -385,12 +399,16 @@ fn prepared(
 ) -> Result<Weights> {
     let (weights, host) = (real_weights(weights)?, HostFunctions::default());
     let run = |floats: &mut _| evaluate_with_host(graph, &[], &weights, &host, floats, monitor);
-    let values = warning_of_overflow(floats, run)?.outputs;
+    let values = warning_of_overflow(settings, floats, run)?.outputs;
     Ok(graph.outputs().iter().filter_map(|output| output.name.clone()).zip(values).collect())
 }
 
 /// Does `work`, and logs a warning if it has the session's first overflow.
-fn warning_of_overflow<T>(floats: &mut FloatState, work: impl FnOnce(&mut FloatState) -> T) -> T {
+fn warning_of_overflow<T>(
+    settings: &Settings,
+    floats: &mut FloatState,
+    work: impl FnOnce(&mut FloatState) -> T,
+) -> T {
     let had_none = floats.overflows.is_empty();
     let result = work(floats);
     if let Some((location, _)) = floats.overflows.first().filter(|_| had_none) {
@@ -399,12 +417,28 @@ fn warning_of_overflow<T>(floats: &mut FloatState, work: impl FnOnce(&mut FloatS
             Overflow::Nan => "became NaN",
             _ => "became infinite",
         };
+        let way_out = way_out_of_overflow(location, settings.precision);
         tracing::warn!(
             target: "session",
-            "{location}: an f16 result overflowed and {outcome}; the report counts all overflows"
+            "{location}: an f16 result overflowed and {outcome}; {way_out}. The report counts all \
+             overflows"
         );
     }
     result
+}
+
+fn way_out_of_overflow(location: &Location, precision: Option<DType>) -> String {
+    let op = location.op().unwrap_or_default();
+    // Training adds these after the precision is set, so `keep_f32` does not know them.
+    if [OPTIMIZER, GRADIENTS].contains(&op) {
+        return "lower the loss scaling, or keep the gradients and the optimizer's state in f32"
+            .into();
+    }
+    if precision.is_none_or(|dtype| dtype == DType::F32) {
+        return "cast its operands to f32 in the model".into();
+    }
+    let name = if location.scope().is_empty() { op } else { location.scope() };
+    format!("to compute it in f32, add `{name}` to --keep-f32, or to keep_float32 in Python")
 }
 
 impl Engine {

@@ -83,10 +83,12 @@ pub fn run_in_half(graph: &Graph, kept: &[String]) -> Result<Graph> {
 }
 
 /// Whether `node` is the op or lies in the module that has this name, or is a part of such an op.
+/// Reports call the backward pass of `Conv` `ConvGrad`, so that name stands for it too.
 pub(crate) fn is_named(node: &Node, name: &str) -> bool {
     let rest = node.location.scope().strip_prefix(name).filter(|_| !name.is_empty());
     node.op.name() == name
         || node.location.op() == Some(name)
+        || node.location.op().unwrap_or(&node.op.name()) == Location::forward_op(name)
         || rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
 }
 

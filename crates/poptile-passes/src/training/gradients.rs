@@ -92,7 +92,7 @@ impl Combiner<'_> {
         for gradient in gradients.iter_mut().filter(|_| count > 1) {
             // Within its layer's module, it shares code with the same step of other layers.
             let scope = b.producer(*gradient).map_or("", |node| node.location.scope());
-            let location = Location::new(scope, "").within("Gradients");
+            let location = Location::new(scope, "").within(super::GRADIENTS);
             let b = &mut b.at(location);
             let widened = b.widen(*gradient)?;
             // Dividing first keeps the sums in the range of a narrow accumulator.

@@ -31,6 +31,9 @@ use crate::autodiff::{Gradient, Tape};
 /// The op that each step of a weight's update is a part of.
 pub const OPTIMIZER: &str = "Optimizer";
 
+/// The op that the scaling, accumulating and combining of gradients are parts of.
+pub const GRADIENTS: &str = "Gradients";
+
 /// A parameter to train, with its values in the new graph.
 struct Trained<'a> {
     name: String,
@@ -115,7 +118,7 @@ pub(crate) fn differentiate<'a>(
 
     let declare = || loss_scale::declare(&mut graph, training.loss_scaling, state);
     let automatic = training.automatic_loss_scaling.then(declare).transpose()?;
-    let b = &mut Builder::new(&mut graph, Location::default().within("Gradients"));
+    let b = &mut Builder::new(&mut graph, Location::default().within(GRADIENTS));
     let setting = automatic.map_or(Ok(settings[LOSS_SCALING]), |x| loss_scale::scale(b, x))?;
     let seed = b.cast(setting, b.dtype(objective))?;
     // The cast to an `f16` loss may round the scale, so gradients are divided by the rounded one.
@@ -204,7 +207,7 @@ pub(crate) fn update_weights(
     outputs.truncate(outputs.len() - values.len());
     let watched =
         found.automatic.map(|(_, scale)| loss_scale::half_gradients(&graph, scale, &values));
-    let b = &mut Builder::new(&mut graph, Location::default().within("Gradients"));
+    let b = &mut Builder::new(&mut graph, Location::default().within(GRADIENTS));
     let groups = &Vec::from_iter(trained.iter().map(|it| groups.get(&it.name).copied()));
     let is_spread = has_stages || replication.total() > 1;
     let combiner = Combiner { training, replication, groups, is_spread };
