@@ -15,6 +15,7 @@ from poptile._errors import Error
 from poptile._guards import AllGuards
 from poptile._options import Options
 from poptile._program import Interface
+from poptile._strategies import unpipelined
 from poptile.enums import OutputMode
 
 
@@ -48,8 +49,7 @@ def joined(captures: Mapping[str, Interface]) -> Interface:
         name: cache(partial(torch.zeros_like, weights[name](), device="cpu")) for name in state
     }
     settings = json.loads(parts[0].settings)
-    if settings["execution"] == "pipelined":
-        settings["execution"] = "sharded"
+    settings["execution"] = unpipelined(settings["execution"])
     graphs = [(name, part.graph) for name, part in captures.items() if part.graph is not None]
     needs = [part.dependencies for part in parts]
     return replace(

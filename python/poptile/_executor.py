@@ -29,11 +29,11 @@ from poptile._options import Options, frozen
 from poptile._program import Program
 from poptile._programs import Programs
 from poptile._review import Review
-from poptile._runner import Reviewed, Runner
+from poptile._runner import Reviewed, Runner, ensure_may_run
 from poptile._saved import SavedFile, write_file
+from poptile._strategies import unpipelined
 from poptile._tensors import to_native
 from poptile._training_plan import TrainingPlan, algorithm_of
-from poptile.ops import isRunningOnIpu
 
 
 def inferenceModel(
@@ -100,9 +100,7 @@ class PoplarExecutor:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Runs the model, after compiling it and attaching to a device if need be."""
-        if isRunningOnIpu():
-            raise Error("an executor cannot be called within another's model; call its `model`")
-        self._device.ensure_exists()
+        ensure_may_run(self._device)
         arguments = Arguments(self._parameters_of_forward, args, kwargs)
         with self._lock:
             program = self._programs.for_call(arguments, self._plan())
@@ -468,8 +466,8 @@ def _without_training(options: Options) -> Options:
     """Those for one batch at a time on the same chips."""
     plain = options.clone().deviceIterations(1).replicationFactor(1)
     plain.Training.gradientAccumulation(1)
-    if (strategy := plain.execution_strategy) is not None and strategy._execution == "pipelined":
-        strategy._execution = "sharded"
+    if (strategy := plain.execution_strategy) is not None:
+        strategy._execution = unpipelined(strategy._execution)
     return plain._set(anchored_tensors={}, input_group_size=1)
 
 

@@ -52,7 +52,7 @@ class Runner:
                 interface = self.programs.capture(arguments, None)
                 zeros = [torch.zeros(it.shape, dtype=it.dtype) for it in interface.output_types]
                 return interface.rebuild(zeros)
-            self._ensure_may_run()
+            ensure_may_run(self.device)
             return self.device.run(self.programs.for_call(arguments, None), arguments).outputs
 
     def compiled(self, kind: type[_About]) -> list[_About]:
@@ -72,11 +72,12 @@ class Runner:
             if self.only_reviews:
                 for entries in choices:
                     review = self.programs.review(entries, None)
-                    review._extra = figures(review.report(), entries.about)
-                    if review.report()["fits"]:
+                    report = review.report()
+                    review._extra = figures(report, entries.about)
+                    if report["fits"]:
                         break
                 raise Reviewed(review)
-            self._ensure_may_run()
+            ensure_may_run(self.device)
             choices = [it for it in (*choices, *spare) if self.programs.has(it)][:1] or choices
             for entries in choices:
                 try:
@@ -89,7 +90,9 @@ class Runner:
             with self.device.holding(program) as run:
                 yield entries.about, run
 
-    def _ensure_may_run(self) -> None:
-        if isRunningOnIpu():
-            raise Error("an executor cannot be called within another's model; call its `model`")
-        self.device.ensure_exists()
+
+def ensure_may_run(device: Device) -> None:
+    """Refuses a call from within a capture, or one without a device to run on."""
+    if isRunningOnIpu():
+        raise Error("an executor cannot be called within another's model; call its `model`")
+    device.ensure_exists()

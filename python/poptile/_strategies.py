@@ -15,6 +15,9 @@ def checked_ipu(ipu: object) -> int:
     return checked_integer("an IPU's number", ipu, 0, _LAST_IPU)
 
 
+_Execution = Literal["pipelined", "sharded", "phased"]
+
+
 class Stage:
     """Blocks that run together on one chip."""
 
@@ -46,7 +49,7 @@ class PipelinedExecution:
     `AutoStage`, which is `SameAsIpu` by default.
     """
 
-    _execution: Literal["pipelined", "sharded", "phased"] = "pipelined"
+    _execution: _Execution = "pipelined"
 
     def __init__(self, *args: AutoStage | Stage | str | Sequence[str]) -> None:
         self._auto_stage = AutoStage.SameAsIpu
@@ -84,6 +87,11 @@ class ShardedExecution(PipelinedExecution):
     """One batch goes through all the chips before the next starts. It takes the same arguments."""
 
     _execution = "sharded"
+
+
+def unpipelined(execution: _Execution) -> _Execution:
+    """The execution for calls of one batch, which cannot fill a pipeline."""
+    return "sharded" if execution == "pipelined" else execution
 
 
 def _as_stage(given: object) -> Stage:

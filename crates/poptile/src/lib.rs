@@ -57,6 +57,8 @@ mod export;
 #[cfg(feature = "compiler")]
 pub mod extend;
 #[cfg(feature = "compiler")]
+mod lists;
+#[cfg(feature = "compiler")]
 mod model;
 #[cfg(feature = "compiler")]
 mod options;

@@ -109,7 +109,7 @@ class _Loop:
         self._stack: ExitStack | None = None
         self._source = Source({})
         self._max_length: int | None = None
-        self._picks_token = self._bans_tokens = False
+        self._bans_tokens = False
         # A call of `forward` that waits for the processors.
         self._waiting: Call | None = None
 
@@ -128,8 +128,8 @@ class _Loop:
             config.output_scores or config.output_logits
         )
         is_greedy = not config.do_sample and config.num_beams == 1 and not wants_scores
-        self._picks_token = is_greedy and all(type(it) in _BANS for it in processors)
-        self._bans_tokens = self._picks_token and bool(processors)
+        picks_token = is_greedy and all(type(it) in _BANS for it in processors)
+        self._bans_tokens = picks_token and bool(processors)
         is_total = config.max_new_tokens is None and self._max_length is not None
         settings = Settings(
             path=self._path,
@@ -137,12 +137,12 @@ class _Loop:
             context=config.max_cache_len or (self._max_length if is_total else None),
             chunk=config.prefill_chunk_size,
             beams=config.num_beams,
-            picks_token=self._picks_token,
+            picks_token=picks_token,
         )
         self.text = Text(self._model, self._runner, settings, self._stack)
         # Neither changes a token, and the programs see to both.
         config.use_cache, config.prefill_chunk_size = True, None
-        if self._picks_token:
+        if picks_token:
             processors.append(self._pick)
 
     def encoder(self, *args: Any, **kwargs: Any) -> Any:
@@ -165,7 +165,7 @@ class _Loop:
         if (encoded := arguments.get("encoder_outputs")) is not None and not self._source.tensors:
             self._source = Source({"last_hidden_state": encoded[0]}, encodes=False)
         call = Call.of(arguments, self._model.config.is_encoder_decoder)
-        if self._picks_token:
+        if self.text.settings.picks_token:
             self._waiting, logits = call, torch.ones(call.rows, self._vocabulary())
         else:
             logits = self._advance(call)

@@ -51,7 +51,7 @@ class Text:
 
     def __init__(self, model: Any, runner: Runner, settings: Settings, stack: ExitStack) -> None:
         """The device is held from the first call until `stack` closes."""
-        self._model, self._runner, self._settings, self._stack = model, runner, settings, stack
+        self._model, self._runner, self.settings, self._stack = model, runner, settings, stack
         self._has_encoder = bool(model.config.is_encoder_decoder)
         self._keywords = Parameters(model.forward).keywords
         self._replicas = runner.options.replication_factor
@@ -101,17 +101,17 @@ class Text:
         step["start"] = torch.full((rows,), start)
         if width > 1:
             step["last"] = torch.full((rows,), call.length - 1)
-        if not is_prompt and self._settings.beams > 1:
+        if not is_prompt and self.settings.beams > 1:
             order = torch.arange(rows) if self.order is None else self.order
             step["order"] = order % (rows // self._replicas)
         return step if call.banned is None else step | {"banned": call.banned}
 
     def _hold(self, call: Call, source: Source) -> tuple[_Sizes, RunEntry]:
         """Takes the device, with programs that suit the first call."""
-        if (batch := source.rows or call.rows // self._settings.beams) % self._replicas:
+        if (batch := source.rows or call.rows // self.settings.beams) % self._replicas:
             raise Error(f"{self._replicas} replicas cannot share a batch of {batch}")
         # The last token is never read.
-        needed, given = call.length + max(self._settings.new_tokens - 1, 0), self._settings.context
+        needed, given = call.length + max(self.settings.new_tokens - 1, 0), self.settings.context
         decoder, encoder = (self._model.config.get_text_config(**{half: True}) for half in _HALVES)
         most, longest = _positions(decoder, "max_target_positions"), _positions(encoder)
         ensure_fixed_rotations(decoder, needed)
@@ -121,7 +121,7 @@ class Text:
         def sizes(context: int, tokens: int) -> _Sizes:
             usual = max(_CHUNK_TOKENS * self._replicas // call.rows, _LEAST_CHUNK)
             context = context if given is None else max(given, needed)
-            chunk = call.length if has_hooks else min(self._settings.chunk or usual, context)
+            chunk = call.length if has_hooks else min(self.settings.chunk or usual, context)
             tokens = source.tokens if has_hooks else tokens
             return _Sizes(context, tokens, 1 if self._has_encoder else chunk)
 
@@ -145,7 +145,7 @@ class Text:
             return self._stack.enter_context(self._runner.entries(choices, spare, figures))
 
     def _entries(self, call: Call, source: Source, sizes: _Sizes) -> Entries:
-        form = Form(self._settings.path, sizes.context, self._settings.picks_token, source.encodes)
+        form = Form(self.settings.path, sizes.context, self.settings.picks_token, source.encodes)
         functions, first = Functions(self._model, form), call.only_first()
         prompt = self._step(first, source, sizes, 0, is_prompt=True)
         decode = self._step(first.with_ids(), source, sizes, 0, is_prompt=False)
@@ -167,10 +167,10 @@ class Text:
         )
         return {
             "first_token_seconds": chunks * prompt + steps * decode,
-            "tokens_per_second": call.rows // self._settings.beams / decode,
+            "tokens_per_second": call.rows // self.settings.beams / decode,
             "step_seconds": decode,
             "prompt_tokens": call.length,
-            "new_tokens": self._settings.new_tokens,
+            "new_tokens": self.settings.new_tokens,
             "context": sizes.context,
         }
 

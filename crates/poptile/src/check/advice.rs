@@ -3,6 +3,7 @@
 use poptile_graph::Result;
 
 use super::findings::{Advice, LayerLoss, OpCheck};
+use crate::lists::distinct;
 
 /// Rounding two operands costs a product about 0.3 of the format's step at 1. A layer that loses
 /// more than this share stands out.
@@ -41,11 +42,5 @@ impl Advice {
 }
 
 fn names<'a>(places: impl Iterator<Item = [&'a String; 2]>) -> Vec<String> {
-    let mut names = Vec::new();
-    for name in places.map(|[scope, op]| if scope.is_empty() { op } else { scope }) {
-        if !names.contains(name) {
-            names.push(name.clone());
-        }
-    }
-    names
+    distinct(places.map(|[scope, op]| if scope.is_empty() { op } else { scope }).cloned())
 }

@@ -6,6 +6,7 @@ use poptile_graph::{DType, Error, Result, TensorType, ensure, invalid};
 use poptile_ipu::Target;
 
 use super::row::{SweepPoint, SweepRow};
+use crate::lists::distinct;
 use crate::{Ipus, Model, Options};
 
 /// What [`Model::sweep`] varies. It takes every combination, and a value that is repeated once.
@@ -137,15 +138,4 @@ impl SweepOptions {
 /// `values`, or if there are none, `default` alone.
 fn or_only<T: Clone>(values: &[T], default: T) -> Vec<T> {
     if values.is_empty() { vec![default] } else { values.to_vec() }
-}
-
-/// The first of each value, in order.
-pub(super) fn distinct<T: PartialEq>(values: impl IntoIterator<Item = T>) -> Vec<T> {
-    let mut kept = Vec::new();
-    for value in values {
-        if !kept.contains(&value) {
-            kept.push(value);
-        }
-    }
-    kept
 }

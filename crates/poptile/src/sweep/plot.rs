@@ -5,11 +5,11 @@
 
 use poptile_graph::text::join;
 
-use super::grid::distinct;
 use super::row::{SweepRow, shown_precision};
 use super::scale::{Scale, tick_label};
 use super::table::{chips, latency_note, printable, rate, time, time_unit, verdict};
 use crate::Ipus;
+use crate::lists::distinct;
 
 // All in pixels. A panel has its vertical axis in the margin to its left.
 const MARGIN: f64 = 72.0;

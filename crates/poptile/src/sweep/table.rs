@@ -2,8 +2,8 @@
 
 use poptile_graph::text::join;
 
-use super::grid::distinct;
 use super::row::{SweepRow, shown_precision};
+use crate::lists::distinct;
 
 const HEADINGS: [&str; 9] =
     ["", "target", "ipus", "precision", "batch", "samples/s", "latency", "fullest tile", "fit"];
