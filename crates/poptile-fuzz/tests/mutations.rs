@@ -71,3 +71,19 @@ fn stage_text() {
 fn executables() {
     mutate_each_seed(Target::Ptile);
 }
+
+#[test]
+fn a_loop_that_never_ends_is_cancelled() {
+    // The inputs are zeros.
+    let file = |test: &str| {
+        let text = format!(
+            "ir {{ input %x: f32[]  %first = Equal(%x, %x)
+                %y = While(%first, %x) {{ input %h: f32[]  %more = {test}(%h, %h)  return %more, %h }}
+                return %y }}"
+        );
+        let model = poptile::Model::from_bytes(text.clone()).unwrap();
+        [text.into_bytes(), model.compile(&poptile::Options::new()).unwrap().to_bytes().unwrap()]
+    };
+    assert!(file("Less").into_iter().all(|file| survives(file, "a loop of one round")));
+    assert!(!file("Equal").into_iter().any(|file| survives(file, "an endless loop")));
+}

@@ -1,6 +1,6 @@
 //! The gradients of loops, branches and the user's own functions.
 //!
-//! A region's values do not outlive it, so its gradient computes them again. A loop keeps only the
+//! A region's values do not outlive it, so its gradient computes them again. A `Repeat` keeps only the
 //! carried values that each round starts with. Dead code removal then drops those that the
 //! gradient does not read.
 
@@ -10,7 +10,7 @@ use poptile_graph::{DType, Error, InputKind, Location, Monitor, Result, TensorTy
 use poptile_ir::{Backward, BinaryOp, Builder, Graph, Loop, LoopInputs, LoopOutputs, Node, Op};
 
 use super::presence::{flag_of, unzipped, zipped};
-use super::{Gradient, Tape};
+use super::{Gradient, Tape, while_loop};
 
 /// The results of a loop, and for each carried value the sequence of those that the rounds get.
 pub(super) fn repeat_with_history(
@@ -78,7 +78,7 @@ pub(super) fn repeat(
     incoming: &[Option<Gradient>],
     wanted: &[bool],
 ) -> Result<Vec<Option<Gradient>>> {
-    let (carried, wanted) = (history.len(), wanted_in_loop(b, node, history, wanted));
+    let (carried, wanted) = (history.len(), wanted_in_loop(b, node, history.len(), wanted));
     let last = last_round(&node.regions[0], &wanted, incoming)?;
     let is_steady = incoming.iter().chain(&last).flatten().all(Gradient::is_certain)
         && (0..carried).all(|i| last[i].is_some() == incoming[i].is_some());
@@ -89,7 +89,24 @@ pub(super) fn repeat(
         _ => Presence::Flagged,
     };
     let presences: Vec<_> = (0..wanted.len()).map(presence).collect();
-    backward_loop(b, rounds, node, history, incoming, &presences)
+    backward_loop(b, node, History::Kept(rounds, history), incoming, &presences)
+}
+
+/// The same for a `While` that took `count` rounds. That may be none, so every gradient has a flag.
+pub(super) fn repeat_while(
+    b: &mut Builder,
+    node: &Node,
+    count: ValueId,
+    incoming: &[Option<Gradient>],
+    wanted: &[bool],
+) -> Result<Vec<Option<Gradient>>> {
+    // The conditions have no gradient, and the count stands for them.
+    let regions = vec![while_loop::without_condition(silenced(node, 0)?)];
+    let node = &Node { operands: node.operands[1..].into(), regions, ..node.clone() };
+    let presences =
+        presences_of(wanted_in_loop(b, node, incoming.len(), &wanted[1..]), Presence::Flagged);
+    let gradients = backward_loop(b, node, History::Counted(count), incoming, &presences)?;
+    Ok([vec![None], gradients].concat())
 }
 
 /// The same for a loop within one op, such as a recurrent layer. That takes zeros for a result
@@ -101,18 +118,21 @@ pub(super) fn repeat_within_op(
     history: &[ValueId],
     g: &Backward,
 ) -> Result<Vec<Option<ValueId>>> {
-    let wanted = wanted_in_loop(b, node, history, &g.wanted).into_iter();
-    let presences: Vec<_> =
-        wanted.map(|x| if x { Presence::Always } else { Presence::Never }).collect();
+    let presences =
+        presences_of(wanted_in_loop(b, node, history.len(), &g.wanted), Presence::Always);
     let incoming: Vec<_> = g.gradients.iter().map(|g| g.map(Gradient::certain)).collect();
-    let gradients = backward_loop(b, rounds, node, history, &incoming, &presences)?;
+    let gradients = backward_loop(b, node, History::Kept(rounds, history), &incoming, &presences)?;
     Ok(gradients.into_iter().map(|g| g.map(|g| g.value)).collect())
 }
 
 /// A carried float is wanted even if it starts inactive, since it may become active in any round.
-fn wanted_in_loop(b: &Builder, node: &Node, history: &[ValueId], wanted: &[bool]) -> Vec<bool> {
-    let carried = node.operands[..history.len()].iter().map(|&x| b.dtype(x).is_float());
-    carried.chain(wanted[history.len()..].iter().copied()).collect()
+fn wanted_in_loop(b: &Builder, node: &Node, carried: usize, wanted: &[bool]) -> Vec<bool> {
+    let are_floats = node.operands[..carried].iter().map(|&x| b.dtype(x).is_float());
+    are_floats.chain(wanted[carried..].iter().copied()).collect()
+}
+
+fn presences_of(wanted: Vec<bool>, if_wanted: Presence) -> Vec<Presence> {
+    wanted.into_iter().map(|x| if x { if_wanted } else { Presence::Never }).collect()
 }
 
 /// Which gradients the last round passes on, and which of those have flags. They are built in a
@@ -137,18 +157,30 @@ fn last_round(
     pull_back(b, body, &arguments, wanted, &seeds)
 }
 
+/// What the forward pass has left of a loop's rounds.
+#[derive(Clone, Copy)]
+enum History<'a> {
+    /// For each carried value, the sequence of those that the rounds started with.
+    Kept(&'a Loop, &'a [ValueId]),
+    /// Only their number.
+    Counted(ValueId),
+}
+
 /// A loop in the other direction. It carries the gradients of the carried values, the totals of the
 /// fixed ones and the flags, and stacks the gradients of the sequences.
 fn backward_loop(
     b: &mut Builder,
-    rounds: &Loop,
     node: &Node,
-    history: &[ValueId],
+    history: History,
     incoming: &[Option<Gradient>],
     presences: &[Presence],
 ) -> Result<Vec<Option<Gradient>>> {
     let Node { operands, regions, .. } = node;
-    let (carried, first_scanned) = (history.len(), operands.len() - rounds.scanned);
+    let (carried, sequences) = match history {
+        History::Kept(rounds, kept) => (kept.len(), rounds.scanned),
+        History::Counted(_) => (incoming.len(), 0),
+    };
+    let first_scanned = operands.len() - sequences;
     let wanted: Vec<_> = presences.iter().map(|&x| x != Presence::Never).collect();
     let is_flagged = || presences.iter().map(|&x| x == Presence::Flagged);
     let (of_carried, of_stacked) = incoming.split_at(carried);
@@ -167,12 +199,10 @@ fn backward_loop(
     }
     let (stacked_values, stacked_flags) = unzipped(of_stacked);
     let fixed = &[&operands[carried..first_scanned], &stacked_flags].concat();
-    let scanned = &[history, &operands[first_scanned..], &stacked_values].concat();
 
     let mut is_reached = vec![false; wanted.len()];
-    let inputs = LoopInputs { carried: &first, fixed, scanned };
-    let last = b.repeat(rounds.count, !rounds.reverse, inputs, |b, round| {
-        let (items, stacked_values) = round.scanned.split_at(carried + rounds.scanned);
+    let body = |b: &mut Builder, round: LoopInputs| {
+        let (items, stacked_values) = round.scanned.split_at(carried + sequences);
         let (fixed, stacked_flags) = round.fixed.split_at(first_scanned - carried);
         let arguments = [&items[..carried], fixed, &items[carried..]].concat();
         let so_far = spread(&round.carried[..first_flag], wanted[..first_scanned].iter().copied());
@@ -208,7 +238,17 @@ fn backward_loop(
         }
         next.carried.extend(next_flags);
         Ok(next)
-    })?;
+    };
+    let inputs = LoopInputs { carried: &first, fixed, scanned: &[] };
+    let last = match history {
+        History::Kept(rounds, kept) => {
+            let scanned = &[kept, &operands[first_scanned..], &stacked_values].concat();
+            b.repeat(rounds.count, !rounds.reverse, LoopInputs { scanned, ..inputs }, body)?
+        }
+        History::Counted(count) => {
+            while_loop::reversed(b, (&regions[0], operands, count), inputs, body)?
+        }
+    };
     let values = spread(&[&last.carried[..first_flag], &last.stacked].concat(), wanted);
     let flags = spread(&last.carried[first_flag..], is_flagged());
     let gradient =

@@ -6,7 +6,9 @@
 
 mod control;
 mod presence;
+mod while_loop;
 
+use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
 
 use poptile_graph::{
@@ -34,7 +36,8 @@ pub(crate) struct Tape {
 
 struct Entry {
     node: Node,
-    /// For a loop, the carried values that each round started with.
+    /// For a `Repeat`, the carried values that each round started with. For a `While`, the number of
+    /// its rounds.
     history: Vec<ValueId>,
     /// Whether it is a part of a composite, which gives a gradient to all its operands or to none.
     is_expanded: bool,
@@ -94,13 +97,14 @@ impl Tape {
                 return results;
             }
             Op::Repeat(rounds) if is_active => {
-                let body = if self.is_recomputing {
-                    &control::silenced(node, 0)?
-                } else {
-                    &node.regions[0]
-                };
+                let body = self.body(node)?;
                 let results;
-                (results, history) = control::repeat_with_history(b, rounds, body, operands)?;
+                (results, history) = control::repeat_with_history(b, rounds, &body, operands)?;
+                results
+            }
+            Op::While if is_active => {
+                let mut results = while_loop::counted(b, &*self.body(node)?, operands)?;
+                history.extend(results.pop());
                 results
             }
             _ if self.is_recomputing && node.has_effect() => {
@@ -118,6 +122,14 @@ impl Tape {
             self.entries.push(Entry { node, history, is_expanded: self.is_expanding });
         }
         Ok(results)
+    }
+
+    /// The body to record for a loop.
+    fn body<'a>(&self, node: &'a Node) -> Result<Cow<'a, Graph>> {
+        match self.is_recomputing {
+            true => control::silenced(node, 0).map(Cow::Owned),
+            false => Ok(Cow::Borrowed(&node.regions[0])),
+        }
     }
 
     /// Records the nodes of a region, on these arguments, and gives its outputs.
@@ -197,6 +209,7 @@ fn rule(
     let flags = || incoming.iter().map(|gradient| gradient.map(|gradient| gradient.flag));
     match &node.op {
         Op::If => return control::branch(b, node, incoming, wanted),
+        Op::While => return control::repeat_while(b, node, history[0], incoming, wanted),
         Op::Repeat(rounds) if !is_expanded => {
             return control::repeat(b, rounds, node, history, incoming, wanted);
         }
@@ -232,15 +245,10 @@ fn rule(
                 "a function on the host has no gradient; detach what goes into it or comes out"
             ));
         }
-        Op::While => {
-            return Err(unsupported!(
-                "a loop that ends on a value has no gradient; detach what goes into it or comes \
-                 out, or give it a fixed count"
-            ));
-        }
         Op::Constant(_)
         | Op::Chip(_)
         | Op::If
+        | Op::While
         | Op::Call { .. }
         | Op::Check { .. }
         | Op::RandomKey

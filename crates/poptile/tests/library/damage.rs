@@ -22,8 +22,12 @@ const LAYER: &str = "ir {
 
 /// The layer, cut finely over eight of the chip's sixteen tiles or more.
 fn system() -> System {
+    lowered(LAYER)
+}
+
+fn lowered(text: &str) -> System {
     let optimized =
-        poptile_passes::optimize(&poptile_graph::text::parse(LAYER).unwrap(), &Monitor::default())
+        poptile_passes::optimize(&poptile_graph::text::parse(text).unwrap(), &Monitor::default())
             .unwrap();
     let options = poptile_plan::Options {
         target: Target::from_toml("tiles = 16").unwrap(),
@@ -217,4 +221,60 @@ fn changing_a_byte_of_a_weight_in_tile_memory_changes_the_output() {
     });
     assert_eq!(run(&mut machine, Mode::Tiles), expected);
     assert_eq!(machine.download("w", 0).unwrap().unwrap().to_f64_vec()[0], 2.0);
+}
+
+/// Doubles `x` until it has passed 100.
+const LOOP: &str = "ir {
+    input %x: f32[1]
+    %limit = Constant(value=f32[1]{100.0})  %first = Less(%x, %limit)
+    %y = While(%first, %x, %limit) @loop {
+        input %h: f32[1]  input %limit: f32[1]
+        %twice = Add(%h, %h)  %small = Sub(%twice, %limit)  %sign = Neg(%small)  %more = Less(%small, %sign)
+        return %more, %twice
+    }
+    return %y
+}";
+
+/// Why the verifier refuses the loop after `damage`, which is also given the position of its step.
+fn refusal_of_loop(damage: impl FnOnce(&mut Program, usize)) -> String {
+    let mut system = lowered(LOOP);
+    let program = &mut system.chips[0];
+    let at = program.steps.iter().position(|step| matches!(step.kind, StepKind::While { .. }));
+    damage(program, at.unwrap());
+    verify(system, &Monitor::default()).unwrap_err().to_string()
+}
+
+#[test]
+fn nothing_may_count_on_a_round_of_a_while_loop() {
+    // The output is streamed from within the loop.
+    let error = refusal_of_loop(|program, at| {
+        let last = program.steps.pop().unwrap();
+        let StepKind::While { body, .. } = &mut program.steps[at].kind else { unreachable!() };
+        body.push(last);
+    });
+    assert!(error.contains("is streamed within a branch or a while loop"), "{error}");
+    // A step after the loop reads what only its body writes.
+    let error = refusal_of_loop(|program, at| {
+        let StepKind::While { condition, body } = &mut program.steps[at].kind else {
+            unreachable!()
+        };
+        let flag = VariableId(program.variables.len());
+        program.variables.push(program.variables[condition.0].clone());
+        let delivery = Delivery { to: flag, fill: Some(false.into()), transfers: Vec::new() };
+        let step = |kind| Step { kind, location: Default::default() };
+        body.push(step(StepKind::Exchange(vec![delivery])));
+        program.steps.push(step(StepKind::Check { condition: flag, message: String::new() }));
+    });
+    assert!(error.contains("is read before it is written"), "{error}");
+}
+
+#[test]
+fn a_condition_keeps_its_memory_to_the_end_of_each_round() {
+    let program = &lowered(LOOP).chips[0];
+    let mut loops = program.walk().filter_map(|step| match step.kind {
+        StepKind::While { condition, .. } => Some((*condition, step.last)),
+        _ => None,
+    });
+    let (condition, end) = loops.next().unwrap();
+    assert_eq!(poptile_ipu::lifetimes(program)[condition.0].unwrap().last, end);
 }

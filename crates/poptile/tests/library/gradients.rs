@@ -66,6 +66,23 @@ const REGIONS: &[Case] = &[
          %y = If(%down, %a, %p) { input %a: f64[] input %b: f64[4] %m = Mul(%a, %b) return %m }
                                 { input %a: f64[] input %b: f64[4] %e = Exp(%b) return %e }",
     ),
+    // The first loop takes four rounds, the one within it a different number each time, and the last none.
+    (
+        &[&[3], &[3], &[3]],
+        "%n = Constant(value=i64[]{4}) %yes = Constant(value=bool[]{true}) %no = Not(%yes)
+         %left, %p, %q = While(%yes, %n, %a, %b, %c) {
+           input %n: i64[] input %u: f64[3] input %v: f64[3] input %w: f64[3]
+           %one = Constant(value=i64[]{1}) %left = Sub(%n, %one) %more = GreaterOrEqual(%left, %one)
+           %none, %inner = While(%more, %left, %u, %w) {
+             input %n: i64[] input %u: f64[3] input %w: f64[3]
+             %one = Constant(value=i64[]{1}) %left = Sub(%n, %one) %more = GreaterOrEqual(%left, %one)
+             %sum = Add(%u, %w) %s = Sin(%sum) return %more, %left, %s
+           }
+           %m = Mul(%inner, %v) return %more, %left, %v, %m
+         }
+         %same = While(%no, %p, %c) { input %u: f64[3] input %w: f64[3] %t = Constant(value=bool[]{true}) %m = Mul(%u, %w) return %t, %m }
+         %y = Add(%same, %q)",
+    ),
     (&[&[3], &[3]], "%y = Call(%a, %b) { input %u: f64[3] input %v: f64[3] %s = Sigmoid(%u) %m = Mul(%s, %v) return %m }"),
 ];
 

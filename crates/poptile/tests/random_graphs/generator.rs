@@ -38,6 +38,15 @@ pub fn generate(choices: &[u32]) -> Case {
     generator.finish()
 }
 
+/// An `i64` in `0..bound` that depends on every element of `x`.
+fn digest(b: &mut Builder, x: ValueId, bound: i64) -> Result<ValueId> {
+    let integers = b.cast(x, DType::I64)?;
+    let sum = b.reduce(ReduceOp::Sum, integers, &Vec::from_iter(0..b.ty(x).rank()))?;
+    let sum = b.reshape(sum, &[])?;
+    let rest = b.with(BinaryOp::Rem, sum, bound)?;
+    b.unary(UnaryOp::Abs, rest)
+}
+
 struct Generator<'a> {
     choices: &'a [u32],
     case: Case,
@@ -133,6 +142,7 @@ impl Generator<'_> {
             Self::ordered,
             Self::region,
             Self::sequence,
+            Self::while_loop,
         ];
         if let Ok(result) = self.pick(&families)(self, x)
             && self.ty(result).elements() <= MAX_ELEMENTS
@@ -367,6 +377,31 @@ impl Generator<'_> {
         let results = self.b().node(op, &operands, regions)?.to_vec();
         self.values.push(results[0]);
         Ok(results[1])
+    }
+
+    /// A loop that carries one or two values, and a budget. The data gives the first budget, and
+    /// what each round takes from it, which is at least 1.
+    fn while_loop(&mut self, x: ValueId) -> Result<ValueId> {
+        if self.depth == 2 {
+            return Ok(x);
+        }
+        let (ty, changing) = (self.ty(x), 1 + self.below(2));
+        let (values, body) = ([x, self.operand(&ty)], self.body(&ty));
+        let flag_shape = vec![1; self.below(3)];
+        let b = &mut self.b();
+        let budget = digest(b, x, 5)?;
+        let (first, carried) =
+            (b.with(BinaryOp::Greater, budget, 0)?, [&[budget], &values[..changing]].concat());
+        let results = b.repeat_while(first, &carried, &values[changing..], |b, round| {
+            let next = b.inline(&body, &[&round.carried[1..], round.fixed].concat())?;
+            let extra = digest(b, next[1], 2)?;
+            let left = b.sub(round.carried[0], extra)?;
+            let left = b.with(BinaryOp::Sub, left, 1)?;
+            let more = b.with(BinaryOp::Greater, left, 0)?;
+            Ok((b.reshape(more, &flag_shape)?, [&[left], &next[..changing]].concat()))
+        })?;
+        self.values.extend(&results[..changing]);
+        Ok(results[changing])
     }
 
     /// Returns the last few values, and updates some of the weights that are no indices or flags.
