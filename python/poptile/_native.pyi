@@ -113,6 +113,11 @@ class Recorder:
     def for_loop(
         self, count: int, body: Region, inputs: Sequence[Value], place: _Place
     ) -> list[Value]: ...
+    def while_loop(
+        self, condition: Value, body: Region, inputs: Sequence[Value], place: _Place
+    ) -> list[Value]:
+        """`body` returns the next condition, and then its next inputs."""
+
     def custom_gradient(
         self, values: Sequence[Value], inputs: Sequence[Value], backward: Region, place: _Place
     ) -> list[Value]: ...

@@ -112,6 +112,15 @@ def test_ctrl_c_stops_a_compile(tmp_path):
     assert not model.isCompiled()
 
 
+def test_ctrl_c_stops_a_loop_that_never_ends():
+    model = on_device(lambda x: torch.while_loop(lambda h: h != 0, lambda h: (h - 1,), (x,))[0])
+    model.compile(torch.tensor(0.5))
+    with stopped_by_ctrl_c() as press_soon:
+        press_soon()
+        model(torch.tensor(0.5))
+    assert model(torch.tensor(3.0)) == 0
+
+
 def test_ctrl_c_stops_a_run():
     def forward(x, is_long):
         def long(x):

@@ -125,12 +125,30 @@ def in_a_loop(p):
     return p + 1
 
 
+def in_a_while_loop(p):
+    torch.while_loop(lambda q: q.sum() < 2, lambda q: (only_checked(q),), (p,))
+    return p + 1
+
+
+def test_a_while_loop(path):
+    def halve(x, limit):
+        return torch.while_loop(
+            lambda h, _: h.max() > limit, lambda h, i: (h / 2, i + 1), (x, tensor(0))
+        )
+
+    x = tensor([3.0, 20.0])
+    export(path, halve, x, tensor([[1.0]]))
+    for limit, rounds in [(1.0, 5), (30.0, 0)]:
+        assert_close(run(path, x, tensor([[limit]])), [x / 2**rounds, tensor(rounds)])
+
+
 TABLE = torch.arange(6.0).view(3, 2)
 GOOD_AND_BAD = {
     "probability": (probability, [0.5], [1.5], "not between 0 and 1"),
     "assertion": (only_checked, [0.5], [1.5], "too likely"),
     "branch": (in_a_branch, [0.5], [1.5], "too likely"),
     "loop": (in_a_loop, [0.25], [0.75], "too likely"),
+    "while_loop": (in_a_while_loop, [0.25], [0.75], "too likely"),
     "embedding": (lambda i: F.embedding(i, TABLE), [2], [-1], "Gather"),
     "gather": (lambda i: TABLE.gather(0, i), [[2]], [[-1]], "Gather"),
     "label": (lambda i: F.cross_entropy(TABLE, i), [1, -100, 0], [1, -1, 0], "Gather"),

@@ -95,6 +95,18 @@ def test_the_figures_are_those_of_the_json_report(open_page):
     assert re.search(r"(up|down)\.weight\tf32\[.*\]\tweight", page.locator("#peak").inner_text())
 
 
+def test_the_page_says_that_one_round_of_a_loop_counts(open_page):
+    class Halving(nn.Module):
+        def forward(self, x):
+            return torch.while_loop(lambda h: h.max() > 1, lambda h: (h / 2,), (x,))
+
+    compiled = review(model=Halving())
+    page = open_page(compiled.html())
+    assert_figures(page, compiled.report())
+    expect(page.locator("#rounds")).to_contain_text("only one round")
+    assert page.locator("[data-key='loops.0.round_cycles']").count() == 1
+
+
 def test_the_table_sorts_and_filters(open_page):
     page = open_page(review().html())
     head = page.locator("#layers th button", has_text="Multiply-adds")

@@ -162,6 +162,17 @@ impl Recorder {
         })
     }
 
+    fn while_loop(
+        &mut self,
+        condition: Value,
+        body: &Region,
+        inputs: Vec<Value>,
+        place: Place,
+    ) -> PyResult<Vec<Value>> {
+        let (inputs, place) = (unwrapped(inputs), location(place));
+        guarded(|| self.0.while_loop(condition.0, &body.0, &inputs, &place).map(wrapped))
+    }
+
     fn cond(
         &mut self,
         condition: Value,

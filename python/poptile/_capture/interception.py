@@ -133,14 +133,12 @@ class _Functions(TorchFunctionMode):
                 tracer.watch.attribute(f"{held.name}.grad", held.tensor, "grad")
                 return held.tensor.grad
         if isinstance(func, HigherOrderOperator):
-            if func.name() != "cond" or active() is not tracer:
-                raise tracer.refuse(
-                    f"the higher-order op {func.name()} is not supported; poptile.for_loop, "
-                    "poptile.cond and torch.cond are"
-                )
-            # A mode is off while it handles a call, and the branches need it.
+            if active() is not tracer:
+                raise tracer.refuse(f"the higher-order op {func.name()} is not supported here")
+            # A mode is off while it handles a call, and the bodies need it. The keywords only say
+            # what those write to, which the capture sees for itself.
             with self, _answering_autograd(tracer):
-                return control_flow.torch_cond(tracer, *args, **kwargs)
+                return control_flow.higher_order_op(tracer, func.name(), args)
         is_op = isinstance(func, OpOverload | OpOverloadPacket) and active() is tracer
         if is_op and (definition := custom_gradients.library_definition(func)) is not None:
             own = registered_ops.find(definition._qualname)

@@ -110,6 +110,8 @@ class Tracer:
         self._weights: dict[str, _native.Value] = {}
         # Every fake tensor with a value, so that none gives up its `id` or its memory's.
         self._seen: dict[int, Tensor] = {}
+        # For each block of `listing_reads`, the tensors from before it, and those that it has read.
+        self._read_lists: list[tuple[set[int], dict[int, Tensor]]] = []
         self._written: set[int] = set()
         # For the memory of each copy that PyTorch would have made a view, that of its base, and
         # what the copy is.
@@ -202,10 +204,22 @@ class Tracer:
 
     def operand(self, tensor: Tensor) -> _native.Value:
         """The value for an op to read: a detached one, where PyTorch would pass no gradient."""
-        value = self.value(tensor)
+        value, fake = self.value(tensor), self.held.fake(tensor)
+        for earlier, read in self._read_lists:
+            if id(fake) in earlier or self.held.get(fake) is not None:
+                read[id(fake)] = fake
         if self.flow is None or not self.flow.read(tensor):
             return value
         return self._unary("aten.detach", value, tensor)
+
+    @contextmanager
+    def listing_reads(self) -> Iterator[dict[int, Tensor]]:
+        """Collects, by `id`, the tensors from before the block that ops within it read."""
+        self._read_lists.append((set(self._seen), {}))
+        try:
+            yield self._read_lists[-1][1]
+        finally:
+            self._read_lists.pop()
 
     def detach_in_place(self, tensor: Tensor) -> None:
         """Later ops pass `tensor` no gradient. Views that were taken earlier still do."""
@@ -232,7 +246,7 @@ class Tracer:
             return value
         if id(fake) in self._seen:
             raise self.refuse(
-                "a tensor that was made in the body of a for_loop or a cond is used outside it; "
+                "a tensor that was made in the body of a loop or a cond is used outside it; "
                 "return it from the body instead"
             )
         raise self.refuse(
