@@ -55,7 +55,8 @@ pub enum Partials {
     /// The result is rounded once.
     #[default]
     F32,
-    /// Sums are rounded after each block of 16 input channels. The chip is then twice as fast.
+    /// Sums are rounded after each block of 16 input channels, or of 32 in FP8. The chip is then
+    /// twice as fast.
     F16,
 }
 

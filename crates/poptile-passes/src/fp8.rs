@@ -139,7 +139,7 @@ impl Quantizer<'_> {
     fn weight(&mut self, old: ValueId, origin: &Location) -> Result<Scaled> {
         let graph = self.rewriter.old;
         let is_slice = |node: &Node| matches!(node.op, Op::Core(CoreOp::View(ViewOp::Slice(_))));
-        if let Some(view) = graph.producer(old).filter(|it| is_view(it) && !is_slice(it)) {
+        if let Some(view) = graph.producer(old).filter(|it| it.op.is_view() && !is_slice(it)) {
             let Scaled { elements, scale } = self.weight(view.operands[0], origin)?;
             let b = &mut Builder::new(&mut self.rewriter.new, view.origin());
             return Ok(Scaled { elements: b.op(view.op.clone(), &[elements])?, scale });
@@ -181,17 +181,13 @@ impl Quantizer<'_> {
     }
 }
 
-fn is_view(node: &Node) -> bool {
-    matches!(node.op, Op::Core(CoreOp::View(_)))
-}
-
 /// Whether `value` comes from a ReLU, and so has no negative element.
 fn is_rectified(graph: &Graph, mut value: ValueId) -> bool {
     while let Some(node) = graph.producer(value) {
         if node.op == Op::Core(CoreOp::Elementwise(ScalarOp::Binary(Max))) {
             let least = exact_splat(graph, node.operands[1], DType::F16);
             return least.is_some_and(|least| least.to_f64() >= 0.0);
-        } else if !is_view(node) {
+        } else if !node.op.is_view() {
             break;
         }
         value = node.operands[0];

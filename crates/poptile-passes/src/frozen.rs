@@ -1,7 +1,7 @@
 //! Which values stay the same from one call to the next.
 
 use poptile_graph::{InputKind, ValueId};
-use poptile_ir::{CoreOp, Graph, Node, Op};
+use poptile_ir::{Graph, Node, Op};
 
 /// What a value depends on, from least to most.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -50,10 +50,9 @@ pub fn weight_roots(graph: &Graph) -> Vec<Option<ValueId>> {
             let is_frozen = dependence[result.index()] < Dependence::Call;
             is_frozen && graph.ty(root).dtype.bits() <= 8 && to.elements() >= from.elements()
         };
-        let is_view = matches!(node.op, Op::Core(CoreOp::View(_)));
         let is_plain = node.regions.is_empty() && !node.has_effect();
         roots[result.index()] = roots[node.operands[at].index()]
-            .filter(|&root| is_plain && (is_view || is_cast || expands(root)));
+            .filter(|&root| is_plain && (node.op.is_view() || is_cast || expands(root)));
     }
     roots
 }

@@ -14,6 +14,9 @@ const REACH: usize = 16;
 
 /// Rewrites a graph of core ops. Products of larger integers stay as they are.
 pub(crate) fn route_integer_products(graph: &Graph) -> Result<Graph> {
+    if !has_small_product(graph) {
+        return Ok(graph.clone());
+    }
     let mut rewriter = Rewriter::new(graph)?;
     for node in graph.nodes() {
         let Some(channels) = exact_channels(graph, node) else {
@@ -38,6 +41,12 @@ pub(crate) fn route_integer_products(graph: &Graph) -> Result<Graph> {
         rewriter.replace(&node.results, &[sums])?;
     }
     rewriter.finish()
+}
+
+fn has_small_product(graph: &Graph) -> bool {
+    graph.nodes().iter().any(|node| {
+        exact_channels(graph, node).is_some() || node.regions.iter().any(has_small_product)
+    })
 }
 
 /// For a product of small integers, how many input channels one part may have.

@@ -10,6 +10,9 @@ use crate::frozen::{Dependence, dependences};
 
 /// Packs and unpacks each such weight, before its first reader.
 pub(crate) fn pack_nibbles(graph: &Graph) -> Result<Graph> {
+    if graph.inputs().iter().all(|input| graph.ty(input.value).dtype.bits() != 4) {
+        return Ok(graph.clone());
+    }
     let (mut rewriter, dependence) = (Rewriter::new(graph)?, dependences(graph));
     let mut is_waiting = vec![false; graph.value_count()];
     for value in graph.inputs().iter().map(|input| input.value) {

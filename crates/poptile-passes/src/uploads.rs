@@ -5,7 +5,7 @@
 use std::collections::{BTreeMap, HashSet};
 
 use poptile_graph::{TensorType, ValueId};
-use poptile_ir::{CoreOp, Graph, Node, Op};
+use poptile_ir::Graph;
 
 use crate::frozen::{Dependence, dependences};
 
@@ -54,7 +54,7 @@ fn choose(graph: &Graph, sources: &[Sources], kept: &HashSet<ValueId>) -> (Vec<b
             continue;
         }
         let frozen = node.results.first().filter(|it| !sources[it.index()].is_empty());
-        if let Some(&result) = frozen.filter(|_| !is_view(node)) {
+        if let Some(&result) = frozen.filter(|_| !node.op.is_view()) {
             let (ty, own) = (graph.ty(result), &sources[result.index()]);
             let bytes: usize = own.values().sum();
             let is_slight = is_small_vector(ty) || ty.bytes() <= bytes / SUMMARY;
@@ -90,7 +90,7 @@ fn sources(graph: &Graph, can_move: &[bool]) -> Vec<Sources> {
         let mut found = Sources::new();
         for &operand in &node.operands {
             let [whole, part] = [operand, result].map(|it| graph.ty(it).elements() as f64);
-            let share = if is_view(node) && part < whole { part / whole } else { 1.0 };
+            let share = if node.op.is_view() && part < whole { part / whole } else { 1.0 };
             for (&weight, &bytes) in &all[operand.index()] {
                 // Two slices of a weight may count for more than one does, but not for more than it.
                 let total = found.entry(weight).or_default();
@@ -105,8 +105,4 @@ fn sources(graph: &Graph, can_move: &[bool]) -> Vec<Sources> {
 
 fn is_small_vector(ty: &TensorType) -> bool {
     ty.bytes() <= SMALL_VECTOR && ty.shape.iter().filter(|&&size| size > 1).count() <= 1
-}
-
-fn is_view(node: &Node) -> bool {
-    matches!(node.op, Op::Core(CoreOp::View(_)))
 }

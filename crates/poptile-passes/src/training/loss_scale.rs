@@ -53,8 +53,7 @@ pub(super) fn half_gradients(
                            a branch; use a fixed loss scaling, or keep that part in f32";
                 return Err(Error::unsupported(why).at(&node.origin()));
             }
-            let is_view = matches!(node.op, Op::Core(CoreOp::View(_)));
-            if graph.ty(result).dtype == DType::F16 && !is_view {
+            if graph.ty(result).dtype == DType::F16 && !node.op.is_view() {
                 found.push(result);
             }
         }

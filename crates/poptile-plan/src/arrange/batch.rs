@@ -12,7 +12,7 @@ use poptile_graph::{InputKind, ValueId};
 use poptile_ir::{Graph, Node, Op};
 
 use super::axes::{Part, Sliced, Slicing, forward};
-use super::liveness::{LiveBytes, is_view, live_bytes, peak};
+use super::liveness::{LiveBytes, live_bytes, peak};
 use super::loops::{Chain, read_by, slice_length, with_sources};
 use crate::partition::Partition;
 
@@ -113,7 +113,7 @@ impl<'a> BatchFinder<'a> {
     fn is_between_layers(&self, at: usize, stretch: &Range<usize>) -> bool {
         let nodes = self.graph.nodes();
         let layer = |at: usize| {
-            let is_work = self.sliced[at].is_some() && !is_view(&nodes[at]);
+            let is_work = self.sliced[at].is_some() && !nodes[at].op.is_view();
             is_work.then(|| numbered_module(nodes[at].location.scope()))
         };
         let before = (stretch.start..at).rev().take(NEIGHBOURS).find_map(layer);
@@ -135,7 +135,7 @@ impl<'a> BatchFinder<'a> {
         let (mut inside, mut read_inside) = (BTreeMap::new(), HashSet::<ValueId>::new());
         for (at, node) in window.clone().zip(&nodes[window.clone()]).rev() {
             if let Some(sliced) = &self.sliced[at]
-                && (!is_view(node) || read_inside.contains(&node.results[0]))
+                && (!node.op.is_view() || read_inside.contains(&node.results[0]))
             {
                 read_inside.extend(&node.operands);
                 inside.insert(at, sliced.clone());
@@ -207,7 +207,7 @@ impl<'a> Stretches<'a> {
     /// Adds the next node. It has a `part` if it would run in a loop.
     fn add(&mut self, at: usize, node: &'a Node, part: Option<Part>) {
         let reads = |values: &HashSet<ValueId>| node.operands.iter().any(|x| values.contains(x));
-        let is_work = part.is_some() && !is_view(node);
+        let is_work = part.is_some() && !node.op.is_view();
         let ends = (part.is_some() && reads(&self.after))
             || (is_work && self.last.is_some_and(|last| self.stages.separates(last, node)))
             || (node.has_effect() && node.op != Op::VarUpdate);

@@ -11,7 +11,7 @@ use poptile_ir::chips::stage_of;
 use poptile_ir::{CoreOp, Graph, Node, Op};
 
 use super::axes::{Part, Sliced, Slicing, backward, forward};
-use super::liveness::{Roots, is_optimizer, is_view};
+use super::liveness::{Roots, is_optimizer};
 use super::loops::{Chain, read_by, slice_length, with_sources};
 use crate::partition::Partition;
 
@@ -56,7 +56,7 @@ impl<'a> Finder<'a> {
     /// Whether a chain could start with the node at this position.
     pub fn makes_large_value(&self, at: usize) -> bool {
         let node = &self.graph.nodes()[at];
-        let is_work = matches!(node.op, Op::Core(_)) && !is_view(node) && !is_optimizer(node);
+        let is_work = matches!(node.op, Op::Core(_)) && !node.op.is_view() && !is_optimizer(node);
         is_work && self.is_large(node.results[0])
     }
 
@@ -205,7 +205,7 @@ impl<'a> Finder<'a> {
             // A loop would need a weight's whole state in the order of its rounds.
             let is_late = is_late
                 || is_optimizer(node)
-                || (!is_view(node) && self.stages.separates(&nodes[start], node));
+                || (!node.op.is_view() && self.stages.separates(&nodes[start], node));
             early.extend((!is_late).then_some(at));
             let sliced = sliced.filter(|sliced| !is_late && agrees(sliced));
             match sliced.as_ref().map(|sliced| sliced.result) {

@@ -6,14 +6,9 @@ use poptile_graph::ValueId;
 use poptile_ir::{ChipOp, CoreOp, Graph, Node, Op, carried_outputs};
 use poptile_passes::training::OPTIMIZER;
 
-/// Whether the node's result is its operand's memory, read another way.
-pub(super) fn is_view(node: &Node) -> bool {
-    matches!(node.op, Op::Core(CoreOp::View(_) | CoreOp::Checkpoint))
-}
-
 /// Whether the node needs next to no temporary variables.
 pub(super) fn is_light(node: &Node) -> bool {
-    is_view(node) || matches!(node.op, Op::Core(CoreOp::Map(_) | CoreOp::Reduce { .. }))
+    node.op.is_view() || matches!(node.op, Op::Core(CoreOp::Map(_) | CoreOp::Reduce { .. }))
 }
 
 /// What live values count for in training. Around a light op they may also take the memory that is
@@ -50,7 +45,7 @@ impl Roots {
         for node in graph.nodes().iter().filter(|node| !is_elsewhere(node)) {
             for &result in &node.results {
                 roots[result.index()] =
-                    if is_view(node) { roots[node.operands[0].index()] } else { Some(result) };
+                    if node.op.is_view() { roots[node.operands[0].index()] } else { Some(result) };
             }
         }
         Roots(roots)
@@ -76,7 +71,7 @@ impl Roots {
 
 /// The bytes of the largest value that a node computes, in its regions too.
 pub(super) fn largest_bytes(graph: &Graph, node: &Node) -> usize {
-    let results = node.results.iter().filter(|_| !is_view(node)).map(|&x| graph.ty(x).bytes());
+    let results = node.results.iter().filter(|_| !node.op.is_view()).map(|&x| graph.ty(x).bytes());
     let inner =
         node.regions.iter().flat_map(|x| x.nodes().iter().map(|node| largest_bytes(x, node)));
     results.chain(inner).max().unwrap_or(0)
@@ -126,7 +121,7 @@ pub(super) fn live_bytes(
     for (&at, around) in order.iter().zip(&mut all).rev() {
         let node = &graph.nodes()[at];
         *around = LiveBytes { during: narrow(live), after: narrow(live) };
-        if is_view(node) {
+        if node.op.is_view() {
             continue;
         }
         let (read, results) =

@@ -8,7 +8,6 @@ use poptile_graph::{Location, Range, Result, Rewriter, TensorType, ValueId};
 use poptile_ir::{BinaryOp, Builder, CoreOp, Graph, LoopInputs, LoopOutputs, Node, Op, ReduceOp};
 
 use super::axes::{Part, Sliced, Slicing, backward, narrowed};
-use super::liveness::is_view;
 use super::recompute::repeated;
 
 /// The ops that a loop runs, in order of position. One that the loop does not replace may be here
@@ -43,7 +42,7 @@ impl Chain {
     /// That of its first op.
     pub fn location(&self, graph: &Graph) -> Location {
         let mut nodes = self.replaced.iter().map(|&at| &graph.nodes()[at]);
-        nodes.find(|node| !is_view(node)).map(Node::origin).unwrap_or_default()
+        nodes.find(|node| !node.op.is_view()).map(Node::origin).unwrap_or_default()
     }
 }
 

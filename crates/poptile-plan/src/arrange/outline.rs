@@ -12,7 +12,6 @@ use poptile_graph::text::Namer;
 use poptile_graph::{InputKind, Location, Result, Rewriter, TensorType, ValueId};
 use poptile_ir::{CoreOp, Graph, Node, Op};
 
-use super::liveness::is_view;
 use super::repeats::{Periodic, periodic_parts};
 
 /// The fewest ops worth a call, not counting views.
@@ -151,7 +150,7 @@ impl<'a, 'n> Finder<'a, 'n> {
 
 /// Whether a node has no code where it stands.
 fn is_free(node: &Node) -> bool {
-    is_view(node) || matches!(node.op, Op::Constant(_) | Op::VarUpdate)
+    node.op.is_view() || matches!(node.op, Op::Constant(_) | Op::VarUpdate)
 }
 
 /// The innermost module that holds both.

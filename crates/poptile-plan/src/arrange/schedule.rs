@@ -9,7 +9,7 @@ use petgraph::visit::DfsPostOrder;
 use poptile_graph::{InputKind, Producers, Result, Rewriter, ValueId};
 use poptile_ir::{Graph, Node, Op};
 
-use super::liveness::{Roots, is_sum, is_view, peak};
+use super::liveness::{Roots, is_sum, peak};
 
 /// Program order is left for a peak that is lower by one part in this many.
 const WORTHWHILE: usize = 20;
@@ -71,9 +71,9 @@ impl<'a> Scheduler<'a> {
         for (at, node) in graph.nodes().iter().enumerate() {
             let has_data = node.operands.iter().any(|value| needs_data[value.index()]);
             waits.push(
-                !node.has_effect() && (kind == Order::OnDemand || !has_data || is_view(node)),
+                !node.has_effect() && (kind == Order::OnDemand || !has_data || node.op.is_view()),
             );
-            if !is_view(node) {
+            if !node.op.is_view() {
                 roots.read_by(node).into_iter().for_each(|root| readers[root.index()].push(at));
             }
         }
@@ -132,7 +132,7 @@ impl<'a> Scheduler<'a> {
         while let Some(at) = self.search.next(&producers) {
             let node = &self.graph.nodes()[at];
             self.order.push(at);
-            if !is_view(node) {
+            if !node.op.is_view() {
                 self.roots.read_by(node).iter().for_each(|root| self.reads_left[root.index()] -= 1);
             }
         }
@@ -143,7 +143,7 @@ impl<'a> Scheduler<'a> {
         while let Some(node) = self.order.get(done).map(|&at| &self.graph.nodes()[at]) {
             done += 1;
             let mut changed = self.roots.read_by(node);
-            changed.retain(|root| self.reads_left[root.index()] == 1 && !is_view(node));
+            changed.retain(|root| self.reads_left[root.index()] == 1 && !node.op.is_view());
             for root in changed.into_iter().chain(node.results.iter().copied()) {
                 for at in self.readers[root.index()].clone() {
                     if at < fence && !self.search.finished[at] && self.is_free(at) {

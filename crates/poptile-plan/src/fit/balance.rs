@@ -70,13 +70,14 @@ pub(super) fn best<'a>(
     options: &Options,
     context: &Context<'a>,
 ) -> Result<(Candidate<'a>, Attempt)> {
-    let is_crowded = |bytes: f64| bytes > CROWDED * stage_bytes(options);
-    if options.purpose.training.is_none()
-        && !options.off_chip.contains_key(&TensorKind::Weights)
-        && is_crowded(pack(ir, &row_of(ir, options), chips, None).fullest)
-    {
-        let candidate =
-            Candidate::new(ir, by_memory(ir, chips, options)?, options, context.clone())?;
+    let may_be_crowded =
+        options.purpose.training.is_none() && !options.off_chip.contains_key(&TensorKind::Weights);
+    let mut packed = may_be_crowded.then(|| packed_whole(ir, chips, options));
+    let cut_by_memory = |packed| {
+        Candidate::new(ir, from_packing(ir, packed, chips, options)?, options, context.clone())
+    };
+    if let Some(packed) = packed.take_if(|(_, it)| it.fullest > CROWDED * stage_bytes(options)) {
+        let candidate = cut_by_memory(packed)?;
         let attempt = candidate.searched(candidate.first_attempt()?)?;
         return Ok((candidate, attempt));
     }
@@ -141,7 +142,7 @@ pub(super) fn best<'a>(
     if best.1.fits() || !best.0.holds_weights() {
         return Ok(best);
     }
-    let candidate = Candidate::new(ir, by_memory(ir, chips, options)?, options, context.clone())?;
+    let candidate = cut_by_memory(packed.unwrap_or_else(|| packed_whole(ir, chips, options)))?;
     let last = candidate.instead_of(&best.1)?;
     Ok(std::cmp::min_by_key(best, (candidate, last), rating))
 }
@@ -160,9 +161,25 @@ fn batches(options: &Options) -> f64 {
 
 /// Stages that hold about equally many bytes. They follow from the graph, with no trial.
 pub(super) fn by_memory(ir: &Graph, chips: usize, options: &Options) -> Result<Partition> {
-    let (mut row, is_training) = (row_of(ir, options), options.purpose.training.is_some());
-    let room = stage_bytes(options) / if is_training { HELD_IN_TRAINING } else { 1.0 };
+    from_packing(ir, packed_whole(ir, chips, options), chips, options)
+}
+
+/// The model's ops, and stages for them that cut no weight.
+fn packed_whole(ir: &Graph, chips: usize, options: &Options) -> (Row, Packing) {
+    let row = row_of(ir, options);
     let whole = pack(ir, &row, chips, None);
+    (row, whole)
+}
+
+/// The stages of [`by_memory`], given what [`packed_whole`] has found.
+fn from_packing(
+    ir: &Graph,
+    (mut row, whole): (Row, Packing),
+    chips: usize,
+    options: &Options,
+) -> Result<Partition> {
+    let is_training = options.purpose.training.is_some();
+    let room = stage_bytes(options) / if is_training { HELD_IN_TRAINING } else { 1.0 };
     if whole.fullest > CROWDED * room && !options.off_chip.contains_key(&TensorKind::Weights) {
         let cut = pack(ir, &row, chips, Some(room));
         let is_better = whole.fullest > WORTH_CUTTING * cut.fullest;

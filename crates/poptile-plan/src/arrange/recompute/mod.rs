@@ -19,7 +19,7 @@ use poptile_passes::remove_dead_nodes;
 
 use self::ops::{ChipOps, is_checkpoint, turn};
 use self::peak::Need;
-use super::liveness::{Roots, is_view};
+use super::liveness::Roots;
 use crate::partition::Partition;
 
 /// The cycles of one tile that a kept byte is worth, in the order that they are tried. Maps are
@@ -99,7 +99,7 @@ impl Recomputer<'_> {
                     let earlier = &nodes[earlier];
                     rewriter.copy(&repeated(earlier), repeated_region)?;
                     again.extend(earlier.results.iter().copied());
-                    self.count += usize::from(!is_view(earlier));
+                    self.count += usize::from(!earlier.op.is_view());
                 }
             }
             let whole = roots.read_by(node).into_iter().chain(node.results.iter().copied());

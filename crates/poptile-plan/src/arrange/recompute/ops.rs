@@ -7,7 +7,7 @@ use poptile_ipu::{Target, cost};
 use poptile_ir::{Action, CoreOp, Graph, Node, Op};
 use poptile_kernels::Kernel;
 
-use crate::arrange::liveness::{Roots, can_overwrite, is_light, is_view, peak_within};
+use crate::arrange::liveness::{Roots, can_overwrite, is_light, peak_within};
 use crate::arrange::pairwise::pairwise_values;
 use crate::partition::Partition;
 
@@ -69,7 +69,7 @@ impl<'a> ChipOps<'a> {
         let is_pairwise = pairwise_values(graph);
         let mut chips = Vec::from_iter((0..stages.chips()).map(|_| ChipOps::default()));
         let mut numbers = HashMap::new();
-        for (at, node) in nodes[..end].iter().enumerate().filter(|(_, node)| !is_view(node)) {
+        for (at, node) in nodes[..end].iter().enumerate().filter(|(_, node)| !node.op.is_view()) {
             let (stage, read) = (stage_at[at], roots.read_by(node));
             let (chip, stashes) = (&mut chips[stages.chip_of(stage)], stages.stashes(stage));
             // Each stage has its own copy of what it reads of another.
@@ -129,7 +129,7 @@ fn fixed_values(graph: &Graph, roots: &Roots, stage_at: &[usize], end: usize) ->
     let mut is_fixed = vec![false; graph.value_count()];
     roots.pinned(graph).for_each(|root| is_fixed[root.index()] = true);
     let readers = graph.nodes().iter().enumerate();
-    for (at, node) in readers.filter(|(_, node)| is_checkpoint(node) || !is_view(node)) {
+    for (at, node) in readers.filter(|(_, node)| is_checkpoint(node) || !node.op.is_view()) {
         for root in roots.read_by(node) {
             let crosses = graph.producer_index(root).map(|at| stage_at[at]) != Some(stage_at[at]);
             is_fixed[root.index()] |=
@@ -143,7 +143,7 @@ fn fixed_values(graph: &Graph, roots: &Roots, stage_at: &[usize], end: usize) ->
 /// on one tile, of sending its values once unless it is a map, and of starting it on all.
 fn cycles(graph: &Graph, node: &Node, target: &Target) -> u128 {
     if let (Op::Repeat(rounds), [body]) = (&node.op, &node.regions[..]) {
-        let ops = body.nodes().iter().filter(|node| !is_view(node));
+        let ops = body.nodes().iter().filter(|node| !node.op.is_view());
         let round = ops.map(|node| cycles(body, node, target)).fold(0, u128::saturating_add);
         return round.saturating_mul(rounds.count as u128).min(u64::MAX.into());
     }

@@ -16,7 +16,6 @@ use poptile_ir::chips::stage_of;
 use poptile_ir::{ChipOp, CoreOp, Graph, Node, Op};
 
 use self::sections::{Future, Item, Sections, Spot};
-use super::liveness::is_view;
 use crate::partition::Partition;
 
 /// The buffers that any entry of a graph updates, each with its chip once one entry has used it. The
@@ -54,7 +53,7 @@ fn exported(graph: &Graph, stages: &Partition) -> Vec<bool> {
     let mut readers = vec![BTreeSet::new(); graph.value_count()];
     for node in graph.nodes().iter().rev() {
         let passed_on = node.results.iter().flat_map(|result| readers[result.index()].clone());
-        let home = chip(node).filter(|_| !is_view(node));
+        let home = chip(node).filter(|_| !node.op.is_view());
         let chips: Vec<_> = if home.is_some() { Vec::from_iter(home) } else { passed_on.collect() };
         node.operands.iter().for_each(|operand| readers[operand.index()].extend(&chips));
     }
@@ -63,7 +62,7 @@ fn exported(graph: &Graph, stages: &Partition) -> Vec<bool> {
         let reads_weights = node.operands.iter().any(|operand| has_weights[operand.index()]);
         let mut chips = node.results.iter().flat_map(|result| &readers[result.index()]);
         reads_weights
-            && !is_view(node)
+            && !node.op.is_view()
             && chip(node).is_some_and(|home| chips.any(|&ipu| ipu != home))
     };
     graph.nodes().iter().map(is_exported).collect()
@@ -115,7 +114,7 @@ impl<'a> Sorter<'a> {
         let mut is_repeatable = Vec::new();
         for (node, is_exported) in nodes.iter().zip(exported(graph, stages)) {
             let elements = |values: &[ValueId]| graph.ty(values[0]).elements();
-            let viewed = (is_view(node) && elements(&node.results) >= elements(&node.operands))
+            let viewed = (node.op.is_view() && elements(&node.results) >= elements(&node.operands))
                 .then(|| roots[node.operands[0].index()]);
             let is_free = !node.has_effect()
                 && !is_exported
