@@ -33,8 +33,8 @@ enum Code {
 }
 
 impl Captured {
-    /// Reads a `.pt` file from `torch.jit.trace` or a `.pt2` file from `torch.export`, told apart
-    /// by content. Weights that are stored contiguous and uncompressed share `bytes`.
+    /// Reads a `.pt` file from `torch.jit` or a `.pt2` file from `torch.export`, told apart by
+    /// content. Weights that are stored contiguous and uncompressed share `bytes`.
     pub fn from_archive(bytes: SharedBytes) -> Result<Captured> {
         let _span = tracing::info_span!("read").entered();
         // Before its zip format, `torch.save` began with a pickle of this magic number.
@@ -87,8 +87,8 @@ impl Captured {
     /// For each input, whether its axis 0 may have another size than it was captured with.
     pub fn open_first_axes(&self) -> Vec<bool> {
         match &self.code {
-            Code::Export(export) if export.is_dynamic() => export.dynamic_first_axes(),
-            _ => vec![false; self.inputs.len()],
+            Code::Export(export) => export.dynamic_first_axes(),
+            Code::Script(_) => vec![false; self.inputs.len()],
         }
     }
 
@@ -141,17 +141,15 @@ impl Captured {
         let (wanted, given) = (self.inputs.len(), types.len());
         let names = join(self.input_names(), ", ");
         ensure!(wanted == given, "the model takes {wanted} inputs ({names}), but got {given}");
-        let verb = match &self.code {
-            Code::Export(export) if export.is_dynamic() => return export.check_dynamic(types),
-            Code::Export(_) => "exported",
-            Code::Script(_) => "traced",
-        };
+        if let Code::Export(export) = &self.code {
+            return export.check_inputs(types);
+        }
         for (DataInput { name, ty: captured, .. }, ty) in self.inputs.iter().zip(types) {
             if let Some(captured) = captured {
                 ensure!(
                     captured == ty,
-                    "the input `{name}` is {ty}, but the model was {verb} for {captured} and may \
-                     be wrong for anything else; it must be {verb} again for that"
+                    "the input `{name}` is {ty}, but the model was traced for {captured} and may \
+                     be wrong for anything else; it must be traced again for that"
                 );
             }
         }

@@ -17,6 +17,7 @@ use std::collections::HashMap;
 use poptile_graph::{Error, InputKind, Result, invalid, unsupported};
 use serde::de::DeserializeOwned;
 
+use self::arguments::Call;
 use self::schema::{Argument, Header, InputSpec, Program};
 use self::tensors::{Index, read_samples};
 use crate::archive::{Archive, Storages};
@@ -30,6 +31,8 @@ pub(crate) struct Export {
     program: Program,
     /// The graph's names for the data inputs, in order.
     inputs: Vec<String>,
+    /// Those for the integers that were declared dynamic, with the examples' values.
+    integers: Vec<(String, i64)>,
     /// The graph's names for the tensors of the file.
     held: Vec<(String, Held)>,
     /// The graph's name for each parameter and buffer.
@@ -41,8 +44,8 @@ impl Export {
     pub fn read(archive: &Archive, weights: &mut WeightTable) -> Result<(Export, Vec<DataInput>)> {
         let model = model_name(archive)?;
         let program = read_program(archive, model)?;
-        let mut export =
-            Export { program, inputs: Vec::new(), held: Vec::new(), placeholders: HashMap::new() };
+        let (inputs, integers, held, placeholders) = Default::default();
+        let mut export = Export { program, inputs, integers, held, placeholders };
         export.read_signature(archive, model, weights)?;
 
         let mut inputs = Vec::new();
@@ -51,7 +54,8 @@ impl Export {
             let (is_strided, ty) = (!example.is_row_major(), Some(example.ty));
             inputs.push(DataInput { name: weights.input_name(name), ty, is_strided, sample: None });
         }
-        let samples = read_samples(archive, model).unwrap_or_default();
+        let call = Call::of(&export.program.graph_module);
+        let samples = call.and_then(|call| read_samples(archive, model, &call)).unwrap_or_default();
         if samples.iter().map(|s| Some(s.ty())).eq(inputs.iter().map(|input| input.ty.as_ref())) {
             inputs.iter_mut().zip(samples).for_each(|(input, sample)| input.sample = Some(sample));
         }
@@ -81,10 +85,14 @@ impl Export {
                     self.inputs.push(input.name.clone());
                     continue;
                 }
-                InputSpec::UserInput { arg: Argument::Union(_) } | InputSpec::CustomObj(_) => {
+                InputSpec::UserInput { arg: Argument::Union(number) } => {
+                    self.integers.push(self.example_integer(number)?);
+                    continue;
+                }
+                InputSpec::CustomObj(_) => {
                     return Err(unsupported!(
-                        "the program takes a dynamic number, a custom object or an effect token; \
-                         only tensors can be inputs"
+                        "the program takes a custom object or an effect token, which only PyTorch \
+                         can run; export it without the custom class, or the op with side effects"
                     ));
                 }
                 // The graph was specialised to the example's value.
@@ -111,6 +119,19 @@ impl Export {
             self.placeholders.insert(name.clone(), arg.name.clone());
         }
         Ok(())
+    }
+
+    /// An input that is a number keeps the example's value, even if it was declared dynamic.
+    fn example_integer(&self, input: &Argument) -> Result<(String, i64)> {
+        let example = |name: &String| {
+            let value = self.program.graph_module.graph.sym_int_values.get(name)?;
+            let value = value.pointer("/as_expr/hint/as_int").or_else(|| value.get("as_int"))?;
+            Some((name.clone(), value.as_i64()?))
+        };
+        let found = if let Argument::Name(name) = input { example(name) } else { None };
+        found.ok_or_else(|| {
+            unsupported!("the program takes a dynamic number with no example; pass it as a tensor")
+        })
     }
 
     fn meta(&self, name: &str) -> Result<&schema::TensorMeta> {

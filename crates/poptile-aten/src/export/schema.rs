@@ -38,6 +38,14 @@ pub(super) struct GraphModule {
     pub graph: Graph,
     pub signature: Signature,
     pub module_call_graph: Vec<ModuleCall>,
+    /// By the context of a named tuple's [`TreeSpec`].
+    #[serde(default)]
+    pub treespec_namedtuple_fields: HashMap<String, NamedTuple>,
+}
+
+#[derive(Deserialize)]
+pub(super) struct NamedTuple {
+    pub field_names: Vec<String>,
 }
 
 #[derive(Deserialize)]
@@ -73,6 +81,9 @@ pub(super) struct Graph {
     pub outputs: Vec<Argument>,
     pub nodes: Vec<Node>,
     pub tensor_values: HashMap<String, TensorMeta>,
+    /// Only those of inputs are read, and others may be of any form.
+    #[serde(default)]
+    pub sym_int_values: HashMap<String, serde_json::Value>,
 }
 
 #[derive(Deserialize)]

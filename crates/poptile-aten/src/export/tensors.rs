@@ -2,14 +2,12 @@
 
 use std::collections::HashMap;
 
-use poptile_graph::{Result, Tensor, ensure, invalid};
+use poptile_graph::{Result, Scalar, Tensor, ensure, invalid};
 
+use super::arguments::{Call, Key};
 use super::read_json;
 use super::schema::Payloads;
-use crate::archive::{Archive, Storages, StoredTensor, WITHIN};
-
-/// How many objects are searched for sample inputs.
-const MAX_SAMPLE_OBJECTS: usize = 100_000;
+use crate::archive::{Archive, Object, Pickled, Storages, StoredTensor, WITHIN};
 
 /// The weights' folder and the constants'. A buffer may be in either.
 pub(super) struct Index([Folder; 2]);
@@ -69,20 +67,29 @@ fn saved_tensors(entry: &str, storages: &mut Storages) -> Result<HashMap<String,
 }
 
 /// The tensors of the example `(args, kwargs)` in order, if they can be read.
-pub(super) fn read_samples(archive: &Archive, model: &str) -> Option<Vec<Tensor>> {
+pub(super) fn read_samples(archive: &Archive, model: &str, call: &Call) -> Option<Vec<Tensor>> {
     let (entry, mut storages) = (format!("data/sample_inputs/{model}.pt"), Storages::new(archive));
     let pickle = storages.nested(&entry).ok()?.pickle("data.pkl").ok()?;
     let folder = format!("{entry}{WITHIN}data");
-    let (mut samples, mut pending) = (Vec::new(), vec![pickle.root()]);
-    let mut budget = MAX_SAMPLE_OBJECTS;
-    while let Some(object) = pending.pop() {
-        if let Some(stored) = StoredTensor::from_pickle(object, &folder).ok()? {
-            samples.push(storages.load(&stored).ok()?);
-        }
-        let values = || Some(object.entries()?.into_iter().map(|(_, value)| value).collect());
-        let children = object.items().or_else(values).unwrap_or_default();
-        budget = budget.checked_sub(children.len())?;
-        pending.extend(children.into_iter().rev());
+    let sample = |path: &[Key]| {
+        let object = path.iter().try_fold(pickle.root(), child)?;
+        storages.load(&StoredTensor::from_pickle(object, &folder).ok()??).ok()
+    };
+    call.paths_of_tensors().map(sample).collect()
+}
+
+fn child<'a>(container: Pickled<'a>, key: &Key) -> Option<Pickled<'a>> {
+    let is_key = |name: Pickled| match (name.object(), key.name.as_ref()) {
+        (Object::String(text), Some(key)) => key == text,
+        (Object::Number(Scalar::Int(number)), Some(key)) => key == number,
+        _ => false,
+    };
+    let by_name = |fields: Pickled<'a>| Some(fields.entries()?.iter().find(|x| is_key(x.0))?.1);
+    match (container.call(), container.state()) {
+        // A dataclass. With slots, its fields are the second of two dictionaries.
+        (_, Some(state)) => by_name(state).or_else(|| by_name(state.item(1)?)),
+        // A named tuple is a call of its class.
+        (Some((_, fields)), None) => fields.item(key.position),
+        (None, None) => container.item(key.position).or_else(|| by_name(container)),
     }
-    Some(samples)
 }

@@ -19,6 +19,8 @@ pub(super) enum Relation {
     Separate,
     /// One or the other, or an alias that cannot be followed.
     Either(usize),
+    /// Perhaps an alias of any of them.
+    Any,
 }
 
 pub(super) fn row_major(ty: &TensorType) -> Layout {
@@ -40,6 +42,11 @@ pub(super) fn relations(
     let subject = op.subject().unwrap_or(0);
     let (from, known) = (operands[subject], layouts[subject]);
     let (alias, either) = (Relation::Alias(subject), Relation::Either(subject));
+    match op.aliasing() {
+        Aliasing::AnyOf => return Ok(vec![(Relation::Any, None)]),
+        Aliasing::Picked => return Ok(vec![(alias, None)]),
+        _ => {}
+    }
     if op.restride(&Geometry::row_major(&from.shape))?.is_some() {
         return Ok(vec![(alias, known.map_or(Ok(None), |known| op.restride(known))?)]);
     }

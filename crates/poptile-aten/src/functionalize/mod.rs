@@ -66,6 +66,15 @@ pub(crate) fn written_inputs<'a>(
     Ok(inputs.filter_map(|(input, s)| Some((&*input.name, s.last_write?.origin()))).collect())
 }
 
+/// Where the graph's first output lies in PyTorch's memory, if that is certain.
+pub(crate) fn layout_of_output(
+    graph: &AtenGraph,
+    is_strided: &dyn Fn(&str) -> bool,
+) -> Option<Geometry> {
+    let pass = Pass::run(graph, is_strided).ok()?;
+    pass.aliases[pass.alias(graph.outputs().first()?.value)].layout.clone()
+}
+
 pub(crate) fn write_to_constant() -> Error {
     unsupported!(
         "writes to a tensor that was captured as a constant; make it a buffer with \
@@ -75,6 +84,11 @@ pub(crate) fn write_to_constant() -> Error {
 
 fn in_doubt(link: &Node<AtenOp>) -> Error {
     match link.op.aliasing() {
+        Aliasing::AnyOf => unsupported!(
+            "what the write changes depends on a branch or a loop on a tensor ({}), whose result \
+             may be a tensor from before it; use the op without `_`, or clone that result first",
+            link.location
+        ),
         Aliasing::Reinterpret | Aliasing::MaybeSame => unsupported!(
             "the write cannot be followed between the operand and the result of {}, which may \
              share memory; clone one of them first",
@@ -212,8 +226,13 @@ impl<'a> Pass<'a> {
                 let version = self.storages[storage].version;
                 self.add_alias(old, Alias { storage, view, layout, value, version });
             }
-            Relation::Either(operand) => {
-                let family = self.storages[storage_of(operand)].family;
+            Relation::Either(_) | Relation::Any => {
+                let operands = match relation {
+                    Relation::Either(operand) => operand..operand + 1,
+                    _ => 0..node.operands.len(),
+                };
+                let storages: Vec<_> = operands.map(storage_of).collect();
+                let family = self.unite(&storages);
                 let storage = Storage {
                     maybe_copied_by: Some(node),
                     may_start_late: true,
@@ -231,6 +250,17 @@ impl<'a> Pass<'a> {
                 self.add_whole(old, value, layout, None, storage);
             }
         }
+    }
+
+    /// Makes one family of those of `storages`, of which there is at least one.
+    fn unite(&mut self, storages: &[usize]) -> usize {
+        let family = self.storages[storages[storages.len() - 1]].family;
+        for &storage in storages {
+            let members = std::mem::take(&mut self.families[self.storages[storage].family]);
+            members.iter().for_each(|&member| self.storages[member].family = family);
+            self.families[family].extend(members);
+        }
+        family
     }
 
     fn write(&mut self, node: &'a Node<AtenOp>) -> Result<()> {
@@ -279,8 +309,9 @@ impl<'a> Pass<'a> {
             alias = view.parent;
         }
         for &other in self.families[family].iter().filter(|&&other| other != storage) {
-            let link = self.storages[other.max(storage)].maybe_copied_by;
-            self.storages[other].doubt = link.map(|link| (node, link));
+            if let Some(link) = self.storages[other.max(storage)].maybe_copied_by {
+                self.storages[other].doubt = Some((node, link));
+            }
         }
         self.alias_of[node.results[0].index()] = target;
         Ok(())

@@ -43,6 +43,12 @@ impl Pass<'_> {
         }
         match op.aliasing() {
             Aliasing::Memory => return self.write_memory(alias, view.parent, value, at),
+            Aliasing::Picked => {
+                let index = self.read(self.alias(view.node.operands[1]))?;
+                let axis = op.value("dim").cloned().map(|axis| Argument::named("dim", axis));
+                let operands = [parent, value, index];
+                return self.emit("poptile.select_scatter", &operands, Vec::from_iter(axis), at);
+            }
             Aliasing::Retype => {
                 let dtype = Argument::named("dtype", self.new.ty(parent).dtype);
                 return self.emit("aten.view", &[value], vec![dtype], at);

@@ -33,6 +33,10 @@ pub(crate) enum Aliasing {
     Einsum,
     /// Perhaps the first operand itself, if that has the result's type.
     MaybeSame,
+    /// The first argument, which in eager PyTorch may be a view of any of the others.
+    AnyOf,
+    /// A view of the first argument, at a position that is a tensor.
+    Picked,
     /// A view of the memory that the first argument lies in, with the given strides.
     Memory,
     /// A row-major copy of such a view.
@@ -43,14 +47,15 @@ pub(crate) enum Aliasing {
 
 impl Aliasing {
     pub fn may_alias(self) -> bool {
-        use Aliasing::{Contiguous, Convert, Einsum, MaybeSame, Reinterpret, Reshape};
+        use Aliasing::{AnyOf, Contiguous, Convert, Einsum, MaybeSame, Reinterpret, Reshape};
         self.is_view()
+            || self == AnyOf
             || matches!(self, Reinterpret | Reshape | Contiguous | Convert | Einsum | MaybeSame)
     }
 
     /// Whether the op has a `_copy` form, and an in-place form that changes only the shape.
     pub fn is_view(self) -> bool {
-        matches!(self, Self::View | Self::Retype | Self::Memory)
+        matches!(self, Self::View | Self::Retype | Self::Memory | Self::Picked)
     }
 
     /// Whether the result's values depend on how the operand is laid out.

@@ -20,6 +20,7 @@ mod pointwise;
 mod positions;
 mod promotion;
 mod random;
+mod readers;
 mod reduction;
 mod shape;
 mod sketch;
@@ -155,7 +156,9 @@ impl Entry {
         let derived = match self.aliasing {
             _ if self.is_updating => Some(self.overload(FUNCTIONAL)),
             Aliasing::Memory => copy(Aliasing::MemoryCopy),
-            Aliasing::View | Aliasing::Retype | Aliasing::Reinterpret => copy(Aliasing::RowMajor),
+            Aliasing::View | Aliasing::Retype | Aliasing::Reinterpret | Aliasing::Picked => {
+                copy(Aliasing::RowMajor)
+            }
             _ => None,
         };
         [self.overload("")].into_iter().chain(derived)
@@ -178,7 +181,7 @@ impl Overload {
 static TABLE: LazyLock<BTreeMap<String, Vec<Overload>>> = LazyLock::new(|| {
     let mut table: BTreeMap<_, Vec<_>> = BTreeMap::new();
     let entries = families().flat_map(|(_, entries)| entries);
-    let own = [device::OPS, shape::restride::INTERNAL, spatial::batch_norm::INTERNAL];
+    let own = [device::OPS, readers::OPS, shape::restride::INTERNAL, spatial::batch_norm::INTERNAL];
     let entries = entries.chain(own.into_iter().flatten());
     for overload in entries.flat_map(Entry::overloads) {
         table.entry(overload.name.clone()).or_default().push(overload);

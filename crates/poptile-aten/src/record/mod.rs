@@ -3,24 +3,32 @@
 //! An op that cannot be compiled does not stop the recording. Its result is [`Value::Unknown`],
 //! which spreads to whatever depends on it, so that one error can list every such op.
 
-mod numbers;
+mod aliases;
+mod blocks;
+mod computed;
+mod control;
+mod known;
+pub(crate) mod numbers;
 mod recording;
+mod sizes;
 mod value;
 mod writes;
 
 use std::collections::{HashMap, HashSet};
 
 use poptile_graph::{
-    Argument, Attribute, Diagnostic, Error, InputKind, Location, Result, Tensor, TensorType,
-    ValueId, invalid, unsupported,
+    Argument, Attribute, DType, Diagnostic, Error, InputKind, Location, Operation, Result, Scalar,
+    Tensor, TensorType, ValueId, invalid, unsupported,
 };
 
 use crate::ops;
-use crate::prune::prune;
 use crate::schema::Kind;
 use crate::weights::{Held, WeightTable};
 use crate::{AtenGraph, AtenOp};
 
+pub(crate) use blocks::Block;
+pub(crate) use computed::needed_sooner;
+pub(crate) use control::Join;
 pub use recording::{Operand, Recorded, Recording, Region};
 pub(crate) use value::Value;
 
@@ -40,8 +48,13 @@ pub(crate) struct Recorder<'a> {
     weights: &'a WeightTable,
     custom: &'a [Definition<'a>],
     weight_values: HashMap<String, ValueId>,
-    /// What stands for a tensor since an op such as `unsqueeze_` changed its shape.
-    reshaped: HashMap<ValueId, ValueId>,
+    /// What stands for a tensor since an op such as `unsqueeze_` changed its shape, and for a
+    /// placeholder since its loop or branch was recorded.
+    replaced: HashMap<ValueId, ValueId>,
+    /// The first node of each block that has begun and not ended.
+    open_blocks: Vec<usize>,
+    /// The nodes of the blocks that have ended.
+    taken: HashSet<usize>,
     refusals: Vec<Diagnostic>,
     /// Whether the graph is to show what a file tells about gradients.
     pub is_training: bool,
@@ -54,10 +67,17 @@ impl<'a> Recorder<'a> {
             weights,
             custom,
             weight_values: HashMap::new(),
-            reshaped: HashMap::new(),
+            replaced: HashMap::new(),
+            open_blocks: Vec::new(),
+            taken: HashSet::new(),
             refusals: Vec::new(),
             is_training: false,
         }
+    }
+
+    /// A recorder of the same model, with nothing in it.
+    pub fn blank(&self) -> Self {
+        Recorder { is_training: self.is_training, ..Recorder::new(self.weights, self.custom) }
     }
 
     pub fn input(&mut self, name: &str, ty: TensorType) -> Result<Value> {
@@ -76,23 +96,40 @@ impl<'a> Recorder<'a> {
         }
         let weight = Value::Tensor(self.weight_values[name]);
         if self.is_training && self.weights.is_frozen(name) {
-            return self.call("aten.detach", vec![(None, weight)], &Location::default());
+            return self.apply("aten.detach", [weight], &Location::default());
         }
         Ok(weight)
     }
 
-    /// The tensor that `value` is: itself, unless it is the result of a write.
-    pub(crate) fn written(&self, mut value: ValueId) -> ValueId {
-        while let Some(write) = self.graph.producer(value).filter(|node| node.op.is_in_place)
-            && let Some(subject) = write.op.subject()
-        {
-            value = write.operands[subject];
-        }
-        value
-    }
-
     pub fn ty(&self, tensor: ValueId) -> &TensorType {
         self.graph.ty(self.current(tensor))
+    }
+
+    pub fn node_count(&self) -> usize {
+        self.graph.nodes().len()
+    }
+
+    pub fn is_weight(&self, tensor: ValueId) -> bool {
+        self.graph.as_input(tensor).is_some_and(|input| input.kind != InputKind::Data)
+    }
+
+    /// Whether floats lead to `tensor` from a parameter that is not frozen.
+    pub fn requires_grad(&self, tensor: ValueId) -> bool {
+        let (mut pending, mut seen) = (vec![self.current(tensor)], HashSet::new());
+        while let Some(value) = pending.pop() {
+            if !self.graph.ty(value).dtype.part().is_float() || !seen.insert(value) {
+                continue;
+            }
+            let node = self.graph.producer(value).filter(|node| node.op.name() != "aten.detach");
+            pending.extend(node.iter().flat_map(|node| &node.operands[..]));
+            if let Some(input) = self.graph.as_input(value)
+                && input.kind == InputKind::Parameter
+                && !self.weights.is_frozen(&input.name)
+            {
+                return true;
+            }
+        }
+        false
     }
 
     /// Records a call of the op `name`, such as `aten.add`, or works it out if it is static.
@@ -105,6 +142,16 @@ impl<'a> Recorder<'a> {
         self.call_with_regions(name, arguments, Vec::new(), location)
     }
 
+    /// The same, with all arguments by position.
+    pub fn apply(
+        &mut self,
+        name: &str,
+        arguments: impl IntoIterator<Item = Value>,
+        location: &Location,
+    ) -> Result<Value> {
+        self.call(name, arguments.into_iter().map(|value| (None, value)).collect(), location)
+    }
+
     fn call_with_regions(
         &mut self,
         name: &str,
@@ -115,15 +162,32 @@ impl<'a> Recorder<'a> {
         let custom =
             self.custom.iter().rfind(|op| op.name == name).filter(|_| ops::find(name).is_err());
         let result = if arguments.iter().any(|(_, value)| value.is_unknown()) {
-            let is_known = custom.is_some() || numbers::is_static_op(name);
+            let is_known = custom.is_some() || sizes::is_on_numbers(name);
             if is_known { Ok(Value::Unknown) } else { ops::find(name).map(|_| Value::Unknown) }
         } else if let Some(op) = custom {
             self.add_custom(op, &arguments, location)
+        } else if let Some(result) = self.call_on_numbers(name, &arguments, location) {
+            result
+        } else if arguments.iter().any(|(_, value)| matches!(value, Value::Computed(_))) {
+            ops::find(name).and_then(|_| self.add_with_computed(name, &arguments, location))
         } else {
-            numbers::fold(name, &arguments, self)
-                .unwrap_or_else(|| self.add_op(name, &arguments, regions, location))
+            self.add_op(name, &arguments, regions, location)
         };
         result.or_else(|error| self.refuse(error.at(&location.within(name))))
+    }
+
+    /// The dtype of the first result that a call would have. Nothing is recorded.
+    pub fn dtype_of_call(&mut self, name: &str, arguments: &Arguments) -> Option<DType> {
+        let refusals = self.refusals.len();
+        self.begin_block();
+        let result = self.call(name, arguments.to_vec(), &Location::default());
+        self.end_block();
+        self.refusals.truncate(refusals);
+        let first = match result.ok()? {
+            Value::List(results) => results.into_iter().next()?,
+            only => only,
+        };
+        Some(self.ty(first.tensor().ok()?).dtype)
     }
 
     /// Notes `error` for the end if it is about something unsupported, and else returns it.
@@ -141,7 +205,7 @@ impl<'a> Recorder<'a> {
             return Err(Error::Unsupported(self.refusals));
         }
         self.add_outputs(&returned?, "", false)?;
-        let graph = prune(&self.graph)?;
+        let graph = self.top_graph()?;
         graph.verify()?;
         Ok(graph)
     }
@@ -160,9 +224,9 @@ impl<'a> Recorder<'a> {
                 let mut items = items.iter();
                 return items.try_for_each(|(key, item)| self.add_outputs(item, &child(key), true));
             }
-            Value::Tensor(tensor) => self.current(*tensor),
+            Value::Tensor(tensor) | Value::Computed(tensor) => self.current(*tensor),
             Value::Number(number) | Value::Boxed { number, .. } => {
-                self.constant(numbers::boxed(*number)?)?
+                self.constant(boxed(*number)?)?
             }
             _ => return Err(unsupported!("the model returns something other than tensors")),
         };
@@ -245,7 +309,7 @@ impl<'a> Recorder<'a> {
         Ok(match value {
             Value::None => Attribute::None,
             Value::Number(number) => Attribute::Scalar(*number),
-            Value::Boxed { number, .. } => Attribute::Tensor(numbers::boxed(*number)?),
+            Value::Boxed { number, .. } => Attribute::Tensor(boxed(*number)?),
             Value::String(text) => Attribute::String(text.clone()),
             Value::DType(dtype) => Attribute::DType(*dtype),
             Value::Type(ty) => Attribute::Type(ty.clone()),
@@ -258,9 +322,8 @@ impl<'a> Recorder<'a> {
                 Attribute::List(items.collect::<Result<_>>()?)
             }
             Value::Global(name) => return Err(invalid!("`{name}` is not defined")),
-            Value::Dict(_) | Value::Module(_) | Value::Unknown => {
-                return Err(unsupported!("an argument's type is not supported"));
-            }
+            Value::Computed(_) => return Err(needed_sooner()),
+            _ => return Err(unsupported!("an argument's type is not supported")),
         })
     }
 
@@ -286,15 +349,20 @@ impl<'a> Recorder<'a> {
         Ok(())
     }
 
-    fn constant(&mut self, tensor: Tensor) -> Result<ValueId> {
+    pub fn constant(&mut self, tensor: Tensor) -> Result<ValueId> {
         let op = AtenOp::resolve("aten.constant", &[Argument::positional(tensor)])?;
         Ok(self.graph.add_node(op, &[], Vec::new(), Location::default())?[0])
     }
 
     fn current(&self, mut tensor: ValueId) -> ValueId {
-        while let Some(&newer) = self.reshaped.get(&tensor) {
+        while let Some(&newer) = self.replaced.get(&tensor) {
             tensor = newer;
         }
         tensor
     }
+}
+
+/// The rank-0 tensor in which TorchScript holds `number`.
+fn boxed(number: Scalar) -> Result<Tensor> {
+    Tensor::from_scalars(TensorType::new(computed::dtype_of(number), []), &[number])
 }

@@ -1,148 +1,77 @@
-//! Calls that are worked out while recording: sizes, arithmetic on them, and checks of types.
-//!
-//! Arithmetic follows Python, since a size is a Python number when the model runs eagerly.
+//! Python's arithmetic on numbers, for sizes, guards and TorchScript code.
 
-use poptile_graph::{DType, Result, Scalar, Tensor, TensorType, ensure, invalid, unsupported};
+use std::cmp::Ordering;
 
-use super::{Arguments, Recorder, Value};
+use poptile_graph::{Result, Scalar, invalid};
 
-/// Whether `name` is an op that never becomes a node.
-pub(super) fn is_static_op(name: &str) -> bool {
-    const NAMES: &[&str] = &[
-        "size",
-        "sym_size",
-        "numel",
-        "sym_numel",
-        "dim",
-        "len",
-        "Int",
-        "Float",
-        "Bool",
-        "ScalarImplicit",
-        "item",
-        "_local_scalar_dense",
-        "_assert_tensor_metadata",
-        "_assert_scalar",
-        "sym_constrain_range_for_size",
-    ];
-    match name.split_once('.') {
-        Some(("aten", name)) => NAMES.contains(&name),
-        Some(("_operator" | "math" | "torch", _)) => true,
-        _ => name == "prim.NumToTensor",
-    }
-}
-
-/// The result of the call, if it does not depend on any tensor's elements.
-pub(super) fn fold(
-    name: &str,
-    arguments: &Arguments,
-    recorder: &Recorder,
-) -> Option<Result<Value>> {
-    let (namespace, name) = name.split_once('.')?;
-    if !matches!(namespace, "aten" | "prim" | "_operator" | "math" | "torch") {
-        return None;
-    }
-    let size = |size: usize| Value::Number(Scalar::Int(size as i64));
-    match (name, arguments) {
-        (_, [(_, Value::Tensor(tensor)), rest @ ..]) => {
-            let ty = recorder.ty(*tensor);
-            let shape = || Value::List(ty.shape.iter().copied().map(size).collect());
-            Some(match (name, rest) {
-                ("size" | "sym_size", []) => Ok(shape()),
-                ("size" | "sym_size", [(_, axis)]) => shape().item(axis),
-                ("len", []) => shape().item(&size(0)),
-                ("numel" | "sym_numel", []) => Ok(size(ty.elements())),
-                ("dim", []) => Ok(size(ty.rank())),
-                ("_assert_tensor_metadata", _) => check_type(ty, rest).map(|()| Value::None),
-                (
-                    "Int" | "Float" | "Bool" | "ScalarImplicit" | "item" | "_local_scalar_dense",
-                    _,
-                ) => Err(unsupported!(
-                    "a tensor's value is read into a Python number; keep it in a tensor"
-                )),
-                _ => return None,
-            })
-        }
-        ("len", [(_, Value::List(items))]) => Some(Ok(size(items.len()))),
-        ("_assert_scalar", [(_, Value::Number(holds)), (_, Value::String(message))]) => {
-            let failure = || invalid!("the inputs' shapes fail a check: {message}");
-            Some((holds.to_f64() != 0.0).then_some(Value::None).ok_or_else(failure))
-        }
-        ("sym_constrain_range_for_size", [(_, Value::Number(_))]) => Some(Ok(Value::None)),
-        _ => arithmetic(name, arguments),
-    }
-}
-
-/// The rank-0 tensor in which TorchScript holds `number`.
-pub(super) fn boxed(number: Scalar) -> Result<Tensor> {
-    let dtype = match number {
-        Scalar::Bool(_) => DType::Bool,
-        Scalar::Int(_) => DType::I64,
-        Scalar::Float(_) => DType::F64,
-    };
-    Tensor::from_scalars(TensorType::new(dtype, []), &[number])
-}
-
-/// Strides, device and layout are not checked: they do not exist here.
-fn check_type(ty: &TensorType, expectations: &Arguments) -> Result<()> {
-    for (name, expected) in expectations {
-        if let (Some("dtype"), Value::DType(dtype)) = (name, expected) {
-            ensure!(ty.dtype == *dtype, "the model expects {dtype} here, but got {ty}");
-        }
-    }
-    Ok(())
-}
-
-fn arithmetic(name: &str, arguments: &Arguments) -> Option<Result<Value>> {
-    let (mut name, mut numbers, mut is_boxed) = (name, Vec::new(), false);
-    for (key, argument) in arguments {
-        match (key, argument) {
-            (Some("rounding_mode"), Value::String(mode)) if name == "div" => {
-                name = if mode == "floor" { "floordiv" } else { "truncdiv" };
-            }
-            (None, Value::Number(number)) => numbers.push(*number),
-            (None, Value::Boxed { number, .. }) => {
-                numbers.push(*number);
-                is_boxed = true;
-            }
-            _ => return None,
-        }
-    }
-    // Python numbers cannot change, so `n += 1` only makes a new one. A stored one may be state.
-    let is_stored = matches!(arguments.first(), Some((_, Value::Boxed { is_stored: true, .. })));
-    let name = name.strip_suffix('_').filter(|_| !is_stored).unwrap_or(name);
-    let number = match (name, &numbers[..]) {
-        ("NumToTensor", &[number]) => return Some(Ok(Value::Boxed { number, is_stored: false })),
-        ("Int" | "sym_int", &[a]) => return Some(Ok(Value::Number(a.to_i64().into()))),
-        ("Float" | "sym_float", &[a]) => return Some(Ok(Value::Number(a.to_f64().into()))),
-        ("Bool", &[a]) => return Some(Ok(Value::Number((a.to_f64() != 0.0).into()))),
-        ("ScalarImplicit" | "item", &[a]) => return Some(Ok(Value::Number(a))),
-        ("neg", &[a]) => binary("mul", a, Scalar::Int(-1))?,
-        ("abs", &[a]) => binary("mul", a, Scalar::Int(if a.to_f64() < 0.0 { -1 } else { 1 }))?,
-        ("reciprocal", &[a]) => binary("div", Scalar::Int(1), a)?,
-        ("sqrt" | "_sym_sqrt", &[a]) => Some(a.to_f64().sqrt().into()),
-        ("floor" | "ceil" | "trunc", &[a]) => {
-            let rounded = match name {
-                "floor" => a.to_f64().floor(),
-                "ceil" => a.to_f64().ceil(),
-                _ => a.to_f64().trunc(),
-            };
-            Some(if is_boxed && is_float(a) { rounded.into() } else { (rounded as i64).into() })
-        }
-        ("sym_not" | "__not__", &[a]) => Some((a.to_f64() == 0.0).into()),
-        ("rsub", &[a, b]) => binary("sub", b, a)?,
-        (_, &[a, b]) => binary(name, a, b)?,
+/// The function `name` of `operands`, unless there is none such. A name is that of Python's
+/// `operator` or `math`, of `torch.sym_*` or of TorchScript, without underscores at its ends.
+pub(crate) fn apply(name: &str, operands: &[Scalar]) -> Option<Result<Scalar>> {
+    let number = match *operands {
+        [a] => unary(name, a)?,
+        [a, b] => binary(name, a, b)?,
+        [flag, a, b] if name == "sym_ite" => Some(if is_true(flag) { a } else { b }),
         _ => return None,
     };
-    let number = number.ok_or_else(|| invalid!("arithmetic on sizes overflows or divides by zero"));
-    let value = |number| match is_boxed {
-        true => Value::Boxed { number, is_stored: false },
-        false => Value::Number(number),
-    };
-    Some(number.map(value))
+    Some(number.ok_or_else(|| invalid!("arithmetic on numbers overflows or divides by zero")))
 }
 
-/// Nothing if there is no such operator; and within, nothing if the result does not exist.
+pub(crate) fn is_true(number: Scalar) -> bool {
+    number.to_f64() != 0.0
+}
+
+/// The function of a real number that has this name in Python's `math`.
+pub(super) fn real_function(name: &str) -> Option<fn(f64) -> f64> {
+    Some(match name.trim_start_matches("sym_") {
+        "sqrt" => f64::sqrt,
+        "exp" => f64::exp,
+        "expm1" => f64::exp_m1,
+        "log" => f64::ln,
+        "log2" => f64::log2,
+        "log10" => f64::log10,
+        "log1p" => f64::ln_1p,
+        "sin" => f64::sin,
+        "cos" => f64::cos,
+        "tan" => f64::tan,
+        "asin" => f64::asin,
+        "acos" => f64::acos,
+        "atan" => f64::atan,
+        "sinh" => f64::sinh,
+        "cosh" => f64::cosh,
+        "tanh" => f64::tanh,
+        _ => return None,
+    })
+}
+
+/// Nothing if there is no such function; and within, nothing if the result does not exist.
+fn unary(name: &str, a: Scalar) -> Option<Option<Scalar>> {
+    let x = a.to_f64();
+    let whole = |rounded: f64| match a {
+        Scalar::Float(_) => (rounded.abs() < 2f64.powi(63)).then(|| (rounded as i64).into()),
+        _ => Some(a.to_i64().into()),
+    };
+    Some(match name {
+        "Int" | "sym_int" | "trunc" => whole(x.trunc()),
+        "floor" => whole(x.floor()),
+        "ceil" => whole(x.ceil()),
+        "round" => whole(x.round_ties_even()),
+        "Float" | "sym_float" => Some(x.into()),
+        "Bool" => Some(is_true(a).into()),
+        "not" | "sym_not" => Some((!is_true(a)).into()),
+        "ScalarImplicit" | "item" | "pos" => Some(a),
+        "neg" => binary("mul", a, Scalar::Int(-1))?,
+        "abs" => binary("mul", a, Scalar::Int(if x.is_sign_negative() { -1 } else { 1 }))?,
+        "fabs" => Some(x.abs().into()),
+        "reciprocal" => Some(x.recip().into()),
+        "radians" => Some(x.to_radians().into()),
+        "degrees" => Some(x.to_degrees().into()),
+        "isnan" => Some(x.is_nan().into()),
+        "isinf" => Some(x.is_infinite().into()),
+        "isfinite" => Some(x.is_finite().into()),
+        _ => Some(real_function(name)?(x).into()),
+    })
+}
+
 fn binary(name: &str, a: Scalar, b: Scalar) -> Option<Option<Scalar>> {
     let (x, y, i, j) = (a.to_f64(), b.to_f64(), a.to_i64(), b.to_i64());
     let is_real = is_float(a) || is_float(b);
@@ -150,30 +79,43 @@ fn binary(name: &str, a: Scalar, b: Scalar) -> Option<Option<Scalar>> {
         true => Some(Scalar::Float(real)),
         false => integer.map(Scalar::Int),
     };
+    let bits = |bits: i64| match (a, b) {
+        (Scalar::Bool(_), Scalar::Bool(_)) => Some((bits != 0).into()),
+        _ => (!is_real).then(|| bits.into()),
+    };
     let order = if is_real { x.partial_cmp(&y) } else { Some(i.cmp(&j)) };
-    let holds = |test: fn(std::cmp::Ordering) -> bool| Some(order.is_some_and(test).into());
+    let holds = |test: fn(Ordering) -> bool| Some(order.is_some_and(test).into());
     let modulo = i.checked_rem(j).map(|r| if r != 0 && (r < 0) != (j < 0) { r + j } else { r });
+    let power = |base: i64| base.checked_pow(j.try_into().ok()?);
     Some(match name {
         "add" => pick(x + y, i.checked_add(j)),
         "sub" => pick(x - y, i.checked_sub(j)),
+        "rsub" => binary("sub", b, a)?,
         "mul" => pick(x * y, i.checked_mul(j)),
         "div" | "truediv" => Some((x / y).into()),
-        "truncdiv" => pick((x / y).trunc(), i.checked_div(j)),
+        "truncdiv" | "round_to_zero_floordiv" => pick((x / y).trunc(), i.checked_div(j)),
         "floor_divide" | "floordiv" => {
             let whole = ((x - real_modulo(x, y)) / y).round();
             pick(whole, modulo.and_then(|modulo| i.checked_sub(modulo)?.checked_div(j)))
         }
         "remainder" | "mod" => pick(real_modulo(x, y), modulo),
         "pow" if j < 0 => Some(x.powf(y).into()),
-        "pow" => pick(x.powf(y), u32::try_from(j).ok().and_then(|power| i.checked_pow(power))),
-        "sym_max" => pick(x.max(y), Some(i.max(j))),
-        "sym_min" => pick(x.min(y), Some(i.min(j))),
-        "eq" => holds(|order| order.is_eq()),
-        "ne" => Some((!order.is_some_and(|order| order.is_eq())).into()),
-        "lt" => holds(|order| order.is_lt()),
-        "le" => holds(|order| order.is_le()),
-        "gt" => holds(|order| order.is_gt()),
-        "ge" => holds(|order| order.is_ge()),
+        "pow" => pick(x.powf(y), power(i)),
+        "log" => Some((x.ln() / y.ln()).into()),
+        "atan2" => Some(x.atan2(y).into()),
+        "sym_max" => pick(if y > x { y } else { x }, Some(i.max(j))),
+        "sym_min" => pick(if y < x { y } else { x }, Some(i.min(j))),
+        "and" => bits(i & j),
+        "or" => bits(i | j),
+        "xor" => bits(i ^ j),
+        "lshift" => power(2).and_then(|factor| i.checked_mul(factor)).map(Scalar::Int),
+        "rshift" => (j >= 0).then(|| (i >> j.min(63)).into()),
+        "eq" => holds(Ordering::is_eq),
+        "ne" => Some((!order.is_some_and(Ordering::is_eq)).into()),
+        "lt" => holds(Ordering::is_lt),
+        "le" => holds(Ordering::is_le),
+        "gt" => holds(Ordering::is_gt),
+        "ge" => holds(Ordering::is_ge),
         _ => return None,
     })
 }
@@ -198,7 +140,15 @@ mod tests {
         assert_eq!(of("floordiv", -7, 2), Some(Scalar::Int(-4)));
         assert_eq!(of("mod", 7, -2), Some(Scalar::Int(-1)));
         assert_eq!(of("pow", 4, -1), Some(Scalar::Float(0.25)));
+        assert_eq!(of("rshift", -7, 1), Some(Scalar::Int(-4)));
         assert_eq!(of("floordiv", 1, 0), None);
         assert_eq!(binary("floordiv", 1.0.into(), 0.1.into()), Some(Some(Scalar::Float(9.0))));
+    }
+
+    #[test]
+    fn rounding_is_to_even_and_to_an_integer_that_exists() {
+        assert_eq!(unary("round", 2.5.into()), Some(Some(Scalar::Int(2))));
+        assert_eq!(unary("floor", i64::MAX.into()), Some(Some(Scalar::Int(i64::MAX))));
+        assert_eq!(unary("Int", f64::NAN.into()), Some(None));
     }
 }

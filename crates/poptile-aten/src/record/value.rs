@@ -16,6 +16,8 @@ pub(crate) enum Value {
         /// Whether it is a constant of the file, rather than worked out from sizes.
         is_stored: bool,
     },
+    /// A Python number that depends on a tensor's elements, in a rank-0 tensor.
+    Computed(ValueId),
     String(String),
     DType(DType),
     Type(TensorType),
@@ -24,15 +26,42 @@ pub(crate) enum Value {
     List(Vec<Value>),
     /// A dictionary or a named tuple, in order.
     Dict(Vec<(String, Value)>),
-    /// A module of a TorchScript archive.
-    Module(usize),
+    /// A list, a dictionary or an object of TorchScript, which code may change.
+    Reference(usize),
+    /// A tensor of a TorchScript archive that the graph has yet to read.
+    Stored(usize),
+    /// What TorchScript puts in a variable that will not be read.
+    Uninitialized,
+    /// What a loop or a branch on the tiles has made of a variable, where that has no one type. It
+    /// holds the reason, for the code that reads it.
+    Undecided(String),
     /// A dotted name of TorchScript that is not a variable, such as `torch.add`.
     Global(String),
     /// What depends on an op that was refused.
     Unknown,
 }
 
+impl From<usize> for Value {
+    fn from(size: usize) -> Value {
+        Value::Number(Scalar::Int(size as i64))
+    }
+}
+
+impl From<bool> for Value {
+    fn from(flag: bool) -> Value {
+        Value::Number(flag.into())
+    }
+}
+
 impl Value {
+    pub fn tensor(&self) -> Result<ValueId> {
+        if let Value::Tensor(tensor) = self {
+            Ok(*tensor)
+        } else {
+            Err(invalid!("a tensor is expected"))
+        }
+    }
+
     pub fn is_unknown(&self) -> bool {
         match self {
             Value::List(items) => items.iter().any(Value::is_unknown),
@@ -54,15 +83,10 @@ impl Value {
 
     /// `self[index]`
     pub fn item(&self, index: &Value) -> Result<Value> {
-        let position = |length: usize| match index {
-            Value::Number(Scalar::Int(index)) if *index < 0 => {
-                length.checked_sub(usize::try_from(index.unsigned_abs()).ok()?)
-            }
-            Value::Number(Scalar::Int(index)) => usize::try_from(*index).ok(),
-            _ => None,
-        };
+        let position = |length| index.position(length);
         let item = match (self, index) {
             (Value::Unknown, _) | (_, Value::Unknown) => Some(&Value::Unknown),
+            (_, Value::Computed(_)) => return Err(super::needed_sooner()),
             (Value::List(items), _) => position(items.len()).and_then(|at| items.get(at)),
             (Value::Dict(items), _) => {
                 let key = index.key()?;
@@ -72,6 +96,13 @@ impl Value {
             _ => None,
         };
         item.cloned().ok_or_else(|| invalid!("the code reads an item that is not there"))
+    }
+
+    /// The value as an index of a sequence of this length, if it is one.
+    pub fn position(&self, length: usize) -> Option<usize> {
+        let Value::Number(Scalar::Int(index)) = *self else { return None };
+        let index = if index < 0 { index + length as i64 } else { index };
+        usize::try_from(index).ok().filter(|&index| index < length)
     }
 
     /// The value as the key of a dictionary.
@@ -86,7 +117,7 @@ impl Value {
     /// How many values this is, itself included, or an error if that is beyond the limits.
     pub fn count(&self) -> Result<usize> {
         let count = self.count_within(MAX_DEPTH).filter(|&count| count <= MAX_ITEMS);
-        count.ok_or_else(|| Error::limit("a tuple or list nests too deep or is too long"))
+        count.ok_or_else(|| Error::limit("a tuple or a string nests too deep or is too long"))
     }
 
     fn count_within(&self, depth: usize) -> Option<usize> {
@@ -94,6 +125,7 @@ impl Value {
         let items: Option<usize> = match self {
             Value::List(items) => items.iter().map(inner).sum(),
             Value::Dict(items) => items.iter().map(|(_, item)| inner(item)).sum(),
+            Value::String(text) | Value::Global(text) => Some(text.len() / 8),
             _ => Some(0),
         };
         Some(items? + 1)

@@ -86,10 +86,8 @@ impl Recorder<'_> {
         if to.elements() > 0 || !self.owns_memory(out) {
             return Err(unsupported!("gives {from}, so `out` would be resized from {to}"));
         }
-        let dtype = vec![Argument::named("dtype", to.dtype)];
-        let new = self.emit("aten._to_copy", &[result], dtype, at)?;
-        self.reshaped.insert(out, new);
-        Ok(new)
+        let new = self.converted(result, to.dtype, at)?;
+        self.reshape_in_place(out, new).map(|()| new)
     }
 
     /// Adds `op`, and a write to each argument that its rule updates.
@@ -130,8 +128,7 @@ impl Recorder<'_> {
             let result = self.graph.add_node(op.clone(), operands, Vec::new(), at.clone())?[0];
             let steps = Sketch::of(&op, &self.graph.types(operands))?.view_steps(0);
             if is_input && steps.is_some_and(|(_, steps)| steps.is_empty()) {
-                self.reshaped.insert(subject, result);
-                return Ok(result);
+                return self.reshape_in_place(subject, result).map(|()| result);
             }
             result
         };
@@ -139,7 +136,7 @@ impl Recorder<'_> {
             if is_input {
                 return Err(unsupported!("changes the shape of an input or a weight in place"));
             }
-            self.reshaped.insert(subject, result);
+            self.reshape_in_place(subject, result)?;
         }
         Ok(result)
     }
@@ -175,7 +172,7 @@ impl Recorder<'_> {
         producer.is_some_and(|node| !node.op.is_in_place && !node.op.aliasing().may_alias())
     }
 
-    fn emit(
+    pub(super) fn emit(
         &mut self,
         name: &str,
         operands: &[ValueId],

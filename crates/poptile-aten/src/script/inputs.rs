@@ -1,9 +1,11 @@
-//! The arguments of a traced `forward`, flattened into tensors.
+//! The arguments of `forward`, flattened into tensors.
 
-use poptile_graph::{Error, Result, ensure, invalid};
+use poptile_graph::{Error, Result, invalid, unsupported};
 
 use super::Script;
+use super::syntax::Expression;
 use crate::archive::{Archive, HOW_TO_EXPORT, Object, Pickled, Storages, StoredTensor};
+use crate::record::Value;
 use crate::weights::{DataInput, Held, WeightTable};
 
 /// How deep an argument's containers may nest, and how many items they may hold together.
@@ -16,12 +18,14 @@ pub(crate) enum Structure {
     Input(usize),
     Held(Held),
     Sequence(Vec<Structure>),
-    Dict(Vec<(String, Structure)>),
+    Dict(Vec<(Value, Structure)>),
+    /// The default of its parameter.
+    Default,
 }
 
 impl Script {
     /// Sets the arguments from the examples that the module was traced with or, where the file has
-    /// none, to one tensor for each parameter.
+    /// none, from the types of the parameters.
     pub fn read_inputs(
         &mut self,
         archive: &Archive,
@@ -48,14 +52,8 @@ impl Script {
                         example.ok_or_else(|| invalid!("{entry} does not fit `forward`"))?;
                     reader.structure(*example, name, 0)?
                 }
-                None => {
-                    ensure!(
-                        parameter.is_tensor,
-                        "the argument `{name}` is not a tensor, and the file has no example of it; \
-                         {HOW_TO_EXPORT}"
-                    );
-                    reader.input(name, None)
-                }
+                None if parameter.default.is_some() => Structure::Default,
+                None => reader.declared(&parameter.ty, name, self, 0)?,
             });
         }
         self.arguments = arguments;
@@ -71,11 +69,45 @@ struct Reader<'a> {
 }
 
 impl Reader<'_> {
-    fn structure(&mut self, example: Pickled, name: &str, depth: usize) -> Result<Structure> {
+    fn count(&mut self, depth: usize) -> Result<()> {
         self.items += 1;
         if depth > MAX_DEPTH || self.items > MAX_ITEMS {
-            return Err(Error::limit("the example inputs nest too deep or are too many"));
+            return Err(Error::limit("the inputs nest too deep or are too many"));
         }
+        Ok(())
+    }
+
+    /// The inputs for a parameter of this type.
+    fn declared(
+        &mut self,
+        ty: &Expression,
+        name: &str,
+        script: &Script,
+        depth: usize,
+    ) -> Result<Structure> {
+        self.count(depth)?;
+        let (kind, arguments) = ty.as_type();
+        let mut child =
+            |key: &str, ty| self.declared(ty, &format!("{name}.{key}"), script, depth + 1);
+        let items: Result<_> = match (kind.as_str(), arguments, script.class(&kind)) {
+            ("Tensor", [], _) => return Ok(self.input(name, None)),
+            ("Optional", [inner], _) => return self.declared(inner, name, script, depth + 1),
+            ("Tuple", all, _) => {
+                all.iter().enumerate().map(|(at, ty)| child(&at.to_string(), ty)).collect()
+            }
+            (_, _, Ok((class, _))) if class.base == "NamedTuple" => {
+                class.fields.iter().map(|(field, ty)| child(field, ty)).collect()
+            }
+            _ => Err(unsupported!(
+                "the argument `{name}` is of the type {kind}, and the file has no example of it; \
+                 give it a default, or make it a tensor or a tuple of tensors, or {HOW_TO_EXPORT}"
+            )),
+        };
+        items.map(Structure::Sequence)
+    }
+
+    fn structure(&mut self, example: Pickled, name: &str, depth: usize) -> Result<Structure> {
+        self.count(depth)?;
         if let Some(stored) = StoredTensor::from_pickle(example, "traced_inputs")? {
             return Ok(self.input(name, Some(stored)));
         }
@@ -88,11 +120,11 @@ impl Reader<'_> {
         let refusal = || invalid!("the input `{name}` is not a tensor, or a container of tensors");
         let entries = example.entries().ok_or_else(refusal)?.into_iter().map(|(key, item)| {
             let key = match key.object() {
-                Object::String(text) => text.clone(),
-                Object::Number(number) => number.to_string(),
+                Object::String(text) => Value::String(text.clone()),
+                Object::Number(number) => Value::Number(*number),
                 _ => return Err(refusal()),
             };
-            let structure = child(&key, item)?;
+            let structure = child(&key.key()?, item)?;
             Ok((key, structure))
         });
         entries.collect::<Result<_>>().map(Structure::Dict)

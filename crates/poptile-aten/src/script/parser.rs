@@ -1,63 +1,14 @@
-//! The straight-line subset of TorchScript, which is all that the tracer writes.
+//! TorchScript tokens to syntax.
 
-use std::collections::HashMap;
-
-use poptile_graph::{Error, Result, Scalar, invalid, unsupported};
+use poptile_graph::{Error, Result, ensure, invalid};
 
 use super::lexer::{Line, Token, lines};
+use super::syntax::{Class, Definition, Expression, Function, Parameter, Statement, Suite};
 
-/// How deep expressions may nest, so that no text overflows the stack.
+/// How deep expressions may nest, and statements, so that no text overflows the stack. Each `elif`
+/// and each early return is a level.
 const MAX_DEPTH: usize = 64;
-
-/// A class or a function at the top level of a file.
-pub(super) enum Definition {
-    Class(Class),
-    Function(Function),
-}
-
-#[derive(Default)]
-pub(super) struct Class {
-    /// The attributes that are parameters.
-    pub parameters: Vec<String>,
-    /// The fields in order, if this is a named tuple.
-    pub tuple_fields: Option<Vec<String>>,
-    pub methods: HashMap<String, Function>,
-}
-
-pub(super) struct Function {
-    pub parameters: Vec<Parameter>,
-    pub body: Vec<Statement>,
-}
-
-pub(super) struct Parameter {
-    pub name: String,
-    pub is_tensor: bool,
-}
-
-pub(super) enum Statement {
-    Assign(String, Expression),
-    Unpack(Vec<String>, Expression),
-    Evaluate(Expression),
-    Return(Expression),
-}
-
-pub(super) enum Expression {
-    None,
-    Number(Scalar),
-    String(String),
-    Name(String),
-    /// A tuple or a list.
-    Sequence(Vec<Expression>),
-    Dict(Vec<(Expression, Expression)>),
-    Attribute(Box<Expression>, String),
-    Subscript(Box<Expression>, Box<Expression>),
-    Call {
-        callee: Box<Expression>,
-        arguments: Vec<(Option<String>, Expression)>,
-        /// Of the opening parenthesis in the file, by which debug information knows the call.
-        offset: usize,
-    },
-}
+const MAX_INDENTS: usize = 128;
 
 /// The definitions of one file, by name.
 pub(super) fn parse(text: &str) -> Result<Vec<(String, Definition)>> {
@@ -67,8 +18,8 @@ pub(super) fn parse(text: &str) -> Result<Vec<(String, Definition)>> {
         let mut parser = Parser::new(head);
         if parser.eat_name("class") {
             let name = parser.name()?;
-            let is_tuple = parser.eat('(') && parser.eat_name("NamedTuple");
-            let class = class(body, is_tuple).map_err(|error| error.context(&name))?;
+            let base = if parser.eat('(') { parser.name()? } else { String::new() };
+            let class = class(base, body).map_err(|error| error.context(&name))?;
             definitions.push((name, Definition::Class(class)));
         } else if parser.eat_name("def") {
             let (name, function) = function(parser, body)?;
@@ -87,21 +38,18 @@ fn blocks<'a>(mut lines: &'a [Line<'a>]) -> impl Iterator<Item = (&'a Line<'a>, 
     })
 }
 
-fn class(lines: &[Line], is_tuple: bool) -> Result<Class> {
-    let mut class = Class { tuple_fields: is_tuple.then(Vec::new), ..Class::default() };
+fn class(base: String, lines: &[Line]) -> Result<Class> {
+    let mut class = Class { base, ..Class::default() };
     for (head, body) in blocks(lines) {
         let mut parser = Parser::new(head);
-        if parser.eat_name("def") {
+        let name = parser.name()?;
+        if name == "def" {
             let (name, function) = function(parser, body)?;
             class.methods.insert(name, function);
-        } else if parser.eat_name("__parameters__") {
-            for (_, token) in parser.tokens {
-                if let Token::String(name) = token {
-                    class.parameters.push(name.clone());
-                }
-            }
-        } else if let Some(fields) = &mut class.tuple_fields {
-            fields.push(parser.name()?);
+        } else if parser.eat('=') {
+            class.constants.push((name, parser.expression()?));
+        } else if parser.eat(':') {
+            class.fields.push((name, parser.expression()?));
         }
     }
     Ok(class)
@@ -113,13 +61,63 @@ fn function(mut parser: Parser, body: &[Line]) -> Result<(String, Function)> {
     parser.expect('(')?;
     let parameters = parser.list(')', |parser| {
         let name = parser.name()?;
-        let is_tensor = parser.eat(':') && parser.peek() == Some(&Token::Name("Tensor"));
-        parser.skip_type();
-        Ok(Parameter { name, is_tensor })
+        let ty = parser.after(':')?.unwrap_or_else(|| Expression::Name("Tensor".to_owned()));
+        Ok(Parameter { name, ty, default: parser.after('=')? })
     })?;
-    let body = body.iter().map(|line| Parser::new(line).statement()).collect::<Result<_>>();
-    let body = body.map_err(|error| error.context(&name))?;
+    let body = suite(body, 0).map_err(|error| format!("{name}: {error}"));
     Ok((name, Function { parameters, body }))
+}
+
+fn suite(lines: &[Line], depth: usize) -> Result<Suite> {
+    if depth > MAX_INDENTS {
+        return Err(Error::limit(format!("statements nest more than {MAX_INDENTS} deep")));
+    }
+    let (mut this, mut blocks) = (Suite::default(), blocks(lines).peekable());
+    while let Some((head, body)) = blocks.next() {
+        let mut parser = Parser::new(head);
+        let mut inner = |lines| {
+            let inner = suite(lines, depth + 1)?;
+            this.assigned.extend(inner.assigned.iter().cloned());
+            Ok::<_, Error>(inner)
+        };
+        let statement = if parser.eat_name("if") {
+            let otherwise = blocks.next_if(|(head, _)| head.tokens[0].1 == Token::Name("else"));
+            let sides = [inner(body)?, inner(otherwise.map_or(&[], |(_, lines)| lines))?];
+            Statement::If(parser.expression()?, sides)
+        } else if parser.eat_name("for") {
+            let name = parser.name()?;
+            ensure!(parser.eat_name("in") && parser.eat_name("range"), "a loop has no range");
+            Statement::For(name, parser.expression()?, inner(body)?)
+        } else if parser.eat_name("while") {
+            Statement::While(parser.expression()?, inner(body)?)
+        } else if parser.eat_name("with") {
+            let manager = parser.expression()?;
+            let name = parser.eat_name("as").then(|| parser.name()).transpose()?;
+            Statement::With(manager, name, inner(body)?)
+        } else if parser.eat_name("pass") {
+            continue;
+        } else if depth == 0 && parser.eat_name("return") {
+            Statement::Return(parser.expression()?)
+        } else {
+            ensure!(!parser.eat_name("def"), "it holds a function, as torch.jit.fork makes one");
+            parser.simple_statement()?
+        };
+        if !body.is_empty() {
+            parser.expect(':')?;
+        }
+        if !parser.tokens.is_empty() {
+            return Err(parser.unexpected());
+        }
+        match &statement {
+            Statement::Assign(Expression::Name(name), _) | Statement::With(_, Some(name), _) => {
+                this.assigned.insert(name.clone());
+            }
+            Statement::Unpack(names, _) => this.assigned.extend(names.iter().cloned()),
+            _ => {}
+        }
+        this.statements.push((head.tokens[0].0, statement));
+    }
+    Ok(this)
 }
 
 struct Parser<'a> {
@@ -132,33 +130,34 @@ impl<'a> Parser<'a> {
         Parser { tokens: &line.tokens, depth: 0 }
     }
 
-    fn statement(mut self) -> Result<Statement> {
-        let next = |index: usize| self.tokens.get(index).map(|(_, token)| token);
-        let statement = match (next(0), next(1)) {
-            (Some(Token::Name(keyword @ ("if" | "for" | "while" | "with"))), _) => {
-                return Err(unsupported!(
-                    "the file is a scripted module (torch.jit.script) with control flow \
-                     (`{keyword}`), which cannot be compiled; {}",
-                    crate::archive::HOW_TO_EXPORT
-                ));
-            }
-            (Some(Token::Name("return")), _) => {
-                self.next();
-                Statement::Return(self.expression()?)
-            }
-            (_, Some(Token::Punctuation(':' | '='))) => {
-                let name = self.name()?;
-                while !self.eat('=') {
-                    self.next().ok_or_else(|| self.unexpected())?;
-                }
-                Statement::Assign(name, self.expression()?)
-            }
-            (_, Some(Token::Punctuation(','))) => {
-                Statement::Unpack(self.list('=', Self::name)?, self.expression()?)
-            }
-            _ => Statement::Evaluate(self.expression()?),
-        };
-        if self.tokens.is_empty() { Ok(statement) } else { Err(self.unexpected()) }
+    fn simple_statement(&mut self) -> Result<Statement> {
+        if let [_, (_, Token::Punctuation(',')), ..] = self.tokens {
+            return Ok(Statement::Unpack(self.list('=', Self::name)?, self.expressions()?));
+        }
+        let first = self.expression()?;
+        self.after(':')?;
+        Ok(match self.eat('=') {
+            true => Statement::Assign(first, self.expression()?),
+            false => Statement::Evaluate(first),
+        })
+    }
+
+    /// The expression after this mark, if that comes next.
+    fn after(&mut self, punctuation: char) -> Result<Option<Expression>> {
+        self.eat(punctuation).then(|| self.expression()).transpose()
+    }
+
+    /// One expression, or a tuple of several without its parentheses.
+    fn expressions(&mut self) -> Result<Expression> {
+        let first = self.expression()?;
+        if self.peek() != Some(&Token::Punctuation(',')) {
+            return Ok(first);
+        }
+        let mut items = vec![first];
+        while self.eat(',') && self.peek() != Some(&Token::Punctuation(')')) {
+            items.push(self.expression()?);
+        }
+        Ok(Expression::Tuple(items))
     }
 
     fn expression(&mut self) -> Result<Expression> {
@@ -172,7 +171,7 @@ impl<'a> Parser<'a> {
             expression = match c {
                 '.' => Expression::Attribute(inner, self.name()?),
                 '[' => {
-                    let index = self.expression()?;
+                    let index = self.expressions()?;
                     self.expect(']')?;
                     Expression::Subscript(inner, Box::new(index))
                 }
@@ -193,35 +192,21 @@ impl<'a> Parser<'a> {
             Token::String(text) => Expression::String(text.clone()),
             Token::Name("None") => Expression::None,
             Token::Name(word @ ("True" | "False")) => Expression::Number((*word == "True").into()),
-            // Both only tell the type of their second argument.
-            Token::Name("annotate" | "unchecked_cast") if self.eat('(') => {
-                self.skip_type();
-                self.expect(',')?;
-                let value = self.expression()?;
-                self.expect(')')?;
-                value
-            }
             Token::Name(name) => Expression::Name((*name).to_owned()),
             Token::Punctuation('-') if self.eat_name("inf") => {
                 Expression::Number(f64::NEG_INFINITY.into())
             }
             Token::Punctuation('-') if self.eat_name("nan") => Expression::Number(f64::NAN.into()),
-            Token::Punctuation('[') => Expression::Sequence(self.list(']', Self::expression)?),
+            Token::Punctuation('[') => Expression::List(self.list(']', Self::expression)?),
             Token::Punctuation('{') => Expression::Dict(self.list('}', |this| {
                 let key = this.expression()?;
                 this.expect(':')?;
                 Ok((key, this.expression()?))
             })?),
-            Token::Punctuation('(') if self.eat(')') => Expression::Sequence(Vec::new()),
+            Token::Punctuation('(') if self.eat(')') => Expression::Tuple(Vec::new()),
             Token::Punctuation('(') => {
-                let first = self.expression()?;
-                if self.eat(')') {
-                    return Ok(first);
-                }
-                self.expect(',')?;
-                let mut items = self.list(')', Self::expression)?;
-                items.insert(0, first);
-                Expression::Sequence(items)
+                let inner = self.expressions()?;
+                self.expect(')').map(|()| inner)?
             }
             Token::Punctuation(_) => return Err(unexpected.unexpected()),
         })
@@ -233,20 +218,6 @@ impl<'a> Parser<'a> {
             return Ok((Some((*name).to_owned()), self.expression()?));
         }
         Ok((None, self.expression()?))
-    }
-
-    /// Skips to the `,` or `)` that ends a type, with its default value if it has one.
-    fn skip_type(&mut self) {
-        let mut open = 0usize;
-        while let Some(token) = self.peek() {
-            match token {
-                Token::Punctuation(',' | ')') if open == 0 => return,
-                Token::Punctuation('(' | '[') => open += 1,
-                Token::Punctuation(')' | ']') => open = open.saturating_sub(1),
-                _ => {}
-            }
-            self.next();
-        }
     }
 
     /// Items separated by commas, up to and including `close`.
@@ -298,11 +269,7 @@ impl<'a> Parser<'a> {
 
     fn unexpected(&self) -> Error {
         match self.tokens.first() {
-            Some((offset, _)) => invalid!(
-                "the code at byte {offset} is not what torch.jit.trace writes, so the file is \
-                 scripted or damaged; {}",
-                crate::archive::HOW_TO_EXPORT
-            ),
+            Some((offset, _)) => invalid!("the code at byte {offset} cannot be read"),
             None => invalid!("a line of code ends too soon"),
         }
     }

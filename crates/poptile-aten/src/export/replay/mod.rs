@@ -1,17 +1,17 @@
 //! Records an exported graph node by node, and holds each result to the type that PyTorch gave it.
 
+mod autocast;
+mod nested;
+
 use std::collections::HashMap;
 
-use poptile_graph::{Error, Location, Result, Scalar, invalid, unsupported};
+use poptile_graph::{Error, Location, Result, Scalar, ensure, invalid, unsupported};
 
 use super::Export;
 use super::schema::{Argument, Float, Graph, Node, OutputSpec, STRIDED, TreeSpec};
 use crate::dtypes;
 use crate::record::{Recorder, Value};
 use crate::unknown_gradient::Cause;
-
-/// Wraps the body of a `with torch.no_grad()` or `torch.enable_grad()`.
-const GRAD_MODE: &str = "torch.ops.higher_order.wrap_with_set_grad_enabled";
 
 /// On inputs without a batch axis, PyTorch records another shape for these than it computes.
 const MISTYPED: [&str; 2] = ["aten.multi_margin_loss", "aten.multilabel_margin_loss"];
@@ -21,7 +21,10 @@ impl Export {
     pub fn record(&self, recorder: &mut Recorder, inputs: &[Value]) -> Result<Value> {
         let module = &self.program.graph_module;
         let values = self.inputs.iter().map(String::as_str).zip(inputs.iter().cloned()).collect();
-        let mut replay = Replay::new(&module.graph, values);
+        let mut replay = Replay::new(&module.graph, values, Modes::default());
+        for (name, value) in &self.integers {
+            replay.values.insert(name, Value::Number((*value).into()));
+        }
         for (name, held) in &self.held {
             replay.values.insert(name, recorder.held(held)?);
         }
@@ -49,11 +52,11 @@ impl Export {
         if !writes.is_empty() {
             let values = outputs.iter_mut().chain(writes.iter_mut().map(|(_, new)| new));
             for value in values.filter(|value| matches!(value, Value::Tensor(_))) {
-                *value = recorder.call("aten.clone", vec![(None, value.clone())], &nowhere)?;
+                *value = recorder.apply("aten.clone", [value.clone()], &nowhere)?;
             }
         }
         for (target, new) in writes {
-            recorder.call("aten.copy_", vec![(None, target), (None, new)], &nowhere)?;
+            recorder.apply("aten.copy_", [target, new], &nowhere)?;
         }
         Ok(self.nest(&outputs).unwrap_or(Value::List(outputs)))
     }
@@ -88,13 +91,37 @@ struct Replay<'a> {
     /// Results to which the file gives another type than the op's rule, with both types. That
     /// matters only if they are used: a norm's statistics, for one, vary by device.
     disputed: HashMap<&'a str, String>,
+    modes: Modes,
+}
+
+/// What the blocks around a graph have set.
+#[derive(Clone, Copy, Default)]
+struct Modes {
     /// Why no gradient is known for any of its nodes.
     cause: Option<Cause>,
+    is_autocast: bool,
 }
 
 impl<'a> Replay<'a> {
-    fn new(graph: &'a Graph, values: HashMap<&'a str, Value>) -> Self {
-        Replay { graph, values, disputed: HashMap::new(), cause: None }
+    fn new(graph: &'a Graph, values: HashMap<&'a str, Value>, modes: Modes) -> Self {
+        Replay { graph, values, disputed: HashMap::new(), modes }
+    }
+
+    /// Records a nested graph on these arguments, and gives its outputs.
+    fn inline(
+        graph: &'a Graph,
+        arguments: Vec<Value>,
+        modes: Modes,
+        recorder: &mut Recorder,
+    ) -> Result<Vec<Value>> {
+        let (wanted, given) = (graph.inputs.len(), arguments.len());
+        ensure!(wanted == given, "a nested graph takes {wanted} values, but is given {given}");
+        let mut body = Replay::new(graph, HashMap::new(), modes);
+        for (parameter, argument) in graph.inputs.iter().zip(arguments) {
+            body.define(parameter, argument, recorder)?;
+        }
+        body.run(recorder)?;
+        graph.outputs.iter().map(|output| body.value(output)).collect()
     }
 
     fn run(&mut self, recorder: &mut Recorder) -> Result<()> {
@@ -110,23 +137,15 @@ impl<'a> Replay<'a> {
             // PyTorch also records the nodes after it as if the mode had stayed off.
             let is_function = recorder.is_training && is_block_of_function(node);
             let is_doubtful = std::mem::replace(&mut follows_function, is_function) || is_function;
-            let result = if node.target == GRAD_MODE {
-                self.inline(node, recorder, is_doubtful.then_some(Cause::Function))?
-            } else {
-                // Python's operators have no schema, so their arguments' names mean nothing.
-                let has_names = node.target.starts_with("torch.ops.");
-                let arguments = node.inputs.iter().map(|input| {
-                    let name = Some(input.name.as_str()).filter(|n| has_names && !n.is_empty());
-                    Ok((name, self.value(&input.arg)?))
-                });
-                match arguments.collect::<Result<_>>() {
-                    Ok(arguments) => recorder.call(&name, arguments, &location)?,
-                    Err(error) => recorder.refuse(error.at(&location.within(&name)))?,
-                }
+            let nested = name.strip_prefix("higher_order.");
+            let result = match nested {
+                Some(kind) => self.nested(kind, node, is_doubtful, recorder, &location),
+                None => self.call(&name, node, recorder, &location),
             };
+            let result = result.or_else(|e| recorder.refuse(e.or_at(&location.within(&name))))?;
             let defined = match &node.outputs[..] {
                 [] => Ok(()),
-                [output] if node.target != GRAD_MODE => self.define(output, result, recorder),
+                [output] if nested.is_none() => self.define(output, result, recorder),
                 outputs => result.unpack(outputs.len()).and_then(|results| {
                     outputs.iter().zip(results).try_for_each(|(o, r)| self.define(o, r, recorder))
                 }),
@@ -142,51 +161,29 @@ impl<'a> Replay<'a> {
         Ok(())
     }
 
-    fn why_gradient_is_unknown(&self, node: &Node) -> Option<Cause> {
-        let grad_mode = node.has_lost_grad_mode().then_some(Cause::GradMode);
-        self.cause.or(grad_mode).or_else(|| node.is_in_function().then_some(Cause::Function))
+    fn call(
+        &self,
+        name: &str,
+        node: &Node,
+        recorder: &mut Recorder,
+        location: &Location,
+    ) -> Result<Value> {
+        // Python's operators have no schema, so their arguments' names mean nothing.
+        let has_names = node.target.starts_with("torch.ops.");
+        let arguments = node.inputs.iter().map(|input| {
+            let name = Some(input.name.as_str()).filter(|name| has_names && !name.is_empty());
+            Ok((name, self.value(&input.arg)?))
+        });
+        let mut arguments = arguments.collect::<Result<Vec<_>>>()?;
+        if self.modes.is_autocast {
+            self.autocast(name, node, &mut arguments, recorder, location)?;
+        }
+        recorder.call(name, arguments, location)
     }
 
-    /// Records the body of a [`GRAD_MODE`] node. If the mode is off, it reads its operands detached,
-    /// unless there is a `doubt` that no gradient passes.
-    fn inline(
-        &self,
-        node: &'a Node,
-        recorder: &mut Recorder,
-        doubt: Option<Cause>,
-    ) -> Result<Value> {
-        let arguments: Vec<_> = node.inputs.iter().map(|input| &input.arg).collect();
-        let [Argument::Bool(enabled), Argument::Graph { graph }, operands @ ..] = &arguments[..]
-        else {
-            return Err(invalid!("a change of grad mode has no body"));
-        };
-        let cause = doubt.filter(|_| !enabled).or(self.cause);
-        let mut body = Replay { cause, ..Replay::new(graph, HashMap::new()) };
-        let mut originals = HashMap::new();
-        for (parameter, operand) in graph.inputs.iter().zip(operands) {
-            let mut value = self.value(operand)?;
-            if let Value::Tensor(original) = value
-                && !enabled
-                && cause.is_none()
-            {
-                value = recorder.call("aten.detach", vec![(None, value)], &node.location())?;
-                if let Value::Tensor(detached) = value {
-                    originals.insert(detached, original);
-                }
-            }
-            body.define(parameter, value, recorder)?;
-        }
-        body.run(recorder)?;
-        // An operand that the body has written to comes back as the result of the last write.
-        let results = graph.outputs.iter().map(|output| {
-            Ok(match body.value(output)? {
-                Value::Tensor(result) => {
-                    Value::Tensor(*originals.get(&recorder.written(result)).unwrap_or(&result))
-                }
-                other => other,
-            })
-        });
-        results.collect::<Result<_>>().map(Value::List)
+    fn why_gradient_is_unknown(&self, node: &Node) -> Option<Cause> {
+        let grad_mode = node.has_lost_grad_mode().then_some(Cause::GradMode);
+        self.modes.cause.or(grad_mode).or_else(|| node.is_in_function().then_some(Cause::Function))
     }
 
     fn define(&mut self, output: &'a Argument, value: Value, recorder: &Recorder) -> Result<()> {
@@ -255,8 +252,9 @@ impl<'a> Replay<'a> {
                 _ => return Err(invalid!("there is no memory format {code}")),
             }))),
             Argument::Layout(_) => Err(unsupported!("sparse tensors are not supported")),
-            Argument::Graph { .. } => Err(Error::unsupported("nested graphs are not supported")),
-            Argument::Other(_) => Err(unsupported!("an argument's type is not supported")),
+            Argument::Graph { .. } | Argument::Other(_) => {
+                Err(unsupported!("an argument's type is not supported"))
+            }
         }
     }
 }

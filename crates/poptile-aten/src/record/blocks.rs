@@ -1,0 +1,148 @@
+//! Stretches of recorded nodes that become the regions of loops and branches.
+//!
+//! A body is recorded in the top graph like any other code, and then taken out. So a value has one
+//! id however deep it is used, and whatever the body reads from outside is found afterwards.
+
+use std::collections::HashMap;
+
+use poptile_graph::{
+    Argument, InputKind, Location, Result, Rewriter, TensorType, ValueId, unsupported,
+};
+
+use super::Recorder;
+use crate::functionalize::written_inputs;
+use crate::prune::prune;
+use crate::{AtenGraph, AtenOp};
+
+/// Nodes that are no longer part of the top graph.
+pub(crate) struct Block {
+    /// How many nodes there were when it began.
+    pub(super) start: usize,
+    pub(super) nodes: Vec<usize>,
+}
+
+/// A block as a graph of its own.
+pub(super) struct Outlined {
+    pub graph: AtenGraph,
+    /// What its inputs after the parameters stand for.
+    pub captured: Vec<ValueId>,
+}
+
+impl Recorder<'_> {
+    pub fn begin_block(&mut self) {
+        self.open_blocks.push(self.graph.nodes().len());
+    }
+
+    /// Takes out the nodes since the last [`Recorder::begin_block`].
+    pub fn end_block(&mut self) -> Block {
+        let start = self.open_blocks.pop().expect("a block has begun");
+        let nodes: Vec<_> = self.nodes_since(start).collect();
+        self.taken.extend(&nodes);
+        Block { start, nodes }
+    }
+
+    /// Puts a block's nodes back where they were.
+    pub fn keep_block(&mut self, block: &Block) {
+        for index in &block.nodes {
+            self.taken.remove(index);
+        }
+    }
+
+    /// A tensor that stands for one which a region gets, or which its node will give.
+    pub fn placeholder(&mut self, ty: &TensorType) -> Result<ValueId> {
+        let arguments =
+            vec![Argument::named("size", ty.shape.clone()), Argument::named("dtype", ty.dtype)];
+        self.emit("aten.zeros", &[], arguments, &Location::default())
+    }
+
+    /// The nodes of the top graph from this one on.
+    pub(super) fn nodes_since(&self, start: usize) -> impl Iterator<Item = usize> {
+        (start..self.graph.nodes().len()).filter(|index| !self.taken.contains(index))
+    }
+
+    /// Whether `value` was made within the innermost block, if there is one.
+    pub(super) fn is_local(&self, value: ValueId) -> bool {
+        self.open_blocks.last().is_none_or(|&start| self.graph.producer_index(value) >= Some(start))
+    }
+
+    /// Lets `new` stand for `tensor` from now on.
+    pub(super) fn reshape_in_place(&mut self, tensor: ValueId, new: ValueId) -> Result<()> {
+        if !self.is_local(self.written(tensor)) {
+            return Err(unsupported!(
+                "a loop's body or a branch changes the shape of a tensor from outside it in place; \
+                 use the op without `_`"
+            ));
+        }
+        self.replaced.insert(tensor, new);
+        Ok(())
+    }
+
+    /// The graph of `nodes`. It takes the `parameters`, the tensors that are `written`, and whatever
+    /// else it reads. It gives the `outputs`, and then the new values of those that are written.
+    pub(super) fn outline(
+        &self,
+        nodes: &[usize],
+        parameters: &[ValueId],
+        written: &[ValueId],
+        outputs: &[ValueId],
+    ) -> Result<Outlined> {
+        let mut new = Outlined { graph: AtenGraph::default(), captured: Vec::new() };
+        let mut mapped = HashMap::new();
+        for (position, &value) in parameters.iter().enumerate() {
+            let (name, ty) = (format!("operand{position}"), self.graph.ty(value).clone());
+            mapped.insert(value, new.graph.add_input(&name, InputKind::Data, ty)?);
+        }
+        let find = |new: &mut Outlined, mapped: &mut HashMap<_, _>, value| -> Result<ValueId> {
+            let outer = if mapped.contains_key(&value) { value } else { self.written(value) };
+            if !mapped.contains_key(&outer) {
+                let (name, ty) = (format!("outer{}", new.captured.len()), self.graph.ty(outer));
+                mapped.insert(outer, new.graph.add_input(&name, InputKind::Data, ty.clone())?);
+                new.captured.push(outer);
+            }
+            Ok(mapped[&outer])
+        };
+        for &value in written {
+            let input = find(&mut new, &mut mapped, value)?;
+            let clone = AtenOp::on_operands("aten.clone", 1, Vec::new())?;
+            mapped
+                .insert(value, new.graph.add_node(clone, &[input], Vec::new(), <_>::default())?[0]);
+        }
+        for node in nodes.iter().map(|&index| &self.graph.nodes()[index]) {
+            let operands = node.operands.iter().map(|&value| find(&mut new, &mut mapped, value));
+            let operands = operands.collect::<Result<Vec<_>>>()?;
+            let (op, regions, at) = (node.op.clone(), node.regions.clone(), node.location.clone());
+            let results = new.graph.add_node(op, &operands, regions, at)?;
+            mapped.extend(node.results.iter().copied().zip(results.iter().copied()));
+        }
+        for &output in outputs.iter().chain(written) {
+            let output = find(&mut new, &mut mapped, output)?;
+            new.graph.add_output(None, output);
+        }
+        Ok(Outlined { graph: prune(&new.graph)?, ..new })
+    }
+
+    /// The tensors from outside that `block` writes to.
+    pub(super) fn written_by(&self, block: &Block) -> Result<Vec<ValueId>> {
+        if !block.nodes.iter().any(|&index| self.graph.nodes()[index].op.is_in_place) {
+            return Ok(Vec::new());
+        }
+        let Outlined { graph, captured } = self.outline(&block.nodes, &[], &[], &[])?;
+        let written = written_inputs(&graph, &|_| true)?;
+        let inputs = graph.inputs().iter().zip(captured);
+        let inputs =
+            inputs.filter(|(input, _)| written.iter().any(|(name, _)| *name == input.name));
+        Ok(inputs.map(|(_, outer)| outer).collect())
+    }
+
+    /// The top graph without its blocks and its dead nodes.
+    pub(super) fn top_graph(&self) -> Result<AtenGraph> {
+        if self.taken.is_empty() {
+            return prune(&self.graph);
+        }
+        let mut rewriter = Rewriter::new(&self.graph)?;
+        for index in self.nodes_since(0) {
+            rewriter.copy(&self.graph.nodes()[index], |region| Ok(region.clone()))?;
+        }
+        prune(&rewriter.finish()?)
+    }
+}

@@ -1,0 +1,200 @@
+//! Calls of the archive's own functions, methods and classes, and the forms that take a type.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use poptile_graph::{Location, Result, ensure, invalid};
+
+use super::{Frame, Interpreter};
+use crate::record::Value;
+use crate::script::debug::SourceMap;
+use crate::script::heap::Cell;
+use crate::script::syntax::{Definition, Expression, Function};
+
+impl<'a> Interpreter<'a, '_> {
+    pub(super) fn call(
+        &mut self,
+        callee: &Expression,
+        arguments: &[(Option<String>, Expression)],
+        offset: usize,
+        frame: &Frame<'a>,
+    ) -> Result<Value> {
+        let at = |this: &Self| this.location(frame, offset);
+        let (callee, method) = match (callee, arguments) {
+            (Expression::Name(form), [_]) if form == "uninitialized" => {
+                return Ok(Value::Uninitialized);
+            }
+            (Expression::Name(form), [(_, ty), (_, value)])
+                if form == "annotate" || form == "unchecked_cast" =>
+            {
+                let value = self.evaluate(value, frame)?;
+                return self.annotate(ty, value, &at(self));
+            }
+            (Expression::Name(form), [(_, value), (_, ty)]) if form == "isinstance" => {
+                let value = self.evaluate(value, frame)?;
+                return if value.is_unknown() {
+                    Ok(value)
+                } else {
+                    self.is_instance(&value, ty).map(Value::from)
+                };
+            }
+            (Expression::Attribute(owner, name), _) => {
+                (self.evaluate(owner, frame)?, Some(name.as_str()))
+            }
+            (other, _) => (self.evaluate(other, frame)?, None),
+        };
+        let mut values = Vec::new();
+        for (name, argument) in arguments {
+            values.push((name.as_deref(), self.evaluate(argument, frame)?));
+        }
+        let path = match (callee, method) {
+            (object @ Value::Reference(_), Some(name)) => {
+                return self.call_method(&object, name, positional(values)?, frame, offset);
+            }
+            (tensor @ Value::Tensor(_), Some("tolist")) => return self.list_of(&tensor, &at(self)),
+            (Value::Global(class), Some("__new__")) => {
+                return self.add(Cell::Object { class, path: None, members: BTreeMap::new() });
+            }
+            (Value::Global(path), Some(name)) => format!("{path}.{name}"),
+            (Value::Global(path), None) => path,
+            (Value::Unknown, _) => return Ok(Value::Unknown),
+            _ => return Err(invalid!("the code calls something that is not a function")),
+        };
+        match self.script.definitions.get(&path) {
+            Some((Definition::Function(function), file)) => {
+                let callee =
+                    self.frame(frame.scope.clone(), &self.script.source_maps[*file], frame, offset);
+                self.run(function, positional(values)?, callee)
+            }
+            Some((Definition::Class(class), _)) => {
+                ensure!(class.base == "NamedTuple", "the code calls the class {path}");
+                let fields = class.fields.iter().map(|(name, _)| name.clone());
+                Ok(Value::Dict(fields.zip(positional(values)?).collect()))
+            }
+            None => {
+                let at = at(self);
+                self.call_builtin(&path, values, &at).map_err(|error| error.or_at(&at))
+            }
+        }
+    }
+
+    pub(super) fn call_method(
+        &mut self,
+        object: &Value,
+        name: &str,
+        mut arguments: Vec<Value>,
+        caller: &Frame<'a>,
+        offset: usize,
+    ) -> Result<Value> {
+        let cell =
+            if let Value::Reference(index) = object { Some(self.heap.read(*index)?) } else { None };
+        let Some(Cell::Object { class: class_name, path, .. }) = cell else {
+            return Err(invalid!("the code calls `{name}` on something that is no object"));
+        };
+        let (class, sources) = self.script.class(class_name)?;
+        let method = class.methods.get(name);
+        let method = method.ok_or_else(|| invalid!("{class_name} has no method `{name}`"))?;
+        let scope = path.as_deref().map_or_else(|| caller.scope.clone(), Arc::from);
+        arguments.insert(0, object.clone());
+        self.run(method, arguments, self.frame(scope, sources, caller, offset))
+    }
+
+    /// That of a function which `caller` calls at `offset`.
+    fn frame(
+        &self,
+        scope: Arc<str>,
+        sources: &'a SourceMap,
+        caller: &Frame,
+        offset: usize,
+    ) -> Frame<'a> {
+        let origin = caller.sources.at(offset);
+        let line = if origin.is_library { caller.caller.clone() } else { origin.line };
+        Frame { variables: [].into(), scope, sources, caller: line }
+    }
+
+    fn run(
+        &mut self,
+        function: &'a Function,
+        arguments: Vec<Value>,
+        mut frame: Frame<'a>,
+    ) -> Result<Value> {
+        let (wanted, given) = (function.parameters.len(), arguments.len());
+        ensure!(wanted == given, "a function of {wanted} arguments is called with {given}");
+        let body = function.body.as_ref().map_err(|why| invalid!("{why}"))?;
+        let names = function.parameters.iter().map(|parameter| parameter.name.as_str());
+        frame.variables.extend(names.zip(arguments));
+        self.execute(body, &mut frame)
+    }
+
+    /// A type only tells what a value is, unless a tensor is passed for a number.
+    fn annotate(&mut self, ty: &Expression, value: Value, at: &Location) -> Result<Value> {
+        let op = match ty.as_type().0.as_str() {
+            _ if !matches!(value, Value::Tensor(_) | Value::Boxed { .. }) => return Ok(value),
+            "int" => "aten.Int",
+            "float" => "aten.Float",
+            "number" => "aten.ScalarImplicit",
+            _ => return Ok(value),
+        };
+        self.recorder.apply(op, [value], at)
+    }
+
+    fn is_instance(&mut self, value: &Value, ty: &Expression) -> Result<bool> {
+        let ((kind, arguments), value) = (ty.as_type(), &self.load(value.clone())?);
+        let cell = if let Value::Reference(index) = value {
+            Some(self.heap.read(*index)?.clone())
+        } else {
+            None
+        };
+        let dtype =
+            self.recorder.number_dtype(value).filter(|_| !matches!(value, Value::Boxed { .. }));
+        let mut all = |pairs: Vec<(&Value, &Expression)>| -> Result<Vec<bool>> {
+            pairs
+                .into_iter()
+                .map(|(value, ty)| self.deeper(|this| this.is_instance(value, ty)))
+                .collect()
+        };
+        let tests = match (kind.as_str(), arguments, value, &cell) {
+            _ if let Expression::Tuple(types) = ty => {
+                return Ok(all(types.iter().map(|ty| (value, ty)).collect())?.contains(&true));
+            }
+            ("Optional", _, Value::None, _) | ("NoneType", _, Value::None, _) | ("Any", ..) => {
+                return Ok(true);
+            }
+            ("Optional" | "Union", types, ..) => {
+                return Ok(all(types.iter().map(|ty| (value, ty)).collect())?.contains(&true));
+            }
+            ("Tensor", _, Value::Tensor(_) | Value::Boxed { .. }, _)
+            | ("str", _, Value::String(_), _) => return Ok(true),
+            ("int" | "float" | "bool" | "number", ..) => {
+                return Ok(dtype.is_some_and(|dtype| match kind.as_str() {
+                    "int" => dtype.is_integer(),
+                    "float" => dtype.is_float(),
+                    "bool" => dtype == poptile_graph::DType::Bool,
+                    _ => true,
+                }));
+            }
+            ("list", _, _, Some(Cell::List(_)))
+            | ("tuple", _, Value::List(_) | Value::Dict(_), _) => return Ok(true),
+            ("List", [ty], _, Some(Cell::List(items))) => items.iter().map(|x| (x, ty)).collect(),
+            ("Tuple", types, Value::List(items), _) if types.len() == items.len() => {
+                items.iter().zip(types).collect()
+            }
+            ("Dict", [key, item], _, Some(Cell::Dict(entries))) => {
+                entries.iter().flat_map(|entry| [(&entry.0, key), (&entry.1, item)]).collect()
+            }
+            (_, _, _, Some(Cell::Object { class, .. })) => return Ok(*class == kind),
+            (_, _, Value::Dict(fields), _) => {
+                let own =
+                    self.script.class(&kind).map(|(class, _)| class.fields.iter().map(|x| &x.0));
+                return Ok(own.is_ok_and(|own| own.eq(fields.iter().map(|x| &x.0))));
+            }
+            _ => return Ok(false),
+        };
+        Ok(!all(tests)?.contains(&false))
+    }
+}
+
+fn positional(arguments: Vec<(Option<&str>, Value)>) -> Result<Vec<Value>> {
+    ensure!(arguments.iter().all(|(name, _)| name.is_none()), "a function is called with keywords");
+    Ok(arguments.into_iter().map(|(_, value)| value).collect())
+}

@@ -1,0 +1,175 @@
+//! What `forward` leaves in the module's attributes for its next call.
+//!
+//! A tensor that is replaced by another of its type is a weight that the call updates. Any other
+//! change is accepted only if the next call would do the same all the same, as with a cache.
+
+use std::collections::{BTreeSet, HashSet};
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use poptile_graph::text::join;
+use poptile_graph::{Location, Result, TensorType, ValueId, unsupported};
+use poptile_ir::{Graph, Op};
+
+use super::Interpreter;
+use crate::canonicalize;
+use crate::record::Value;
+use crate::script::TOP;
+use crate::script::heap::Cell;
+use crate::weights::Held;
+
+impl Interpreter<'_, '_> {
+    /// Ends the trial that a call is, and gives what the call returns.
+    pub(super) fn keep_state(&mut self, mut returned: Value, inputs: &[Value]) -> Result<Value> {
+        let (mut updates, mut others) = (Vec::new(), BTreeSet::new());
+        for (index, after) in self.heap.end_trial() {
+            let (Some(Cell::Object { members: old, .. }), Cell::Object { members, .. }) =
+                (self.script.heap.get(index), after)
+            else {
+                others.insert("a list or a dictionary".to_owned());
+                continue;
+            };
+            for (name, new) in members {
+                let old = old.get(&name).unwrap_or(&Value::Uninitialized);
+                let old = if self.is_same(old, &new) || matches!(old, Value::Undecided(_)) {
+                    continue;
+                } else {
+                    old
+                };
+                match (self.own_weight(old)?, new) {
+                    (Some(old), Value::Tensor(new)) if self.recorder.identity(new) == old => {}
+                    (Some(old), Value::Tensor(new))
+                        if self.recorder.ty(old) == self.recorder.ty(new) =>
+                    {
+                        updates.push((name, old, new));
+                    }
+                    _ => drop(others.insert(format!("`{name}`"))),
+                }
+            }
+        }
+        if !self.are_apart(&updates) {
+            others.extend(updates.drain(..).map(|(name, ..)| format!("`{name}`")));
+        }
+        if !others.is_empty() && !self.second_call_is_alike(inputs)? {
+            return Err(unsupported!(
+                "`forward` changes {} in the module, so its next call would do something else; keep \
+                 such state in a buffer of one shape",
+                join(others, ", ")
+            ));
+        }
+        // The old tensors are left as they were, so all that may view them is copied first.
+        let nowhere = &Location::default();
+        let mut values =
+            Value::List(updates.iter().map(|&(_, _, new)| Value::Tensor(new)).collect());
+        if !updates.is_empty() {
+            self.map_tensors("aten.clone", &mut returned, nowhere)?;
+            self.map_tensors("aten.clone", &mut values, nowhere)?;
+        }
+        for ((_, old, _), new) in updates.iter().zip(values.unpack(updates.len())?) {
+            self.recorder.apply("aten.copy_", [Value::Tensor(*old), new], nowhere)?;
+        }
+        Ok(returned)
+    }
+
+    /// The weight that `value` is, if no other attribute has it.
+    fn own_weight(&mut self, value: &Value) -> Result<Option<ValueId>> {
+        let tensors = &self.script.tensors;
+        let Value::Stored(index) = value else { return Ok(None) };
+        let Held::Weight(name) = &tensors[*index] else { return Ok(None) };
+        if tensors.iter().filter(|held| matches!(held, Held::Weight(own) if own == name)).count()
+            > 1
+        {
+            return Ok(None);
+        }
+        self.load(value.clone())?.tensor().map(Some)
+    }
+
+    /// Whether the new tensors share memory neither with each other nor with a weight that stays.
+    fn are_apart(&self, updates: &[(String, ValueId, ValueId)]) -> bool {
+        let mut seen = HashSet::new();
+        let mut owners = updates.iter().flat_map(|&(_, _, new)| self.recorder.owners(new, 0));
+        let stays = |owner| self.recorder.is_weight(owner) && updates.iter().all(|x| x.1 != owner);
+        owners.all(|owner| seen.insert(owner) && !stays(owner))
+    }
+
+    /// Whether the results and the state after a call are the same function of its inputs when
+    /// another call came before it. By induction, that then holds for all later calls.
+    fn second_call_is_alike(&mut self, inputs: &[Value]) -> Result<bool> {
+        let types = inputs.iter().map(|input| Ok(self.recorder.ty(input.tensor()?).clone()));
+        let types = types.collect::<Result<Vec<_>>>()?;
+        let first = self.fingerprint(&types, &["last"])?;
+        Ok(first.is_some()
+            && first == self.fingerprint(&types, &["earlier", "last"]).ok().flatten())
+    }
+
+    /// A hash of what the last of these calls gives and leaves. There is none if it draws.
+    fn fingerprint(&self, types: &[TensorType], calls: &[&str]) -> Result<Option<u64>> {
+        let (mut recorder, mut hasher) = (self.recorder.blank(), DefaultHasher::new());
+        let mut this = Interpreter::new(self.script, &mut recorder);
+        let mut outputs = vec![Value::None];
+        for call in calls {
+            let inputs = types.iter().enumerate();
+            let inputs =
+                inputs.map(|(at, ty)| this.recorder.input(&format!("{call} {at}"), ty.clone()));
+            let inputs = inputs.collect::<Result<Vec<_>>>()?;
+            outputs[0] = this.forward(&inputs)?;
+        }
+        this.describe(&Value::Reference(TOP), &mut hasher, &mut outputs)?;
+        let graph = canonicalize(&recorder.finish(Ok(Value::List(outputs)))?)?;
+        Ok(hash_graph(&graph, &mut hasher).map(|()| hasher.finish()))
+    }
+
+    /// Hashes all that `value` holds but its tensors, which become outputs.
+    fn describe(
+        &mut self,
+        value: &Value,
+        hasher: &mut DefaultHasher,
+        outputs: &mut Vec<Value>,
+    ) -> Result<()> {
+        let items = match value {
+            Value::Tensor(_) | Value::Computed(_) => {
+                outputs.push(value.clone());
+                Vec::new()
+            }
+            Value::Reference(index) => match self.heap.read(*index)?.clone() {
+                Cell::Dict(entries) => entries.into_iter().flat_map(<[_; 2]>::from).collect(),
+                mut other => other.values_mut().map(|item| item.clone()).collect(),
+            },
+            Value::List(_) | Value::Dict(_) => self.items(value)?.unwrap_or_default(),
+            other => {
+                format!("{other:?}").hash(hasher);
+                Vec::new()
+            }
+        };
+        (items.len(), outputs.len()).hash(hasher);
+        items.iter().try_for_each(|item| self.deeper(|this| this.describe(item, hasher, outputs)))
+    }
+}
+
+/// Hashes how the outputs and updates follow from the inputs, whatever the order of the nodes.
+fn hash_graph(graph: &Graph, hasher: &mut DefaultHasher) -> Option<()> {
+    let mut hashes = vec![0; graph.value_count()];
+    let hash_of = |fill: &dyn Fn(&mut DefaultHasher) -> Option<()>| {
+        let mut hasher = DefaultHasher::new();
+        fill(&mut hasher).map(|()| hasher.finish())
+    };
+    for input in graph.inputs() {
+        hashes[input.value.index()] = hash_of(&|hasher| Some(input.name.hash(hasher)))?;
+    }
+    for node in graph.nodes() {
+        let own = hash_of(&|hasher| {
+            node.op.hash(hasher);
+            node.operands.iter().for_each(|operand| hashes[operand.index()].hash(hasher));
+            node.regions.iter().try_for_each(|region| hash_graph(region, hasher))
+        })?;
+        match node.op {
+            Op::RandomKey => return None,
+            Op::VarUpdate => own.hash(hasher),
+            _ => {}
+        }
+        for (position, result) in (0..).zip(&node.results[..]) {
+            hashes[result.index()] = own.wrapping_add(position);
+        }
+    }
+    graph.outputs().iter().for_each(|output| hashes[output.value.index()].hash(hasher));
+    Some(())
+}

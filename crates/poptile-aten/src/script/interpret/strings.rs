@@ -1,0 +1,98 @@
+//! TorchScript's functions of strings. Models use them for modes, keys and messages.
+
+use poptile_graph::{Result, Scalar, invalid};
+
+use super::Interpreter;
+use super::containers::slice;
+use crate::record::{Value, needed_sooner};
+use crate::script::heap::Cell;
+
+/// What a string has in place of a value that is not known at compile time. It serves for a message.
+const GAP: &str = "<value>";
+
+/// `text`, if it has no gap.
+pub(super) fn ensure_known(text: &str) -> Result<&str> {
+    if text.contains(GAP) { Err(needed_sooner()) } else { Ok(text) }
+}
+
+impl Interpreter<'_, '_> {
+    /// Python's `str`.
+    pub(super) fn text(&mut self, value: &Value) -> Result<String> {
+        self.by_value(value).map(|value| text(&value))
+    }
+
+    /// The result of `name`, if it is a function of the string that comes first.
+    pub(super) fn on_string(&mut self, name: &str, arguments: &[Value]) -> Result<Option<Value>> {
+        let string = |text: &str| Value::String(text.to_owned());
+        let (this, rest) = match (name, arguments) {
+            ("str", [value]) => return Ok(Some(Value::String(self.text(value)?))),
+            ("add", [Value::String(a), Value::String(b)]) => {
+                return Ok(Some(string(&[&**a, b].concat())));
+            }
+            ("format", [Value::String(template), values @ ..]) => {
+                let mut pieces = template.split("{}");
+                let mut whole = pieces.next().unwrap_or_default().to_owned();
+                for (piece, value) in pieces.zip(values) {
+                    whole.extend([&self.text(value)?, piece]);
+                }
+                return Ok(Some(Value::String(whole)));
+            }
+            ("join", [Value::String(separator), list]) => {
+                let items = self.items(list)?.unwrap_or_default();
+                self.spend(items.len().saturating_mul(separator.len()))?;
+                let texts = items.iter().map(|item| self.text(item)).collect::<Result<Vec<_>>>()?;
+                return Ok(Some(Value::String(texts.join(separator))));
+            }
+            ("RaiseException" | "warn" | "print" | "Print", _) => return Ok(None),
+            (_, [Value::String(this), rest @ ..]) => (ensure_known(this)?, rest),
+            _ => return Ok(None),
+        };
+        let unreadable = || invalid!("`{this}` is not a number");
+        Ok(Some(match (name, rest) {
+            // All tensors are taken to be on one device, which is its name.
+            ("device", _) => string("cpu"),
+            ("type", []) => string(this),
+            ("index", []) => Value::None,
+            ("len", []) => this.chars().count().into(),
+            ("lower", []) => string(&this.to_lowercase()),
+            ("upper", []) => string(&this.to_uppercase()),
+            ("strip", []) => string(this.trim()),
+            ("Int", []) => {
+                Value::Number(Scalar::Int(this.trim().parse().map_err(|_| unreadable())?))
+            }
+            ("Float", []) => {
+                Value::Number(Scalar::Float(this.trim().parse().map_err(|_| unreadable())?))
+            }
+            ("slice", bounds) => {
+                Value::String(slice(&Vec::from_iter(this.chars()), bounds)?.into_iter().collect())
+            }
+            ("eq" | "ne", [Value::String(other)]) => {
+                ((this == ensure_known(other)?) == (name == "eq")).into()
+            }
+            ("startswith", [Value::String(part)]) => this.starts_with(ensure_known(part)?).into(),
+            ("endswith", [Value::String(part)]) => this.ends_with(ensure_known(part)?).into(),
+            ("__contains__", [Value::String(part)]) => this.contains(ensure_known(part)?).into(),
+            ("find", [Value::String(part)]) => {
+                Value::Number(this.find(ensure_known(part)?).map_or(-1, |at| at as i64).into())
+            }
+            ("split", [Value::String(separator)]) if !separator.is_empty() => {
+                self.add(Cell::List(this.split(ensure_known(separator)?).map(string).collect()))?
+            }
+            _ => return Ok(None),
+        }))
+    }
+}
+
+fn text(value: &Value) -> String {
+    match value {
+        Value::None => "None".to_owned(),
+        Value::String(text) => text.clone(),
+        Value::Number(Scalar::Bool(flag)) => if *flag { "True" } else { "False" }.to_owned(),
+        Value::Number(Scalar::Int(number)) => number.to_string(),
+        // TorchScript writes 2.0 as `2.`.
+        Value::Number(Scalar::Float(number)) if number.fract() == 0.0 => format!("{number}."),
+        Value::Number(Scalar::Float(number)) => number.to_string(),
+        Value::List(items) => format!("[{}]", Vec::from_iter(items.iter().map(text)).join(", ")),
+        _ => GAP.to_owned(),
+    }
+}
