@@ -1,7 +1,7 @@
 """The suite `files`: the cases of `nn`, saved by PyTorch and run by the `poptile` command.
 
-The variants are `pt2` from `torch.export`, `core` after its `run_decompositions()`, and `pt` from
-`torch.jit.trace`. A case that PyTorch cannot save faithfully is unrunnable.
+The variants are `pt2` from `torch.export`, `core` after its `run_decompositions()`, `pt` from
+`torch.jit.trace`, and `script` from `torch.jit.script`. A case that PyTorch cannot save faithfully is unrunnable.
 """
 
 from __future__ import annotations
@@ -36,10 +36,11 @@ _COMMAND = [sys.executable, "-Sc", "import _poptile_command as c, sys; sys.exit(
 
 def cases() -> Iterator[Case]:
     originals = [case for case in nn_tests.cases() if case.key.variant == "f32"]
-    for variant in ("pt2", "core", "pt"):
+    for variant in ("pt2", "core", "pt", "script"):
         for case in originals:
             key = case.key._replace(suite="files", variant=variant)
-            yield dataclasses.replace(case, key=key, check=_check)
+            # Many cases wrap a Python function, which cannot be scripted.
+            yield dataclasses.replace(case, key=key, check=_check, is_optional=variant == "script")
 
 
 def _check(case: Case, sample: Sample) -> Verdict:
@@ -83,13 +84,15 @@ def _fault_of_file(case: Case, sample: Sample, path: str) -> str | None:
 def _save(sample: Sample, variant: str, folder: Path) -> list[str]:
     """Writes the model and its inputs, and gives the command's arguments for them."""
     call, inputs = instantiate(sample)
-    path = folder / ("model.pt" if variant == "pt" else "model.pt2")
+    path = folder / ("model.pt" if variant in ("pt", "script") else "model.pt2")
     arguments = [str(path)]
     for position, tensor in enumerate(inputs):
         numpy.save(folder / f"input{position}.npy", tensor.contiguous().numpy())
         arguments += ["--input", str(folder / f"input{position}.npy")]
     if variant == "pt":
         torch.jit.trace(call, tuple(inputs), check_trace=False).save(path)
+    elif variant == "script":
+        torch.jit.script(call.target).save(path)
     else:
         program = torch.export.export(call, tuple(inputs))
         torch.export.save(program.run_decompositions() if variant == "core" else program, path)

@@ -4,6 +4,7 @@ import os
 import poptile
 import pytest
 import torch
+from model_files import Files
 from poptile import _logging
 
 
@@ -26,3 +27,8 @@ def warnings_logged(caplog):
         for record in caplog.records
         if record.name.startswith("poptile") and record.levelno == logging.WARNING
     ]
+
+
+@pytest.fixture
+def files(tmp_path, capfd):
+    return Files(tmp_path, capfd)

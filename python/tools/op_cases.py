@@ -3,7 +3,7 @@
 A case's folder holds:
 
 - `model.pt`, `model.pt2` and `core.pt2` (after `run_decompositions()`), but for the forms that the
-  case leaves out;
+  case leaves out; or `scripted.pt`;
 - `inputs.safetensors` and `expected.safetensors`, with keys "0", "1", ... in order;
 - `after.safetensors`, if a call changes anything: inputs by position and buffers by name.
 

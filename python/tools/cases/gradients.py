@@ -110,6 +110,26 @@ class Unregistered(Net):
         return nn.Tanh()(Wrapper()(y))
 
 
+class Branching(Net):
+    def middle(self, x: Tensor, y: Tensor) -> Any:
+        return torch.cond(y.sum() > 100, torch.cos, torch.sin, (y,))
+
+
+class Scripted(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.first, self.second = nn.Linear(2, 2), nn.Linear(2, 2)
+
+    def forward(self, x: Tensor) -> Any:
+        y = self.first(x)
+        with torch.no_grad():
+            y.add_(1)
+            scale = y.sin()
+        if y.sum() < 100:
+            y = self.second(y * scale) / y.abs().max().item()
+        return y.square().mean()
+
+
 class Frozen(Net):
     def __init__(self) -> None:
         super().__init__()
@@ -118,7 +138,7 @@ class Frozen(Net):
 
 # Each with the forms that train as it does, and those that are refused. PyTorch cannot save the
 # trace of a function, and a trace does not show a block.
-MODELS: list[tuple[type[Net], str, str]] = [
+MODELS: list[tuple[type[nn.Module], str, str]] = [
     (Rounding, "", "model core strict"),
     (Comparing, "", "model core strict"),
     (Reversing, "", "model core strict"),
@@ -129,6 +149,8 @@ MODELS: list[tuple[type[Net], str, str]] = [
     (Teacher, "model", "core"),
     (Measured, "model core strict trace", ""),
     (Unregistered, "model core", ""),
+    (Branching, "model core", ""),
+    (Scripted, "script", ""),
     (Frozen, "model core strict trace", ""),
 ]
 
@@ -142,6 +164,9 @@ def save_all(root: Path) -> None:
             stem = folder / (f"{form}_refused" if form in refused else form)
             if form == "trace":
                 torch.jit.trace(model, (x,), check_trace=False).save(f"{stem}.pt")
+                continue
+            if form == "script":
+                torch.jit.script(model).save(f"{stem}.pt")
                 continue
             program = torch.export.export(model, (x,), strict=form == "strict")
             program = program.run_decompositions() if form == "core" else program

@@ -17,6 +17,7 @@ FORMS = ("model.pt", "model.pt2", "core.pt2")
 # The forms that keep PyTorch's high-level ops, for ops that decompose into unsupported ones.
 UNDECOMPOSED = ("model.pt", "model.pt2")
 EXPORTED = ("model.pt2", "core.pt2")
+SCRIPTED = ("scripted.pt",)
 
 Inputs = Callable[[], tuple[Any, ...]]
 Forward = Callable[..., object]
@@ -102,6 +103,8 @@ def save_case(case: Case, folder: Path) -> None:
         save_results(module, inputs, folder)
         if "model.pt" in case.forms:
             trace(module, inputs).save(folder / "model.pt")
+        if "scripted.pt" in case.forms:
+            torch.jit.script(module).save(folder / "scripted.pt")
         examples, shapes = (case.dynamic[0](), case.dynamic[1]) if case.dynamic else (inputs, None)
         if set(EXPORTED) & set(case.forms):
             program = torch.export.export(module, examples, dynamic_shapes=shapes)

@@ -9,13 +9,6 @@ from torch import Tensor, nn
 from cases.harness import FORMS, UNDECOMPOSED, Forward, Function, normal, trace
 
 
-class Branching(nn.Module):
-    def forward(self, x: Tensor) -> Tensor:
-        if bool(x.sum() > 0):
-            return x + 1
-        return x - 1
-
-
 class Counting(nn.Module):
     """Keeps its state in a plain attribute, which capturing freezes."""
 
@@ -93,7 +86,6 @@ def save_all(folder: Path) -> None:
                 torch.export.save(program, target)
 
     how, linear, traced = "torch.export.save", nn.Linear(2, 2), ("model.pt",)
-    torch.jit.script(Branching()).save(path("scripted.pt", "scripted", "control flow", how))
     torch.save(linear.state_dict(), path("state_dict.pt", "state dict", how))
     torch.save(linear, path("module.pt", "pickled torch.nn.modules.linear.Linear", how))
     torch.save(linear, path("legacy.pt", "torch.save", how), _use_new_zipfile_serialization=False)
@@ -108,7 +100,7 @@ def save_all(folder: Path) -> None:
         )
         save("several_unsupported", several_unsupported, FORMS, *names)
         save("mask", lambda x: x[x > 0], UNDECOMPOSED, "depends on data")
-        save("value", lambda x: x[(x.sum() > 0).long()], traced, "read into a Python number")
+        save("value", lambda x: x[: (x.sum() > 0).long()], traced, "read into a Python number")
         save("unknown_strides", unknown_strides, UNDECOMPOSED, "aten.add_", "aten.reshape")
         save("expanded", write_through_expand, UNDECOMPOSED, "aten.expand", "share memory")
         for shape in ((), (2,), (40,)):

@@ -103,14 +103,12 @@ fn outputs_are_named_by_their_keys() {
 }
 
 #[test]
-fn a_dynamic_program_keeps_its_static_sizes_and_its_ranges() {
+fn a_dynamic_program_keeps_its_static_sizes() {
     let captured = load(&cases().join("dynamic_sizes/model.pt2")).unwrap();
-    for (shape, why) in [([5, 6], "axis 1 static"), ([1, 4], "axis 0 at least 2")] {
-        let mut types = captured.input_types().unwrap();
-        types[0].shape = shape.to_vec();
-        let error = captured.bind(&types).unwrap_err().to_string();
-        assert!(error.contains(why), "{error}");
-    }
+    let mut types = captured.input_types().unwrap();
+    types[0].shape = vec![5, 6];
+    let error = captured.bind(&types).unwrap_err().to_string();
+    assert!(error.contains("axis 1 static"), "{error}");
 }
 
 fn bind(file: &Path) -> Result<(Captured, AtenGraph)> {

@@ -25,7 +25,7 @@ fn a_gradient_is_pytorchs_or_is_refused() {
     let folders = folder().join("gradients").read_dir().unwrap();
     let files = folders.flat_map(|own| files_in(&own.unwrap().path(), &["pt", "pt2"]));
     let (files, mut faults): (Vec<_>, _) = (files.collect(), Vec::new());
-    assert_eq!(files.len(), 32);
+    assert_eq!(files.len(), 35);
     for file in files {
         let is_refused = file.file_name().unwrap().to_string_lossy().contains("refused");
         match follows_pytorch(&file).map_err(|error| error.to_string()) {

@@ -1,6 +1,6 @@
 //! Calls of what the archive does not define: TorchScript's own functions, and ops.
 
-use poptile_graph::{Location, Result, Scalar, ensure, invalid, unsupported};
+use poptile_graph::{DType, Location, Result, Scalar, ensure, invalid, unsupported};
 
 use super::Interpreter;
 use crate::record::Value;
@@ -103,6 +103,9 @@ impl Interpreter<'_, '_> {
                 | "aten.is_inference_mode_enabled",
                 _,
             ) => false.into(),
+            ("aten.get_autocast_dtype", _) => Value::Number(DType::BF16.codes().script.into()),
+            // It only decides whether a Transformer may skip its padded positions.
+            ("aten._nested_tensor_from_mask_left_aligned", _) => false.into(),
             ("aten.is_scripting", []) => true.into(),
             ("aten.__derive_index", [round, start, step]) => {
                 let distance = apply("aten.mul", &[round, step])?;
