@@ -1,7 +1,8 @@
 """The suite `files`: the cases of `nn`, saved by PyTorch and run by the `poptile` command.
 
 The variants are `pt2` from `torch.export`, `core` after its `run_decompositions()`, `pt` from
-`torch.jit.trace`, and `script` from `torch.jit.script`. A case that PyTorch cannot save faithfully is unrunnable.
+`torch.jit.trace`, and `script` from `torch.jit.script`. A case that PyTorch cannot save faithfully
+is unrunnable.
 """
 
 from __future__ import annotations

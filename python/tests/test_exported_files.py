@@ -13,7 +13,7 @@ from torch import nn
 from torch._higher_order_ops import associative_scan, scan
 from torch._higher_order_ops import map as map_rows
 from torch.export import Dim
-from torch.nn import functional as F  # noqa: N812
+from torch.nn import functional as F
 
 X = torch.linspace(-1, 2, 12).reshape(3, 4)
 AUTO = Dim.AUTO
@@ -75,7 +75,9 @@ def test_pooling_at_other_sizes_and_at_batch_1(files, strict):
     ],
 )
 def test_guards_and_arithmetic_on_sizes(files, function, strict):
-    path = files.export(Calling(function), torch.randn(9), dynamic_shapes=[{0: AUTO}], strict=strict)
+    path = files.export(
+        Calling(function), torch.randn(9), dynamic_shapes=[{0: AUTO}], strict=strict
+    )
     agrees_with_the_loader(files, path, [torch.randn(size) for size in range(1, 16)])
 
 
@@ -88,7 +90,9 @@ def test_declared_ranges(files):
 
 def test_sizes_that_are_derived_from_one_that_no_axis_has(files):
     n, model = Dim("n", max=5), Calling(lambda _, x: x[0][::2] + x[1][1:])
-    path = files.export(model, [torch.randn(8), torch.randn(5)], dynamic_shapes=[[{0: 2 * n}, {0: n + 1}]])
+    path = files.export(
+        model, [torch.randn(8), torch.randn(5)], dynamic_shapes=[[{0: 2 * n}, {0: n + 1}]]
+    )
     sizes = itertools.product([4, 6, 7, 10, 12], [3, 4, 5, 6, 7])
     agrees_with_the_loader(files, path, [[torch.randn(a), torch.randn(b)] for a, b in sizes])
 
@@ -121,14 +125,19 @@ def test_a_dynamic_integer_keeps_its_example(files):
 
 def test_a_guard_that_is_not_understood_is_quoted(files):
     old = files.export(nn.ReLU(), X, dynamic_shapes=[{0: AUTO}])
-    with zipfile.ZipFile(old) as source, zipfile.ZipFile(path := files.folder / "a.pt2", "w") as copy:
+    with (
+        zipfile.ZipFile(old) as source,
+        zipfile.ZipFile(path := files.folder / "a.pt2", "w") as copy,
+    ):
         for name in source.namelist():
             data = source.read(name)
             if name.endswith("models/model.json"):
                 data = json.dumps(json.loads(data) | {"guards_code": ["math.gamma(3) > 1"]})
             copy.writestr(name, data)
     files.compare(path, X)
-    files.refuses(path, X[:2], saying=r"cannot work out the file's guard math.gamma\(3\) > 1; export")
+    files.refuses(
+        path, X[:2], saying=r"cannot work out the file's guard math.gamma\(3\) > 1; export"
+    )
 
 
 def autocast(model, x):

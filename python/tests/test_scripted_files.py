@@ -9,7 +9,7 @@ import timm
 import torch
 import torchvision
 from torch import Tensor, nn
-from torch.nn import functional as F  # noqa: N812
+from torch.nn import functional as F
 
 X = torch.linspace(-1, 2, 12).reshape(3, 4)
 
@@ -139,8 +139,9 @@ def lists(x: Tensor):
     rows += [x[2]]
     rows.reverse()
     shape = list(x.shape)[::-1] + [1] * 2
-    numbers = sorted(shape) + [sum(shape), max(shape), shape.count(1), shape.index(3)]
-    numbers += [int(4 in shape), int(shape[:2] == [4, 3]), int(any([n > 3 for n in shape]))]  # noqa: C419
+    numbers = sorted(shape)
+    numbers += [sum(shape), max(shape), shape.count(1), shape.index(3)]
+    numbers += [int(4 in shape), int(shape[:2] == [4, 3]), int(any([n > 3 for n in shape]))]
     return torch.stack(rows[::2] + rows[-2:]), torch.tensor(numbers), torch.tensor([[1.5], [2.0]])
 
 
@@ -267,7 +268,9 @@ def test_attributes_and_defaults_are_decided_at_compile_time(files):
     assert "If(" not in files.command("show", path, "--shape", "3x4", "--stage", "ir")
 
 
-@pytest.mark.parametrize("function", [lists, dictionaries_and_strings, numbers, properties, early_exits])
+@pytest.mark.parametrize(
+    "function", [lists, dictionaries_and_strings, numbers, properties, early_exits]
+)
 def test_python_is_decided_at_compile_time(files, function):
     files.compare(files.script(Calling(function)), X)
 
@@ -344,7 +347,7 @@ def write_before_reading_the_choice(x: Tensor):
     while y.sum() > 100:
         y = y / 2
     a += 1
-    return y
+    return y, a
 
 
 def write_beside_a_view(x: Tensor):

@@ -23,7 +23,10 @@ class ScriptedPython(nn.Module):
         for name in self.names[::-1] * repeats:
             if name.upper() != "C" and name in self.scales:
                 rows.insert(0, self.layers(x) * self.scales[name] ** 2)
-        return {"all": torch.cat(rows).view(-1, x.shape[-1]), "last": rows.pop() + torch.tensor([1])}
+        return {
+            "all": torch.cat(rows).view(-1, x.shape[-1]),
+            "last": rows.pop() + torch.tensor([1]),
+        }
 
 
 @CASES.add(lambda: (normal(3, 4),), SCRIPTED)

@@ -36,7 +36,7 @@ impl Recorder<'_> {
     /// Takes out the nodes since the last [`Recorder::begin_block`].
     pub fn end_block(&mut self) -> Block {
         let start = self.open_blocks.pop().expect("a block has begun");
-        let nodes: Vec<_> = self.nodes_since(start).collect();
+        let nodes: Vec<_> = self.nodes_since(start).filter(|x| !self.pinned.contains(x)).collect();
         self.taken.extend(&nodes);
         Block { start, nodes }
     }

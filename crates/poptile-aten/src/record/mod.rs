@@ -55,6 +55,8 @@ pub(crate) struct Recorder<'a> {
     open_blocks: Vec<usize>,
     /// The nodes of the blocks that have ended.
     taken: HashSet<usize>,
+    /// The nodes that stay in the top graph, though they are recorded within a block.
+    pinned: HashSet<usize>,
     refusals: Vec<Diagnostic>,
     /// Whether the graph is to show what a file tells about gradients.
     pub is_training: bool,
@@ -70,6 +72,7 @@ impl<'a> Recorder<'a> {
             replaced: HashMap::new(),
             open_blocks: Vec::new(),
             taken: HashSet::new(),
+            pinned: HashSet::new(),
             refusals: Vec::new(),
             is_training: false,
         }

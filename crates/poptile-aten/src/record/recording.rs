@@ -7,6 +7,7 @@ use poptile_graph::{
     DType, Error, InputKind, Location, Result, Scalar, Tensor, TensorType, ValueId, ensure, invalid,
 };
 
+use super::blocks::Outlined;
 use super::{Recorder, Value};
 use crate::AtenGraph;
 use crate::functionalize::written_inputs;
@@ -20,26 +21,18 @@ static NO_WEIGHTS: LazyLock<WeightTable> = LazyLock::new(WeightTable::default);
 
 /// An aten graph under construction. Ops that cannot be compiled are all listed when it finishes.
 pub struct Recording {
-    /// The top graph, and then each region that has begun and not ended.
-    frames: Vec<Frame>,
-    frames_begun: usize,
+    recorder: Recorder<'static>,
+    /// The inputs of each region that has begun and not ended.
+    open_regions: Vec<Vec<ValueId>>,
     strided: HashSet<String>,
     /// Results to which the caller gave another type than the op's rule. That matters only if they
     /// are used: a norm's statistics, for one, vary by device.
     disputed: HashMap<Recorded, (String, Location)>,
 }
 
-struct Frame {
-    id: usize,
-    recorder: Recorder<'static>,
-    /// What the region reads from outside, with the input that stands for each.
-    captured: Vec<(Recorded, Value)>,
-}
-
 /// A tensor of a [`Recording`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Recorded {
-    frame: usize,
     /// Nothing if it depends on an op that was refused.
     value: Option<ValueId>,
 }
@@ -68,21 +61,14 @@ pub struct Region {
 
 impl Default for Recording {
     fn default() -> Recording {
-        let frames = vec![Frame::new(0)];
-        Recording { frames, frames_begun: 1, strided: HashSet::new(), disputed: HashMap::new() }
+        let (open_regions, strided, disputed) = Default::default();
+        Recording { recorder: Recorder::new(&NO_WEIGHTS, &[]), open_regions, strided, disputed }
     }
 }
 
-impl Frame {
-    fn new(id: usize) -> Frame {
-        Frame { id, recorder: Recorder::new(&NO_WEIGHTS, &[]), captured: Vec::new() }
-    }
-
-    fn handle(&self, value: &Value) -> Recorded {
-        Recorded {
-            frame: self.id,
-            value: if let Value::Tensor(value) = value { Some(*value) } else { None },
-        }
+impl From<ValueId> for Recorded {
+    fn from(value: ValueId) -> Recorded {
+        Recorded { value: Some(value) }
     }
 }
 
@@ -97,15 +83,13 @@ impl Recording {
         is_strided: bool,
     ) -> Result<Recorded> {
         self.strided.extend(is_strided.then(|| name.to_owned()));
-        Ok(Recorded {
-            frame: 0,
-            value: Some(self.frames[0].recorder.graph.add_input(name, kind, ty)?),
-        })
+        self.recorder.graph.add_input(name, kind, ty).map(Recorded::from)
     }
 
     /// Adds a constant. It belongs to the top graph, so that any later region can read it.
     pub fn constant(&mut self, tensor: Tensor) -> Result<Recorded> {
-        Ok(Recorded { frame: 0, value: Some(self.frames[0].recorder.constant(tensor)?) })
+        self.recorder.pinned.insert(self.recorder.node_count());
+        self.recorder.constant(tensor).map(Recorded::from)
     }
 
     /// Whether there is a rule for some form of an op, such as `aten.add_`.
@@ -125,9 +109,9 @@ impl Recording {
     ) -> Result<Vec<Recorded>> {
         let arguments = self.arguments(arguments)?;
         let part = location.op().map(|_| format!("{name}, in its decomposition"));
-        let earlier = self.current().recorder.refusals.len();
+        let earlier = self.recorder.refusals.len();
         let mut recorded = self.add(name, arguments, &[], Some(results.len()), location);
-        let recorder = &mut self.frames.last_mut().expect("the top graph's frame stays").recorder;
+        let recorder = &mut self.recorder;
         if let Some(part) = part {
             for refusal in &mut recorder.refusals[earlier..] {
                 refusal.message = format!("{part}: {}", refusal.message);
@@ -156,48 +140,43 @@ impl Recording {
     ) -> Result<Vec<(Recorded, TensorType)>> {
         let arguments = self.arguments(arguments)?;
         let recorded = self.add(name, arguments, &[], None, location)?;
-        let recorder = &self.frames[self.frames.len() - 1].recorder;
-        let typed = |handle: Recorded| Some((handle, recorder.ty(handle.value?).clone()));
-        recorded.into_iter().map(typed).collect::<Option<_>>().ok_or_else(|| {
-            let refusals = self.frames.iter().flat_map(|frame| &frame.recorder.refusals);
-            Error::Unsupported(refusals.cloned().collect())
-        })
+        let typed = |handle: Recorded| Some((handle, self.recorder.ty(handle.value?).clone()));
+        let typed = recorded.into_iter().map(typed).collect::<Option<_>>();
+        typed.ok_or_else(|| Error::Unsupported(self.recorder.refusals.clone()))
     }
 
     /// Sends calls to a new region with inputs of these types, until it ends.
     pub fn begin_region(&mut self, inputs: &[TensorType]) -> Result<Vec<Recorded>> {
-        if self.frames.len() > MAX_DEPTH {
+        if self.open_regions.len() == MAX_DEPTH {
             return Err(Error::limit(format!(
                 "loops and branches nest more than {MAX_DEPTH} deep"
             )));
         }
-        let mut frame = Frame::new(self.frames_begun);
-        let input = |(position, ty): (usize, &TensorType)| {
-            frame
-                .recorder
-                .input(&format!("operand{position}"), ty.clone())
-                .map(|value| frame.handle(&value))
-        };
-        let handles = inputs.iter().enumerate().map(input).collect::<Result<_>>()?;
-        self.frames.push(frame);
-        self.frames_begun += 1;
-        Ok(handles)
+        inputs.iter().try_for_each(TensorType::check_limits)?;
+        self.recorder.begin_block();
+        let inputs = inputs.iter().map(|ty| self.recorder.placeholder(ty));
+        let inputs = inputs.collect::<Result<Vec<_>>>()?;
+        self.open_regions.push(inputs.clone());
+        Ok(inputs.into_iter().map(Recorded::from).collect())
     }
 
     /// Ends the innermost region.
     pub fn end_region(&mut self, outputs: &[Recorded]) -> Result<Region> {
-        ensure!(self.frames.len() > 1, "no region has begun");
-        let returned = self.list(outputs)?;
-        let Frame { recorder, captured, .. } = self.frames.remove(self.frames.len() - 1);
-        let is_known = !returned.is_unknown() || !recorder.refusals.is_empty();
-        let graph = match is_known.then(|| recorder.finish(Ok(returned))).transpose() {
-            Ok(graph) => graph,
-            Err(error) => self.current().recorder.refuse(error).map(|_| None)?,
+        let returned = self.list(outputs)?.unpack(outputs.len())?;
+        let inputs = self.open_regions.pop().ok_or_else(|| invalid!("no region has begun"))?;
+        let (block, results) = (self.recorder.end_block(), outputs.len());
+        let outputs =
+            returned.iter().map(|output| Some(self.recorder.current(output.tensor().ok()?)));
+        let Some(outputs) = outputs.collect::<Option<Vec<_>>>() else {
+            return Ok(Region { graph: None, captured: Vec::new(), results });
         };
+        // The block starts with the placeholders of its inputs.
+        let Outlined { graph, captured } =
+            self.recorder.outline(&block.nodes[inputs.len()..], &inputs, &[], &outputs)?;
         Ok(Region {
-            graph,
-            captured: captured.into_iter().map(|(outer, _)| outer).collect(),
-            results: outputs.len(),
+            graph: Some(graph),
+            captured: captured.into_iter().map(Recorded::from).collect(),
+            results,
         })
     }
 
@@ -301,9 +280,9 @@ impl Recording {
 
     /// The `aten` stage.
     pub fn finish(mut self, outputs: &[Recorded]) -> Result<AtenGraph> {
-        ensure!(self.frames.len() == 1, "a region has not ended");
+        ensure!(self.open_regions.is_empty(), "a region has not ended");
         let returned = self.list(outputs);
-        let graph = self.frames.remove(0).recorder.finish(returned)?;
+        let graph = self.recorder.finish(returned)?;
         if !self.strided.is_empty() {
             // A graph takes its inputs to be contiguous. This refuses a write that would show
             // otherwise.
@@ -320,11 +299,8 @@ impl Recording {
         results: Option<usize>,
         location: &Location,
     ) -> Result<Vec<Recorded>> {
-        let frame = self.current();
         let result = match regions.iter().map(|region| region.graph.clone()).collect() {
-            Some(regions) => {
-                frame.recorder.call_with_regions(name, arguments, regions, location)?
-            }
+            Some(regions) => self.recorder.call_with_regions(name, arguments, regions, location)?,
             None => Value::Unknown,
         };
         let results = results.unwrap_or(if let Value::List(all) = &result { all.len() } else { 1 });
@@ -334,11 +310,7 @@ impl Recording {
         };
         let is_tensor = |value: &Value| matches!(value, Value::Tensor(_) | Value::Unknown);
         ensure!(values.iter().all(is_tensor), "{name} does not give a tensor");
-        Ok(values.iter().map(|value| frame.handle(value)).collect())
-    }
-
-    fn current(&mut self) -> &mut Frame {
-        self.frames.last_mut().expect("the top graph's frame stays")
+        Ok(values.iter().map(|value| Recorded { value: value.tensor().ok() }).collect())
     }
 
     fn arguments<'a>(
@@ -368,25 +340,20 @@ impl Recording {
         tensors.iter().map(|&tensor| self.tensor(tensor)).collect::<Result<_>>().map(Value::List)
     }
 
-    /// `tensor` in the innermost graph. One from further out becomes an input of the region.
     fn tensor(&mut self, tensor: Recorded) -> Result<Value> {
         if let Some((why, location)) = self.disputed.get(&tensor) {
             let error = Error::unsupported(why).at(location);
-            return self.current().recorder.refuse(error);
+            return self.recorder.refuse(error);
         }
-        let home = self.frames.iter().position(|frame| frame.id == tensor.frame).ok_or_else(|| {
-            invalid!("a tensor that was made in a loop's body or a branch is used outside it; return it instead")
-        })?;
         let Some(value) = tensor.value else { return Ok(Value::Unknown) };
-        let (ty, frame) = (self.frames[home].recorder.ty(value).clone(), self.current());
-        if frame.id == tensor.frame {
-            return Ok(Value::Tensor(value));
-        }
-        if let Some((_, input)) = frame.captured.iter().find(|(outer, _)| *outer == tensor) {
-            return Ok(input.clone());
-        }
-        let input = frame.recorder.input(&format!("outer{}", frame.captured.len()), ty)?;
-        frame.captured.push((tensor, input.clone()));
-        Ok(input)
+        ensure!(
+            !self
+                .recorder
+                .graph
+                .producer_index(value)
+                .is_some_and(|x| self.recorder.taken.contains(&x)),
+            "a tensor that was made in a loop's body or a branch is used outside it; return it instead"
+        );
+        Ok(Value::Tensor(value))
     }
 }

@@ -116,6 +116,16 @@ impl Script {
         }
     }
 
+    /// A function, or a method by the name of its class.
+    fn function(&self, path: &str) -> Option<(&Function, &SourceMap)> {
+        if let Some((Definition::Function(function), file)) = self.definitions.get(path) {
+            return Some((function, &self.source_maps[*file]));
+        }
+        let (class, name) = path.rsplit_once('.')?;
+        let (class, sources) = self.class(class).ok()?;
+        Some((class.methods.get(name)?, sources))
+    }
+
     /// Where a named tuple of this length has a field, if all such tuples agree on that.
     fn position_of_field(&self, name: &str, length: usize) -> Option<usize> {
         let mut positions =

@@ -9,7 +9,7 @@ use super::{Frame, Interpreter};
 use crate::record::Value;
 use crate::script::debug::SourceMap;
 use crate::script::heap::Cell;
-use crate::script::syntax::{Definition, Expression, Function};
+use crate::script::syntax::{Expression, Function};
 
 impl<'a> Interpreter<'a, '_> {
     pub(super) fn call(
@@ -60,22 +60,17 @@ impl<'a> Interpreter<'a, '_> {
             (Value::Unknown, _) => return Ok(Value::Unknown),
             _ => return Err(invalid!("the code calls something that is not a function")),
         };
-        match self.script.definitions.get(&path) {
-            Some((Definition::Function(function), file)) => {
-                let callee =
-                    self.frame(frame.scope.clone(), &self.script.source_maps[*file], frame, offset);
-                self.run(function, positional(values)?, callee)
-            }
-            Some((Definition::Class(class), _)) => {
-                ensure!(class.base == "NamedTuple", "the code calls the class {path}");
-                let fields = class.fields.iter().map(|(name, _)| name.clone());
-                Ok(Value::Dict(fields.zip(positional(values)?).collect()))
-            }
-            None => {
-                let at = at(self);
-                self.call_builtin(&path, values, &at).map_err(|error| error.or_at(&at))
-            }
+        if let Some((function, sources)) = self.script.function(&path) {
+            let callee = self.frame(frame.scope.clone(), sources, frame, offset);
+            return self.run(function, positional(values)?, callee);
         }
+        if let Ok((class, _)) = self.script.class(&path) {
+            ensure!(class.base == "NamedTuple", "the code calls the class {path}");
+            let fields = class.fields.iter().map(|(name, _)| name.clone());
+            return Ok(Value::Dict(fields.zip(positional(values)?).collect()));
+        }
+        let at = at(self);
+        self.call_builtin(&path, values, &at).map_err(|error| error.or_at(&at))
     }
 
     pub(super) fn call_method(

@@ -260,10 +260,11 @@ impl<'a, 'w> Interpreter<'a, 'w> {
         let missing = || invalid!("the attribute `{name}` cannot be read");
         match owner {
             Value::Global(path) if path == "CONSTANTS" => self.constant(name),
-            Value::Global(path) => Ok(match self.script.class(path) {
-                Ok((class, _)) => class.member(|own, _| own == name).ok_or_else(missing)?,
-                Err(_) => Value::Global(format!("{path}.{name}")),
-            }),
+            Value::Global(path) => {
+                let class = self.script.class(path).ok();
+                let member = class.and_then(|(class, _)| class.member(|own, _| own == name));
+                Ok(member.unwrap_or_else(|| Value::Global(format!("{path}.{name}"))))
+            }
             Value::Reference(index)
                 if let Cell::Object { members, .. } = self.heap.read(*index)? =>
             {
