@@ -172,7 +172,10 @@ def kind_of(value: Union[int, Tensor, list[int]]) -> int:  # noqa: UP007
 def properties(x: Tensor):
     flags = [x.is_cuda, x.is_floating_point(), x.dtype == torch.float32, x.device.type == "cpu"]
     flags += [x.is_contiguous(), x.t().is_contiguous(), x.requires_grad]
-    return torch.tensor(flags), torch.tensor([kind_of(1), kind_of(x), kind_of([1])])
+    sizes = [kind_of(1), kind_of(x), kind_of([1]), x.t().stride(1)]
+    sizes += torch.broadcast_shapes(x.shape, [2, 1, 1])
+    wider = x.to(torch.promote_types(x.dtype, torch.float64))
+    return torch.tensor(flags), torch.tensor(sizes), x.to(wider, False, True)
 
 
 def early_exits(x: Tensor):

@@ -40,7 +40,7 @@ pub(crate) use self::aliasing::Aliasing;
 pub use self::bound::{AtenGraph, AtenOp};
 pub(crate) use self::device::{EFFECTS, HOST_CALL};
 pub(crate) use self::linear::refuse_packed;
-pub(crate) use self::promotion::can_cast;
+pub(crate) use self::promotion::{can_cast, promote};
 pub(crate) use self::sketch::Sketch;
 
 /// The name that some ops are listed under, and those ops.

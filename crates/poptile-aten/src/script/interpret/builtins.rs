@@ -1,16 +1,12 @@
 //! Calls of what the archive does not define: TorchScript's own functions, and ops.
 
-use poptile_graph::{DType, Location, Result, Scalar, ensure, invalid, unsupported};
+use poptile_graph::{DType, Location, Result, Scalar, invalid, unsupported};
 
-use super::Interpreter;
+use super::{Arguments, Interpreter, STEPS_OF_AN_OP};
+use super::tensors::code_of;
 use crate::record::Value;
 use crate::record::numbers::is_true;
 use crate::script::heap::Cell;
-
-/// What an op counts as where it is in a loop. An unrolled loop thus has at most 100,000 ops.
-const STEPS_OF_AN_OP: usize = 200;
-
-pub(super) type Arguments<'k> = Vec<(Option<&'k str>, Value)>;
 
 impl Interpreter<'_, '_> {
     pub(super) fn call_builtin(
@@ -103,7 +99,7 @@ impl Interpreter<'_, '_> {
                 | "aten.is_inference_mode_enabled",
                 _,
             ) => false.into(),
-            ("aten.get_autocast_dtype", _) => Value::Number(DType::BF16.codes().script.into()),
+            ("aten.get_autocast_dtype", _) => code_of(DType::BF16),
             // It only decides whether a Transformer may skip its padded positions.
             ("aten._nested_tensor_from_mask_left_aligned", _) => false.into(),
             ("aten.is_scripting", []) => true.into(),
@@ -208,12 +204,3 @@ impl Interpreter<'_, '_> {
     }
 }
 
-/// An integer that must be known at compile time.
-pub(super) fn integer(value: &Value) -> Result<i64> {
-    ensure!(!matches!(value, Value::Number(Scalar::Float(_))), "an integer is expected");
-    match value {
-        Value::Number(number) => Ok(number.to_i64()),
-        Value::Computed(_) => Err(crate::record::needed_sooner()),
-        _ => Err(invalid!("an integer is expected")),
-    }
-}

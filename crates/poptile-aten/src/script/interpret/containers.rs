@@ -2,8 +2,7 @@
 
 use poptile_graph::{Error, Location, Result, ensure, invalid, unsupported};
 
-use super::Interpreter;
-use super::builtins::integer;
+use super::{Interpreter, integer};
 use super::strings::ensure_known;
 use crate::record::numbers::{self, is_true};
 use crate::record::{Value, needed_sooner};

@@ -29,6 +29,11 @@ const MAX_DEPTH: usize = 400;
 /// How many values may be handled in all, so that no file takes for ever.
 const MAX_STEPS: usize = 20_000_000;
 
+/// What an op counts as where it is in a loop. An unrolled loop thus has at most 100,000 ops.
+const STEPS_OF_AN_OP: usize = 200;
+
+type Arguments<'k> = Vec<(Option<&'k str>, Value)>;
+
 impl Script {
     /// Records `forward`, and gives what it returns.
     pub fn record(&self, recorder: &mut Recorder, inputs: &[Value]) -> Result<Value> {
@@ -312,5 +317,15 @@ impl<'a, 'w> Interpreter<'a, 'w> {
             }
         }
         Ok(constant.clone())
+    }
+}
+
+/// An integer that must be known at compile time.
+fn integer(value: &Value) -> Result<i64> {
+    ensure!(!matches!(value, Value::Number(Scalar::Float(_))), "an integer is expected");
+    match value {
+        Value::Number(number) => Ok(number.to_i64()),
+        Value::Computed(_) => Err(crate::record::needed_sooner()),
+        _ => Err(invalid!("an integer is expected")),
     }
 }

@@ -1,12 +1,13 @@
 //! What TorchScript does with tensors besides ops: their properties, and conversions from and to lists.
 
-use poptile_graph::{DType, Location, Result, Tensor, TensorType, ensure, invalid, unsupported};
+use poptile_graph::{DType, Location, Result, Tensor, TensorType, broadcast_shapes, ensure, invalid, unsupported};
 
-use super::Interpreter;
-use super::builtins::{Arguments, integer};
+use super::{Arguments, Interpreter, STEPS_OF_AN_OP, integer};
 use crate::dtypes;
+use crate::ops::promote;
 use crate::record::Value;
 use crate::script::heap::Cell;
+use crate::strides::Geometry;
 
 /// The properties that no tensor here has.
 const NEVER: &str = "is_cuda is_xpu is_mtia is_mps is_maia is_ipu is_xla is_vulkan is_meta is_sparse \
@@ -30,6 +31,11 @@ impl Interpreter<'_, '_> {
                 let data = self.by_value(data)?;
                 return self.tensor_of(data, dtype, at).map(Some);
             }
+            ("broadcast_shapes" | "_infer_size", _) => return self.broadcast(arguments).map(Some),
+            ("promote_types", [(_, a), (_, b)]) => {
+                let [a, b] = [a, b].map(|code| dtypes::from_script(integer(code)?));
+                return Ok(Some(code_of(promote(a?, b?)?)));
+            }
             // `tch` makes a tensor of Rust data from zeros, which it overwrites unseen. Unlike
             // `Tensor::zeros`, it names no device.
             ("zeros", _) if self.script.is_from_rust && !arguments.iter().any(is_device) => {
@@ -48,62 +54,73 @@ impl Interpreter<'_, '_> {
             Value::Tensor(tensor) => self.recorder.ty(*tensor).clone(),
             number => TensorType::new(self.recorder.number_dtype(number).unwrap_or(DType::I64), []),
         };
-        let with = |op| (op, vec![(None, subject.clone())]);
-        let (op, operands) = match (name, rest) {
-            ("data", []) => with("aten.detach"),
-            ("shape", []) => with("aten.size"),
-            ("cpu", []) => with("aten.alias"),
-            ("ndim", []) => with("aten.dim"),
-            ("T", []) => with("aten.numpy_T"),
-            ("H", []) => with("aten.matrix_H"),
-            ("equal" | "allclose", [_, ..]) => {
-                return self.all_close(name, arguments, at).map(Some);
+        let op = match (name, rest) {
+            ("data", []) => "aten.detach",
+            ("shape", []) => "aten.size",
+            ("cpu", []) => "aten.alias",
+            ("ndim", []) => "aten.dim",
+            ("T", []) => "aten.numpy_T",
+            ("H", []) => "aten.matrix_H",
+            ("equal" | "allclose", [_, ..]) => return self.all_close(name, arguments, at).map(Some),
+            ("_shape_as_tensor", []) => {
+                let shape = Value::List(ty.shape.into_iter().map(Value::from).collect());
+                return self.tensor_of(shape, Some(DType::I64), at).map(Some);
             }
-            _ => {
-                return Ok(Some(match (name, rest) {
-                    ("dtype", []) => Value::Number(ty.dtype.codes().script.into()),
-                    ("device", []) => Value::String("cpu".to_owned()),
-                    ("layout", []) => 0_usize.into(),
-                    ("element_size", []) => ty.dtype.size().into(),
-                    ("is_cpu", []) => true.into(),
-                    ("is_floating_point", []) => ty.dtype.is_float().into(),
-                    ("is_complex", []) => ty.dtype.is_complex().into(),
-                    ("is_signed", []) => ty.dtype.is_signed().into(),
-                    (_, []) if NEVER.split(' ').any(|own| own == name) => false.into(),
-                    ("requires_grad", []) => {
-                        self.spend(self.recorder.node_count() / 16)?;
-                        subject.tensor().is_ok_and(|x| self.recorder.requires_grad(x)).into()
-                    }
-                    ("is_contiguous", _) => {
-                        self.spend(self.recorder.node_count() * 16)?;
-                        let format = rest.first().map_or(Ok(0), |(_, format)| integer(format))?;
-                        self.is_contiguous(subject, format)?.into()
-                    }
-                    _ => return Ok(None),
-                }));
-            }
+            _ => return self.property(name, subject, &ty, rest.first().map(|(_, x)| x)),
         };
-        self.call_op(op, operands, at).map(Some)
+        self.call_op(op, vec![(None, subject.clone())], at).map(Some)
     }
 
-    /// `format` is a position in `c10::MemoryFormat`.
-    fn is_contiguous(&self, tensor: &Value, format: i64) -> Result<bool> {
-        let Value::Tensor(tensor) = *tensor else { return Ok(true) };
-        let mut layout = self.recorder.layout(tensor).ok_or_else(|| {
-            unsupported!(
-                "the code asks whether a tensor is contiguous, which depends on strides that cannot \
-                 be known; call contiguous() without asking"
-            )
-        })?;
-        // The channels-last formats are 2 and 3, for ranks 4 and 5.
-        if format >= 2 {
-            if layout.shape.len() as i64 - 2 != format {
-                return Ok(false);
+    fn property(&mut self, name: &str, tensor: &Value, ty: &TensorType, argument: Option<&Value>) -> Result<Option<Value>> {
+        Ok(Some(match (name, argument) {
+            ("dtype", None) => code_of(ty.dtype),
+            ("device", None) => Value::String("cpu".to_owned()),
+            ("layout", None) => 0_usize.into(),
+            ("element_size", None) => ty.dtype.size().into(),
+            ("is_cpu", None) => true.into(),
+            ("is_floating_point", None) => ty.dtype.is_float().into(),
+            ("is_complex", None) => ty.dtype.is_complex().into(),
+            ("is_signed", None) => ty.dtype.is_signed().into(),
+            (_, None) if NEVER.split(' ').any(|own| own == name) => false.into(),
+            ("is_same_size", Some(Value::Tensor(other))) => (ty.shape == self.recorder.ty(*other).shape).into(),
+            ("requires_grad", None) => {
+                self.spend(self.recorder.node_count())?;
+                tensor.tensor().is_ok_and(|x| self.recorder.requires_grad(x)).into()
             }
-            layout.shape[1..].rotate_left(1);
-            layout.strides[1..].rotate_left(1);
+            ("is_contiguous", format) => {
+                is_contiguous(self.layout(tensor)?, format.map_or(Ok(0), integer)?).into()
+            }
+            ("stride", axis) => {
+                let strides: Vec<_> = self.layout(tensor)?.strides.into_iter().map(Value::from).collect();
+                match axis {
+                    Some(axis) => Value::List(strides).item(axis)?,
+                    None => self.add(Cell::List(strides))?,
+                }
+            }
+            _ => return Ok(None),
+        }))
+    }
+
+    fn layout(&mut self, tensor: &Value) -> Result<Geometry> {
+        let Value::Tensor(tensor) = *tensor else { return Ok(Geometry::row_major(&[])) };
+        self.spend(self.recorder.node_count() * STEPS_OF_AN_OP)?;
+        self.recorder.layout(tensor).ok_or_else(|| {
+            unsupported!(
+                "the code asks for a tensor's strides, or whether it is contiguous, and that cannot \
+                 be known here; call contiguous() first"
+            )
+        })
+    }
+
+    /// The shape to which the arguments broadcast.
+    fn broadcast(&mut self, shapes: &Arguments) -> Result<Value> {
+        let mut common = Vec::new();
+        for (_, shape) in shapes {
+            let sizes = self.items(shape)?.ok_or_else(|| invalid!("a shape is expected"))?;
+            let size = |size| usize::try_from(integer(size)?).map_err(|_| invalid!("a size is negative"));
+            common = broadcast_shapes(&common, &sizes.iter().map(size).collect::<Result<Vec<_>>>()?)?;
         }
-        Ok(layout.is_contiguous())
+        self.add(Cell::List(common.into_iter().map(Value::from).collect()))
     }
 
     /// `torch.equal` and `torch.allclose`, which give a Python `bool`.
@@ -166,6 +183,23 @@ impl Interpreter<'_, '_> {
         let rows = rows.iter().map(|row| self.list_of(row, at)).collect::<Result<_>>()?;
         self.add(Cell::List(rows))
     }
+}
+
+/// TorchScript has numbers for dtypes.
+pub(super) fn code_of(dtype: DType) -> Value {
+    Value::Number(dtype.codes().script.into())
+}
+
+/// `format` is a position in `c10::MemoryFormat`, where 2 and 3 are channels-last for ranks 4 and 5.
+fn is_contiguous(mut layout: Geometry, format: i64) -> bool {
+    if format >= 2 {
+        if layout.shape.len() as i64 - 2 != format {
+            return false;
+        }
+        layout.shape[1..].rotate_left(1);
+        layout.strides[1..].rotate_left(1);
+    }
+    layout.is_contiguous()
 }
 
 fn is_device(argument: &(Option<&str>, Value)) -> bool {
