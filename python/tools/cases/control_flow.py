@@ -40,7 +40,7 @@ class ScriptedBranches(nn.Module):
             parts[0] = x[int(x.sum(1).argmax())].expand_as(x)
         else:
             y = y - 1
-        return y * 2, parts
+        return y.to(x.half()), parts
 
 
 @CASES.add(lambda: (normal(4),), SCRIPTED)

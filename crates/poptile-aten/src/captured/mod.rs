@@ -28,7 +28,7 @@ pub struct Captured {
 }
 
 enum Code {
-    Script(Script),
+    Script(Box<Script>),
     Export(Box<Export>),
 }
 
@@ -59,7 +59,7 @@ impl Captured {
         } else {
             let mut script = Script::read(&archive, &mut weights)?;
             let inputs = script.read_inputs(&archive, &mut weights)?;
-            (Code::Script(script), inputs)
+            (Code::Script(Box::new(script)), inputs)
         };
         Ok(Captured { code, weights, inputs, unknown_gradients: Vec::new() })
     }

@@ -35,7 +35,12 @@ impl Captured {
             sample: Some(sample.clone()),
         });
         let inputs = inputs.collect();
-        Ok(Captured { code: Code::Script(script), weights, inputs, unknown_gradients: Vec::new() })
+        Ok(Captured {
+            code: Code::Script(Box::new(script)),
+            weights,
+            inputs,
+            unknown_gradients: Vec::new(),
+        })
     }
 
     /// The same trace, which may not be trained on the outputs at these positions.

@@ -94,12 +94,14 @@ impl Recorder<'_> {
         }
         let find = |new: &mut Outlined, mapped: &mut HashMap<_, _>, value| -> Result<ValueId> {
             let outer = if mapped.contains_key(&value) { value } else { self.written(value) };
-            if !mapped.contains_key(&outer) {
-                let (name, ty) = (format!("outer{}", new.captured.len()), self.graph.ty(outer));
-                mapped.insert(outer, new.graph.add_input(&name, InputKind::Data, ty.clone())?);
-                new.captured.push(outer);
+            if let Some(&inner) = mapped.get(&outer) {
+                return Ok(inner);
             }
-            Ok(mapped[&outer])
+            let (name, ty) = (format!("outer{}", new.captured.len()), self.graph.ty(outer).clone());
+            let input = new.graph.add_input(&name, InputKind::Data, ty)?;
+            mapped.insert(outer, input);
+            new.captured.push(outer);
+            Ok(input)
         };
         for &value in written {
             let input = find(&mut new, &mut mapped, value)?;

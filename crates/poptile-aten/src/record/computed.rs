@@ -4,11 +4,10 @@
 //! operand, or pick an element. It cannot be a size or an axis.
 
 use poptile_graph::{
-    Argument, DType, Error, Location, Result, Scalar, Tensor, TensorType, ValueId, invalid,
-    unsupported,
+    Argument, DType, Location, Result, Scalar, Tensor, TensorType, ValueId, invalid,
 };
 
-use super::{Arguments, Recorder, Value, numbers};
+use super::{Arguments, Recorder, Value, needed_sooner, numbers};
 use crate::AtenOp;
 use crate::ops::can_cast;
 
@@ -172,11 +171,4 @@ pub(super) fn dtype_of(number: Scalar) -> DType {
         Scalar::Int(_) => DType::I64,
         Scalar::Float(_) => DType::F64,
     }
-}
-
-pub(crate) fn needed_sooner() -> Error {
-    unsupported!(
-        "a tensor's value is read into a Python number, and used where it must be known at compile \
-         time, as a size must; compute it from shapes, or keep it in a tensor and use a mask"
-    )
 }

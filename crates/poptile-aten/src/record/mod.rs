@@ -27,10 +27,9 @@ use crate::weights::{Held, WeightTable};
 use crate::{AtenGraph, AtenOp};
 
 pub(crate) use blocks::Block;
-pub(crate) use computed::needed_sooner;
 pub(crate) use control::Join;
 pub use recording::{Operand, Recorded, Recording, Region};
-pub(crate) use value::Value;
+pub(crate) use value::{Value, needed_sooner};
 
 type Arguments<'a> = [(Option<&'a str>, Value)];
 

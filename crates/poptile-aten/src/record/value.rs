@@ -1,6 +1,8 @@
 //! What a variable of a model's code can hold while the model is recorded.
 
-use poptile_graph::{DType, Error, Result, Scalar, TensorType, ValueId, ensure, invalid};
+use poptile_graph::{
+    DType, Error, Result, Scalar, TensorType, ValueId, ensure, invalid, unsupported,
+};
 
 /// How deep containers may nest, and how many values one may hold in all.
 const MAX_DEPTH: usize = 32;
@@ -86,7 +88,7 @@ impl Value {
         let position = |length| index.position(length);
         let item = match (self, index) {
             (Value::Unknown, _) | (_, Value::Unknown) => Some(&Value::Unknown),
-            (_, Value::Computed(_)) => return Err(super::needed_sooner()),
+            (_, Value::Computed(_)) => return Err(needed_sooner()),
             (Value::List(items), _) => position(items.len()).and_then(|at| items.get(at)),
             (Value::Dict(items), _) => {
                 let key = index.key()?;
@@ -130,4 +132,12 @@ impl Value {
         };
         Some(items? + 1)
     }
+}
+
+/// The error for a [`Value::Computed`] where only a known number will do.
+pub(crate) fn needed_sooner() -> Error {
+    unsupported!(
+        "a tensor's value is read into a Python number, and used where it must be known at compile \
+         time, as a size must; compute it from shapes, or keep it in a tensor and use a mask"
+    )
 }

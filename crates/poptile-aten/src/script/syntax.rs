@@ -84,11 +84,11 @@ impl Class {
         let Some((_, Expression::List(items))) = self.constants.iter().find(|x| x.0 == list) else {
             return Vec::new();
         };
-        let name = |item| match item {
-            &Expression::String(ref name) => Some(name.as_str()),
+        let names = items.iter().filter_map(|item| match item {
+            Expression::String(name) => Some(name.as_str()),
             _ => None,
-        };
-        items.iter().filter_map(name).collect()
+        });
+        names.collect()
     }
 }
 

@@ -28,6 +28,15 @@ pub(crate) const OPS: &[Entry] = &[
         to,
     )
     .with(Convert),
+    op(
+        "to(Tensor self, Tensor other, bool ~non_blocking, bool copy=False, \
+         MemoryFormat? memory_format=None)",
+        |b, a| {
+            a.get::<bool>("copy")?;
+            cast_to(b, a.this()?, b.dtype(a.tensor("other")?))
+        },
+    )
+    .with(Convert),
     op("type_as(Tensor self, Tensor other)", |b, a| {
         cast_to(b, a.this()?, b.dtype(a.tensor("other")?))
     })

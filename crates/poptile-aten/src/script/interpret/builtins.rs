@@ -2,8 +2,8 @@
 
 use poptile_graph::{DType, Location, Result, Scalar, invalid, unsupported};
 
-use super::{Arguments, Interpreter, STEPS_OF_AN_OP};
 use super::tensors::code_of;
+use super::{Arguments, Interpreter, STEPS_OF_AN_OP};
 use crate::record::Value;
 use crate::record::numbers::is_true;
 use crate::script::heap::Cell;
@@ -203,4 +203,3 @@ impl Interpreter<'_, '_> {
         }
     }
 }
-

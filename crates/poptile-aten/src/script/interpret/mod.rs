@@ -5,6 +5,7 @@ mod builtins;
 mod calls;
 mod containers;
 mod control;
+mod known;
 mod merge;
 mod state;
 mod strings;

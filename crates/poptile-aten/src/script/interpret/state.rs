@@ -148,19 +148,17 @@ impl Interpreter<'_, '_> {
 /// Hashes how the outputs and updates follow from the inputs, whatever the order of the nodes.
 fn hash_graph(graph: &Graph, hasher: &mut DefaultHasher) -> Option<()> {
     let mut hashes = vec![0; graph.value_count()];
-    let hash_of = |fill: &dyn Fn(&mut DefaultHasher) -> Option<()>| {
-        let mut hasher = DefaultHasher::new();
-        fill(&mut hasher).map(|()| hasher.finish())
-    };
     for input in graph.inputs() {
-        hashes[input.value.index()] = hash_of(&|hasher| Some(input.name.hash(hasher)))?;
+        let mut own = DefaultHasher::new();
+        input.name.hash(&mut own);
+        hashes[input.value.index()] = own.finish();
     }
     for node in graph.nodes() {
-        let own = hash_of(&|hasher| {
-            node.op.hash(hasher);
-            node.operands.iter().for_each(|operand| hashes[operand.index()].hash(hasher));
-            node.regions.iter().try_for_each(|region| hash_graph(region, hasher))
-        })?;
+        let mut own = DefaultHasher::new();
+        node.op.hash(&mut own);
+        node.operands.iter().for_each(|operand| hashes[operand.index()].hash(&mut own));
+        node.regions.iter().try_for_each(|region| hash_graph(region, &mut own))?;
+        let own = own.finish();
         match node.op {
             Op::RandomKey => return None,
             Op::VarUpdate => own.hash(hasher),

@@ -3,17 +3,9 @@
 use poptile_graph::{Result, Scalar, invalid};
 
 use super::Interpreter;
-use super::containers::slice;
-use crate::record::{Value, needed_sooner};
+use super::known::{GAP, ensure_known, slice};
+use crate::record::Value;
 use crate::script::heap::Cell;
-
-/// What a string has in place of a value that is not known at compile time. It serves for a message.
-const GAP: &str = "<value>";
-
-/// `text`, if it has no gap.
-pub(super) fn ensure_known(text: &str) -> Result<&str> {
-    if text.contains(GAP) { Err(needed_sooner()) } else { Ok(text) }
-}
 
 impl Interpreter<'_, '_> {
     /// Python's `str`.

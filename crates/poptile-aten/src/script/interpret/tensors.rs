@@ -1,6 +1,8 @@
 //! What TorchScript does with tensors besides ops: their properties, and conversions from and to lists.
 
-use poptile_graph::{DType, Location, Result, Tensor, TensorType, broadcast_shapes, ensure, invalid, unsupported};
+use poptile_graph::{
+    DType, Location, Result, Tensor, TensorType, broadcast_shapes, ensure, invalid, unsupported,
+};
 
 use super::{Arguments, Interpreter, STEPS_OF_AN_OP, integer};
 use crate::dtypes;
@@ -61,7 +63,9 @@ impl Interpreter<'_, '_> {
             ("ndim", []) => "aten.dim",
             ("T", []) => "aten.numpy_T",
             ("H", []) => "aten.matrix_H",
-            ("equal" | "allclose", [_, ..]) => return self.all_close(name, arguments, at).map(Some),
+            ("equal" | "allclose", [_, ..]) => {
+                return self.all_close(name, arguments, at).map(Some);
+            }
             ("_shape_as_tensor", []) => {
                 let shape = Value::List(ty.shape.into_iter().map(Value::from).collect());
                 return self.tensor_of(shape, Some(DType::I64), at).map(Some);
@@ -71,7 +75,13 @@ impl Interpreter<'_, '_> {
         self.call_op(op, vec![(None, subject.clone())], at).map(Some)
     }
 
-    fn property(&mut self, name: &str, tensor: &Value, ty: &TensorType, argument: Option<&Value>) -> Result<Option<Value>> {
+    fn property(
+        &mut self,
+        name: &str,
+        tensor: &Value,
+        ty: &TensorType,
+        argument: Option<&Value>,
+    ) -> Result<Option<Value>> {
         Ok(Some(match (name, argument) {
             ("dtype", None) => code_of(ty.dtype),
             ("device", None) => Value::String("cpu".to_owned()),
@@ -82,7 +92,9 @@ impl Interpreter<'_, '_> {
             ("is_complex", None) => ty.dtype.is_complex().into(),
             ("is_signed", None) => ty.dtype.is_signed().into(),
             (_, None) if NEVER.split(' ').any(|own| own == name) => false.into(),
-            ("is_same_size", Some(Value::Tensor(other))) => (ty.shape == self.recorder.ty(*other).shape).into(),
+            ("is_same_size", Some(Value::Tensor(other))) => {
+                (ty.shape == self.recorder.ty(*other).shape).into()
+            }
             ("requires_grad", None) => {
                 self.spend(self.recorder.node_count())?;
                 tensor.tensor().is_ok_and(|x| self.recorder.requires_grad(x)).into()
@@ -91,7 +103,8 @@ impl Interpreter<'_, '_> {
                 is_contiguous(self.layout(tensor)?, format.map_or(Ok(0), integer)?).into()
             }
             ("stride", axis) => {
-                let strides: Vec<_> = self.layout(tensor)?.strides.into_iter().map(Value::from).collect();
+                let strides: Vec<_> =
+                    self.layout(tensor)?.strides.into_iter().map(Value::from).collect();
                 match axis {
                     Some(axis) => Value::List(strides).item(axis)?,
                     None => self.add(Cell::List(strides))?,
@@ -117,8 +130,10 @@ impl Interpreter<'_, '_> {
         let mut common = Vec::new();
         for (_, shape) in shapes {
             let sizes = self.items(shape)?.ok_or_else(|| invalid!("a shape is expected"))?;
-            let size = |size| usize::try_from(integer(size)?).map_err(|_| invalid!("a size is negative"));
-            common = broadcast_shapes(&common, &sizes.iter().map(size).collect::<Result<Vec<_>>>()?)?;
+            let size =
+                |size| usize::try_from(integer(size)?).map_err(|_| invalid!("a size is negative"));
+            common =
+                broadcast_shapes(&common, &sizes.iter().map(size).collect::<Result<Vec<_>>>()?)?;
         }
         self.add(Cell::List(common.into_iter().map(Value::from).collect()))
     }
