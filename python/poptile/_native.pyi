@@ -268,6 +268,11 @@ class OnnxModel:
     def __init__(self, file: bytes | str) -> None: ...
     @property
     def input_names(self) -> list[str]: ...
+    @property
+    def optional_input_names(self) -> list[str]: ...
+    def with_optional_inputs(self, names: Sequence[str]) -> OnnxModel:
+        """The model that takes these after its other inputs, in place of their initializers."""
+
     def specialize(self, inputs: Sequence[_Data]) -> tuple[Graph, list[int]]:
         """The graph for the types of `inputs`, and for the values of those at these positions."""
 

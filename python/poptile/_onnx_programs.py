@@ -63,6 +63,9 @@ def _types(inputs: Sequence[Array]) -> list[object]:
 class Program:
     """A model compiled for some inputs, and loaded."""
 
+    optional: list[str]
+    """The inputs that it takes in place of their initializers, after the others."""
+
     types: list[object]
     fixed: dict[int, bytes]
     """The inputs that fix a shape, by position."""
@@ -70,8 +73,8 @@ class Program:
     executable: _native.Executable
     session: _native.Session
 
-    def suits(self, inputs: Sequence[Array]) -> bool:
-        return _types(inputs) == self.types and all(
+    def suits(self, inputs: Sequence[Array], optional: list[str]) -> bool:
+        return (optional, _types(inputs)) == (self.optional, self.types) and all(
             inputs[position].tobytes() == value for position, value in self.fixed.items()
         )
 
@@ -88,20 +91,22 @@ class Programs:
         self._kept: list[Program] = []
         self._lock = threading.Lock()
         self.input_names = model.input_names
+        self.optional_names = model.optional_input_names
 
-    def find(self, inputs: Sequence[Array]) -> Program:
+    def find(self, inputs: Sequence[Array], optional: list[str]) -> Program:
         with self._lock:
-            program = next((p for p in self._kept if p.suits(inputs)), None)
-            program = program or self._compile(inputs)
+            program = next((p for p in self._kept if p.suits(inputs, optional)), None)
+            program = program or self._compile(inputs, optional)
             self._kept = [program, *(p for p in self._kept if p is not program)][:_PROGRAMS_KEPT]
             return program
 
-    def _compile(self, inputs: Sequence[Array]) -> Program:
-        graph, positions = self._model.specialize([_data(array) for array in inputs])
+    def _compile(self, inputs: Sequence[Array], optional: list[str]) -> Program:
+        model = self._model.with_optional_inputs(optional)
+        graph, positions = model.specialize([_data(array) for array in inputs])
         # ONNX defines its floats by IEEE 754.
         floats = {"overflow": "Ieee"}
         settings = {"target": self._chip, "finest_split": self._is_finest, "floats": floats}
         executable = graph.compile(json.dumps(settings))
         session = executable.session({}, {}, strict=self._strict)
         fixed = {position: inputs[position].tobytes() for position in positions}
-        return Program(_types(inputs), fixed, executable, session)
+        return Program(optional, _types(inputs), fixed, executable, session)

@@ -34,9 +34,13 @@ class PreparedModel(base.BackendRep):
         self._last: Program | None = None
 
     def run(self, inputs: _Inputs, **kwargs: Any) -> tuple[Array, ...]:
-        """The outputs, by position or by name. The inputs are in order, or by name."""
-        arrays = [as_array(each) for each in _in_order(inputs, self._programs.input_names)]
-        program = self._last = self._programs.find(arrays)
+        """The outputs, by position or by name. The inputs are in order, or by name. One that has
+        an initializer as its default may be given by name."""
+        named = inputs if isinstance(inputs, Mapping) else {}
+        optional = [name for name in self._programs.optional_names if name in named]
+        names = [*self._programs.input_names, *optional]
+        arrays = [as_array(each) for each in _in_order(inputs, names)]
+        program = self._last = self._programs.find(arrays, optional)
         outputs = base.namedtupledict("Outputs", program.executable.output_names)
         return outputs(*program.run(arrays))
 

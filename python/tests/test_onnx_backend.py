@@ -185,13 +185,12 @@ def test_a_loop_whose_shapes_change_is_unrolled():
     assert "Repeat(" not in check(text, [X])
 
 
-def test_a_loop_without_a_bound_is_refused():
+def test_a_loop_without_a_bound_ends_on_its_condition():
     text = """g (float x, bool start) => (float y) {
         y = Loop("", start, x) <body = b (int64 i, bool c, float v) => (bool d, float w) {
             w = Mul(v, v) d = Less(w, v) }>
     }"""
-    with pytest.raises(poptile.Error, match="number of rounds must be known"):
-        onnx_backend.run_model(model(text), [np.float32(0.5), True])
+    assert "While(" in check(text, [np.float32(0.5), True], [np.float32(0.5), False])
 
 
 def test_a_scan_follows_its_axes_and_directions():

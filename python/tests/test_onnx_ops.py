@@ -40,6 +40,8 @@ def recurrent(op, gates, *more, **attributes):
 
 
 IMAGE = floats(2, 3, 7, 6)
+# Flat parts show where a sum falls just short of an integer.
+STEPS = np.sign(IMAGE).astype(np.int64) * 50 + 27
 BOXES = np.float32([[0.3, 1, 5, 6.5], [-3, -2, 2.2, 9], [2, 2, 2.4, 2.1]])
 REGIONS = [IMAGE, BOXES, [1, 0, 1]]
 OVERHANG = {"ceil_mode": 1, "count_include_pad": 1}
@@ -73,6 +75,11 @@ CASES = {
     ),
     "resize_old": case("Resize", 10, [IMAGE, np.float32([1, 1, 0.6, 1.5])]),
     "resize_doubled": case("Resize", 13, [IMAGE, None, None, [2, 3, 14, 24]], mode="linear"),
+    **{
+        f"resize_{x.dtype}_to_{sizes}": case("Resize", 13, [x, None, None, sizes], mode="linear")
+        for x in (STEPS.astype(np.uint8), STEPS.astype(np.int8), STEPS.astype(np.int32))
+        for sizes in ([2, 3, 14, 12], [2, 3, 11, 5], [2, 3, 7, 17], [2, 7, 10, 6])
+    },
     "upsample": case("Upsample", 7, [IMAGE], scales=[1.0, 1.0, 2.0, 1.5], mode="linear"),
     "batch_norm_by_element": case(
         "BatchNormalization", 7, [IMAGE, *abs(floats(4, 3, 7, 6))], spatial=0

@@ -1,6 +1,6 @@
-"""Writes the models of ONNX's node cases, for the fuzzer to start from.
+"""Writes the models of ONNX's node cases and of `onnx_forms`, for the fuzzer to start from.
 
-Their integer inputs become initializers, since those often fix a shape.
+The integer inputs of the former become initializers, since those often fix a shape.
 """
 
 import argparse
@@ -10,6 +10,8 @@ from pathlib import Path
 import numpy as np
 from onnx import numpy_helper
 from onnx.backend.test.case.node import collect_testcases
+from onnx_forms import CONTRIB, GRAPHS
+from onnx_forms.graphs import backwards
 
 
 def main() -> None:
@@ -28,6 +30,9 @@ def main() -> None:
             if isinstance(value, np.ndarray) and value.dtype == np.int64:
                 graph.initializer.append(numpy_helper.from_array(value, declared.name))
         (folder / f"{case.name}.onnx").write_bytes(case.model.SerializeToString())
+    reversed_graphs = {f"{name}_backwards": backwards(form) for name, form in GRAPHS.items()}
+    for name, form in (CONTRIB | GRAPHS | reversed_graphs).items():
+        (folder / f"form_{name}.onnx").write_bytes(form.model.SerializeToString())
 
 
 if __name__ == "__main__":

@@ -37,12 +37,38 @@ enum Given<'a> {
     Shape(&'a str),
 }
 
+/// What `--input` and `--shape` give. A file is read once, since it may be a pipe.
+pub struct Offered<'a> {
+    /// Each with whether the command line names it.
+    arrays: Vec<(Key, bool, poptile::Result<Tensor>)>,
+    shapes: Vec<(Option<&'a str>, &'a str)>,
+}
+
+impl<'a> Offered<'a> {
+    pub fn read(common: &'a Common<impl Args>) -> Result<Offered<'a>, Failure> {
+        let mut arrays = Vec::new();
+        for (name, path) in common.input.iter().map(|text| labelled(text)) {
+            let found = chosen(name, path)?.into_iter();
+            arrays.extend(found.map(|(key, tensor)| (key, name.is_some(), tensor)));
+        }
+        Ok(Offered { arrays, shapes: common.shape.iter().map(|text| labelled(text)).collect() })
+    }
+
+    /// The model that also takes those of its optional inputs that are named here.
+    pub fn overriding(&self, model: &Model) -> poptile::Result<Model> {
+        let keys = self.arrays.iter().map(|((key, _), ..)| key.as_deref());
+        let named: Vec<_> = keys.chain(self.shapes.iter().map(|&(name, _)| name)).collect();
+        let optional = model.optional_input_names();
+        model.with_optional_inputs(optional.iter().filter(|name| named.contains(&Some(name))))
+    }
+}
+
 /// The type of each input in one batch, and their values in one call if all are known.
 pub fn resolve(
     Wanted { names, types, dtypes, samples, batches }: &Wanted,
-    common: &Common<impl Args>,
+    offered: Offered,
 ) -> Result<(Vec<TensorType>, Option<Vec<Tensor>>), Failure> {
-    let slots = assign(names, common)?;
+    let slots = assign(names, offered)?;
     if let Some(samples) = samples.as_ref().filter(|_| slots.iter().all(Option::is_none)) {
         let values = samples.iter().map(|sample| repeated(sample, *batches));
         let values = values.collect::<poptile::Result<_>>()?;
@@ -104,10 +130,7 @@ fn one_batch(name: &str, all: &TensorType, batches: usize) -> Result<TensorType,
 }
 
 /// Named values go to their inputs. The others fill the rest in order, files before shapes.
-fn assign<'a>(
-    names: &[String],
-    common: &'a Common<impl Args>,
-) -> Result<Vec<Option<Given<'a>>>, Failure> {
+fn assign<'a>(names: &[String], offered: Offered<'a>) -> Result<Vec<Option<Given<'a>>>, Failure> {
     let all = if names.is_empty() { "none".into() } else { names.join(", ") };
     let unknown = |name: &str| {
         let nearest = suggestion(name, names);
@@ -116,20 +139,14 @@ fn assign<'a>(
         ))
     };
     let (mut given, mut spare) = (Vec::new(), Vec::new());
-    for (name, path) in common.input.iter().map(|text| labelled(text)) {
-        if let Some(name) = name.filter(|name| !names.iter().any(|known| known == name)) {
-            return Err(unknown(name));
-        }
-        for (key, tensor) in chosen(name, path)? {
-            match key {
-                (Some(key), false) if !names.contains(&key) => spare.push(key),
-                (key, _) => {
-                    given.push((key.filter(|key| names.contains(key)), Given::Value(tensor?)))
-                }
-            }
+    for (key, is_named, tensor) in offered.arrays {
+        match key {
+            (Some(key), _) if is_named && !names.contains(&key) => return Err(unknown(&key)),
+            (Some(key), false) if !names.contains(&key) => spare.push(key),
+            (key, _) => given.push((key.filter(|key| names.contains(key)), Given::Value(tensor?))),
         }
     }
-    let shapes = common.shape.iter().map(|text| labelled(text));
+    let shapes = offered.shapes.into_iter();
     given.extend(shapes.map(|(name, text)| (name.map(str::to_owned), Given::Shape(text))));
 
     let mut slots = vec![None; names.len()];

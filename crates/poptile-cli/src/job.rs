@@ -7,7 +7,7 @@ use poptile::{Executable, File, FrontEnd, Ipus, Model, Options, Review, Target, 
 
 use crate::Failure;
 use crate::arguments::Common;
-use crate::inputs::{self, Wanted};
+use crate::inputs::{self, Offered, Wanted};
 
 pub struct Job {
     pub subject: Subject,
@@ -32,8 +32,10 @@ impl Job {
 
     fn of_model(mut model: Model, target: Target, common: &Common) -> Result<Job, Failure> {
         model.set_weights(weights(common)?)?;
+        let offered = Offered::read(common)?;
+        model = offered.overriding(&model)?;
         let wanted = Wanted::by(&model, &common.tuning);
-        let (types, inputs) = inputs::resolve(&wanted, common)?;
+        let (types, inputs) = inputs::resolve(&wanted, offered)?;
         if let Some(inputs) = inputs.as_ref().filter(|_| wanted.batches == 1) {
             // They are the same in every call, so they may fix shapes.
             model = model.specialize(inputs)?.0;
@@ -76,7 +78,7 @@ impl Job {
             samples: None,
             batches: 1,
         };
-        let (types, inputs) = inputs::resolve(&wanted, common)?;
+        let (types, inputs) = inputs::resolve(&wanted, Offered::read(common)?)?;
         if let Some((port, ty)) = ports.iter().zip(types).find(|(port, ty)| port.ty != *ty) {
             return Err(Failure::Refused(format!(
                 "the input `{}` is {ty}, but the executable was compiled for {}",

@@ -9,7 +9,7 @@ use poptile::{DType, File, Options, SweepOptions};
 
 use crate::Failure;
 use crate::arguments::{Grid, Sweep};
-use crate::inputs::{self, Wanted};
+use crate::inputs::{self, Offered, Wanted};
 use crate::job::{target, tuned, weights};
 use crate::output::{ensure_apart, print};
 
@@ -24,8 +24,10 @@ pub(crate) fn sweep(Sweep { common, out, json }: &Sweep) -> Result<(), Failure> 
         return Err(Failure::Usage(format!("{file} is already compiled; sweep the model itself")));
     };
     model.set_weights(weights(common)?)?;
+    let offered = Offered::read(common)?;
+    model = offered.overriding(&model)?;
     let wanted = Wanted::by(&model, &common.tuning);
-    let (types, values) = inputs::resolve(&wanted, common)?;
+    let (types, values) = inputs::resolve(&wanted, offered)?;
     let has_one_shape = wanted.batches == 1 && common.hardware.batch_sizes.is_empty();
     if let Some(values) = values.filter(|_| has_one_shape) {
         model = model.specialize(&values)?.0;

@@ -17,7 +17,7 @@ use poptile_ir::{Builder, Graph};
 use poptile_passes::remove_dead_code;
 
 use crate::read::check_output;
-use crate::walk::{Context, Definitions, Known, Names, Need};
+use crate::walk::{Context, Definitions, Known, Names, Need, Value};
 use crate::{OnnxModel, ops};
 
 /// What is known of the inputs when a model is imported.
@@ -57,7 +57,9 @@ impl OnnxModel {
         let mut draft = self.declare(given, weights)?;
         let inputs = draft.inputs().to_vec();
         let mut names = Names::default();
-        inputs.iter().try_for_each(|input| names.define(&input.name, Some(input.value)))?;
+        inputs
+            .iter()
+            .try_for_each(|input| names.define(&input.name, Value::Tensor(input.value)))?;
 
         // Inputs are the first values of the draft, so a value's index is its position.
         let asked = RefCell::new(BTreeSet::new());
@@ -66,10 +68,16 @@ impl OnnxModel {
             let tensor = match (inputs[position].kind, given) {
                 _ if need == Need::Optional => None,
                 (InputKind::Data, Given::Types(_)) => None,
+                (InputKind::Data, _) if need == Need::Stored => None,
                 (InputKind::Data, Given::Values(values)) => values.get(position),
                 _ => weights.get(name),
             };
-            let tensor = tensor.ok_or_else(|| unsupported!("it depends on the input `{name}`"))?;
+            let advice = match need {
+                Need::Required => "; compile with its value, or make it an initializer",
+                _ => "",
+            };
+            let tensor =
+                tensor.ok_or_else(|| unsupported!("it depends on the input `{name}`{advice}"))?;
             asked.borrow_mut().insert(position);
             Ok(tensor.clone())
         };
@@ -89,6 +97,8 @@ impl OnnxModel {
         let returned = self.graph.output.iter().map(|info| &*info.name);
         let outputs = context.run(&mut b, &self.graph.node, names, returned)?;
         for (info, value) in self.graph.output.iter().zip(outputs) {
+            let value =
+                value.tensor().map_err(|e| e.context(format!("the output `{}`", info.name)))?;
             check_output(info, draft.ty(value))?;
             draft.add_output(Some(info.name.clone()), value);
         }

@@ -39,6 +39,16 @@ impl OnnxModel {
         self.0.input_names()
     }
 
+    #[getter]
+    fn optional_input_names(&self) -> Vec<String> {
+        self.0.optional_input_names()
+    }
+
+    fn with_optional_inputs(&self, py: Python, names: Vec<String>) -> PyResult<Self> {
+        let model = || self.0.with_optional_inputs(&names);
+        Arc::<Watch>::default().supervise(py, None, model).map(OnnxModel)
+    }
+
     fn specialize(&self, py: Python, inputs: Vec<Data>) -> PyResult<(Graph, Vec<usize>)> {
         let inputs: Vec<_> = inputs.into_iter().map(borrow).collect::<PyResult<_>>()?;
         let (model, fixed) =

@@ -70,8 +70,7 @@ impl Model {
 
     fn read(bytes: SharedBytes, path: &Path, start: Instant) -> Result<Model> {
         let open = |path: &Path| read_file(path, "data", |_| true);
-        let folder = path.parent().map(|path| Folder { path, open });
-        Ok(Model::new(Source::read(bytes, folder)?, start))
+        Ok(Model::new(Source::read(bytes, Some(Folder { model: path, open }))?, start))
     }
 
     /// Reads what [`Model::load`] does, from memory.
@@ -134,6 +133,31 @@ impl Model {
             Source::Aten(graph) => data_ports(graph).map(|port| port.name).collect(),
             Source::Ir(graph) => data_ports(graph).map(|port| port.name).collect(),
         }
+    }
+
+    /// The inputs of an ONNX file that have an initializer as their default. Each is a weight,
+    /// unless it is given to [`Model::with_optional_inputs`].
+    pub fn optional_input_names(&self) -> Vec<String> {
+        let Source::Onnx(onnx) = &*self.source else { return Vec::new() };
+        onnx.optional_inputs().map(str::to_owned).collect()
+    }
+
+    /// The model that takes these optional inputs after its others, in place of their defaults.
+    pub fn with_optional_inputs(
+        &self,
+        names: impl IntoIterator<Item = impl AsRef<str>>,
+    ) -> Result<Model> {
+        let mut model = self.clone();
+        for name in names {
+            let name = name.as_ref();
+            let Source::Onnx(onnx) = &*model.source else {
+                return Err(invalid!("the model has no optional input `{name}`"));
+            };
+            model.source = Arc::new(Source::Onnx(Box::new(onnx.clone().overriding(name)?)));
+            model.weights.ports.retain(|port| port.name != name);
+            model.weights.values.remove(name);
+        }
+        Ok(model)
     }
 
     /// The types of the inputs that the model was captured with, if they are known.

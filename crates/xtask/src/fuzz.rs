@@ -18,7 +18,7 @@ const COVERAGE: &str = "-Cpasses=sancov-module -Cllvm-args=-sanitizer-coverage-l
 pub fn fuzz(python: &Python, targets: &[String], seconds: u32) -> Result<()> {
     let samples = [
         python.generate("cases", &["op_cases.py", "cases"], &[])?,
-        python.generate("onnx-samples", &["onnx_samples.py"], &[])?,
+        python.generate("onnx-samples", &["onnx_samples.py", "onnx_forms"], &[])?,
     ];
     // With a target named, build scripts do not get the flags.
     let build = ["build", "--profile=fuzz", "--package=poptile-fuzz", "--features=engine"];

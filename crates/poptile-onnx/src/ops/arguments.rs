@@ -1,13 +1,16 @@
 //! A node's inputs and attributes, as its rule reads them.
 
 use std::cell::{Cell, RefCell};
+use std::fmt::Display;
+use std::rc::Rc;
 
+use poptile_graph::text::join;
 use poptile_graph::{Result, Tensor, ValueId, invalid, unsupported};
 use poptile_ir::{BinaryOp, Builder, Op};
 
 use super::convert::{FromAttribute, FromTensor};
 use crate::proto::NodeProto;
-use crate::walk::{Attributes, Context, Names, Need, Subgraph};
+use crate::walk::{Attributes, Context, Names, Need, Subgraph, Value};
 
 /// One node. It notes what is read, because whatever is not read is an error.
 pub(super) struct Args<'a> {
@@ -16,7 +19,7 @@ pub(super) struct Args<'a> {
     node: &'a NodeProto,
     opset: i64,
     /// Each with whether it has been read.
-    inputs: Vec<(Option<ValueId>, Cell<bool>)>,
+    inputs: Vec<(Value, Cell<bool>)>,
     attributes: Attributes<'a>,
     unread: RefCell<Vec<&'a str>>,
 }
@@ -27,7 +30,7 @@ impl<'a> Args<'a> {
         names: &'a Names<'a>,
         node: &'a NodeProto,
         opset: i64,
-        inputs: Vec<Option<ValueId>>,
+        inputs: Vec<Value>,
         attributes: Attributes<'a>,
     ) -> Self {
         let inputs = inputs.into_iter().map(|input| (input, Cell::new(false))).collect();
@@ -50,14 +53,35 @@ impl<'a> Args<'a> {
 
     /// An input that must be there.
     pub fn input(&self, index: usize) -> Result<ValueId> {
-        self.optional(index).ok_or_else(|| invalid!("input {index} is missing"))
+        self.value(index).optional()?.ok_or_else(|| invalid!("input {index} is missing"))
     }
 
     /// An input that may be left out.
     pub fn optional(&self, index: usize) -> Option<ValueId> {
-        let (value, is_read) = self.inputs.get(index)?;
+        // A sequence stays unread, and so is an error.
+        let (Value::Tensor(value), is_read) = self.inputs.get(index)? else { return None };
         is_read.set(true);
-        *value
+        Some(*value)
+    }
+
+    /// An input of any kind.
+    pub fn value(&self, index: usize) -> Value {
+        let Some((value, is_read)) = self.inputs.get(index) else { return Value::Absent };
+        is_read.set(true);
+        value.clone()
+    }
+
+    /// An input that must be a sequence.
+    pub fn sequence(&self, index: usize) -> Result<Rc<[ValueId]>> {
+        match self.value(index) {
+            Value::Sequence(tensors) => Ok(tensors),
+            _ => Err(invalid!("input {index} must be a sequence")),
+        }
+    }
+
+    /// How many inputs the node lists.
+    pub fn input_count(&self) -> usize {
+        self.inputs.len()
     }
 
     /// The first two inputs, and the third if there is one.
@@ -91,9 +115,21 @@ impl<'a> Args<'a> {
     pub fn choice<T: Copy>(&self, name: &str, choices: &[(&'a str, T)]) -> Result<T> {
         let word = self.or(name, choices[0].0)?;
         let found = choices.iter().find(|(known, _)| *known == word);
-        found
-            .map(|&(_, meaning)| meaning)
-            .ok_or_else(|| unsupported!("{name} `{word}` is not supported"))
+        found.map(|&(_, meaning)| meaning).ok_or_else(|| {
+            let known = choices.iter().map(|choice| choice.0).filter(|known| !known.is_empty());
+            unsupported!("{name} `{word}` is not supported; use one of {}", join(known, ", "))
+        })
+    }
+
+    /// Refuses any value of an attribute but its default.
+    pub fn only<T>(&self, name: &str, default: T, advice: &str) -> Result<()>
+    where
+        T: FromAttribute<'a> + PartialEq + Display,
+    {
+        match self.maybe::<T>(name)?.filter(|value| *value != default) {
+            Some(value) => Err(unsupported!("`{name}` = {value} is not supported: {advice}")),
+            None => Ok(()),
+        }
     }
 
     /// Waives an attribute that has no effect.
@@ -116,7 +152,17 @@ impl<'a> Args<'a> {
 
     /// The same, for any value of the graph that the node is in.
     pub fn value_of<T: FromTensor>(&self, b: &Builder, value: ValueId) -> Result<T> {
-        T::from_tensor(&self.context.known.value(b, value, Need::Required)?)
+        T::from_tensor(&self.evaluate(b, value, Need::Required)?)
+    }
+
+    /// The value, from what `need` allows to be read.
+    pub fn evaluate(&self, b: &Builder, value: ValueId, need: Need) -> Result<Tensor> {
+        self.context.known.value(b, value, need)
+    }
+
+    /// Counts work that is like importing this many nodes, towards the limit on those.
+    pub fn spend(&self, steps: usize) -> Result<()> {
+        self.context.spend(steps)
     }
 
     /// What was the attribute `name`, and is the input at `index` from the opset `since` on.
@@ -132,7 +178,7 @@ impl<'a> Args<'a> {
 
     /// The value, if constants and shapes alone give it. This reads no weight and no input.
     pub fn constant(&self, b: &Builder, value: ValueId) -> Option<Tensor> {
-        self.context.known.value(b, value, Need::Optional).ok()
+        self.evaluate(b, value, Need::Optional).ok()
     }
 
     /// The value of a condition.
@@ -165,7 +211,9 @@ impl<'a> Args<'a> {
         if let Some(name) = self.unread.borrow().iter().min() {
             return Err(unsupported!("the attribute `{name}` is not understood in opset {opset}"));
         }
-        match self.inputs.iter().position(|(value, is_read)| value.is_some() && !is_read.get()) {
+        let is_unread =
+            |(value, is_read): &(_, Cell<bool>)| !matches!(value, Value::Absent) && !is_read.get();
+        match self.inputs.iter().position(is_unread) {
             Some(index) => Err(unsupported!("input {index} is not understood in opset {opset}")),
             None => Ok(()),
         }

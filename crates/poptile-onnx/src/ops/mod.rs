@@ -4,8 +4,10 @@
 //! op from IR ops. It covers every later opset, asking [`Args::opset`] where they differ. An
 //! attribute or input that the rule does not read is an error, so none is silently ignored.
 
+mod advice;
 mod arguments;
 mod axes;
+mod contrib;
 mod control;
 mod convert;
 mod indexing;
@@ -23,7 +25,7 @@ use poptile_ir::Builder;
 
 use self::arguments::Args;
 use crate::proto::{NodeProto, OperatorSetId};
-use crate::walk::NodeRule;
+use crate::walk::{NodeRule, Value};
 
 /// The newest version of the standard ops that the rules know.
 pub const LATEST_OPSET: i64 = 29;
@@ -43,6 +45,7 @@ fn families() -> impl Iterator<Item = Family> {
         spatial::FAMILIES,
         layers::FAMILIES,
         control::FAMILIES,
+        contrib::FAMILIES,
     ];
     groups.into_iter().flatten().copied()
 }
@@ -70,6 +73,7 @@ pub fn supported_ops() -> impl Iterator<Item = SupportedOp> {
 enum Rule {
     One(fn(&mut Builder, &Args) -> Result<ValueId>),
     Many(fn(&mut Builder, &Args) -> Result<Vec<ValueId>>),
+    General(fn(&mut Builder, &Args) -> Result<Vec<Value>>),
 }
 
 struct Entry {
@@ -96,6 +100,19 @@ const fn many(
     Entry { name, since, rule: Rule::Many(rule) }
 }
 
+/// An op that may take or give sequences, or leave out any output.
+const fn general(
+    name: &'static str,
+    since: i64,
+    rule: fn(&mut Builder, &Args) -> Result<Vec<Value>>,
+) -> Entry {
+    Entry { name, since, rule: Rule::General(rule) }
+}
+
+fn tensors(values: Vec<ValueId>) -> Vec<Value> {
+    values.into_iter().map(Value::Tensor).collect()
+}
+
 /// The rule for `node`, in a model or function that imports `opsets`.
 pub(crate) fn find(node: &NodeProto, opsets: &[OperatorSetId]) -> Result<Box<NodeRule>> {
     static TABLE: LazyLock<HashMap<&str, &Entry>> = LazyLock::new(|| {
@@ -109,22 +126,31 @@ pub(crate) fn find(node: &NodeProto, opsets: &[OperatorSetId]) -> Result<Box<Nod
         "" => (TABLE.get(&*node.op_type), LATEST_OPSET),
         _ => (TABLE.get(&*format!("{domain}.{}", node.op_type)), LATEST_OF_OTHERS),
     };
-    let &&Entry { since, rule, .. } = entry.ok_or_else(|| match domain {
-        "" => unsupported!("the op is not supported"),
-        _ => unsupported!("the op, of the domain {domain}, is not supported"),
-    })?;
+    let &&Entry { since, rule, .. } =
+        entry.ok_or_else(|| advice::no_rule(domain, &node.op_type))?;
     // Of several imports of one domain, the standard binds a node to the highest.
     let imported = opsets.iter().filter(|opset| plain(&opset.domain) == domain);
     let highest = imported.map(|opset| opset.version).max();
+    // ONNX Runtime needs no import for its own domain, and not all of its tools add one.
+    let highest = highest.or((domain == "com.microsoft").then_some(latest));
     let opset = highest.ok_or_else(|| invalid!("no opset is imported for its domain"))?;
     if !(since..=latest).contains(&opset) {
-        return Err(unsupported!("is supported in opsets {since} to {latest}, but not in {opset}"));
+        return Err(unsupported!(
+            "is supported in opsets {since} to {latest}, but not in {opset}; export the model for \
+             one of those, or use onnx.version_converter"
+        ));
     }
     Ok(Box::new(move |b, context, names, node, inputs, attributes| {
+        for input in &inputs {
+            if !matches!((rule, input), (Rule::General(_), Value::Sequence(_))) {
+                input.optional()?;
+            }
+        }
         let a = Args::new(context, names, node, opset, inputs, attributes);
         let results = match rule {
-            Rule::One(rule) => vec![rule(b, &a)?],
-            Rule::Many(rule) => rule(b, &a)?,
+            Rule::One(rule) => vec![Value::Tensor(rule(b, &a)?)],
+            Rule::Many(rule) => tensors(rule(b, &a)?),
+            Rule::General(rule) => rule(b, &a)?,
         };
         a.check_all_read()?;
         Ok(results)

@@ -16,8 +16,9 @@ const MAX_COVERAGE: usize = 16;
 /// Where a model's external data is.
 #[derive(Clone, Copy)]
 pub struct Folder<'a> {
-    /// The folder that the model's file is in. No file outside it is opened.
-    pub path: &'a Path,
+    /// The model's file. No file is opened that is outside its folder and, if it is a link, outside
+    /// that of its target: Hugging Face's cache links a model and its data into one folder.
+    pub model: &'a Path,
     /// Gives the bytes of a regular file.
     pub open: fn(&Path) -> Result<SharedBytes>,
 }
@@ -64,7 +65,7 @@ impl<'a> ExternalData<'a> {
         let folder = self.folder.ok_or_else(|| {
             invalid!("its data is in `{location}`, so the model must be loaded from its path")
         })?;
-        let path = confined(folder.path, location)?;
+        let path = confined(folder.model, location)?;
         if !self.files.contains_key(&path) {
             let bytes = (folder.open)(&path)?;
             if !bytes.is_empty() {
@@ -77,17 +78,25 @@ impl<'a> ExternalData<'a> {
     }
 }
 
-/// The regular file at `location`, if neither that nor a link on the way leads out of `folder`.
-fn confined(folder: &Path, location: &str) -> Result<PathBuf> {
-    let outside = || invalid!("its data is in `{location}`, which is outside the model's folder");
+/// The regular file at `location` beside `model`, unless that or a link on the way leads elsewhere.
+fn confined(model: &Path, location: &str) -> Result<PathBuf> {
+    let outside = || {
+        invalid!(
+            "its data is in `{location}`, which is outside the model's folder; copy the data \
+             beside the model, and name it by a relative path"
+        )
+    };
     let descends = |part| matches!(part, Component::Normal(_) | Component::CurDir);
     if !Path::new(location).components().all(descends) {
         return Err(outside());
     }
     let resolve = |path: PathBuf| path.canonicalize().map_err(|error| Error::io(path, error));
     // The folder of a bare file name is the empty path.
-    let (root, path) = (resolve(folder.join("."))?, resolve(folder.join(location))?);
-    if !path.starts_with(root) {
+    let folder = resolve(model.parent().unwrap_or(model).join("."))?;
+    let path = resolve(folder.join(location))?;
+    let target = model.canonicalize().ok();
+    let store = target.as_deref().and_then(Path::parent);
+    if !path.starts_with(folder) && !store.is_some_and(|store| path.starts_with(store)) {
         return Err(outside());
     }
     ensure!(path.is_file(), "its data is in `{location}`, which is not a regular file");

@@ -70,6 +70,15 @@ pub(crate) fn check_output(info: &ValueInfo, ty: &TensorType) -> Result<()> {
     Ok(())
 }
 
+/// The type that a loop without rounds takes its items to have. As in ONNX Runtime, an open size is 0.
+pub(crate) fn declared_item(info: &ValueInfo) -> Result<TensorType> {
+    let DeclaredInput { dtype, shape, .. } = DeclaredInput::read(info).map_err(|_| {
+        unsupported!("it has no rounds to give `{}` a type; declare that in its body", info.name)
+    })?;
+    let sizes = shape.iter().flatten().map(|dim| fixed(dim).unwrap_or(0));
+    Ok(TensorType::new(dtype, Vec::from_iter(sizes)))
+}
+
 /// A size with a name is open: exporters give one name to sizes that differ.
 fn allows(declared: &[Dimension], shape: &[usize]) -> bool {
     let suits = |(dim, &size)| fixed(dim).is_none_or(|fixed| fixed == size);
@@ -105,7 +114,7 @@ fn tensor_type(info: &ValueInfo) -> Result<Option<&TensorTypeProto>> {
         (&ty.optional, "optional values"),
     ];
     match others.into_iter().find(|(field, _)| field.is_some()) {
-        Some((_, kind)) => Err(unsupported!("{kind} are not supported")),
+        Some((_, kind)) => Err(unsupported!("{kind} are not supported here; pass plain tensors")),
         None => Ok(ty.tensor.as_ref()),
     }
 }

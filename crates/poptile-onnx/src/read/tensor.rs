@@ -17,7 +17,11 @@ pub(crate) fn dtype(number: i64) -> Result<DType> {
         27 | 28 => "6-bit floats",
         _ => return Err(invalid!("there is no element type {number}")),
     };
-    Err(unsupported!("{kind} are not supported"))
+    let advice = match number {
+        8 => "turn text into numbers on the host",
+        _ => "export the model with a wider type",
+    };
+    Err(unsupported!("{kind} are not supported; {advice}"))
 }
 
 /// The declared type of `proto`, within the compiler's limits.

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::mem::take;
 
-use poptile_graph::{Result, Weights, ensure, unsupported};
+use poptile_graph::{Error, Result, Weights, ensure, unsupported};
 
 use super::external::ExternalData;
 use super::tensor::{tensor, tensor_type};
@@ -27,7 +27,7 @@ pub(super) fn attach_all(
 
 fn attach_graph(graph: &mut GraphProto, external: &mut ExternalData) -> Result<()> {
     if !graph.sparse_initializer.is_empty() {
-        return Err(unsupported!("sparse initializers are not supported"));
+        return Err(unsupported!("sparse initializers are not supported; store them dense"));
     }
     graph.initializer.iter_mut().try_for_each(|proto| attach(proto, external))?;
     attach_attributes(attributes(&mut graph.node), external)
@@ -111,11 +111,23 @@ fn subgraphs(graph: &mut GraphProto) -> impl Iterator<Item = &mut GraphProto> {
 
 fn take_tensors(graph: &mut GraphProto) -> Vec<(String, TensorProto)> {
     let named = |proto: TensorProto| (proto.name.clone(), proto);
-    let mut tensors: Vec<_> = take(&mut graph.initializer).into_iter().map(named).collect();
+    let is_refused = |proto: &TensorProto| matches!(tensor_type(proto), Err(Error::Unsupported(_)));
+    let (refused, tensors): (Vec<_>, Vec<_>) =
+        take(&mut graph.initializer).into_iter().partition(is_refused);
+    graph.node.splice(..0, refused.into_iter().map(constant_node));
+    let mut tensors: Vec<_> = tensors.into_iter().map(named).collect();
     graph.node.retain_mut(|node| {
         take_large_constant(node).map(|constant| tensors.push(constant)).is_none()
     });
     tensors
+}
+
+/// As a node, a tensor such as an assertion's message is an error only if an output depends on it.
+fn constant_node(proto: TensorProto) -> NodeProto {
+    let (name, output) = (proto.name.clone(), vec![proto.name.clone()]);
+    let (t, kind) = (Some(Box::new(proto)), AttributeProto::TENSOR);
+    let attribute = vec![AttributeProto { name: "value".into(), t, kind, ..Default::default() }];
+    NodeProto { op_type: "Constant".into(), name, output, attribute, ..NodeProto::default() }
 }
 
 fn take_large_constant(node: &mut NodeProto) -> Option<(String, TensorProto)> {

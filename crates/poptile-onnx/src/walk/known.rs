@@ -19,6 +19,8 @@ const MAX_TOTAL: usize = 1 << 24;
 pub(crate) enum Need {
     /// It fixes a shape or an attribute, so weights and given inputs may be read.
     Required,
+    /// The same, but inputs may not be read: nearly every call would need another program.
+    Stored,
     /// It would only make a better graph, so nothing but constants and shapes may be read.
     Optional,
 }
@@ -30,7 +32,7 @@ type Source<'a> = &'a dyn Fn(ValueId, Need) -> Result<Tensor>;
 pub(crate) struct Known<'a> {
     source: Source<'a>,
     /// For each [`Need`].
-    values: [RefCell<HashMap<ValueId, Tensor>>; 2],
+    values: [RefCell<HashMap<ValueId, Tensor>>; 3],
     /// How many elements have been computed.
     total: Cell<usize>,
 }
@@ -80,12 +82,16 @@ impl<'a> Known<'a> {
 /// Refuses what might take long, and what has no one value.
 fn check(b: &Builder, value: ValueId) -> Result<()> {
     if b.ty(value).elements() > MAX_ELEMENTS {
-        return Err(unsupported!("it depends on a {}, which is too large", b.ty(value)));
+        return Err(unsupported!(
+            "it depends on a {}, which is too large to compute when compiling",
+            b.ty(value)
+        ));
     }
     match b.producer(value) {
-        Some(node) if !is_foldable(node) => {
-            Err(unsupported!("it depends on the result of {}", node.op.name()))
-        }
+        Some(node) if !is_foldable(node) => Err(unsupported!(
+            "it depends on the result of {}, which only the tiles compute",
+            node.op.name()
+        )),
         _ => Ok(()),
     }
 }

@@ -3,18 +3,22 @@
 mod custom;
 mod known;
 mod location;
+mod names;
+mod refusals;
 mod subgraph;
 
 use std::cell::Cell;
 use std::collections::{HashMap, HashSet};
 
-use poptile_graph::{Diagnostic, Error, Monitor, Result, ValueId, ensure, invalid, unsupported};
+use poptile_graph::{Error, Monitor, Result, ValueId, ensure, invalid, unsupported};
 use poptile_ir::Builder;
 use prost::Message;
 
 pub use self::custom::Definitions;
 pub(crate) use self::known::{Known, Need};
 use self::location::locate;
+pub(crate) use self::names::{Names, Value};
+use self::refusals::Refusals;
 pub(crate) use self::subgraph::Subgraph;
 use crate::OnnxModel;
 use crate::proto::{AttributeProto, FunctionProto, NodeProto, OperatorSetId};
@@ -32,56 +36,8 @@ const BYTES_PER_STEP: usize = 1024;
 pub(crate) type Attributes<'a> = HashMap<&'a str, &'a AttributeProto>;
 
 /// Builds a node, from its inputs and its attributes.
-pub(crate) type NodeRule = dyn Fn(
-    &mut Builder,
-    Context,
-    &Names,
-    &NodeProto,
-    Vec<Option<ValueId>>,
-    Attributes,
-) -> Result<Vec<ValueId>>;
-
-/// What a name stands for.
-#[derive(Clone, Copy)]
-enum Slot {
-    Value(ValueId),
-    /// An input of a function that its call leaves out.
-    Absent,
-    /// The result of a node that cannot be compiled.
-    Refused,
-}
-
-/// The values that a list of nodes can see.
-#[derive(Default)]
-pub(crate) struct Names<'a>(HashMap<&'a str, Slot>);
-
-impl<'a> Names<'a> {
-    /// Names a value, or an input that is left out.
-    pub fn define(&mut self, name: &'a str, value: Option<ValueId>) -> Result<()> {
-        self.insert(name, value.map_or(Slot::Absent, Slot::Value))
-    }
-
-    /// The value of `name`, unless it stands for an input that is left out.
-    pub fn get(&self, name: &str) -> Result<Option<ValueId>> {
-        match self.0.get(name) {
-            Some(&Slot::Value(value)) => Ok(Some(value)),
-            Some(Slot::Absent) => Ok(None),
-            Some(Slot::Refused) => Err(Error::Unsupported(Vec::new())),
-            None if name.is_empty() => Ok(None),
-            None => Err(invalid!(
-                "`{name}` is used before it is defined; the nodes must be in order, with no cycle"
-            )),
-        }
-    }
-
-    fn insert(&mut self, name: &'a str, slot: Slot) -> Result<()> {
-        ensure!(
-            name.is_empty() || self.0.insert(name, slot).is_none(),
-            "`{name}` is defined twice"
-        );
-        Ok(())
-    }
-}
+pub(crate) type NodeRule =
+    dyn Fn(&mut Builder, Context, &Names, &NodeProto, Vec<Value>, Attributes) -> Result<Vec<Value>>;
 
 /// What a list of nodes is imported in.
 #[derive(Clone, Copy)]
@@ -106,21 +62,21 @@ pub(crate) struct Context<'a> {
 impl<'a> Context<'a> {
     /// Imports `nodes`, and gives the values of the names `returned`.
     ///
-    /// It goes on after a node that cannot be compiled, to list the others too. A node that reads
-    /// a result of such a one fails with an empty list.
+    /// A node that cannot be compiled is an error only if one of those depends on it. The walk goes
+    /// on after it, so that the error lists the others too.
     pub fn run<'n>(
         self,
         b: &mut Builder,
         nodes: &'n [NodeProto],
         mut names: Names<'n>,
         returned: impl Iterator<Item = &'n str>,
-    ) -> Result<Vec<ValueId>> {
+    ) -> Result<Vec<Value>> {
         if self.depth > MAX_DEPTH {
             let message = format!("functions and subgraphs nest more than {MAX_DEPTH} deep");
             return Err(Error::limit(message + "; a function may be calling itself"));
         }
-        self.count_steps(names.0.len())?;
-        let mut refused: Option<Vec<Diagnostic>> = None;
+        self.count_steps(names.count())?;
+        let mut refusals = Refusals::default();
         for node in nodes {
             self.count_steps(node.encoded_len())?;
             let location = locate(node, b.location());
@@ -131,24 +87,38 @@ impl<'a> Context<'a> {
                 let has_body = has_body || self.model.function(node).is_some();
                 if has_body { error.or_at(&origin) } else { error.at(&origin) }
             });
-            let slots: Vec<_> = match results {
-                Ok(results) => results.into_iter().map(Slot::Value).collect(),
-                Err(Error::Unsupported(list)) => {
-                    refused.get_or_insert_default().extend(list);
-                    vec![Slot::Refused; node.output.len()]
+            let mut results = match results {
+                Ok(results) => results.into_iter(),
+                Err(Error::Unsupported(reasons)) => {
+                    refusals.add(&node.output, reasons);
+                    vec![Value::Refused; node.output.len()].into_iter()
                 }
                 Err(error) => return Err(error),
             };
-            for (name, slot) in node.output.iter().zip(slots) {
-                names.insert(name, slot).map_err(|error| error.at(&origin))?;
+            for name in &node.output {
+                let mut value = results.next().unwrap_or(Value::Absent);
+                if let (Value::Absent, false) = (&value, name.is_empty()) {
+                    let error = unsupported!(
+                        "the output `{name}` is not supported; export the model without it"
+                    );
+                    let error = error.at(&origin);
+                    let Error::Unsupported(reasons) = error else { return Err(error) };
+                    refusals.add(std::slice::from_ref(name), reasons);
+                    value = Value::Refused;
+                }
+                names.define(name, value).map_err(|error| error.at(&origin))?;
             }
         }
-        if let Some(list) = refused {
-            return Err(Error::Unsupported(list));
+        let returned: Vec<_> = returned.collect();
+        let mut values = Vec::new();
+        for name in &returned {
+            values.push(match names.get(name)? {
+                Value::Absent => return Err(invalid!("`{name}` has no value")),
+                Value::Refused => return Err(refusals.into_error(nodes, &returned)),
+                value => value,
+            });
         }
-        returned
-            .map(|name| names.get(name)?.ok_or_else(|| invalid!("`{name}` has no value")))
-            .collect()
+        Ok(values)
     }
 
     /// The context of a function or subgraph.
@@ -157,35 +127,36 @@ impl<'a> Context<'a> {
     }
 
     fn count_steps(self, bytes: usize) -> Result<()> {
-        let done = self.steps.replace(self.steps.get() + 1 + bytes / BYTES_PER_STEP);
+        self.spend(1 + bytes / BYTES_PER_STEP)
+    }
+
+    /// Counts work that is like importing this many nodes.
+    pub fn spend(self, steps: usize) -> Result<()> {
+        let done = self.steps.replace(self.steps.get().saturating_add(steps));
         if done >= MAX_NODES {
             return Err(Error::limit(format!("the model unfolds to over {MAX_NODES} nodes")));
         }
         self.monitor.report("import", done, self.model.graph.node.len().max(done + 1))
     }
 
-    fn node(self, b: &mut Builder, node: &NodeProto, names: &Names) -> Result<Vec<ValueId>> {
-        let inputs = || node.input.iter().map(|name| names.get(name)).collect::<Result<Vec<_>>>();
-        let results = match self.model.function(node) {
-            Some(function) => self.call(b, function, &inputs()?, self.attributes_of(node)?)?,
-            None => match (self.find_rule)(node, self.opsets) {
-                Ok(rule) => rule(b, self, names, node, inputs()?, self.attributes_of(node)?)?,
-                // A node that reads a refused result is still listed, unless it might be the
-                // user's.
-                Err(error) => match inputs() {
-                    Ok(inputs) => {
-                        self.custom(b, node, &inputs, &self.attributes_of(node)?).ok_or(error)??
-                    }
-                    Err(unread) if self.custom(b, node, &[], &Attributes::new()).is_some() => {
-                        return Err(unread);
-                    }
-                    Err(_) => return Err(error),
-                },
-            },
+    fn node(self, b: &mut Builder, node: &NodeProto, names: &Names) -> Result<Vec<Value>> {
+        let inputs = node.input.iter().map(|name| names.get(name)).collect::<Result<Vec<_>>>()?;
+        let attributes = self.attributes_of(node)?;
+        if let Some(function) = self.model.function(node) {
+            return self.call(b, function, &inputs, attributes);
+        }
+        let error = match (self.find_rule)(node, self.opsets) {
+            Ok(rule) => return rule(b, self, names, node, inputs, attributes),
+            Err(error) => error,
         };
-        match node.output.iter().skip(results.len()).find(|name| !name.is_empty()) {
-            Some(name) => Err(unsupported!("the output `{name}` is not supported")),
-            None => Ok(results),
+        match inputs.iter().map(Value::optional).collect::<Result<Vec<_>>>() {
+            Ok(inputs) => {
+                let results = self.custom(b, node, &inputs, &attributes).ok_or(error)??;
+                Ok(results.into_iter().map(Value::Tensor).collect())
+            }
+            // A node that reads a refused result is still listed, unless it might be the user's.
+            Err(unread) if self.custom(b, node, &[], &Attributes::new()).is_some() => Err(unread),
+            Err(_) => Err(error),
         }
     }
 
@@ -214,14 +185,14 @@ impl<'a> Context<'a> {
         self,
         b: &mut Builder,
         function: &FunctionProto,
-        inputs: &[Option<ValueId>],
+        inputs: &[Value],
         given: Attributes,
-    ) -> Result<Vec<ValueId>> {
+    ) -> Result<Vec<Value>> {
         let (most, count) = (function.input.len(), inputs.len());
         ensure!(count <= most, "takes {most} inputs, but got {count}");
         let mut names = Names::default();
         for (position, name) in function.input.iter().enumerate() {
-            names.define(name, inputs.get(position).copied().flatten())?;
+            names.define(name, inputs.get(position).cloned().unwrap_or(Value::Absent))?;
         }
         let mut attributes: Attributes =
             function.attribute_proto.iter().map(|default| (&*default.name, default)).collect();
@@ -232,7 +203,9 @@ impl<'a> Context<'a> {
         }
         attributes.extend(given);
         if attributes.values().any(|attribute| attribute.g.is_some()) {
-            return Err(unsupported!("a graph as a function's attribute is not supported"));
+            return Err(unsupported!(
+                "a graph as a function's attribute is not supported; inline the call with onnx.inliner"
+            ));
         }
         let opsets = &function.opset_import;
         let context = Context { opsets, attributes: &attributes, ..self.deeper() };

@@ -2,21 +2,20 @@
 //! a region of the IR is closed.
 
 use std::cell::Cell;
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 
 use poptile_graph::{InputKind, Result, TensorType, ValueId, ensure, unsupported};
 use poptile_ir::{Builder, Graph};
 
-use super::{Context, Known, Names};
+use super::{Context, Known, Names, Value};
 use crate::proto::GraphProto;
-use crate::read::tensor;
+use crate::read::{free_names, tensor};
 
 /// A subgraph, with the values that it takes from around it.
 pub(crate) struct Subgraph<'a> {
     context: Context<'a>,
     pub proto: &'a GraphProto,
-    /// By name. There is no value for an input of a function that its call leaves out.
-    captured: Vec<(&'a str, Option<ValueId>)>,
+    captured: Vec<(&'a str, Value)>,
 }
 
 impl<'a> Subgraph<'a> {
@@ -28,11 +27,11 @@ impl<'a> Subgraph<'a> {
 
     /// The values that it takes from around it.
     pub fn captures(&self) -> Vec<ValueId> {
-        self.captured.iter().filter_map(|&(_, value)| value).collect()
+        self.captured.iter().flat_map(|(_, value)| value.tensors()).copied().collect()
     }
 
     /// Adds its nodes, on `arguments`, to the graph that it is an attribute in.
-    pub fn inline(&self, b: &mut Builder, arguments: &[ValueId]) -> Result<Vec<ValueId>> {
+    pub fn inline(&self, b: &mut Builder, arguments: &[Value]) -> Result<Vec<Value>> {
         self.run(b, self.context, arguments, &|value| value)
     }
 
@@ -72,22 +71,23 @@ impl<'a> Subgraph<'a> {
         &self,
         b: &mut Builder,
         context: Context,
-        arguments: &[ValueId],
+        arguments: &[Value],
         translate: &dyn Fn(ValueId) -> ValueId,
-    ) -> Result<Vec<ValueId>> {
+    ) -> Result<Vec<Value>> {
         let GraphProto { input, initializer, node, output, .. } = self.proto;
         let (taken, given) = (input.len(), arguments.len());
         ensure!(taken == given, "its subgraph takes {taken} inputs, but is given {given}");
         let mut names = Names::default();
-        for &(name, value) in &self.captured {
+        for (name, value) in &self.captured {
+            context.spend(value.tensors().len() / 64)?;
             names.define(name, value.map(translate))?;
         }
-        for (info, &value) in input.iter().zip(arguments) {
-            names.define(&info.name, Some(value))?;
+        for (info, value) in input.iter().zip(arguments) {
+            names.define(&info.name, value.clone())?;
         }
         // Only a subgraph within a function still has its initializers.
         for proto in initializer {
-            names.define(&proto.name, Some(b.constant(tensor(proto)?)?))?;
+            names.define(&proto.name, Value::Tensor(b.constant(tensor(proto)?)?))?;
         }
         // Each round of a loop draws anew, even if it is unrolled.
         let context = Context { seeded_key: &Cell::new(None), ..context };
@@ -108,22 +108,8 @@ impl Inside<'_> {
     /// Adds the subgraph's nodes to the region, on `arguments`.
     pub fn run(&self, b: &mut Builder, arguments: &[ValueId]) -> Result<Vec<ValueId>> {
         let context = Context { known: self.known, ..self.subgraph.context };
-        self.subgraph.run(b, context, arguments, &|value| self.inner[&value])
+        let arguments: Vec<_> = arguments.iter().copied().map(Value::Tensor).collect();
+        let results = self.subgraph.run(b, context, &arguments, &|value| self.inner[&value])?;
+        results.iter().map(Value::tensor).collect()
     }
-}
-
-/// The names that `graph` uses and does not define, in order of first use.
-fn free_names(graph: &GraphProto) -> Vec<&str> {
-    let inputs = graph.input.iter().map(|info| &*info.name);
-    let initializers = graph.initializer.iter().map(|proto| &*proto.name);
-    let mut seen: HashSet<&str> = inputs.chain(initializers).chain([""]).collect();
-    let mut free = Vec::new();
-    for node in &graph.node {
-        let subgraphs = node.attribute.iter().filter_map(|attribute| attribute.g.as_deref());
-        let used = node.input.iter().map(String::as_str).chain(subgraphs.flat_map(free_names));
-        free.extend(used.filter(|name| seen.insert(name)));
-        seen.extend(node.output.iter().map(String::as_str));
-    }
-    free.extend(graph.output.iter().map(|info| &*info.name).filter(|name| seen.insert(name)));
-    free
 }

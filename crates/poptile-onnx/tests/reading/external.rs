@@ -28,8 +28,10 @@ fn with_external(entries: &[(&str, &str)]) -> ModelProto {
     model(vec![node("Mul", "x w", "y", &[])], vec![w])
 }
 
-fn weight(path: &Path, entries: &[(&str, &str)]) -> Result<Vec<f64>> {
-    let folder = Folder { path, open: |path| Ok(SharedBytes::new(fs::read(path).unwrap())) };
+/// The weight of a model at `model.onnx` in `folder`.
+fn weight(folder: &Path, entries: &[(&str, &str)]) -> Result<Vec<f64>> {
+    let model = &folder.join("model.onnx");
+    let folder = Folder { model, open: |path| Ok(SharedBytes::new(fs::read(path).unwrap())) };
     Ok(read(&with_external(entries), Some(folder))?.weights()["w"].to_f64_vec())
 }
 
@@ -61,6 +63,26 @@ fn no_path_leaves_the_folder() {
     }
     let error = weight(&folder, &[("location", ".")]).unwrap_err();
     assert!(error.to_string().contains("not a regular file"));
+}
+
+#[test]
+#[cfg(unix)]
+fn data_may_lie_beside_the_file_that_the_model_links_to() {
+    use std::os::unix::fs::symlink;
+    let (root, store) = folders();
+    let snapshot = root.path().join("snapshot");
+    fs::create_dir(&snapshot).unwrap();
+    symlink("../model/data", snapshot.join("linked")).unwrap();
+    symlink("../other", snapshot.join("elsewhere")).unwrap();
+    let at = |location: &str| weight(&snapshot, &[("location", location)]);
+    assert!(at("linked").is_err());
+
+    fs::write(store.join("blob"), []).unwrap();
+    symlink("../model/blob", snapshot.join("model.onnx")).unwrap();
+    assert_eq!(at("linked").unwrap(), [1.0]);
+    for location in ["elsewhere", "../model/data", store.join("data").to_str().unwrap()] {
+        assert!(at(location).unwrap_err().to_string().contains("outside the model's folder"));
+    }
 }
 
 #[test]

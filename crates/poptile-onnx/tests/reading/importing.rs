@@ -25,20 +25,23 @@ fn shape_arithmetic_folds_away_and_the_other_initializers_stay_weights() {
 #[test]
 fn every_op_that_cannot_be_compiled_is_listed() {
     let nodes = vec![
-        node("NonZero", "x", "a", &[]),
+        node("Unused", "x", "dead", &[]),
+        node("Unknown", "x", "a", &[]),
         node("Relu", "a", "b", &[]),
-        node("Unique", "b", "c", &[]),
+        node("Other", "b", "c", &[]),
         node("Relu", "x", "d", &[int("leak", 1)]),
         node("Neg", "x x", "e", &[]),
         node("Cast", "x", "sizes", &[int("to", 7)]),
-        node("Expand", "x sizes", "y", &[]),
+        node("Expand", "x sizes", "f", &[]),
+        node("Sum", "c d e f", "y", &[]),
     ];
     let expected = "5 ops cannot be compiled:
-  NonZero in net.a: the op is not supported
-  Unique in net.c: the op is not supported
+  Unknown in net.a: the op is not supported; define it with `Options::custom_op`
+  Other in net.c: the op is not supported; define it with `Options::custom_op`
   Relu in net.d: the attribute `leak` is not understood in opset 18
   Neg in net.e: input 1 is not understood in opset 18
-  Expand in net.y: `sizes` must be known when compiling: it depends on the input `x`";
+  Expand in net.f: `sizes` must be known when compiling: it depends on the input `x`; compile with \
+its value, or make it an initializer";
     assert_eq!(refusal(&model(nodes, Vec::new())), expected);
 }
 
@@ -60,9 +63,18 @@ fn an_opset_that_is_too_new_is_refused() {
 #[test]
 fn a_cycle_and_a_name_with_two_values_are_refused() {
     let cycle = vec![node("Add", "x y", "a", &[]), node("Neg", "a", "y", &[])];
-    assert!(refusal(&model(cycle, Vec::new())).contains("`y` is used before it is defined"));
+    assert!(refusal(&model(cycle, Vec::new())).contains("cycle: `a` depends on itself"));
     let twice = vec![node("Abs", "x", "y", &[]), node("Neg", "x", "y", &[])];
     assert!(refusal(&model(twice, Vec::new())).contains("`y` is defined twice"));
+}
+
+#[test]
+fn a_long_chain_may_come_last_node_first() {
+    let name = |link: usize| if link == 0 { "x".to_owned() } else { format!("v{link}") };
+    let mut nodes = vec![node("Neg", &name(100_000), "y", &[])];
+    nodes
+        .extend((0..100_000).rev().map(|link| node("Identity", &name(link), &name(link + 1), &[])));
+    assert_eq!(import(&model(nodes, Vec::new())).unwrap().nodes().len(), 1);
 }
 
 #[test]

@@ -1,35 +1,36 @@
 //! Control flow.
 
+mod counting;
 mod loops;
 mod scan;
 
 use poptile_graph::{Error, Result, TensorType, ValueId};
 use poptile_ir::{Builder, Op};
 
-use super::{Args, Family, many};
-use crate::walk::{Need, Subgraph};
+use super::{Args, Family, general, many, tensors};
+use crate::walk::{Need, Subgraph, Value};
 
 pub(super) const FAMILIES: &[Family] = &[(
     "control flow",
-    &[many("If", 1, choose), many("Loop", 1, loops::repeat), many("Scan", 8, scan::scan)],
+    &[general("If", 1, choose), general("Loop", 1, loops::repeat), many("Scan", 8, scan::scan)],
 )];
 
 fn types(b: &Builder, values: &[ValueId]) -> Vec<TensorType> {
     values.iter().map(|&value| b.ty(value).clone()).collect()
 }
 
-fn choose(b: &mut Builder, a: &Args) -> Result<Vec<ValueId>> {
+fn choose(b: &mut Builder, a: &Args) -> Result<Vec<Value>> {
     let condition = b.reshape(a.input(0)?, &[])?;
     let branches = [a.subgraph("then_branch")?, a.subgraph("else_branch")?];
     let is_true = match a.flag(b, condition, Need::Optional) {
         Ok(is_true) => is_true,
         Err(_) => match on_tiles(b, condition, &branches) {
-            // The branches differ in shape, or one does not suit the shapes that it would get. So
-            // the condition fixes a shape.
-            Err(error @ (Error::Invalid(_) | Error::Runtime(_))) => {
+            // The branches differ in shape, or one cannot be compiled for the shapes that it would
+            // get. So only the branch that is taken can be, if that is known.
+            Err(error @ (Error::Invalid(_) | Error::Runtime(_) | Error::Unsupported(_))) => {
                 a.flag(b, condition, Need::Required).map_err(|_| error)?
             }
-            results => return results,
+            results => return results.map(tensors),
         },
     };
     branches[usize::from(!is_true)].inline(b, &[])

@@ -51,7 +51,9 @@ fn batched(
     sequences: &[ValueId],
 ) -> Result<Vec<ValueId>> {
     if a.optional(0).is_some() {
-        return Err(unsupported!("sequences of different lengths are not supported"));
+        return Err(unsupported!(
+            "sequences of different lengths are not supported; use opset 9 or later"
+        ));
     }
     let mut scanned = state.to_vec();
     for (&x, direction) in sequences.iter().zip(list(a, "directions", sequences.len())?) {

@@ -2,6 +2,7 @@
 //!
 //! A negative index counts from the end. One that is out of range is an error at run time.
 
+mod filtering;
 mod gather;
 mod scatter;
 mod selection;
@@ -12,11 +13,15 @@ use poptile_ir::Builder;
 
 use super::Family;
 
-pub(super) const FAMILIES: &[Family] =
-    &[("indexing", gather::OPS), ("indexing", scatter::OPS), ("indexing", selection::OPS)];
+pub(super) const FAMILIES: &[Family] = &[
+    ("indexing", gather::OPS),
+    ("indexing", scatter::OPS),
+    ("indexing", selection::OPS),
+    ("indexing", filtering::OPS),
+];
 
 /// Indices into an axis of `size`, counted from its start.
-fn wrapped(b: &mut Builder, indices: ValueId, size: usize) -> Result<ValueId> {
+pub(super) fn wrapped(b: &mut Builder, indices: ValueId, size: usize) -> Result<ValueId> {
     ensure!(b.dtype(indices).is_integer(), "cannot index with {}", b.ty(indices));
     let indices = b.cast(indices, DType::I64)?;
     let (is_negative, from_end) = (b.with(Less, indices, 0)?, b.with(Add, indices, size as i64)?);
@@ -24,7 +29,12 @@ fn wrapped(b: &mut Builder, indices: ValueId, size: usize) -> Result<ValueId> {
 }
 
 /// Fails the call unless every one of `numbers` is in `0..end`.
-fn check_below(b: &mut Builder, numbers: ValueId, end: usize, message: &str) -> Result<()> {
+pub(super) fn check_below(
+    b: &mut Builder,
+    numbers: ValueId,
+    end: usize,
+    message: &str,
+) -> Result<()> {
     let (is_low, is_high) =
         (b.with(Less, numbers, 0)?, b.with(GreaterOrEqual, numbers, end as i64)?);
     let faults = b.binary(Or, is_low, is_high)?;

@@ -8,12 +8,22 @@ use poptile_ir::{Builder, CoreOp, Pads, UnaryOp};
 
 use super::heads;
 use crate::ops::{Args, Entry, many, op};
+use crate::walk::Value;
 
 pub(super) const OPS: &[Entry] =
     &[many("Attention", 23, attention), op("ai.onnx.preview.FlexAttention", 1, flexible)];
 
-/// Query, key and value with the same heads, in the dtype to compute in.
-struct Operands {
+/// How far the scores have got. The order is that of `qk_matmul_output_mode`.
+#[derive(Clone, Copy)]
+pub(in crate::ops) enum Stage {
+    Scaled,
+    Capped,
+    Biased,
+    Weights,
+}
+
+/// Query, key and value with the same heads, in one dtype.
+pub(in crate::ops) struct Operands {
     query: ValueId,
     key: ValueId,
     value: ValueId,
@@ -21,17 +31,20 @@ struct Operands {
 }
 
 impl Operands {
-    /// With `widens`, 16-bit floats become `f32`.
-    fn new(
-        b: &mut Builder,
-        a: &Args,
-        [query, key, value]: [ValueId; 3],
-        widens: bool,
-    ) -> Result<Operands> {
+    /// As the node of a standard op asks. With `widens`, 16-bit floats become `f32`.
+    fn read(b: &mut Builder, a: &Args, x: [ValueId; 3], widens: bool) -> Result<Operands> {
         let is_double = a.maybe("softmax_precision")? == Some(DType::F64);
-        let dtype = if is_double { DType::F64 } else { b.dtype(query) };
-        let dtype = if widens { dtype.accumulator() } else { dtype };
-        let scale = a.or("scale", (b.size(query, 3)? as f64).sqrt().recip())?;
+        let dtype = if is_double { DType::F64 } else { b.dtype(x[0]) };
+        Operands::new(b, x, if widens { dtype.accumulator() } else { dtype }, a.maybe("scale")?)
+    }
+
+    pub fn new(
+        b: &mut Builder,
+        [query, key, value]: [ValueId; 3],
+        dtype: DType,
+        scale: Option<f64>,
+    ) -> Result<Operands> {
+        let scale = scale.unwrap_or((b.size(query, 3)? as f64).sqrt().recip());
         let (query, key, value) =
             (b.cast(query, dtype)?, b.cast(key, dtype)?, b.cast(value, dtype)?);
         Ok(Operands {
@@ -43,9 +56,40 @@ impl Operands {
     }
 
     fn scores(&self, b: &mut Builder) -> Result<ValueId> {
-        let keys = b.swap_axes(self.key, 2, 3)?;
-        let products = b.op(Product::MatMul, &[self.query, keys])?;
+        let (queries, keys) = (b.widen(self.query)?, b.widen(self.key)?);
+        let keys = b.swap_axes(keys, 2, 3)?;
+        let products = b.op(Product::MatMul, &[queries, keys])?;
         b.with(Mul, products, self.scale)
+    }
+
+    /// The mixed values, and the scores at the stage that is `shown`. A positive `cap` bounds the
+    /// scores before they get their bias.
+    pub fn attend(
+        &self,
+        b: &mut Builder,
+        bias: Option<ValueId>,
+        cap: f64,
+        shown: Option<Stage>,
+    ) -> Result<(ValueId, Option<ValueId>)> {
+        if cap <= 0.0 && shown.is_none() {
+            let operands =
+                Vec::from_iter([self.query, self.key, self.value].into_iter().chain(bias));
+            return Ok((b.op(Product::Attention { scale: self.scale.into() }, &operands)?, None));
+        }
+        let scores = self.scores(b)?;
+        let mut capped = scores;
+        if cap > 0.0 {
+            capped = b.with(Div, capped, cap)?;
+            capped = b.unary(UnaryOp::Tanh, capped)?;
+            capped = b.with(Mul, capped, cap)?;
+        }
+        let biased = bias.map_or(Ok(capped), |bias| b.add(capped, bias))?;
+        let weights = b.op(Normalization::SafeSoftmax { axis: 3 }, &[biased])?;
+        let (values, dtype) = (b.widen(self.value)?, b.dtype(self.query));
+        let mixed = b.op(Product::MatMul, &[weights, values])?;
+        let shown = shown.map(|at| b.cast([scores, capped, biased, weights][at as usize], dtype));
+        let shown = shown.transpose()?;
+        Ok((b.cast(mixed, dtype)?, shown))
     }
 }
 
@@ -61,27 +105,13 @@ fn attention(b: &mut Builder, a: &Args) -> Result<Vec<ValueId>> {
     let cap = a.or("softcap", 0.0)?;
     let is_plain = cap <= 0.0 && !a.wants(3);
     let is_mixed = b.dtype(present[1]) != b.dtype(query);
-    let x = Operands::new(b, a, [query, present[0], present[1]], !is_plain || is_mixed)?;
+    let x = Operands::read(b, a, [query, present[0], present[1]], !is_plain || is_mixed)?;
     let bias = bias(b, a, &x)?;
-    let stage: usize = a.or("qk_matmul_output_mode", 0)?;
-
-    let (mixed, shown) = if is_plain {
-        let operands: Vec<_> = [x.query, x.key, x.value].into_iter().chain(bias).collect();
-        (b.op(Product::Attention { scale: x.scale.into() }, &operands)?, None)
-    } else {
-        let scores = x.scores(b)?;
-        let mut capped = scores;
-        if cap > 0.0 {
-            capped = b.with(Div, capped, cap)?;
-            capped = b.unary(UnaryOp::Tanh, capped)?;
-            capped = b.with(Mul, capped, cap)?;
-        }
-        let biased = bias.map_or(Ok(capped), |bias| b.add(capped, bias))?;
-        let weights = b.op(Normalization::SafeSoftmax { axis: 3 }, &[biased])?;
-        let shown = [scores, capped, biased, weights].get(stage).copied();
-        let shown = shown.ok_or_else(|| invalid!("there is no qk_matmul_output_mode {stage}"))?;
-        (b.op(Product::MatMul, &[weights, x.value])?, Some(b.cast(shown, b.dtype(query))?))
-    };
+    let mode: usize = a.or("qk_matmul_output_mode", 0)?;
+    let stage = [Stage::Scaled, Stage::Capped, Stage::Biased, Stage::Weights].get(mode).copied();
+    let stage = stage.ok_or_else(|| invalid!("there is no qk_matmul_output_mode {mode}"))?;
+    let (mixed, shown) = x.attend(b, bias, cap, a.wants(3).then_some(stage))?;
+    let shown = shown.map(|scores| b.cast(scores, b.dtype(query))).transpose()?;
     let y = b.cast(mixed, b.dtype(query))?;
     Ok([heads::join(b, y, a.input(0)?)?].into_iter().chain(present).chain(shown).collect())
 }
@@ -139,13 +169,15 @@ fn bias(b: &mut Builder, a: &Args, x: &Operands) -> Result<Option<ValueId>> {
 fn flexible(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let mut input = |index| heads::split(b, a.input(index)?, None);
     let inputs = [input(0)?, input(1)?, input(2)?];
-    let x = Operands::new(b, a, inputs, true)?;
+    let x = Operands::read(b, a, inputs, true)?;
     let declared = a.or("softmax_precision", b.dtype(x.query))?;
     let modified = |b: &mut Builder, name: &str, value: ValueId| {
         let Some(graph) = a.maybe_subgraph(name)? else { return Ok(value) };
         let argument = b.cast(value, declared)?;
-        match graph.inline(b, &[argument])?[..] {
-            [result] if b.ty(result) == b.ty(argument) => b.cast(result, b.dtype(value)),
+        match graph.inline(b, &[Value::Tensor(argument)])?[..] {
+            [Value::Tensor(result)] if b.ty(result) == b.ty(argument) => {
+                b.cast(result, b.dtype(value))
+            }
             _ => Err(invalid!("`{name}` must return one {}", b.ty(argument))),
         }
     };

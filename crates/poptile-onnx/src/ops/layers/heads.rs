@@ -6,7 +6,7 @@ use poptile_ir::Builder;
 use super::repeated;
 
 /// `x` itself if it has four axes, or else `[batch, steps, heads · size]` split into `heads`.
-pub(super) fn split(b: &mut Builder, x: ValueId, heads: Option<usize>) -> Result<ValueId> {
+pub(in crate::ops) fn split(b: &mut Builder, x: ValueId, heads: Option<usize>) -> Result<ValueId> {
     match (&b.shape(x)[..], heads) {
         (&[_, count, _, _], _) if heads.is_none_or(|heads| heads == count) => Ok(x),
         (&[batch, steps, width], Some(heads @ 1..)) if width.is_multiple_of(heads) => {
@@ -19,7 +19,7 @@ pub(super) fn split(b: &mut Builder, x: ValueId, heads: Option<usize>) -> Result
 }
 
 /// The heads of `y`, joined again if those of `original` were.
-pub(super) fn join(b: &mut Builder, y: ValueId, original: ValueId) -> Result<ValueId> {
+pub(in crate::ops) fn join(b: &mut Builder, y: ValueId, original: ValueId) -> Result<ValueId> {
     if b.ty(original).rank() == 4 {
         return Ok(y);
     }

@@ -1,18 +1,18 @@
 //! The layers of networks.
 
-mod attention;
+pub(super) mod attention;
 mod determinant;
 mod fourier;
-mod heads;
+pub(super) mod heads;
 mod linear_attention;
 mod loss;
-mod normalization;
-mod packed_weights;
-mod product;
-mod quantization;
+pub(super) mod named_activation;
+pub(super) mod normalization;
+pub(super) mod product;
+pub(super) mod quantization;
 mod random;
-mod recurrent;
-mod rotary;
+pub(super) mod recurrent;
+pub(super) mod rotary;
 
 use poptile_graph::{Result, ValueId};
 use poptile_ir::Builder;
@@ -30,7 +30,6 @@ pub(super) const FAMILIES: &[Family] = &[
     ("recurrent", recurrent::OPS),
     ("loss", loss::OPS),
     ("quantization", quantization::OPS),
-    ("quantization", packed_weights::OPS),
     ("random", random::OPS),
 ];
 

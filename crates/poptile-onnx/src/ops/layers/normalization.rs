@@ -20,7 +20,8 @@ pub(super) const OPS: &[Entry] = &[
         };
         b.op(op, &[a.input(0)?, a.input(1)?, a.input(2)?])
     }),
-    many("LayerNormalization", 17, layer),
+    // ONNX Runtime had it before the standard did, in opset 17.
+    many("LayerNormalization", 1, layer),
     op("GroupNormalization", 18, group),
     op("RMSNormalization", 23, root_mean_square),
     op("LpNormalization", 1, unit_length),
@@ -54,7 +55,9 @@ fn batch(b: &mut Builder, a: &Args) -> Result<Vec<ValueId>> {
         _ => a.or("training_mode", false)?,
     };
     if a.wants(3) || a.wants(4) {
-        return Err(unsupported!("the saved statistics, whose meaning is open, are not supported"));
+        return Err(unsupported!(
+            "the saved statistics are not supported; export the model for inference"
+        ));
     }
     // Without `spatial`, each element of a sample has statistics of its own.
     let is_spatial = a.opset() >= 9 || a.or("spatial", true)?;
@@ -111,7 +114,7 @@ fn group(b: &mut Builder, a: &Args) -> Result<ValueId> {
     Ok(mixed(b, op, &x, a.or("stash_type", DType::F32)?)?[0])
 }
 
-fn root_mean_square(b: &mut Builder, a: &Args) -> Result<ValueId> {
+pub(in crate::ops) fn root_mean_square(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let (x, scale) = (a.input(0)?, a.input(1)?);
     let axis = axis(a.or("axis", -1)?, b.ty(x).rank())?;
     let op = Normalization::RmsNormalization { axis, epsilon: epsilon(a)? };

@@ -18,7 +18,7 @@ pub(super) const OPS: &[Entry] = &[
 ];
 
 /// `alpha · left · right + beta · bias`
-fn gemm(b: &mut Builder, a: &Args) -> Result<ValueId> {
+pub(in crate::ops) fn gemm(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let (left, right) = (a.input(0)?, a.input(1)?);
     // From opset 29 on, the left may be a vector or a batch.
     let rank = b.ty(left).rank();

@@ -1,7 +1,7 @@
 //! Linear quantization: an integer or an 8-bit float `q` stands for `(q - zero_point) · scale`.
 
 use poptile_graph::{DType, Range, Result, Scalar, ValueId, ensure};
-use poptile_ir::BinaryOp::{Div, Equal, Max, Min};
+use poptile_ir::BinaryOp::{Div, Equal, Greater, Max, Min};
 use poptile_ir::composite::Product;
 use poptile_ir::{Builder, ReduceOp, UnaryOp};
 
@@ -12,21 +12,17 @@ use crate::ops::spatial::convolve;
 use crate::ops::{Args, Entry, many, op};
 
 pub(super) const OPS: &[Entry] = &[
-    op("QuantizeLinear", 10, quantize),
+    op("QuantizeLinear", 10, |b, a| quantize(b, a, a.input(1)?)),
     op("DequantizeLinear", 10, dequantize),
-    many("DynamicQuantizeLinear", 11, dynamic),
+    many("DynamicQuantizeLinear", 11, |b, a| dynamic(b, a.input(0)?).map(Vec::from)),
     op("MatMulInteger", 10, |b, a| matmul(b, a, [0, 2], [1, 3])),
-    op("ConvInteger", 10, |b, a| conv(b, a, [0, 2], [1, 3], None)),
+    op("ConvInteger", 10, |b, a| conv(b, a, (a.input(0)?, 2), (a.input(1)?, 3), None)),
     op("QLinearMatMul", 10, |b, a| {
         let sums = matmul(b, a, [0, 2], [3, 5])?;
         let (left, right) = (per_row(b, a.input(1)?)?, per_column(b, a.input(4)?)?);
         requantize(b, a, sums, [left, right])
     }),
-    op("QLinearConv", 10, |b, a| {
-        let sums = conv(b, a, [0, 2], [3, 5], a.optional(8))?;
-        let scales = [b.reshape(a.input(1)?, &[])?, per_axis(b, a.input(4)?, sums, 1)?];
-        requantize(b, a, sums, scales)
-    }),
+    op("QLinearConv", 10, |b, a| quantized_conv(b, a, a.input(0)?)),
 ];
 
 /// A dtype attribute, of which 0 means none.
@@ -47,7 +43,7 @@ fn per_row(b: &mut Builder, numbers: ValueId) -> Result<ValueId> {
     }
 }
 
-fn per_column(b: &mut Builder, numbers: ValueId) -> Result<ValueId> {
+pub(in crate::ops) fn per_column(b: &mut Builder, numbers: ValueId) -> Result<ValueId> {
     if b.ty(numbers).elements() == 1 { b.reshape(numbers, &[]) } else { Ok(numbers) }
 }
 
@@ -57,12 +53,19 @@ fn spread(b: &mut Builder, a: &Args, numbers: ValueId, x: ValueId) -> Result<Val
     if b.ty(numbers).elements() == 1 {
         return b.reshape(numbers, &[]);
     }
-    let mut shape = b.shape(x);
-    let axis = axis(given, shape.len())?;
-    if block == 0 {
-        return b.along(numbers, x, axis);
-    }
-    let size = shape[axis];
+    let axis = axis(given, b.ty(x).rank())?;
+    if block == 0 { b.along(numbers, x, axis) } else { per_block(b, numbers, x, axis, block) }
+}
+
+/// Numbers for each block along `axis` of `x`, repeated for each element.
+pub(in crate::ops) fn per_block(
+    b: &mut Builder,
+    numbers: ValueId,
+    x: ValueId,
+    axis: usize,
+    block: usize,
+) -> Result<ValueId> {
+    let (mut shape, size) = (b.shape(x), b.size(x, axis)?);
     shape[axis] = size.div_ceil(block);
     ensure!(
         b.shape(numbers) == shape,
@@ -75,7 +78,10 @@ fn spread(b: &mut Builder, a: &Args, numbers: ValueId, x: ValueId) -> Result<Val
 }
 
 /// `round(x) + zero_point`, saturated to `dtype`. Ties go to even.
-fn saturated(
+///
+/// NaN becomes the lowest integer, as in ONNX Runtime on x86-64. Its quantizer gives a mask of -inf an
+/// infinite scale, so its files do meet NaN.
+pub(in crate::ops) fn saturated(
     b: &mut Builder,
     x: ValueId,
     zero_point: Option<ValueId>,
@@ -88,13 +94,17 @@ fn saturated(
         let zero_point = b.cast(zero_point, b.dtype(x))?;
         steps = b.add(steps, zero_point)?;
     }
-    let steps = b.clamp(steps, Scalar::lowest(dtype), Scalar::highest(dtype))?;
+    let lowest = b.scalar(Scalar::lowest(dtype), b.dtype(steps))?;
+    let is_above = b.binary(Greater, steps, lowest)?;
+    let steps = b.with(Min, steps, Scalar::highest(dtype))?;
+    let steps = b.select(is_above, steps, lowest)?;
     b.cast(steps, dtype)
 }
 
-fn quantize(b: &mut Builder, a: &Args) -> Result<ValueId> {
+/// The division is in the dtype of `scale`, unless the node names another.
+pub(in crate::ops) fn quantize(b: &mut Builder, a: &Args, scale: ValueId) -> Result<ValueId> {
     let x = a.input(0)?;
-    let scale = spread(b, a, a.input(1)?, x)?;
+    let scale = spread(b, a, scale, x)?;
     let zero_point = a.optional(2).map(|numbers| spread(b, a, numbers, x)).transpose()?;
     let (wanted, given) = (chosen_dtype(a, "output_dtype")?, zero_point.map(|zero| b.dtype(zero)));
     let dtype = given.or(wanted).unwrap_or(DType::U8);
@@ -117,7 +127,11 @@ fn quantize(b: &mut Builder, a: &Args) -> Result<ValueId> {
 }
 
 /// `x - zero_point` in `i32`.
-fn centred(b: &mut Builder, x: ValueId, zero_point: Option<ValueId>) -> Result<ValueId> {
+pub(in crate::ops) fn centred(
+    b: &mut Builder,
+    x: ValueId,
+    zero_point: Option<ValueId>,
+) -> Result<ValueId> {
     ensure!(b.dtype(x).is_integer(), "{} is not quantized", b.ty(x));
     let x = b.cast(x, DType::I32)?;
     let Some(zero_point) = zero_point else { return Ok(x) };
@@ -126,7 +140,7 @@ fn centred(b: &mut Builder, x: ValueId, zero_point: Option<ValueId>) -> Result<V
     b.sub(x, zero_point)
 }
 
-fn dequantize(b: &mut Builder, a: &Args) -> Result<ValueId> {
+pub(in crate::ops) fn dequantize(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let x = a.input(0)?;
     let scale = spread(b, a, a.input(1)?, x)?;
     let zero_point = a.optional(2).map(|numbers| spread(b, a, numbers, x)).transpose()?;
@@ -135,7 +149,7 @@ fn dequantize(b: &mut Builder, a: &Args) -> Result<ValueId> {
 }
 
 /// `(x - zero_point) · scale`, rounded once to `dtype`.
-pub(super) fn restored(
+pub(in crate::ops) fn restored(
     b: &mut Builder,
     x: ValueId,
     zero_point: Option<ValueId>,
@@ -160,9 +174,8 @@ pub(super) fn restored(
     b.cast(values, dtype)
 }
 
-/// Quantizes to `u8`, with the range of `x` and 0 as the whole range.
-fn dynamic(b: &mut Builder, a: &Args) -> Result<Vec<ValueId>> {
-    let x = a.input(0)?;
+/// Quantizes to `u8`, with the range of `x` and 0 as the whole range. Gives the scale and zero point too.
+pub(in crate::ops) fn dynamic(b: &mut Builder, x: ValueId) -> Result<[ValueId; 3]> {
     let axes: Vec<_> = (0..b.ty(x).rank()).collect();
     let (least, most) = (b.reduce(ReduceOp::Min, x, &axes)?, b.reduce(ReduceOp::Max, x, &axes)?);
     let (least, most) = (b.with(Min, least, 0)?, b.with(Max, most, 0)?);
@@ -173,28 +186,40 @@ fn dynamic(b: &mut Builder, a: &Args) -> Result<Vec<ValueId>> {
     let (zero, steps) = (b.div(depth, scale)?, b.div(x, scale)?);
     let zero_point = saturated(b, zero, None, DType::U8)?;
     let y = saturated(b, steps, Some(zero_point), DType::U8)?;
-    Ok(vec![y, b.reshape(scale, &[])?, b.reshape(zero_point, &[])?])
+    Ok([y, b.reshape(scale, &[])?, b.reshape(zero_point, &[])?])
 }
 
 /// The product in `i32`. Each operand is given by the positions of its integers and its zero point.
-fn matmul(b: &mut Builder, a: &Args, left: [usize; 2], right: [usize; 2]) -> Result<ValueId> {
+pub(in crate::ops) fn matmul(
+    b: &mut Builder,
+    a: &Args,
+    left: [usize; 2],
+    right: [usize; 2],
+) -> Result<ValueId> {
     let rows = a.optional(left[1]).map(|zero| per_row(b, zero)).transpose()?;
     let columns = a.optional(right[1]).map(|zero| per_column(b, zero)).transpose()?;
     let operands = [centred(b, a.input(left[0])?, rows)?, centred(b, a.input(right[0])?, columns)?];
     b.op(Product::MatMul, &operands)
 }
 
-/// The same for a convolution, whose padding holds the zero point.
+/// `QLinearConv` of `x`.
+pub(in crate::ops) fn quantized_conv(b: &mut Builder, a: &Args, x: ValueId) -> Result<ValueId> {
+    let sums = conv(b, a, (x, 2), (a.input(3)?, 5), a.optional(8))?;
+    let scales = [b.reshape(a.input(1)?, &[])?, per_axis(b, a.input(4)?, sums, 1)?];
+    requantize(b, a, sums, scales)
+}
+
+/// A convolution in `i32`, whose padding holds the zero point. Each operand comes with the position
+/// of its zero point.
 fn conv(
     b: &mut Builder,
     a: &Args,
-    x: [usize; 2],
-    filters: [usize; 2],
+    x: (ValueId, usize),
+    filters: (ValueId, usize),
     bias: Option<ValueId>,
 ) -> Result<ValueId> {
     let mut operands = Vec::new();
-    for ([integers, zero], axis) in [(x, 1), (filters, 0)] {
-        let integers = a.input(integers)?;
+    for ((integers, zero), axis) in [(x, 1), (filters, 0)] {
         let zero = a.optional(zero).map(|zero| per_axis(b, zero, integers, axis)).transpose()?;
         operands.push(centred(b, integers, zero)?);
     }

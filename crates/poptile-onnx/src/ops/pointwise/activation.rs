@@ -17,10 +17,7 @@ pub(super) const OPS: &[Entry] = &[
     op("PRelu", 1, prelu),
     op("ThresholdedRelu", 10, thresholded_relu),
     op("Elu", 1, |b, a| applied(b, a, elu(a.or("alpha", 1.0)?, 1.0, 1.0))),
-    op("Selu", 6, |b, a| {
-        let (alpha, gamma) = (1.673_263_192_176_818_8, 1.050_701_022_148_132_3);
-        applied(b, a, elu(a.or("alpha", alpha)?, a.or("gamma", gamma)?, 1.0))
-    }),
+    op("Selu", 6, |b, a| applied(b, a, selu(a.maybe("alpha")?, a.maybe("gamma")?))),
     op("Celu", 12, |b, a| {
         let alpha = a.or("alpha", 1.0)?;
         applied(b, a, elu(alpha, 1.0, 1.0 / alpha))
@@ -29,8 +26,8 @@ pub(super) const OPS: &[Entry] = &[
     op("GeGLU", 29, |b, a| gated(b, a, gelu)),
     op("Sigmoid", 1, |b, a| b.unary(Sigmoid, a.input(0)?)),
     op("HardSigmoid", 1, hard_sigmoid),
-    op("Swish", 24, |b, a| swish(b, a, a.input(0)?)),
-    op("SwiGLU", 28, |b, a| gated(b, a, swish)),
+    op("Swish", 24, |b, a| swish(b, a.input(0)?, a.or("alpha", 1.0)?)),
+    op("SwiGLU", 28, |b, a| gated(b, a, |b, a, x| swish(b, x, a.or("alpha", 1.0)?))),
     op("HardSwish", 14, |b, a| applied(b, a, Activation::HardSwish)),
     op("Mish", 18, |b, a| applied(b, a, Activation::Mish)),
     // Beyond the threshold, the result rounds to the input even in `f64`.
@@ -43,6 +40,10 @@ pub(super) const OPS: &[Entry] = &[
 
 fn elu(alpha: f64, scale: f64, input_scale: f64) -> Activation {
     Activation::Elu { alpha: alpha.into(), scale: scale.into(), input_scale: input_scale.into() }
+}
+
+pub(in crate::ops) fn selu(alpha: Option<f64>, gamma: Option<f64>) -> Activation {
+    elu(alpha.unwrap_or(1.673_263_192_176_818_8), gamma.unwrap_or(1.050_701_022_148_132_3), 1.0)
 }
 
 /// Before opset 7, a vector has one slope for each channel.
@@ -68,8 +69,7 @@ fn gelu(b: &mut Builder, a: &Args, x: ValueId) -> Result<ValueId> {
 }
 
 /// `x · sigmoid(alpha · x)`
-fn swish(b: &mut Builder, a: &Args, x: ValueId) -> Result<ValueId> {
-    let alpha = a.or("alpha", 1.0)?;
+pub(in crate::ops) fn swish(b: &mut Builder, x: ValueId, alpha: f64) -> Result<ValueId> {
     if alpha == 1.0 {
         return b.unary(Swish, x);
     }

@@ -9,7 +9,7 @@ mod math;
 use poptile_graph::{Result, ValueId, ensure};
 use poptile_ir::{BinaryOp, Builder, Op, UnaryOp};
 
-pub(super) use self::activation::softsign;
+pub(super) use self::activation::{selu, softsign, swish};
 use super::axes::axis;
 use super::{Args, Family};
 

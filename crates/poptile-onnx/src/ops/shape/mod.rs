@@ -4,9 +4,11 @@ mod assembly;
 mod factory;
 mod packing;
 mod padding;
+mod sequence;
 mod slicing;
 mod view;
 
+pub(super) use self::slicing::parts;
 pub(super) use self::view::flattened;
 use super::Family;
 
@@ -15,6 +17,7 @@ pub(super) const FAMILIES: &[Family] = &[
     ("view", view::OPS),
     ("slicing", slicing::OPS),
     ("assembly", assembly::OPS),
+    ("sequence", sequence::OPS),
     ("padding", padding::OPS),
     ("packing", packing::OPS),
 ];

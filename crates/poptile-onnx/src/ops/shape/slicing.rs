@@ -7,8 +7,12 @@ use poptile_ir::Builder;
 use crate::ops::axes::{axes_or_all, axis};
 use crate::ops::{Args, Entry, many, op};
 
-pub(super) const OPS: &[Entry] =
-    &[op("Slice", 1, slice), many("Split", 2, split), op("Trilu", 14, triangle)];
+pub(super) const OPS: &[Entry] = &[
+    op("Slice", 1, slice),
+    many("Split", 2, split),
+    op("Trilu", 14, triangle),
+    op("com.microsoft.Trilu", 1, triangle),
+];
 
 /// A position on an axis of `size`, counted from the end if negative, and held within bounds.
 pub(super) fn clamped(position: i64, size: i64, least: i64, most: i64) -> i64 {
@@ -62,15 +66,25 @@ fn split(b: &mut Builder, a: &Args) -> Result<Vec<ValueId>> {
         let each = if a.opset() < 18 { size / count } else { size.div_ceil(count) };
         (0..count).map(|part| each.min(size.saturating_sub(part * each))).collect()
     });
-    let total = sizes.iter().fold(0, |total, &size| size.saturating_add(total));
-    let suits = sizes.len() == count && total == size;
-    ensure!(suits, "cannot split {size} elements into {count} parts of {sizes:?}");
+    ensure!(sizes.len() == count, "there are {count} outputs, but the sizes are {sizes:?}");
+    parts(b, x, axis, &sizes)
+}
+
+/// `x` cut into parts of `sizes` along `axis`.
+pub(in crate::ops) fn parts(
+    b: &mut Builder,
+    x: ValueId,
+    axis: usize,
+    sizes: &[usize],
+) -> Result<Vec<ValueId>> {
+    let (size, total) = (b.size(x, axis)?, sizes.iter().copied().fold(0, usize::saturating_add));
+    ensure!(total == size, "cannot split {size} elements into parts of {sizes:?}");
     let mut end = 0;
-    let part = |size| {
+    let part = |&size| {
         end += size;
         b.slice(x, axis, Range::dense(end - size, size))
     };
-    sizes.into_iter().map(part).collect()
+    sizes.iter().map(part).collect()
 }
 
 /// The column less the row, for each element of the matrices in `x`.

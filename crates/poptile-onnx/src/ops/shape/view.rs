@@ -4,10 +4,10 @@ use poptile_graph::{DType, Result, ValueId, broadcast_shapes, ensure, invalid};
 use poptile_ir::Builder;
 
 use crate::ops::axes::{axes, axis};
-use crate::ops::{Args, Entry, op};
+use crate::ops::{Args, Entry, general, op};
 
 pub(super) const OPS: &[Entry] = &[
-    op("Identity", 1, |_, a| a.input(0)),
+    general("Identity", 1, |_, a| Ok(vec![a.value(0)])),
     // An optional value is refused, so the input is a tensor or is left out.
     op("OptionalGetElement", 18, |_, a| a.input(0)),
     op("OptionalHasElement", 18, |b, a| b.scalar(a.optional(0).is_some(), DType::Bool)),

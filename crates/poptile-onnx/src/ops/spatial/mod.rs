@@ -11,6 +11,8 @@ use poptile_graph::{Result, ValueId};
 use poptile_ir::Builder;
 
 pub(super) use self::convolution::convolve;
+pub(super) use self::pooling::max_pool;
+pub(super) use self::sliding::Sliding;
 use super::Family;
 
 pub(super) const FAMILIES: &[Family] = &[
@@ -22,7 +24,7 @@ pub(super) const FAMILIES: &[Family] = &[
 ];
 
 /// The sizes of the spatial axes.
-fn field(b: &Builder, x: ValueId) -> Result<Vec<usize>> {
+pub(super) fn field(b: &Builder, x: ValueId) -> Result<Vec<usize>> {
     b.size(x, 1)?;
     Ok(b.shape(x).split_off(2))
 }

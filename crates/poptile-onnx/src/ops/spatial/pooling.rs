@@ -34,18 +34,21 @@ fn spatial_axes(b: &Builder, a: &Args) -> Result<Vec<usize>> {
     Ok((2..2 + field(b, a.input(0)?)?.len()).collect())
 }
 
+pub(in crate::ops) fn max_pool(b: &mut Builder, a: &Args, x: ValueId) -> Result<ValueId> {
+    let Sliding { window, pads, ceil, .. } = Sliding::of_pooling(a, &field(b, x)?)?;
+    let Window { sizes: window, strides, dilations } = window;
+    b.op(Pooling::MaxPool { window, strides, dilations, pads, ceil }, &[x])
+}
+
 fn max(b: &mut Builder, a: &Args) -> Result<Vec<ValueId>> {
     let x = a.input(0)?;
-    let field = field(b, x)?;
-    let sliding = Sliding::of_pooling(a, &field)?;
-    let (attributes, ceil) = (|| (sliding.window.clone(), sliding.pads.clone()), sliding.ceil);
-    let (Window { sizes: window, strides, dilations }, pads) = attributes();
-    let values = b.op(Pooling::MaxPool { window, strides, dilations, pads, ceil }, &[x])?;
+    let (field, values) = (field(b, x)?, max_pool(b, a, x)?);
     let is_column_major = a.or("storage_order", false)?;
     if !a.wants(1) {
         return Ok(vec![values]);
     }
-    let (Window { sizes: window, strides, dilations }, pads) = attributes();
+    let Sliding { window, pads, ceil, .. } = Sliding::of_pooling(a, &field)?;
+    let Window { sizes: window, strides, dilations } = window;
     let within = b.op(Pooling::MaxPoolIndices { window, strides, dilations, pads, ceil }, &[x])?;
     let within = if is_column_major { column_major(b, within, &field)? } else { within };
     let mut outer = b.shape(x);
@@ -99,16 +102,7 @@ fn average(b: &mut Builder, a: &Args) -> Result<ValueId> {
         let divisor = if counts_pads { Divisor::Padded } else { Divisor::Unpadded };
         return b.op(Pooling::AveragePool { window, strides, pads, ceil, divisor }, &[x]);
     }
-    widened(b, x, |b, x| {
-        let sums = sliding.sums(b, x)?;
-        if counts_pads {
-            let taps: f64 = sliding.window.sizes.iter().map(|&taps| taps as f64).product();
-            return b.with(Div, sums, taps);
-        }
-        let ones = b.full(1, &TensorType::new(b.dtype(x), [&[1, 1], &field[..]].concat()))?;
-        let counts = sliding.sums(b, ones)?;
-        b.div(sums, counts)
-    })
+    widened(b, x, |b, x| sliding.means(b, x, counts_pads))
 }
 
 /// `sum(|x|^p)^(1/p)`

@@ -6,7 +6,11 @@ use poptile_ir::composite::{Interpolation, Outside, Resampling};
 
 use crate::ops::{Args, Entry, op};
 
-pub(super) const OPS: &[Entry] = &[op("GridSample", 16, sample), op("AffineGrid", 20, affine)];
+pub(super) const OPS: &[Entry] = &[
+    op("GridSample", 16, sample),
+    op("com.microsoft.GridSample", 1, sample),
+    op("AffineGrid", 20, affine),
+];
 
 fn sample(b: &mut Builder, a: &Args) -> Result<ValueId> {
     use {Interpolation::*, Outside::*};

@@ -1,7 +1,7 @@
 //! The attributes of a window that slides over a field.
 
-use poptile_graph::{Dims, Result, ValueId, ensure};
-use poptile_ir::{Builder, CoreOp, Pads, ReduceOp, Window};
+use poptile_graph::{Dims, Result, TensorType, ValueId, ensure};
+use poptile_ir::{BinaryOp, Builder, CoreOp, Pads, ReduceOp, Window};
 
 use crate::ops::Args;
 
@@ -10,7 +10,7 @@ const LARGEST: usize = 1 << 30;
 
 /// What `auto_pad` asks for.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum AutoPad {
+pub(in crate::ops) enum AutoPad {
     Explicit,
     Valid,
     /// One window for each stride, with an odd element of padding after the field.
@@ -39,7 +39,7 @@ pub(super) fn list(a: &Args, name: &str, count: usize, default: usize) -> Result
     Ok(numbers)
 }
 
-pub(super) struct Sliding {
+pub(in crate::ops) struct Sliding {
     pub window: Window,
     pub pads: Pads,
     pub auto_pad: AutoPad,
@@ -106,5 +106,18 @@ impl Sliding {
     pub fn sums(&self, b: &mut Builder, x: ValueId) -> Result<ValueId> {
         let pads = self.with_overhang(&super::field(b, x)?);
         b.op(CoreOp::ReduceWindow { op: ReduceOp::Sum, window: self.window.clone(), pads }, &[x])
+    }
+
+    /// The mean of each window. With `counts_pads`, its overhang counts too.
+    pub fn means(&self, b: &mut Builder, x: ValueId, counts_pads: bool) -> Result<ValueId> {
+        let sums = self.sums(b, x)?;
+        if counts_pads {
+            let taps: f64 = self.window.sizes.iter().map(|&taps| taps as f64).product();
+            return b.with(BinaryOp::Div, sums, taps);
+        }
+        let shape = [vec![1, 1], super::field(b, x)?].concat();
+        let ones = b.full(1, &TensorType::new(b.dtype(x), shape))?;
+        let counts = self.sums(b, ones)?;
+        b.div(sums, counts)
     }
 }

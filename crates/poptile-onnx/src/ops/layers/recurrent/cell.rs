@@ -4,10 +4,10 @@ use poptile_graph::{Result, ValueId};
 use poptile_ir::Builder;
 use poptile_ir::composite::{Activated, Activation, RecurrentStep};
 
-use super::activation::Function;
+use crate::ops::layers::named_activation::Function;
 
 #[derive(Clone, Copy)]
-pub(super) enum Kind {
+pub(in crate::ops) enum Kind {
     Rnn,
     /// The gates are update, reset and candidate.
     Gru {

@@ -3,24 +3,36 @@
 //! A plain layer is the IR's own. One with lengths, peepholes, clipping or other activations is a
 //! `Repeat` of the step in `cell`.
 
-mod activation;
 mod cell;
 
 use poptile_graph::{DType, Range, Result, TensorType, ValueId, ensure, invalid};
 use poptile_ir::composite::{Product, Recurrent};
 use poptile_ir::{BinaryOp, Builder, CoreOp, LoopInputs, LoopOutputs};
 
-use self::activation::Function;
-use self::cell::{Cell, Kind};
+use self::cell::Cell;
+pub(in crate::ops) use self::cell::Kind;
+use super::named_activation::Function;
 use crate::ops::{Args, Entry, many};
 
 pub(super) const OPS: &[Entry] = &[
-    many("RNN", 1, |b, a| layer(b, a, Kind::Rnn)),
+    many("RNN", 1, |b, a| standard(b, a, Kind::Rnn)),
     many("GRU", 3, |b, a| {
-        layer(b, a, Kind::Gru { linear_before_reset: a.or("linear_before_reset", false)? })
+        standard(b, a, Kind::Gru { linear_before_reset: a.or("linear_before_reset", false)? })
     }),
-    many("LSTM", 1, |b, a| layer(b, a, Kind::Lstm { is_coupled: a.or("input_forget", false)? })),
+    many("LSTM", 1, |b, a| standard(b, a, Kind::Lstm { is_coupled: a.or("input_forget", false)? })),
 ];
+
+/// Changes what is about to be multiplied by a weight.
+type Change = fn(&mut Builder, ValueId) -> Result<ValueId>;
+
+/// What a quantized layer gives in another form than a standard one.
+pub(in crate::ops) struct Operands {
+    /// Those of the input and of the hidden state.
+    pub weights: [ValueId; 2],
+    pub lengths: Option<ValueId>,
+    /// For the input and each hidden state of an LSTM.
+    pub before_product: Option<Change>,
+}
 
 /// One direction of a layer.
 struct Pass<'a> {
@@ -30,9 +42,21 @@ struct Pass<'a> {
     /// The input's weight, the hidden state's, and a bias for each.
     weights: [ValueId; 4],
     peepholes: Option<ValueId>,
+    before_product: Option<Change>,
 }
 
-fn layer(b: &mut Builder, a: &Args, kind: Kind) -> Result<Vec<ValueId>> {
+fn standard(b: &mut Builder, a: &Args, kind: Kind) -> Result<Vec<ValueId>> {
+    let weights = [a.input(1)?, a.input(2)?];
+    layer(b, a, kind, Operands { weights, lengths: a.optional(4), before_product: None })
+}
+
+pub(in crate::ops) fn layer(
+    b: &mut Builder,
+    a: &Args,
+    kind: Kind,
+    operands: Operands,
+) -> Result<Vec<ValueId>> {
+    let Operands { weights: [input_weights, hidden_weights], lengths, before_product } = operands;
     if a.opset() < 7 {
         a.ignore("output_sequence");
     }
@@ -40,12 +64,13 @@ fn layer(b: &mut Builder, a: &Args, kind: Kind) -> Result<Vec<ValueId>> {
     let in_layout = |b: &mut Builder, x| if is_batch_first { b.swap_axes(x, 0, 1) } else { Ok(x) };
     let x = in_layout(b, a.input(0)?)?;
     let x = b.widen(x)?;
+    let x = before_product.map_or(Ok(x), |change| change(b, x))?;
     let &[steps, batch, inputs] = &b.shape(x)[..] else {
         return Err(invalid!("{} is not a batch of sequences", b.ty(x)));
     };
     let choices: [(_, &[bool]); 3] =
         [("forward", &[false]), ("reverse", &[true]), ("bidirectional", &[false, true])];
-    let (directions, size) = (a.choice("direction", &choices)?, b.size(a.input(2)?, 2)?);
+    let (directions, size) = (a.choice("direction", &choices)?, b.size(hidden_weights, 2)?);
     ensure!(a.or("hidden_size", size)? == size, "`hidden_size` is not that of the weights");
     let (rows, clip) = (kind.order().len() * size, a.maybe("clip")?);
     let functions = Function::read(a, kind.functions(), directions.len())?;
@@ -65,8 +90,8 @@ fn layer(b: &mut Builder, a: &Args, kind: Kind) -> Result<Vec<ValueId>> {
         };
         let biases = part_of(b, a.optional(3), &[2 * rows])?;
         let weights = [
-            part_of(b, Some(a.input(1)?), &[rows, inputs])?,
-            part_of(b, Some(a.input(2)?), &[rows, size])?,
+            part_of(b, Some(input_weights), &[rows, inputs])?,
+            part_of(b, Some(hidden_weights), &[rows, size])?,
             b.slice(biases, 0, Range::dense(0, rows))?,
             b.slice(biases, 0, Range::dense(rows, rows))?,
         ];
@@ -77,9 +102,15 @@ fn layer(b: &mut Builder, a: &Args, kind: Kind) -> Result<Vec<ValueId>> {
         }
         let peepholes = if is_lstm { a.optional(7) } else { None };
         let peepholes = peepholes.map(|all| part_of(b, Some(all), &[3 * size])).transpose()?;
-        let pass =
-            Pass { cell: Cell { kind, functions, clip }, reverse, states, weights, peepholes };
-        passes.push(match (pass.composite(), a.optional(4)) {
+        let pass = Pass {
+            cell: Cell { kind, functions, clip },
+            reverse,
+            states,
+            weights,
+            peepholes,
+            before_product,
+        };
+        passes.push(match (pass.composite(), lengths) {
             (Some(op), None) => pass.plain(b, op, x, size)?,
             (_, lengths) => pass.stepwise(b, x, lengths)?,
         });
@@ -115,7 +146,7 @@ impl Pass<'_> {
             Kind::Lstm { is_coupled: false } if is_usual => Recurrent::Lstm { reverse },
             _ => return None,
         };
-        (clip.is_none() && self.peepholes.is_none()).then_some(op)
+        (clip.is_none() && self.peepholes.is_none() && self.before_product.is_none()).then_some(op)
     }
 
     /// The hidden state at every step, and then the last states.
@@ -153,7 +184,11 @@ impl Pass<'_> {
             [hidden_weight, hidden_bias].into_iter().chain(self.peepholes).collect();
         let operands = LoopInputs { carried: &self.states, fixed: &fixed, scanned: &scanned };
         let results = b.repeat(b.size(x, 0)?, self.reverse, operands, |b, round| {
-            let mut carried = self.cell.step(b, round.scanned[0], round.carried, round.fixed)?;
+            let mut states = round.carried.to_vec();
+            if let Some(change) = self.before_product {
+                states[0] = change(b, states[0])?;
+            }
+            let mut carried = self.cell.step(b, round.scanned[0], &states, round.fixed)?;
             let mut output = carried[0];
             if let Some(&is_over) = round.scanned.get(1) {
                 output = b.masked(output, is_over, 0)?;

@@ -2,6 +2,7 @@
 
 mod coordinates;
 mod filter;
+mod integers;
 
 use poptile_graph::{DType, Range, Result, Scalar, ValueId, ensure, invalid};
 use poptile_ir::composite::{Alignment, Interpolation, Resampling};
@@ -123,11 +124,22 @@ fn apply(
     }
     let (dtype, picks) = (b.dtype(x), matches!(filter.kernel, Kernel::Nearest(_)));
     let sums = if dtype.is_float() { dtype.accumulator() } else { DType::F64 };
-    let mut y = if picks { x } else { b.cast(x, sums)? };
-    let mut masks = Vec::new();
+    let mut axes = Vec::new();
     for stretch in &stretches {
-        let at = transform.coordinates(b, stretch)?;
-        y = filter.sample(b, y, stretch, at)?;
+        axes.push((stretch.axis, transform.coordinates(b, stretch)?));
+    }
+    let is_plain = matches!(filter.kernel, Kernel::Linear) && !filter.antialias;
+    let mut y = x;
+    if is_plain && dtype.is_integer() && axes.len() <= integers::MAX_AXES {
+        y = integers::interpolate(b, x, &axes)?;
+    } else {
+        y = if picks { y } else { b.cast(y, sums)? };
+        for (stretch, &(_, at)) in stretches.iter().zip(&axes) {
+            y = filter.sample(b, y, stretch, at)?;
+        }
+    }
+    let mut masks = Vec::new();
+    for (stretch, (_, at)) in stretches.iter().zip(axes) {
         if stretch.region.is_some() {
             let is_before = b.with(BinaryOp::Less, at, 0)?;
             let is_after = b.with(BinaryOp::Greater, at, stretch.from as i64 - 1)?;

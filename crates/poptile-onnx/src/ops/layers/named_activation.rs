@@ -1,4 +1,4 @@
-//! The activations that a recurrent layer may name.
+//! The activations that a recurrent layer or a fused op may name.
 
 use poptile_graph::{Result, ValueId, ensure, unsupported};
 use poptile_ir::BinaryOp::{Add, Mul};
@@ -10,7 +10,7 @@ use crate::ops::pointwise::softsign;
 
 /// The numbers are ONNX's alpha and beta.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Function {
+pub(in crate::ops) enum Function {
     Relu,
     Tanh,
     Sigmoid,
@@ -34,25 +34,31 @@ impl Function {
         };
         let count = usual.len() * directions;
         ensure!(names.len() >= count, "there are {} activations, but must be {count}", names.len());
+        names[..count].iter().map(|name| Function::named(name, &mut alphas, &mut betas)).collect()
+    }
+
+    /// The function of that name, in any case. It takes only the numbers that it has a use for.
+    pub fn named(
+        name: &str,
+        alphas: &mut impl Iterator<Item = f64>,
+        betas: &mut impl Iterator<Item = f64>,
+    ) -> Result<Function> {
         let mut alpha = |default| alphas.next().unwrap_or(default);
         let mut beta = |default| betas.next().unwrap_or(default);
-        let function = |name: &&str| {
-            Ok(match name.to_lowercase().as_str() {
-                "relu" => Function::Relu,
-                "tanh" => Function::Tanh,
-                "sigmoid" => Function::Sigmoid,
-                "softsign" => Function::Softsign,
-                "softplus" => Function::Softplus,
-                "leakyrelu" => Function::LeakyRelu(alpha(0.01)),
-                "thresholdedrelu" => Function::ThresholdedRelu(alpha(1.0)),
-                "elu" => Function::Elu(alpha(1.0)),
-                "affine" => Function::Affine(alpha(1.0), beta(0.0)),
-                "scaledtanh" => Function::ScaledTanh(alpha(1.0), beta(1.0)),
-                "hardsigmoid" => Function::HardSigmoid(alpha(0.2), beta(0.5)),
-                _ => return Err(unsupported!("the activation `{name}` is not supported")),
-            })
-        };
-        names[..count].iter().map(function).collect()
+        Ok(match name.to_lowercase().as_str() {
+            "relu" => Function::Relu,
+            "tanh" => Function::Tanh,
+            "sigmoid" => Function::Sigmoid,
+            "softsign" => Function::Softsign,
+            "softplus" => Function::Softplus,
+            "leakyrelu" => Function::LeakyRelu(alpha(0.01)),
+            "thresholdedrelu" => Function::ThresholdedRelu(alpha(1.0)),
+            "elu" => Function::Elu(alpha(1.0)),
+            "affine" => Function::Affine(alpha(1.0), beta(0.0)),
+            "scaledtanh" => Function::ScaledTanh(alpha(1.0), beta(1.0)),
+            "hardsigmoid" => Function::HardSigmoid(alpha(0.2), beta(0.5)),
+            _ => return Err(unsupported!("the activation `{name}` is not supported")),
+        })
     }
 
     pub fn apply(self, b: &mut Builder, x: ValueId) -> Result<ValueId> {
