@@ -18,6 +18,7 @@ def test_an_mlp_with_relu(files):
     path = files.script(nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Dropout(), nn.Linear(8, 2)))
     files.compare(path, X)
     files.compare(path, X[0])
+    assert "16" in files.command("sweep", path, "--shape", "3x4", "--batch-sizes", "2,16")
 
 
 def test_resnet18_is_the_same_graph_scripted_and_traced(files):
@@ -226,6 +227,11 @@ def numbers_from_tensors(x: Tensor):
     return y, others, torch.tensor([at // 2, at % 2]), torch.equal(x, x.abs()), first[1] + 0.5
 
 
+def unused_shapes(x: Tensor, wants_part: bool = False):
+    part = x[0] if x.sum() > 0 else x
+    return part if wants_part else x + 1
+
+
 def halving(x: Tensor):
     rounds, a, b = 0, 0, 1
     while x.abs().max() > 0.3:
@@ -285,6 +291,7 @@ def test_python_is_decided_at_compile_time(files, function):
         early_return,
         branch_that_writes,
         numbers_from_tensors,
+        unused_shapes,
         halving,
         newton,
         nested_loops,

@@ -89,7 +89,7 @@ pub enum Command {
 #[derive(Args)]
 #[command(next_help_heading = "Compiling")]
 pub struct Common<H: Args = Hardware> {
-    /// A .pt file from torch.jit.trace, a .pt2 file from torch.export, an ONNX file, stage text, or
+    /// A .pt file from torch.jit, a .pt2 file from torch.export, an ONNX file, stage text, or
     /// a .ptile executable
     #[arg(help_heading = None)]
     pub model: PathBuf,

@@ -18,7 +18,7 @@ use crate::stages::Stages;
 use crate::weights::WeightSet;
 use crate::{Executable, Options, Stage};
 
-const WANTED: &str = "a .pt file from torch.jit.trace, a .pt2 file from torch.export, an ONNX file, \
+const WANTED: &str = "a .pt file from torch.jit, a .pt2 file from torch.export, an ONNX file, \
     or the text of the aten, functional or ir stage";
 
 /// What the file that a command is given holds.
@@ -58,7 +58,7 @@ pub(crate) enum Source {
 }
 
 impl Model {
-    /// Reads a `.pt` file from `torch.jit.trace`, a `.pt2` file from `torch.export`, an ONNX file,
+    /// Reads a `.pt` file from `torch.jit`, a `.pt2` file from `torch.export`, an ONNX file,
     /// or the text of the `aten`, `functional` or `ir` stage. They are told apart by content.
     ///
     /// The model holds a copy of the file and of its external data, so those may then change.

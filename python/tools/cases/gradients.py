@@ -1,8 +1,8 @@
 """Models whose gradients are not those of the ops in their files.
 
 Each has a folder with its files and `step.safetensors`: the input `x`, and each parameter after one
-step of plain SGD at a rate of 1 in eager PyTorch. A file that must be refused has `refused` in its
-name.
+step of SGD at a rate of 1 and a weight decay of 0.25 in eager PyTorch. A file that must be refused
+has `refused` in its name.
 """
 
 from collections.abc import Callable
@@ -111,14 +111,22 @@ class Unregistered(Net):
 
 
 class Branching(Net):
+    """The side that is not taken gets gradients of zeros, so its weights decay."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.spare = nn.Linear(2, 2)
+
     def middle(self, x: Tensor, y: Tensor) -> Any:
-        return torch.cond(y.sum() > 100, torch.cos, torch.sin, (y,))
+        return torch.cond(y.sum() > 100, lambda z: self.spare(z), torch.sin, (y,))
 
 
 class Scripted(nn.Module):
+    """The side that is not taken gets no gradients."""
+
     def __init__(self) -> None:
         super().__init__()
-        self.first, self.second = nn.Linear(2, 2), nn.Linear(2, 2)
+        self.first, self.second, self.spare = (nn.Linear(2, 2) for _ in range(3))
 
     def forward(self, x: Tensor) -> Any:
         y = self.first(x)
@@ -127,6 +135,8 @@ class Scripted(nn.Module):
             scale = y.sin()
         if y.sum() < 100:
             y = self.second(y * scale) / y.abs().max().item()
+        else:
+            y = self.spare(y)
         return y.square().mean()
 
 
@@ -173,5 +183,5 @@ def save_all(root: Path) -> None:
             torch.export.save(program, f"{stem}.pt2")
         results = model(x)
         (results[0] if isinstance(results, tuple) else results).backward()
-        torch.optim.SGD(model.parameters(), 1).step()
+        torch.optim.SGD(model.parameters(), 1, weight_decay=0.25).step()
         save_tensors({"x": x, **model.state_dict()}, folder / "step.safetensors")

@@ -97,6 +97,7 @@ def save_all(folder: Path) -> None:
             "aten.special_bessel_j0",
             "aten.special_bessel_y0",
             ".py:",
+            "run_decompositions()",
         )
         save("several_unsupported", several_unsupported, FORMS, *names)
         save("mask", lambda x: x[x > 0], UNDECOMPOSED, "depends on data")

@@ -39,7 +39,9 @@ impl Archive {
         let names = names.iter().map(|name| name[root.len()..].to_owned()).collect();
         let archive = Archive { bytes, zip, root, names };
         if archive.contains("byteorder") && archive.text("byteorder")? != "little" {
-            return Err(Error::unsupported("the file was written on a big-endian machine"));
+            return Err(Error::unsupported(
+                "the file was written on a big-endian machine; load and save it again with PyTorch on this one",
+            ));
         }
         Ok(archive)
     }

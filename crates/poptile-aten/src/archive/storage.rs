@@ -47,13 +47,19 @@ impl StoredTensor {
         let dtype = match kind {
             "tensor_v2" => storage.and_then(|storage| storage.item(1)),
             "tensor_v3" => arguments.item(6),
-            _ => return Err(unsupported!("the file holds a {kind}; only dense tensors are read")),
+            _ => {
+                return Err(unsupported!(
+                    "the file holds a {kind}; only dense tensors are read, so use to_dense() or dequantize() before saving"
+                ));
+            }
         };
         let dtype = dtypes::from_pickle(dtype.and_then(Pickled::global).ok_or_else(malformed)?)?;
         // The last argument marks a tensor whose elements are to be negated or conjugated.
         let flags = arguments.item(if kind == "tensor_v2" { 6 } else { 7 });
         if flags.and_then(Pickled::entries).is_some_and(|flags| !flags.is_empty()) {
-            return Err(unsupported!("the file holds a lazily negated or conjugated tensor"));
+            return Err(unsupported!(
+                "the file holds a lazily negated or conjugated tensor; call resolve_conj() and resolve_neg() on it before saving"
+            ));
         }
         let read = || {
             Some(StoredTensor {

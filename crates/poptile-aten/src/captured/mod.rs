@@ -13,6 +13,7 @@ use poptile_graph::{
 use crate::archive::{Archive, HOW_TO_EXPORT, Object};
 use crate::export::Export;
 use crate::functionalize::written_inputs;
+use crate::ops::NO_RULE;
 use crate::record::Recorder;
 use crate::script::Script;
 use crate::weights::{DataInput, WeightTable};
@@ -88,7 +89,7 @@ impl Captured {
     pub fn open_first_axes(&self) -> Vec<bool> {
         match &self.code {
             Code::Export(export) => export.dynamic_first_axes(),
-            Code::Script(_) => vec![false; self.inputs.len()],
+            Code::Script(_) => self.inputs.iter().map(|input| input.ty.is_none()).collect(),
         }
     }
 
@@ -129,7 +130,7 @@ impl Captured {
                 .and_then(|outputs| self.mark_outputs(outputs, &mut recorder)),
             Code::Export(export) => export.record(&mut recorder, &values),
         };
-        let mut graph = recorder.finish(returned)?;
+        let mut graph = recorder.finish(returned).map_err(with_way_out)?;
         if matches!(&self.code, Code::Script(script) if script.is_from_rust) {
             graph = traced::with_scopes_of_weights(&graph)?;
         }
@@ -184,6 +185,17 @@ impl fmt::Debug for Captured {
         fields.field("inputs", &self.input_names()).field("weights", &self.weights.types.len());
         fields.finish_non_exhaustive()
     }
+}
+
+/// Adds to the last of the ops without a rule what can be done about them.
+fn with_way_out(mut error: Error) -> Error {
+    if let Error::Unsupported(refusals) = &mut error
+        && let Some(last) = refusals.iter_mut().rfind(|refusal| refusal.message == NO_RULE)
+    {
+        last.message += "; a .pt2 file that is saved after run_decompositions() may do without such \
+                         an op, or else replace it in the model, or define it with Options::custom_op";
+    }
+    error
 }
 
 /// Says what a zip archive is instead.

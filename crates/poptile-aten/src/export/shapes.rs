@@ -175,7 +175,9 @@ impl TensorMeta {
     /// The tensor as it was for the example inputs, on the storage in `entry`.
     pub fn example(&self, entry: &str) -> Result<StoredTensor> {
         if self.layout != STRIDED {
-            return Err(unsupported!("sparse tensors are not supported"));
+            return Err(unsupported!(
+                "sparse tensors are not supported; use to_dense() before the export"
+            ));
         }
         let example = |size: &Size| size.example().ok_or_else(|| invalid!("a size has no value"));
         let all = |sizes: &[Size]| sizes.iter().map(example).collect::<Result<Vec<_>>>();

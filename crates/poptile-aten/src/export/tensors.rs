@@ -41,7 +41,8 @@ impl Index {
                     let Some(payload) = index.config.get(name) else { continue };
                     ensure!(
                         !payload.use_pickle,
-                        "{name} is a tensor subclass; only plain ones are read"
+                        "{name} is a tensor subclass, as a quantized weight may be; export the model with \
+                         plain tensors, or compile it from Python"
                     );
                     let meta = payload.tensor_meta.as_ref();
                     let meta = meta.ok_or_else(|| invalid!("{name} has no type"))?;

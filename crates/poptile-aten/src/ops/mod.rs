@@ -63,6 +63,9 @@ fn families() -> impl Iterator<Item = Family> {
 /// The suffix of the form of an op that returns what it would write.
 pub(crate) const FUNCTIONAL: &str = "_functional";
 
+/// The refusal of an op that is not in the table.
+pub(crate) const NO_RULE: &str = "the op is not supported";
+
 /// One overload of an op that can be compiled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -191,7 +194,7 @@ static TABLE: LazyLock<BTreeMap<String, Vec<Overload>>> = LazyLock::new(|| {
 
 /// The overloads of `name`, such as `aten.add_`, and whether that is their in-place form.
 pub(crate) fn find(name: &str) -> Result<(&'static [Overload], bool)> {
-    let missing = || unsupported!("the op is not supported");
+    let missing = || unsupported!("{NO_RULE}");
     // Our own ops keep their namespace in the table.
     if name.starts_with("poptile.") {
         return TABLE.get(name).map(|overloads| (&overloads[..], false)).ok_or_else(missing);

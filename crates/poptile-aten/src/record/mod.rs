@@ -230,7 +230,11 @@ impl<'a> Recorder<'a> {
             Value::Number(number) | Value::Boxed { number, .. } => {
                 self.constant(boxed(*number)?)?
             }
-            _ => return Err(unsupported!("the model returns something other than tensors")),
+            _ => {
+                return Err(unsupported!(
+                    "the model returns a string or an object; return only tensors and numbers"
+                ));
+            }
         };
         self.graph.add_output(has_key.then(|| path.to_owned()), output);
         Ok(())
@@ -325,7 +329,11 @@ impl<'a> Recorder<'a> {
             }
             Value::Global(name) => return Err(invalid!("`{name}` is not defined")),
             Value::Computed(_) => return Err(needed_sooner()),
-            _ => return Err(unsupported!("an argument's type is not supported")),
+            _ => {
+                return Err(unsupported!(
+                    "an argument is a dictionary or an object, which no op takes"
+                ));
+            }
         })
     }
 

@@ -84,7 +84,9 @@ impl Recorder<'_> {
             return self.emit("aten.copy_", &[out, result], Vec::new(), at).map(|_| out);
         }
         if to.elements() > 0 || !self.owns_memory(out) {
-            return Err(unsupported!("gives {from}, so `out` would be resized from {to}"));
+            return Err(unsupported!(
+                "gives {from}, so `out` would be resized from {to}; leave `out` out"
+            ));
         }
         let new = self.converted(result, to.dtype, at)?;
         self.reshape_in_place(out, new).map(|()| new)
@@ -134,7 +136,9 @@ impl Recorder<'_> {
         };
         if result != subject {
             if is_input {
-                return Err(unsupported!("changes the shape of an input or a weight in place"));
+                return Err(unsupported!(
+                    "changes the shape of an input or a weight in place; use the op without `_`"
+                ));
             }
             self.reshape_in_place(subject, result)?;
         }
@@ -161,7 +165,9 @@ impl Recorder<'_> {
             return self.emit("aten.as_strided", &[x], arguments, at);
         }
         if !self.owns_memory(x) {
-            return Err(unsupported!("gives new memory to a view, an input or a weight"));
+            return Err(unsupported!(
+                "gives new memory to a view, an input or a weight; make a new tensor instead"
+            ));
         }
         Ok(self.graph.add_node(op, operands, Vec::new(), at.clone())?[0])
     }

@@ -44,7 +44,10 @@ impl Export {
                     writes.push((replay.named(user_input_name)?, replay.named(&arg.name)?));
                 }
                 OutputSpec::LossOutput(_) => {
-                    return Err(unsupported!("the program returns gradients or effect tokens"));
+                    return Err(unsupported!(
+                        "the program returns gradients or effect tokens; export the forward pass alone, \
+                         without ops that have side effects"
+                    ));
                 }
             }
         }
@@ -251,10 +254,12 @@ impl<'a> Replay<'a> {
                 4 => "preserve_format",
                 _ => return Err(invalid!("there is no memory format {code}")),
             }))),
-            Argument::Layout(_) => Err(unsupported!("sparse tensors are not supported")),
-            Argument::Graph { .. } | Argument::Other(_) => {
-                Err(unsupported!("an argument's type is not supported"))
-            }
+            Argument::Layout(_) => Err(unsupported!(
+                "sparse tensors are not supported; use to_dense() before the export"
+            )),
+            Argument::Graph { .. } | Argument::Other(_) => Err(unsupported!(
+                "an argument is a complex number, an object or a function; pass a tensor instead"
+            )),
         }
     }
 }

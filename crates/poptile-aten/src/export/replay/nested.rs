@@ -74,7 +74,13 @@ impl Replay<'_> {
                  scan, associative_scan and map are"
             )),
         };
-        results.map(Value::List)
+        let mut results = results?;
+        let is_on_tiles = matches!(kind, "while_loop" | "scan" | "map_impl" | "associative_scan")
+            || (kind == "cond" && !matches!(values[0], Value::Number(_)));
+        if is_on_tiles && this.recorder.is_training {
+            this.give_zero_gradients(&mut results, &values)?;
+        }
+        Ok(Value::List(results))
     }
 }
 
@@ -224,6 +230,23 @@ impl Nested<'_, '_> {
             self.recorder.apply("aten.cat", [Value::List(vec![head, tail])], self.at)
         };
         heads.into_iter().zip(rest).map(whole).collect()
+    }
+
+    /// To autograd, a loop or a branch is one op. So each operand gets a gradient, if only of zeros.
+    fn give_zero_gradients(&mut self, results: &mut [Value], operands: &[Value]) -> Result<()> {
+        for operand in operands {
+            match operand {
+                Value::List(items) => self.give_zero_gradients(results, items)?,
+                Value::Tensor(source) if self.recorder.requires_grad(*source) => {
+                    for result in results.iter_mut().filter(|result| result.tensor().is_ok()) {
+                        let pair = [result.clone(), operand.clone()];
+                        *result = self.recorder.apply("poptile.regardless", pair, self.at)?;
+                    }
+                }
+                _ => {}
+            }
+        }
+        Ok(())
     }
 
     /// A join for each of a loop's initial values, and what stands for each in its body.

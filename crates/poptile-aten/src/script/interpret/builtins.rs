@@ -130,8 +130,9 @@ impl Interpreter<'_, '_> {
             }
             ("aten.round", [Value::Number(number), Value::Number(Scalar::Int(digits))]) => {
                 let digits = usize::try_from(*digits).ok().filter(|&digits| digits < 400);
-                let digits =
-                    digits.ok_or_else(|| unsupported!("cannot round to so many digits"))?;
+                let digits = digits.ok_or_else(|| {
+                    unsupported!("round takes 0 to 399 digits; scale the number instead")
+                })?;
                 Value::Number(
                     format!("{:.digits$}", number.to_f64()).parse().unwrap_or(f64::NAN).into(),
                 )

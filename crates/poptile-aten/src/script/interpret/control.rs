@@ -32,7 +32,7 @@ impl<'a> Interpreter<'a, '_> {
     pub(super) fn execute(&mut self, suite: &'a Suite, frame: &mut Frame<'a>) -> Result<Value> {
         for &(offset, ref statement) in &suite.statements {
             let result = match statement {
-                Statement::Return(value) => self.evaluate(value, frame).map(Some),
+                Statement::Return(value) => self.pass_on(value, frame).map(Some),
                 _ => self.deeper(|this| this.statement(statement, offset, frame)).map(|()| None),
             };
             if let Some(value) = result.map_err(|e| e.or_at(&self.location(frame, offset)))? {
@@ -49,7 +49,7 @@ impl<'a> Interpreter<'a, '_> {
         frame: &mut Frame<'a>,
     ) -> Result<()> {
         match statement {
-            Statement::Assign(target, value) => match (self.evaluate(value, frame)?, target) {
+            Statement::Assign(target, value) => match (self.pass_on(value, frame)?, target) {
                 (value, Expression::Name(name)) => drop(frame.variables.insert(name, value)),
                 (value, Expression::Attribute(owner, name)) => {
                     let owner = self.evaluate(owner, frame)?;
@@ -247,13 +247,12 @@ impl<'a> Interpreter<'a, '_> {
     ) -> Result<()> {
         let (mut merge, unchanged) = (Merge::of_loop(at), Changes::new());
         loop {
-            let (round, next) = match self
-                .trial(names, frame, |this, frame| this.round(test, body, frame, at))?
-            {
-                Ok(round) => round,
-                Err(message) if merge.joins.is_empty() => return self.forbid(flag, &message, at),
-                Err(message) => return Err(invalid!("a loop raises an exception: {message}")),
-            };
+            let (round, next) =
+                match self.trial(names, frame, |this, frame| this.round(test, body, frame, at))? {
+                    Ok(round) => round,
+                    // Only the first trial can raise for certain, since later ones know less.
+                    Err(message) => return self.forbid(flag, &message, at),
+                };
             merge.begin([&unchanged, &round.changes]);
             for (name, after) in &round.variables {
                 if let Some(before) = frame.variables.get_mut(name) {

@@ -36,7 +36,7 @@ pub(super) fn are_equal(a: &Value, b: &Value) -> Result<bool> {
         }
         (Value::Computed(_), _) | (_, Value::Computed(_)) => Err(needed_sooner()),
         _ => Err(unsupported!(
-            "only numbers and strings can be compared within containers, or be keys"
+            "only numbers and strings can be compared within containers, or be keys; compare tensors with torch.equal"
         )),
     }
 }

@@ -177,9 +177,14 @@ impl<'a, 'w> Interpreter<'a, 'w> {
     }
 
     fn evaluate(&mut self, expression: &Expression, frame: &Frame<'a>) -> Result<Value> {
+        self.pass_on(expression, frame).and_then(|value| self.load(value))
+    }
+
+    /// The same for a value that is only stored or returned, and so may be undecided.
+    fn pass_on(&mut self, expression: &Expression, frame: &Frame<'a>) -> Result<Value> {
         let value = self.deeper(|this| this.evaluate_within_limits(expression, frame))?;
         self.spend(value.count()?)?;
-        self.load(value)
+        if let Value::Undecided(_) = value { Ok(value) } else { self.load(value) }
     }
 
     fn evaluate_within_limits(
@@ -188,7 +193,7 @@ impl<'a, 'w> Interpreter<'a, 'w> {
         frame: &Frame<'a>,
     ) -> Result<Value> {
         let mut each = |items: &[Expression]| -> Result<Vec<_>> {
-            items.iter().map(|item| self.evaluate(item, frame)).collect()
+            items.iter().map(|item| self.pass_on(item, frame)).collect()
         };
         Ok(match expression {
             Expression::None => Value::None,
