@@ -8,15 +8,16 @@ from __future__ import annotations
 
 import hashlib
 import inspect
+import os
 import shutil
+import sys
 import tempfile
 import traceback
 import zlib
-from collections.abc import Callable
-from contextlib import chdir, redirect_stdout
+from collections.abc import Callable, Iterator
+from contextlib import chdir, contextmanager
 from dataclasses import dataclass
 from importlib.metadata import version
-from io import StringIO
 from pathlib import Path
 
 from suites.files import quietly
@@ -112,7 +113,7 @@ class Entry:
         # Some of the tools leave files in the current folder.
         with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
             try:
-                with quietly(), redirect_stdout(StringIO()):
+                with quietly(), _without_output():
                     action()
             except Exception:
                 self._log(step).write_text(traceback.format_exc(), encoding="utf-8")
@@ -133,6 +134,21 @@ class Entry:
     def _record_stamp(self) -> str:
         calls = self.kind.calls(self.architecture), self.kind.is_rounded
         return _digest(self._write_stamp(), _module_text(runtimes.record), calls)
+
+
+@contextmanager
+def _without_output() -> Iterator[None]:
+    """A failed export to ONNX prints its graph from C++, which `redirect_stdout` would miss."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), 1)
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)
 
 
 def _module_text(member: Callable[..., object]) -> str:

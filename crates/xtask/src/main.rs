@@ -32,6 +32,10 @@ const SUITES_IN_TEST: [&[&str]; 3] = [
     &["files", "onnx", "--variant=pt2", "--variant=pt", "--variant=node", "--every=7"],
 ];
 
+/// One small architecture, through each of the readers.
+const CORPUS_IN_TEST: [&str; 5] =
+    ["--only=^densenet$", "--kind=trace", "--kind=script", "--kind=export", "--kind=onnx"];
+
 /// Poptile's tests, lints and benchmarks. Each sets up the Python environment that it needs.
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
@@ -133,8 +137,7 @@ fn main() -> Result<()> {
         }
         Task::Corpus { arguments } => {
             package::build_in_place(python, Profile::Dev)?;
-            let corpus = ["-m", "corpus", "--jobs", &cores(), "--cache"];
-            run(python.command().args(corpus).arg(python.cached("corpus")).args(arguments))
+            run(corpus(python).args(arguments))
         }
         Task::Wheel { torches } => package::test_installed(python, &torches),
         Task::Lint => lint(python),
@@ -215,7 +218,15 @@ fn test(python: &Python, accept: bool) -> Result<()> {
     package::build_in_place(python, Profile::Dev)?;
     run(python.command().arg("examples/inference.py").stdout(Stdio::null()))?;
     run(python.command().args(["-m", "pytest", "--quiet", "--numprocesses", &cores()]))?;
-    SUITES_IN_TEST.iter().try_for_each(|arguments| run(suites(python).args(*arguments)))
+    SUITES_IN_TEST.iter().try_for_each(|arguments| run(suites(python).args(*arguments)))?;
+    run(corpus(python).args(CORPUS_IN_TEST))
+}
+
+/// The corpus's runner, with its files in the cache.
+fn corpus(python: &Python) -> Command {
+    let mut command = python.command();
+    command.args(["-m", "corpus", "--jobs", &cores(), "--cache"]).arg(python.cached("corpus"));
+    command
 }
 
 /// The suites' runner, which holds the results to the list of refused cases.
