@@ -4,10 +4,12 @@ import enum
 import math
 from typing import NamedTuple, Optional, Union
 
+import numpy as np
 import pytest
 import timm
 import torch
 import torchvision
+from model_files import assert_same
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -464,6 +466,21 @@ class ManyInputs(nn.Module):
 def test_inputs_follow_from_the_parameters_types(files):
     files.compare(files.script(TwoInputs()), (X, X[0]), X * 2)
     files.refuses(files.script(ManyInputs()), X, saying="`images` is of the type List.*tuple")
+
+
+class Defaults(nn.Module):
+    def forward(self, x, rounds: int, mask: Optional[Tensor] = None, scale: float = 2.0):  # noqa: UP045
+        for _ in range(rounds):
+            x = x * scale
+        return x if mask is None else x * mask
+
+
+def test_a_default_counts_unless_its_input_is_named(files):
+    path, arrays = files.script(Defaults()), files.folder / "inputs.npz"
+    for given in {}, {"mask": X.flip(0)}, {"scale": 0.5, "mask": X[0]}:
+        np.savez(arrays, x=X, rounds=3, **given)
+        files.command("run", path, "--input", arrays, "--out", files.folder / "out")
+        assert_same([np.load(files.folder / "out/0.npy")], Defaults()(X, 3, **given))
 
 
 def double_input(module, inputs: tuple[Tensor]) -> Tensor:

@@ -19,6 +19,7 @@ pub(crate) enum Held {
 }
 
 /// What the file says about an input.
+#[derive(Clone)]
 pub(crate) struct DataInput {
     pub name: String,
     /// The type of the example that the model was captured with.

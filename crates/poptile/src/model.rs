@@ -135,11 +135,17 @@ impl Model {
         }
     }
 
-    /// The inputs of an ONNX file that have an initializer as their default. Each is a weight,
-    /// unless it is given to [`Model::with_optional_inputs`].
+    /// The inputs that have a default, which counts unless they are given to
+    /// [`Model::with_optional_inputs`]: those of an ONNX file that have an initializer, which is a
+    /// weight, and the parameters of a scripted `forward`.
     pub fn optional_input_names(&self) -> Vec<String> {
-        let Source::Onnx(onnx) = &*self.source else { return Vec::new() };
-        onnx.optional_inputs().map(str::to_owned).collect()
+        match &*self.source {
+            Source::Captured(captured) => {
+                captured.optional_inputs().into_iter().map(str::to_owned).collect()
+            }
+            Source::Onnx(onnx) => onnx.optional_inputs().map(str::to_owned).collect(),
+            Source::Aten(_) | Source::Ir(_) => Vec::new(),
+        }
     }
 
     /// The model that takes these optional inputs after its others, in place of their defaults.
@@ -150,10 +156,13 @@ impl Model {
         let mut model = self.clone();
         for name in names {
             let name = name.as_ref();
-            let Source::Onnx(onnx) = &*model.source else {
-                return Err(invalid!("the model has no optional input `{name}`"));
-            };
-            model.source = Arc::new(Source::Onnx(Box::new(onnx.clone().overriding(name)?)));
+            model.source = Arc::new(match &*model.source {
+                Source::Captured(captured) => {
+                    Source::Captured(Box::new(captured.clone().overriding(name)?))
+                }
+                Source::Onnx(onnx) => Source::Onnx(Box::new(onnx.clone().overriding(name)?)),
+                _ => return Err(invalid!("the model has no optional input `{name}`")),
+            });
             model.weights.ports.retain(|port| port.name != name);
             model.weights.values.remove(name);
         }

@@ -4,6 +4,7 @@ mod traced;
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::sync::Arc;
 
 use poptile_graph::text::join;
 use poptile_graph::{
@@ -20,17 +21,19 @@ use crate::weights::{DataInput, WeightTable};
 use crate::{AtenGraph, CustomOp};
 
 /// A model's code and weights, before the types of its inputs are fixed.
+#[derive(Clone)]
 pub struct Captured {
     code: Code,
-    weights: WeightTable,
+    weights: Arc<WeightTable>,
     inputs: Vec<DataInput>,
     /// The outputs of a trace whose gradients are not those of its closure.
     unknown_gradients: Vec<usize>,
 }
 
+#[derive(Clone)]
 enum Code {
-    Script(Box<Script>),
-    Export(Box<Export>),
+    Script(Arc<Script>),
+    Export(Arc<Export>),
 }
 
 impl Captured {
@@ -56,13 +59,13 @@ impl Captured {
         let mut weights = WeightTable::default();
         let (code, inputs) = if is_export {
             let (export, inputs) = Export::read(&archive, &mut weights)?;
-            (Code::Export(Box::new(export)), inputs)
+            (Code::Export(Arc::new(export)), inputs)
         } else {
             let mut script = Script::read(&archive, &mut weights)?;
             let inputs = script.read_inputs(&archive, &mut weights)?;
-            (Code::Script(Box::new(script)), inputs)
+            (Code::Script(Arc::new(script)), inputs)
         };
-        Ok(Captured { code, weights, inputs, unknown_gradients: Vec::new() })
+        Ok(Captured { code, weights: weights.into(), inputs, unknown_gradients: Vec::new() })
     }
 
     /// The parameters and buffers by name. Tied weights are there once, under their first name.
@@ -78,6 +81,25 @@ impl Captured {
     /// The names of the inputs in order. Tensors within containers are inputs of their own.
     pub fn input_names(&self) -> Vec<&str> {
         self.inputs.iter().map(|input| input.name.as_str()).collect()
+    }
+
+    /// The parameters of a scripted `forward` that have a default, and could be inputs.
+    pub fn optional_inputs(&self) -> Vec<&str> {
+        let Code::Script(script) = &self.code else { return Vec::new() };
+        let taken = self.input_names();
+        script.optional_inputs().filter(|name| !taken.contains(name)).collect()
+    }
+
+    /// The model that takes this optional input after its others.
+    pub fn overriding(mut self, name: &str) -> Result<Captured> {
+        ensure!(self.optional_inputs().contains(&name), "the model has no optional input `{name}`");
+        self.inputs.push(DataInput {
+            name: name.into(),
+            ty: None,
+            is_strided: false,
+            sample: None,
+        });
+        Ok(self)
     }
 
     /// The types of the inputs that the model was captured with, if the file records them.
@@ -126,8 +148,11 @@ impl Captured {
         let values = pairs.map(|(input, ty)| recorder.input(&input.name, ty.clone()));
         let values = values.collect::<Result<Vec<_>>>()?;
         let returned = match &self.code {
-            Code::Script(script) => (script.record(&mut recorder, &values))
-                .and_then(|outputs| self.mark_outputs(outputs, &mut recorder)),
+            Code::Script(script) => {
+                let inputs: Vec<_> = self.input_names().into_iter().zip(values).collect();
+                let outputs = script.record(&mut recorder, &inputs);
+                outputs.and_then(|outputs| self.mark_outputs(outputs, &mut recorder))
+            }
             Code::Export(export) => export.record(&mut recorder, &values),
         };
         let mut graph = recorder.finish(returned).map_err(with_way_out)?;

@@ -36,8 +36,8 @@ impl Captured {
         });
         let inputs = inputs.collect();
         Ok(Captured {
-            code: Code::Script(Box::new(script)),
-            weights,
+            code: Code::Script(script.into()),
+            weights: weights.into(),
             inputs,
             unknown_gradients: Vec::new(),
         })

@@ -19,8 +19,8 @@ pub(crate) enum Structure {
     Held(Held),
     Sequence(Vec<Structure>),
     Dict(Vec<(Value, Structure)>),
-    /// The default of its parameter.
-    Default,
+    /// The default of its parameter, unless there is an input of this name.
+    Default(Option<String>),
 }
 
 impl Script {
@@ -52,13 +52,29 @@ impl Script {
                         example.ok_or_else(|| invalid!("{entry} does not fit `forward`"))?;
                     reader.structure(*example, name, 0)?
                 }
-                None if parameter.default.is_some() => Structure::Default,
+                None if parameter.default.is_some() => {
+                    let is_input = is_single(&parameter.ty.without_optional().as_type().0);
+                    Structure::Default(is_input.then(|| reader.weights.input_name(name)))
+                }
                 None => reader.declared(&parameter.ty, name, self, 0)?,
             });
         }
         self.arguments = arguments;
         Ok(reader.inputs)
     }
+
+    /// The parameters with a default, which an input may replace.
+    pub fn optional_inputs(&self) -> impl Iterator<Item = &str> {
+        self.arguments.iter().filter_map(|argument| match argument {
+            Structure::Default(name) => name.as_deref(),
+            _ => None,
+        })
+    }
+}
+
+/// Whether one input can be an argument of this type. A number is given as a tensor of one element.
+fn is_single(kind: &str) -> bool {
+    matches!(kind, "Tensor" | "int" | "float" | "bool")
 }
 
 struct Reader<'a> {
@@ -86,12 +102,12 @@ impl Reader<'_> {
         depth: usize,
     ) -> Result<Structure> {
         self.count(depth)?;
-        let (kind, arguments) = ty.as_type();
+        let (kind, arguments) = ty.without_optional().as_type();
         let mut child =
             |key: &str, ty| self.declared(ty, &format!("{name}.{key}"), script, depth + 1);
         let items: Result<_> = match (kind.as_str(), arguments, script.class(&kind)) {
             ("Tensor", [], _) => return Ok(self.input(name, None)),
-            ("Optional", [inner], _) => return self.declared(inner, name, script, depth + 1),
+            _ if depth == 0 && is_single(&kind) => return Ok(self.input(name, None)),
             ("Tuple", all, _) => {
                 all.iter().enumerate().map(|(at, ty)| child(&at.to_string(), ty)).collect()
             }
@@ -100,7 +116,7 @@ impl Reader<'_> {
             }
             _ => Err(unsupported!(
                 "the argument `{name}` is of the type {kind}, and the file has no example of it; \
-                 give it a default, or make it a tensor or a tuple of tensors, or {HOW_TO_EXPORT}"
+                 give it a default, or make it a number, a tensor or a tuple of tensors, or {HOW_TO_EXPORT}"
             )),
         };
         items.map(Structure::Sequence)

@@ -102,6 +102,14 @@ impl Expression {
         }
     }
 
+    /// `T`, for the type `Optional[T]` or `T`.
+    pub fn without_optional(&self) -> &Expression {
+        match self.as_type() {
+            (name, [inner]) if name == "Optional" => inner,
+            _ => self,
+        }
+    }
+
     /// A type as its name and its arguments: `Dict` with `str` and `int`, for `Dict[str, int]`.
     pub fn as_type(&self) -> (String, &[Expression]) {
         let Expression::Subscript(name, arguments) = self else {

@@ -122,11 +122,17 @@ impl<'a> Interpreter<'a, '_> {
     }
 
     /// A type only tells what a value is, unless a tensor is passed for a number.
-    fn annotate(&mut self, ty: &Expression, value: Value, at: &Location) -> Result<Value> {
-        let op = match ty.as_type().0.as_str() {
+    pub(super) fn annotate(
+        &mut self,
+        ty: &Expression,
+        value: Value,
+        at: &Location,
+    ) -> Result<Value> {
+        let op = match ty.without_optional().as_type().0.as_str() {
             _ if !matches!(value, Value::Tensor(_) | Value::Boxed { .. }) => return Ok(value),
             "int" => "aten.Int",
             "float" => "aten.Float",
+            "bool" => "aten.Bool",
             "number" => "aten.ScalarImplicit",
             _ => return Ok(value),
         };

@@ -33,11 +33,14 @@ const MAX_STEPS: usize = 20_000_000;
 /// What an op counts as where it is in a loop. An unrolled loop thus has at most 100,000 ops.
 const STEPS_OF_AN_OP: usize = 200;
 
+/// The data inputs, with their names.
+type Inputs<'n> = [(&'n str, Value)];
+
 type Arguments<'k> = Vec<(Option<&'k str>, Value)>;
 
 impl Script {
     /// Records `forward`, and gives what it returns.
-    pub fn record(&self, recorder: &mut Recorder, inputs: &[Value]) -> Result<Value> {
+    pub fn record(&self, recorder: &mut Recorder, inputs: &Inputs) -> Result<Value> {
         let mut interpreter = Interpreter::new(self, recorder);
         interpreter.heap.begin_trial();
         let returned = interpreter.forward(inputs)?;
@@ -92,7 +95,7 @@ impl<'a, 'w> Interpreter<'a, 'w> {
     }
 
     /// One call of the top module, with its hooks. Those of other modules are in their callers' code.
-    fn forward(&mut self, inputs: &[Value]) -> Result<Value> {
+    fn forward(&mut self, inputs: &Inputs) -> Result<Value> {
         let (script, top) = (self.script, Value::Reference(TOP));
         let (class, sources) = script.class(script.top_class()?)?;
         let (scope, caller) = Default::default();
@@ -101,9 +104,17 @@ impl<'a, 'w> Interpreter<'a, 'w> {
         for (argument, parameter) in
             script.arguments.iter().zip(script.forward()?.parameters.iter().skip(1))
         {
-            arguments.push(match (argument, &parameter.default) {
-                (Structure::Default, Some(default)) => self.evaluate(default, frame)?,
-                _ => self.fill(argument, inputs)?,
+            let given = match argument {
+                Structure::Default(name) => {
+                    inputs.iter().find(|x| Some(x.0) == name.as_deref()).map(|x| x.1.clone())
+                }
+                other => Some(self.fill(other, inputs)?),
+            };
+            arguments.push(match (given, &parameter.default) {
+                (Some(value), _) => self.annotate(&parameter.ty, value, &Location::default())?,
+                (None, default) => {
+                    self.evaluate(default.as_ref().unwrap_or(&Expression::None), frame)?
+                }
             });
         }
         for hook in class.names_in("__forward_pre_hooks__") {
@@ -124,11 +135,11 @@ impl<'a, 'w> Interpreter<'a, 'w> {
         self.by_value(&result)
     }
 
-    fn fill(&mut self, structure: &Structure, inputs: &[Value]) -> Result<Value> {
+    fn fill(&mut self, structure: &Structure, inputs: &Inputs) -> Result<Value> {
         let cell = match structure {
-            Structure::Input(index) => return Ok(inputs[*index].clone()),
+            Structure::Input(index) => return Ok(inputs[*index].1.clone()),
             Structure::Held(held) => return self.recorder.held(held),
-            Structure::Default => return Ok(Value::None),
+            Structure::Default(_) => return Ok(Value::None),
             Structure::Sequence(items) => {
                 Cell::List(items.iter().map(|item| self.fill(item, inputs)).collect::<Result<_>>()?)
             }

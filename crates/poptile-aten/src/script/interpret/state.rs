@@ -7,10 +7,10 @@ use std::collections::{BTreeSet, HashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use poptile_graph::text::join;
-use poptile_graph::{Location, Result, TensorType, ValueId, unsupported};
+use poptile_graph::{Location, Result, ValueId, unsupported};
 use poptile_ir::{Graph, Op};
 
-use super::Interpreter;
+use super::{Inputs, Interpreter};
 use crate::canonicalize;
 use crate::record::Value;
 use crate::script::TOP;
@@ -19,7 +19,7 @@ use crate::weights::Held;
 
 impl Interpreter<'_, '_> {
     /// Ends the trial that a call is, and gives what the call returns.
-    pub(super) fn keep_state(&mut self, mut returned: Value, inputs: &[Value]) -> Result<Value> {
+    pub(super) fn keep_state(&mut self, mut returned: Value, inputs: &Inputs) -> Result<Value> {
         let (mut updates, mut others) = (Vec::new(), BTreeSet::new());
         for (index, after) in self.heap.end_trial() {
             let (Some(Cell::Object { members: old, .. }), Cell::Object { members, .. }) =
@@ -93,23 +93,22 @@ impl Interpreter<'_, '_> {
 
     /// Whether the results and the state after a call are the same function of its inputs when
     /// another call came before it. By induction, that then holds for all later calls.
-    fn second_call_is_alike(&mut self, inputs: &[Value]) -> Result<bool> {
-        let types = inputs.iter().map(|input| Ok(self.recorder.ty(input.tensor()?).clone()));
-        let types = types.collect::<Result<Vec<_>>>()?;
-        let first = self.fingerprint(&types, &["last"])?;
+    fn second_call_is_alike(&self, inputs: &Inputs) -> Result<bool> {
+        let first = self.fingerprint(inputs, &["last"])?;
         Ok(first.is_some()
-            && first == self.fingerprint(&types, &["earlier", "last"]).ok().flatten())
+            && first == self.fingerprint(inputs, &["earlier", "last"]).ok().flatten())
     }
 
     /// A hash of what the last of these calls gives and leaves. There is none if it draws.
-    fn fingerprint(&self, types: &[TensorType], calls: &[&str]) -> Result<Option<u64>> {
+    fn fingerprint(&self, inputs: &Inputs, calls: &[&str]) -> Result<Option<u64>> {
         let (mut recorder, mut hasher) = (self.recorder.blank(), DefaultHasher::new());
         let mut this = Interpreter::new(self.script, &mut recorder);
         let mut outputs = vec![Value::None];
         for call in calls {
-            let inputs = types.iter().enumerate();
-            let inputs =
-                inputs.map(|(at, ty)| this.recorder.input(&format!("{call} {at}"), ty.clone()));
+            let inputs = inputs.iter().map(|&(name, ref like)| {
+                let ty = self.recorder.ty(like.tensor()?).clone();
+                Ok((name, this.recorder.input(&format!("{call} {name}"), ty)?))
+            });
             let inputs = inputs.collect::<Result<Vec<_>>>()?;
             outputs[0] = this.forward(&inputs)?;
         }
