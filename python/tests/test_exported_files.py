@@ -169,11 +169,21 @@ def scans(model, x):
     return state, steps, running, map_rows(lambda row: model.linear(row).sum(), x)
 
 
+def nested_results(_, x):
+    def row(v):
+        return torch.cond(v.sum() > 0, lambda v: v + 1, lambda v: v * 2, (v,))
+
+    def total(carried, v):
+        return carried + v, scan(lambda c, item: (c + item, item.clone()), v[0].clone(), v)[0]
+
+    return map_rows(row, x), scan(total, x[0].clone(), x)
+
+
 def items(_, x):
     at = x.sum(1).argmax().item()
     torch._check(at >= 0)
     torch._check(at < 3)
-    return x * x.max().item() + (at + 1), x[at]
+    return x * x.max().item() + (at + 1), x[at], x.sum().half() / (x.abs().max() * 1e5).item()
 
 
 @torch.compiler.nested_compile_region
@@ -183,7 +193,7 @@ def region(x):
 
 @pytest.mark.parametrize(
     "function",
-    [autocast, cond, while_loop, scans, items, lambda _, x: region(region(x))],
+    [autocast, cond, while_loop, scans, nested_results, items, lambda _, x: region(region(x))],
 )
 def test_nested_graphs(files, function):
     path = files.export(Calling(function), X)
@@ -191,6 +201,20 @@ def test_nested_graphs(files, function):
     torch.export.save(loaded.run_decompositions(), core := files.folder / "core.pt2")
     for file, x in itertools.product([path, core], [X, -X, X / 10, X / 4 - 1]):
         files.compare(file, x)
+
+
+def test_autocast_casts_the_mask_of_attention(files):
+    def attend(_, x):
+        with torch.autocast("cpu", dtype=torch.bfloat16):
+            q = x.bfloat16()
+            return F.scaled_dot_product_attention(q, q, q, attn_mask=300 + x[:, :3] / 2)
+
+    files.compare(files.export(Calling(attend), X), X)
+
+
+def test_squeeze_and_a_tensor_of_sizes_at_batch_1(files):
+    model = Calling(lambda model, x: (model.linear(x).squeeze(), torch.tensor([x.shape[0], 2])))
+    files.compare(files.export(model, X, dynamic_shapes=[{0: AUTO}]), X[:1])
 
 
 def test_a_cond_on_sizes_is_decided_at_compile_time(files):

@@ -181,6 +181,21 @@ def properties(x: Tensor):
     return torch.tensor(flags), torch.tensor(sizes), x.to(wider, False, True)
 
 
+def identities(x: Tensor):
+    same = [x.float() is x, x.cpu() is x, F.dropout(x, training=False) is x]
+    return torch.tensor(same + [x.double() is x, x[0] is x[1], x + 0 is x])  # noqa: RUF005
+
+
+def empty_lists(x: Tensor):
+    whole: list[int] = []
+    real: list[float] = []
+    return torch.cat([torch.tensor(whole), x[0].long()]), x.long() + sum(real), x * kind_of(whole)
+
+
+def floats_as_text(x: Tensor):
+    return torch.tensor([len(str(x.size(0) / n)) for n in [30.0, 1.5, 1e-20, 7e5, 1e-10, 2.0]])
+
+
 def early_exits(x: Tensor):
     for row in range(x.shape[0]):
         if row == 0:
@@ -234,6 +249,37 @@ def unused_shapes(x: Tensor, wants_part: bool = False):
     return part if wants_part else x + 1
 
 
+def numbers_beside_rank_0(x: Tensor):
+    top = x.abs().max()
+    count, half = (x > 0).sum(dtype=torch.uint8), (x.sum() * 1000).half()
+    half *= float(top * 1e-2)
+    exact = x.long().masked_fill(x > 0, float(top.double() * 1e8 + 1))
+    return count / int(top * 150), half * float(top * 1e-8) * 1e4, half, exact, count + int(top)
+
+
+def torchscripts_arithmetic(x: Tensor):
+    top, maybe_nan, nan = float(x.abs().max()), float(x.min().log()), float("nan") * x.size(0)
+    known = [
+        x.size(0) * 1.0 // 0.1,
+        max(nan, 1.0),
+        min([1.0, nan]),
+        divmod(x.size(0) * 1.0, 0.1)[1],
+    ]
+    read = [top // 0.1, max(maybe_nan, 1.0), min([1.0, maybe_nan]), round(top * 1e30)]
+    return torch.tensor(known + read), x.narrow(1, int(top), 2)
+
+
+def counted_until_a_break(x: Tensor):
+    total, scales, columns = x[:, :1], [2.0, 3.0, 5.0, 7.0], torch.tensor([1, 2])
+    for step in range(4):
+        total = total + x[:, step : step + 1] * scales[step]
+        if total.abs().max() > 12:
+            break
+    if x.sum() > 0:
+        total = total + x[:, : int(columns[1])].sum()
+    return total
+
+
 def halving(x: Tensor):
     rounds, a, b = 0, 0, 1
     while x.abs().max() > 0.3:
@@ -280,7 +326,17 @@ def test_attributes_and_defaults_are_decided_at_compile_time(files):
 
 
 @pytest.mark.parametrize(
-    "function", [lists, dictionaries_and_strings, numbers, properties, early_exits]
+    "function",
+    [
+        lists,
+        dictionaries_and_strings,
+        numbers,
+        properties,
+        identities,
+        empty_lists,
+        floats_as_text,
+        early_exits,
+    ],
 )
 def test_python_is_decided_at_compile_time(files, function):
     files.compare(files.script(Calling(function)), X)
@@ -294,6 +350,9 @@ def test_python_is_decided_at_compile_time(files, function):
         branch_that_writes,
         numbers_from_tensors,
         unused_shapes,
+        numbers_beside_rank_0,
+        torchscripts_arithmetic,
+        counted_until_a_break,
         halving,
         newton,
         nested_loops,
@@ -321,6 +380,31 @@ def test_an_exception_is_an_error_or_a_check_with_its_line(files):
     files.refuses(path, X[0], saying=f"files.py:{line + 2}.*ValueError: expected a matrix, got 1")
     files.refuses(path, X * 2, saying=f"files.py:{line + 3}.*is too large")
     files.refuses(path, X - 2, saying="RuntimeError: too small")
+
+
+def failing_at_times(x: Tensor):
+    if x.sum() < 0:
+        x = x @ x
+    return x + int(x.max().log())
+
+
+def test_other_errors_that_depend_on_data_fail_the_call(files):
+    files.compare(path := files.script(Calling(failing_at_times)), X)
+    files.refuses(path, -X, saying=r"aten.matmul.*f32\[3,4\]")
+    files.refuses(path, X * 0, saying="infinite, NaN or too large")
+
+
+def identity_after_a_choice(x: Tensor):
+    y = x * 3 if x.sum() > 0 else x
+    return x + 1 if y is x else x
+
+
+def size_from_a_count(x: Tensor):
+    rounds = 0
+    while x.sum() > 1:
+        rounds += 1
+        x = x / 2 + x[:, :rounds].sum() / 100
+    return x
 
 
 def uneven_branch(x: Tensor):
@@ -401,6 +485,8 @@ def autocast(x: Tensor):
         (write_before_reading_the_choice, "depends on a branch or a loop.*clone"),
         (write_beside_a_view, "may share its memory; clone"),
         (change_of_a_chosen_list, "make a new one"),
+        (identity_after_a_choice, "instead of using `is`"),
+        (size_from_a_count, "may have over 32 rounds.*known at compile time"),
         (never_ends, "runs too long"),
         (autocast, "autocast.*trace or export"),
     ],
@@ -451,6 +537,50 @@ def test_a_cache_is_followed_and_other_state_in_python_is_refused(files):
     files.compare(files.script(Cached()), X)
     files.refuses(files.script(Counting()), X, saying="changes `calls`.*in a buffer")
     files.refuses(files.script(Remembering()), X, saying="changes `first`.*in a buffer")
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell, self.sums = nn.LSTMCell(4, 4), [torch.ones(3, 4)]
+        self.state = torch.zeros(3, 4), torch.ones(3, 4)
+        self.register_buffer("total", torch.ones(3, 4))
+
+    def forward(self, x):
+        self.state = self.cell(x, self.state)
+        self.sums[0] += self.state[0]
+        if x.sum() > 0:
+            self.total += x
+        return self.total * self.sums[0]
+
+
+def test_state_in_tensors_is_kept_between_calls(files):
+    loaded, out = torch.jit.load(path := files.script(Recurrent())), files.folder / "out"
+    batches = [X, -X, X * 2]
+    np.save(inputs := files.folder / "x.npy", torch.cat(batches))
+    files.command("run", path, "--input", inputs, "--device-iterations", 3, "--out", out)
+    assert_same([np.load(out / "0.npy")], torch.cat([loaded(x) for x in batches]))
+
+
+@torch.jit.interface
+class Layer(nn.Module):
+    def forward(self, input: Tensor) -> Tensor:
+        pass
+
+
+class Choosing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList([nn.Tanh(), nn.Linear(4, 4)])
+
+    def forward(self, x):
+        layer: Layer = self.layers[x.dim() - 1]
+        return layer.forward(x)
+
+
+def test_a_layer_is_chosen_through_an_interface(files):
+    for x in X, X[0]:
+        files.compare(files.script(Choosing()), x)
 
 
 class TwoInputs(nn.Module):

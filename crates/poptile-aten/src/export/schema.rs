@@ -155,10 +155,7 @@ pub(super) enum Argument {
     #[serde(rename = "as_layout")]
     Layout(i64),
     #[serde(rename = "as_device")]
-    Device {
-        #[serde(rename = "type")]
-        kind: String,
-    },
+    Device(Device),
     #[serde(rename = "as_graph")]
     Graph { graph: Box<Graph> },
     /// What no supported op takes.
@@ -166,6 +163,12 @@ pub(super) enum Argument {
     #[serde(alias = "as_operator", alias = "as_nested_tensors", alias = "as_int_lists")]
     #[serde(alias = "as_string_to_argument", alias = "as_float_lists")]
     Other(IgnoredAny),
+}
+
+#[derive(Deserialize)]
+pub(super) struct Device {
+    #[serde(rename = "type")]
+    pub kind: String,
 }
 
 /// JSON has no infinities or NaN, so those are written as strings.
@@ -183,6 +186,7 @@ pub(super) struct TensorMeta {
     pub strides: Vec<Size>,
     pub storage_offset: Size,
     pub layout: i64,
+    pub device: Device,
     pub requires_grad: Option<bool>,
 }
 

@@ -189,12 +189,17 @@ impl TensorMeta {
         })
     }
 
-    /// Whether `ty` has this dtype, this rank and those of the sizes that are static.
-    pub fn admits(&self, ty: &TensorType) -> bool {
+    /// Whether `ty` has this dtype and, `with_shape`, this rank and those of the sizes that are static.
+    pub fn admits(&self, ty: &TensorType, with_shape: bool) -> bool {
         let fits = |(size, &actual): (&Size, _)| size.fixed().is_none_or(|size| size == actual);
+        let has_shape = self.sizes.len() == ty.rank() && self.sizes.iter().zip(&ty.shape).all(fits);
         dtypes::from_export(self.dtype).is_ok_and(|dtype| dtype == ty.dtype)
-            && self.sizes.len() == ty.rank()
-            && self.sizes.iter().zip(&ty.shape).all(fits)
+            && (has_shape || !with_shape)
+    }
+
+    /// Whether `ty` has 0 or 1 for a size that is dynamic.
+    pub fn has_small_open_size(&self, ty: &TensorType) -> bool {
+        self.sizes.iter().zip(&ty.shape).any(|(size, &actual)| size.fixed().is_none() && actual < 2)
     }
 }
 

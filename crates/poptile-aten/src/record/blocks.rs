@@ -29,13 +29,14 @@ pub(super) struct Outlined {
 }
 
 impl Recorder<'_> {
-    pub fn begin_block(&mut self) {
-        self.open_blocks.push(self.graph.nodes().len());
+    /// A block that `repeats` may run many times.
+    pub fn begin_block(&mut self, repeats: bool) {
+        self.open_blocks.push((self.graph.nodes().len(), repeats));
     }
 
     /// Takes out the nodes since the last [`Recorder::begin_block`].
     pub fn end_block(&mut self) -> Block {
-        let start = self.open_blocks.pop().expect("a block has begun");
+        let (start, _) = self.open_blocks.pop().expect("a block has begun");
         let nodes: Vec<_> = self.nodes_since(start).filter(|x| !self.pinned.contains(x)).collect();
         self.taken.extend(&nodes);
         Block { start, nodes }
@@ -48,8 +49,15 @@ impl Recorder<'_> {
         }
     }
 
-    /// A tensor that stands for one which a region gets, or which its node will give.
+    /// A tensor that stands for one which a region gets, or which its node will give. It is part of
+    /// no graph, so a use that is not replaced is an internal error.
     pub fn placeholder(&mut self, ty: &TensorType) -> Result<ValueId> {
+        let placeholder = self.zeros(ty)?;
+        self.placeholders.insert(placeholder);
+        Ok(placeholder)
+    }
+
+    pub(super) fn zeros(&mut self, ty: &TensorType) -> Result<ValueId> {
         let arguments =
             vec![Argument::named("size", ty.shape.clone()), Argument::named("dtype", ty.dtype)];
         self.emit("aten.zeros", &[], arguments, &Location::default())
@@ -57,17 +65,21 @@ impl Recorder<'_> {
 
     /// The nodes of the top graph from this one on.
     pub(super) fn nodes_since(&self, start: usize) -> impl Iterator<Item = usize> {
-        (start..self.graph.nodes().len()).filter(|index| !self.taken.contains(index))
+        let is_placeholder = |index: usize| {
+            self.graph.nodes()[index].results.first().is_some_and(|x| self.placeholders.contains(x))
+        };
+        (start..self.graph.nodes().len())
+            .filter(move |&at| !self.taken.contains(&at) && !is_placeholder(at))
     }
 
-    /// Whether `value` was made within the innermost block, if there is one.
-    pub(super) fn is_local(&self, value: ValueId) -> bool {
-        self.open_blocks.last().is_none_or(|&start| self.graph.producer_index(value) >= Some(start))
+    /// The first node of the innermost block that repeats, or with `any` of the innermost block.
+    pub(super) fn start_of_block(&self, any: bool) -> Option<usize> {
+        self.open_blocks.iter().rfind(|(_, repeats)| any || *repeats).map(|(start, _)| *start)
     }
 
     /// Lets `new` stand for `tensor` from now on.
     pub(super) fn reshape_in_place(&mut self, tensor: ValueId, new: ValueId) -> Result<()> {
-        if !self.is_local(self.written(tensor)) {
+        if self.graph.producer_index(self.written(tensor)) < self.start_of_block(true) {
             return Err(unsupported!(
                 "a loop's body or a branch changes the shape of a tensor from outside it in place; \
                  use the op without `_`"
@@ -116,7 +128,9 @@ impl Recorder<'_> {
             let results = new.graph.add_node(op, &operands, regions, at)?;
             mapped.extend(node.results.iter().copied().zip(results.iter().copied()));
         }
-        for &output in outputs.iter().chain(written) {
+        for output in
+            outputs.iter().map(|&output| self.current(output)).chain(written.iter().copied())
+        {
             let output = find(&mut new, &mut mapped, output)?;
             new.graph.add_output(None, output);
         }
@@ -138,7 +152,7 @@ impl Recorder<'_> {
 
     /// The top graph without its blocks and its dead nodes.
     pub(super) fn top_graph(&self) -> Result<AtenGraph> {
-        if self.taken.is_empty() {
+        if self.taken.is_empty() && self.placeholders.is_empty() {
             return prune(&self.graph);
         }
         let mut rewriter = Rewriter::new(&self.graph)?;

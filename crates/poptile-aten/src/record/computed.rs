@@ -7,9 +7,7 @@ use poptile_graph::{
     Argument, DType, Location, Result, Scalar, Tensor, TensorType, ValueId, invalid,
 };
 
-use super::{Arguments, Recorder, Value, needed_sooner, numbers};
-use crate::AtenOp;
-use crate::ops::can_cast;
+use super::{Arguments, Recorder, Value, numbers};
 
 impl Recorder<'_> {
     /// The one element of `tensor`. It is a copy, which no gradient passes.
@@ -22,6 +20,18 @@ impl Recorder<'_> {
         let mut x = self.emit("aten.detach", &[self.current(tensor)], Vec::new(), at)?;
         if self.ty(x).rank() > 0 {
             x = self.emit("aten.squeeze", &[x], Vec::new(), at)?;
+        }
+        self.cast_number(x, dtype, at)
+    }
+
+    /// A copy of `x` in `dtype`. As in Python, the call fails if there is no such integer.
+    fn cast_number(&mut self, x: ValueId, dtype: DType, at: &Location) -> Result<ValueId> {
+        if dtype == DType::I64 && self.ty(x).dtype.is_float() {
+            let wide = self.converted(x, self.ty(x).dtype.accumulator(), at)?;
+            let size = self.apply("aten.abs", [Value::Tensor(wide)], at)?;
+            let fits = self.apply("aten.lt", [size, Value::Number(2f64.powi(63).into())], at)?;
+            let message = "a float that is infinite, NaN or too large is converted to an integer";
+            self.check(&Value::Computed(fits.tensor()?), message, at)?;
         }
         self.converted(x, dtype, at)
     }
@@ -47,7 +57,7 @@ impl Recorder<'_> {
                 self.constant(Tensor::from_scalars(TensorType::new(dtype, []), &[number])?)
             }
             Value::Computed(x) if self.ty(x).dtype == dtype => Ok(self.current(x)),
-            Value::Computed(x) => self.converted(self.current(x), dtype, at),
+            Value::Computed(x) => self.cast_number(self.current(x), dtype, at),
             _ => Err(invalid!("a number is expected")),
         }
     }
@@ -64,12 +74,11 @@ impl Recorder<'_> {
         let dtypes: Vec<_> = dtypes.collect::<Option<_>>()?;
         let widest = [F64, I64].into_iter().find(|dtype| dtypes.contains(dtype)).unwrap_or(Bool);
         let common = if widest == Bool { I64 } else { widest };
+        if let Some(result) = self.compute_in_steps(name, arguments, widest, at) {
+            return Some(result);
+        }
         // The op, the dtype of its operands, and the one that its result is then given.
         let (op, dtype, then) = match (name, arguments.len()) {
-            ("NumToTensor", 1) => {
-                let tensor = self.number_as(&arguments[0].1, widest, at);
-                return Some(tensor.and_then(|x| self.converted(x, widest, at)).map(Value::Tensor));
-            }
             ("ScalarImplicit" | "item" | "pos", 1) => ("alias", widest, None),
             ("Int" | "sym_int" | "trunc", 1) => ("alias", I64, None),
             ("Float" | "sym_float", 1) => ("alias", F64, None),
@@ -83,14 +92,17 @@ impl Recorder<'_> {
                 (name, widest, None)
             }
             ("fabs", 1) => ("abs", F64, None),
+            ("real_floor" | "real_round", 1) => (name.trim_start_matches("real_"), F64, None),
+            ("radians", 1) => ("deg2rad", F64, None),
+            ("degrees", 1) => ("rad2deg", F64, None),
             (_, 1) if numbers::real_function(name).is_some() => {
                 (name.trim_start_matches("sym_"), F64, None)
             }
             ("div" | "truediv", 2) => ("div", F64, None),
             ("floordiv", 2) => ("floor_divide", common, None),
             ("mod", 2) => ("remainder", common, None),
-            ("sym_max", 2) => ("maximum", common, None),
-            ("sym_min", 2) => ("minimum", common, None),
+            ("copysign" | "atan2", 2) => (name, F64, None),
+            ("gcd", 2) => (name, I64, None),
             ("and", 2) => ("bitwise_and", widest, None),
             ("or", 2) => ("bitwise_or", widest, None),
             ("xor", 2) => ("bitwise_xor", widest, None),
@@ -102,65 +114,46 @@ impl Recorder<'_> {
             let operands = arguments.iter().map(|(_, value)| self.number_as(value, dtype, at));
             let operands = operands.collect::<Result<Vec<_>>>()?;
             let result = self.emit(&format!("aten.{op}"), &operands, Vec::new(), at)?;
-            then.map_or(Ok(result), |dtype| self.converted(result, dtype, at))
+            then.map_or(Ok(result), |dtype| self.cast_number(result, dtype, at))
         };
         Some(record().map(Value::Computed))
     }
 
-    /// Records an op of the table that has such numbers among its arguments.
-    pub(super) fn add_with_computed(
+    /// The functions that are not one op. `dtype` is the widest of the arguments'.
+    fn compute_in_steps(
         &mut self,
         name: &str,
         arguments: &Arguments,
+        dtype: DType,
         at: &Location,
-    ) -> Result<Value> {
-        if let ("aten.select" | "aten.select_copy", [x, axis, (_, Value::Computed(index))]) =
-            (name, arguments)
-        {
-            let arguments = [x.clone(), axis.clone(), (None, Value::Tensor(*index))];
-            return self.add_op(&name.replace("aten.", "poptile."), &arguments, Vec::new(), at);
-        }
-        let with = |each: &dyn Fn(ValueId) -> Value| -> Vec<_> {
-            let replace = |(key, value): &(_, Value)| match value {
-                Value::Computed(number) => (*key, each(*number)),
-                _ => (*key, value.clone()),
-            };
-            arguments.iter().map(replace).collect()
+    ) -> Option<Result<Value>> {
+        let mut choose = |flag: &Value, a: &Value, b: &Value| {
+            let operands = [
+                self.number_as(flag, DType::Bool, at)?,
+                self.number_as(a, dtype, at)?,
+                self.number_as(b, dtype, at)?,
+            ];
+            self.emit("aten.where", &operands, Vec::new(), at).map(Value::Computed)
         };
-        // No size, axis or dtype takes a fraction. A tensor in such a place could pick an overload
-        // that means something else, as in `max(x, n)`.
-        let mut tensors = Vec::new();
-        let fractions = self.attributes(&with(&|_| Value::Number(0.5.into())), &mut tensors)?;
-        AtenOp::resolve(name, &fractions).map_err(|_| needed_sooner())?;
-
-        let mut numbers = arguments.iter().filter(|(_, x)| matches!(x, Value::Computed(_)));
-        if let "aten.full" | "aten.full_like" | "aten.new_full" | "aten.scalar_tensor" = name
-            && let Some((_, Value::Computed(number))) = numbers.next()
-        {
-            let zeros = with(&|number| Value::Number(Scalar::Int(0).cast(self.ty(number).dtype)));
-            let blank = self.add_op(name, &zeros, Vec::new(), at)?;
-            return self.apply("aten.fill", [blank, Value::Tensor(*number)], at);
-        }
-        let mut arguments = arguments.to_vec();
-        for (_, value) in &mut arguments {
-            if let Value::Computed(number) = *value {
-                let dtype = self.dtype_beside(self.ty(number).dtype, &tensors);
-                *value = Value::Tensor(self.number_as(&Value::Computed(number), dtype, at)?);
+        Some(match (name, arguments) {
+            ("sym_ite", [(_, flag), (_, a), (_, b)]) => choose(flag, a, b),
+            ("sym_max" | "sym_min", [(_, a), (_, b)]) => {
+                let beats = if name == "sym_max" { "aten.gt" } else { "aten.lt" };
+                let flag = self.apply(beats, [b.clone(), a.clone()], at);
+                flag.and_then(|flag| self.apply("torch.sym_ite", [flag, b.clone(), a.clone()], at))
             }
-        }
-        let attributes = self.attributes(&arguments, &mut Vec::new())?;
-        AtenOp::resolve(name, &attributes).map_err(|_| needed_sooner())?;
-        self.add_op(name, &arguments, Vec::new(), at)
-    }
-
-    /// The dtype in which a rank-0 tensor promotes with `tensors` as a number of dtype `own` does.
-    fn dtype_beside(&self, own: DType, tensors: &[ValueId]) -> DType {
-        let peers = tensors.iter().map(|&x| self.ty(x)).filter(|ty| can_cast(own, ty.dtype));
-        let default = if own.is_float() { DType::F32 } else { own };
-        match peers.max_by_key(|ty| (ty.rank() > 0, ty.dtype.bits())) {
-            Some(peer) if peer.rank() == 0 || peer.dtype == DType::F64 => peer.dtype,
-            _ => default,
-        }
+            // A loop that may break early still ends at its known bound.
+            (
+                "and" | "or",
+                [(_, Value::Number(Scalar::Bool(known))), _]
+                | [_, (_, Value::Number(Scalar::Bool(known)))],
+            ) if dtype == DType::Bool && *known == (name == "or") => Ok((*known).into()),
+            ("NumToTensor", [(_, number)]) => self
+                .number_as(number, dtype, at)
+                .and_then(|x| self.converted(x, dtype, at))
+                .map(Value::Tensor),
+            _ => return None,
+        })
     }
 }
 

@@ -128,7 +128,7 @@ impl Recorder<'_> {
             let ty = self.graph.ty(join.placeholder).clone();
             match &join.sources[side] {
                 Value::Tensor(tensor) => Ok(self.current(*tensor)),
-                Value::Uninitialized => self.placeholder(&ty),
+                Value::Uninitialized => self.zeros(&ty),
                 number => self.number_as(number, ty.dtype, at),
             }
         };

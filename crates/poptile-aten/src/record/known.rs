@@ -19,14 +19,18 @@ impl Recorder<'_> {
     /// The first element of `tensor`, if it is the same in every call.
     pub(super) fn known(&self, tensor: ValueId) -> Option<Scalar> {
         let (tensor, mut nodes) = (self.current(tensor), BTreeSet::new());
-        let mut pending = vec![tensor];
+        let (mut pending, floor) = (vec![tensor], self.start_of_block(false));
         while !pending.is_empty() {
             while let Some(value) = pending.pop() {
                 // What comes from before a loop may have another value in its next round.
-                let index = self.graph.producer_index(value).filter(|_| self.is_local(value))?;
+                let index = self.graph.producer_index(value).filter(|&at| Some(at) >= floor)?;
                 let node = &self.graph.nodes()[index];
                 let is_small = self.graph.ty(value).elements() <= MAX_ELEMENTS;
-                if !is_small || !node.regions.is_empty() || nodes.len() == MAX_NODES {
+                if !is_small
+                    || self.placeholders.contains(&value)
+                    || !node.regions.is_empty()
+                    || nodes.len() == MAX_NODES
+                {
                     return None;
                 }
                 if nodes.insert(index) {

@@ -9,6 +9,7 @@ mod computed;
 mod control;
 mod known;
 pub(crate) mod numbers;
+mod operands;
 mod recording;
 mod sizes;
 mod value;
@@ -17,8 +18,8 @@ mod writes;
 use std::collections::{HashMap, HashSet};
 
 use poptile_graph::{
-    Argument, Attribute, DType, Diagnostic, Error, InputKind, Location, Operation, Result, Scalar,
-    Tensor, TensorType, ValueId, invalid, unsupported,
+    Argument, Attribute, Diagnostic, Error, InputKind, Location, Result, Scalar, Tensor,
+    TensorType, ValueId, invalid, unsupported,
 };
 
 use crate::ops;
@@ -29,7 +30,7 @@ use crate::{AtenGraph, AtenOp};
 pub(crate) use blocks::Block;
 pub(crate) use control::Join;
 pub use recording::{Operand, Recorded, Recording, Region};
-pub(crate) use value::{Value, needed_sooner};
+pub(crate) use value::{Value, is_needed_sooner, needed_sooner};
 
 type Arguments<'a> = [(Option<&'a str>, Value)];
 
@@ -50,8 +51,9 @@ pub(crate) struct Recorder<'a> {
     /// What stands for a tensor since an op such as `unsqueeze_` changed its shape, and for a
     /// placeholder since its loop or branch was recorded.
     replaced: HashMap<ValueId, ValueId>,
-    /// The first node of each block that has begun and not ended.
-    open_blocks: Vec<usize>,
+    /// The first node of each block that has begun and not ended, and whether it repeats.
+    open_blocks: Vec<(usize, bool)>,
+    placeholders: HashSet<ValueId>,
     /// The nodes of the blocks that have ended.
     taken: HashSet<usize>,
     /// The nodes that stay in the top graph, though they are recorded within a block.
@@ -71,6 +73,7 @@ impl<'a> Recorder<'a> {
             replaced: HashMap::new(),
             open_blocks: Vec::new(),
             taken: HashSet::new(),
+            placeholders: HashSet::new(),
             pinned: HashSet::new(),
             refusals: Vec::new(),
             is_training: false,
@@ -109,29 +112,6 @@ impl<'a> Recorder<'a> {
 
     pub fn node_count(&self) -> usize {
         self.graph.nodes().len()
-    }
-
-    pub fn is_weight(&self, tensor: ValueId) -> bool {
-        self.graph.as_input(tensor).is_some_and(|input| input.kind != InputKind::Data)
-    }
-
-    /// Whether floats lead to `tensor` from a parameter that is not frozen.
-    pub fn requires_grad(&self, tensor: ValueId) -> bool {
-        let (mut pending, mut seen) = (vec![self.current(tensor)], HashSet::new());
-        while let Some(value) = pending.pop() {
-            if !self.graph.ty(value).dtype.part().is_float() || !seen.insert(value) {
-                continue;
-            }
-            let node = self.graph.producer(value).filter(|node| node.op.name() != "aten.detach");
-            pending.extend(node.iter().flat_map(|node| &node.operands[..]));
-            if let Some(input) = self.graph.as_input(value)
-                && input.kind == InputKind::Parameter
-                && !self.weights.is_frozen(&input.name)
-            {
-                return true;
-            }
-        }
-        false
     }
 
     /// Records a call of the op `name`, such as `aten.add`, or works it out if it is static.
@@ -178,18 +158,18 @@ impl<'a> Recorder<'a> {
         result.or_else(|error| self.refuse(error.at(&location.within(name))))
     }
 
-    /// The dtype of the first result that a call would have. Nothing is recorded.
-    pub fn dtype_of_call(&mut self, name: &str, arguments: &Arguments) -> Option<DType> {
+    /// The type of the first result that a call would have. Nothing is recorded.
+    pub fn type_of_call(&mut self, name: &str, arguments: &Arguments) -> Option<TensorType> {
         let refusals = self.refusals.len();
-        self.begin_block();
+        self.begin_block(false);
         let result = self.call(name, arguments.to_vec(), &Location::default());
         self.end_block();
-        self.refusals.truncate(refusals);
+        self.forget_refusals(refusals);
         let first = match result.ok()? {
             Value::List(results) => results.into_iter().next()?,
             only => only,
         };
-        Some(self.ty(first.tensor().ok()?).dtype)
+        Some(self.ty(first.tensor().ok()?).clone())
     }
 
     /// Notes `error` for the end if it is about something unsupported, and else returns it.
@@ -197,6 +177,19 @@ impl<'a> Recorder<'a> {
         let Error::Unsupported(refusals) = error else { return Err(error) };
         self.refusals.extend(refusals);
         Ok(Value::Unknown)
+    }
+
+    pub fn refusal_count(&self) -> usize {
+        self.refusals.len()
+    }
+
+    pub fn refusals_since(&self, count: usize) -> &[Diagnostic] {
+        &self.refusals[count..]
+    }
+
+    /// Keeps only the first so many.
+    pub fn forget_refusals(&mut self, count: usize) {
+        self.refusals.truncate(count);
     }
 
     /// The graph that gives `returned`, flattened. An output is named by the keys that lead to it.

@@ -6,6 +6,7 @@ use poptile_graph::{Result, Scalar, invalid};
 
 /// The function `name` of `operands`, unless there is none such. A name is that of Python's
 /// `operator` or `math`, of `torch.sym_*` or of TorchScript, without underscores at its ends.
+/// `real_floor` and `real_round` give floats.
 pub(crate) fn apply(name: &str, operands: &[Scalar]) -> Option<Result<Scalar>> {
     let number = match *operands {
         [a] => unary(name, a)?,
@@ -61,6 +62,8 @@ fn unary(name: &str, a: Scalar) -> Option<Option<Scalar>> {
         "ScalarImplicit" | "item" | "pos" => Some(a),
         "neg" => binary("mul", a, Scalar::Int(-1))?,
         "abs" => binary("mul", a, Scalar::Int(if x.is_sign_negative() { -1 } else { 1 }))?,
+        "real_floor" => Some(x.floor().into()),
+        "real_round" => Some(x.round_ties_even().into()),
         "fabs" => Some(x.abs().into()),
         "reciprocal" => Some(x.recip().into()),
         "radians" => Some(x.to_radians().into()),
@@ -102,6 +105,8 @@ fn binary(name: &str, a: Scalar, b: Scalar) -> Option<Option<Scalar>> {
         "pow" if j < 0 => Some(x.powf(y).into()),
         "pow" => pick(x.powf(y), power(i)),
         "log" => Some((x.ln() / y.ln()).into()),
+        "copysign" => Some(x.copysign(y).into()),
+        "gcd" => i64::try_from(gcd(i.unsigned_abs(), j.unsigned_abs())).ok().map(Scalar::Int),
         "atan2" => Some(x.atan2(y).into()),
         "sym_max" => pick(if y > x { y } else { x }, Some(i.max(j))),
         "sym_min" => pick(if y < x { y } else { x }, Some(i.min(j))),
@@ -118,6 +123,10 @@ fn binary(name: &str, a: Scalar, b: Scalar) -> Option<Option<Scalar>> {
         "ge" => holds(Ordering::is_ge),
         _ => return None,
     })
+}
+
+fn gcd(a: u64, b: u64) -> u64 {
+    if b == 0 { a } else { gcd(b, a % b) }
 }
 
 /// The remainder with the sign of the divisor.

@@ -153,7 +153,7 @@ impl Recording {
             )));
         }
         inputs.iter().try_for_each(TensorType::check_limits)?;
-        self.recorder.begin_block();
+        self.recorder.begin_block(true);
         let inputs = inputs.iter().map(|ty| self.recorder.placeholder(ty));
         let inputs = inputs.collect::<Result<Vec<_>>>()?;
         self.open_regions.push(inputs.clone());
@@ -165,14 +165,14 @@ impl Recording {
         let returned = self.list(outputs)?.unpack(outputs.len())?;
         let inputs = self.open_regions.pop().ok_or_else(|| invalid!("no region has begun"))?;
         let (block, results) = (self.recorder.end_block(), outputs.len());
-        let outputs =
-            returned.iter().map(|output| Some(self.recorder.current(output.tensor().ok()?)));
+        let placeholders = inputs.iter().filter_map(|&x| self.recorder.graph.producer_index(x));
+        self.recorder.taken.extend(placeholders);
+        let outputs = returned.iter().map(|output| output.tensor().ok());
         let Some(outputs) = outputs.collect::<Option<Vec<_>>>() else {
             return Ok(Region { graph: None, captured: Vec::new(), results });
         };
-        // The block starts with the placeholders of its inputs.
         let Outlined { graph, captured } =
-            self.recorder.outline(&block.nodes[inputs.len()..], &inputs, &[], &outputs)?;
+            self.recorder.outline(&block.nodes, &inputs, &[], &outputs)?;
         Ok(Region {
             graph: Some(graph),
             captured: captured.into_iter().map(Recorded::from).collect(),

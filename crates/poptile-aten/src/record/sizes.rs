@@ -5,6 +5,7 @@
 use poptile_graph::{DType, Location, Result, Scalar, TensorType, ValueId, ensure, invalid};
 
 use super::{Arguments, Recorder, Value, numbers};
+use crate::ops::promote;
 
 /// The ops that read the one element of a tensor.
 const READS: [&str; 7] =
@@ -40,6 +41,9 @@ impl Recorder<'_> {
             (_, [(_, Value::Tensor(tensor)), rest @ ..]) => of_type(name, self.ty(*tensor), rest),
             ("_assert_scalar", [(_, holds), (_, Value::String(message))]) => {
                 Some(self.check(holds, message, at).map(|()| Value::None))
+            }
+            ("promote_types", [(_, Value::DType(a)), (_, Value::DType(b))]) => {
+                Some(promote(*a, *b).map(Value::DType))
             }
             // A program also has each such range as an `_assert_scalar`.
             ("sym_constrain_range" | "sym_constrain_range_for_size", _) => Some(Ok(Value::None)),
@@ -77,7 +81,9 @@ impl Recorder<'_> {
             _ => DType::Bool,
         };
         match self.known(tensor) {
-            Some(number) => Ok(Value::Number(number.cast(dtype))),
+            Some(number) => {
+                numbers::apply(name, &[number]).unwrap_or(Ok(number.cast(dtype))).map(Value::Number)
+            }
             None => self.read_on_tiles(tensor, dtype, at).map(Value::Computed),
         }
     }

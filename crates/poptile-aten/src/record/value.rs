@@ -1,12 +1,16 @@
 //! What a variable of a model's code can hold while the model is recorded.
 
 use poptile_graph::{
-    DType, Error, Result, Scalar, TensorType, ValueId, ensure, invalid, unsupported,
+    DType, Diagnostic, Error, Result, Scalar, TensorType, ValueId, ensure, invalid,
 };
 
 /// How deep containers may nest, and how many values one may hold in all.
 const MAX_DEPTH: usize = 32;
 const MAX_ITEMS: usize = 1 << 20;
+
+const NEEDED_SOONER: &str = "a tensor's value is read into a Python number, or decides one, and that \
+    is used where it must be known at compile time, as a size must; compute it from shapes, or keep \
+    it in a tensor and use a mask";
 
 #[derive(Clone, Debug)]
 pub(crate) enum Value {
@@ -136,8 +140,9 @@ impl Value {
 
 /// The error for a [`Value::Computed`] where only a known number will do.
 pub(crate) fn needed_sooner() -> Error {
-    unsupported!(
-        "a tensor's value is read into a Python number, and used where it must be known at compile \
-         time, as a size must; compute it from shapes, or keep it in a tensor and use a mask"
-    )
+    Error::unsupported(NEEDED_SOONER)
+}
+
+pub(crate) fn is_needed_sooner(refusal: &Diagnostic) -> bool {
+    refusal.message == NEEDED_SOONER
 }

@@ -99,7 +99,10 @@ fn suite(lines: &[Line], depth: usize) -> Result<Suite> {
         } else if depth == 0 && parser.eat_name("return") {
             Statement::Return(parser.expression()?)
         } else {
-            ensure!(!parser.eat_name("def"), "it holds a function, as torch.jit.fork makes one");
+            ensure!(
+                !parser.eat_name("def"),
+                "torch.jit.fork is not supported; call the function directly"
+            );
             parser.simple_statement()?
         };
         if !body.is_empty() {

@@ -21,23 +21,29 @@ impl Replay<'_> {
         recorder: &mut Recorder,
         at: &Location,
     ) -> Result<()> {
-        let Some(dtype) = self.result_dtype(node).filter(|&dtype| is_eligible(dtype)) else {
+        // An op that writes in place is never cast.
+        let Some(dtype) = self.autocast_dtype(node).filter(|_| !name.ends_with('_')) else {
             return Ok(());
         };
-        // An op that writes in place is never cast.
-        if name.ends_with('_') || recorder.dtype_of_call(name, arguments) == Some(dtype) {
+        // Attention would take a mask of another dtype, but autocast casts that too.
+        let is_cast = name == "aten.scaled_dot_product_attention"
+            || recorder.type_of_call(name, arguments).is_none_or(|ty| ty.dtype != dtype);
+        if !is_cast {
             return Ok(());
         }
         arguments.iter_mut().try_for_each(|(_, value)| cast(value, dtype, recorder, at))
     }
 
-    fn result_dtype(&self, node: &Node) -> Option<DType> {
-        let first = match node.outputs.first()? {
+    /// The dtype of the node's first result, if autocast is on for its device and could give that.
+    fn autocast_dtype(&self, node: &Node) -> Option<DType> {
+        let first = match node.outputs.first().filter(|_| self.modes.autocast.contains(&true))? {
             Argument::Tensor(only) => only,
             Argument::Tensors(all) => all.first()?,
             _ => return None,
         };
-        dtypes::from_export(self.graph.tensor_values.get(&first.name)?.dtype).ok()
+        let meta = self.graph.tensor_values.get(&first.name)?;
+        let is_on = self.modes.autocast[usize::from(meta.device.kind != "cpu")];
+        dtypes::from_export(meta.dtype).ok().filter(|&dtype| is_on && is_eligible(dtype))
     }
 }
 

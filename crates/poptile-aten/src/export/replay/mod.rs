@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use poptile_graph::{Error, Location, Result, Scalar, ensure, invalid, unsupported};
 
 use super::Export;
-use super::schema::{Argument, Float, Graph, Node, OutputSpec, STRIDED, TreeSpec};
+use super::schema::{Argument, Device, Float, Graph, Node, OutputSpec, STRIDED, TreeSpec};
 use crate::dtypes;
 use crate::record::{Recorder, Value};
 use crate::unknown_gradient::Cause;
@@ -21,7 +21,15 @@ impl Export {
     pub fn record(&self, recorder: &mut Recorder, inputs: &[Value]) -> Result<Value> {
         let module = &self.program.graph_module;
         let values = self.inputs.iter().map(String::as_str).zip(inputs.iter().cloned()).collect();
-        let mut replay = Replay::new(&module.graph, values, Modes::default());
+        let is_small = |(name, input): (&String, &Value)| {
+            let sizes = self.meta(name).ok().zip(input.tensor().ok());
+            sizes.is_some_and(|(meta, tensor)| meta.has_small_open_size(recorder.ty(tensor)))
+        };
+        let modes = Modes {
+            has_small_size: self.inputs.iter().zip(inputs).any(is_small),
+            ..Modes::default()
+        };
+        let mut replay = Replay::new(&module.graph, values, modes);
         for (name, value) in &self.integers {
             replay.values.insert(name, Value::Number((*value).into()));
         }
@@ -102,7 +110,11 @@ struct Replay<'a> {
 struct Modes {
     /// Why no gradient is known for any of its nodes.
     cause: Option<Cause>,
-    is_autocast: bool,
+    /// Whether autocast is on: for the CPU, and for other devices.
+    autocast: [bool; 2],
+    /// Whether an open size is 0 or 1. The export took it to be more, so an op such as `squeeze` may
+    /// now give another shape than the file records.
+    has_small_size: bool,
 }
 
 impl<'a> Replay<'a> {
@@ -178,9 +190,7 @@ impl<'a> Replay<'a> {
             Ok((name, self.value(&input.arg)?))
         });
         let mut arguments = arguments.collect::<Result<Vec<_>>>()?;
-        if self.modes.is_autocast {
-            self.autocast(name, node, &mut arguments, recorder, location)?;
-        }
+        self.autocast(name, node, &mut arguments, recorder, location)?;
         recorder.call(name, arguments, location)
     }
 
@@ -206,7 +216,7 @@ impl<'a> Replay<'a> {
     fn define_name(&mut self, name: &'a str, value: Value, recorder: &Recorder) -> Result<()> {
         if let (Value::Tensor(tensor), Some(meta)) = (&value, self.graph.tensor_values.get(name))
             && let ty = recorder.ty(*tensor)
-            && !meta.admits(ty)
+            && !meta.admits(ty, !self.modes.has_small_size)
         {
             let theirs = meta.example("")?.ty;
             let why = format!("Poptile makes `{name}` a {ty}, but the file says {theirs}");
@@ -239,8 +249,10 @@ impl<'a> Replay<'a> {
             Argument::Bool(value) => number((*value).into()),
             Argument::Bools(values) => list(values, |&value| number(value.into())),
             // A model that was exported without its weights stands for the same on the host.
-            Argument::Device { kind } if kind == "meta" => Ok(Value::String("cpu".to_owned())),
-            Argument::String(text) | Argument::Device { kind: text } => {
+            Argument::Device(Device { kind }) if kind == "meta" => {
+                Ok(Value::String("cpu".to_owned()))
+            }
+            Argument::String(text) | Argument::Device(Device { kind: text }) => {
                 Ok(Value::String(text.clone()))
             }
             Argument::Name(name) => self.named(name),

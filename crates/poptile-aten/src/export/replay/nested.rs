@@ -46,8 +46,12 @@ impl Replay<'_> {
                     false => this.without_gradients(body, operands),
                 }
             }
-            ("wrap_with_autocast", [body], [_, _, Value::Number(enabled), _, operands @ ..]) => {
-                this.modes.is_autocast |= is_true(*enabled);
+            (
+                "wrap_with_autocast",
+                [body],
+                [Value::String(device), _, Value::Number(enabled), _, operands @ ..],
+            ) => {
+                this.modes.autocast[usize::from(device != "cpu")] = is_true(*enabled);
                 this.inline(body, &[operands])
             }
             ("invoke_subgraph", [body], [Value::String(_) | Value::None, operands @ ..])
@@ -128,7 +132,7 @@ impl Nested<'_, '_> {
             _ => condition.tensor()?,
         };
         let [(then, first), (otherwise, second)] = sides.map(|side| {
-            self.recorder.begin_block();
+            self.recorder.begin_block(false);
             (self.inline(side, &[operands]), self.recorder.end_block())
         });
         let (mut results, mut joins) = (then?, Vec::new());
@@ -160,7 +164,7 @@ impl Nested<'_, '_> {
         };
         let first = holds(self, initial)?;
         let (mut joins, carried) = self.carry(initial)?;
-        self.recorder.begin_block();
+        self.recorder.begin_block(true);
         let round = self.inline(body, &[&carried, fixed]);
         let round = round.and_then(|next| Ok((holds(self, &next)?, next)));
         let (block, (again, next)) = (self.recorder.end_block(), round?);
@@ -187,7 +191,7 @@ impl Nested<'_, '_> {
             self.recorder.placeholder(&TensorType::new(ty.dtype, &ty.shape[1..]))
         };
         let items = sequences.iter().map(item).collect::<Result<Vec<_>>>()?;
-        self.recorder.begin_block();
+        self.recorder.begin_block(true);
         let given: Vec<_> = items.iter().copied().map(Value::Tensor).collect();
         let outputs = self.inline(body, &[&carried, &given, fixed]);
         let (block, mut outputs) = (self.recorder.end_block(), outputs?);

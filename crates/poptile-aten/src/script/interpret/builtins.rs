@@ -1,6 +1,6 @@
 //! Calls of what the archive does not define: TorchScript's own functions, and ops.
 
-use poptile_graph::{DType, Location, Result, Scalar, invalid, unsupported};
+use poptile_graph::{DType, Location, Result, invalid, unsupported};
 
 use super::tensors::code_of;
 use super::{Arguments, Interpreter, STEPS_OF_AN_OP};
@@ -35,30 +35,22 @@ impl Interpreter<'_, '_> {
         if let Some(result) = self.on_tensor(short, &arguments, at)? {
             return Ok(result);
         }
-        match self.of_language(&name, &values, at)? {
+        if let Some(result) = self.on_numbers(short, &values, at)? {
+            return Ok(result);
+        }
+        match self.of_language(&name, &values)? {
             Some(result) => Ok(result),
             None => self.call_op(&name, arguments, at),
         }
     }
 
-    /// The functions of the language itself, and of its numbers where they differ from Python's.
-    fn of_language(
-        &mut self,
-        name: &str,
-        arguments: &[Value],
-        at: &Location,
-    ) -> Result<Option<Value>> {
-        let are_numbers =
-            arguments.iter().all(|x| matches!(x, Value::Number(_) | Value::Computed(_)));
-        let mut apply = |op: &str, operands: &[&Value]| {
-            self.recorder.apply(op, operands.iter().copied().cloned(), at)
-        };
+    /// The functions of the language itself.
+    fn of_language(&mut self, name: &str, arguments: &[Value]) -> Result<Option<Value>> {
         Ok(Some(match (name, arguments) {
             ("prim.RaiseException", [message, ..]) => {
                 let class = arguments.get(1).and_then(|class| class.key().ok()).unwrap_or_default();
                 let class = class.strip_prefix("builtins.").map(|class| format!("{class}: "));
                 let message = class.unwrap_or_default() + &self.text(message)?;
-                self.raised = Some(message.clone());
                 return Err(invalid!("the model raises an exception for these inputs: {message}"));
             }
             (
@@ -71,18 +63,17 @@ impl Interpreter<'_, '_> {
                 _,
             ) => Value::None,
             ("getattr", [owner, Value::String(name)]) => self.attribute(owner, name)?,
-            ("prim.ModuleContainerIndex", [owner, key]) => self.attribute(owner, &key.key()?)?,
+            ("prim.ModuleContainerIndex", [owner, key]) => self.item(owner, key)?,
+            (_, [Value::Unknown, ..]) if name.starts_with("prim.") => Value::Unknown,
             ("aten.__is__" | "aten.__isnot__", [a, b]) => {
                 let is_same = match (a, b) {
                     (Value::Unknown, _) | (_, Value::Unknown) => return Ok(Some(Value::Unknown)),
-                    (Value::Computed(_), Value::Number(_) | Value::Computed(_))
-                    | (Value::Number(_), Value::Computed(_)) => {
-                        return apply(
-                            if name == "aten.__is__" { "aten.eq" } else { "aten.ne" },
-                            &[a, b],
+                    (Value::Tensor(a), Value::Tensor(b)) => self.recorder.are_one_object(*a, *b).ok_or_else(|| {
+                        unsupported!(
+                            "whether these tensors are one object depends on strides or on data; test \
+                             their dtypes, shapes or values instead of using `is`"
                         )
-                        .map(Some);
-                    }
+                    })?,
                     _ => self.is_same(a, b),
                 };
                 (is_same == (name == "aten.__is__")).into()
@@ -103,40 +94,6 @@ impl Interpreter<'_, '_> {
             // It only decides whether a Transformer may skip its padded positions.
             ("aten._nested_tensor_from_mask_left_aligned", _) => false.into(),
             ("aten.is_scripting", []) => true.into(),
-            ("aten.__derive_index", [round, start, step]) => {
-                let distance = apply("aten.mul", &[round, step])?;
-                apply("aten.add", &[start, &distance])?
-            }
-            ("aten.__range_length", [start, end, step]) => {
-                let back = apply("aten.sub", &[start, end])?;
-                let back = apply("aten.floordiv", &[&back, step])?;
-                let length = apply("aten.neg", &[&back])?;
-                apply("torch.sym_max", &[&length, &0_usize.into()])?
-            }
-            ("prim.max", [a, b]) if are_numbers => apply("torch.sym_max", &[a, b])?,
-            ("prim.min", [a, b]) if are_numbers => apply("torch.sym_min", &[a, b])?,
-            ("prim.abs", [a]) => apply("aten.abs", &[a])?,
-            ("aten.divmod", [a, b]) => Value::List(vec![
-                apply("aten.floordiv", &[a, b])?,
-                apply("aten.remainder", &[a, b])?,
-            ]),
-            // Both give floats.
-            ("aten.pow", [a, b]) if are_numbers => {
-                let base = apply("aten.Float", &[a])?;
-                apply(name, &[&base, b])?
-            }
-            ("aten.round", [a]) if are_numbers => {
-                apply(name, &[a]).and_then(|x| apply("aten.Float", &[&x]))?
-            }
-            ("aten.round", [Value::Number(number), Value::Number(Scalar::Int(digits))]) => {
-                let digits = usize::try_from(*digits).ok().filter(|&digits| digits < 400);
-                let digits = digits.ok_or_else(|| {
-                    unsupported!("round takes 0 to 399 digits; scale the number instead")
-                })?;
-                Value::Number(
-                    format!("{:.digits$}", number.to_f64()).parse().unwrap_or(f64::NAN).into(),
-                )
-            }
             _ => return Ok(None),
         }))
     }
@@ -187,7 +144,7 @@ impl Interpreter<'_, '_> {
         }
     }
 
-    /// Python's `is`, which for numbers and strings is equality.
+    /// Whether the two are certainly one object, or equal numbers or strings.
     pub(super) fn is_same(&self, a: &Value, b: &Value) -> bool {
         match (a, b) {
             (Value::Tensor(a), Value::Tensor(b)) | (Value::Computed(a), Value::Computed(b)) => {

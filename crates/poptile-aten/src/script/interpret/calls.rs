@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use poptile_graph::{Location, Result, ensure, invalid};
+use poptile_graph::{Error, Result, ensure, invalid};
 
 use super::{Frame, Interpreter};
 use crate::record::Value;
@@ -115,83 +115,10 @@ impl<'a> Interpreter<'a, '_> {
     ) -> Result<Value> {
         let (wanted, given) = (function.parameters.len(), arguments.len());
         ensure!(wanted == given, "a function of {wanted} arguments is called with {given}");
-        let body = function.body.as_ref().map_err(|why| invalid!("{why}"))?;
+        let body = function.body.as_ref().map_err(Error::unsupported)?;
         let names = function.parameters.iter().map(|parameter| parameter.name.as_str());
         frame.variables.extend(names.zip(arguments));
         self.execute(body, &mut frame)
-    }
-
-    /// A type only tells what a value is, unless a tensor is passed for a number.
-    pub(super) fn annotate(
-        &mut self,
-        ty: &Expression,
-        value: Value,
-        at: &Location,
-    ) -> Result<Value> {
-        let op = match ty.without_optional().as_type().0.as_str() {
-            _ if !matches!(value, Value::Tensor(_) | Value::Boxed { .. }) => return Ok(value),
-            "int" => "aten.Int",
-            "float" => "aten.Float",
-            "bool" => "aten.Bool",
-            "number" => "aten.ScalarImplicit",
-            _ => return Ok(value),
-        };
-        self.recorder.apply(op, [value], at)
-    }
-
-    fn is_instance(&mut self, value: &Value, ty: &Expression) -> Result<bool> {
-        let ((kind, arguments), value) = (ty.as_type(), &self.load(value.clone())?);
-        let cell = if let Value::Reference(index) = value {
-            Some(self.heap.read(*index)?.clone())
-        } else {
-            None
-        };
-        let dtype =
-            self.recorder.number_dtype(value).filter(|_| !matches!(value, Value::Boxed { .. }));
-        let mut all = |pairs: Vec<(&Value, &Expression)>| -> Result<Vec<bool>> {
-            pairs
-                .into_iter()
-                .map(|(value, ty)| self.deeper(|this| this.is_instance(value, ty)))
-                .collect()
-        };
-        let tests = match (kind.as_str(), arguments, value, &cell) {
-            _ if let Expression::Tuple(types) = ty => {
-                return Ok(all(types.iter().map(|ty| (value, ty)).collect())?.contains(&true));
-            }
-            ("Optional", _, Value::None, _) | ("NoneType", _, Value::None, _) | ("Any", ..) => {
-                return Ok(true);
-            }
-            ("Optional" | "Union", types, ..) => {
-                return Ok(all(types.iter().map(|ty| (value, ty)).collect())?.contains(&true));
-            }
-            ("Tensor", _, Value::Tensor(_) | Value::Boxed { .. }, _)
-            | ("str", _, Value::String(_), _) => return Ok(true),
-            ("int" | "float" | "bool" | "number", ..) => {
-                return Ok(dtype.is_some_and(|dtype| match kind.as_str() {
-                    "int" => dtype.is_integer(),
-                    "float" => dtype.is_float(),
-                    "bool" => dtype == poptile_graph::DType::Bool,
-                    _ => true,
-                }));
-            }
-            ("list", _, _, Some(Cell::List(_)))
-            | ("tuple", _, Value::List(_) | Value::Dict(_), _) => return Ok(true),
-            ("List", [ty], _, Some(Cell::List(items))) => items.iter().map(|x| (x, ty)).collect(),
-            ("Tuple", types, Value::List(items), _) if types.len() == items.len() => {
-                items.iter().zip(types).collect()
-            }
-            ("Dict", [key, item], _, Some(Cell::Dict(entries))) => {
-                entries.iter().flat_map(|entry| [(&entry.0, key), (&entry.1, item)]).collect()
-            }
-            (_, _, _, Some(Cell::Object { class, .. })) => return Ok(*class == kind),
-            (_, _, Value::Dict(fields), _) => {
-                let own =
-                    self.script.class(&kind).map(|(class, _)| class.fields.iter().map(|x| &x.0));
-                return Ok(own.is_ok_and(|own| own.eq(fields.iter().map(|x| &x.0))));
-            }
-            _ => return Ok(false),
-        };
-        Ok(!all(tests)?.contains(&false))
     }
 }
 

@@ -37,6 +37,15 @@ impl Interpreter<'_, '_> {
                 Cell::List(items) => {
                     Ok(items[index.position(items.len()).ok_or_else(missing)?].clone())
                 }
+                // A `ModuleList` or a `ModuleDict`.
+                Cell::Object { members, .. } => {
+                    let length =
+                        members.keys().filter(|name| name.parse::<usize>().is_ok()).count();
+                    let name = index
+                        .position(length)
+                        .map_or_else(|| index.key(), |at| Ok(at.to_string()))?;
+                    members.get(&name).cloned().ok_or_else(missing)
+                }
                 _ => self.entry(cell, index)?.map(|(_, item)| item).ok_or_else(missing),
             },
             _ => container.item(index),
@@ -159,6 +168,9 @@ impl Interpreter<'_, '_> {
                 let matches = items.iter().map(|own| self.are_equal(own, item).map(usize::from));
                 return Ok(Some(matches.sum::<Result<usize>>()?.into()));
             }
+            ("sum", []) if items.is_empty() && self.item_type(list)? == "float" => {
+                return Ok(Some(Value::Number(0.0.into())));
+            }
             ("sum" | "any" | "all" | "min" | "max", []) => {
                 return self.reduce(name, items, at).map(Some);
             }
@@ -167,13 +179,13 @@ impl Interpreter<'_, '_> {
         self.add(Cell::List(items)).map(Some)
     }
 
-    fn reduce(&mut self, name: &str, mut items: Vec<Value>, at: &Location) -> Result<Value> {
+    fn reduce(&mut self, name: &str, items: Vec<Value>, at: &Location) -> Result<Value> {
         let (op, mut total) = match name {
             "sum" => ("aten.add", Value::from(0_usize)),
             "any" => ("aten.__or__", false.into()),
             "all" => ("aten.__and__", true.into()),
-            "min" => ("torch.sym_min", items.pop().ok_or_else(not_there)?),
-            _ => ("torch.sym_max", items.pop().ok_or_else(not_there)?),
+            "min" => ("torch.sym_min", items.first().cloned().ok_or_else(not_there)?),
+            _ => ("torch.sym_max", items.first().cloned().ok_or_else(not_there)?),
         };
         for mut item in items {
             if let "any" | "all" = name {

@@ -9,6 +9,8 @@ use super::Interpreter;
 use crate::record::{Join, Value};
 use crate::script::heap::{Cell, Changes};
 
+const ONE_TYPE: &str = "give it the same shape and dtype, whichever way is taken";
+
 /// The tensors and numbers that differ between the two ways.
 pub(super) struct Merge {
     pub joins: Vec<Join>,
@@ -52,13 +54,11 @@ impl Merge {
     }
 
     /// The reason for a value that has no one type.
-    fn undecided(&mut self, what: &str) -> String {
+    fn undecided(&mut self, what: &str, advice: &str) -> String {
         self.has_grown = true;
-        let (kind, advice) = match self.is_loop {
-            true => ("loop", "keep it in a tensor of one shape, which each round writes to"),
-            false => ("branch", "give it the same shape and type on both sides"),
-        };
-        format!("a {kind} on a tensor's value ({}) decides {what}; {advice}", self.at)
+        let kind = if self.is_loop { "loop" } else { "branch" };
+        let line = self.at.source().map(|line| format!(" at {line}")).unwrap_or_default();
+        format!("a {kind} on a tensor's value{line} decides {what}; {advice}")
     }
 }
 
@@ -86,11 +86,7 @@ impl Interpreter<'_, '_> {
             }
             (Stored(_), _) | (_, Stored(_)) => {
                 let [first, second] = [self.load(a.clone())?, self.load(b.clone())?];
-                if self.is_same(&first, &second) {
-                    a.clone()
-                } else {
-                    self.merge([&first, &second], merge)?
-                }
+                self.merge([&first, &second], merge)?
             }
             (Reference(_), Reference(_) | Uninitialized) => self.merge_references([a, b], merge)?,
             (List(_) | Dict(_), _) => match (self.merge_items([a, b], merge)?, form) {
@@ -98,7 +94,7 @@ impl Interpreter<'_, '_> {
                     Dict(fields.iter().map(|x| x.0.clone()).zip(items).collect())
                 }
                 (Some(items), _) => List(items),
-                (None, _) => Undecided(merge.undecided("the type of a value")),
+                (None, _) => Undecided(merge.undecided("the type of a value", ONE_TYPE)),
             },
             (Tensor(_) | Computed(_), _) => self.join([a, b], merge)?,
             _ if is_open => form.clone(),
@@ -115,18 +111,20 @@ impl Interpreter<'_, '_> {
             }
         }
         let Some(join) = self.recorder.join([a, b])? else {
-            let what = match (a, b) {
+            return Ok(Value::Undecided(match (a, b) {
                 (Value::Tensor(a), Value::Tensor(b)) => {
-                    format!(
-                        "whether a tensor is {} or {}",
-                        self.recorder.ty(*a),
-                        self.recorder.ty(*b)
-                    )
+                    let [a, b] = [a, b].map(|tensor| self.recorder.ty(*tensor));
+                    merge.undecided(&format!("whether a tensor is {a} or {b}"), ONE_TYPE)
                 }
-                (Value::None, _) | (_, Value::None) => "whether a value is None".to_owned(),
-                _ => "a value that is neither a tensor nor a number".to_owned(),
-            };
-            return Ok(Value::Undecided(merge.undecided(&what)));
+                (Value::None, _) | (_, Value::None) => merge.undecided(
+                    "whether a value is None",
+                    "use a tensor of zeros and a flag instead",
+                ),
+                _ => merge.undecided(
+                    "a value that is no tensor or number of one type",
+                    "use a number instead",
+                ),
+            }));
         };
         merge.has_grown = true;
         merge.joins.push(join);
@@ -165,7 +163,10 @@ impl Interpreter<'_, '_> {
             return Ok(merged.clone());
         }
         if indices.iter().flatten().any(|index| merge.changed.contains(index)) {
-            return Ok(Value::Undecided(merge.undecided("which list or object a variable has")));
+            return Ok(Value::Undecided(merge.undecided(
+                "which list or object a variable has, and changes one of them",
+                "make a new one instead",
+            )));
         }
         let cells = indices.map(|index| self.heap.get(index?).cloned());
         let cell = self.merge_cells(cells.each_ref().map(Option::as_ref), merge)?;
@@ -220,9 +221,10 @@ impl Interpreter<'_, '_> {
             [first, second] => first.is_none() || second.is_none(),
         };
         if !is_alike {
-            return Ok(Cell::Undecided(
-                merge.undecided("the length of a list, or the keys of a dictionary"),
-            ));
+            return Ok(Cell::Undecided(merge.undecided(
+                "the length of a list, or the keys of a dictionary",
+                "keep it in a tensor of one shape, and write to that",
+            )));
         }
         let [first, second] = cells.map(|cell| match cell {
             Some(cell) => {

@@ -6,10 +6,13 @@ mod calls;
 mod containers;
 mod control;
 mod known;
+mod loops;
 mod merge;
+mod numbers;
 mod state;
 mod strings;
 mod tensors;
+mod types;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -57,8 +60,8 @@ struct Interpreter<'a, 'w> {
     /// How many loops are running.
     loops: usize,
     is_grad_enabled: bool,
-    /// The message of the exception that the error at hand stands for, if it is one.
-    raised: Option<String>,
+    /// The type of the items of each list that began empty.
+    item_types: HashMap<usize, String>,
 }
 
 /// One running function.
@@ -72,6 +75,10 @@ struct Frame<'a> {
 }
 
 impl Frame<'_> {
+    fn value_of(&self, name: &str) -> Value {
+        self.variables.get(name).cloned().unwrap_or(Value::None)
+    }
+
     /// The line of the code at `offset`. If that is PyTorch's own, the user's caller is preferred.
     fn line(&self, offset: usize) -> Arc<str> {
         let origin = self.sources.at(offset);
@@ -90,7 +97,7 @@ impl<'a, 'w> Interpreter<'a, 'w> {
             steps,
             loops,
             is_grad_enabled: true,
-            raised: None,
+            item_types: HashMap::new(),
         }
     }
 
@@ -344,5 +351,13 @@ fn integer(value: &Value) -> Result<i64> {
         Value::Number(number) => Ok(number.to_i64()),
         Value::Computed(_) => Err(crate::record::needed_sooner()),
         _ => Err(invalid!("an integer is expected")),
+    }
+}
+
+/// A condition that depends on a refused op ends the recording, and the refusals are then reported.
+fn truth(condition: &Value) -> Result<bool> {
+    match condition {
+        Value::Number(number) => Ok(crate::record::numbers::is_true(*number)),
+        _ => Err(invalid!("a condition is not a truth value")),
     }
 }

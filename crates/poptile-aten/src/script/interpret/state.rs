@@ -17,37 +17,40 @@ use crate::script::TOP;
 use crate::script::heap::Cell;
 use crate::weights::Held;
 
+#[derive(Default)]
+struct Changes {
+    /// The name of each weight that is replaced, its tensor, and the new one.
+    updates: Vec<(String, ValueId, ValueId)>,
+    /// The names of what else has changed.
+    others: BTreeSet<String>,
+}
+
 impl Interpreter<'_, '_> {
     /// Ends the trial that a call is, and gives what the call returns.
     pub(super) fn keep_state(&mut self, mut returned: Value, inputs: &Inputs) -> Result<Value> {
-        let (mut updates, mut others) = (Vec::new(), BTreeSet::new());
+        let mut changes = Changes::default();
         for (index, after) in self.heap.end_trial() {
-            let (Some(Cell::Object { members: old, .. }), Cell::Object { members, .. }) =
-                (self.script.heap.get(index), after)
-            else {
-                others.insert("a list or a dictionary".to_owned());
-                continue;
-            };
-            for (name, new) in members {
-                let old = old.get(&name).unwrap_or(&Value::Uninitialized);
-                let old = if self.is_same(old, &new) || matches!(old, Value::Undecided(_)) {
-                    continue;
-                } else {
-                    old
-                };
-                match (self.own_weight(old)?, new) {
-                    (Some(old), Value::Tensor(new)) if self.recorder.identity(new) == old => {}
-                    (Some(old), Value::Tensor(new))
-                        if self.recorder.ty(old) == self.recorder.ty(new) =>
-                    {
-                        updates.push((name, old, new));
+            match (self.script.heap.get(index), after) {
+                (Some(Cell::Object { members: old, .. }), Cell::Object { members, .. }) => {
+                    for (name, new) in members {
+                        let old = old.get(&name).unwrap_or(&Value::Uninitialized);
+                        self.compare(old, &new, &format!("`{name}`"), &mut changes)?;
                     }
-                    _ => drop(others.insert(format!("`{name}`"))),
                 }
+                (Some(Cell::List(old)), Cell::List(new)) => {
+                    self.compare(
+                        &Value::List(old.clone()),
+                        &Value::List(new),
+                        "a list",
+                        &mut changes,
+                    )?;
+                }
+                _ => drop(changes.others.insert("a list or a dictionary".to_owned())),
             }
         }
+        let Changes { mut updates, mut others } = changes;
         if !self.are_apart(&updates) {
-            others.extend(updates.drain(..).map(|(name, ..)| format!("`{name}`")));
+            others.extend(updates.drain(..).map(|(name, ..)| name));
         }
         if !others.is_empty() && !self.second_call_is_alike(inputs)? {
             return Err(unsupported!(
@@ -68,6 +71,36 @@ impl Interpreter<'_, '_> {
             self.recorder.apply("aten.copy_", [Value::Tensor(*old), new], nowhere)?;
         }
         Ok(returned)
+    }
+
+    /// Notes how what is called `name` has changed.
+    fn compare(
+        &mut self,
+        old: &Value,
+        new: &Value,
+        name: &str,
+        changes: &mut Changes,
+    ) -> Result<()> {
+        if self.is_same(old, new) || matches!(old, Value::Undecided(_)) {
+            return Ok(());
+        }
+        // A tuple is immutable, so nothing else can change through the new one.
+        if let (Some(old), Value::List(new)) = (self.items(old)?, new)
+            && old.len() == new.len()
+        {
+            let mut pairs = old.iter().zip(new);
+            return pairs.try_for_each(|(old, new)| {
+                self.deeper(|this| this.compare(old, new, name, changes))
+            });
+        }
+        match (self.own_weight(old)?, new) {
+            (Some(old), &Value::Tensor(new)) if self.recorder.identity(new) == old => {}
+            (Some(old), &Value::Tensor(new)) if self.recorder.ty(old) == self.recorder.ty(new) => {
+                changes.updates.push((name.to_owned(), old, new));
+            }
+            _ => drop(changes.others.insert(name.to_owned())),
+        }
+        Ok(())
     }
 
     /// The weight that `value` is, if no other attribute has it.

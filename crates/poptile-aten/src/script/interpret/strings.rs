@@ -67,6 +67,7 @@ impl Interpreter<'_, '_> {
             ("find", [Value::String(part)]) => {
                 Value::Number(this.find(ensure_known(part)?).map_or(-1, |at| at as i64).into())
             }
+            ("split", []) => self.add(Cell::List(this.split_whitespace().map(string).collect()))?,
             ("split", [Value::String(separator)]) if !separator.is_empty() => {
                 self.add(Cell::List(this.split(ensure_known(separator)?).map(string).collect()))?
             }
@@ -81,10 +82,29 @@ fn text(value: &Value) -> String {
         Value::String(text) => text.clone(),
         Value::Number(Scalar::Bool(flag)) => if *flag { "True" } else { "False" }.to_owned(),
         Value::Number(Scalar::Int(number)) => number.to_string(),
-        // TorchScript writes 2.0 as `2.`.
-        Value::Number(Scalar::Float(number)) if number.fract() == 0.0 => format!("{number}."),
-        Value::Number(Scalar::Float(number)) => number.to_string(),
+        Value::Number(Scalar::Float(number)) => real_text(*number),
         Value::List(items) => format!("[{}]", Vec::from_iter(items.iter().map(text)).join(", ")),
         _ => GAP.to_owned(),
+    }
+}
+
+/// TorchScript writes 2.0 as `2.`, and other floats as C's `%.17g` does.
+fn real_text(number: f64) -> String {
+    if number.fract() == 0.0 && number.abs() < 1e10 {
+        return format!("{number}.");
+    }
+    let scientific = format!("{number:.16e}");
+    let Some((digits, Ok(exponent))) =
+        scientific.split_once('e').map(|(a, b)| (a, b.parse::<i32>()))
+    else {
+        return scientific.to_lowercase();
+    };
+    let trimmed = |text: &str| match text.contains('.') {
+        true => text.trim_end_matches('0').trim_end_matches('.').to_owned(),
+        false => text.to_owned(),
+    };
+    match exponent {
+        -4..17 => trimmed(&format!("{number:.*}", (16 - exponent) as usize)),
+        _ => format!("{}e{exponent:+03}", trimmed(digits)),
     }
 }

@@ -30,6 +30,20 @@ impl Interpreter<'_, '_> {
                     .find(|(key, x)| *key == Some("dtype") && !matches!(x, Value::None));
                 let dtype =
                     dtype.map(|(_, code)| dtypes::from_script(integer(code)?)).transpose()?;
+                let is_empty = self.items(data)?.is_some_and(|items| items.is_empty());
+                let dtype = match dtype.is_none() && is_empty {
+                    true => Some(match self.item_type(data)? {
+                        "int" => DType::I64,
+                        "bool" => DType::Bool,
+                        "float" => DType::F32,
+                        _ => {
+                            return Err(unsupported!(
+                                "an empty list of lists shows no dtype; give one"
+                            ));
+                        }
+                    }),
+                    false => dtype,
+                };
                 let data = self.by_value(data)?;
                 return self.tensor_of(data, dtype, at).map(Some);
             }
@@ -59,7 +73,7 @@ impl Interpreter<'_, '_> {
         let op = match (name, rest) {
             ("data", []) => "aten.detach",
             ("shape", []) => "aten.size",
-            ("cpu", []) => "aten.alias",
+            ("cpu", []) => return Ok(Some(subject.clone())),
             ("ndim", []) => "aten.dim",
             ("T", []) => "aten.numpy_T",
             ("H", []) => "aten.matrix_H",
@@ -102,6 +116,7 @@ impl Interpreter<'_, '_> {
             ("is_contiguous", format) => {
                 is_contiguous(self.layout(tensor)?, format.map_or(Ok(0), integer)?).into()
             }
+            ("storage_offset", None) => self.layout(tensor)?.offset.into(),
             ("stride", axis) => {
                 let strides: Vec<_> =
                     self.layout(tensor)?.strides.into_iter().map(Value::from).collect();
@@ -168,6 +183,9 @@ impl Interpreter<'_, '_> {
             return Ok(Value::Unknown);
         }
         let own = numbers.first().and_then(|number| self.recorder.number_dtype(number));
+        if dtype.or(own).is_none() {
+            return Err(unsupported!("a list of empty lists shows no dtype; give one"));
+        }
         let dtype = dtype.or(own.filter(|dtype| !dtype.is_float())).unwrap_or(DType::F32);
         let known = numbers.iter().map(|x| if let Value::Number(x) = x { Some(*x) } else { None });
         if let Some(known) = known.collect::<Option<Vec<_>>>() {

@@ -1,0 +1,105 @@
+//! Numbers that only the tiles know, as the arguments of ops.
+//!
+//! Such a number is passed as a rank-0 tensor, which must then promote as a Python number does.
+
+use poptile_graph::{DType, Location, Result, Scalar, ValueId};
+
+use super::{Arguments, Recorder, Value, needed_sooner};
+use crate::AtenOp;
+use crate::ops::can_cast;
+
+impl Recorder<'_> {
+    /// Records an op of the table that has such numbers among its arguments.
+    pub(super) fn add_with_computed(
+        &mut self,
+        name: &str,
+        arguments: &Arguments,
+        at: &Location,
+    ) -> Result<Value> {
+        // These take a position, and have a form that takes a tensor for it.
+        if let ("aten.select" | "aten.narrow", [_, _, (_, Value::Computed(position)), ..]) =
+            (name, arguments)
+        {
+            let mut arguments = arguments.to_vec();
+            arguments[2].1 = Value::Tensor(*position);
+            let name = if name == "aten.select" { "poptile.select" } else { name };
+            return self.add_op(name, &arguments, Vec::new(), at);
+        }
+        // No size, axis or dtype takes a fraction. A tensor in such a place could pick an overload
+        // that means something else, as in `max(x, n)`.
+        self.ensure_overload(name, &replaced(arguments, |_| Ok(Value::Number(0.5.into())))?)?;
+
+        let ones =
+            replaced(arguments, |x| Ok(Value::Number(Scalar::Int(1).cast(self.ty(x).dtype))))?;
+        let mut numbers = arguments
+            .iter()
+            .filter_map(|(_, x)| if let Value::Computed(x) = x { Some(*x) } else { None });
+        let Some(wanted) = self.type_of_call(name, &ones) else {
+            return self.add_op(name, &ones, Vec::new(), at).and(Err(needed_sooner()));
+        };
+        if let "aten.full" | "aten.full_like" | "aten.new_full" | "aten.scalar_tensor" = name
+            && let Some(number) = numbers.next()
+        {
+            let blank = self.add_op(name, &ones, Vec::new(), at)?;
+            return self.apply("aten.fill", [blank, Value::Tensor(number)], at);
+        }
+        let dtypes: Vec<_> = numbers.map(|number| self.ty(number).dtype).collect();
+        let raised = self.outranking(arguments, &dtypes, at)?;
+        let mut operands = replaced(&raised, |number| Ok(Value::Tensor(number)))?;
+        self.ensure_overload(name, &operands)?;
+        // Beside integers alone, a float has the default dtype.
+        if self.type_of_call(name, &operands).is_some_and(|ty| ty.dtype != wanted.dtype) {
+            let narrow = |x| match self.ty(x).dtype {
+                DType::F64 => self.converted(self.current(x), DType::F32, at).map(Value::Tensor),
+                _ => Ok(Value::Tensor(x)),
+            };
+            operands = replaced(&raised, narrow)?;
+        }
+        match self.add_op(name, &operands, Vec::new(), at)? {
+            Value::Tensor(result) if self.ty(result).shape == wanted.shape => {
+                Ok(Value::Tensor(result))
+            }
+            Value::Tensor(result) if self.written(result) != result => Ok(arguments[0].1.clone()),
+            result @ Value::Tensor(_) => self.apply("aten.squeeze", [result], at),
+            other => Ok(other),
+        }
+    }
+
+    fn ensure_overload(&self, name: &str, arguments: &Arguments) -> Result<()> {
+        let attributes = self.attributes(arguments, &mut Vec::new())?;
+        AtenOp::resolve(name, &attributes).map(drop).map_err(|_| needed_sooner())
+    }
+
+    /// The arguments, with an axis on each rank-0 tensor if one of those must outrank a number.
+    fn outranking<'k>(
+        &mut self,
+        arguments: &Arguments<'k>,
+        numbers: &[DType],
+        at: &Location,
+    ) -> Result<Vec<(Option<&'k str>, Value)>> {
+        let with_axes = arguments
+            .iter()
+            .filter_map(|(_, x)| Some(self.ty(x.tensor().ok()?)))
+            .filter(|ty| ty.rank() > 0);
+        let is_outranked = |&number: &DType| with_axes.clone().any(|ty| can_cast(number, ty.dtype));
+        let (is_needed, mut arguments) = (!numbers.iter().all(is_outranked), arguments.to_vec());
+        for (_, value) in &mut arguments {
+            if is_needed && value.tensor().is_ok_and(|x| self.ty(x).rank() == 0) {
+                *value = self.apply("aten.unsqueeze", [value.clone(), 0_usize.into()], at)?;
+            }
+        }
+        Ok(arguments)
+    }
+}
+
+/// The arguments with something else for each such number.
+fn replaced<'k>(
+    arguments: &Arguments<'k>,
+    mut each: impl FnMut(ValueId) -> Result<Value>,
+) -> Result<Vec<(Option<&'k str>, Value)>> {
+    let replace = |(key, value): &(_, Value)| match value {
+        Value::Computed(number) => Ok((*key, each(*number)?)),
+        _ => Ok((*key, value.clone())),
+    };
+    arguments.iter().map(replace).collect()
+}
