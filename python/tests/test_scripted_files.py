@@ -252,7 +252,7 @@ def unused_shapes(x: Tensor, wants_part: bool = False):
 def numbers_beside_rank_0(x: Tensor):
     top = x.abs().max()
     count, half = (x > 0).sum(dtype=torch.uint8), (x.sum() * 1000).half()
-    half *= float(top * 1e-2)
+    half *= float(top.ceil())
     exact = x.long().masked_fill(x > 0, float(top.double() * 1e8 + 1))
     return count / int(top * 150), half * float(top * 1e-8) * 1e4, half, exact, count + int(top)
 

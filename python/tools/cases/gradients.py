@@ -133,7 +133,7 @@ class Scripted(nn.Module):
         with torch.no_grad():
             y.add_(1)
             scale = y.sin()
-        if y.sum() < 100:
+        if y.sum() < 100:  # noqa: SIM108
             y = self.second(y * scale) / y.abs().max().item()
         else:
             y = self.spare(y)

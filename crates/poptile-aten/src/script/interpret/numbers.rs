@@ -41,13 +41,13 @@ impl Interpreter<'_, '_> {
             ("floordiv", [a, b]) if is_real => {
                 apply("div", &[a, b]).and_then(|x| apply("real_floor", &[&x]))?
             }
-            ("divmod", [a, b]) if is_real => {
-                let whole = apply("div", &[a, b]).and_then(|x| apply("real_floor", &[&x]))?;
-                let rest = apply("mul", &[&whole, b]).and_then(|x| apply("sub", &[a, &x]))?;
-                Value::List(vec![whole, rest])
-            }
             ("divmod", [a, b]) => {
-                Value::List(vec![apply("floordiv", &[a, b])?, apply("remainder", &[a, b])?])
+                let rest = apply("remainder", &[a, b])?;
+                let multiple = apply("sub", &[a, &rest])?;
+                Value::List(vec![
+                    apply(if is_real { "div" } else { "floordiv" }, &[&multiple, b])?,
+                    rest,
+                ])
             }
             // Both give floats.
             ("pow", [a, b]) => apply("Float", &[a]).and_then(|base| apply("pow", &[&base, b]))?,

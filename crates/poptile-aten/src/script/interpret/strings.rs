@@ -90,8 +90,8 @@ fn text(value: &Value) -> String {
 
 /// TorchScript writes 2.0 as `2.`, and other floats as C's `%.17g` does.
 fn real_text(number: f64) -> String {
-    if number.fract() == 0.0 && number.abs() < 1e10 {
-        return format!("{number}.");
+    if number.fract() == 0.0 && number.abs() < 2f64.powi(63) {
+        return format!("{}.", number as i64);
     }
     let scientific = format!("{number:.16e}");
     let Some((digits, Ok(exponent))) =
