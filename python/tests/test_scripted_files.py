@@ -254,7 +254,15 @@ def numbers_beside_rank_0(x: Tensor):
     count, half = (x > 0).sum(dtype=torch.uint8), (x.sum() * 1000).half()
     half *= float(top.ceil())
     exact = x.long().masked_fill(x > 0, float(top.double() * 1e8 + 1))
-    return count / int(top * 150), half * float(top * 1e-8) * 1e4, half, exact, count + int(top)
+    near = (x * 10).long() >= float(top.double() * 10 + 1e-7)
+    return (
+        count / int(top * 150),
+        half * float(top * 1e-8) * 1e4,
+        half,
+        exact,
+        count + int(top),
+        near,
+    )
 
 
 def torchscripts_arithmetic(x: Tensor):
@@ -266,7 +274,8 @@ def torchscripts_arithmetic(x: Tensor):
         divmod(x.size(0) * 1.0, 0.1)[1],
     ]
     read = [top // 0.1, max(maybe_nan, 1.0), min([1.0, maybe_nan]), round(top * 1e30)]
-    return torch.tensor(known + read), x.narrow(1, int(top), 2)
+    rest = math.fmod(-top, 0.3), math.fmod(-x.size(0), 2), math.log(top, 2), math.ldexp(top, 3)
+    return torch.tensor(known + read), rest, x.narrow(1, int(top), 2)
 
 
 def counted_until_a_break(x: Tensor):
@@ -533,10 +542,25 @@ class Remembering(nn.Module):
         return x + first
 
 
+class Transposing(nn.Module):
+    """From its second call on, `reshape` copies the state."""
+
+    def __init__(self):
+        super().__init__()
+        self.state = torch.zeros(3, 4)
+
+    def forward(self, x):
+        self.state.reshape(-1).add_(1)
+        y = self.state * 2
+        self.state = (x.t().contiguous() * 2).t()
+        return y
+
+
 def test_a_cache_is_followed_and_other_state_in_python_is_refused(files):
     files.compare(files.script(Cached()), X)
     files.refuses(files.script(Counting()), X, saying="changes `calls`.*in a buffer")
     files.refuses(files.script(Remembering()), X, saying="changes `first`.*in a buffer")
+    files.refuses(files.script(Transposing()), X, saying="depends on strides")
 
 
 class Recurrent(nn.Module):

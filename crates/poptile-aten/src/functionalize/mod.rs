@@ -85,9 +85,9 @@ pub(crate) fn write_to_constant() -> Error {
 fn in_doubt(link: &Node<AtenOp>) -> Error {
     match link.op.aliasing() {
         Aliasing::AnyOf => unsupported!(
-            "what the write changes depends on a branch or a loop on a tensor ({}), whose result \
+            "what the write changes depends on a branch or a loop on a tensor{}, whose result \
              may be a tensor from before it; use the op without `_`, or clone that result first",
-            link.location
+            link.location.source().map(|line| format!(" at {line}")).unwrap_or_default()
         ),
         Aliasing::Reinterpret | Aliasing::MaybeSame => unsupported!(
             "the write cannot be followed between the operand and the result of {}, which may \

@@ -66,6 +66,11 @@ impl Recorder<'_> {
         owners
     }
 
+    /// Notes that an input or a weight may have any strides.
+    pub fn forget_strides(&mut self, input: ValueId) {
+        self.strided.extend(self.graph.as_input(input).map(|input| input.name.clone()));
+    }
+
     pub fn is_weight(&self, tensor: ValueId) -> bool {
         self.graph.as_input(tensor).is_some_and(|input| input.kind != InputKind::Data)
     }

@@ -101,7 +101,7 @@ impl Recorder<'_> {
             ("div" | "truediv", 2) => ("div", F64, None),
             ("floordiv", 2) => ("floor_divide", common, None),
             ("mod", 2) => ("remainder", common, None),
-            ("copysign" | "atan2", 2) => (name, F64, None),
+            ("copysign" | "atan2" | "fmod", 2) => (name, F64, None),
             ("gcd", 2) => (name, I64, None),
             ("and", 2) => ("bitwise_and", widest, None),
             ("or", 2) => ("bitwise_or", widest, None),

@@ -22,6 +22,7 @@ use poptile_graph::{
     TensorType, ValueId, invalid, unsupported,
 };
 
+use crate::functionalize::written_inputs;
 use crate::ops;
 use crate::schema::Kind;
 use crate::weights::{Held, WeightTable};
@@ -58,6 +59,8 @@ pub(crate) struct Recorder<'a> {
     taken: HashSet<usize>,
     /// The nodes that stay in the top graph, though they are recorded within a block.
     pinned: HashSet<usize>,
+    /// The inputs and weights that PyTorch may hold with other strides than row-major ones.
+    strided: HashSet<String>,
     refusals: Vec<Diagnostic>,
     /// Whether the graph is to show what a file tells about gradients.
     pub is_training: bool,
@@ -75,6 +78,7 @@ impl<'a> Recorder<'a> {
             taken: HashSet::new(),
             placeholders: HashSet::new(),
             pinned: HashSet::new(),
+            strided: HashSet::new(),
             refusals: Vec::new(),
             is_training: false,
         }
@@ -202,6 +206,11 @@ impl<'a> Recorder<'a> {
         self.add_outputs(&returned?, "", false)?;
         let graph = self.top_graph()?;
         graph.verify()?;
+        if !self.strided.is_empty() {
+            // A graph takes its inputs to be contiguous. This refuses a write that would show
+            // otherwise.
+            written_inputs(&graph, &|name| self.strided.contains(name))?;
+        }
         Ok(graph)
     }
 

@@ -104,7 +104,7 @@ fn binary(name: &str, a: Scalar, b: Scalar) -> Option<Option<Scalar>> {
         "remainder" | "mod" => pick(real_modulo(x, y), modulo),
         "pow" if j < 0 => Some(x.powf(y).into()),
         "pow" => pick(x.powf(y), power(i)),
-        "log" => Some((x.ln() / y.ln()).into()),
+        "fmod" => Some((x % y).into()),
         "copysign" => Some(x.copysign(y).into()),
         "gcd" => i64::try_from(gcd(i.unsigned_abs(), j.unsigned_abs())).ok().map(Scalar::Int),
         "atan2" => Some(x.atan2(y).into()),

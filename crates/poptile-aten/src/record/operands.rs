@@ -45,16 +45,17 @@ impl Recorder<'_> {
         }
         let dtypes: Vec<_> = numbers.map(|number| self.ty(number).dtype).collect();
         let raised = self.outranking(arguments, &dtypes, at)?;
-        let mut operands = replaced(&raised, |number| Ok(Value::Tensor(number)))?;
+        // Beside integers alone, a float has the default dtype, unless it only fills them.
+        let mut tensors = arguments.iter().flat_map(|(_, value)| value.tensor());
+        let stays_wide =
+            wanted.dtype.is_integer() || tensors.any(|x| self.ty(x).dtype.part().is_float());
+        let operands = replaced(&raised, |x| match self.ty(x).dtype {
+            DType::F64 if !stays_wide => {
+                self.converted(self.current(x), DType::F32, at).map(Value::Tensor)
+            }
+            _ => Ok(Value::Tensor(x)),
+        })?;
         self.ensure_overload(name, &operands)?;
-        // Beside integers alone, a float has the default dtype.
-        if self.type_of_call(name, &operands).is_some_and(|ty| ty.dtype != wanted.dtype) {
-            let narrow = |x| match self.ty(x).dtype {
-                DType::F64 => self.converted(self.current(x), DType::F32, at).map(Value::Tensor),
-                _ => Ok(Value::Tensor(x)),
-            };
-            operands = replaced(&raised, narrow)?;
-        }
         match self.add_op(name, &operands, Vec::new(), at)? {
             Value::Tensor(result) if self.ty(result).shape == wanted.shape => {
                 Ok(Value::Tensor(result))

@@ -1,6 +1,6 @@
 //! Recording a model while it runs, as the Python front does.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::sync::LazyLock;
 
 use poptile_graph::{
@@ -10,7 +10,6 @@ use poptile_graph::{
 use super::blocks::Outlined;
 use super::{Recorder, Value};
 use crate::AtenGraph;
-use crate::functionalize::written_inputs;
 use crate::weights::WeightTable;
 
 /// How deep loops and branches may nest.
@@ -24,7 +23,6 @@ pub struct Recording {
     recorder: Recorder<'static>,
     /// The inputs of each region that has begun and not ended.
     open_regions: Vec<Vec<ValueId>>,
-    strided: HashSet<String>,
     /// Results to which the caller gave another type than the op's rule. That matters only if they
     /// are used: a norm's statistics, for one, vary by device.
     disputed: HashMap<Recorded, (String, Location)>,
@@ -61,8 +59,8 @@ pub struct Region {
 
 impl Default for Recording {
     fn default() -> Recording {
-        let (open_regions, strided, disputed) = Default::default();
-        Recording { recorder: Recorder::new(&NO_WEIGHTS, &[]), open_regions, strided, disputed }
+        let (open_regions, disputed) = Default::default();
+        Recording { recorder: Recorder::new(&NO_WEIGHTS, &[]), open_regions, disputed }
     }
 }
 
@@ -82,7 +80,7 @@ impl Recording {
         ty: TensorType,
         is_strided: bool,
     ) -> Result<Recorded> {
-        self.strided.extend(is_strided.then(|| name.to_owned()));
+        self.recorder.strided.extend(is_strided.then(|| name.to_owned()));
         self.recorder.graph.add_input(name, kind, ty).map(Recorded::from)
     }
 
@@ -282,13 +280,7 @@ impl Recording {
     pub fn finish(mut self, outputs: &[Recorded]) -> Result<AtenGraph> {
         ensure!(self.open_regions.is_empty(), "a region has not ended");
         let returned = self.list(outputs);
-        let graph = self.recorder.finish(returned)?;
-        if !self.strided.is_empty() {
-            // A graph takes its inputs to be contiguous. This refuses a write that would show
-            // otherwise.
-            written_inputs(&graph, &|name| self.strided.contains(name))?;
-        }
-        Ok(graph)
+        self.recorder.finish(returned)
     }
 
     fn add(

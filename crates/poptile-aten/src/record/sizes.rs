@@ -134,6 +134,10 @@ fn arithmetic(name: &str, arguments: &Arguments) -> Option<Result<Value>> {
         return None;
     }
     let name = name.trim_matches('_');
+    // Of tensors this keeps integers, where of numbers it gives a float.
+    if is_boxed && name == "fmod" {
+        return None;
+    }
     let boxed = |number| Value::Boxed { number, is_stored: false };
     if let ("NumToTensor", &[number]) = (name, &operands[..]) {
         return Some(Ok(boxed(number)));

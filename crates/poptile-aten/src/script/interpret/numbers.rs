@@ -49,6 +49,12 @@ impl Interpreter<'_, '_> {
                     rest,
                 ])
             }
+            ("log", [a, base]) => {
+                let logs = [apply("log", &[a])?, apply("log", &[base])?];
+                apply("div", &[&logs[0], &logs[1]])?
+            }
+            ("ldexp", [a, power]) => apply("pow", &[&Value::Number(2.0.into()), power])
+                .and_then(|x| apply("mul", &[a, &x]))?,
             // Both give floats.
             ("pow", [a, b]) => apply("Float", &[a]).and_then(|base| apply("pow", &[&base, b]))?,
             ("round", [a]) => apply("real_round", &[a])?,

@@ -68,6 +68,7 @@ impl Interpreter<'_, '_> {
             self.map_tensors("aten.clone", &mut values, nowhere)?;
         }
         for ((_, old, _), new) in updates.iter().zip(values.unpack(updates.len())?) {
+            self.recorder.forget_strides(*old);
             self.recorder.apply("aten.copy_", [Value::Tensor(*old), new], nowhere)?;
         }
         Ok(returned)
