@@ -159,9 +159,7 @@ impl Entry {
         let derived = match self.aliasing {
             _ if self.is_updating => Some(self.overload(FUNCTIONAL)),
             Aliasing::Memory => copy(Aliasing::MemoryCopy),
-            Aliasing::View | Aliasing::Retype | Aliasing::Reinterpret | Aliasing::Picked => {
-                copy(Aliasing::RowMajor)
-            }
+            Aliasing::View | Aliasing::Retype | Aliasing::Reinterpret => copy(Aliasing::RowMajor),
             _ => None,
         };
         [self.overload("")].into_iter().chain(derived)
