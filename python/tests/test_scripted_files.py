@@ -556,10 +556,25 @@ class Transposing(nn.Module):
         return y
 
 
+class Sharing(nn.Module):
+    """From its second call on, the write reaches both attributes."""
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = torch.zeros(3, 4), torch.ones(3, 4)
+
+    def forward(self, x):
+        self.a.add_(x)
+        y = self.a + self.b
+        self.b = self.a
+        return y
+
+
 def test_a_cache_is_followed_and_other_state_in_python_is_refused(files):
     files.compare(files.script(Cached()), X)
     files.refuses(files.script(Counting()), X, saying="changes `calls`.*in a buffer")
     files.refuses(files.script(Remembering()), X, saying="changes `first`.*in a buffer")
+    files.refuses(files.script(Sharing()), X, saying="changes `b`")
     files.refuses(files.script(Transposing()), X, saying="depends on strides")
 
 

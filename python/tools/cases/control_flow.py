@@ -78,7 +78,7 @@ class ScriptedState(nn.Module):
 @CASES.add(
     lambda: (normal(5, 4),),
     EXPORTED,
-    dynamic=(lambda: (normal(3, 4),), (({0: Dim.AUTO},),)),
+    dynamic=(lambda: (normal(6, 4),), (({0: Dim.AUTO},),)),
 )
 def nested_graphs(x: Tensor) -> object:
     y = torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))

@@ -37,7 +37,8 @@ impl Export {
         let mut derived = Vec::new();
         for ((name, ty), example) in self.inputs.iter().zip(types).zip(examples) {
             ty.check_limits()?;
-            let mismatch = format!("the input `{name}` is {ty}, but was exported as {example}");
+            let mismatch =
+                format!("the input `{name}` is {ty}, but the model was exported for {example}");
             ensure!(
                 ty.dtype == example.dtype && ty.rank() == example.rank(),
                 "{mismatch}; it must be exported again for that"

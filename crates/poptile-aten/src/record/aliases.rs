@@ -71,6 +71,15 @@ impl Recorder<'_> {
         self.strided.extend(self.graph.as_input(input).map(|input| input.name.clone()));
     }
 
+    /// Whether an op so far may have written in place to a weight.
+    pub fn writes_to_a_weight(&self) -> bool {
+        let nodes = self.nodes_since(0).map(|index| &self.graph.nodes()[index]);
+        let mut written = nodes
+            .filter(|node| node.op.is_in_place)
+            .flat_map(|node| self.owners(node.results[0], 0));
+        written.any(|owner| self.is_weight(owner))
+    }
+
     pub fn is_weight(&self, tensor: ValueId) -> bool {
         self.graph.as_input(tensor).is_some_and(|input| input.kind != InputKind::Data)
     }

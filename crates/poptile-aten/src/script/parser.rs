@@ -64,7 +64,10 @@ fn function(mut parser: Parser, body: &[Line]) -> Result<(String, Function)> {
         let ty = parser.after(':')?.unwrap_or_else(|| Expression::Name("Tensor".to_owned()));
         Ok(Parameter { name, ty, default: parser.after('=')? })
     })?;
-    let body = suite(body, 0).map_err(|error| format!("{name}: {error}"));
+    let body = match suite(body, 0).map_err(|error| error.context(&name)) {
+        Err(error @ Error::Limit(_)) => return Err(error),
+        body => body.map_err(|error| error.to_string()),
+    };
     Ok((name, Function { parameters, body }))
 }
 

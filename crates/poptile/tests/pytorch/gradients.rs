@@ -10,9 +10,10 @@ use crate::case::{files_in, folder};
 fn follows_pytorch(file: &Path) -> Result<bool> {
     let mut expected = safetensors::read(file.with_file_name("step.safetensors"))?;
     let (model, x) = (Model::load(file)?, expected.remove("x").unwrap());
-    model.compile(&Options::new()).expect("inference needs no gradient");
+    let options = Options::new().input_types([x.ty().clone()]);
+    model.compile(&options).expect("inference needs no gradient");
     let training = Training::new(Sgd::new(1.0).weight_decay(0.25)).objective(0);
-    let mut session = model.compile(&Options::new().training(training))?.session()?;
+    let mut session = model.compile(&options.training(training))?.session()?;
     session.run(&[x.view()])?;
     Ok(expected.iter().all(|(name, theirs)| {
         let ours = session.weight(name).unwrap().to_f64_vec();

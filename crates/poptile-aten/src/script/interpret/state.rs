@@ -49,7 +49,8 @@ impl Interpreter<'_, '_> {
             }
         }
         let Changes { mut updates, mut others } = changes;
-        if !self.are_apart(&updates) {
+        // Sharing would show in the next call, if that writes to one of them.
+        if !self.are_apart(&updates) && self.recorder.writes_to_a_weight() {
             others.extend(updates.drain(..).map(|(name, ..)| name));
         }
         if !others.is_empty() && !self.second_call_is_alike(inputs)? {
