@@ -88,6 +88,13 @@ def test_pytorchs_layers(files):
     files.compare(files.script(Layers()), torch.stack([X, X.flip(1) / 2]))
 
 
+def test_a_transformer_finds_out_on_the_tiles_whether_its_mask_is_causal(files):
+    path, x = files.script(nn.Transformer(4, 2, 1, 1, 8)), torch.randn(3, 2, 4)
+    causal, other = nn.Transformer.generate_square_subsequent_mask(3), torch.randn(3, 3)
+    files.compare(path, x, x, other, causal)
+    files.compare(path, x, x, causal, other)
+
+
 class Pair(NamedTuple):
     tensor: Tensor
     count: int
@@ -644,12 +651,13 @@ class Defaults(nn.Module):
         return x if mask is None else x * mask
 
 
-def test_a_default_counts_unless_its_input_is_named(files):
+def test_a_default_counts_unless_its_input_is_given(files):
     path, arrays = files.script(Defaults()), files.folder / "inputs.npz"
     for given in {}, {"mask": X.flip(0)}, {"scale": 0.5, "mask": X[0]}:
         np.savez(arrays, x=X, rounds=3, **given)
         files.command("run", path, "--input", arrays, "--out", files.folder / "out")
         assert_same([np.load(files.folder / "out/0.npy")], Defaults()(X, 3, **given))
+    assert_same(files.run(path, X, torch.tensor(1), X[1]), X * 2 * X[1])
 
 
 def double_input(module, inputs: tuple[Tensor]) -> Tensor:

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use clap::Args;
-use poptile::{DType, Model, Tensor, TensorType, arrays, suggestion};
+use poptile::{DType, Model, Stage, Tensor, TensorType, arrays, suggestion};
 
 use crate::Failure;
 use crate::arguments::{Common, Tuning};
@@ -54,12 +54,24 @@ impl<'a> Offered<'a> {
         Ok(Offered { arrays, shapes: common.shape.iter().map(|text| labelled(text)).collect() })
     }
 
-    /// The model that also takes those of its optional inputs that are named here.
+    /// The model that also takes those of its optional inputs that are named here. As in Python,
+    /// values that are left over go to the next parameters of a scripted `forward`.
     pub fn overriding(&self, model: &Model) -> poptile::Result<Model> {
+        let (required, mut optional) = (model.input_names(), model.optional_input_names());
         let keys = self.arrays.iter().map(|((key, _), ..)| key.as_deref());
-        let named: Vec<_> = keys.chain(self.shapes.iter().map(|&(name, _)| name)).collect();
-        let optional = model.optional_input_names();
-        model.with_optional_inputs(optional.iter().filter(|name| named.contains(&Some(name))))
+        let keys: Vec<_> = keys.chain(self.shapes.iter().map(|&(name, _)| name)).collect();
+        let is_named = |name: &String| keys.contains(&Some(name));
+        let unnamed = keys.iter().filter(|key| key.is_none()).count();
+        let mut left_over = match model.first_stage() {
+            Stage::Aten => unnamed.saturating_sub(required.iter().filter(|x| !is_named(x)).count()),
+            _ => 0,
+        };
+        optional.retain(|name| {
+            let is_taken = !is_named(name) && left_over > 0;
+            left_over -= usize::from(is_taken);
+            is_taken || is_named(name)
+        });
+        model.with_optional_inputs(optional)
     }
 }
 

@@ -29,7 +29,15 @@ const EXAMPLES: [&str; 8] =
 const SUITES_IN_TEST: [&[&str]; 3] = [
     &["nn", "onnx", "--variant=f32", "--variant=f16", "--variant=grad", "--variant=opset6"],
     &["modules", "ops", "--sample=2", "--every=5"],
-    &["files", "onnx", "--variant=pt2", "--variant=pt", "--variant=node", "--every=7"],
+    &[
+        "files",
+        "onnx",
+        "--variant=pt2",
+        "--variant=pt",
+        "--variant=script",
+        "--variant=node",
+        "--every=7",
+    ],
 ];
 
 /// One small architecture, through each of the readers.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use poptile_graph::{Error, Result, ensure, invalid};
+use poptile_graph::{DType, Error, Location, Result, ensure, invalid};
 
 use super::{Frame, Interpreter};
 use crate::record::Value;
@@ -107,7 +107,47 @@ impl<'a> Interpreter<'a, '_> {
         Frame { variables: [].into(), scope, sources, caller: line }
     }
 
+    /// A flag that only the tiles know may leave a function with values that have no one type, or be
+    /// needed at compile time. The function then runs for each value of the flag, in a branch.
+    /// PyTorch's attention has such a flag, for whether its mask is causal.
     fn run(
+        &mut self,
+        function: &'a Function,
+        arguments: Vec<Value>,
+        callee: Frame<'a>,
+    ) -> Result<Value> {
+        const RESULT: &str = "result";
+        let flag = arguments.iter().enumerate().find_map(|(position, argument)| match *argument {
+            Value::Computed(flag) if self.recorder.ty(flag).dtype == DType::Bool => {
+                Some((position, flag))
+            }
+            _ => None,
+        });
+        let Some((position, flag)) = flag else {
+            return self.run_body(function, arguments, callee);
+        };
+        let (outer, earlier) = (&mut callee.clone(), self.recorder.refusal_count());
+        let tried = self.trial(&[], false, outer, |this, _| {
+            this.run_body(function, arguments.clone(), callee.clone())
+        });
+        if self.recorder.refusal_count() == earlier && !matches!(tried, Err(Error::Unsupported(_)))
+        {
+            let (trial, result) = tried?;
+            return self.keep(trial, outer).map(|()| result);
+        }
+        self.recorder.forget_refusals(earlier);
+        let at = &Location::new(&callee.scope, &callee.caller);
+        self.branch(flag, &[RESULT], outer, at, |this, outer, holds| {
+            let mut arguments = arguments.clone();
+            arguments[position] = holds.into();
+            let result = this.deeper(|this| this.run(function, arguments, callee.clone()))?;
+            outer.variables.insert(RESULT, result);
+            Ok(())
+        })?;
+        Ok(outer.value_of(RESULT))
+    }
+
+    fn run_body(
         &mut self,
         function: &'a Function,
         arguments: Vec<Value>,

@@ -65,6 +65,7 @@ struct Interpreter<'a, 'w> {
 }
 
 /// One running function.
+#[derive(Clone)]
 struct Frame<'a> {
     variables: HashMap<&'a str, Value>,
     /// The path of the module that it belongs to.
