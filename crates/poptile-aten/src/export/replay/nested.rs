@@ -43,7 +43,7 @@ impl Replay<'_> {
                 }
                 match is_true(*enabled) || this.modes.cause.is_some() {
                     true => this.inline(body, &[operands]),
-                    false => this.without_gradients(body, operands),
+                    false => this.without_gradients(body, operands, &node.location()),
                 }
             }
             (
@@ -99,12 +99,18 @@ impl Nested<'_, '_> {
         Replay::inline(graph, arguments.concat(), self.modes, self.recorder)
     }
 
-    /// The body reads its operands detached.
-    fn without_gradients(&mut self, body: &Graph, operands: &[Value]) -> Result<Vec<Value>> {
+    /// The body reads its operands detached. `at` has no mark of a lost grad mode, since this block's
+    /// is followed.
+    fn without_gradients(
+        &mut self,
+        body: &Graph,
+        operands: &[Value],
+        at: &Location,
+    ) -> Result<Vec<Value>> {
         let (mut operands, mut originals) = (operands.to_vec(), HashMap::new());
         for operand in &mut operands {
             if let Value::Tensor(original) = *operand {
-                *operand = self.recorder.apply("aten.detach", [operand.clone()], self.at)?;
+                *operand = self.recorder.apply("aten.detach", [operand.clone()], at)?;
                 originals.insert(operand.tensor()?, original);
             }
         }
