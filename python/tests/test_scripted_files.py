@@ -563,6 +563,15 @@ class Transposing(nn.Module):
         return y
 
 
+class Asking(Transposing):
+    """From its second call on, the state is not contiguous."""
+
+    def forward(self, x):
+        y = x + 1 if self.state.is_contiguous() else x
+        self.state = (x.t().contiguous() * 2).t()
+        return y
+
+
 class Sharing(nn.Module):
     """From its second call on, the write reaches both attributes."""
 
@@ -581,6 +590,7 @@ def test_a_cache_is_followed_and_other_state_in_python_is_refused(files):
     files.compare(files.script(Cached()), X)
     files.refuses(files.script(Counting()), X, saying="changes `calls`.*in a buffer")
     files.refuses(files.script(Remembering()), X, saying="changes `first`.*in a buffer")
+    files.refuses(files.script(Asking()), X, saying="changes `state`")
     files.refuses(files.script(Sharing()), X, saying="changes `b`")
     files.refuses(files.script(Transposing()), X, saying="depends on strides")
 

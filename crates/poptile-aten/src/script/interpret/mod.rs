@@ -60,6 +60,8 @@ struct Interpreter<'a, 'w> {
     /// How many loops are running.
     loops: usize,
     is_grad_enabled: bool,
+    /// Whether the code has asked for any tensor's strides.
+    has_read_strides: bool,
     /// The type of the items of each list that began empty.
     item_types: HashMap<usize, String>,
 }
@@ -98,6 +100,7 @@ impl<'a, 'w> Interpreter<'a, 'w> {
             steps,
             loops,
             is_grad_enabled: true,
+            has_read_strides: false,
             item_types: HashMap::new(),
         }
     }

@@ -50,7 +50,16 @@ impl Interpreter<'_, '_> {
         }
         let Changes { mut updates, mut others } = changes;
         // Sharing would show in the next call, if that writes to one of them.
-        if !self.are_apart(&updates) && self.recorder.writes_to_a_weight() {
+        let is_shared = !self.are_apart(&updates) && self.recorder.writes_to_a_weight();
+        // So would other strides, if it asks for them.
+        let is_plain = |x| {
+            self.recorder
+                .layout(x)
+                .is_some_and(|it| it.is_contiguous() && it.is_ordered() && it.offset == 0)
+        };
+        let is_restrided = self.has_read_strides
+            && !updates.iter().all(|&(_, old, new)| is_plain(old) && is_plain(new));
+        if is_shared || is_restrided {
             others.extend(updates.drain(..).map(|(name, ..)| name));
         }
         if !others.is_empty() && !self.second_call_is_alike(inputs)? {

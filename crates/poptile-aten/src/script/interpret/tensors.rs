@@ -133,6 +133,7 @@ impl Interpreter<'_, '_> {
     fn layout(&mut self, tensor: &Value) -> Result<Geometry> {
         let Value::Tensor(tensor) = *tensor else { return Ok(Geometry::row_major(&[])) };
         self.spend(self.recorder.node_count() * STEPS_OF_AN_OP)?;
+        self.has_read_strides = true;
         self.recorder.layout(tensor).ok_or_else(|| {
             unsupported!(
                 "the code asks for a tensor's strides, or whether it is contiguous, and that cannot \
