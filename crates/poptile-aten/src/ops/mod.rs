@@ -182,7 +182,13 @@ impl Overload {
 static TABLE: LazyLock<BTreeMap<String, Vec<Overload>>> = LazyLock::new(|| {
     let mut table: BTreeMap<_, Vec<_>> = BTreeMap::new();
     let entries = families().flat_map(|(_, entries)| entries);
-    let own = [device::OPS, readers::OPS, shape::restride::INTERNAL, spatial::batch_norm::INTERNAL];
+    let own = [
+        device::OPS,
+        readers::OPS,
+        shape::restride::INTERNAL,
+        spatial::batch_norm::INTERNAL,
+        spatial::detection::INTERNAL,
+    ];
     let entries = entries.chain(own.into_iter().flatten());
     for overload in entries.flat_map(Entry::overloads) {
         table.entry(overload.name.clone()).or_default().push(overload);

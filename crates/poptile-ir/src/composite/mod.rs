@@ -16,6 +16,7 @@ mod activation;
 mod annotation;
 mod complex;
 mod convolution;
+mod detection;
 mod distance;
 mod gaussian;
 mod indexing;
@@ -79,6 +80,7 @@ families! {
     annotation::Annotation,
     complex::Complex,
     convolution::Convolution,
+    detection::Detection,
     distance::Distance,
     indexing::Indexing,
     loss::Loss,

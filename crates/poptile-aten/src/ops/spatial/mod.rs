@@ -2,6 +2,7 @@
 
 pub(super) mod batch_norm;
 mod convolution;
+pub(super) mod detection;
 mod normalization;
 mod pooling;
 mod resampling;
