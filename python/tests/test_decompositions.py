@@ -54,7 +54,7 @@ def test_a_result_is_no_view_of_an_operand(define):
     [
         (lambda gradient, x: torch.matrix_exp(x), "matrix_exp"),
         (lambda gradient, x: x * x.sum().item(), "reads a tensor's value"),
-        (lambda gradient, x: torch.poisson(x), "not supported"),
+        (lambda gradient, x: torch.special.airy_ai(x), "not supported"),
     ],
 )
 def test_a_part_that_cannot_be_compiled(define, function, part):

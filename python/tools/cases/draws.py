@@ -64,6 +64,26 @@ def discrete_draws(x: Tensor) -> object:
     ]
 
 
+@CASES.add(lambda: (normal(8, 9),), UNDECOMPOSED)
+def draws_of_distributions(x: Tensor) -> object:
+    shape, share = x.abs() + 0.5, x.sigmoid()
+    counts = torch.poisson(shape * 8)
+    # PyTorch only approximates the gradients.
+    slopes = [
+        torch._standard_gamma_grad(shape, shape + x / 8),
+        torch._dirichlet_grad(share, shape, shape + 2),
+    ]
+    return [
+        described(torch._standard_gamma(shape), 1e-38, 40),
+        torch._sample_dirichlet(shape).sum(1),
+        [described(counts, 0, 90), counts.frac(), torch.poisson(x * 0)],
+        described(torch.binomial(torch.full_like(x, 50), share), 0, 51),
+        torch.binomial(counts * 0 + 7, (x > 0).float()),
+        [torch._is_all_true(slope > 0) for slope in slopes],
+        [torch._is_any_true(x > 0), torch._is_any_true(x[:0] > 0), torch._is_all_true(x > 0)],
+    ]
+
+
 # PyTorch cannot export the overload `from`, which is a keyword of Python.
 @CASES.add(lambda: (normal(8, 9),), ("model.pt",))
 def random_in_place(x: Tensor) -> object:

@@ -78,7 +78,7 @@ pub(super) fn uniform(b: &mut Builder, ty: TensorType, low: f64, high: f64) -> R
     draw(b, Random::RandomUniform { ty, low: low.into(), high: high.into() })
 }
 
-fn normal(b: &mut Builder, ty: TensorType, mean: f64, scale: f64) -> Result<ValueId> {
+pub(super) fn normal(b: &mut Builder, ty: TensorType, mean: f64, scale: f64) -> Result<ValueId> {
     draw(b, Random::RandomNormal { ty, mean: mean.into(), scale: scale.into() })
 }
 

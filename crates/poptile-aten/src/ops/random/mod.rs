@@ -1,18 +1,26 @@
 //! Ops that draw random numbers. They follow PyTorch's distributions, not its sequence of draws.
 
 mod continuous;
+mod counts;
 mod discrete;
 pub(super) mod dropout;
+mod gamma;
+mod rounds;
 
-use poptile_graph::{DType, Result, TensorType, ValueId, unsupported};
-use poptile_ir::composite::Random;
+use poptile_graph::{DType, Result, TensorType, ValueId, ensure, unsupported};
+use poptile_ir::composite::{Activation, Random};
 use poptile_ir::{Builder, UnaryOp};
 
 use super::shape::factory::dtype;
 use super::{Args, Family};
 
-pub(super) const FAMILIES: &[Family] =
-    &[("random", continuous::OPS), ("random", discrete::OPS), ("dropout", dropout::OPS)];
+pub(super) const FAMILIES: &[Family] = &[
+    ("random", continuous::OPS),
+    ("random", discrete::OPS),
+    ("random", gamma::OPS),
+    ("random", counts::OPS),
+    ("dropout", dropout::OPS),
+];
 
 /// The result of `op`, which has no operand but its key.
 fn draw(b: &mut Builder, op: Random) -> Result<ValueId> {
@@ -39,6 +47,13 @@ fn real(dtype: DType, shape: Vec<usize>) -> Result<TensorType> {
         return Err(unsupported!("drawing complex numbers is not supported; draw their parts"));
     }
     Ok(TensorType::new(dtype, shape))
+}
+
+/// A distribution's parameter in `f64`, with no gradient.
+fn exact_parameter(b: &mut Builder, x: ValueId) -> Result<ValueId> {
+    ensure!(b.dtype(x).is_float(), "is not defined for {}", b.dtype(x));
+    let fixed = b.op(Activation::StopGradient, &[x])?;
+    b.cast(fixed, DType::F64)
 }
 
 /// Makes the call fail unless every element `is_valid`. NaN fails each comparison, and so this.

@@ -48,6 +48,8 @@ pub(super) const OPS: &[Entry] = &[
     }),
     op("any(Tensor self, int[1]? dim=None, bool keepdim=False)", |b, a| truth(b, a, MAX)),
     op("all(Tensor self, int[1]? dim=None, bool keepdim=False)", |b, a| truth(b, a, MIN)),
+    op("_is_any_true(Tensor self)", |b, a| of_all_flags(b, a, MAX)),
+    op("_is_all_true(Tensor self)", |b, a| of_all_flags(b, a, MIN)),
     op("sum_to_size(Tensor self, int[] size)", sum_to_size).with(MaybeSame),
     op("trace(Tensor self)", |b, a| {
         let (x, shape) = (a.this()?, b.shape(a.this()?));
@@ -126,6 +128,12 @@ fn truth(b: &mut Builder, a: &Args, reduction: Reducer) -> Result<ValueId> {
     let flags = b.cast(x, DType::Bool)?;
     let result = over.apply(b, reduction, flags)?;
     if b.dtype(x) == DType::U8 { b.cast(result, DType::U8) } else { Ok(result) }
+}
+
+fn of_all_flags(b: &mut Builder, a: &Args, reducer: Reducer) -> Result<ValueId> {
+    let flags = a.this()?;
+    ensure!(b.dtype(flags) == DType::Bool, "takes bool, not {}", b.dtype(flags));
+    b.op(reducer((0..b.ty(flags).rank()).collect(), false), &[flags])
 }
 
 /// Sums over the axes along which `size` would be broadcast.
