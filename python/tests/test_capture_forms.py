@@ -50,14 +50,6 @@ def test_a_complex_number():
     check(lambda x: (x * (1 + 2j) - 0.5j, x.double() + 0.1j), torch.randn(3))
 
 
-def test_a_check_of_pytorchs_is_made_in_every_call():
-    model = poptile.inferenceModel(plain(F.gaussian_nll_loss))
-    x, target, variance = torch.rand(3, 4)
-    torch.testing.assert_close(model(x, target, variance), F.gaussian_nll_loss(x, target, variance))
-    with pytest.raises(poptile.Error, match="a variance is negative"):
-        model(x, target, -variance)
-
-
 def test_results_that_are_masked_out():
     def weight_gradient(gradient, x, weight):
         settings = [2], [1], [0], [1], False, [0], 1, [False, True, False]

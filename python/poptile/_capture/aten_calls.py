@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
@@ -19,8 +19,8 @@ from poptile import _native
 from poptile._capture import (
     autocast,
     autograd_calls,
+    checks,
     decomposition,
-    host_calls,
     large_calls,
     registered_ops,
 )
@@ -28,15 +28,9 @@ from poptile._capture.fakes import is_fake, is_wrapper, on_host, type_of
 from poptile._capture.known_values import KnownValues
 from poptile._capture.nests import tensors_in
 from poptile._capture.tracer import Tracer, active
-from poptile._errors import Error
 
 aten = torch.ops.aten
 
-READS_VALUE = (
-    "reads a tensor's value into Python, where it would be fixed at compile time. Keep it a "
-    "tensor: choose with torch.where or poptile.cond, index with index_select or "
-    "poptile.dynamic_slice, or run this code in a poptile.CPU block"
-)
 _SHAPE_FROM_DATA = (
     "gives a shape that depends on a tensor's values, but shapes are fixed at compile time. Keep "
     "the whole tensor and mask it with torch.where"
@@ -100,8 +94,11 @@ class OpHook(TorchDispatchMode):
         self._known = KnownValues(tracer.held, tracer.constant, tracer.is_written)
         # The result of the last op, if that had no tensor arguments.
         self._just_made: Any = None
-        self._check: str | None = None
         self._autocast: torch.dtype | None = None
+
+    def knows(self, tensor: Tensor) -> bool:
+        """Whether Python may read the tensor, since it is the same in every call."""
+        return self._known.get(tensor) is not None
 
     @contextmanager
     def under_autocast(self, dtype: torch.dtype | None) -> Iterator[None]:
@@ -111,15 +108,6 @@ class OpHook(TorchDispatchMode):
             yield
         finally:
             self._autocast = outer
-
-    @contextmanager
-    def checking(self, message: str) -> Iterator[None]:
-        """Within it, `if tensor:` is false, and a call in which it would be true fails."""
-        self._check = message
-        try:
-            yield
-        finally:
-            self._check = None
 
     def __torch_dispatch__(
         self,
@@ -149,7 +137,7 @@ class OpHook(TorchDispatchMode):
     def _is_cast_in_parts(
         self, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> bool:
-        if not autocast.may_reach_parts(op) or op in _SCALAR_READS:
+        if not autocast.may_reach_parts(op) or op in _SCALAR_READS or checks.gives_bool(op, args):
             return False
         kwargs = {key: self._prepare(value) for key, value in kwargs.items()}
         return autocast.reaches_parts(op, self._prepare(args), kwargs)
@@ -165,9 +153,9 @@ class OpHook(TorchDispatchMode):
         if op in _SCALAR_READS and (constant := self._known.get(args[0])) is not None:
             with on_host():
                 return op(constant)
-        if op is aten.is_nonzero.default and self._check and active() is tracer:
-            host_calls.effect(tracer, "check", partial(_fail_if, self._check), args[0])
-            return False
+        if checks.gives_bool(op, args) and active() is tracer:
+            with self:
+                return checks.answer_op(tracer, op, self._prepare(args), kwargs)
         if op is aten.detach_.default and tracer.constant(args[0]) is not None:
             return args[0]
         if op is aten.detach_.default and tracer.flow is not None and active() is tracer:
@@ -355,15 +343,10 @@ def _is_possible(view: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any
 def _why_untyped(error: RuntimeError) -> str | None:
     """Why PyTorch found no types for a call, unless that is because the call is wrong."""
     if isinstance(error, fake_tensor.DataDependentOutputException):
-        return READS_VALUE
+        return checks.READS_VALUE
     if isinstance(error, fake_tensor.DynamicOutputShapeException):
         return _SHAPE_FROM_DATA
     is_unsupported = isinstance(error, fake_tensor.UnsupportedOperatorException)
     if is_unsupported or any(words in str(error) for words in _NO_ELEMENTS):
         return "is not supported: PyTorch cannot find its result's type without running it"
     return None
-
-
-def _fail_if(message: str, has_failed: Tensor) -> None:
-    if has_failed:
-        raise Error(message, type="poplar_application_runtime_error")

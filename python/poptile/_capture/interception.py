@@ -27,14 +27,17 @@ from poptile._capture import (
     cumulative_norm,
     custom_gradients,
     host_state,
+    matrix_constraints,
     observers,
+    read_numbers,
     registered_ops,
     scalar_indices,
     sync_norm,
     torch_settings,
 )
-from poptile._capture.aten_calls import READS_VALUE, OpHook
+from poptile._capture.aten_calls import OpHook
 from poptile._capture.autograd_calls import AutogradCalls
+from poptile._capture.checks import READS_VALUE
 from poptile._capture.dropped_arguments import restored
 from poptile._capture.fakes import is_fake, is_wrapper, memory_of, on_host
 from poptile._capture.function_hook import taking_functions
@@ -57,8 +60,6 @@ _GET_GRAD = Tensor.grad.__get__  # type: ignore[union-attr]
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 _CHUNKED_LOSS = getattr(F, "linear_cross_entropy", None)
-# PyTorch's functions that branch on a value only to raise an error, and that error.
-_CHECKS = {F.gaussian_nll_loss: "gaussian_nll_loss: a variance is negative"}
 
 
 @contextmanager
@@ -68,6 +69,7 @@ def intercepting(tracer: Tracer) -> Iterator[None]:
         with (
             torch_settings.for_capture(),
             host_state.noticed(tracer),
+            matrix_constraints.without_branches(),
             torch.set_grad_enabled(tracer.flow is not None),
             torch._C._AutoDispatchBelowADInplaceOrView(),
             activated(tracer),
@@ -77,11 +79,14 @@ def intercepting(tracer: Tracer) -> Iterator[None]:
             _for_training(tracer),
         ):
             yield
-    except Exception:
-        if tracer.failure is None:
+    except Exception as error:
+        # That is what C code raises if it is given a number of `read_numbers`.
+        if tracer.failure is None and not (tracer.unchecked and isinstance(error, TypeError)):
             raise
     if tracer.failure is not None:
         raise tracer.failure
+    if tracer.unchecked:
+        raise tracer.unchecked[0]
 
 
 @contextmanager
@@ -163,9 +168,9 @@ class _Functions(TorchFunctionMode):
         if func is torch.fused_moving_avg_obs_fake_quant:
             with self, _answering_autograd(tracer):
                 return observers.observe_and_quantize(*args, **kwargs)
-        if func in _CHECKS:
-            with self._ops.checking(_CHECKS[func]), self._ops.under_autocast(autocast.current()):
-                return func(*args, **kwargs)
+        if func is Tensor.item and self._is_number_of_tiles(args[0]):
+            with self, _answering_autograd(tracer):
+                return read_numbers.read(tracer, args[0])
         if func in _ELEMENT_READS or (func in _CONVERSIONS and _is_hidden()):
             return self._read(func, args, kwargs)
         if func in _MEMORY_ACCESSES:
@@ -194,6 +199,11 @@ class _Functions(TorchFunctionMode):
             return aten.contiguous(*args, **kwargs)
         with self._ops.under_autocast(autocast.current()):
             return func(*args, **kwargs)
+
+    def _is_number_of_tiles(self, tensor: Tensor) -> bool:
+        is_number = tensor.numel() == 1 and tensor.dtype is not torch.bool
+        is_real = is_number and not tensor.is_complex()
+        return is_real and active() is self._tracer and not self._ops.knows(tensor)
 
     def _read(self, func: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> object:
         constant = self._tracer.constant(args[0])

@@ -15,6 +15,8 @@ from poptile._capture.fakes import on_host
 from poptile._capture.held import HeldTensors
 from poptile._capture.nests import tensors_in
 
+aten = torch.ops.aten
+
 
 @dataclass(frozen=True)
 class _Call:
@@ -47,6 +49,13 @@ class KnownValues:
         kwargs: Mapping[str, Any],
         results: Sequence[Tensor],
     ) -> None:
+        # Each result of these has the elements of one operand, and only the type of the others.
+        if op is aten.broadcast_tensors.default:
+            for source, result in zip(args[0], results, strict=True):
+                self.note(aten.expand.default, [source, result.shape], {}, [result])
+            return
+        if op is aten.type_as.default:
+            op, args = aten.to.dtype, [args[0], results[0].dtype]
         is_random = torch.Tag.nondeterministic_seeded in op.tags
         if op.namespace == "aten" and not (is_random or op._schema.is_mutable or _is_empty(op)):
             call = _Call(op, (args, kwargs), results, torch.get_default_dtype())

@@ -14,7 +14,7 @@ from torch import nn
 
 from poptile._capture.functions import Origin, origin_of_file
 
-_ENTRY = os.path.join(os.path.dirname(__file__), "run.py")
+ENTRY = os.path.join(os.path.dirname(__file__), "run.py")
 
 
 class Place(NamedTuple):
@@ -73,7 +73,7 @@ class Places:
         frame: FrameType | None = sys._getframe(1)
         while frame is not None and (path is None or line is None):
             code = frame.f_code
-            if code.co_filename == _ENTRY:
+            if code.co_filename == ENTRY:
                 break
             if line is None and not is_library(code.co_filename):
                 line = source_line(code.co_filename, frame.f_lineno)

@@ -105,6 +105,8 @@ class Tracer:
         self.expanding: list[str] = []
         # Kept so that it is raised even if the model, or PyTorch, catches it.
         self.failure: Exception | None = None
+        # The refusal of each number that Python has read, until a check has used it.
+        self.unchecked: list[Error] = []
         # By `id`, with one map for each open region.
         self._values: ChainMap[int, _native.Value] = ChainMap()
         self._weights: dict[str, _native.Value] = {}
@@ -296,13 +298,16 @@ class Tracer:
 
     def refuse(self, message: str) -> Error:
         """An error at the user's line, which will end the capture."""
-        scope, line, _ = self.places.here()
-        if self._users_op is not None:
-            message = f"{self._users_op}: in its decomposition, {message}"
-        error = Error(message, location="\n".join(filter(None, [scope, line])))
+        error = self.error(message)
         if active() is self:
             self.failure = self.failure or error
         return error
+
+    def error(self, message: str) -> Error:
+        scope, line, _ = self.places.here()
+        if self._users_op is not None:
+            message = f"{self._users_op}: in its decomposition, {message}"
+        return Error(message, location="\n".join(filter(None, [scope, line])))
 
     def bind(self, fake: Tensor, value: _native.Value) -> None:
         """The binding lasts until the current region ends."""
