@@ -34,6 +34,8 @@ class Case:
     #: Whether it reads only as much of its first operand as it gives, as a lookup does.
     is_sparse: bool = False
     has_gradient: bool = True
+    #: Gives a result of the same type, if `function` cannot run without values.
+    stand_in: Callable[..., Tensor] | None = None
 
     def tensors(self, dtype: torch.dtype, device: str = "cpu") -> list[Tensor]:
         return [
@@ -45,7 +47,7 @@ class Case:
 
     def result(self, dtype: torch.dtype) -> Tensor:
         """Its shape and dtype alone."""
-        return self.function(*self.tensors(dtype, "meta"))
+        return (self.stand_in or self.function)(*self.tensors(dtype, "meta"))
 
     def report(self, dtype: torch.dtype, backward: bool, chip: str) -> dict[str, Any]:
         """Compiles it, or a step of gradient descent on all its floats."""

@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from functools import partial
 from math import log2, prod
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.nn import functional as f
+from torchvision import ops  # type: ignore[import-untyped]
 
 from cliffs.case import Case, Integers
 
@@ -276,6 +278,45 @@ def _recurrences() -> list[Case]:
     return [layer("lstm", lstm, 4), layer("gru", gru, 3)]
 
 
+def _while_loops() -> list[Case]:
+    """Before a call, such a loop counts with one round."""
+
+    def loop(name: str, step: Callable[..., Tensor], operands: list[Shape], **costs: Any) -> Case:
+        def run(x: Tensor, *fixed: Tensor) -> Tensor:
+            results = torch.while_loop(lambda x: x.amax() > 1, lambda x: (step(x, *fixed),), (x,))
+            return cast(Tensor, results[0])
+
+        return Case(name, run, operands, stand_in=step, **costs)
+
+    macs = prod(TOKENS) * 768
+    return [
+        loop("while, elementwise", lambda x, y: (x + y / x) / 2, [TOKENS] * 2, steps=(("div", 1),)),
+        loop("while, product", lambda x, w: (x @ w).tanh(), [TOKENS, (768, 768)], macs=macs),
+    ]
+
+
+def _detection() -> list[Case]:
+    def regions(name: str, ratio: int, taps: int) -> Case:
+        function = partial(ops.roi_align, output_size=7, sampling_ratio=ratio)
+        return Case(name, function, [(2, 256, 50, 76), (512, 5)], steps=(("op", 2 * taps),))
+
+    def deformable(x: Tensor, offset: Tensor, w: Tensor, mask: Tensor) -> Tensor:
+        return cast(Tensor, ops.deform_conv2d(x, offset, w, padding=1, mask=mask))
+
+    image, filters = (1, 256, 50, 76), (256, 256, 3, 3)
+    return [
+        regions("roi_align", 2, 16),
+        regions("roi_align, adaptive", -1, 4),
+        Case(
+            "deform_conv2d",
+            deformable,
+            [image, (1, 18, 50, 76), filters, (1, 9, 50, 76)],
+            macs=prod(image) * prod(filters[1:]),
+            steps=(("op", 2 * 4 * 9),),
+        ),
+    ]
+
+
 FAMILIES = {
     "elementwise": _elementwise(),
     "activations": _activations(),
@@ -288,5 +329,7 @@ FAMILIES = {
     "indexing": _indexing(),
     "movement": _movement(),
     "recurrences": _recurrences(),
+    "loops": _while_loops(),
+    "detection": _detection(),
 }
 CASES = {case.name: case for family in FAMILIES.values() for case in family}

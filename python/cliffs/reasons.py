@@ -105,4 +105,18 @@ REASONS = [
         "f16 the layer computes in f32, at half the rate.",
         {"lstm": 19, "gru": 21},
     ),
+    Reason(
+        "The gradient of a loop runs its body twice more, and that of a division divides twice.",
+        {"while, elementwise": 15},
+    ),
+    Reason(
+        "Each of a bin's 16 taps is looked up and weighted in f32. The gradient scatters them, so "
+        "all updates go to each part of the image.",
+        {"roi_align": 78},
+    ),
+    Reason(
+        "The bound has one sample for a bin, but a box may have any size. So each bin is a product "
+        "with all rows and columns of the image, in f32.",
+        {"roi_align, adaptive": 140},
+    ),
 ]

@@ -60,6 +60,18 @@ CASES = {
     "regions_adaptive": case("RoiAlign", 16, REGIONS, output_height=2, output_width=3),
     "regions_old": case("RoiAlign", 10, REGIONS, output_height=2, spatial_scale=0.7),
     "regions_max": case("RoiAlign", 16, REGIONS, output_width=2, mode="max"),
+    "regions_few_max": case("RoiAlign", 16, REGIONS, output_height=2, sampling_ratio=2, mode="max"),
+    "regions_large": case("RoiAlign", 16, [IMAGE, 9 * BOXES, [0, 1, 0]], output_width=2),
+    "regions_large_max": case("RoiAlign", 16, [-abs(IMAGE), 9 * BOXES, [0, 1, 0]], mode="max"),
+    "deformable": case(
+        "DeformConv",
+        19,
+        [IMAGE, floats(6, 1, 2, 3), floats(2, 36, 4, 6), floats(6), floats(2, 18, 4, 6)],
+        group=3,
+        offset_group=3,
+        strides=[2, 1],
+        pads=[0, 2, 1, 0],
+    ),
     "pool_indices": case("MaxPool", 12, [IMAGE], 2, kernel_shape=[2, 3], storage_order=1),
     "pool_dilated": case(
         "AveragePool", 19, [IMAGE], kernel_shape=[2, 3], dilations=[2, 2], pads=[1, 0, 1, 2]
@@ -107,7 +119,7 @@ def test_an_op_matches_onnx_runtime(name):
         # As one number, this tuple would be within the tensor.
         ("GatherND", [IMAGE, [[0, 3]]], "out of range for axis 1"),
         ("ReverseSequence", [IMAGE, [1, 2, 3]], "a length"),
-        ("RoiAlign", [IMAGE, 9 * BOXES, [0, 0, 0]], "give a sampling_ratio"),
+        ("RoiAlign", [IMAGE, BOXES, [0, 2, 0]], "out of range"),
     ],
 )
 def test_a_bad_value_fails_the_call(op, inputs, message):

@@ -72,7 +72,7 @@ pub(crate) const NO_RULE: &str = "the op is not supported";
 pub struct SupportedOp {
     /// The group that it is listed under, such as `activation`.
     pub family: &'static str,
-    /// Its name without `aten.`, such as `relu`.
+    /// Its name without `aten.`, such as `relu` or `torchvision.roi_align`.
     pub name: &'static str,
     /// Its name and arguments in PyTorch's syntax. `Operand` is a tensor or a number, and `~` marks
     /// an argument that has no effect.
@@ -199,8 +199,8 @@ static TABLE: LazyLock<BTreeMap<String, Vec<Overload>>> = LazyLock::new(|| {
 /// The overloads of `name`, such as `aten.add_`, and whether that is their in-place form.
 pub(crate) fn find(name: &str) -> Result<(&'static [Overload], bool)> {
     let missing = || unsupported!("{NO_RULE}");
-    // Our own ops keep their namespace in the table.
-    if name.starts_with("poptile.") {
+    // Ops from outside aten keep their namespace in the table.
+    if name.contains('.') && !name.starts_with("aten.") {
         return TABLE.get(name).map(|overloads| (&overloads[..], false)).ok_or_else(missing);
     }
     let name = name.strip_prefix("aten.").filter(|name| !name.contains('.')).ok_or_else(missing)?;
@@ -278,7 +278,8 @@ mod tests {
         let mut seen = HashSet::new();
         for op in supported_ops() {
             assert!(seen.insert(op.schema), "{} is there twice", op.schema);
-            assert!(matches!(find(&format!("aten.{}", op.name)), Ok((_, false))));
+            let space = if op.name.contains('.') { "" } else { "aten." };
+            assert!(matches!(find(&format!("{space}{}", op.name)), Ok((_, false))));
         }
     }
 }

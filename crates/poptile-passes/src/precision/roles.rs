@@ -3,7 +3,8 @@
 use poptile_graph::{DType, Scalar};
 use poptile_ir::UnaryOp::{Ceil, Floor, Round, Trunc};
 use poptile_ir::composite::{
-    Activation, Annotation, Indexing, Normalization, Ordering, Product, Resampling, Special,
+    Activation, Annotation, Detection, Indexing, Normalization, Ordering, Product, Resampling,
+    Special,
 };
 use poptile_ir::{Composite, CoreOp, Graph, Node, Op, ScalarOp};
 
@@ -68,6 +69,7 @@ fn core_role(op: &CoreOp, source: Option<DType>) -> Role {
 fn composite_role(op: &Composite) -> Role {
     match op {
         Composite::Convolution(_)
+        | Composite::Detection(Detection::DeformConv { .. })
         | Composite::Recurrent(_)
         | Composite::Product(Product::Linear | Product::GroupedMatMul)
         | Composite::Indexing(Indexing::Embedding { .. }) => Role::Layer,
@@ -88,6 +90,7 @@ fn composite_role(op: &Composite) -> Role {
             Annotation::AvailableMemory { .. } | Annotation::ForbidGradient { .. },
         ) => Role::View,
         Composite::Ordering(Ordering::SearchSorted { .. })
+        | Composite::Detection(_)
         | Composite::Resampling(Resampling::GridSample { .. })
         | Composite::Special(
             Special::FloorDivide

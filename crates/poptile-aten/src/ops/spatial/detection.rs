@@ -1,10 +1,24 @@
 //! The ops of object detectors.
 
-use poptile_graph::{DType, Result, ValueId};
-use poptile_ir::Builder;
+use poptile_graph::{DType, Range, Result, ValueId, ensure};
 use poptile_ir::composite::Detection;
+use poptile_ir::{Builder, Pads};
 
-use crate::ops::{Args, Entry, many};
+use crate::ops::{Args, Entry, many, op};
+
+pub(super) const OPS: &[Entry] = &[
+    op(
+        "torchvision.roi_align(Tensor input, Tensor rois, float spatial_scale, int pooled_height, \
+         int pooled_width, int sampling_ratio, bool aligned)",
+        align,
+    ),
+    op(
+        "torchvision.deform_conv2d(Tensor input, Tensor weight, Tensor offset, Tensor mask, \
+         Tensor bias, int stride_h, int stride_w, int pad_h, int pad_w, int dilation_h, \
+         int dilation_w, int groups, int offset_groups, bool use_mask)",
+        convolve,
+    ),
+];
 
 pub(in crate::ops) const INTERNAL: &[Entry] = &[many(
     // The positions by falling score, and whether each place of that order is kept.
@@ -23,4 +37,36 @@ fn suppress(b: &mut Builder, a: &Args) -> Result<Vec<ValueId>> {
     };
     let operands = [boxes, a.tensor("scores")?, a.tensor("valid")?, threshold];
     b.op_with_results::<2>(Detection::NonMaxSuppression, &operands).map(Vec::from)
+}
+
+/// Each row of `rois` is the position of an image, and then a box. Under autocast they may have
+/// another dtype than the images.
+fn align(b: &mut Builder, a: &Args) -> Result<ValueId> {
+    let (x, rois) = (a.this()?, a.tensor("rois")?);
+    let suits = b.dtype(rois).is_float() && matches!(b.ty(rois).shape[..], [_, 5]);
+    ensure!(suits, "the regions are {}, but must be rows of five floats", b.ty(rois));
+    let images = b.slice(rois, 1, Range::dense(0, 1))?;
+    let images = b.regroup(images, 1..2, &[])?;
+    let operands = [x, b.slice(rois, 1, Range::dense(1, 4))?, b.cast(images, DType::I64)?];
+    let op = Detection::RoiAlign {
+        bins: vec![a.get("pooled_height")?, a.get("pooled_width")?],
+        scale: a.real("spatial_scale")?,
+        samples: usize::try_from(a.get::<i64>("sampling_ratio")?).unwrap_or(0),
+        aligned: a.get("aligned")?,
+        greatest: false,
+    };
+    b.op(op, &operands)
+}
+
+fn convolve(b: &mut Builder, a: &Args) -> Result<ValueId> {
+    let mut operands = vec![a.this()?, a.tensor("weight")?, a.tensor("bias")?, a.tensor("offset")?];
+    operands.extend(a.get::<bool>("use_mask")?.then_some(a.tensor("mask")?));
+    let op = Detection::DeformConv {
+        strides: vec![a.get("stride_h")?, a.get("stride_w")?],
+        dilations: vec![a.get("dilation_h")?, a.get("dilation_w")?],
+        pads: Pads::symmetric(&[a.get("pad_h")?, a.get("pad_w")?]),
+        groups: a.get("groups")?,
+        offset_groups: a.get("offset_groups")?,
+    };
+    b.op(op, &operands)
 }

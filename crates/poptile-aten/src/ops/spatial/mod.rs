@@ -17,4 +17,5 @@ pub(super) const FAMILIES: &[Family] = &[
     ("softmax", softmax::OPS),
     ("normalization", normalization::OPS),
     ("batch normalization", batch_norm::OPS),
+    ("detection", detection::OPS),
 ];

@@ -1,6 +1,12 @@
 //! The ops of object detectors. A box is `[left, top, right, bottom]`.
 
+mod deformable;
+mod regions;
 mod suppression;
+
+use poptile_graph::Scalar;
+
+use crate::Pads;
 
 composites! {
     /// The ops of object detectors.
@@ -11,4 +17,16 @@ composites! {
     /// unless its intersection over union with an earlier kept box is above the threshold. One that
     /// is not valid counts with the least score, is not kept, and may hold anything.
     NonMaxSuppression, 4..=4, Own => suppression::suppress;
+    /// `(x[n, c, h, w], boxes[k, 4], images[k])`, giving `[k, c, bins...]`. Each box, times `scale`, is
+    /// a region of its image, whose bins get the mean of `samples` by `samples` interpolated points.
+    /// With 0, a bin has as many as it is wide, rounded up. If `aligned`, elements lie at the halves;
+    /// else they lie at the integers, and a region is at least 1 wide. With `greatest`, a bin gets
+    /// the greatest term of its interpolations, as in ONNX. The boxes get no gradient.
+    RoiAlign { bins: Vec<usize>, scale: Scalar, samples: usize, aligned: bool, greatest: bool },
+        3..=3, Float => regions::align;
+    /// `(x, filters, bias, offsets[n, offset_groups · taps · axes, positions...], [mask])`: a `Conv`
+    /// whose taps are moved by the offsets, interpolated by lines, and multiplied by
+    /// `mask[n, offset_groups · taps, positions...]`. Each offset group is a range of the channels.
+    DeformConv { strides: Vec<usize>, dilations: Vec<usize>, pads: Pads, groups: usize, offset_groups: usize },
+        4..=5, Own => deformable::convolve;
 }

@@ -21,6 +21,19 @@ struct Axis {
 }
 
 impl Axis {
+    /// Those of the field of `x[n, c, field...]`.
+    fn all(b: &Builder, x: ValueId, outside: Outside, align_corners: bool) -> Result<Vec<Axis>> {
+        let field = b.ty(x).shape.get(2..).unwrap_or_default();
+        let suits = (1..=MAX_AXES).contains(&field.len()) && !field.contains(&0);
+        ensure!(
+            suits,
+            "cannot sample {}, which must have a field of 1 to {MAX_AXES} axes",
+            b.ty(x)
+        );
+        let axis = |&length| Axis { length, outside, align_corners, is_volume: field.len() > 2 };
+        Ok(field.iter().map(axis).collect())
+    }
+
     /// From the grid's -1 to 1, to elements.
     fn coordinates(self, b: &mut Builder, grid: ValueId) -> Result<ValueId> {
         let shifted = b.with(Add, grid, 1)?;
@@ -63,9 +76,8 @@ impl Axis {
         b.with(Add, folded, mirror)
     }
 
-    /// The taps for a grid of `[n, 1, points]`.
-    fn taps(self, b: &mut Builder, grid: ValueId, mode: Interpolation) -> Result<Taps> {
-        let mut x = self.coordinates(b, grid)?;
+    /// The taps for coordinates of `[n, 1, points]`.
+    fn taps(self, b: &mut Builder, mut x: ValueId, mode: Interpolation) -> Result<Taps> {
         // A cubic's taps are confined one by one.
         if mode != Interpolation::Cubic {
             x = self.confine(b, x)?;
@@ -139,47 +151,67 @@ pub(super) fn sample(
     align_corners: bool,
 ) -> Result<ValueId> {
     let (input, grid) = (b.ty(x[0]).clone(), b.ty(x[1]).clone());
-    let rank = input.rank().saturating_sub(2);
-    let suits = (1..=MAX_AXES).contains(&rank)
-        && (grid.dtype, grid.rank()) == (input.dtype, input.rank())
-        && (grid.shape[0], grid.shape[rank + 1]) == (input.shape[0], rank)
-        && !input.shape[2..].contains(&0);
+    let axes = Axis::all(b, x[0], outside, align_corners)?;
+    let rank = axes.len();
+    let suits = (grid.dtype, grid.rank()) == (input.dtype, input.rank())
+        && (grid.shape[0], grid.shape[rank + 1]) == (input.shape[0], rank);
     ensure!(suits, "cannot sample {input} at the grid {grid}");
-    let (batch, channels, field) = (input.shape[0], input.shape[1], &input.shape[2..]);
     let points: usize = grid.shape[1..=rank].iter().product();
-    let components = b.reshape(x[1], &[batch, points, rank])?;
+    let components = b.reshape(x[1], &[input.shape[0], points, rank])?;
     let components = b.swap_axes(components, 1, 2)?;
+    let values = interpolate(b, x[0], &axes, mode, |b, i| {
+        let component = b.slice(components, 1, Range::dense(rank - 1 - i, 1))?;
+        axes[i].coordinates(b, component)
+    })?;
+    let values = b.transpose(values, &[0, 3, 1, 2])?;
+    b.regroup(values, 2..4, &grid.shape[1..=rank])
+}
 
+/// [`interpolate`] by lines, with zeros around the field.
+pub(in crate::composite) fn interpolate_linearly(
+    b: &mut Builder,
+    x: ValueId,
+    coordinates: impl Fn(&mut Builder, usize) -> Result<ValueId>,
+) -> Result<ValueId> {
+    let axes = Axis::all(b, x, Outside::Zeros, false)?;
+    interpolate(b, x, &axes, Interpolation::Linear, coordinates)
+}
+
+/// `[n, 1, points, c]`: the values of `x[n, c, field...]` at some points. For each axis of the field,
+/// `coordinates` gives theirs in elements, as `[n, 1, points]`.
+fn interpolate(
+    b: &mut Builder,
+    x: ValueId,
+    axes: &[Axis],
+    mode: Interpolation,
+    coordinates: impl Fn(&mut Builder, usize) -> Result<ValueId>,
+) -> Result<ValueId> {
     // One lookup for each row of taps along the last axis, so that none is much larger than the result.
     let mut rows: Vec<Option<Taps>> = vec![None];
-    for (i, &length) in field.iter().enumerate() {
-        let component = b.slice(components, 1, Range::dense(rank - 1 - i, 1))?;
-        let axis = Axis { length, outside, align_corners, is_volume: rank > 2 };
-        let all = axis.taps(b, component, mode)?;
-        let own = match i + 1 < rank {
+    for (i, axis) in axes.iter().enumerate() {
+        let at = coordinates(b, i)?;
+        let all = axis.taps(b, at, mode)?;
+        let own = match i + 1 < axes.len() {
             true => (0..mode.taps()).map(|tap| all.only(b, tap)).collect::<Result<_>>()?,
             false => vec![all],
         };
         let pairs = rows.iter().flat_map(|row| own.iter().map(move |&own| (row, own)));
         let join = |(row, own): (&Option<Taps>, Taps)| {
-            row.map_or(Ok(own), |row| row.join(b, own, length)).map(Some)
+            row.map_or(Ok(own), |row| row.join(b, own, axis.length)).map(Some)
         };
         rows = pairs.map(join).collect::<Result<_>>()?;
     }
 
-    let table = b.reshape(x[0], &[batch, channels, field.iter().product()])?;
+    let table =
+        b.regroup(x, 2..2 + axes.len(), &[axes.iter().map(|axis| axis.length).product()])?;
     let table = b.swap_axes(table, 1, 2)?;
     let mut total = None;
     for row in rows.into_iter().flatten() {
         let terms = row.read(b, table)?;
         total = Some(total.map_or(Ok(terms), |total| b.add(total, terms))?);
     }
-    let mut values = total.expect("a filter has a tap");
-    if mode.taps() > 1 {
-        values = b.reduce(ReduceOp::Sum, values, &[1])?;
-    }
-    let values = b.transpose(values, &[0, 3, 1, 2])?;
-    b.regroup(values, 2..4, &grid.shape[1..=rank])
+    let values = total.expect("a filter has a tap");
+    if mode.taps() > 1 { b.reduce(ReduceOp::Sum, values, &[1]) } else { Ok(values) }
 }
 
 pub(super) fn affine(

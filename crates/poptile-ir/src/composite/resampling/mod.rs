@@ -4,7 +4,7 @@
 //! an `f64` operand, with the roundings that PyTorch makes: they decide which elements are read.
 
 mod filter;
-mod grid;
+pub(super) mod grid;
 mod resize;
 
 use poptile_graph::{Result, Scalar, ValueId, named_attribute};

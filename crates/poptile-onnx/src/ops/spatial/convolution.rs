@@ -1,7 +1,7 @@
 //! Convolutions.
 
 use poptile_graph::{Dims, Range, Result, TensorType, ValueId, ensure, invalid};
-use poptile_ir::composite::Convolution;
+use poptile_ir::composite::{Convolution, Detection};
 use poptile_ir::{Builder, CoreOp, Pads, UnaryOp, Window};
 
 use super::field;
@@ -11,6 +11,7 @@ use crate::ops::{Args, Entry, many, op};
 pub(super) const OPS: &[Entry] = &[
     op("Conv", 1, |b, a| convolve(b, a, &a.two_or_three()?)),
     op("ConvTranspose", 1, transposed),
+    op("DeformConv", 19, deformable),
     op("Col2Im", 18, from_columns),
     many("CausalConvWithState", 27, causal),
 ];
@@ -58,6 +59,18 @@ fn transposed(b: &mut Builder, a: &Args) -> Result<ValueId> {
     }
     let (Window { strides, dilations, .. }, groups) = (window, a.or("group", 1)?);
     b.op(Convolution::ConvTranspose { strides, dilations, pads, groups, field }, &x)
+}
+
+fn deformable(b: &mut Builder, a: &Args) -> Result<ValueId> {
+    let (x, filters) = (a.input(0)?, a.input(1)?);
+    let Sliding { window, pads, .. } = Sliding::over(a, kernel(b, a, filters)?, &field(b, x)?)?;
+    let channels = TensorType::new(b.dtype(x), [b.size(filters, 0)?]);
+    let bias = a.optional(3).map_or_else(|| b.full(0, &channels), Ok)?;
+    let operands: Vec<_> =
+        [x, filters, bias, a.input(2)?].into_iter().chain(a.optional(4)).collect();
+    let Window { strides, dilations, .. } = window;
+    let (groups, offset_groups) = (a.or("group", 1)?, a.or("offset_group", 1)?);
+    b.op(Detection::DeformConv { strides, dilations, pads, groups, offset_groups }, &operands)
 }
 
 fn from_columns(b: &mut Builder, a: &Args) -> Result<ValueId> {
