@@ -9,7 +9,7 @@ from random import Random
 import torch
 from torch import Tensor
 
-from suites.random_programs.program import Leaf, Step
+from suites.random_programs.program import Leaf, Rounding, Step
 from suites.random_programs.rehearsal import Rehearsal, Rejected
 
 _FLOATS = [torch.float32, torch.float32, torch.float64]
@@ -70,6 +70,11 @@ class Draft:
         code += f".view({list(indices.shape)})" * (indices.dim() != 1)
         role = self.random.choice(["x", "b", None])
         return self._add_leaf(role, code, False) if role else code
+
+    def definition(self, code: str, rounding: Rounding) -> Step:
+        """The next step, if it gives a new name to this expression."""
+        target = f"v{len(self.steps)}"
+        return Step(f"{target} = {code}", target, rounding, is_write=False)
 
     def add(self, step: Step) -> None:
         try:

@@ -10,9 +10,10 @@ import torch
 from suites.random_programs.draft import Draft
 from suites.random_programs.expectation import Expected, expectations
 from suites.random_programs.fields import Fields
+from suites.random_programs.loops import loop_step
 from suites.random_programs.program import Program, Step
 from suites.random_programs.rehearsal import Rejected
-from suites.random_programs.templates import FAMILIES
+from suites.random_programs.templates import FAMILIES, choose
 
 
 def generate(seed: int) -> tuple[Program, dict[str, Expected]]:
@@ -33,20 +34,20 @@ def _draft(random: Random, is_training: bool) -> Draft:
     for _ in range(random.randint(1, 2)):
         draft.new_leaf(draft.shape(), draft.dtype())
     length = random.randint(4, 16)
+    loops = random.choice([0, 0, 0.3])
     while len(draft.steps) < length:
         with suppress(Rejected, IndexError):
-            draft.add(_step(draft))
+            draft.add(loop_step(draft) if random.random() < loops else _step(draft))
     return draft
 
 
 def _step(draft: Draft) -> Step:
-    (family,) = draft.random.choices(FAMILIES, [family.weight for family in FAMILIES])
+    family, template = choose(draft.random, FAMILIES)
     subject = draft.recent()
-    code = Fields(draft, subject, family.is_write).fill(draft.random.choice(family.templates))
+    code = Fields(draft, subject, family.is_write).fill(template)
     if family.is_write:
         return Step(code, subject, family.rounding, is_write=True)
-    target = f"v{len(draft.steps)}"
-    return Step(f"{target} = {code}", target, family.rounding, is_write=False)
+    return draft.definition(code, family.rounding)
 
 
 def _finished(draft: Draft) -> Program:

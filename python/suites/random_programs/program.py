@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-PRELUDE = """\
+PRELUDE = '''\
 import poptile
 import torch
 import torch.nn.functional as F
@@ -27,10 +27,37 @@ def data(seed, shape, dtype, is_noisy=False):
     return whole > 3 if dtype is torch.bool else whole.to(dtype)
 
 
+def like(source, model):
+    """The elements of `source`, again and again, with the type of `model`."""
+    copies = -(-model.numel() // max(source.numel(), 1))
+    return source.flatten().repeat(copies)[: model.numel()].view(model.shape).to(model.dtype)
+
+
+def loop(goes_on, steps, first, reads):
+    """The last values of `first`. Each function takes the round's number, and the values."""
+
+    def body(i, *values):
+        for step in steps:
+            values = [like(*pair) for pair in zip(step(i, *values), values)]
+        return i + 1, *values
+
+    state = torch.tensor(0), *first
+    if poptile.isRunningOnIpu():
+        return torch.while_loop(goes_on, body, state)[1:]
+    # PyTorch's own loop would compile its body, even for no round. Its results are new tensors,
+    # which give all that it `reads` a gradient, if only of zeros.
+    state = [like(x, x) for x in state]
+    body(*state)
+    while goes_on(*state):
+        state = body(*state)
+    zero = sum(x.flatten()[:0].sum() for x in reads if x.requires_grad)
+    return [(x + zero).to(x.dtype) if x.is_floating_point() else x for x in state[1:]]
+
+
 def loss(*tensors):
     terms = torch.cat([x.flatten() for x in tensors])
     return poptile.identity_loss(terms * (torch.arange(len(terms)) % 5 - 1.5), "sum")
-"""
+'''
 _PRELUDE_CODE = compile(PRELUDE, "<prelude>", "exec")
 
 
@@ -73,8 +100,7 @@ class Step:
 
     @cached_property
     def operands(self) -> list[str]:
-        names = dict.fromkeys(re.findall(r"\b[xbpv]\d+\b", self.code))
-        return [name for name in names if self.is_write or name != self.target]
+        return [name for name in names_in(self.code) if self.is_write or name != self.target]
 
 
 @dataclass(frozen=True)
@@ -127,6 +153,11 @@ class Program:
         names = namespace()
         exec(compile(self.body, "<program>", "exec"), names)
         return names["Model"](), names["inputs"]
+
+
+def names_in(code: str) -> list[str]:
+    """The tensors that it mentions."""
+    return list(dict.fromkeys(re.findall(r"\b[xbpv]\d+\b", code)))
 
 
 def namespace() -> dict[str, Any]:

@@ -27,6 +27,8 @@ class Rehearsal:
         self.is_training = is_training
         self.tensors: dict[str, Tensor] = {}
         self._names = namespace()
+        self._like, self._names["like"] = self._names["like"], self._checked_like
+        self._must_be_exact = True
         self._differentiated: list[Tensor] = []
         # For each storage that is not exact, the coarsest precision that has gone into it.
         self._epsilons: dict[int, float] = {}
@@ -46,6 +48,7 @@ class Rehearsal:
             raise Rejected("an operand is not defined")
         operands = [self.tensors[name] for name in step.operands]
         floats = [x.detach().clone() for x in operands if x.is_floating_point()]
+        self._must_be_exact = step.rounding is not Rounding.APPROXIMATES
         try:
             exec(step.code, self._names)
         except (RuntimeError, IndexError, TypeError, ValueError) as error:
@@ -68,6 +71,16 @@ class Rehearsal:
     def epsilon(self, tensor: Tensor) -> float:
         """0 if it is exact."""
         return self._epsilons.get(memory_of(tensor), 0.0)
+
+    def _checked_like(self, source: Tensor, model: Tensor) -> Tensor:
+        """Each value within a loop passes through here, so it is held to the rules of a step."""
+        result: Tensor = self._like(source, model)
+        floats = [x.detach() for x in (source, result) if x.is_floating_point()]
+        _check_range(source.detach(), [])
+        _check_range(result.detach(), floats)
+        if self._must_be_exact and not all(is_short(x).all() for x in floats):
+            raise Rejected("a round of the loop may have rounded")
+        return result
 
     def _check_backward(self) -> None:
         """Autograd finds out only then that a write has destroyed what it needs."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from random import Random
 
 from suites.random_programs.program import Rounding
 
@@ -19,6 +21,12 @@ class Family:
     @property
     def templates(self) -> list[str]:
         return [line.strip() for line in self.text.strip().splitlines()]
+
+
+def choose(random: Random, families: Sequence[Family]) -> tuple[Family, str]:
+    """One of the families, by their weights, and one of its templates."""
+    (family,) = random.choices(families, [family.weight for family in families])
+    return family, random.choice(family.templates)
 
 
 _VIEWS = """
@@ -190,6 +198,16 @@ _APPROXIMATE_WRITES = """
     {x}.<tanh_|sigmoid_|sin_>()
     {x}.<div_|mul_>({fraction})
 """
+
+#: Those that give exact results for exact operands of few bits, and those that are smooth.
+EXACT = [
+    Family(2, Rounding.MOVES, _VIEWS),
+    Family(3, Rounding.MOVES, _COPIES),
+    Family(2, Rounding.CHOOSES, _CHOICES),
+    Family(5, Rounding.ADDS, _ARITHMETIC),
+    Family(3, Rounding.ADDS, _SUMS),
+]
+SMOOTH = [Family(1, Rounding.ADDS, _ARITHMETIC), Family(2, Rounding.APPROXIMATES, _APPROXIMATIONS)]
 
 FAMILIES = [
     Family(28, Rounding.MOVES, _VIEWS),
