@@ -92,11 +92,11 @@ def test_the_way_out_of_a_masked_loss():
 
 def test_all_unsupported_ops_are_in_one_error():
     def forward(x):
-        y = torch.linalg.matrix_exp(x) + 1
-        return torch.linalg.inv(y).relu()
+        y = torch.special.airy_ai(x) + 1
+        return torch.linalg.pinv(y).relu()
 
     error = refusal(forward, torch.eye(2))
-    for part in ["matrix_exp", line_of(forward, 1), "linalg_inv", line_of(forward, 2)]:
+    for part in ["airy_ai", line_of(forward, 1), "linalg_pinv", line_of(forward, 2)]:
         assert part in error
 
 

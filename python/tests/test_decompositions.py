@@ -52,7 +52,7 @@ def test_a_result_is_no_view_of_an_operand(define):
 @pytest.mark.parametrize(
     ("function", "part"),
     [
-        (lambda gradient, x: torch.matrix_exp(x), "matrix_exp"),
+        (lambda gradient, x: torch.linalg.pinv(x), "linalg_pinv"),
         (lambda gradient, x: x * x.sum().item(), "reads a tensor's value"),
         (lambda gradient, x: torch.special.airy_ai(x), "not supported"),
     ],

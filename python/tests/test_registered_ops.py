@@ -74,9 +74,9 @@ def test_an_aten_op_without_a_rule():
         adjugate = torch.stack([a[1, 1], -a[0, 1], -a[1, 0], a[0, 0]]).view(2, 2)
         return adjugate / (a[0, 0] * a[1, 1] - a[0, 1] * a[1, 0])
 
-    poptile.registerOp("aten::linalg_inv", inverse)
+    poptile.registerOp("aten::pinverse", inverse)
     matrix = torch.tensor([[2.0, 1.0], [0.5, 3.0]])
-    assert_close(on_device(lambda a: torch.linalg.inv(a))(matrix), torch.linalg.inv(matrix))
+    assert_close(on_device(lambda a: torch.pinverse(a))(matrix), torch.pinverse(matrix))
 
 
 def test_custom_op_trains_as_on_the_cpu():

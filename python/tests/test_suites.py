@@ -46,8 +46,10 @@ def test_the_other_outcomes():
     x = torch.eye(2)
     assert verdict(torch.neg, torch.neg, x) == Verdict(Outcome.PASS)
     assert verdict(lambda x: x[5], torch.neg, x).outcome is Outcome.UNRUNNABLE
-    reason = "aten.linalg_inv: the op is not supported"
-    assert verdict(torch.linalg.inv, torch.linalg.inv, x) == Verdict(Outcome.REFUSED, reason)
+    reason = "aten.linalg_svdvals: the op needs singular values, which are not supported"
+    assert verdict(torch.linalg.svdvals, torch.linalg.svdvals, x) == Verdict(
+        Outcome.REFUSED, reason
+    )
 
 
 def test_a_buffer_is_compared():

@@ -14,8 +14,13 @@ use super::{Args, Entry, many, op};
 pub(crate) const HOST_CALL: &str = "poptile.host_call";
 
 /// The ops that are effects without writing to a tensor.
-pub(crate) const EFFECTS: &[&str] =
-    &[HOST_CALL, "poptile.objective", "poptile.forbid_gradient", "_assert_async"];
+pub(crate) const EFFECTS: &[&str] = &[
+    HOST_CALL,
+    "poptile.objective",
+    "poptile.forbid_gradient",
+    "_assert_async",
+    "_linalg_check_errors",
+];
 
 pub(super) const OPS: &[Entry] = &[
     // The body takes all the operands, and returns the next values of the first few.

@@ -24,6 +24,7 @@ mod readers;
 mod reduction;
 mod shape;
 mod sketch;
+mod solvers;
 mod spatial;
 
 use std::collections::BTreeMap;
@@ -53,6 +54,7 @@ fn families() -> impl Iterator<Item = Family> {
         indexing::FAMILIES,
         reduction::FAMILIES,
         linear::FAMILIES,
+        solvers::FAMILIES,
         spatial::FAMILIES,
         loss::FAMILIES,
         random::FAMILIES,
@@ -198,7 +200,10 @@ static TABLE: LazyLock<BTreeMap<String, Vec<Overload>>> = LazyLock::new(|| {
 
 /// The overloads of `name`, such as `aten.add_`, and whether that is their in-place form.
 pub(crate) fn find(name: &str) -> Result<(&'static [Overload], bool)> {
-    let missing = || unsupported!("{NO_RULE}");
+    let missing = || match solvers::lacking(name) {
+        Some(what) => unsupported!("the op needs {what}, which are not supported"),
+        None => unsupported!("{NO_RULE}"),
+    };
     // Ops from outside aten keep their namespace in the table.
     if name.contains('.') && !name.starts_with("aten.") {
         return TABLE.get(name).map(|overloads| (&overloads[..], false)).ok_or_else(missing);

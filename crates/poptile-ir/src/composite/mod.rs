@@ -30,6 +30,7 @@ mod random;
 mod recurrent;
 mod reduction;
 mod resampling;
+mod solver;
 mod special;
 
 use poptile_graph::{
@@ -93,6 +94,7 @@ families! {
     recurrent::Recurrent,
     reduction::Reduction,
     resampling::Resampling,
+    solver::Solver,
     special::Special,
 }
 

@@ -92,6 +92,7 @@ fn composite_role(op: &Composite) -> Role {
         Composite::Ordering(Ordering::SearchSorted { .. })
         | Composite::Detection(_)
         | Composite::Resampling(Resampling::GridSample { .. })
+        | Composite::Solver(_)
         | Composite::Special(
             Special::FloorDivide
             | Special::TruncateDivide { .. }

@@ -11,6 +11,7 @@ use crate::ops::pointwise::marks::{kept_wide, regardless};
 use crate::ops::promotion::{Operand, can_cast, dtype_of, promote, unify, widened};
 use crate::ops::shape::assembly::diagonal_mask;
 use crate::ops::shape::view::unsqueeze;
+use crate::ops::solvers::inverse;
 use crate::ops::{Args, Entry, op};
 
 pub(crate) const OPS: &[Entry] = &[
@@ -61,8 +62,8 @@ pub(crate) const OPS: &[Entry] = &[
         chain(b, &matrices)
     })
     .with(AnyLayout),
-    op("matrix_power(Tensor self, int n)", power).with(RowMajor),
-    op("linalg_matrix_power(Tensor self, int n)", power).with(RowMajor),
+    op("matrix_power(Tensor self, int n)", power).with(AnyLayout),
+    op("linalg_matrix_power(Tensor self, int n)", power).with(AnyLayout),
 ];
 
 /// The most matrices in a chain, whose best order takes cubic time to find.
@@ -249,10 +250,11 @@ fn power(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let size = ty.shape.last().copied().unwrap_or(0);
     ensure!(ty.shape.ends_with(&[size, size]), "{ty} is not a square matrix");
     if n < 0 {
-        return Err(unsupported!("a negative power needs an inverse, which is not supported"));
+        square = inverse(b, square)?;
     }
+    let n = n.unsigned_abs();
     let mut result = None;
-    for bit in 0..i64::BITS - n.leading_zeros() {
+    for bit in 0..u64::BITS - n.leading_zeros() {
         if bit > 0 {
             square = b.op(Product::MatMul, &[square, square])?;
         }

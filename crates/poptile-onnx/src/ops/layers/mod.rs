@@ -1,7 +1,6 @@
 //! The layers of networks.
 
 pub(super) mod attention;
-mod determinant;
 mod fourier;
 pub(super) mod heads;
 mod linear_attention;
@@ -21,7 +20,6 @@ use super::Family;
 
 pub(super) const FAMILIES: &[Family] = &[
     ("product", product::OPS),
-    ("product", determinant::OPS),
     ("signal", fourier::OPS),
     ("normalization", normalization::OPS),
     ("attention", attention::OPS),

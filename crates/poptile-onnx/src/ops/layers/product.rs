@@ -1,13 +1,15 @@
 //! Matrix products.
 
-use poptile_graph::{DType, Result, ValueId, ensure};
-use poptile_ir::composite::{Indexing, Product};
+use poptile_graph::{DType, Result, ValueId, ensure, invalid};
+use poptile_ir::composite::{Indexing, Product, Solver};
 use poptile_ir::{BinaryOp, Builder};
 
+use crate::ops::pointwise::widened;
 use crate::ops::{Args, Entry, op};
 
 pub(super) const OPS: &[Entry] = &[
     op("MatMul", 1, |b, a| b.op(Product::MatMul, &[a.input(0)?, a.input(1)?])),
+    op("Det", 11, determinant),
     op("Gemm", 6, gemm),
     op("GroupedMatMul", 29, grouped),
     op("Einsum", 12, |b, a| {
@@ -68,4 +70,17 @@ fn grouped(b: &mut Builder, a: &Args) -> Result<ValueId> {
         y = b.add(y, biases)?;
     }
     b.cast(y, b.dtype(x))
+}
+
+fn determinant(b: &mut Builder, a: &Args) -> Result<ValueId> {
+    let (x, shape) = (a.input(0)?, b.shape(a.input(0)?));
+    let square = shape.split_last_chunk().filter(|(_, [rows, columns])| rows == columns);
+    let (batch, &[side, _]) =
+        square.ok_or_else(|| invalid!("{} are not square matrices", b.ty(x)))?;
+    widened(b, x, |b, x| {
+        let matrices = b.reshape(x, &[batch.iter().product(), side, side])?;
+        let [lu, pivots, places] = b.op_with_results(Solver::Lu, &[matrices])?;
+        let determinants = b.op(Solver::Det, &[matrices, lu, pivots, places])?;
+        b.reshape(determinants, batch)
+    })
 }
