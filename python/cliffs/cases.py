@@ -296,9 +296,11 @@ def _while_loops() -> list[Case]:
 
 
 def _detection() -> list[Case]:
+    boxes = [(2, 256, 50, 76), (512, 5)]
+
     def regions(name: str, ratio: int, taps: int) -> Case:
         function = partial(ops.roi_align, output_size=7, sampling_ratio=ratio)
-        return Case(name, function, [(2, 256, 50, 76), (512, 5)], steps=(("op", 2 * taps),))
+        return Case(name, function, boxes, steps=(("op", 2 * taps),))
 
     def deformable(x: Tensor, offset: Tensor, w: Tensor, mask: Tensor) -> Tensor:
         return cast(Tensor, ops.deform_conv2d(x, offset, w, padding=1, mask=mask))
@@ -307,6 +309,7 @@ def _detection() -> list[Case]:
     return [
         regions("roi_align", 2, 16),
         regions("roi_align, adaptive", -1, 4),
+        Case("roi_pool", partial(ops.roi_pool, output_size=7), boxes, steps=(("op", 3),)),
         Case(
             "deform_conv2d",
             deformable,

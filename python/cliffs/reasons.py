@@ -119,4 +119,9 @@ REASONS = [
         "with all rows and columns of the image, in f32.",
         {"roi_align, adaptive": 140},
     ),
+    Reason(
+        "A round looks up one element of each bin, which is all that the bound has. Each channel's "
+        "greatest is then looked up once more by an index of its own, for the gradient's sake.",
+        {"roi_pool": 129},
+    ),
 ]

@@ -1,4 +1,4 @@
-"""torchvision's `roi_align` and `deform_conv2d`, with their gradients."""
+"""torchvision's `roi_align`, `roi_pool` and `deform_conv2d`, with their gradients."""
 
 import copy
 import math
@@ -9,7 +9,7 @@ import torch
 from capturing import Call, check, plain, refusal
 from gradient_checks import Trained, check_training
 from torch import Tensor, nn
-from torchvision.ops import DeformConv2d, RoIAlign, deform_conv2d, roi_align
+from torchvision.ops import DeformConv2d, RoIAlign, deform_conv2d, roi_align, roi_pool
 
 # Within the image, across its edges, far larger, outside it, tiny, empty and inside out.
 ROIS = torch.tensor(
@@ -47,9 +47,27 @@ def test_lists_of_boxes(ratio):
     check(RoIAlign(2, 1.0, ratio), (torch.randn(3, 2, 7, 1, dtype=torch.float64), lists))
 
 
-def test_no_regions_give_a_gradient_of_zeros():
+def test_the_first_greatest_element_of_a_bin_gets_its_gradient():
+    def pooled(m, _):
+        return roi_pool(m.features, m.rois, (2, 3), 0.5)
+
+    features, rois = nn.Parameter(torch.randn(2, 3, 6, 9).round()), nn.Parameter(ROIS.clone())
+    check_training(Trained(pooled, features=features, rois=rois), steps=1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_greatest_elements_and_their_places(dtype):
+    x = torch.randn(2, 3, 6, 9, dtype=dtype).round()
+    for odd in math.nan, -math.inf, math.inf:
+        x[torch.rand(x.shape) < 0.1] = odd
+    rois = torch.cat([torch.randint(2, (60, 1)), torch.randint(-7, 24, (60, 4))], 1).to(dtype)
+    check(lambda x, rois: torch.ops.torchvision.roi_pool(x, rois, 0.5, 3, 7), (x, rois))
+
+
+@pytest.mark.parametrize("pool", [roi_align, roi_pool])
+def test_no_regions_give_a_gradient_of_zeros(pool):
     def pooled(m, x):
-        return x + roi_align(m.features, ROIS[:0], 2).sum()
+        return x + pool(m.features, ROIS[:0], 2).sum()
 
     check_training(Trained(pooled, features=weights(1, 2, 4, 4)), steps=1)
 
@@ -104,7 +122,8 @@ class Head(nn.Module):
 
     def forward(self, x: Tensor, rois: Tensor):
         y = self.layer(x, self.offsets(x))
-        return roi_align(y, rois, [2, 2], 0.5), roi_align(y, [rois[:, 1:]], [1, 3], 0.5, 2, True)
+        listed = roi_align(y, [rois[:, 1:]], [1, 3], 0.5, 2, True)
+        return roi_align(y, rois, [2, 2], 0.5), listed, roi_pool(y, rois, [2, 2], 0.5)
 
 
 def test_files(files):

@@ -10,9 +10,10 @@ CASES = Cases()
 
 
 @CASES.add(lambda: (normal(2, 3, 6, 9), normal(5, 2) * 4 + 3, normal(5, 2).abs() * 8))
-def aligned_regions(x: Tensor, corners: Tensor, sizes: Tensor) -> object:
+def regions_of_interest(x: Tensor, corners: Tensor, sizes: Tensor) -> object:
     boxes = torch.cat([corners, corners + sizes], 1)
-    return [
+    pooled = ops.roi_pool(x, [boxes], (2, 3), 0.5)
+    return pooled, [
         ops.roi_align(x, [boxes[:2], boxes[2:]], (2, 3), 0.5, ratio, aligned)
         for ratio, aligned in ((-1, False), (2, True))
     ]

@@ -12,6 +12,15 @@ pub(super) const OPS: &[Entry] = &[
          int pooled_width, int sampling_ratio, bool aligned)",
         align,
     ),
+    many(
+        "torchvision.roi_pool(Tensor input, Tensor rois, float spatial_scale, int pooled_height, \
+         int pooled_width)",
+        |b, a| {
+            let op = Detection::RoiPool { bins: bins(a)?, scale: a.real("spatial_scale")? };
+            let operands = regions(b, a)?;
+            b.op_with_results::<2>(op, &operands).map(Vec::from)
+        },
+    ),
     op(
         "torchvision.deform_conv2d(Tensor input, Tensor weight, Tensor offset, Tensor mask, \
          Tensor bias, int stride_h, int stride_w, int pad_h, int pad_w, int dilation_h, \
@@ -41,15 +50,23 @@ fn suppress(b: &mut Builder, a: &Args) -> Result<Vec<ValueId>> {
 
 /// Each row of `rois` is the position of an image, and then a box. Under autocast they may have
 /// another dtype than the images.
-fn align(b: &mut Builder, a: &Args) -> Result<ValueId> {
+fn regions(b: &mut Builder, a: &Args) -> Result<[ValueId; 3]> {
     let (x, rois) = (a.this()?, a.tensor("rois")?);
     let suits = b.dtype(rois).is_float() && matches!(b.ty(rois).shape[..], [_, 5]);
     ensure!(suits, "the regions are {}, but must be rows of five floats", b.ty(rois));
     let images = b.slice(rois, 1, Range::dense(0, 1))?;
     let images = b.regroup(images, 1..2, &[])?;
-    let operands = [x, b.slice(rois, 1, Range::dense(1, 4))?, b.cast(images, DType::I64)?];
+    Ok([x, b.slice(rois, 1, Range::dense(1, 4))?, b.cast(images, DType::I64)?])
+}
+
+fn bins(a: &Args) -> Result<Vec<usize>> {
+    Ok(vec![a.get("pooled_height")?, a.get("pooled_width")?])
+}
+
+fn align(b: &mut Builder, a: &Args) -> Result<ValueId> {
+    let operands = regions(b, a)?;
     let op = Detection::RoiAlign {
-        bins: vec![a.get("pooled_height")?, a.get("pooled_width")?],
+        bins: bins(a)?,
         scale: a.real("spatial_scale")?,
         samples: usize::try_from(a.get::<i64>("sampling_ratio")?).unwrap_or(0),
         aligned: a.get("aligned")?,

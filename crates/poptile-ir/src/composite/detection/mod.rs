@@ -1,7 +1,9 @@
 //! The ops of object detectors. A box is `[left, top, right, bottom]`.
 
 mod deformable;
-mod regions;
+mod roi;
+mod roi_align;
+mod roi_pool;
 mod suppression;
 
 use poptile_graph::Scalar;
@@ -23,7 +25,11 @@ composites! {
     /// else they lie at the integers, and a region is at least 1 wide. With `greatest`, a bin gets
     /// the greatest term of its interpolations, as in ONNX. The boxes get no gradient.
     RoiAlign { bins: Vec<usize>, scale: Scalar, samples: usize, aligned: bool, greatest: bool },
-        3..=3, Float => regions::align;
+        3..=3, Float => roi_align::align;
+    /// The same operands give each bin's greatest element, and its `i32` place in its image. A region
+    /// is rounded to whole elements. An empty bin gives 0, and one with nothing above the least
+    /// finite `f32` gives that. The place is then -1.
+    RoiPool { bins: Vec<usize>, scale: Scalar }, 3..=3, Float => roi_pool::pool;
     /// `(x, filters, bias, offsets[n, offset_groups · taps · axes, positions...], [mask])`: a `Conv`
     /// whose taps are moved by the offsets, interpolated by lines, and multiplied by
     /// `mask[n, offset_groups · taps, positions...]`. Each offset group is a range of the channels.

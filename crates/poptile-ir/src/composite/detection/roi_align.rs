@@ -1,4 +1,4 @@
-//! Pooling of regions of interest.
+//! Pooling of interpolated samples in each bin of a region.
 //!
 //! A sample's weight is the product of one for each axis, and none is negative. So both the sum and
 //! the greatest of a bin's weighted elements can be taken one axis after the other. That pays
@@ -7,10 +7,10 @@
 //! A bin with a fixed number of samples looks its elements up. If the number depends on the box, a
 //! bin may read the whole axis, so its mean is a product with a row of weights.
 
-use poptile_graph::{DType, Range, Result, Scalar, TensorType, ValueId, ensure, invalid};
+use poptile_graph::{DType, Result, Scalar, ValueId};
 
+use super::roi::Regions;
 use crate::BinaryOp::{Add, And, Div, GreaterOrEqual, Less, LessOrEqual, Max, Min, Mul, Sub};
-use crate::composite::{Activation, Annotation};
 use crate::{Builder, CoreOp, ReduceOp, UnaryOp};
 
 /// Where the box decides the number of samples, they are about an element apart. So all those within
@@ -62,6 +62,8 @@ impl Sampling {
         bins: usize,
         size: usize,
     ) -> Result<Taps> {
+        let shift = if self.aligned { 0.5 } else { 0.0 };
+        let (start, end) = (b.with(Sub, start, shift)?, b.with(Sub, end, shift)?);
         let (dtype, extent) = (b.dtype(start), b.sub(end, start)?);
         let extent = if self.aligned { extent } else { b.with(Max, extent, 1)? };
         let (width, bin) = (b.with(Div, extent, bins as f64)?, b.counting(bins, dtype, 1)?);
@@ -159,56 +161,35 @@ pub(super) fn align(
     aligned: bool,
     greatest: bool,
 ) -> Result<ValueId> {
-    let [input, boxes, images] = [0, 1, 2].map(|i| b.ty(x[i]).clone());
-    let (&[batch, channels, height, width], &[regions, 4], &[rows, columns]) =
-        (&input.shape[..], &boxes.shape[..], &bins[..])
-    else {
-        return Err(invalid!("{boxes} are no regions of the images {input}"));
-    };
-    let suits = images.dtype.is_integer() && images.shape == [regions];
-    ensure!(suits, "{images} is not an image's position for each of {regions} regions");
-    let result = TensorType::new(input.dtype, [regions, channels, rows, columns]);
-    result.check_limits()?;
-    if result.elements() == 0 {
-        let zeros = b.full(0, &result)?;
-        return b.op(Annotation::Regardless, &[zeros, x[0]]);
+    let regions = Regions::new(b, x, &bins, scale)?;
+    let ([batch, channels, height, width], [count, _, rows, columns]) =
+        (regions.shape, regions.pooled);
+    if let Some(empty) = regions.empty_result(b, x[0])? {
+        return Ok(empty);
     }
-    ensure!(input.elements() > 0, "the images {input} are empty");
     let op = if greatest { ReduceOp::Max } else { ReduceOp::Sum };
     let sampling = Sampling { op, samples, aligned };
     if sampling.multiplies() {
         ensure_finite(b, x[0])?;
     }
-
-    let boxes = b.op(Activation::StopGradient, &[x[1]])?;
-    let boxes = b.cast(boxes, input.dtype)?;
-    let boxes = b.with(Mul, boxes, scale)?;
-    let boxes = b.with(Sub, boxes, if aligned { 0.5 } else { 0.0 })?;
-    let boxes = b.reshape(boxes, &[regions, 4, 1])?;
-    let mut edge = |i| b.slice(boxes, 1, Range::dense(i, 1));
-    let (across, down) = ([edge(0)?, edge(2)?], [edge(1)?, edge(3)?]);
-
-    let mut down = sampling.taps(b, down, rows, height)?;
-    let across = sampling.taps(b, across, columns, width)?;
-    let images = b.cast(x[2], DType::I64)?;
-    let images = b.reshape(images, &[regions, 1, 1])?;
-    let first_rows = b.with(Mul, images, height as i64)?;
-    down.indices = b.add(down.indices, first_rows)?;
+    let mut down = sampling.taps(b, regions.down, rows, height)?;
+    down.indices = b.add(down.indices, regions.first_rows)?;
+    let across = sampling.taps(b, regions.across, columns, width)?;
     let table = b.transpose(x[0], &[0, 2, 3, 1])?;
     if columns * b.size(across.indices, 2)? < width {
         let table = b.reshape(table, &[1, batch * height * width, channels])?;
         let taps = down.join(b, across, width)?;
         let pooled = sampling.pool(b, table, taps)?;
-        let pooled = b.reshape(pooled, &[regions, rows, columns, channels])?;
+        let pooled = b.reshape(pooled, &[count, rows, columns, channels])?;
         return b.transpose(pooled, &[0, 3, 1, 2]);
     }
     let table = b.reshape(table, &[1, batch * height, width * channels])?;
     let strips = sampling.pool(b, table, down)?;
-    let strips = b.reshape(strips, &[regions, rows, width, channels])?;
+    let strips = b.reshape(strips, &[count, rows, width, channels])?;
     let table = b.swap_axes(strips, 1, 2)?;
-    let table = b.reshape(table, &[regions, width, rows * channels])?;
+    let table = b.reshape(table, &[count, width, rows * channels])?;
     let pooled = sampling.pool(b, table, across)?;
-    let pooled = b.reshape(pooled, &[regions, columns, rows, channels])?;
+    let pooled = b.reshape(pooled, &[count, columns, rows, channels])?;
     b.swap_axes(pooled, 1, 3)
 }
 
