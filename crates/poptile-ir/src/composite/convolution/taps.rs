@@ -74,11 +74,28 @@ impl Sliding {
             return slices(b, taps, dilation, positions, stride);
         } else if positions <= MAX_SLICES {
             slices(b, positions, stride, taps, dilation)?
+        } else if dilation == 1 && taps.div_ceil(stride) <= MAX_SLICES {
+            self.unfold_phases(b, x, axis)?
         } else {
             let elements = self.elements(b)?;
             return b.op(Indexing::Gather { axis }, &[x, elements]);
         };
         b.swap_axes(by_position, axis, axis + 1)
+    }
+
+    /// `[positions, taps]` for adjacent taps. With the axis cut into rows of `stride`, each window is
+    /// a few rows in turn.
+    fn unfold_phases(self, b: &mut Builder, x: ValueId, axis: usize) -> Result<ValueId> {
+        let Sliding { taps, positions, stride, .. } = self;
+        let runs = taps.div_ceil(stride);
+        let rows = excerpt(b, x, axis, 0, (positions + runs - 1) * stride)?;
+        let rows = b.regroup(rows, axis..axis + 1, &[positions + runs - 1, stride])?;
+        let run = |delay: usize| {
+            let run = b.slice(rows, axis, Range::dense(delay, positions))?;
+            b.slice(run, axis + 1, Range::dense(0, stride.min(taps - delay * stride)))
+        };
+        let runs = (0..runs).map(run).collect::<Result<Vec<_>>>()?;
+        concat(b, &runs, axis + 1)
     }
 
     /// The transpose of `unfold`: sums `[taps, positions]`, from `axis` on, into the `size` elements
@@ -150,7 +167,7 @@ impl Sliding {
 }
 
 /// Joins `parts`, of which there may be only one.
-pub(super) fn concat(b: &mut Builder, parts: &[ValueId], axis: usize) -> Result<ValueId> {
+pub(crate) fn concat(b: &mut Builder, parts: &[ValueId], axis: usize) -> Result<ValueId> {
     if let [only] = parts { Ok(*only) } else { b.op(CoreOp::Concat { axis }, parts) }
 }
 
