@@ -35,6 +35,8 @@ CYCLES = {
     "copy": (1, 1),
     # An addition that needs the result of the one before.
     "running": (1, 1),
+    # One of the log2(n) levels of a Fourier transform: an addition in f32. Twiddles count nothing.
+    "butterfly": (0.5, 0.5),
     # The comparison and exchange of two keys, one at a time.
     "compare": (3.5, 3.5),
 }
@@ -63,6 +65,8 @@ def lower_bound(case: Case, dtype: torch.dtype, backward: bool, chip: str) -> fl
         floats = sum(x.nbytes for x in operands if x.is_floating_point())
         moved += 3 * result.nbytes + 4 * floats
         products, passes = 3 * products, 3
+        # The gradient of a Fourier transform is another.
+        arithmetic += elements * CYCLES["butterfly"][is_half] * dict(case.steps).get("butterfly", 0)
     rate = keys["weight_bytes_per_cycle"] if case.macs else DATA_PATH
     work = max(arithmetic + products, moved / rate) / keys["tiles"]
     start, sync = keys["vertex_start_cycles"] + keys["pass_start_cycles"], keys["sync_cycles"]

@@ -1,6 +1,7 @@
 """Each family of ops, at sizes that real models have."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from math import log2, prod
 from typing import Any, cast
@@ -320,6 +321,46 @@ def _detection() -> list[Case]:
     ]
 
 
+def _transforms() -> list[Case]:
+    """Each casts to f32, as PyTorch needs. Complex numbers come and go as pairs of reals."""
+
+    def transform(name: str, function: Callable[[Tensor], Tensor], shape: Shape, n: int) -> Case:
+        def on_reals(x: Tensor) -> Tensor:
+            y = function(x.float())
+            return torch.view_as_real(y) if y.is_complex() else y
+
+        return Case(name, on_reals, [shape], steps=(("butterfly", log2(n)),))
+
+    def fft(name: str, rows: int, n: int) -> Case:
+        return transform(name, lambda x: torch.fft.fft(torch.view_as_complex(x)), (rows, n, 2), n)
+
+    def stft(x: Tensor) -> Tensor:
+        window = torch.hann_window(400, device=x.device)
+        return torch.stft(x, 400, 160, window=window, return_complex=True)
+
+    def istft(x: Tensor) -> Tensor:
+        return torch.istft(torch.view_as_complex(x), 1024, 256, window=torch.hann_window(1024))
+
+    def irfft(x: Tensor) -> Tensor:
+        return cast(Tensor, torch.fft.irfft(torch.view_as_complex(x)))
+
+    return [
+        fft("fft", 1024, 1024),
+        fft("fft, one row", 1, 2**20),
+        fft("fft, prime", 512, 1009),
+        fft("fft, one prime row", 1, 100003),
+        transform("rfft", torch.fft.rfft, (512, 4096), 4096),
+        transform("irfft", irfft, (512, 2049, 2), 4096),
+        transform("rfft2", torch.fft.rfft2, (16, 32, 64, 64), 64 * 64),
+        transform("stft", stft, (4, 480000), 400),
+        # PyTorch's check of the window needs its values.
+        replace(
+            transform("istft", istft, (4, 513, 512, 2), 1024),
+            stand_in=lambda x: x.new_empty(4, 511 * 256, dtype=torch.float32),
+        ),
+    ]
+
+
 FAMILIES = {
     "elementwise": _elementwise(),
     "activations": _activations(),
@@ -334,5 +375,6 @@ FAMILIES = {
     "recurrences": _recurrences(),
     "loops": _while_loops(),
     "detection": _detection(),
+    "transforms": _transforms(),
 }
 CASES = {case.name: case for family in FAMILIES.values() for case in family}

@@ -101,6 +101,16 @@ REASONS = [
         },
     ),
     Reason(
+        "A large prime length takes two transforms of over twice that length, and a third for the "
+        "filter. For one row, each of their stages is too small to repay its exchanges.",
+        {"fft, prime": 41, "fft, one prime row": 112},
+    ),
+    Reason(
+        "The bound has the additions of a real signal, but the twiddles between stages are on "
+        "complex ones. The frames of istft overlap four times, and are added in further passes.",
+        {"rfft": 13, "irfft": 14, "stft": 13, "istft": 19},
+    ),
+    Reason(
         "The 64 steps follow each other, and each has a small product with its own exchanges. In "
         "f16 the layer computes in f32, at half the rate.",
         {"lstm": 19, "gru": 21},

@@ -187,7 +187,8 @@ class _NoGradient(torch.autograd.Function):
 
 
 def _without_gradient(output: Tensor, sources: Sequence[Tensor]) -> Tensor:
-    return _NoGradient.apply(output, *sources) if output.is_floating_point() else output
+    is_inexact = output.is_floating_point() or output.is_complex()
+    return _NoGradient.apply(output, *sources) if is_inexact else output
 
 
 def _placeholders(graph: fx.GraphModule) -> list[fx.Node]:

@@ -30,6 +30,10 @@ def homes_in_optimizer(program: Program, plan: TrainingPlan) -> list[Home]:
     return homes
 
 
+def _in_64_bits(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float64))
+
+
 class _Entry(Home):
     """The weight `poptile.KEY.PARAMETER`."""
 
@@ -43,12 +47,12 @@ class _Entry(Home):
             1 if self._key == "step" else plan.settings[owner].get("velocity_scaling", 1)
         )
         # This is wide enough for a checkpoint to give the device its own bits back.
-        least = self._parameter.dtype if self._scaling == 1 else torch.float64
+        least = self._parameter.dtype.to_real() if self._scaling == 1 else torch.float64
         is_step = self._key == "step"
         self._host_dtype = torch.float32 if is_step else torch.promote_types(dtype, least)
 
     def for_device(self, host: Tensor) -> Tensor:
-        return (host if self._scaling == 1 else host.double() * self._scaling).to(self._dtype)
+        return (host if self._scaling == 1 else _in_64_bits(host) * self._scaling).to(self._dtype)
 
     def takes_bytes(self, host: Tensor) -> bool:
         is_alike = self._scaling == 1 and host.dtype == self._dtype == self._host_dtype
@@ -60,7 +64,7 @@ class _Entry(Home):
         if host is None and not read(self._step):
             return
         value = read(self.name)
-        value = value if self._scaling == 1 else value.double() / self._scaling
+        value = value if self._scaling == 1 else _in_64_bits(value) / self._scaling
         if isinstance(host, Tensor) and (host.dtype, host.shape) == (self._host_dtype, self._shape):
             write(host, value)
         else:

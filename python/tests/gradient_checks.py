@@ -54,3 +54,28 @@ def training_refusal(model):
     with pytest.raises(poptile.Error) as caught:
         poptile.trainingModel(model)(torch.ones(3, 4))
     return str(caught.value)
+
+
+class _OfParameters(nn.Module):
+    def __init__(self, function, operands):
+        super().__init__()
+        self.function, self.operands = function, nn.ParameterList(x.clone() for x in operands)
+
+    def forward(self, scale):
+        outputs = self.function(*self.operands)
+        flat = [(torch.view_as_real(y * 1) if y.is_complex() else y).flatten() for y in outputs]
+        # The weights differ in size and sign, so that a misplaced or conjugated gradient shows.
+        loss = sum((y * (torch.arange(y.numel()) % 7 - 2.5)).sum() for y in flat)
+        return poptile.identity_loss(loss * scale, "none")
+
+
+def check_gradients(function, *operands):
+    """Holds the gradients through all results of `function` to PyTorch's. Any may be complex."""
+    model, one = _OfParameters(function, operands), torch.ones(1)
+    expected = torch.autograd.grad(model(one), list(model.parameters()))
+    names, options = [name for name, _ in model.named_parameters()], poptile.Options()
+    for name in names:
+        options.anchorTensor(name, f"Gradient___{name}")
+    executor = poptile.trainingModel(model, options)
+    executor(one)
+    torch.testing.assert_close(tuple(map(executor.getAnchoredTensor, names)), expected)

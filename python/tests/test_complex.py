@@ -1,8 +1,9 @@
-"""Complex tensors at the boundary, and what is refused for them."""
+"""Complex tensors at the boundary, their functions on the axes, and what is refused for them."""
 
 import poptile
 import pytest
 import torch
+from capturing import check
 from torch import nn
 
 
@@ -58,7 +59,7 @@ def test_a_loop_carries_a_complex_value():
     torch.testing.assert_close(poptile.inferenceModel(Calls(eighth_power))(z), z**8)
 
 
-@pytest.mark.parametrize("function", [torch.var, torch.sin, torch.linalg.vector_norm, torch.prod])
+@pytest.mark.parametrize("function", [torch.var, torch.asin, torch.sigmoid, torch.prod])
 def test_a_rule_for_reals_never_sees_a_complex_tensor(function):
     with pytest.raises(poptile.Error, match="not supported for complex"):
         poptile.inferenceModel(Calls(function))(plane(4))
@@ -78,3 +79,14 @@ def test_a_write_through_a_part_is_refused(view):
 def test_a_mean_of_complex_numbers():
     model, z = Calls(lambda z: (z.mean(), z.mean(1, keepdim=True))), plane(2, 3)
     torch.testing.assert_close(poptile.inferenceModel(model)(z), model(z))
+
+
+def test_functions_on_the_axes_and_at_zero():
+    def functions(z):
+        logarithms = [z.log(), z.log2(), z.log10()]
+        waves = [z.sin(), z.cos(), z.tan(), z.sinh(), z.cosh(), z.tanh()]
+        powers = [z.sqrt(), z**0, z**0.5, z**2.5, z**5]
+        return logarithms, waves, powers, z.sgn(), z.isinf(), z.isfinite()
+
+    parts = torch.tensor([-30, -1, -0.0, 0.0, 1e-30, 0.5, 4], dtype=torch.double)
+    check(functions, torch.complex(*torch.meshgrid(parts, parts, indexing="ij")))

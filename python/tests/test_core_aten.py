@@ -3,10 +3,8 @@
 import torch
 from poptile import _native
 
-# Their results are Python numbers or have shapes that depend on data, or they are FFTs.
+# Their results are Python numbers or have shapes that depend on data.
 WITHOUT_RULE = {
-    "_fft_c2r",
-    "_fft_r2c",
     "_local_scalar_dense",
     "nonzero",
     "sym_is_contiguous",

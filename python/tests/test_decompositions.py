@@ -21,14 +21,15 @@ def define(monkeypatch):
     return define
 
 
-def test_the_parts_keep_the_scope_and_line():
-    def shift(x):
-        return torch.fft.fftshift(x) * torch.fft.ifftshift(x, 0)
+def test_the_parts_keep_the_scope_and_line(define):
+    def slope(x):
+        return TABLED(x, x) * TABLED(x + 1, x)
 
-    model = check(Call(lambda self, x: self.inner(x), inner=plain(shift)), torch.randn(5, 4))
-    assert "aten.roll" in model.stage("aten")
+    define()
+    model = check(Call(lambda self, x: self.inner(x), inner=plain(slope)), torch.randn(5, 4))
+    assert "aten.where" in model.stage("aten")
     places = {(op["scope"], op["source"]) for op in model.report()["ops"]}
-    assert ("inner", line_of(shift, 1)) in places
+    assert ("inner", line_of(slope, 1)) in places
 
 
 def test_only_a_listed_op_is_decomposed(define):

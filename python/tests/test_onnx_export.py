@@ -114,6 +114,16 @@ FUNCTIONS = {
         "ScatterElements",
     ),
     "overwrite": (overwrite, MATRIX, "ScatterElements"),
+    "fourier": (
+        lambda x: [torch.fft.irfft(torch.fft.rfft(x, 131) * 2j, 70), torch.fft.fft2(x).abs()],
+        MATRIX,
+        "MatMul",
+    ),
+    "spectrogram": (
+        lambda x: torch.stft(x, 20, window=torch.hann_window(20), return_complex=True).abs() ** 2,
+        (2, 150),
+        "MatMul",
+    ),
     "einsum": (lambda x: torch.einsum("ij,kj->ki", x, x.exp()), MATRIX, "MatMul"),
     "branch": (
         lambda x: poptile.cond(x.sum() > 0, torch.sin, [x], torch.cos, [x]),
@@ -158,7 +168,12 @@ def test_the_command_keeps_the_names_of_weights_and_modules(tmp_path):
 
 @pytest.mark.parametrize(
     ("function", "reason"),
-    [(torch.lgamma, "`Lgamma`"), (torch.rand_like, "random draws"), (torch.relu_, "a change to")],
+    [
+        (torch.lgamma, "`Lgamma`"),
+        (torch.rand_like, "random draws"),
+        (torch.relu_, "a change to"),
+        (torch.fft.fft, "complex inputs and outputs"),
+    ],
 )
 def test_what_onnx_lacks_is_refused(function, reason, tmp_path):
     with pytest.raises(poptile.Error, match=f"{reason}.* cannot be exported"):

@@ -137,6 +137,42 @@ def test_a_language_model_in_f16_is_as_near_to_f32_as_after_half(name):
     assert ours <= 1.2 * theirs
 
 
+class FromAudio(nn.Module):
+    """Whisper behind its log-mel spectrogram, whose range is cut to eight decades."""
+
+    def __init__(self, model, extractor):
+        super().__init__()
+        self.model, self.length, self.hop = model, extractor.n_fft, extractor.hop_length
+        self.register_buffer("bands", torch.from_numpy(extractor.mel_filters).float().T)
+
+    def forward(self, audio, ids):
+        window = torch.hann_window(self.length)
+        spectra = torch.stft(audio, self.length, self.hop, window=window, return_complex=True)
+        decades = (self.bands @ spectra[..., :-1].abs() ** 2).clamp(min=1e-10).log10()
+        features = (decades.maximum(decades.amax((1, 2), keepdim=True) - 8) + 4) / 4
+        return features, self.model(features, decoder_input_ids=ids, use_cache=False).logits
+
+
+@pytest.mark.skipif(not os.environ.get("POPTILE_ALL_MODELS"), reason="it needs a release build")
+def test_whisper_from_raw_audio():
+    model, _, inputs = load("whisper")
+    extractor = transformers.WhisperFeatureExtractor.from_pretrained("openai/whisper-tiny")
+    # Thirty seconds of a voice-like sound: harmonics of a wavering pitch, in bursts, over noise.
+    time = torch.arange(extractor.n_samples, dtype=torch.double) / extractor.sampling_rate
+    phase = 2 * torch.pi * (140 * time + 8 * (3 * time).sin())
+    voice = sum((k * phase).sin() / k for k in range(1, 20)) * (9 * time).sin().relu()
+    audio, ids = 0.1 * voice.float() + 0.003 * torch.randn(len(time)), inputs["decoder_input_ids"]
+
+    found = poptile.inferenceModel(FromAudio(model, extractor).eval())(audio[None], ids)
+    features = extractor(audio.numpy(), sampling_rate=extractor.sampling_rate, return_tensors="pt")
+    with torch.no_grad():
+        expected = features.input_features, model(**features, decoder_input_ids=ids).logits
+    for name, ours, theirs in zip(["features", "logits"], found, expected, strict=True):
+        largest = theirs.abs().max().item()
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-4 * largest)
+        print(f"{name}: within {(ours - theirs).abs().max().item() / largest:.1e} of the largest")
+
+
 def test_check_finds_an_overflow_planted_in_minilm():
     model, _, inputs = load("minilm")
     model, inputs = model.half(), {name: tensor[:, :16] for name, tensor in inputs.items()}

@@ -74,11 +74,11 @@ impl Sources {
         if node.location.attribute(ATTRIBUTE).is_none() {
             return Ok(results);
         }
-        let floats = operands.iter().filter(|&&operand| b.dtype(operand).is_float());
+        let floats = operands.iter().filter(|&&operand| b.dtype(operand).part().is_float());
         let behind = node.operands.iter().filter_map(|operand| self.0.get(operand)).flatten();
         let sources: BTreeSet<_> = floats.chain(behind).copied().collect();
         for (&old, new) in node.results.iter().zip(&mut results) {
-            if b.dtype(*new).is_float() {
+            if b.dtype(*new).part().is_float() {
                 let operands: Vec<_> = [*new].into_iter().chain(sources.iter().copied()).collect();
                 *new = b.op(Annotation::Underived, &operands)?;
             } else {

@@ -53,7 +53,8 @@ fn the_page_lists_the_table() {
         page += &format!("| {} | {} |\n", family[0].family, names.join(", "));
     }
     let names: Vec<_> = decomposed().map(|name| format!("`{name}`")).collect();
-    page += &format!("{DECOMPOSED_INTRODUCTION}{}\n", names.join(", "));
+    let names = if names.is_empty() { "There are none.".to_owned() } else { names.join(", ") };
+    page += &format!("{DECOMPOSED_INTRODUCTION}{names}\n");
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../docs/ops.md");
     if std::env::var("INSTA_UPDATE").is_ok_and(|mode| mode == "always") {
         fs::write(&path, &page).unwrap();

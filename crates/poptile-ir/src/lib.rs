@@ -25,7 +25,7 @@ pub use chips::ChipOp;
 pub use composite::Composite;
 pub use core_op::{CoreOp, Pads};
 pub use evaluate::{Evaluation, Evaluator, evaluate, evaluate_core, evaluate_with_host};
-pub use expand::expand;
+pub use expand::{expand, expand_where};
 pub use gradient::core_gradients;
 pub use loops::{Loop, LoopInputs, LoopOutputs, carried_outputs};
 pub use op::verify;

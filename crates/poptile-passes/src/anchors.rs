@@ -59,7 +59,7 @@ pub(crate) fn gradient_anchors(
 ) -> Vec<(String, String)> {
     let anchor = |(value, name)| {
         let input = graph.as_input(value).filter(|it| it.kind == InputKind::Parameter)?;
-        let counts = graph.ty(value).dtype.is_float() && is_trained(&input.name);
+        let counts = graph.ty(value).dtype.part().is_float() && is_trained(&input.name);
         counts.then(|| (format!("{GRADIENT}{name}"), input.name.clone()))
     };
     named_values(graph).filter_map(anchor).collect()
@@ -71,7 +71,8 @@ pub fn tensor_names(graph: &Graph, is_training: bool) -> Vec<String> {
     let mut names = Vec::new();
     for (value, name) in named_values(graph) {
         let is_parameter = graph.as_input(value).is_some_and(|i| i.kind == InputKind::Parameter);
-        let prefixes = [(GRADIENT, graph.ty(value).dtype.is_float()), (UPDATED, is_parameter)];
+        let prefixes =
+            [(GRADIENT, graph.ty(value).dtype.part().is_float()), (UPDATED, is_parameter)];
         let prefixes = prefixes.into_iter().filter(|&(_, applies)| applies && is_training);
         names.extend(
             [name.clone()].into_iter().chain(prefixes.map(|(prefix, _)| format!("{prefix}{name}"))),

@@ -3,7 +3,7 @@
 use poptile_graph::{DType, Error, Operation, Result, ValueId, unsupported};
 use poptile_ir::BinaryOp::{self, Add, And, Div, Equal, GreaterOrEqual, Mul, NotEqual, Or, Sub};
 use poptile_ir::UnaryOp::{Abs, Imag, Neg, Real};
-use poptile_ir::{Builder, CoreOp, Graph, Node, Op, ReduceOp, ScalarOp};
+use poptile_ir::{Builder, CoreOp, Graph, Node, Op, ReduceOp, ScalarOp, expand_where};
 
 /// Leaves no complex value in a graph that has no composites.
 ///
@@ -36,6 +36,15 @@ pub fn split_complex(graph: &Graph) -> Result<Graph> {
         new.add_output(output.name.clone(), value);
     }
     Ok(new)
+}
+
+/// The same for a graph with composites, of which it keeps those on reals.
+pub fn without_complex(graph: &Graph) -> Result<Graph> {
+    split_complex(&expand_where(graph, has_complex)?)
+}
+
+fn has_complex(graph: &Graph, node: &Node) -> bool {
+    node.operands.iter().chain(&node.results).any(|&value| graph.ty(value).dtype.is_complex())
 }
 
 /// What a value has become.
@@ -71,8 +80,7 @@ impl Operand {
 }
 
 fn rewrite(old: &Graph, node: &Node, new: &mut Graph, operands: &[Operand]) -> Result<Vec<Held>> {
-    let is_complex = |&value: &ValueId| old.ty(value).dtype.is_complex();
-    let has_complex = node.operands.iter().chain(&node.results).any(is_complex);
+    let has_complex = has_complex(old, node);
     let location = if has_complex { node.origin() } else { node.location.clone() };
     let b = &mut Builder::new(new, location);
     let op = match &node.op {

@@ -34,7 +34,7 @@ mod uploads;
 
 pub use anchors::tensor_names;
 pub use batch_norm::fold_batch_norm;
-pub use complex::split_complex;
+pub use complex::{split_complex, without_complex};
 pub use constants::fold_constants;
 pub use control::{AddedPass, Passes, blamed};
 pub use cse::merge_common;

@@ -82,7 +82,7 @@ def higher_order_op(tracer: Tracer, name: str, arguments: Sequence[object]) -> o
 
 def _regardless(tracer: Tracer, tensor: Tensor, source: Tensor) -> Tensor:
     """A copy of `tensor` that passes `source` a gradient of zeros."""
-    if not tensor.is_floating_point():
+    if not (tensor.is_floating_point() or tensor.is_complex()):
         return tensor
     marked = tracer.fakes.new(tensor.dtype, tensor.shape)
     tracer.call("poptile.regardless", [tensor, source], {}, [marked])

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cases.harness import Cases, flags, integers, normal
+from cases.harness import EXPORTED, Cases, flags, integers, normal
 
 CASES = Cases()
 
@@ -41,6 +41,20 @@ def complex_arithmetic(z: Tensor, w: Tensor, s: Tensor, x: Tensor, p: Tensor) ->
         [z.sum(), z.sum(0), z.cumsum(1), z @ w, z @ z.t(), F.linear(z, z, w[:2])],
         [(z * x.double()).real, (x.double() * s).imag, (x.long() * s)],
     )
+
+
+@CASES.add(lambda: (plane(2, 3), plane(3), plane(2, 2, 3)))
+def complex_functions(z: Tensor, w: Tensor, u: Tensor) -> object:
+    return (
+        [z.sqrt(), z.rsqrt(), z.log(), z.log2(), z.log10(), z**1.5, z**w, z.isinf(), z.isfinite()],
+        [z.sin(), z.cos(), z.tan(), z.sinh(), z.cosh(), z.tanh()],
+        [z.mH * 1, torch.vdot(w, z[0]), torch.einsum("ik,oik->ok", z, u), z.norm(), z.mean(0)],
+    )
+
+
+@CASES.add(lambda: (plane(3), normal(3)), forms=EXPORTED)
+def complex_python_numbers(z: Tensor, x: Tensor) -> object:
+    return (1j * x).exp(), z + (2 - 0.5j), (x.double() * 0.1j).imag, z**2j, x.long() / 1j
 
 
 @CASES.add(lambda: (plane(2, 3, 4), integers(0, 3, 5), plane(0, 2)))

@@ -132,6 +132,8 @@ pub(super) enum Argument {
     Float(Float),
     #[serde(rename = "as_floats")]
     Floats(Vec<Float>),
+    #[serde(rename = "as_complex")]
+    Complex { real: Float, imag: Float },
     #[serde(rename = "as_bool")]
     Bool(bool),
     #[serde(rename = "as_bools")]
@@ -159,7 +161,7 @@ pub(super) enum Argument {
     #[serde(rename = "as_graph")]
     Graph { graph: Box<Graph> },
     /// What no supported op takes.
-    #[serde(rename = "as_complex", alias = "as_strings", alias = "as_custom_obj")]
+    #[serde(rename = "as_strings", alias = "as_custom_obj")]
     #[serde(alias = "as_operator", alias = "as_nested_tensors", alias = "as_int_lists")]
     #[serde(alias = "as_string_to_argument", alias = "as_float_lists")]
     Other(IgnoredAny),

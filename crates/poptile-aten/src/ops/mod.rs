@@ -13,6 +13,7 @@ mod aliasing;
 mod arguments;
 mod bound;
 mod device;
+mod fourier;
 mod indexing;
 mod linear;
 mod loss;
@@ -55,6 +56,7 @@ fn families() -> impl Iterator<Item = Family> {
         reduction::FAMILIES,
         linear::FAMILIES,
         solvers::FAMILIES,
+        fourier::FAMILIES,
         spatial::FAMILIES,
         loss::FAMILIES,
         random::FAMILIES,

@@ -18,6 +18,7 @@ mod complex;
 mod convolution;
 mod detection;
 mod distance;
+mod fourier;
 mod gaussian;
 mod indexing;
 mod loss;
@@ -83,6 +84,7 @@ families! {
     convolution::Convolution,
     detection::Detection,
     distance::Distance,
+    fourier::Fourier,
     indexing::Indexing,
     loss::Loss,
     normalization::Normalization,

@@ -1,16 +1,24 @@
 //! The gradients of the core ops.
+//!
+//! As in PyTorch, that of a complex value is `∂loss/∂re + i · ∂loss/∂im`. So the rule of a product or
+//! a quotient is the one for reals, on the conjugates of its operands and its result.
 
 mod scalar;
 
 use poptile_graph::{Error, Range, Result, Scalar, TensorType, ValueId, ViewOp, unsupported};
 
-use crate::BinaryOp::{And, Equal, Greater};
+use crate::BinaryOp::{And, Div, Equal, Greater, Mul};
 use crate::ReduceOp::{self, Merge, Prod, Sum, WideSum};
 use crate::composite::Convolution;
 use crate::{Backward, Builder, CoreOp, Pads, ScalarOp, UnaryOp, Window};
 
 /// The gradients of the first operands of a core op. `None` is a gradient of zero.
 pub fn core_gradients(b: &mut Builder, op: &CoreOp, g: &Backward) -> Result<Vec<Option<ValueId>>> {
+    let multiplies = matches!(
+        op,
+        CoreOp::Dot | CoreOp::Convolve { .. } | CoreOp::Elementwise(ScalarOp::Binary(Mul | Div))
+    );
+    let g = if multiplies { &conjugated(b, g)? } else { g };
     let (x, y, dy) = (g.operands[0], g.results[0], g.gradient());
     if b.ty(y).elements() == 0 || g.operands.iter().all(|&x| b.ty(x).elements() == 0) {
         return g.operands.iter().map(|&x| b.zeros_like(x).map(Some)).collect();
@@ -85,6 +93,13 @@ pub fn core_gradients(b: &mut Builder, op: &CoreOp, g: &Backward) -> Result<Vec<
         }
     };
     Ok(gradients.into_iter().map(Some).collect())
+}
+
+fn conjugated(b: &mut Builder, g: &Backward) -> Result<Backward> {
+    let mut all =
+        |values: &[ValueId]| values.iter().map(|&x| b.conjugate(x)).collect::<Result<_>>();
+    let (operands, results) = (all(&g.operands)?, all(&g.results)?);
+    Ok(Backward { operands, results, gradients: g.gradients.clone(), wanted: g.wanted.clone() })
 }
 
 fn view(b: &mut Builder, op: &ViewOp, x: ValueId, dy: ValueId) -> Result<ValueId> {

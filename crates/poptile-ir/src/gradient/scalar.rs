@@ -22,6 +22,9 @@ pub(super) fn gradients(
             let zero = b.scalar(0, b.dtype(dy))?;
             vec![None, Some(b.select(x[0], dy, zero)?), Some(b.select(x[0], zero, dy)?)]
         }
+        ScalarOp::Cast(to) if to.is_complex() && !b.dtype(x[0]).is_complex() => {
+            vec![Some(b.unary(Real, dy)?)]
+        }
         ScalarOp::Cast(_) => vec![Some(dy)],
         ScalarOp::Bitcast(_) => {
             return Err(unsupported!("a view as another dtype has no gradient"));
@@ -34,6 +37,10 @@ fn unary(b: &mut Builder, op: UnaryOp, x: ValueId, y: ValueId, dy: ValueId) -> R
     // The derivative is a factor or a divisor.
     let (combine, term) = match op {
         Neg => return b.unary(Neg, dy),
+        Real | Imag => {
+            let zero = b.scalar(0, b.dtype(dy))?;
+            return b.complex(if op == Real { [dy, zero] } else { [zero, dy] });
+        }
         Tanh => return b.binary(TanhGradient, dy, y),
         Sigmoid => return b.binary(SigmoidGradient, dy, y),
         Swish => return b.binary(SwishGradient, dy, x),
@@ -80,7 +87,7 @@ fn unary(b: &mut Builder, op: UnaryOp, x: ValueId, y: ValueId, dy: ValueId) -> R
             (Mul, b.with(Mul, bell, if op == Erf { FRAC_2_SQRT_PI } else { -FRAC_2_SQRT_PI })?)
         }
         Lgamma => (Mul, b.op(Special::Polygamma { order: 0 }, &[x])?),
-        Not | Real | Imag => return Err(not_real(op.name())),
+        Not => return Err(not_real(op.name())),
     };
     b.binary(combine, dy, term)
 }
@@ -101,6 +108,7 @@ fn binary(
 ) -> Result<[ValueId; 2]> {
     let negated = b.unary(Neg, dy)?;
     Ok(match op {
+        Complex => b.parts(dy)?,
         Add => [dy, dy],
         Sub => [dy, negated],
         Mul => [b.mul(dy, q)?, b.mul(dy, p)?],
@@ -141,8 +149,8 @@ fn binary(
         | GeluTanhGradient => {
             return Err(unsupported!("{} cannot be differentiated again", op.name()));
         }
-        Complex | Gcd | ShiftLeft | ShiftRight | And | Or | Xor | Threefry | Equal | NotEqual
-        | Less | LessOrEqual | Greater | GreaterOrEqual => return Err(not_real(op.name())),
+        Gcd | ShiftLeft | ShiftRight | And | Or | Xor | Threefry | Equal | NotEqual | Less
+        | LessOrEqual | Greater | GreaterOrEqual => return Err(not_real(op.name())),
     })
 }
 

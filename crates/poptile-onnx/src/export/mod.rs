@@ -16,7 +16,7 @@ mod writer;
 use poptile_graph::{InputKind, Result, Weights, ensure, invalid, unsupported};
 use poptile_ir::expand;
 use poptile_ir::{Graph, Node, Op};
-use poptile_passes::remove_dead_code;
+use poptile_passes::{remove_dead_code, without_complex};
 use prost::Message;
 
 use self::writer::{Value, Writer};
@@ -44,7 +44,12 @@ fn refuse_narrow_dtypes(graph: &Graph) -> Result<()> {
 
 /// The bytes of an ONNX file that computes `graph`, with `weights` as initializers.
 pub fn export(graph: &Graph, weights: &Weights) -> Result<Vec<u8>> {
-    let graph = &remove_dead_code(graph)?;
+    let mut ports =
+        graph.data_inputs().map(|x| x.value).chain(graph.outputs().iter().map(|x| x.value));
+    if ports.any(|x| graph.ty(x).dtype.is_complex()) {
+        return Err(refusal("complex inputs and outputs"));
+    }
+    let graph = &remove_dead_code(&without_complex(&remove_dead_code(graph)?)?)?;
     refuse_narrow_dtypes(graph)?;
     let (mut w, uses) = (Writer::default(), graph.use_counts());
     let (mut arguments, mut input) = (Vec::new(), Vec::new());
@@ -56,6 +61,7 @@ pub fn export(graph: &Graph, weights: &Weights) -> Result<Vec<u8>> {
             let name = &port.name;
             let tensor =
                 weights.get(name).ok_or_else(|| invalid!("the weight `{name}` has no value"))?;
+            let tensor = &tensor.as_real()?;
             ensure!(*tensor.ty() == value.ty, "the weight `{name}` must be {}", value.ty);
             w.initializer(&value.name, tensor);
         }
@@ -112,9 +118,6 @@ fn inline(w: &mut Writer, graph: &Graph, arguments: &[Value]) -> Result<Vec<Valu
 /// The names of the node's results.
 fn translate(w: &mut Writer, graph: &Graph, node: &Node, x: &[Value]) -> Result<Vec<String>> {
     let types = graph.types(&node.results);
-    if x.iter().map(|x| &x.ty).chain(types.iter().copied()).any(|ty| ty.dtype.is_complex()) {
-        return Err(refusal("complex numbers"));
-    }
     let names = |values: &[Value]| values.iter().map(|value| value.name.clone()).collect();
     Ok(match &node.op {
         Op::Constant(tensor) => vec![w.constant(tensor)],

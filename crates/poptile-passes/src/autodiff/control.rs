@@ -127,7 +127,7 @@ pub(super) fn repeat_within_op(
 
 /// A carried float is wanted even if it starts inactive, since it may become active in any round.
 fn wanted_in_loop(b: &Builder, node: &Node, carried: usize, wanted: &[bool]) -> Vec<bool> {
-    let are_floats = node.operands[..carried].iter().map(|&x| b.dtype(x).is_float());
+    let are_floats = node.operands[..carried].iter().map(|&x| b.dtype(x).part().is_float());
     are_floats.chain(wanted[carried..].iter().copied()).collect()
 }
 

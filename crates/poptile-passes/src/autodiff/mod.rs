@@ -113,7 +113,7 @@ impl Tape {
             }
             _ => b.node(node.op.clone(), operands, node.regions.clone())?.to_vec(),
         };
-        let varying = results.iter().filter(|&&x| b.dtype(x).is_float() || b.dtype(x).is_complex());
+        let varying = results.iter().filter(|&&x| b.dtype(x).part().is_float());
         let varying: Vec<_> = varying.copied().collect();
         if is_active && !varying.is_empty() {
             self.active.extend(varying);
@@ -203,9 +203,6 @@ fn rule(
     wanted: &[bool],
 ) -> Result<Vec<Option<Gradient>>> {
     let Entry { node, history, is_expanded } = entry;
-    if node.operands.iter().chain(&node.results).any(|&x| b.dtype(x).is_complex()) {
-        return Err(unsupported!("gradients through complex numbers are not supported"));
-    }
     let flags = || incoming.iter().map(|gradient| gradient.map(|gradient| gradient.flag));
     match &node.op {
         Op::If => return control::branch(b, node, incoming, wanted),

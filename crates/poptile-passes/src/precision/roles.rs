@@ -76,6 +76,7 @@ fn composite_role(op: &Composite) -> Role {
         Composite::Product(Product::MatMul | Product::Einsum { .. }) => Role::Product,
         Composite::Normalization(Normalization::LogSoftmax { .. }) => Role::Arithmetic,
         Composite::Annotation(Annotation::KeepF32) => Role::Pinning,
+        Composite::Fourier(_) => Role::Opaque,
         Composite::Loss(_)
         | Composite::Annotation(Annotation::ComposedLoss)
         | Composite::Normalization(Normalization::Moments { .. })

@@ -51,7 +51,8 @@ pub(crate) struct Differentiated<'a> {
     training: &'a Training,
     anchored: &'a [Anchored],
     trained: Vec<Trained<'a>>,
-    /// The gradient of each of those, times `scale`, in one part for each stage that reads it.
+    /// The gradient of each of those, times `scale`, in one part for each stage that reads it. From
+    /// here on, a complex tensor counts as pairs of reals, as it does in PyTorch's optimizers.
     scaled: Vec<Vec<Gradient>>,
     scale: ValueId,
     settings: HashMap<String, ValueId>,
@@ -111,6 +112,7 @@ pub(crate) fn differentiate<'a>(
         None => objective::objective(model, &outputs, is_active)?,
     };
     ensure!(is_active(objective), "the loss does not depend on any parameter to train");
+    ensure!(!model.ty(objective).dtype.is_complex(), "the loss is complex, but must be real");
     let objective = rewriter.get(objective)?;
     let mut results: Vec<_> =
         model.outputs().iter().map(|output| rewriter.get(output.value)).collect::<Result<_>>()?;
@@ -164,7 +166,11 @@ pub(crate) fn differentiate<'a>(
         )
         .at(location));
     }
-    let scaled: Vec<_> = trained.iter().map(|p| parts_of(p.input, Some(p))).collect();
+    let mut scaled: Vec<_> = trained.iter().map(|p| parts_of(p.input, Some(p))).collect();
+    for Gradient { value, .. } in scaled.iter_mut().flatten() {
+        let location = b.producer(*value).map(|node| node.location.clone()).unwrap_or_default();
+        *value = b.at(location).as_real(*value)?;
+    }
     for (output, result) in model.outputs().iter().zip(results) {
         graph.add_output(output.name.clone(), result);
     }
@@ -231,7 +237,8 @@ pub(crate) fn update_weights(
         let location =
             Location::new(name.rsplit_once('.').unwrap_or_default().0, "").within(OPTIMIZER);
         let b = &mut Builder::new(&mut graph, location.clone());
-        let (weight, mut shape) = (written.map_or(input, |(value, _)| value), b.shape(input));
+        let weight = b.as_real(written.map_or(input, |(value, _)| value))?;
+        let (mut shape, dtype) = (b.shape(weight), b.dtype(input));
         shape.splice(..0, sharing.map(|sharing| replication.replicas / sharing.size));
         let weight = if is_shard { replication.shard(b, weight)? } else { weight };
         let weight = b.widen(weight)?;
@@ -252,14 +259,18 @@ pub(crate) fn update_weights(
             name: &name,
             weight,
             shape: &shape,
+            is_complex: dtype.is_complex(),
             shards: shards.as_ref(),
             is_taken,
         };
         let mut new = update.apply(optimizer, gradient)?;
         if is_shard {
             let b = &mut Builder::new(update.graph, location.clone());
-            let rounded = b.cast(new, b.dtype(input))?;
+            let rounded = b.cast(new, dtype.part())?;
             new = replication.whole(b, rounded, &shape)?;
+        }
+        if dtype.is_complex() {
+            new = Builder::new(update.graph, location.clone()).as_complex(new)?;
         }
         update.store(input, new)?;
         let first_anchor = outputs.len() - found.anchored.len();

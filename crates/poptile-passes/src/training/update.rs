@@ -7,7 +7,7 @@ use std::collections::HashMap;
 
 use poptile_graph::{
     Buffer, DType, InputKind, Location, Result, Scalar, SharedBytes, Tensor, TensorType, ValueId,
-    Weights,
+    Weights, unsupported,
 };
 use poptile_ir::BinaryOp::{Add, Div, Equal, Max, Min, Mul, Or, Pow, Sub};
 use poptile_ir::UnaryOp::{Abs, Sqrt};
@@ -34,6 +34,8 @@ pub(super) struct Update<'a> {
     pub weight: ValueId,
     /// The shape of the whole parameter.
     pub shape: &'a [usize],
+    /// Whether the last axis of that holds the parts of complex numbers.
+    pub is_complex: bool,
     /// The replicas that each update a shard, if they do.
     pub shards: Option<&'a Replication>,
     /// Whether the step is taken, if it may be skipped: for an overflow, or for lack of a gradient.
@@ -237,8 +239,17 @@ impl Update<'_> {
         let ty = self.graph.ty(self.weight);
         // The state of an `f64` parameter would lose its precision in the default dtype.
         let dtype = if dtype == DType::F32 { ty.dtype } else { dtype };
-        let held = ty.shape.clone();
-        let stored = self.declare(key, TensorType::new(dtype, self.shape), &held, first)?;
+        let (held, mut whole) = (ty.shape.clone(), TensorType::new(dtype, self.shape));
+        if self.is_complex {
+            let name = self.name;
+            if dtype != ty.dtype {
+                return Err(unsupported!(
+                    "the complex `{name}` cannot have its `{key}` in {dtype}"
+                ));
+            }
+            whole = TensorType::new(dtype.complex(), &self.shape[..self.shape.len() - 1]);
+        }
+        let stored = self.declare(key, whole, &held, first)?;
         let old = self.rounded(stored)?;
         let new = next(self, old)?;
         let kept = self.unless_skipped(new, old)?;
@@ -253,7 +264,7 @@ impl Update<'_> {
         self.store(before, kept).map(|()| step)
     }
 
-    /// Adds a weight of type `ty`, of which this replica holds a tensor of the shape `held`.
+    /// Adds a weight of type `ty`, of which this replica holds real numbers of the shape `held`.
     fn declare(
         &mut self,
         key: &str,
@@ -265,13 +276,13 @@ impl Update<'_> {
             Some(zeros) => zeros,
             None => {
                 let mut buffer = Buffer::zeroed(ty.bytes())?;
-                poptile_kernels::fill(ty.dtype, Scalar::Float(first), &mut buffer);
+                poptile_kernels::fill(ty.dtype.part(), Scalar::Float(first), &mut buffer);
                 SharedBytes::new(buffer)
             }
         };
         let name = weight_name(key, self.name);
         self.state.insert(name.clone(), Tensor::from_shared(ty.clone(), bytes)?);
-        self.graph.add_input(&name, InputKind::Buffer, TensorType::new(ty.dtype, held))
+        self.graph.add_input(&name, InputKind::Buffer, TensorType::new(ty.dtype.part(), held))
     }
 
     /// Rounds `value`, and makes it the next value of `weight`.

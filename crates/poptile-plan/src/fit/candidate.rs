@@ -277,7 +277,7 @@ impl<'a> Candidate<'a> {
             }
         }
         weights.sharded =
-            sharded.iter().map(|name| Port::new(name, state[name].ty().clone())).collect();
+            sharded.iter().map(|name| Port::new(name, state[name].ty().as_real())).collect();
         let mut streaming = weights.clone();
         streaming.off_chip.extend(streamable);
         let all_bytes = WeightStorage::default().resident_bytes(main);

@@ -5,7 +5,9 @@ mod nested;
 
 use std::collections::HashMap;
 
-use poptile_graph::{Error, Location, Result, Scalar, ensure, invalid, unsupported};
+use poptile_graph::{
+    DType, Error, Location, Result, Scalar, Tensor, TensorType, ensure, invalid, unsupported,
+};
 
 use super::Export;
 use super::schema::{Argument, Device, Float, Graph, Node, OutputSpec, STRIDED, TreeSpec};
@@ -187,11 +189,24 @@ impl<'a> Replay<'a> {
         let has_names = node.target.starts_with("torch.ops.");
         let arguments = node.inputs.iter().map(|input| {
             let name = Some(input.name.as_str()).filter(|name| has_names && !name.is_empty());
-            Ok((name, self.value(&input.arg)?))
+            match &input.arg {
+                Argument::Complex { real, imag } => {
+                    Ok((name, self.complex([float(real)?, float(imag)?], node, recorder)?))
+                }
+                other => Ok((name, self.value(other)?)),
+            }
         });
         let mut arguments = arguments.collect::<Result<Vec<_>>>()?;
         self.autocast(name, node, &mut arguments, recorder, location)?;
         recorder.call(name, arguments, location)
+    }
+
+    /// A rank-0 constant, as wide as the tensors of `node` so that it promotes as the number does.
+    fn complex(&self, parts: [Scalar; 2], node: &Node, recorder: &mut Recorder) -> Result<Value> {
+        let mut tensors = node.inputs.iter().flat_map(|input| self.value(&input.arg)?.tensor());
+        let is_wide = tensors.any(|x| recorder.ty(x).dtype.part() == DType::F64);
+        let ty = TensorType::new(if is_wide { DType::C128 } else { DType::C64 }, []);
+        recorder.constant(Tensor::from_scalars(ty, &parts)?).map(Value::Tensor)
     }
 
     fn why_gradient_is_unknown(&self, node: &Node) -> Option<Cause> {
@@ -244,8 +259,8 @@ impl<'a> Replay<'a> {
             Argument::Tensors(tensors) => list(tensors, |tensor| self.named(&tensor.name)),
             Argument::Int(value) => number((*value).into()),
             Argument::Ints(values) => list(values, |&value| number(value.into())),
-            Argument::Float(value) => float(value),
-            Argument::Floats(values) => list(values, float),
+            Argument::Float(value) => float(value).and_then(number),
+            Argument::Floats(values) => list(values, |value| float(value).and_then(number)),
             Argument::Bool(value) => number((*value).into()),
             Argument::Bools(values) => list(values, |&value| number(value.into())),
             // A model that was exported without its weights stands for the same on the host.
@@ -269,9 +284,11 @@ impl<'a> Replay<'a> {
             Argument::Layout(_) => Err(unsupported!(
                 "sparse tensors are not supported; use to_dense() before the export"
             )),
-            Argument::Graph { .. } | Argument::Other(_) => Err(unsupported!(
-                "an argument is a complex number, an object or a function; pass a tensor instead"
-            )),
+            Argument::Complex { .. } | Argument::Graph { .. } | Argument::Other(_) => {
+                Err(unsupported!(
+                    "an argument is a complex number, an object or a function; pass a tensor instead"
+                ))
+            }
         }
     }
 }
@@ -286,12 +303,12 @@ fn is_block_of_function(node: &Node) -> bool {
     })
 }
 
-fn float(value: &Float) -> Result<Value> {
+fn float(value: &Float) -> Result<Scalar> {
     let value = match value {
         Float::Finite(value) => *value,
         Float::Spelt(text) => text.parse().map_err(|_| invalid!("`{text}` is not a number"))?,
     };
-    Ok(Value::Number(value.into()))
+    Ok(value.into())
 }
 
 /// `aten.add` for `torch.ops.aten.add.Tensor`: the arguments tell the overload.

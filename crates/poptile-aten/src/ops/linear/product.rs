@@ -28,7 +28,11 @@ pub(crate) const OPS: &[Entry] = &[
         .with(RowMajor),
     op("mv(Tensor self, Tensor vec)", |b, a| product(b, a, [("self", 2), ("vec", 1)])),
     op("dot(Tensor self, Tensor tensor)", |b, a| product(b, a, [("self", 1), ("tensor", 1)])),
-    op("vdot(Tensor self, Tensor other)", |b, a| product(b, a, [("self", 1), ("other", 1)])),
+    op("vdot(Tensor self, Tensor other)", |b, a| {
+        let [x, y] = factors(b, a, [("self", 1), ("other", 1)])?;
+        let conjugate = b.conjugate(x)?;
+        b.op(Product::MatMul, &[conjugate, y])
+    }),
     op("outer(Tensor self, Tensor vec2)", outer),
     op("ger(Tensor self, Tensor vec2)", outer),
     op("addmm(Tensor self, Tensor mat1, Tensor mat2, *, Scalar beta=1, Scalar alpha=1)", |b, a| {

@@ -3,7 +3,7 @@
 use poptile_graph::{DType, Error, Result, ValueId, ensure, invalid, unsupported};
 use poptile_ir::BinaryOp::{Add, Div, Greater};
 use poptile_ir::Builder;
-use poptile_ir::composite::Distance;
+use poptile_ir::composite::{Complex, Distance};
 
 use crate::ops::Aliasing::AnyLayout;
 use crate::ops::pointwise::marks::{kept_wide, requested};
@@ -68,6 +68,7 @@ pub(super) fn norm(
 ) -> Result<ValueId> {
     let is_empty = axes.iter().any(|&axis| b.ty(x).shape[axis] == 0);
     ensure!(!is_empty || order >= 0.0, "an empty axis has no norm of order {order}");
+    let x = if b.dtype(x).is_complex() { b.op(Complex::Modulus, &[x])? } else { x };
     b.op(Distance::ReduceLp { axes, keep, order: order.into() }, &[x])
 }
 

@@ -2,8 +2,8 @@
 
 use poptile_graph::{DType, Result, Scalar, ValueId, ensure, invalid};
 use poptile_ir::BinaryOp::{self, Add, Div, Equal, Gcd, Max, Min, Mul, Pow, Rem, Sub};
-use poptile_ir::composite::Activation;
 use poptile_ir::composite::Special::{self, ExtremeNumber};
+use poptile_ir::composite::{Activation, Complex};
 use poptile_ir::{Builder, UnaryOp};
 
 use super::marks::underived;
@@ -148,7 +148,7 @@ pub(crate) fn power(b: &mut Builder, base: Operand, exponent: Operand) -> Result
     let dtype = result_type(b, &[base, exponent])?;
     let Operand::Number(number) = exponent else {
         let [x, y] = unify(b, [base, exponent])?;
-        return b.binary(Pow, x, y);
+        return raised(b, x, y);
     };
     let exponent = number.to_f64();
     ensure!(dtype.part().is_float() || exponent >= 0.0, "an integer has no negative powers");
@@ -161,18 +161,26 @@ pub(crate) fn power(b: &mut Builder, base: Operand, exponent: Operand) -> Result
             return b.op(Special::InversePower { root }, &[x]);
         }
         let positive = match exponent.abs() {
+            0.5 if dtype.is_complex() => b.op(Complex::ComplexSqrt, &[x])?,
             0.5 => b.unary(UnaryOp::Sqrt, x)?,
             1.0 => x,
             2.0 => b.mul(x, x)?,
             3.0 if exponent > 0.0 => by_products(b, x, 3)?,
             // The chip's `pow` takes as long as a few hundred products.
-            4.0 | 5.0 | 6.0 | 7.0 | 8.0 if exponent > 0.0 && dtype.is_float() => {
+            4.0 | 5.0 | 6.0 | 7.0 | 8.0 if exponent > 0.0 && dtype.part().is_float() => {
                 by_products(b, x, exponent as u32)?
             }
-            _ => return b.with(Pow, x, number.cast(dtype)),
+            _ => {
+                let y = b.scalar(number.cast(dtype), b.dtype(x))?;
+                return raised(b, x, y);
+            }
         };
         if exponent > 0.0 { Ok(positive) } else { b.number_with(Div, 1, positive) }
     })
+}
+
+fn raised(b: &mut Builder, x: ValueId, y: ValueId) -> Result<ValueId> {
+    if b.dtype(x).is_complex() { b.op(Complex::ComplexPow, &[x, y]) } else { b.binary(Pow, x, y) }
 }
 
 /// `x` to a positive power, by squaring.

@@ -115,6 +115,15 @@ fn is_close(b: &mut Builder, a: &Args) -> Result<ValueId> {
 /// `|self| op ∞`
 fn compare_with_infinity(b: &mut Builder, a: &Args, op: BinaryOp) -> Result<ValueId> {
     let x = as_float(b, a)?;
-    let magnitude = b.unary(UnaryOp::Abs, x)?;
-    b.with(op, magnitude, f64::INFINITY)
+    let compared = |b: &mut Builder, part| {
+        let magnitude = b.unary(UnaryOp::Abs, part)?;
+        b.with(op, magnitude, f64::INFINITY)
+    };
+    if !b.dtype(x).is_complex() {
+        return compared(b, x);
+    }
+    // It is infinite if either part is, and finite if both are.
+    let [re, im] = b.parts(x)?;
+    let (re, im) = (compared(b, re)?, compared(b, im)?);
+    b.binary(if op == Equal { Or } else { And }, re, im)
 }

@@ -18,11 +18,7 @@ pub(crate) const OPS: &[Entry] = &[
     op("polar(Tensor abs, Tensor angle)", |b, a| {
         b.op(Complex::Polar, &[a.this()?, a.tensor("angle")?])
     }),
-    op("view_as_complex(Tensor self)", |b, a| {
-        let [re, im] = b.deinterleave(a.this()?)?;
-        b.binary(BinaryOp::Complex, re, im)
-    })
-    .with(Reinterpret),
+    op("view_as_complex(Tensor self)", |b, a| b.as_complex(a.this()?)).with(Reinterpret),
     op("view_as_real(Tensor self)", |b, a| {
         let parts = b.parts(a.this()?)?;
         b.interleave(parts)
@@ -57,8 +53,13 @@ const ADMITTED: &[&str] = &[
     // Arithmetic and comparison
     "abs absolute add addcdiv addcmul div divide eq exp isnan masked_fill mul multiply ne neg \
      negative not_equal positive pow reciprocal rsub square sub subtract true_divide where",
-    // Sums and products
-    "addmm bmm cumsum dot l1_loss linear matmul mean mm mv outer sum",
+    "cos cosh isfinite isinf log log10 log2 rsqrt sin sinh sqrt tan tanh",
+    // Sums, products and norms
+    "addmm bmm cumsum dot l1_loss linear matmul mean mm mv outer sum sum_to_size",
+    "addmv baddbmm conv1d conv2d conv3d convolution diff einsum inner kron tensordot vdot",
+    "frobenius_norm linalg_matrix_norm linalg_norm linalg_vector_norm norm",
+    // Fourier transforms, but for those of `torch.fft`
+    "_fft_c2c _fft_c2r _fft_r2c istft stft unfold_backward",
     // Copies and factories
     "_to_copy clone contiguous copy detach empty empty_like fill full full_like lift_fresh_copy \
      new_empty new_full new_ones new_zeros ones ones_like scalar_tensor to type_as zero zeros \
@@ -66,11 +67,11 @@ const ADMITTED: &[&str] = &[
     // Views
     "_unsafe_view alias broadcast_tensors broadcast_to chunk diagonal expand expand_as flatten \
      movedim mT narrow numpy_T permute reshape reshape_as select slice split split_with_sizes \
-     squeeze t transpose unbind unflatten unsqueeze view view_as",
+     squeeze t transpose unbind unflatten unsqueeze view view_as adjoint mH matrix_H",
     // Assembly, padding, indexing, and the ops made of them
     "cat concat constant_pad_nd embedding flip gather index index_select pad reflection_pad1d \
      reflection_pad2d reflection_pad3d repeat replication_pad1d replication_pad2d \
-     replication_pad3d roll select_scatter slice_scatter stack tril triu",
+     replication_pad3d roll select_scatter slice_scatter stack tril triu index_put",
     "_pad_circular _reshape_alias as_strided as_strided_scatter atleast_1d atleast_2d atleast_3d \
      column_stack concatenate dsplit dstack fliplr flipud hsplit hstack lift_fresh meshgrid \
      moveaxis pixel_shuffle pixel_unshuffle ravel rot90 row_stack swapaxes swapdims tensor_split \
@@ -83,7 +84,8 @@ pub(crate) fn admit(name: &str, b: &Builder, values: &[ValueId]) -> Result<()> {
     let listed = OPS.iter().filter_map(|entry| entry.text.split('(').next());
     let mut known = listed.chain(ADMITTED.iter().flat_map(|names| names.split(' ')));
     let is_complex = values.iter().any(|&x| b.dtype(x).is_complex());
-    if is_complex && !name.starts_with("poptile.") && !known.any(|known| known == name) {
+    let is_admitted = ["poptile.", "fft_"].iter().any(|family| name.starts_with(family));
+    if is_complex && !is_admitted && !known.any(|known| known == name) {
         return Err(unsupported!("the op is not supported for complex tensors"));
     }
     Ok(())
@@ -95,8 +97,7 @@ pub(super) fn real_part(b: &mut Builder, x: ValueId) -> Result<ValueId> {
 }
 
 fn conjugate(b: &mut Builder, a: &Args) -> Result<ValueId> {
-    let x = a.this()?;
-    if b.dtype(x).is_complex() { b.op(Complex::Conjugate, &[x]) } else { Ok(x) }
+    b.conjugate(a.this()?)
 }
 
 /// For a real number, it is π below zero and 0 elsewhere, but for NaN.
@@ -111,17 +112,9 @@ fn angle(b: &mut Builder, a: &Args) -> Result<ValueId> {
     b.select(is_number, angle, x)
 }
 
-/// `z / |z|`, and 0 at 0.
 fn direction(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let z = a.this()?;
-    if !b.dtype(z).is_complex() {
-        return sign(b, a);
-    }
-    let ([re, im], modulus) = (b.parts(z)?, b.op(Complex::Modulus, &[z])?);
-    let is_zero = b.with(Equal, modulus, 0)?;
-    let modulus = b.masked(modulus, is_zero, 1)?;
-    let (re, im) = (b.div(re, modulus)?, b.div(im, modulus)?);
-    b.binary(BinaryOp::Complex, re, im)
+    if b.dtype(z).is_complex() { b.op(Complex::Direction, &[z]) } else { sign(b, a) }
 }
 
 #[cfg(test)]

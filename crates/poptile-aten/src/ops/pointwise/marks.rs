@@ -27,7 +27,7 @@ pub(crate) fn kept_wide(b: &mut Builder, x: ValueId) -> Result<ValueId> {
     b.own_cast(x, b.dtype(x).accumulator())
 }
 
-/// Only floats have gradients.
+/// Only floats and complex numbers have gradients.
 fn marked(b: &mut Builder, mark: Annotation, operands: &[ValueId]) -> Result<ValueId> {
-    if b.dtype(operands[0]).is_float() { b.op(mark, operands) } else { Ok(operands[0]) }
+    if b.dtype(operands[0]).part().is_float() { b.op(mark, operands) } else { Ok(operands[0]) }
 }

@@ -1,6 +1,6 @@
 //! Elementary functions.
 
-use std::f64::consts::PI;
+use std::f64::consts::{LN_2, LN_10, PI};
 
 use poptile_graph::{DType, Result, ValueId};
 use poptile_ir::BinaryOp::{Atan2, Div, Hypot, Mul, Pow};
@@ -28,10 +28,7 @@ pub(crate) const OPS: &[Entry] = &[
         b.number_with(Div, 1, x)
     }),
     op("hypot(Tensor self, Tensor other)", |b, a| exact(b, a, Hypot)),
-    op("exp(Tensor self)", |b, a| match a.this()? {
-        z if b.dtype(z).is_complex() => b.op(Complex::ComplexExp, &[z]),
-        _ => real(b, a, Exp),
-    }),
+    op("exp(Tensor self)", |b, a| real(b, a, Exp)),
     op("exp2(Tensor self)", exp2),
     op("special_exp2(Tensor self)", exp2),
     op("expm1(Tensor self)", |b, a| real(b, a, Expm1)),
@@ -101,7 +98,32 @@ pub(super) fn unary(b: &mut Builder, a: &Args, function: impl Into<Op>) -> Resul
 
 pub(super) fn real(b: &mut Builder, a: &Args, op: UnaryOp) -> Result<ValueId> {
     let x = as_float(b, a)?;
-    b.unary(op, x)
+    elementary(b, op, x)
+}
+
+/// `op(x)`, where `x` may be complex.
+fn elementary(b: &mut Builder, op: UnaryOp, x: ValueId) -> Result<ValueId> {
+    let hyperbolic = matches!(op, Sinh | Cosh | Tanh);
+    match op {
+        _ if !b.dtype(x).is_complex() => b.unary(op, x),
+        Exp => b.op(Complex::ComplexExp, &[x]),
+        Log => b.op(Complex::ComplexLog, &[x]),
+        Sqrt => b.op(Complex::ComplexSqrt, &[x]),
+        Sin | Sinh => b.op(Complex::ComplexSin { hyperbolic }, &[x]),
+        Cos | Cosh => b.op(Complex::ComplexCos { hyperbolic }, &[x]),
+        Tan | Tanh => b.op(Complex::ComplexTan { hyperbolic }, &[x]),
+        Rsqrt => {
+            let root = elementary(b, Sqrt, x)?;
+            b.number_with(Div, 1, root)
+        }
+        Log2 | Log10 => {
+            let natural = elementary(b, Log, x)?;
+            let ([re, im], unit) = (b.parts(natural)?, if op == Log2 { LN_2 } else { LN_10 });
+            let parts = [b.with(Div, re, unit)?, b.with(Div, im, unit)?];
+            b.complex(parts)
+        }
+        _ => b.unary(op, x),
+    }
 }
 
 pub(super) fn sign(b: &mut Builder, a: &Args) -> Result<ValueId> {

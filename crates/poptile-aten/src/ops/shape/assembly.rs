@@ -135,15 +135,21 @@ fn roll(b: &mut Builder, a: &Args) -> Result<ValueId> {
     ensure!(shifts.len() == dims.len(), "{} shifts do not suit {} axes", shifts.len(), dims.len());
     for (shift, dim) in shifts.into_iter().zip(dims) {
         let axis = wrap_axis(dim, b.ty(x).rank())?;
-        let size = b.size(x, axis)?;
-        let wrapped = shift.checked_rem_euclid(size as i64).unwrap_or(0) as usize;
-        if wrapped > 0 {
-            let tail = b.slice(x, axis, Range::dense(size - wrapped, wrapped))?;
-            let head = b.slice(x, axis, Range::dense(0, size - wrapped))?;
-            x = concat(b, &[tail, head], axis)?;
-        }
+        x = rolled(b, x, axis, shift)?;
     }
     b.reshape(x, &shape)
+}
+
+/// `x` moved on by `shift` along `axis`. What leaves at one end comes in at the other.
+pub(crate) fn rolled(b: &mut Builder, x: ValueId, axis: usize, shift: i64) -> Result<ValueId> {
+    let size = b.size(x, axis)?;
+    let wrapped = shift.checked_rem_euclid(size as i64).unwrap_or(0) as usize;
+    if wrapped == 0 {
+        return Ok(x);
+    }
+    let tail = b.slice(x, axis, Range::dense(size - wrapped, wrapped))?;
+    let head = b.slice(x, axis, Range::dense(0, size - wrapped))?;
+    concat(b, &[tail, head], axis)
 }
 
 /// Turns the plane of `dims` by `k` quarters, from the first axis towards the second.

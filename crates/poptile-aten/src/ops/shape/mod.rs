@@ -4,7 +4,7 @@ pub(super) mod assembly;
 mod enumeration;
 pub(super) mod factory;
 mod matrix;
-mod padding;
+pub(super) mod padding;
 pub(super) mod restride;
 mod sequence;
 mod split;

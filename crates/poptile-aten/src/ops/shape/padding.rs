@@ -37,15 +37,23 @@ fn sides(b: &Builder, a: &Args, name: &str) -> Result<Vec<[i64; 2]>> {
 fn pad(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let (x, sides) = (a.this()?, sides(b, a, "pad")?);
     let value = a.get::<Option<Scalar>>("value")?.unwrap_or(0.into());
-    let mode: Mode = match a.get::<String>("mode")?.as_str() {
-        "constant" => return constant(b, x, &sides, value),
-        "reflect" => reflect,
-        "replicate" => replicate,
-        "circular" => circular,
-        mode => return Err(invalid!("there is no padding mode `{mode}`")),
-    };
+    let mode = a.get::<String>("mode")?;
+    if mode == "constant" {
+        return constant(b, x, &sides, value);
+    }
     ensure!(value.to_f64() == 0.0, "only constant padding takes a value");
-    mode(b, x, &sides)
+    in_mode(b, x, &sides, &mode)
+}
+
+/// The padding of that name. The constant one is zeros.
+pub(crate) fn in_mode(b: &mut Builder, x: ValueId, sides: &Sides, mode: &str) -> Result<ValueId> {
+    match mode {
+        "constant" => constant(b, x, sides, 0.into()),
+        "reflect" => reflect(b, x, sides),
+        "replicate" => replicate(b, x, sides),
+        "circular" => circular(b, x, sides),
+        _ => Err(invalid!("there is no padding mode `{mode}`")),
+    }
 }
 
 fn fixed(b: &mut Builder, a: &Args, axes: usize, mode: Mode) -> Result<ValueId> {

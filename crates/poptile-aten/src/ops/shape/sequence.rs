@@ -1,9 +1,8 @@
 //! Evenly spaced numbers, and the windows of signal processing. Both are worked out in 64 bits.
 
-use std::f64::consts::TAU;
-
 use poptile_graph::{DType, Result, Scalar, TensorType, ValueId, ensure};
 use poptile_ir::BinaryOp::{Add, Div, Less, Mul, Pow, Sub};
+use poptile_ir::composite::Special;
 use poptile_ir::{Builder, UnaryOp};
 
 use super::factory::dtype;
@@ -34,26 +33,33 @@ pub(crate) const OPS: &[Entry] = &[
         },
     ),
     op("hann_window(int window_length, bool periodic=True, *, TensorOptions)", |b, a| {
-        window(b, a, |b, t| cosines(b, t, &[0.5, -0.5]))
+        window(b, a, |b, steps| cosines(b, steps, &[0.5, -0.5]))
     }),
     op(
         "hamming_window(int window_length, bool periodic=True, float alpha=0.54, \
          float beta=0.46, *, TensorOptions)",
         |b, a| {
             let weights = [a.get("alpha")?, -a.get::<f64>("beta")?];
-            window(b, a, |b, t| cosines(b, t, &weights))
+            window(b, a, |b, steps| cosines(b, steps, &weights))
         },
     ),
     op("blackman_window(int window_length, bool periodic=True, *, TensorOptions)", |b, a| {
-        window(b, a, |b, t| cosines(b, t, &[0.42, -0.5, 0.08]))
+        window(b, a, |b, steps| cosines(b, steps, &[0.42, -0.5, 0.08]))
     }),
     op("bartlett_window(int window_length, bool periodic=True, *, TensorOptions)", |b, a| {
-        window(b, a, |b, t| {
-            let centred = centred(b, t)?;
+        window(b, a, |b, steps| {
+            let centred = centred(b, steps)?;
             let distance = b.unary(UnaryOp::Abs, centred)?;
             b.number_with(Sub, 1, distance)
         })
     }),
+    op(
+        "kaiser_window(int window_length, bool periodic=True, float beta=12.0, *, TensorOptions)",
+        |b, a| {
+            let beta = a.get("beta")?;
+            window(b, a, |b, steps| kaiser(b, steps, beta))
+        },
+    ),
 ];
 
 /// `start + step · i`. For an integer dtype, `start` and `step` are truncated once they have given
@@ -106,11 +112,17 @@ fn spaced(b: &mut Builder, a: &Args, dtype: DType) -> Result<ValueId> {
     b.add(origin, travelled)
 }
 
+/// So many values of `t`, from 0 in steps of `1 / period`.
+struct Steps {
+    count: usize,
+    period: usize,
+}
+
 /// `shape` at even steps from 0 to 1. A periodic window stops a step short, and one point is 1.
 fn window(
     b: &mut Builder,
     a: &Args,
-    shape: impl FnOnce(&mut Builder, ValueId) -> Result<ValueId>,
+    shape: impl FnOnce(&mut Builder, Steps) -> Result<ValueId>,
 ) -> Result<ValueId> {
     let (length, is_periodic) = (a.get::<usize>("window_length")?, a.get::<bool>("periodic")?);
     let dtype = dtype(a, DEFAULT_FLOAT)?;
@@ -118,26 +130,36 @@ fn window(
     if length <= 1 {
         return b.full(1, &TensorType::new(dtype, [length]));
     }
-    let index = counting(b, length)?;
-    let t = b.with(Div, index, (length - usize::from(!is_periodic)) as f64)?;
-    let values = shape(b, t)?;
+    TensorType::new(dtype, [length]).check_limits()?;
+    let values = shape(b, Steps { count: length, period: length - usize::from(!is_periodic) })?;
     b.cast(values, dtype)
 }
 
 /// `2t - 1`
-fn centred(b: &mut Builder, t: ValueId) -> Result<ValueId> {
-    let doubled = b.with(Mul, t, 2)?;
+fn centred(b: &mut Builder, steps: Steps) -> Result<ValueId> {
+    let index = counting(b, steps.count)?;
+    let doubled = b.with(Div, index, steps.period as f64 / 2.0)?;
     b.with(Sub, doubled, 1)
 }
 
 /// `Σ weights[k] · cos(2πkt)`
-fn cosines(b: &mut Builder, t: ValueId, weights: &[f64]) -> Result<ValueId> {
+fn cosines(b: &mut Builder, steps: Steps, weights: &[f64]) -> Result<ValueId> {
     let mut sum = b.scalar(weights[0], DType::F64)?;
     for (k, &weight) in weights.iter().enumerate().skip(1) {
-        let angle = b.with(Mul, t, TAU * k as f64)?;
-        let cosine = b.unary(UnaryOp::Cos, angle)?;
+        let cosine = b.cosine_wave(steps.count, k, steps.period)?;
         let term = b.with(Mul, cosine, weight)?;
         sum = b.add(sum, term)?;
     }
     Ok(sum)
+}
+
+/// `I₀(beta · √(1 - (2t - 1)²)) / I₀(beta)`
+fn kaiser(b: &mut Builder, steps: Steps, beta: f64) -> Result<ValueId> {
+    let centred = centred(b, steps)?;
+    let square = b.mul(centred, centred)?;
+    let rest = b.number_with(Sub, 1, square)?;
+    let (height, beta) = (b.unary(UnaryOp::Sqrt, rest)?, b.scalar(beta, DType::F64)?);
+    let (scaled, bessel) = (b.mul(beta, height)?, Special::BesselI { order: 0, scaled: false });
+    let (values, peak) = (b.op(bessel.clone(), &[scaled])?, b.op(bessel, &[beta])?);
+    b.div(values, peak)
 }

@@ -68,12 +68,13 @@ pub(crate) const OPS: &[Entry] = &[
     }),
     view("numpy_T(Tensor self)", reverse_axes),
     view("mT(Tensor self)", transpose_matrices),
-    view("mH(Tensor self)", transpose_matrices),
-    view("adjoint(Tensor self)", transpose_matrices),
-    view("matrix_H(Tensor self)", |b, a| {
+    op("mH(Tensor self)", adjoint).with(Reinterpret),
+    op("adjoint(Tensor self)", adjoint).with(Reinterpret),
+    op("matrix_H(Tensor self)", |b, a| {
         ensure!(b.ty(a.this()?).rank() <= 2, "{} has more than two axes", b.ty(a.this()?));
-        transpose_matrices(b, a)
-    }),
+        adjoint(b, a)
+    })
+    .with(Reinterpret),
     view("moveaxis(Tensor self, int[1] source, int[1] destination)", move_axes),
     view("movedim(Tensor self, int[1] source, int[1] destination)", move_axes),
     view("slice(Tensor self, int dim=0, int? start=None, int? end=None, int step=1)", |b, a| {
@@ -161,6 +162,11 @@ fn transpose_matrices(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let (x, rank) = (a.this()?, b.ty(a.this()?).rank());
     ensure!(rank != 1, "{} is not a matrix", b.ty(x));
     if rank == 0 { Ok(x) } else { b.swap_axes(x, rank - 2, rank - 1) }
+}
+
+fn adjoint(b: &mut Builder, a: &Args) -> Result<ValueId> {
+    let transposed = transpose_matrices(b, a)?;
+    b.conjugate(transposed)
 }
 
 pub(super) fn select(b: &mut Builder, x: ValueId, axis: usize, index: usize) -> Result<ValueId> {

@@ -161,7 +161,7 @@ fn multiply(
     } else {
         b.op(CoreOp::Dot, &[left, right])?
     };
-    let product = if wider.is_float() { product } else { b.cast(product, wider)? };
+    let product = if wider.part().is_float() { product } else { b.cast(product, wider)? };
     Ok(Term { value: b.reshape(product, &shape)?, labels })
 }
 
@@ -201,8 +201,10 @@ impl Term {
             return Ok(self);
         }
         let dtype = b.dtype(self.value);
-        let x =
-            b.cast(self.value, if dtype.is_float() { dtype.accumulator() } else { DType::I64 })?;
+        let x = b.cast(
+            self.value,
+            if dtype.part().is_float() { dtype.accumulator() } else { DType::I64 },
+        )?;
         let total = b.reduce(ReduceOp::Sum, x, &axes)?;
         let kept = self.labels.into_iter().zip(b.shape(x)).filter(|(label, _)| stays(label));
         let (labels, shape): (_, Vec<_>) = kept.unzip();

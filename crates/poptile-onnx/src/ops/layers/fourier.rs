@@ -1,22 +1,23 @@
-//! Discrete Fourier transforms. A last axis of size 2 holds the parts of complex numbers.
-//!
-//! Each is a product with the transform's matrix. That takes `n²` steps, whose rounding would add
-//! up to more than a fast transform's does, so it is in `f64`.
+//! Discrete Fourier transforms, and the mel scale. A last axis of size 2 holds the parts of complex
+//! numbers.
 
-use std::f64::consts::TAU;
-
-use poptile_graph::{DType, Range, Result, ValueId, ensure, invalid};
-use poptile_ir::BinaryOp::{Div, Equal, Mul, Rem};
-use poptile_ir::composite::{Convolution, Product};
-use poptile_ir::{Builder, CoreOp, Pads, UnaryOp};
+use poptile_graph::{DType, Result, Tensor, ValueId, ensure, invalid};
+use poptile_ir::BinaryOp::{Max, Min};
+use poptile_ir::composite::{Convolution, Fourier};
+use poptile_ir::{Builder, Pads};
 
 use crate::ops::axes::axis;
 use crate::ops::{Args, Entry, op};
 
-pub(super) const OPS: &[Entry] = &[op("DFT", 17, whole), op("STFT", 17, short_time)];
+pub(super) const OPS: &[Entry] =
+    &[op("DFT", 17, whole), op("STFT", 17, short_time), op("MelWeightMatrix", 17, mel_weights)];
+
+/// The most mel bands, each of which has its edges in a constant.
+const MAX_BANDS: usize = 4096;
 
 #[derive(Clone, Copy)]
 struct Transform {
+    axis: usize,
     /// The signal is cut or padded to this.
     length: usize,
     inverse: bool,
@@ -25,48 +26,22 @@ struct Transform {
 }
 
 impl Transform {
-    /// Along the last axis but one.
     fn apply(self, b: &mut Builder, x: ValueId) -> Result<ValueId> {
-        let (Transform { length, inverse, onesided }, mut shape) = (self, b.shape(x));
-        let (Some(parts @ 1..=2), Some(given), 1..) = (shape.pop(), shape.pop(), length) else {
-            return Err(invalid!("cannot take a transform of length {length} of {}", b.ty(x)));
+        let (Transform { axis, length, inverse, onesided }, mut shape) = (self, b.shape(x));
+        let parts = match (shape.pop(), length) {
+            (Some(1), 1..) => vec![b.reshape(x, &shape)?],
+            (Some(2), 1..) => b.deinterleave(x)?.to_vec(),
+            _ => return Err(invalid!("cannot take a transform of length {length} of {}", b.ty(x))),
         };
-        let (half, is_real) = (length / 2 + 1, inverse && onesided);
-        let inputs = given.min(if is_real { half } else { length });
-        let outputs = if onesided && !inverse { half } else { length };
-
-        // `[inputs, 1, outputs, 1]`
-        let (rows, columns) = (b.iota(inputs)?, b.iota(outputs)?);
-        let (rows, columns) =
-            (b.reshape(rows, &[inputs, 1, 1, 1])?, b.reshape(columns, &[outputs, 1])?);
-        let steps = b.mul(rows, columns)?;
-        let steps = b.with(Rem, steps, length as i64)?;
-        let steps = b.cast(steps, DType::F64)?;
-        let angles = b.with(Mul, steps, if inverse { TAU } else { -TAU } / length as f64)?;
-        let (cos, sin) = (b.unary(UnaryOp::Cos, angles)?, b.unary(UnaryOp::Sin, angles)?);
-        let (minus_sin, results) = (b.unary(UnaryOp::Neg, sin)?, if is_real { 1 } else { 2 });
-        let blocks = [[cos, sin], [minus_sin, cos]];
-        let block = |row: &[ValueId; 2]| b.op(CoreOp::Concat { axis: 3 }, &row[..results]);
-        let blocks = blocks[..parts].iter().map(block).collect::<Result<Vec<_>>>()?;
-        let mut matrix = b.op(CoreOp::Concat { axis: 1 }, &blocks)?;
-        if is_real {
-            // A frequency stands for its mirror image too, unless it is its own.
-            let twice = b.with(Mul, rows, 2)?;
-            let turn = b.with(Rem, twice, length as i64)?;
-            let (is_own, doubled) = (b.with(Equal, turn, 0)?, b.with(Mul, matrix, 2)?);
-            matrix = b.select(is_own, matrix, doubled)?;
+        let scale = (if inverse { 1.0 / length as f64 } else { 1.0 }).into();
+        if inverse && onesided {
+            let y = b.op(Fourier::HermitianDft { axis, length, inverse, scale }, &parts)?;
+            return b.regroup(y, shape.len()..shape.len(), &[1]);
         }
-        if inverse {
-            matrix = b.with(Div, matrix, length as i64)?;
-        }
-
-        let matrix = b.reshape(matrix, &[inputs * parts, outputs * results])?;
-        let signal = b.slice(x, shape.len(), Range::dense(0, inputs))?;
-        let signal = b.reshape(signal, &[&shape[..], &[inputs * parts]].concat())?;
-        let signal = b.cast(signal, DType::F64)?;
-        let y = b.op(Product::MatMul, &[signal, matrix])?;
-        let y = b.reshape(y, &[&shape[..], &[outputs, results]].concat())?;
-        b.cast(y, b.dtype(x))
+        let count = if onesided { length / 2 + 1 } else { length };
+        let dft = Fourier::Dft { axis, length, count, inverse, real: false, scale };
+        let y = b.op_with_results(dft, &parts)?;
+        b.interleave(y)
     }
 }
 
@@ -80,9 +55,7 @@ fn whole(b: &mut Builder, a: &Args) -> Result<ValueId> {
         (a.or("inverse", false)?, a.or("onesided", false)?, b.size(x, axis)?);
     let usual = if inverse && onesided { 2 * size.saturating_sub(1) } else { size };
     let length = a.maybe_known(b, 1)?.unwrap_or(usual);
-    let x = b.swap_axes(x, axis, rank - 2)?;
-    let y = Transform { length, inverse, onesided }.apply(b, x)?;
-    b.swap_axes(y, axis, rank - 2)
+    Transform { axis, length, inverse, onesided }.apply(b, x)
 }
 
 fn short_time(b: &mut Builder, a: &Args) -> Result<ValueId> {
@@ -102,5 +75,38 @@ fn short_time(b: &mut Builder, a: &Args) -> Result<ValueId> {
         let window = b.reshape(window, &[length, 1])?;
         frames = b.mul(frames, window)?;
     }
-    Transform { length, inverse: false, onesided: a.or("onesided", true)? }.apply(b, frames)
+    Transform { axis: 2, length, inverse: false, onesided: a.or("onesided", true)? }
+        .apply(b, frames)
+}
+
+/// `[frequencies, bands]`: triangles, each of which rises from the last one's peak and falls to the next
+/// one's. The peaks are evenly spaced in mels, and then rounded down to a frequency of the transform.
+fn mel_weights(b: &mut Builder, a: &Args) -> Result<ValueId> {
+    let (bands, length, rate): (usize, usize, usize) =
+        (a.known(b, 0)?, a.known(b, 1)?, a.known(b, 2)?);
+    let (lowest, highest): (f64, f64) = (a.known(b, 3)?, a.known(b, 4)?);
+    ensure!(bands <= MAX_BANDS, "there are {bands} mel bands; the most is {MAX_BANDS}");
+    let suits = rate > 0 && 0.0 <= lowest && lowest <= highest && highest <= rate as f64 / 2.0;
+    ensure!(suits, "{lowest} Hz to {highest} Hz is no range for a sample rate of {rate}");
+    // Mels are a multiple of this.
+    let [start, end] = [lowest, highest].map(|hertz| (hertz / 700.0).ln_1p());
+    let peak = |at: usize| {
+        let hertz = 700.0 * (start + at as f64 * (end - start) / (bands + 2) as f64).exp_m1();
+        ((length as f64 + 1.0) * hertz / rate as f64).floor()
+    };
+    let frequencies = b.counting(length / 2 + 1, DType::F64, 1)?;
+    let mut slope = |foot: &dyn Fn(usize) -> f64| {
+        let feet = Vec::from_iter((1..=bands).map(foot));
+        let widths = Vec::from_iter((1..=bands).map(|band| peak(band) - foot(band)));
+        let feet = b.constant(Tensor::new(&[bands], &feet)?)?;
+        let (distances, widths) = (b.sub(frequencies, feet)?, Tensor::new(&[bands], &widths)?);
+        let widths = b.constant(widths)?;
+        b.div(distances, widths)
+    };
+    // A side without width still has its peak.
+    let rising = slope(&|band| peak(band - 1).min(peak(band) - 1.0))?;
+    let falling = slope(&|band| peak(band + 1).max(peak(band) + 1.0))?;
+    let lower = b.binary(Min, rising, falling)?;
+    let weights = b.with(Max, lower, 0)?;
+    b.cast(weights, a.or("output_datatype", DType::F32)?)
 }
