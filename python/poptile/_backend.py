@@ -7,6 +7,7 @@ device, and are uploaded again when their bytes change.
 
 from __future__ import annotations
 
+import operator
 import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NoReturn
@@ -18,11 +19,14 @@ import poptile
 from poptile._backend_views import Views
 from poptile._capture.nests import join, split
 from poptile._capture.places import is_library, source_line
+from poptile._capture.read_numbers import TensorItem
 from poptile._capture.tracer import Tracer, active
 from poptile._errors import Error, SharedMemoryError
 
 # Each program of a graph holds the weights on its device.
 _MOST_PROGRAMS = 8
+_ASSERT = torch.ops.aten._assert_scalar.default
+_COMPARISONS = (operator.lt, operator.le, operator.eq, operator.ne, operator.ge, operator.gt)
 
 
 def backend(
@@ -168,7 +172,24 @@ class _Replay(fx.Interpreter):
 
     def run_node(self, n: fx.Node) -> Any:
         with self._tracer.places.fixed(_module_path(n.meta), _line(n.meta)):
+            if _is_asserted(n) and self._require(n, *self.fetch_args_kwargs_from_env(n)[0]):
+                return True
+            if n.target is _ASSERT and self.fetch_args_kwargs_from_env(n)[0][0] is True:
+                return None
             return super().run_node(n)
+
+    def _require(self, node: fx.Node, left: Any, right: Any) -> bool:
+        """Makes an asserted comparison a check on the tiles, if an operand is there."""
+        compare: Any = node.target
+        for user in node.users:
+            message = str(user.args[1])
+            if type(left) is TensorItem:
+                left.require(compare, right, message)
+            elif type(right) is TensorItem:
+                right.require(lambda one, other: compare(other, one), left, message)
+            else:
+                return False
+        return True
 
 
 class _NoGradient(torch.autograd.Function):
@@ -193,6 +214,12 @@ def _without_gradient(output: Tensor, sources: Sequence[Tensor]) -> Tensor:
 
 def _placeholders(graph: fx.GraphModule) -> list[fx.Node]:
     return [node for node in graph.graph.nodes if node.op == "placeholder"]
+
+
+def _is_asserted(node: fx.Node) -> bool:
+    """Whether it is a comparison that only assertions read."""
+    readers = {user.target for user in node.users}
+    return node.target in _COMPARISONS and readers == {_ASSERT}
 
 
 def _is_number(node: fx.Node) -> bool:

@@ -229,8 +229,14 @@ def test_a_check_within_pytorch():
     assert "var has negative" in failure(executor, x, target, -variance).message
 
 
-def test_a_check_under_torch_compile():
-    forward = model_with("assert (x > 0).all(), 'negative'")
-    compiled = torch.compile(forward, backend=backend, fullgraph=True)
+@pytest.mark.parametrize(
+    ("statement", "message"),
+    [
+        ("assert (x > 0).all(), 'negative'", "negative"),
+        ("torch._check(0 < x.min().item() * 2)", "assertion failed"),
+    ],
+)
+def test_a_check_under_torch_compile(statement, message):
+    compiled = torch.compile(model_with(statement), backend=backend, fullgraph=True)
     torch.testing.assert_close(compiled(GOOD), GOOD * 2)
-    assert "negative" in failure(compiled, BAD).message
+    assert message in failure(compiled, BAD).message

@@ -71,6 +71,12 @@ class TensorItem:
     def __abs__(self) -> TensorItem:
         return TensorItem(self._tracer, self._with(0)[0].abs(), self._reads)
 
+    def require(self, comparison: Callable[[Any, Any], Any], other: object, message: str) -> None:
+        """Records a check, for a caller who knows that the comparison decides nothing else."""
+        left, right, reads = self._with(other)
+        torch._assert_async(comparison(left, right), message)
+        self._note_check(reads)
+
     def _with(self, other: Any) -> tuple[Tensor, Any, tuple[Error, ...]]:
         """Both operands in one dtype, and their reads."""
         item = other if type(other) is TensorItem else None
@@ -84,8 +90,11 @@ class TensorItem:
     def _answer(self, truth: Tensor, way: str, reads: tuple[Error, ...]) -> bool:
         if (found := checks.answer(truth, [way])) is None:
             raise self._tracer.refuse(f"aten.item {checks.NO_CHECK}")
-        self._tracer.unchecked[:] = [it for it in self._tracer.unchecked if it not in reads]
+        self._note_check(reads)
         return found
+
+    def _note_check(self, reads: tuple[Error, ...]) -> None:
+        self._tracer.unchecked[:] = [it for it in self._tracer.unchecked if it not in reads]
 
     def _refuse(self, *_: object, **__: object) -> NoReturn:
         self._tracer.failure = self._tracer.failure or self._reads[0]
