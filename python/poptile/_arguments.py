@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from poptile._errors import Error
 from poptile._fingerprint import fingerprint
+from poptile._holders import Holder
 from poptile._structure import parts_of, with_parts
 
 # For the path of every argument and of every part of one, a description that `str` can print.
@@ -17,6 +19,7 @@ Signature = dict[str, object]
 
 _SCALARS = frozenset((type(None), bool, int, float, complex, str, bytes))
 _SHOWN_DIFFERENCES = 8
+_PACKED_INPUTS = ("data", "sorted_indices", "unsorted_indices")
 
 
 class ICustomArgParser(abc.ABC):
@@ -185,20 +188,37 @@ class Arguments:
         elif kind in _parsers:
             self._add_parsed(path, value)
             self.containers.append(value)
+        elif kind is PackedSequence:
+            self._add_packed(path, value)
         elif (parts := parts_of(value)) is not None:
             self.signature[path] = Container(kind, [selector for selector, _ in parts])
             for selector, part in parts:
                 self._add(path + selector, part)
             self.containers.append(value)
+        elif (holder := Holder.of(value)) is not None:
+            self.signature[path] = holder.state
+            for selector, part in holder.parts.items():
+                self._add(path + selector, part)
+            self.containers += holder.containers
         else:
             state, tensors = fingerprint(value)
             if state is None or tensors:
-                fault = "holds tensors" if tensors else "cannot be checked for changes"
+                fault = (
+                    "holds tensors that cannot be replaced"
+                    if tensors
+                    else "cannot be checked for changes"
+                )
                 raise Error(
                     f"`{path}` is a {kind.__name__}, which {fault}. Pass tuples, lists, dicts or "
                     "dataclasses, or describe the class with registerCustomArgParser"
                 )
             self.signature[path], self.objects[path] = state, value
+
+    def _add_packed(self, path: str, value: Any) -> None:
+        """Its batch sizes decide shapes, so they are compiled in."""
+        self.signature[path] = f"a PackedSequence of the batch sizes {value.batch_sizes.tolist()}"
+        for field in _PACKED_INPUTS:
+            self._add(f"{path}.{field}", getattr(value, field))
 
     def _add_parsed(self, path: str, value: object) -> None:
         kind = type(value)
@@ -229,11 +249,23 @@ class Entries(Arguments):
 def _rebuild(path: str, value: object, tensors: Iterator[Tensor]) -> object:
     if isinstance(value, Tensor):
         return next(tensors)
+    if type(value) is PackedSequence:
+        inputs: dict[str, Any] = {
+            name: _rebuild(path, getattr(value, name), tensors) for name in _PACKED_INPUTS
+        }
+        return value._replace(batch_sizes=value.batch_sizes.clone(), **inputs)
     if parser := _parsers.get(type(value)):
         own = [next(tensors) for _ in parser.yieldTensors(value)]
         twin = parser.reconstruct(value, iter(own))
     elif (parts := parts_of(value)) is not None:
         twin = with_parts(value, [_rebuild(path + at, part, tensors) for at, part in parts])
+    elif type(value) not in _SCALARS and (holder := Holder.of(value)) is not None:
+        if (twin := holder.around(tensors)) is None:
+            raise Error(
+                f"`{path}` is a {type(value).__name__}, which pickle does not copy faithfully "
+                "around other tensors; describe the class with registerCustomArgParser"
+            )
+        return twin
     else:
         return value
     if type(value) not in (tuple, list, dict):

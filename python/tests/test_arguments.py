@@ -1,6 +1,6 @@
 import dataclasses
 import threading
-from collections import OrderedDict, namedtuple
+from collections import OrderedDict, deque, namedtuple
 from types import MappingProxyType, SimpleNamespace
 
 import poptile
@@ -125,7 +125,7 @@ def test_an_object_changed_in_place_is_not_frozen_silently():
 def test_arguments_that_cannot_be_followed_are_refused():
     class Holder:
         def __init__(self):
-            self.tensor = torch.ones(1)
+            self.tensors = deque([torch.ones(1)])
 
     tagged = OrderedDict()
     tagged.mask = torch.ones(1)

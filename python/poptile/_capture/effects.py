@@ -20,13 +20,13 @@ from poptile._arguments import Arguments
 from poptile._capture import reassignment
 from poptile._capture.fakes import is_fake, on_host
 from poptile._capture.held import Held
-from poptile._capture.outputs import Template
 from poptile._capture.tracer import Tracer
 from poptile._capture.variables import Change, assign, refill
 from poptile._errors import Error
 from poptile._fingerprint import fingerprint
 from poptile._guards import MISSING, Binding, is_equal, items_of
 from poptile._structure import storage_of
+from poptile._template import Template
 
 
 class Call(NamedTuple):
