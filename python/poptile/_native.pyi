@@ -21,7 +21,11 @@ _Type: TypeAlias = tuple[str, Sequence[int]]
 _Data: TypeAlias = tuple[str, Sequence[int], Buffer]
 # A module path, a "file:line", and attributes. Each may be empty.
 _Place: TypeAlias = tuple[str, str, Sequence[tuple[str, str]]]
-_Argument: TypeAlias = bool | int | float | str | DType | Value | Sequence[_Argument] | None
+_Argument: TypeAlias = (
+    bool | int | float | str | DType | Value | Computed | Sequence[_Argument] | None
+)
+# A value, its dtype, its greatest shape, and the formula of each size that depends on data.
+_Typed: TypeAlias = tuple[Value, str, list[int], list[str | None]]
 # Called with a phase, the units done and the units in all, a few times a second during long work.
 _Progress: TypeAlias = Callable[[str, int, int], None]
 _HostFunction: TypeAlias = Callable[[list[Array]], Sequence[_Data]]
@@ -45,6 +49,12 @@ class DType:
 @final
 class Value:
     """A tensor of the graph being recorded."""
+
+@final
+class Computed:
+    """A number that only the tiles know, such as `aten.sym_size` of a value and an axis."""
+
+    def __new__(cls, function: str, arguments: Sequence[_Argument]) -> Computed: ...
 
 @final
 class Region:
@@ -103,8 +113,8 @@ class Recorder:
         arguments: Sequence[tuple[str | None, _Argument]],
         place: _Place,
         part_of: str | None,
-    ) -> list[tuple[Value, str, list[int]]]:
-        """Gives each result with the dtype and shape from the op's rule. A refusal is raised."""
+    ) -> list[_Typed]:
+        """Gives each result with its type from the op's rule. A refusal is raised."""
 
     def begin_region(self, inputs: Sequence[_Type]) -> list[Value]:
         """Calls go to the region until it ends. They may read any value from outside it."""

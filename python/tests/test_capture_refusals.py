@@ -6,7 +6,6 @@ import numpy as np
 import poptile
 import pytest
 import torch
-import torch.nn.functional as F
 from capturing import Call, check, line_of, refusal
 from torch import nn
 
@@ -18,7 +17,6 @@ READS = [
     lambda x, y: x * x.tolist()[0],
     lambda x, y: x * x.numpy()[0],
     lambda x, y: x * np.asarray(x)[0],
-    lambda x, y: x[: y.long()],
     lambda x, y: x.view(1, 3)[[0], y.long()],
     lambda x, y: torch.zeros(y.long()),
     lambda x, y: x * torch.equal(x, x),
@@ -64,30 +62,6 @@ def test_a_refusal_stands_even_if_the_model_catches_it():
             return x
 
     assert line_of(forward, 2) in refusal(forward, torch.ones(1))
-
-
-@pytest.mark.parametrize(
-    "function",
-    [
-        lambda x, mask: F.mse_loss(x[mask], x[mask]),
-        lambda x, mask: mask.nonzero(),
-        lambda x, mask: x.masked_select(mask),
-        lambda x, mask: torch.where(mask),
-        lambda x, mask: x.unique(),
-    ],
-)
-def test_a_shape_that_depends_on_data(function):
-    error = refusal(function, torch.ones(3), torch.tensor([True, False, True]))
-    assert line_of(function) in error
-    assert "torch.where" in error
-
-
-def test_the_way_out_of_a_masked_loss():
-    def loss(prediction, label, mask):
-        return torch.where(mask, prediction - label, 0).square().sum() / mask.sum()
-
-    label = torch.tensor([1.0, float("nan"), 3.0])
-    check(loss, (torch.zeros(3), label, ~label.isnan()))
 
 
 def test_all_unsupported_ops_are_in_one_error():

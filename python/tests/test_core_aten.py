@@ -1,12 +1,11 @@
-"""Every op of core ATen whose result has a static shape has a rule."""
+"""Every op of core ATen whose result is a tensor has a rule."""
 
 import torch
 from poptile import _native
 
-# Their results are Python numbers or have shapes that depend on data.
+# Their results are Python numbers.
 WITHOUT_RULE = {
     "_local_scalar_dense",
-    "nonzero",
     "sym_is_contiguous",
     "sym_numel",
     "sym_size",

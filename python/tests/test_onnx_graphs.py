@@ -51,11 +51,9 @@ def test_a_loop_ends_on_its_data(count):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("{ y = NonZero(x) }", "depends on data.*mask with Where.*the input `x`"),
         ("{ y = SplitToSequence(x) }", "the output `y`: a sequence.*ConcatFromSequence"),
         ("{ s = SplitToSequence(x) y = Neg(s) }", "a sequence is not supported here"),
         ("<int64 i = {2}> { s = SplitToSequence(x) y = SequenceAt(s, i) }", "no position 2"),
-        ("{ y = NonMaxSuppression(x, x) }", "do it on the host"),
         ("{ y = Neg(w) }", "`w` is used, but no input, initializer or node gives it"),
         (
             """<bool c = {1}> { y = If(c) <then_branch = t () => (p) { p = Neg(y) },

@@ -6,26 +6,18 @@ import poptile
 import pytest
 import torch
 from torch import nn
-from torchvision.ops import nms
-
-LIBRARY = torch.library.Library("poptile", "FRAGMENT")
-LIBRARY.define(
-    "nms_marks(Tensor boxes, Tensor scores, Tensor valid, float iou_threshold) -> (Tensor, Tensor)"
-)
+from torchvision.ops import batched_nms, nms
 
 
-@torch.library.register_fake("poptile::nms_marks", lib=LIBRARY)
-def _(boxes, scores, valid, iou_threshold):
-    return torch.empty_like(scores, dtype=torch.int64), torch.empty_like(valid)
-
-
-class Marks(nn.Module):
+class Suppression(nn.Module):
     def __init__(self, threshold):
         super().__init__()
         self.threshold = threshold
 
-    def forward(self, boxes, scores, valid):
-        return torch.ops.poptile.nms_marks(boxes, scores, valid, self.threshold)
+    def forward(self, boxes, scores, valid=None):
+        if valid is None:
+            return nms(boxes, scores, self.threshold)
+        return nms(boxes[valid], scores[valid], self.threshold)
 
 
 def scattered(*shape):
@@ -34,17 +26,16 @@ def scattered(*shape):
 
 
 def check(boxes, scores, threshold, valid=None, options=None):
-    valid = torch.ones_like(scores, dtype=torch.bool) if valid is None else valid
-    model = poptile.inferenceModel(Marks(threshold), options or poptile.Options())
-    results = model(boxes, scores, valid)
-    sets = [x.reshape(-1, *x.shape[scores.dim() - 1 :]) for x in (boxes, scores, valid, *results)]
-    for boxes, scores, valid, order, kept in zip(*sets, strict=True):
-        expected = valid.nonzero()[:, 0][nms(boxes[valid], scores[valid], threshold)]
-        assert order[kept].tolist() == expected.tolist()
-        assert sorted(order.tolist()) == list(range(len(order)))
+    """The last axis of the scores is one call's."""
+    module = Suppression(threshold)
+    model = poptile.inferenceModel(module, options or poptile.Options())
+    given = [boxes, scores] if valid is None else [boxes, scores, valid]
+    sets = [x.reshape(scores.shape[:-1].numel(), *x.shape[scores.dim() - 1 :]) for x in given]
+    for inputs in zip(*sets, strict=True):
+        assert torch.equal(model(*inputs), module(*inputs))
 
 
-@pytest.mark.parametrize("count", [1, 1000, 2051])
+@pytest.mark.parametrize("count", [0, 1, 1000, 2051])
 def test_it_keeps_the_boxes_that_torchvision_does(count):
     check(scattered(count), torch.rand(count), 0.5)
 
@@ -75,13 +66,23 @@ def test_boxes_that_are_not_valid_take_no_part_and_raise_nothing():
     check(boxes, scores, 0.3, valid, options)
 
 
-def test_no_boxes():
-    model = poptile.inferenceModel(Marks(0.5))
-    order, kept = model(torch.zeros(0, 4), torch.zeros(0), torch.zeros(0, dtype=torch.bool))
-    assert order[kept].shape == (0,)
+@pytest.mark.parametrize("count", [5000, 50_000])
+def test_many_boxes_fit_one_chip(count):
+    review = poptile.inferenceModel(Suppression(0.5)).review(scattered(count), torch.rand(count))
+    assert review.report()["fits"]
 
 
-@pytest.mark.parametrize("shape", [(5000,), (50_000,), (80, 1000)])
-def test_many_boxes_fit_one_chip(shape):
-    inputs = scattered(*shape), torch.rand(shape), torch.ones(shape, dtype=torch.bool)
-    assert poptile.inferenceModel(Marks(0.5)).review(*inputs).report()["fits"]
+class LastStep(nn.Module):
+    def forward(self, boxes, scores, labels):
+        likely = torch.where(scores > 0.3)[0]
+        boxes, scores, labels = boxes[likely], scores[likely], labels[likely]
+        kept = batched_nms(boxes, scores, labels, 0.4)[:100]
+        return {"boxes": boxes[kept], "scores": scores[kept], "labels": labels[kept]}
+
+
+@pytest.mark.parametrize("count", [60, 1600])
+def test_a_detectors_last_step(count):
+    model = poptile.inferenceModel(LastStep())
+    for top in (1.0, 0.31, 0.2):
+        inputs = scattered(count), torch.rand(count) * top, torch.randint(5, (count,))
+        torch.testing.assert_close(model(*inputs), LastStep()(*inputs), rtol=0, atol=0)

@@ -139,7 +139,9 @@ impl Expansion {
         let results = self.recording.call_untyped(name, &arguments, &self.location);
         let results =
             results.map_err(|error| error.context(format!("{name}, in its expansion")))?;
-        Ok(results.into_iter().map(|(result, ty)| self.typed(result, ty)).collect())
+        let is_fixed = results.iter().flat_map(|it| &it.formulas).all(Option::is_none);
+        ensure!(is_fixed, "an expansion cannot have a shape that depends on data");
+        Ok(results.into_iter().map(|it| self.typed(it.handle, it.ty)).collect())
     }
 
     /// The dtype and shape of a value of this expansion.

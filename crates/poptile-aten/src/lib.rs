@@ -50,7 +50,7 @@ pub use custom::{Call, CustomOp};
 pub use expansion::{Argument, Expansion, Value};
 pub use functionalize::functionalize;
 pub use ops::{AtenGraph, AtenOp, SupportedOp, supported_ops};
-pub use record::{Operand, Recorded, Recording, Region};
+pub use record::{Operand, Recorded, Recording, Region, Typed};
 #[doc(hidden)]
 pub use unknown_gradient::explain_unknown_gradients;
 #[doc(hidden)]

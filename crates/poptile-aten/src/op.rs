@@ -22,7 +22,7 @@ impl AtenOp {
             let arguments = join(arguments.iter().map(describe), ", ");
             unsupported!("no overload that takes ({arguments}) is supported")
         })?;
-        Ok(AtenOp { overload, is_in_place, values })
+        Ok(AtenOp { overload, is_in_place, values, counted: None })
     }
 
     /// The overload of `name` whose first arguments are `count` operands.
@@ -43,7 +43,7 @@ impl Operation for AtenOp {
         }
     }
 
-    fn arguments(&self, _operands: usize) -> Vec<Argument> {
+    fn arguments(&self, operands: usize) -> Vec<Argument> {
         let (mut arguments, mut is_leading) = (Vec::new(), true);
         for (parameter, value) in self.overload.schema.parameters.iter().zip(&self.values) {
             let is_default = parameter.default.as_ref() == Some(value);
@@ -53,6 +53,9 @@ impl Operation for AtenOp {
                 arguments.push(Argument { name, value: value.clone() });
             }
         }
+        arguments.extend(
+            self.counted.iter().flat_map(|it| it.arguments(&self.overload.schema, operands)),
+        );
         arguments
     }
 
@@ -78,9 +81,11 @@ impl Operation for AtenOp {
 }
 
 impl ParseOperation for AtenOp {
-    fn parse(name: &str, arguments: Arguments) -> Result<Self> {
-        let op = AtenOp::resolve(name, &arguments.given)
+    fn parse(name: &str, mut arguments: Arguments) -> Result<Self> {
+        let counted = ops::Counted::take_from(&mut arguments)?;
+        let mut op = AtenOp::resolve(name, &arguments.given)
             .map_err(|error| misspelling(name, &arguments.given).unwrap_or(error))?;
+        op.counted = counted.map(|parse| parse(&op.overload.schema).map(Into::into)).transpose()?;
         let takes_literal = op.overload.schema.parameters.iter().any(|p| p.kind == Kind::Literal);
         ensure!(
             takes_literal
@@ -111,7 +116,17 @@ fn misspelling(name: &str, arguments: &[Argument]) -> Option<Error> {
 
 impl fmt::Debug for AtenOp {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}({})", self.name(), join(self.arguments(0).iter().map(describe), ", "))
+        write!(
+            f,
+            "{}({})",
+            self.name(),
+            join(
+                self.arguments(self.counted.as_ref().map_or(0, |it| it.capacities.len()))
+                    .iter()
+                    .map(describe),
+                ", "
+            )
+        )
     }
 }
 

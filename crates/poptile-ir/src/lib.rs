@@ -11,6 +11,7 @@ mod builder;
 pub mod chips;
 pub mod composite;
 mod core_op;
+pub mod counted;
 mod evaluate;
 mod expand;
 mod gradient;
@@ -92,3 +93,8 @@ pub type Graph = poptile_graph::Graph<Op>;
 
 /// A node of such a graph.
 pub type Node = poptile_graph::Node<Op>;
+
+/// The greatest common divisor. That of 0 and `b` is `b`.
+pub fn gcd(a: u64, b: u64) -> u64 {
+    if b == 0 { a } else { gcd(b, a % b) }
+}

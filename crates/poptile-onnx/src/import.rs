@@ -13,6 +13,7 @@ use poptile_graph::{
     unsupported,
 };
 use poptile_ir::BinaryOp::{And, Equal, NotEqual, Or};
+use poptile_ir::counted::add_counts;
 use poptile_ir::{Builder, Graph};
 use poptile_passes::remove_dead_code;
 
@@ -96,12 +97,15 @@ impl OnnxModel {
         let mut b = Builder::new(&mut draft, Location::default());
         let returned = self.graph.output.iter().map(|info| &*info.name);
         let outputs = context.run(&mut b, &self.graph.node, names, returned)?;
+        let (counted, mut named) = (&context.known.counted, Vec::new());
         for (info, value) in self.graph.output.iter().zip(outputs) {
             let value =
                 value.tensor().map_err(|e| e.context(format!("the output `{}`", info.name)))?;
-            check_output(info, draft.ty(value))?;
-            draft.add_output(Some(info.name.clone()), value);
+            let padded = counted.padded(&b, value);
+            check_output(info, b.ty(value), &padded.axes())?;
+            named.push((Some(info.name.clone()), padded));
         }
+        add_counts(&mut draft, named, &counted.counts())?;
 
         let asked = asked.into_inner();
         let fixed_inputs: Vec<_> = asked.range(..self.inputs().len()).copied().collect();

@@ -36,6 +36,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<tensors::Array>()?;
     module.add_class::<recorder::DType>()?;
     module.add_class::<recorder::Value>()?;
+    module.add_class::<recorder::Computed>()?;
     module.add_class::<recorder::Region>()?;
     module.add_class::<recorder::Recorder>()?;
     module.add_class::<executable::Graph>()?;

@@ -45,6 +45,19 @@ fn wrapped(values: Vec<Recorded>) -> Vec<Value> {
     values.into_iter().map(Value).collect()
 }
 
+/// A number that only the tiles know, as a function of sizes and other numbers.
+#[pyclass(frozen, module = "poptile._native")]
+pub struct Computed(Operand);
+
+#[pymethods]
+impl Computed {
+    #[new]
+    fn new(function: String, arguments: Vec<Bound<PyAny>>) -> PyResult<Computed> {
+        let arguments = arguments.iter().map(|argument| operand(argument, 0));
+        Ok(Computed(Operand::Computed(function, arguments.collect::<PyResult<_>>()?)))
+    }
+}
+
 #[pyclass(frozen, module = "poptile._native")]
 pub struct Region(poptile_aten::Region);
 
@@ -52,6 +65,8 @@ pub struct Region(poptile_aten::Region);
 fn operand(object: &Bound<PyAny>, depth: usize) -> PyResult<Operand> {
     Ok(if let Ok(value) = object.cast::<Value>() {
         Operand::Tensor(value.get().0)
+    } else if let Ok(number) = object.cast::<Computed>() {
+        number.get().0.clone()
     } else if object.is_none() {
         Operand::None
     } else if object.is_instance_of::<PyBool>() {
@@ -75,6 +90,9 @@ fn operand(object: &Bound<PyAny>, depth: usize) -> PyResult<Operand> {
         )
     })
 }
+
+/// A result with its dtype, its shape, and the formula of each size that depends on data.
+type Typed = (Value, String, Vec<usize>, Vec<Option<String>>);
 
 /// Each with its keyword, if it has one.
 type Arguments<'py> = Vec<(Option<String>, Bound<'py, PyAny>)>;
@@ -134,11 +152,11 @@ impl Recorder {
         arguments: Arguments,
         place: Place,
         part_of: Option<&str>,
-    ) -> PyResult<Vec<(Value, String, Vec<usize>)>> {
+    ) -> PyResult<Vec<Typed>> {
         let (arguments, location) = (operands(arguments)?, location_within(place, part_of));
         let results = guarded(|| self.0.call_untyped(name, &arguments, &location))?.into_iter();
         Ok(results
-            .map(|(value, ty)| (Value(value), ty.dtype.to_string(), ty.shape.to_vec()))
+            .map(|it| (Value(it.handle), it.ty.dtype.to_string(), it.ty.shape, it.formulas))
             .collect())
     }
 

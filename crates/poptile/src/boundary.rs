@@ -1,16 +1,21 @@
-//! Complex tensors at the library's boundary.
+//! What the library's callers see differently from a program.
 //!
-//! From `optimized` on they are real, with a last axis of 2. The bytes are the same, so crossing
-//! the boundary changes only a type.
+//! From `optimized` on, complex tensors are real, with a last axis of 2. The bytes are the same, so
+//! crossing the boundary changes only a type. And an output whose shape depends on data is padded,
+//! with its lengths as further outputs, which callers do not see.
 
 use poptile_graph::{Result, Tensor, TensorType, TensorView, Weights, ensure};
 use poptile_ipu::{Port, System};
+use poptile_ir::counted::CountOutput;
 
 /// The ports of a program with the types that the model has for them.
 #[derive(Clone)]
 pub(crate) struct Ports {
     pub inputs: Vec<Port>,
+    /// All of the program's.
     pub outputs: Vec<Port>,
+    /// Those that a caller gets.
+    pub shown: Vec<Port>,
 }
 
 impl Ports {
@@ -20,9 +25,13 @@ impl Ports {
             [inputs.len(), outputs.len()] == counts,
             "the program has other ports than the model"
         );
+        let outputs: Vec<_> =
+            program.outputs.iter().zip(outputs).map(declared).collect::<Result<_>>()?;
+        let shown = outputs.iter().filter(|port| CountOutput::named(&port.name).is_none());
         Ok(Ports {
             inputs: program.inputs.iter().zip(inputs).map(declared).collect::<Result<_>>()?,
-            outputs: program.outputs.iter().zip(outputs).map(declared).collect::<Result<_>>()?,
+            shown: shown.cloned().collect(),
+            outputs,
         })
     }
 

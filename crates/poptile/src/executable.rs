@@ -112,9 +112,9 @@ impl Executable {
         &self.0.ports.inputs
     }
 
-    /// The outputs, in order.
+    /// The outputs, in order. Where a size depends on data, the type has the most that it can be.
     pub fn outputs(&self) -> &[Port] {
-        &self.0.ports.outputs
+        &self.0.ports.shown
     }
 
     /// What `Options::anchor` may name: each value by its name in the `ir` stage and, in

@@ -44,6 +44,7 @@ mod session;
 mod session_options;
 mod settings;
 mod stages;
+mod trimming;
 mod weights;
 
 #[cfg(feature = "compiler")]

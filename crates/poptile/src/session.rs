@@ -20,6 +20,7 @@ use crate::boundary::{Ports, real_weights, restored};
 use crate::executable::Compiled;
 use crate::pieces::in_pieces;
 use crate::settings::{Hosting, Settings};
+use crate::trimming::trimmed;
 use crate::{Executable, Mode, OpOverflows, Report, SessionOptions, Training};
 
 /// How many calls the median run time is taken over.
@@ -68,6 +69,9 @@ impl Outputs {
         });
         for (tensor, port) in self.tensors.iter_mut().zip(&ports.outputs).chain(updated) {
             *tensor = restored(tensor, port)?;
+        }
+        if ports.shown.len() < ports.outputs.len() {
+            self.tensors = trimmed(self.tensors, &ports.outputs)?;
         }
         Ok(self)
     }

@@ -24,6 +24,7 @@ from poptile._capture import (
     large_calls,
     registered_ops,
 )
+from poptile._capture.count_branches import CountBranches
 from poptile._capture.fakes import is_fake, is_wrapper, on_host, type_of
 from poptile._capture.known_values import KnownValues
 from poptile._capture.nests import tensors_in
@@ -32,7 +33,7 @@ from poptile._capture.tracer import Tracer, active
 aten = torch.ops.aten
 
 _SHAPE_FROM_DATA = (
-    "gives a shape that depends on a tensor's values, but shapes are fixed at compile time. Keep "
+    "gives shapes that depend on a tensor's values, which this op has no masked form for. Keep "
     "the whole tensor and mask it with torch.where"
 )
 # What PyTorch's C++ says when it reaches for a fake tensor's memory.
@@ -66,6 +67,8 @@ class _Schema:
     has_output_mask: bool
     # The position of `storage_offset`, if the op addresses memory.
     offset: int | None
+    # Whether it returns nothing else.
+    gives_tensors: bool
 
 
 @cache
@@ -82,6 +85,7 @@ def _schema(op: OpOverload) -> _Schema:
         and not autocast.is_composite(op),
         any(a.name == "output_mask" for _, a in arguments),
         next((at for at, a in arguments if a.name == "storage_offset"), None),
+        all(str(each.type) in ("Tensor", "List[Tensor]") for each in op._schema.returns),
     )
 
 
@@ -95,6 +99,8 @@ class OpHook(TorchDispatchMode):
         # The result of the last op, if that had no tensor arguments.
         self._just_made: Any = None
         self._autocast: torch.dtype | None = None
+        branches = CountBranches(tracer)
+        tracer.counts.decide, tracer.counts.require = branches.decide, branches.require
 
     def knows(self, tensor: Tensor) -> bool:
         """Whether Python may read the tensor, since it is the same in every call."""
@@ -177,8 +183,10 @@ class OpHook(TorchDispatchMode):
         if schema.offset is not None and active() is tracer:
             offset = [*args[schema.offset :], kwargs.get("storage_offset")][0]
             tracer.note_addressing(schema.name, args[0], is_from_start=offset is not None)
+        is_counted = tracer.counts.are_in([args, *kwargs.values()]) and active() is tracer
         if active() is tracer:
             autograd_calls.check_op(tracer, args)
+        if active() is tracer and not is_counted:
             large_calls.check(tracer, op, schema.name, args)
         if active() is tracer and (definition := registered_ops.find(schema.name)):
             expected = _inferred(op, args, kwargs)
@@ -191,6 +199,8 @@ class OpHook(TorchDispatchMode):
                 result = decomposition.run(tracer, schema.name, parts, args, kwargs)
             if result is not NotImplemented:
                 return result
+        if is_counted and schema.gives_tensors and not schema.is_note:
+            return self._record_counted(op, args, kwargs)
         if tracer.has_strided_input and op in _RESHAPES and not _is_possible(op, args, kwargs):
             # It may be possible with the input's strides. The compiler refuses a write that would
             # show the difference.
@@ -202,6 +212,8 @@ class OpHook(TorchDispatchMode):
             with nullcontext() if tracer.flow is None else torch.no_grad():
                 result = op(*args, **kwargs)
         except RuntimeError as error:
+            if isinstance(error, fake_tensor.DynamicOutputShapeException) and active() is tracer:
+                return self._record_counted(op, args, kwargs)
             if (reason := _why_untyped(error)) is None:
                 raise
             return self._record_untyped(op, args, kwargs, reason)
@@ -261,8 +273,7 @@ class OpHook(TorchDispatchMode):
         is_in_place = len(returns) == 1 and [at for at, _ in schema.writes] == [0]
         is_view = op is aten.narrow.Tensor
         has_form = returns and (all(is_new) or is_in_place or is_view)
-        is_masking = op is aten.index.Tensor
-        if not (schema.has_rule and has_form and active() is tracer) or is_masking:
+        if not (schema.has_rule and has_form and active() is tracer):
             raise tracer.refuse(f"{schema.name} {reason}") from None
         self._check_writes(op, args, kwargs)
         results = tracer.call_untyped(schema.name, args, kwargs)
@@ -270,6 +281,26 @@ class OpHook(TorchDispatchMode):
         if is_view:
             tracer.note_false_view(results[0], args[0])
         return args[0] if is_in_place else results[0] if len(returns) == 1 else tuple(results)
+
+    def _record_counted(
+        self, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> object:
+        """Where a size depends on data, the rule alone gives the types."""
+        tracer, schema, returns = self._tracer, _schema(op), op._schema.returns
+        self._check_writes(op, args, kwargs)
+        is_view = returns and returns[0].alias_info is not None and not schema.writes
+        viewed = args[0] if is_view else None
+        results = tracer.call_untyped(schema.name, args, kwargs, viewed)
+        self._note_effects(op, args, kwargs, results)
+        self._just_made = None
+        if schema.changes_shape:
+            with on_host():
+                args[0].as_strided_(results[0].shape, results[0].stride())
+        if schema.writes:
+            results = list(_written(op, args, kwargs))
+        if [str(each.type) for each in returns] == ["List[Tensor]"]:
+            return results
+        return None if not returns else results[0] if len(returns) == 1 else tuple(results)
 
     def _check_writes(self, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         for tensor in _written(op, args, kwargs):

@@ -43,7 +43,9 @@ _READS = {
 # What lies between the code that reads a value and the hook that gets the call.
 _HOOKS = (
     os.path.join(os.path.dirname(__file__), ""),
+    torch.__file__,
     os.path.join(os.path.dirname(torch.__file__), "_compile.py"),
+    os.path.join(os.path.dirname(torch.__file__), "fx", "experimental", "sym_node.py"),
     os.path.join(os.path.dirname(torch.__file__), "_dynamo", "eval_frame.py"),
 )
 

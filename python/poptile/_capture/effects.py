@@ -18,7 +18,7 @@ from torch import Tensor
 
 from poptile._arguments import Arguments
 from poptile._capture import reassignment
-from poptile._capture.fakes import is_fake, on_host
+from poptile._capture.fakes import NOT_FIXED, is_fake, on_host
 from poptile._capture.held import Held
 from poptile._capture.tracer import Tracer
 from poptile._capture.variables import Change, assign, refill
@@ -172,6 +172,8 @@ class _Sources:
             return self.known[id(fake)]
         owner = tracer.held.owner(fake)
         if owner is None or owner.kind == "made in forward":
+            if tracer.counts.are_in(fake):
+                raise Error(NOT_FIXED)
             with on_host():
                 zeros = torch.zeros(value.shape, dtype=value.dtype, device="cpu")
             self.kept[held := tracer.held.add_buffer(zeros)] = value

@@ -12,9 +12,15 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from poptile._errors import Error
 from poptile._tensors import dtype_name
 
 _CPU = torch.device("cpu")
+
+NOT_FIXED = (
+    "a tensor whose shape depends on data cannot be kept, nor passed to or from a loop, a branch, "
+    "a backward or the host; use all the elements and a mask there"
+)
 
 
 class _Mode(FakeTensorMode):
@@ -38,7 +44,10 @@ class Fakes:
         self.mode = _Mode()
 
     def new(
-        self, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int] | None = None
+        self,
+        dtype: torch.dtype,
+        shape: Sequence[int | torch.SymInt],
+        strides: Sequence[int] | None = None,
     ) -> Tensor:
         """It is contiguous unless it is given strides."""
         with on_host():
@@ -69,6 +78,8 @@ def is_wrapper(value: object) -> bool:
 
 def type_of(tensor: Tensor) -> tuple[str, Sequence[int]]:
     """As the native module takes it."""
+    if tensor._has_symbolic_sizes_strides:
+        raise Error(NOT_FIXED)
     return dtype_name(tensor.dtype), tensor.shape
 
 
@@ -79,7 +90,12 @@ def describe(tensor: Tensor) -> str:
 
 def memory_of(tensor: Tensor) -> int:
     """A key that is the same for tensors that may alias, for as long as one of them lives."""
-    return int(tensor.untyped_storage()._cdata)
+    return int(getattr(tensor, "_viewed", tensor).untyped_storage()._cdata)
+
+
+def share_memory(view: Tensor, base: Tensor) -> None:
+    """Lets a new fake tensor count as a view, where PyTorch has not made it."""
+    vars(view)["_viewed"] = getattr(base, "_viewed", base)
 
 
 @contextmanager

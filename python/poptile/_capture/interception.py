@@ -23,6 +23,7 @@ from torch.overrides import TorchFunctionMode
 
 from poptile._capture import (
     autocast,
+    batched_nms,
     control_flow,
     cumulative_norm,
     custom_gradients,
@@ -70,6 +71,7 @@ def intercepting(tracer: Tracer) -> Iterator[None]:
             torch_settings.for_capture(),
             host_state.noticed(tracer),
             matrix_constraints.without_branches(),
+            batched_nms.without_branches(),
             torch.set_grad_enabled(tracer.flow is not None),
             torch._C._AutoDispatchBelowADInplaceOrView(),
             activated(tracer),
@@ -177,6 +179,12 @@ class _Functions(TorchFunctionMode):
             raise tracer.refuse(f"{func.__name__} {READS_VALUE}")
         if func in _DIFFERENTIATIONS:
             raise tracer.refuse(f"{func.__name__} cannot be called within forward")
+        if func in _INDEXINGS and active() is tracer:
+            args = [
+                args[0],
+                scalar_indices.with_bounds(tracer, args[1], self._ops.knows),
+                *args[2:],
+            ]
         if func in _INDEXINGS and (taken := scalar_indices.take_out(tracer, args[0], args[1])):
             return taken.read() if func is Tensor.__getitem__ else taken.write(args[2])
         if func in _CONSTRUCTORS:

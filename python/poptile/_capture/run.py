@@ -179,7 +179,7 @@ def _capture(request: Request) -> Capture:
         written=frozenset(held.name for held in written),
         state=frozenset(it.name for it in tracer.held.used() if it.kind == "state"),
         host_functions=tracer.host_functions,
-        output_types=[TensorType(tensor.dtype, tensor.shape) for tensor in returned],
+        output_types=[TensorType(it.dtype, tracer.counts.capacities(it)) for it in returned],
         rebuild=rebuild,
         effects=found,
         dependencies=Dependencies(guards, modes, volatile),

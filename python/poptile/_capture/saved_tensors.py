@@ -65,6 +65,8 @@ def op_saves(
 
     It finds out by repeating the call on meta tensors.
     """
+    if any(x._has_symbolic_sizes_strides for x in [*tensors_in(arguments[0]), *results]):
+        return True
     twins: dict[int, Tensor] = {}
     saved: list[Tensor] = []
 

@@ -5,6 +5,7 @@ If `i` is a truth value, it is a mask over a new axis of size 1.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import EllipsisType, NoneType
 from typing import Any
@@ -62,6 +63,22 @@ def take_out(tracer: Tracer, tensor: Tensor, index: object) -> Indexing | None:
     while indices[-1] is None:
         indices.pop()
     return Indexing(tracer, view, indices)
+
+
+def with_bounds(tracer: Tracer, index: object, is_known: Callable[[Tensor], bool]) -> object:
+    """`index` with a number on the tiles for each tensor that a slice starts or stops at."""
+
+    def bound(item: Any) -> Any:
+        is_integer = isinstance(item, Tensor) and item.dtype in _INDEX_DTYPES[:-1]
+        if is_integer and item.numel() == 1 and not is_known(tracer.held.fake(item)):
+            return tracer.counts.read(tracer.value(item))
+        return item
+
+    if isinstance(index, slice):
+        return slice(bound(index.start), bound(index.stop), index.step)
+    if type(index) is tuple:
+        return tuple(with_bounds(tracer, item, is_known) for item in index)
+    return index
 
 
 def _kept_axis(index: Tensor) -> slice | None:

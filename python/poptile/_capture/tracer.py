@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from poptile import _native
 from poptile._capture.arrays import SharedArrays
-from poptile._capture.fakes import Fakes, memory_of, on_host, type_of
+from poptile._capture.counts import SYMBOLIC, Counts
+from poptile._capture.fakes import NOT_FIXED, Fakes, memory_of, on_host, share_memory, type_of
 from poptile._capture.gradient_flow import GradientFlow
 from poptile._capture.held import Held, HeldTensors
 from poptile._capture.layouts import not_at_start
@@ -27,6 +28,7 @@ from poptile._strategies import Placer
 from poptile._tensors import DTYPES, dtype_name, to_native
 
 _T = TypeVar("_T")
+_Encoded = list[tuple[str | None, "_native._Argument"]]
 
 # A tensor that `forward` makes from more numbers is a weight, which is not copied into the graph.
 _LARGEST_CONSTANT = 16
@@ -84,6 +86,7 @@ class Tracer:
         self.watch, watch.on_update = watch, self._refuse_in_checkpoint
         self.recorder = _native.Recorder()
         self.fakes = Fakes()
+        self.counts = Counts(self.fakes)
         self.held = HeldTensors(module, self.fakes, watch, spread.grouped)
         self._arrays = SharedArrays(watch, self.refuse)
         self.places, self.placer = Places(module), spread.placer
@@ -136,29 +139,33 @@ class Tracer:
         results: Sequence[Tensor],
     ) -> None:
         """Records the op `name`, whose results have these fake tensors."""
-        try:
-            types = [type_of(result) for result in results]
-        except Error as error:
-            raise self.refuse(f"{name}: {error.message}") from None
-        encoded = self._encode_all(name, arguments, keywords)
-        values = self.recorder.call(name, encoded, types, self.places.here(), self._users_op)
+        values = self._record(name, self._encode_all(name, arguments, keywords), results)
         for result, value in zip(results, values, strict=True):
             if id(result) not in self._seen:
                 self._bind_result(name, arguments, keywords, result, value)
 
     def call_untyped(
-        self, name: str, arguments: Sequence[object], keywords: Mapping[str, object]
+        self,
+        name: str,
+        arguments: Sequence[object],
+        keywords: Mapping[str, object],
+        viewed: Tensor | None = None,
     ) -> list[Tensor]:
-        """Records the op `name`, and makes fake tensors of the types that its rule gives."""
-        encoded = self._encode_all(name, arguments, keywords)
-        try:
-            results = self.recorder.call_untyped(name, encoded, self.places.here(), self._users_op)
-        except Error as error:
-            self.failure = self.failure or error
-            raise
-        fakes = [self.fakes.new(DTYPES[dtype], shape) for _, dtype, shape in results]
-        for fake, (value, _, _) in zip(fakes, results, strict=True):
-            self._bind_result(name, arguments, keywords, fake, value)
+        """Records the op `name`, and makes fake tensors of the types that its rule gives.
+
+        Those that have the dtype of `viewed` count as views of it.
+        """
+        fakes = []
+        results = self._record_untyped(name, self._encode_all(name, arguments, keywords))
+        for value, dtype, room, formulas in results:
+            shape = [
+                size if formula is None else self.counts.size(formula, size, value, axis)
+                for axis, (size, formula) in enumerate(zip(room, formulas, strict=True))
+            ]
+            fakes.append(self.fakes.new(DTYPES[dtype], shape))
+            if viewed is not None and viewed.dtype is fakes[-1].dtype:
+                share_memory(fakes[-1], viewed)
+            self._bind_result(name, arguments, keywords, fakes[-1], value)
         return fakes
 
     def define(
@@ -176,11 +183,15 @@ class Tracer:
         self, inputs: Sequence[Tensor], body: Callable[[list[Tensor]], tuple[list[Tensor], _T]]
     ) -> tuple[_native.Region, list[Tensor], _T]:
         """Records `body` on new fake tensors. It gives the region's outputs, and anything else."""
+        if self.counts.are_in(inputs):
+            raise self.refuse(NOT_FIXED)
         parameters = self.recorder.begin_region([type_of(tensor) for tensor in inputs])
         self._values, assigned = self._values.new_child(), self._assigned()
         try:
             # What a loop carries may come to require a gradient in any round.
             outputs, extra = body(self.define(parameters, inputs, torch.is_grad_enabled()))
+            if self.counts.are_in(outputs):
+                raise self.refuse(NOT_FIXED)
             values = [self.operand(output) for output in outputs]
             for label, value in self._assigned().items():
                 if label not in assigned or not _is_same(assigned[label], value):
@@ -341,7 +352,25 @@ class Tracer:
             self.flow.note_result(op, list(tensors_in([*arguments, *keywords.values()])), result)
 
     def _unary(self, op: str, value: _native.Value, like: Tensor) -> _native.Value:
+        if self.counts.are_in(like):
+            return self._record(op, [(None, value)], [like])[0]
         return self.recorder.call(op, [(None, value)], [type_of(like)], self.places.here())[0]
+
+    def _record(self, op: str, encoded: _Encoded, results: Sequence[Tensor]) -> list[_native.Value]:
+        if self.counts.are_in(results):
+            return [value for value, *_ in self._record_untyped(op, encoded)]
+        try:
+            types = [type_of(result) for result in results]
+        except Error as error:
+            raise self.refuse(f"{op}: {error.message}") from None
+        return self.recorder.call(op, encoded, types, self.places.here(), self._users_op)
+
+    def _record_untyped(self, op: str, encoded: _Encoded) -> list[_native._Typed]:
+        try:
+            return self.recorder.call_untyped(op, encoded, self.places.here(), self._users_op)
+        except Error as error:
+            self.failure = self.failure or error
+            raise
 
     def _hold(self, held: Held) -> _native.Value:
         """The value of a real tensor, from its first use in the current region."""
@@ -377,7 +406,7 @@ class Tracer:
 
     def _encode_all(
         self, op: str, arguments: Sequence[object], keywords: Mapping[str, object]
-    ) -> list[tuple[str | None, _native._Argument]]:
+    ) -> _Encoded:
         pairs = [*((None, argument) for argument in arguments), *keywords.items()]
         return [
             (key, self._complex(x, arguments) if isinstance(x, complex) else self._encode(op, x))
@@ -396,8 +425,13 @@ class Tracer:
             return self.operand(argument)
         if isinstance(argument, int) and not -(2**63) <= argument < 2**63:
             raise self.refuse(f"{op}: the number {argument} does not fit in 64 signed bits")
-        if argument is None or isinstance(argument, int | float | str):
+        if argument is None or isinstance(argument, int | float | str | _native.Computed):
             return argument
+        if isinstance(argument, SYMBOLIC):
+            try:
+                return self.counts.symbols.encode(argument.node.expr)
+            except Error as error:
+                raise self.refuse(f"{op}: {error.message}") from None
         if isinstance(argument, list | tuple):
             return [self._encode(op, item) for item in argument]
         if isinstance(argument, torch.dtype):

@@ -19,6 +19,12 @@ def regions_of_interest(x: Tensor, corners: Tensor, sizes: Tensor) -> object:
     ]
 
 
+@CASES.add(lambda: (normal(30, 2) * 4, normal(30, 2).abs() * 8, normal(30)))
+def suppression(corners: Tensor, sizes: Tensor, scores: Tensor) -> object:
+    boxes = torch.cat([corners, corners + sizes], 1)
+    return ops.nms(boxes, scores, 0.2), ops.nms(boxes[scores > 0], scores[scores > 0], 0.2)
+
+
 @CASES.add(
     lambda: (normal(2, 4, 5, 6), normal(2, 24, 3, 4), normal(6, 2, 3, 2), normal(2, 12, 3, 4))
 )

@@ -100,8 +100,8 @@ def save_all(folder: Path) -> None:
             "run_decompositions()",
         )
         save("several_unsupported", several_unsupported, FORMS, *names)
-        save("mask", lambda x: x[x > 0], UNDECOMPOSED, "depends on data")
-        save("value", lambda x: x[: (x.sum() > 0).long()], traced, "read into a Python number")
+        save("mask", lambda x: x[x > 0].chunk(2), traced, "aten.chunk", "depends on data")
+        save("value", lambda x: torch.zeros(x.sum().long()), traced, "read into a Python number")
         save("unknown_strides", unknown_strides, UNDECOMPOSED, "aten.add_", "aten.reshape")
         save("expanded", write_through_expand, UNDECOMPOSED, "aten.expand", "share memory")
         for shape in ((), (2,), (40,)):

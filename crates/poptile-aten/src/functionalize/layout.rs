@@ -47,6 +47,21 @@ pub(super) fn relations(
         Aliasing::Picked => return Ok(vec![(alias, None)]),
         _ => {}
     }
+    if op.counted.is_some() && !matches!(op.aliasing(), Aliasing::Convert | Aliasing::MaybeSame) {
+        // The masked form of a view may move elements past padding, or leave padding out.
+        let sketch = Sketch::of(op, &operands)?;
+        let is_view = |result| {
+            let cuts = |(step, _): &(ViewOp, _)| matches!(step, ViewOp::Slice(_));
+            let steps = sketch.view_steps(result);
+            steps.is_some_and(|(_, steps)| !steps.iter().skip(1).any(cuts))
+                && (op.aliasing() == Aliasing::View
+                    || from.elements() == results[result].elements())
+        };
+        if !(0..results.len()).all(is_view) || op.is_told_by_strides() {
+            let relation = if op.subject().is_some() { either } else { Relation::Any };
+            return Ok(vec![(relation, None); results.len()]);
+        }
+    }
     if op.restride(&Geometry::row_major(&from.shape))?.is_some() {
         return Ok(vec![(alias, known.map_or(Ok(None), |known| op.restride(known))?)]);
     }

@@ -89,11 +89,16 @@ fn in_doubt(link: &Node<AtenOp>) -> Error {
              may be a tensor from before it; use the op without `_`, or clone that result first",
             link.location.source().map(|line| format!(" at {line}")).unwrap_or_default()
         ),
-        Aliasing::Reinterpret | Aliasing::MaybeSame => unsupported!(
-            "the write cannot be followed between the operand and the result of {}, which may \
+        aliasing
+            if link.op.counted.is_some()
+                || matches!(aliasing, Aliasing::Reinterpret | Aliasing::MaybeSame) =>
+        {
+            unsupported!(
+                "the write cannot be followed between the operand and the result of {}, which may \
              share memory; clone one of them first",
-            link.origin()
-        ),
+                link.origin()
+            )
+        }
         _ => unsupported!(
             "the result depends on whether {} copies its operand or aliases it, which depends on \
              strides that cannot be known; use view() to alias or clone() to copy",

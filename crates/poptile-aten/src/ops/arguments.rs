@@ -25,7 +25,11 @@ pub(crate) struct Args<'a> {
     took_regions: Cell<bool>,
     /// The new value of each operand that the op writes to.
     updates: RefCell<BTreeMap<usize, ValueId>>,
+    selection: Cell<Option<Selection>>,
 }
+
+/// A count, and the results of which it counts an axis, each with that axis.
+type Selection = (ValueId, Vec<(usize, usize)>);
 
 impl<'a> Args<'a> {
     pub fn new(
@@ -34,8 +38,8 @@ impl<'a> Args<'a> {
         regions: &'a [Graph],
         used: &'a [bool],
     ) -> Self {
-        let (read, took_regions, updates) = Default::default();
-        Args { op, operands, regions, used, read, took_regions, updates }
+        let (read, took_regions, updates, selection) = Default::default();
+        Args { op, operands, regions, used, read, took_regions, updates, selection }
     }
 
     /// Every tensor among the arguments.
@@ -150,6 +154,16 @@ impl<'a> Args<'a> {
         let Attribute::Operand(operand) = self.value(name)? else { return Err(misread(name)) };
         self.updates.borrow_mut().insert(*operand, value);
         Ok(())
+    }
+
+    /// Notes that only the first `count` positions of these results' axes hold elements. Each is a
+    /// result's position and its axis. The op's entry must be `selecting`.
+    pub fn select(&self, count: ValueId, axes: impl IntoIterator<Item = (usize, usize)>) {
+        self.selection.set(Some((count, axes.into_iter().collect())));
+    }
+
+    pub fn selection(&self) -> Option<Selection> {
+        self.selection.take()
     }
 
     /// The updates, by operand, if the rule has read all that it must.

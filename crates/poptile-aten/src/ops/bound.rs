@@ -1,8 +1,10 @@
 //! An overload with its arguments: the op type of the `aten` and `functional` stages.
 
+use std::sync::Arc;
+
 use poptile_graph::{Attribute, Graph};
 
-use super::{Aliasing, Overload};
+use super::{Aliasing, Counted, Overload};
 
 /// A graph of aten ops with static types.
 pub type AtenGraph = Graph<AtenOp>;
@@ -18,6 +20,8 @@ pub struct AtenOp {
     pub(crate) is_in_place: bool,
     /// One for each parameter of the schema. Tensors refer to the node's operands.
     pub(crate) values: Vec<Attribute>,
+    /// The sizes among its operands and arguments that depend on data, if any do.
+    pub(crate) counted: Option<Arc<Counted>>,
 }
 
 impl AtenOp {

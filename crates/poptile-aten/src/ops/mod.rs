@@ -12,6 +12,7 @@
 mod aliasing;
 mod arguments;
 mod bound;
+mod counted;
 mod device;
 mod fourier;
 mod indexing;
@@ -28,10 +29,12 @@ mod sketch;
 mod solvers;
 mod spatial;
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
 use poptile_graph::{Result, ValueId, ensure, unsupported};
+use poptile_ir::counted::Size;
 use poptile_ir::{Builder, Graph};
 
 use self::arguments::Args;
@@ -39,7 +42,9 @@ use crate::schema::Schema;
 use crate::strides::Geometry;
 
 pub(crate) use self::aliasing::Aliasing;
+pub(crate) use self::arguments::wrap_axis;
 pub use self::bound::{AtenGraph, AtenOp};
+pub(crate) use self::counted::{Counted, Place};
 pub(crate) use self::device::{EFFECTS, HOST_CALL};
 pub(crate) use self::linear::refuse_packed;
 pub(crate) use self::promotion::{can_cast, promote};
@@ -104,6 +109,8 @@ pub(crate) struct Overload {
     /// Whether the new values of the arguments that the rule updates follow its results.
     returns_updates: bool,
     is_updating: bool,
+    /// Whether the data may decide the size of a result.
+    pub is_selecting: bool,
     rule: Rule,
 }
 
@@ -121,6 +128,7 @@ pub(crate) struct Entry {
     rule: Rule,
     aliasing: Aliasing,
     is_updating: bool,
+    is_selecting: bool,
 }
 
 const fn op(text: &'static str, rule: fn(&mut Builder, &Args) -> Result<ValueId>) -> Entry {
@@ -137,7 +145,7 @@ const fn restride(text: &'static str, rule: fn(&Args, Geometry) -> Result<Geomet
 
 impl Entry {
     const fn new(text: &'static str, rule: Rule) -> Entry {
-        Entry { text, rule, aliasing: Aliasing::Fresh, is_updating: false }
+        Entry { text, rule, aliasing: Aliasing::Fresh, is_updating: false, is_selecting: false }
     }
 
     const fn with(self, aliasing: Aliasing) -> Entry {
@@ -149,12 +157,17 @@ impl Entry {
         Entry { is_updating: true, ..self }
     }
 
+    /// For a rule that may call [`Args::select`].
+    const fn selecting(self) -> Entry {
+        Entry { is_selecting: true, ..self }
+    }
+
     fn overload(&self, suffix: &str) -> Overload {
-        let &Entry { text, rule, aliasing, is_updating } = self;
+        let &Entry { text, rule, aliasing, is_updating, is_selecting } = self;
         let schema = Schema::parse(text);
         let name = format!("{}{suffix}", schema.name);
         let returns_updates = suffix == FUNCTIONAL;
-        Overload { name, text, schema, aliasing, returns_updates, is_updating, rule }
+        Overload { name, text, schema, aliasing, returns_updates, is_updating, is_selecting, rule }
     }
 
     /// The op's own form, and then the one that is derived from it, if any.
@@ -189,9 +202,9 @@ static TABLE: LazyLock<BTreeMap<String, Vec<Overload>>> = LazyLock::new(|| {
     let own = [
         device::OPS,
         readers::OPS,
+        indexing::padded::INTERNAL,
         shape::restride::INTERNAL,
         spatial::batch_norm::INTERNAL,
-        spatial::detection::INTERNAL,
     ];
     let entries = entries.chain(own.into_iter().flatten());
     for overload in entries.flat_map(Entry::overloads) {
@@ -232,11 +245,45 @@ pub(crate) fn expand(
     regions: &[Graph],
     used: &[bool],
 ) -> Result<Vec<ValueId>> {
-    run(op, b, Args::new(op, operands, regions, used)).map(|(results, _)| results)
+    run(op, b, operands, regions, used).map(|outcome| outcome.results)
 }
 
-/// The results, and the operands whose new values are the last of those.
-fn run(op: &AtenOp, b: &mut Builder, args: Args) -> Result<(Vec<ValueId>, Vec<usize>)> {
+/// What a rule gives.
+#[derive(Default)]
+pub(crate) struct Outcome {
+    /// The op's own results. Then come the new values of the operands that it updates, or the count.
+    pub results: Vec<ValueId>,
+    /// The positions of those operands.
+    pub updated: Vec<usize>,
+    /// The results of which the last one counts an axis, each with that axis.
+    pub selected: Vec<(usize, usize)>,
+    /// For a counted op, the sizes of each result, in the op's own counts.
+    pub sizes: Vec<Vec<Size>>,
+}
+
+fn run(
+    op: &AtenOp,
+    b: &mut Builder,
+    operands: &[ValueId],
+    regions: &[Graph],
+    used: &[bool],
+) -> Result<Outcome> {
+    let Some(counted) = &op.counted else {
+        return run_rule(op, b, Args::new(op, operands, regions, used));
+    };
+    let outcome = Cell::new(Outcome::default());
+    let results = counted.apply(b, operands, &op.values, |b, operands, values| {
+        let plain = AtenOp { values, counted: None, ..op.clone() };
+        let mut own = run_rule(&plain, b, Args::new(&plain, operands, regions, used))?;
+        let results = std::mem::take(&mut own.results);
+        outcome.set(own);
+        Ok(results)
+    })?;
+    let (results, sizes) = results.into_iter().map(|x| (x.value, x.sizes)).unzip();
+    Ok(Outcome { results, sizes, ..outcome.into_inner() })
+}
+
+fn run_rule(op: &AtenOp, b: &mut Builder, args: Args) -> Result<Outcome> {
     pointwise::complex::admit(op.overload.schema.name, b, args.operands())?;
     let mut results = match op.overload.rule {
         Rule::One(rule) => vec![rule(b, &args)?],
@@ -247,17 +294,24 @@ fn run(op: &AtenOp, b: &mut Builder, args: Args) -> Result<(Vec<ValueId>, Vec<us
         }
     };
     pointwise::complex::admit(op.overload.schema.name, b, &results)?;
+    let (count, selected) = args.selection().unzip();
     let (updated, values): (Vec<_>, Vec<_>) = args.finish()?.into_iter().unzip();
     ensure!(
         updated.is_empty() || op.overload.returns_updates,
         "changes its arguments, which a graph spells as {}{FUNCTIONAL} and copy_",
         op.overload.name
     );
-    results.extend(values);
-    Ok((results, updated))
+    results.extend(values.into_iter().chain(count));
+    Ok(Outcome { results, updated, selected: selected.unwrap_or_default(), sizes: Vec::new() })
 }
 
 impl AtenOp {
+    /// Whether it may be a view that [`AtenOp::restride`] gives.
+    pub(crate) fn is_told_by_strides(&self) -> bool {
+        matches!(self.overload.rule, Rule::Restride(_))
+            || self.overload.aliasing == Aliasing::Einsum
+    }
+
     /// The view that the op takes of an operand with this geometry, if it is told by its strides.
     pub(crate) fn restride(&self, operand: &Geometry) -> Result<Option<Geometry>> {
         let args = &Args::new(self, &[], &[], &[]);

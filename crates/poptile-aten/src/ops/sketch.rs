@@ -1,18 +1,16 @@
 //! An op's rule, run on types alone.
 
-use poptile_graph::{InputKind, Location, Result, TensorType, ValueId, ViewOp};
+use poptile_graph::{InputKind, Location, Result, TensorType, ViewOp};
 use poptile_ir::composite::{Activation, Annotation};
 use poptile_ir::{Builder, Composite, CoreOp, Graph, Op};
 
-use super::Args;
+use super::Outcome;
 use crate::{AtenGraph, AtenOp};
 
 /// The IR of one op, in a graph of its own.
 pub(crate) struct Sketch {
     graph: Graph,
-    results: Vec<ValueId>,
-    /// The operands whose new values are the last results.
-    pub updated: Vec<usize>,
+    pub outcome: Outcome,
 }
 
 /// Changes of view, each with the shape that it starts from.
@@ -33,18 +31,17 @@ impl Sketch {
         let input = |ty: &&TensorType| graph.add_input("", InputKind::Data, (*ty).clone());
         let inputs: Vec<_> = operands.iter().map(input).collect::<Result<_>>()?;
         let mut builder = Builder::new(&mut graph, Location::default());
-        let (results, updated) =
-            super::run(op, &mut builder, Args::new(op, &inputs, &regions, &[]))?;
-        Ok(Sketch { graph, results, updated })
+        let outcome = super::run(op, &mut builder, &inputs, &regions, &[])?;
+        Ok(Sketch { graph, outcome })
     }
 
     pub fn types(&self) -> Vec<TensorType> {
-        self.graph.types(&self.results).into_iter().cloned().collect()
+        self.graph.types(&self.outcome.results).into_iter().cloned().collect()
     }
 
     /// The operand that a result views and the steps from there, unless the rule computes it.
     pub fn view_steps(&self, result: usize) -> Option<(usize, Steps)> {
-        let (mut steps, mut value) = (Vec::new(), self.results[result]);
+        let (mut steps, mut value) = (Vec::new(), self.outcome.results[result]);
         while let Some(node) = self.graph.producer(value) {
             match &node.op {
                 Op::Core(CoreOp::View(step)) => {

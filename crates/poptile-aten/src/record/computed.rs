@@ -1,7 +1,7 @@
 //! Python numbers that depend on a tensor's elements, such as `x.max().item() + 1`.
 //!
 //! Each is a rank-0 tensor of `bool`, `i64` or `f64` on the tiles. It can decide a branch, be an
-//! operand, or pick an element. It cannot be a size or an axis.
+//! operand, or pick an element. It can be a size if something bounds it.
 
 use poptile_graph::{
     Argument, DType, Location, Result, Scalar, Tensor, TensorType, ValueId, invalid,

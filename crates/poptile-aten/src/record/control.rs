@@ -31,6 +31,7 @@ impl Recorder<'_> {
     /// The type of both values, and whether they are numbers.
     pub fn common_type(&self, values: [&Value; 2]) -> Option<(TensorType, bool)> {
         let type_of = |value: &Value| match value {
+            Value::Tensor(tensor) if self.is_counted(*tensor) => None,
             Value::Tensor(tensor) => Some((self.ty(*tensor).clone(), false)),
             number => Some((TensorType::new(self.number_dtype(number)?, []), true)),
         };
@@ -104,6 +105,7 @@ impl Recorder<'_> {
         at: &Location,
     ) -> Result<Vec<ValueId>> {
         let (initial, next) = (self.sources(joins, 0, at)?, self.sources(joins, 1, at)?);
+        self.ensure_fixed(&[sequences, stacked].concat(), "a sequence of a scan")?;
         let parameters = joins.iter().map(|join| join.placeholder).chain(items.iter().copied());
         let parameters: Vec<_> = parameters.collect();
         let region = self.outline(&body.nodes, &parameters, &[], &[&next, stacked].concat())?;
@@ -117,7 +119,9 @@ impl Recorder<'_> {
     /// A number, or a tensor of one element, as the condition of a loop.
     fn flag(&mut self, condition: &Value, at: &Location) -> Result<ValueId> {
         match condition {
-            Value::Tensor(tensor) => Ok(self.current(*tensor)),
+            Value::Tensor(tensor) => {
+                self.ensure_fixed(&[*tensor], "a condition").map(|()| self.current(*tensor))
+            }
             number => self.number_as(number, poptile_graph::DType::Bool, at),
         }
     }

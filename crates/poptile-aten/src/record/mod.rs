@@ -7,10 +7,12 @@ mod aliases;
 mod blocks;
 mod computed;
 mod control;
+mod counted;
 mod known;
 pub(crate) mod numbers;
 mod operands;
 mod recording;
+mod selections;
 mod sizes;
 mod value;
 mod writes;
@@ -19,18 +21,18 @@ use std::collections::{HashMap, HashSet};
 
 use poptile_graph::{
     Argument, Attribute, Diagnostic, Error, InputKind, Location, Result, Scalar, Tensor,
-    TensorType, ValueId, invalid, unsupported,
+    TensorType, ValueId, ensure, invalid, unsupported,
 };
 
 use crate::functionalize::written_inputs;
-use crate::ops;
+use crate::ops::{self, Place};
 use crate::schema::Kind;
 use crate::weights::{Held, WeightTable};
 use crate::{AtenGraph, AtenOp};
 
 pub(crate) use blocks::Block;
 pub(crate) use control::Join;
-pub use recording::{Operand, Recorded, Recording, Region};
+pub use recording::{Operand, Recorded, Recording, Region, Typed};
 pub(crate) use value::{Value, is_needed_sooner, needed_sooner};
 
 type Arguments<'a> = [(Option<&'a str>, Value)];
@@ -61,6 +63,7 @@ pub(crate) struct Recorder<'a> {
     pinned: HashSet<usize>,
     /// The inputs and weights that PyTorch may hold with other strides than row-major ones.
     strided: HashSet<String>,
+    sizes: counted::Sizes,
     refusals: Vec<Diagnostic>,
     /// Whether the graph is to show what a file tells about gradients.
     pub is_training: bool,
@@ -79,6 +82,7 @@ impl<'a> Recorder<'a> {
             placeholders: HashSet::new(),
             pinned: HashSet::new(),
             strided: HashSet::new(),
+            sizes: Default::default(),
             refusals: Vec::new(),
             is_training: false,
         }
@@ -154,6 +158,8 @@ impl<'a> Recorder<'a> {
             self.add_custom(op, &arguments, location)
         } else if let Some(result) = self.call_on_numbers(name, &arguments, location) {
             result
+        } else if let Some(result) = self.call_selection(name, &arguments, location).transpose() {
+            result
         } else if arguments.iter().any(|(_, value)| matches!(value, Value::Computed(_))) {
             ops::find(name).and_then(|_| self.add_with_computed(name, &arguments, location))
         } else {
@@ -204,6 +210,7 @@ impl<'a> Recorder<'a> {
             return Err(Error::Unsupported(self.refusals));
         }
         self.add_outputs(&returned?, "", false)?;
+        self.add_counts()?;
         let graph = self.top_graph()?;
         graph.verify()?;
         if !self.strided.is_empty() {
@@ -250,8 +257,14 @@ impl<'a> Recorder<'a> {
         location: &Location,
     ) -> Result<Value> {
         let (arguments, outs) = writes::split_outs(ops::find(name)?.0, arguments);
-        let mut given = Vec::new();
-        let mut op = AtenOp::resolve(name, &self.attributes(arguments, &mut given)?)?;
+        let ((arguments, sizes), mut given) =
+            (self.with_capacities(arguments, location)?, Vec::new());
+        let mut op = AtenOp::resolve(name, &self.attributes(&arguments, &mut given)?)?;
+        let place = |(position, item, size): (usize, _, _)| {
+            let by_name = arguments[position].0.and_then(|key| op.overload.schema.position(key));
+            (Place::Number { parameter: by_name.unwrap_or(position), item }, size)
+        };
+        let sizes: Vec<_> = sizes.into_iter().map(place).collect();
         if let Some((_, Value::Boxed { is_stored, .. })) = arguments.first() {
             if op.is_in_place && *is_stored {
                 return Err(crate::functionalize::write_to_constant());
@@ -275,8 +288,17 @@ impl<'a> Recorder<'a> {
         }
 
         let returns_many = op.overload.returns_many();
+        // A region has its own ops on the padded tensors that it reads from outside.
+        let is_counted = regions.is_empty()
+            && (!sizes.is_empty()
+                || op.overload.is_selecting
+                || operands.iter().any(|&operand| self.is_counted(operand)));
         let results = if !outs.is_empty() {
+            self.ensure_fixed(&[&operands[..], &outs].concat(), "an op with `out`")?;
+            ensure!(sizes.is_empty(), "an op with `out` needs fixed sizes");
             self.add_with_outs(op, &operands, &outs, location)?
+        } else if is_counted {
+            self.add_counted(op, &operands, sizes, location)?
         } else if op.is_in_place && (op.aliasing().is_view() || op.is_resize()) {
             vec![self.rebind(op.pure(), &operands, location)?]
         } else if regions.is_empty() {
@@ -298,6 +320,7 @@ impl<'a> Recorder<'a> {
     ) -> Result<Value> {
         let mut given = Vec::new();
         let arguments = self.attributes(arguments, &mut given)?;
+        self.ensure_fixed(&given, "an op of your own")?;
         let graph = (op.graph)(&arguments, &self.graph.types(&given), at)?;
         Ok(match self.graph.inline(&graph, &given)?[..] {
             [result] => Value::Tensor(result),

@@ -3,6 +3,7 @@
 use std::cmp::Ordering;
 
 use poptile_graph::{Result, Scalar, invalid};
+use poptile_ir::gcd;
 
 /// The function `name` of `operands`, unless there is none such. A name is that of Python's
 /// `operator` or `math`, of `torch.sym_*` or of TorchScript, without underscores at its ends.
@@ -123,10 +124,6 @@ fn binary(name: &str, a: Scalar, b: Scalar) -> Option<Option<Scalar>> {
         "ge" => holds(Ordering::is_ge),
         _ => return None,
     })
-}
-
-fn gcd(a: u64, b: u64) -> u64 {
-    if b == 0 { a } else { gcd(b, a % b) }
 }
 
 /// The remainder with the sign of the divisor.

@@ -1,6 +1,7 @@
 //! Numbers that only the tiles know, as the arguments of ops.
 //!
-//! Such a number is passed as a rank-0 tensor, which must then promote as a Python number does.
+//! Where the op takes a tensor, such a number is passed as one of rank 0, which must then promote as a
+//! Python number does. Elsewhere it is a size.
 
 use poptile_graph::{DType, Location, Result, Scalar, ValueId};
 
@@ -27,7 +28,10 @@ impl Recorder<'_> {
         }
         // No size, axis or dtype takes a fraction. A tensor in such a place could pick an overload
         // that means something else, as in `max(x, n)`.
-        self.ensure_overload(name, &replaced(arguments, |_| Ok(Value::Number(0.5.into())))?)?;
+        let halves = replaced(arguments, |_| Ok(Value::Number(0.5.into())))?;
+        if !self.has_overload(name, &halves) {
+            return self.add_op(name, arguments, Vec::new(), at);
+        }
 
         let ones =
             replaced(arguments, |x| Ok(Value::Number(Scalar::Int(1).cast(self.ty(x).dtype))))?;
@@ -55,7 +59,9 @@ impl Recorder<'_> {
             }
             _ => Ok(Value::Tensor(x)),
         })?;
-        self.ensure_overload(name, &operands)?;
+        if !self.has_overload(name, &operands) {
+            return self.add_op(name, arguments, Vec::new(), at);
+        }
         match self.add_op(name, &operands, Vec::new(), at)? {
             Value::Tensor(result) if self.ty(result).shape == wanted.shape => {
                 Ok(Value::Tensor(result))
@@ -66,9 +72,17 @@ impl Recorder<'_> {
         }
     }
 
-    fn ensure_overload(&self, name: &str, arguments: &Arguments) -> Result<()> {
-        let attributes = self.attributes(arguments, &mut Vec::new())?;
-        AtenOp::resolve(name, &attributes).map(drop).map_err(|_| needed_sooner())
+    /// Whether the op takes these arguments, with known sizes in place of any on the tiles.
+    fn has_overload(&self, name: &str, arguments: &Arguments) -> bool {
+        let known = |item: &Value| {
+            if let Value::Computed(_) = item { 2_usize.into() } else { item.clone() }
+        };
+        let arguments = arguments.iter().map(|(key, value)| match value {
+            Value::List(items) => (*key, Value::List(items.iter().map(known).collect())),
+            other => (*key, other.clone()),
+        });
+        let attributes = self.attributes(&Vec::from_iter(arguments), &mut Vec::new());
+        attributes.is_ok_and(|attributes| AtenOp::resolve(name, &attributes).is_ok())
     }
 
     /// The arguments, with an axis on each rank-0 tensor if one of those must outrank a number.

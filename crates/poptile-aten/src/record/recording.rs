@@ -45,6 +45,19 @@ pub enum Operand {
     DType(DType),
     Tensor(Recorded),
     List(Vec<Operand>),
+    /// A number on the tiles: a function, such as `aten.sym_size` or `_operator.add`, and its arguments.
+    Computed(String, Vec<Operand>),
+}
+
+/// A result of a recorded call, as its rule has it.
+#[derive(Clone, Debug)]
+pub struct Typed {
+    /// The tensor.
+    pub handle: Recorded,
+    /// Its type, with the capacity of each axis whose size depends on data.
+    pub ty: TensorType,
+    /// The formula of each such size. Equal formulas are equal sizes.
+    pub formulas: Vec<Option<String>>,
 }
 
 /// A loop's body, one side of a branch, or a custom gradient.
@@ -105,7 +118,7 @@ impl Recording {
         results: &[TensorType],
         location: &Location,
     ) -> Result<Vec<Recorded>> {
-        let arguments = self.arguments(arguments)?;
+        let arguments = self.arguments(arguments, location)?;
         let part = location.op().map(|_| format!("{name}, in its decomposition"));
         let earlier = self.recorder.refusals.len();
         let mut recorded = self.add(name, arguments, &[], Some(results.len()), location);
@@ -135,10 +148,14 @@ impl Recording {
         name: &str,
         arguments: &[(Option<String>, Operand)],
         location: &Location,
-    ) -> Result<Vec<(Recorded, TensorType)>> {
-        let arguments = self.arguments(arguments)?;
+    ) -> Result<Vec<Typed>> {
+        let arguments = self.arguments(arguments, location)?;
         let recorded = self.add(name, arguments, &[], None, location)?;
-        let typed = |handle: Recorded| Some((handle, self.recorder.ty(handle.value?).clone()));
+        let typed = |handle: Recorded| {
+            let sizes = self.recorder.sizes_of(handle.value?).into_iter();
+            let formulas = sizes.map(|size| size.is_counted().then(|| size.to_string())).collect();
+            Some(Typed { handle, ty: self.recorder.ty(handle.value?).clone(), formulas })
+        };
         let typed = recorded.into_iter().map(typed).collect::<Option<_>>();
         typed.ok_or_else(|| Error::Unsupported(self.recorder.refusals.clone()))
     }
@@ -169,6 +186,8 @@ impl Recording {
         let Some(outputs) = outputs.collect::<Option<Vec<_>>>() else {
             return Ok(Region { graph: None, captured: Vec::new(), results });
         };
+        self.recorder
+            .ensure_fixed(&outputs, "a result of a loop's body, a branch or a backward")?;
         let Outlined { graph, captured } =
             self.recorder.outline(&block.nodes, &inputs, &[], &outputs)?;
         Ok(Region {
@@ -297,6 +316,7 @@ impl Recording {
         };
         let results = results.unwrap_or(if let Value::List(all) = &result { all.len() } else { 1 });
         let values = match result {
+            Value::None if results <= 1 => Vec::new(),
             Value::Tensor(_) if results <= 1 => vec![result; results],
             other => other.unpack(results).map_err(|error| error.at(&location.within(name)))?,
         };
@@ -308,14 +328,15 @@ impl Recording {
     fn arguments<'a>(
         &mut self,
         arguments: &'a [(Option<String>, Operand)],
+        at: &Location,
     ) -> Result<Vec<(Option<&'a str>, Value)>> {
         arguments
             .iter()
-            .map(|(name, operand)| Ok((name.as_deref(), self.value(operand)?)))
+            .map(|(name, operand)| Ok((name.as_deref(), self.value(operand, at)?)))
             .collect()
     }
 
-    fn value(&mut self, operand: &Operand) -> Result<Value> {
+    fn value(&mut self, operand: &Operand, at: &Location) -> Result<Value> {
         Ok(match operand {
             Operand::None => Value::None,
             Operand::Number(number) => Value::Number(*number),
@@ -323,7 +344,12 @@ impl Recording {
             Operand::DType(dtype) => Value::DType(*dtype),
             Operand::Tensor(tensor) => self.tensor(*tensor)?,
             Operand::List(items) => {
-                Value::List(items.iter().map(|item| self.value(item)).collect::<Result<_>>()?)
+                Value::List(items.iter().map(|item| self.value(item, at)).collect::<Result<_>>()?)
+            }
+            Operand::Computed(function, arguments) => {
+                let arguments = arguments.iter().map(|argument| self.value(argument, at));
+                let arguments = arguments.collect::<Result<Vec<_>>>()?;
+                self.recorder.apply(function, arguments, at)?
             }
         })
     }

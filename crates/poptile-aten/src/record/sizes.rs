@@ -3,8 +3,9 @@
 //! Arithmetic follows Python, since a size is a Python number when the model runs eagerly.
 
 use poptile_graph::{DType, Location, Result, Scalar, TensorType, ValueId, ensure, invalid};
+use poptile_ir::counted::Size;
 
-use super::{Arguments, Recorder, Value, numbers};
+use super::{Arguments, Recorder, Value, needed_sooner, numbers};
 use crate::ops::promote;
 
 /// The ops that read the one element of a tensor.
@@ -38,7 +39,7 @@ impl Recorder<'_> {
             (_, [(_, Value::Tensor(tensor))]) if READS.contains(&name) => {
                 Some(self.read(name, *tensor, at))
             }
-            (_, [(_, Value::Tensor(tensor)), rest @ ..]) => of_type(name, self.ty(*tensor), rest),
+            (_, [(_, Value::Tensor(tensor)), rest @ ..]) => self.of_type(name, *tensor, rest, at),
             ("_assert_scalar", [(_, holds), (_, Value::String(message))]) => {
                 Some(self.check(holds, message, at).map(|()| Value::None))
             }
@@ -48,7 +49,11 @@ impl Recorder<'_> {
             // A program also has each such range as an `_assert_scalar`.
             ("sym_constrain_range" | "sym_constrain_range_for_size", _) => Some(Ok(Value::None)),
             _ if arguments.iter().any(|(_, value)| matches!(value, Value::Computed(_))) => {
-                self.compute(name.trim_matches('_'), arguments, at)
+                let result = self.compute(name.trim_matches('_'), arguments, at)?;
+                if let Ok(Value::Computed(number)) = result {
+                    self.note_arithmetic(name.trim_matches('_'), arguments, number);
+                }
+                Some(result)
             }
             _ => arithmetic(name, arguments),
         }
@@ -69,7 +74,46 @@ impl Recorder<'_> {
         }
     }
 
-    fn read(&mut self, name: &str, tensor: ValueId, at: &Location) -> Result<Value> {
+    /// What a tensor's type and sizes tell.
+    fn of_type(
+        &mut self,
+        name: &str,
+        tensor: ValueId,
+        rest: &Arguments,
+        at: &Location,
+    ) -> Option<Result<Value>> {
+        let axis = match (name, rest) {
+            ("size" | "sym_size", []) => {
+                let sizes = self.sizes_of(tensor).into_iter().map(|size| self.number_of(&size, at));
+                return Some(sizes.collect::<Result<_>>().map(Value::List));
+            }
+            ("numel" | "sym_numel", []) => {
+                return Some(self.number_of(&Size::product(&self.sizes_of(tensor)), at));
+            }
+            ("dim", []) => return Some(Ok(self.ty(tensor).rank().into())),
+            ("_assert_tensor_metadata", _) => {
+                return Some(check_type(self.ty(tensor), rest).map(|()| Value::None));
+            }
+            ("size" | "sym_size", [(_, axis)]) => axis,
+            ("len", []) => &0_usize.into(),
+            _ => return None,
+        };
+        let sizes = self.sizes_of(tensor);
+        Some(match (axis.position(sizes.len()), axis) {
+            (Some(axis), _) => self.number_of(&sizes[axis], at),
+            (_, Value::Computed(_)) => Err(needed_sooner()),
+            _ => Err(invalid!("the code reads an item that is not there")),
+        })
+    }
+
+    fn read(&mut self, name: &str, mut tensor: ValueId, at: &Location) -> Result<Value> {
+        if self.is_counted(tensor) {
+            let arguments = [Value::Tensor(tensor), Value::List(vec![1_usize.into()])];
+            let Value::Tensor(one) = self.apply("aten.reshape", arguments, at)? else {
+                return Ok(Value::Unknown);
+            };
+            tensor = one;
+        }
         let ty = self.ty(tensor);
         ensure!(ty.elements() == 1, "{ty} is read as a number, but does not have one element");
         ensure!(!ty.dtype.is_complex(), "a complex Python number is not supported");
@@ -84,23 +128,13 @@ impl Recorder<'_> {
             Some(number) => {
                 numbers::apply(name, &[number]).unwrap_or(Ok(number.cast(dtype))).map(Value::Number)
             }
-            None => self.read_on_tiles(tensor, dtype, at).map(Value::Computed),
+            None => {
+                let number = self.read_on_tiles(tensor, dtype, at)?;
+                self.note_limit(number, self.limit_of_elements(tensor));
+                Ok(Value::Computed(number))
+            }
         }
     }
-}
-
-/// What a tensor's type alone tells.
-fn of_type(name: &str, ty: &TensorType, rest: &Arguments) -> Option<Result<Value>> {
-    let shape = || Value::List(ty.shape.iter().copied().map(Value::from).collect());
-    Some(match (name, rest) {
-        ("size" | "sym_size", []) => Ok(shape()),
-        ("size" | "sym_size", [(_, axis)]) => shape().item(axis),
-        ("len", []) => shape().item(&0_usize.into()),
-        ("numel" | "sym_numel", []) => Ok(ty.elements().into()),
-        ("dim", []) => Ok(ty.rank().into()),
-        ("_assert_tensor_metadata", _) => check_type(ty, rest).map(|()| Value::None),
-        _ => return None,
-    })
 }
 
 /// Strides, device and layout are not checked: they do not exist here.

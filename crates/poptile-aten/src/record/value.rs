@@ -9,7 +9,7 @@ const MAX_DEPTH: usize = 32;
 const MAX_ITEMS: usize = 1 << 20;
 
 const NEEDED_SOONER: &str = "a tensor's value is read into a Python number, or decides one, and that \
-    is used where it must be known at compile time, as a size must; compute it from shapes, or keep \
+    is used where it must be known at compile time, as a size with no bound must; compute it from shapes, or keep \
     it in a tensor and use a mask";
 
 #[derive(Clone, Debug)]

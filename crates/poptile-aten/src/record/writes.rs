@@ -101,7 +101,9 @@ impl Recorder<'_> {
     ) -> Result<Vec<ValueId>> {
         let (op, updated) = match op.functional() {
             Some(functional) => match Sketch::of(&functional, &self.graph.types(operands)) {
-                Ok(sketch) if !sketch.updated.is_empty() => (functional, sketch.updated),
+                Ok(Sketch { outcome, .. }) if !outcome.updated.is_empty() => {
+                    (functional, outcome.updated)
+                }
                 _ => (op, Vec::new()),
             },
             None => (op, Vec::new()),

@@ -14,6 +14,7 @@ mod table;
 
 mod activation;
 mod annotation;
+mod compaction;
 mod complex;
 mod convolution;
 mod detection;
@@ -80,6 +81,7 @@ macro_rules! families {
 families! {
     activation::Activation,
     annotation::Annotation,
+    compaction::Compaction,
     complex::Complex,
     convolution::Convolution,
     detection::Detection,

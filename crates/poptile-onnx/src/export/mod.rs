@@ -14,13 +14,14 @@ mod layers;
 mod writer;
 
 use poptile_graph::{InputKind, Result, Weights, ensure, invalid, unsupported};
+use poptile_ir::counted::CountOutput;
 use poptile_ir::expand;
 use poptile_ir::{Graph, Node, Op};
 use poptile_passes::{remove_dead_code, without_complex};
 use prost::Message;
 
 use self::writer::{Value, Writer};
-use crate::proto::{GraphProto, ModelProto, OperatorSetId};
+use crate::proto::{GraphProto, ModelProto, OperatorSetId, ValueInfo};
 
 /// The opset that is written, and the first version of the file format that has it.
 const OPSET: i64 = 23;
@@ -75,7 +76,7 @@ pub fn export(graph: &Graph, weights: &Weights) -> Result<Vec<u8>> {
     if let Some(token) = checks::token(&mut w) {
         results = results.iter().map(|x| checks::after(&mut w, x, &token)).collect();
     }
-    let output = names.into_iter().zip(&results).map(|(name, x)| w.output(name, x)).collect();
+    let output = outputs(&mut w, graph, names, results)?;
 
     let (node, initializer) = w.finish();
     let name = "main".to_owned();
@@ -91,6 +92,34 @@ pub fn export(graph: &Graph, weights: &Weights) -> Result<Vec<u8>> {
         ..=LARGEST_FILE => Ok(model.encode_to_vec()),
         bytes => Err(unsupported!("the model takes {bytes} bytes, but an ONNX file holds 2 GiB")),
     }
+}
+
+/// Declares the outputs, without any padding and without those that are its lengths.
+fn outputs(
+    w: &mut Writer,
+    graph: &Graph,
+    names: Vec<String>,
+    mut results: Vec<Value>,
+) -> Result<Vec<ValueInfo>> {
+    let counts = graph.outputs().iter().map(|it| CountOutput::named(it.name.as_deref()?));
+    let counts: Vec<_> = counts.collect();
+    for (length, count) in results.clone().iter().zip(&counts) {
+        let Some(CountOutput { output, axis }) = *count else { continue };
+        let padded =
+            results.get_mut(output).ok_or_else(|| invalid!("there is no output {output}"))?;
+        let (start, end, axes) = (w.sizes(&[0]), w.reshape(&length.name, &[1]), w.sizes(&[axis]));
+        padded.name = w.op("Slice", &[&padded.name, &start, &end, &axes]);
+    }
+    let shown = names.into_iter().zip(&results).enumerate().filter(|(at, _)| counts[*at].is_none());
+    let declare = |(output, (name, x))| {
+        let mut info = w.output(name, x);
+        let shape = info.ty.as_mut().and_then(|ty| ty.tensor.as_mut()?.shape.as_mut());
+        for (axis, size) in shape.into_iter().flat_map(|shape| &mut shape.dim).enumerate() {
+            size.dim_value.take_if(|_| counts.contains(&Some(CountOutput { output, axis })));
+        }
+        info
+    };
+    Ok(shown.map(declare).collect())
 }
 
 /// Writes the nodes of `graph`, on `arguments`, and gives its outputs.

@@ -34,10 +34,6 @@ pub(super) fn no_rule(domain: &str, op: &str) -> Error {
             "ONNX Runtime has this op for GPUs alone; use the original model, or optimize it \
              without that fusion"
         }
-        ("", "NonMaxSuppression") => {
-            "the number of boxes that it keeps depends on the data; export the model without this \
-             step, and do it on the host"
-        }
         ("ai.onnx.ml", _) => {
             "the ops of ai.onnx.ml are not supported; convert the model to tensor ops, or do this \
              step on the host"

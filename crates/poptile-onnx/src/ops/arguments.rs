@@ -10,7 +10,7 @@ use poptile_ir::{BinaryOp, Builder, Op};
 
 use super::convert::{FromAttribute, FromTensor};
 use crate::proto::NodeProto;
-use crate::walk::{Attributes, Context, Names, Need, Subgraph, Value};
+use crate::walk::{Attributes, Context, Known, Names, Need, Selection, Subgraph, Value};
 
 /// One node. It notes what is read, because whatever is not read is an error.
 pub(super) struct Args<'a> {
@@ -22,6 +22,7 @@ pub(super) struct Args<'a> {
     inputs: Vec<(Value, Cell<bool>)>,
     attributes: Attributes<'a>,
     unread: RefCell<Vec<&'a str>>,
+    selection: Cell<Option<Selection>>,
 }
 
 impl<'a> Args<'a> {
@@ -35,7 +36,7 @@ impl<'a> Args<'a> {
     ) -> Self {
         let inputs = inputs.into_iter().map(|input| (input, Cell::new(false))).collect();
         let unread = RefCell::new(attributes.keys().copied().collect());
-        Args { context, names, node, opset, inputs, attributes, unread }
+        Args { context, names, node, opset, inputs, attributes, unread, selection: Cell::new(None) }
     }
 
     /// The version of the op's domain that the model imports.
@@ -158,6 +159,20 @@ impl<'a> Args<'a> {
     /// The value, from what `need` allows to be read.
     pub fn evaluate(&self, b: &Builder, value: ValueId, need: Need) -> Result<Tensor> {
         self.context.known.value(b, value, need)
+    }
+
+    /// What is known of the graph that the node is in, its sizes that depend on data included.
+    pub fn graph(&self) -> &'a Known<'a> {
+        self.context.known
+    }
+
+    /// Notes that the data decides how many positions of some outputs hold elements.
+    pub fn select(&self, selection: Selection) {
+        self.selection.set(Some(selection));
+    }
+
+    pub fn selection(&self) -> Option<Selection> {
+        self.selection.take()
     }
 
     /// Counts work that is like importing this many nodes, towards the limit on those.

@@ -10,6 +10,7 @@ mod axes;
 mod contrib;
 mod control;
 mod convert;
+mod counted;
 mod indexing;
 mod layers;
 mod pointwise;
@@ -25,7 +26,7 @@ use poptile_ir::Builder;
 
 use self::arguments::Args;
 use crate::proto::{NodeProto, OperatorSetId};
-use crate::walk::{NodeRule, Value};
+use crate::walk::{Context, NodeRule, Value};
 
 /// The newest version of the standard ops that the rules know.
 pub const LATEST_OPSET: i64 = 29;
@@ -80,6 +81,18 @@ struct Entry {
     name: &'static str,
     since: i64,
     rule: Rule,
+    /// Whether the rule itself sees to sizes that depend on data.
+    takes_padding: bool,
+}
+
+impl Entry {
+    const fn new(name: &'static str, since: i64, rule: Rule) -> Entry {
+        Entry { name, since, rule, takes_padding: false }
+    }
+
+    const fn taking_padding(self) -> Entry {
+        Entry { takes_padding: true, ..self }
+    }
 }
 
 /// An op with one output.
@@ -88,7 +101,7 @@ const fn op(
     since: i64,
     rule: fn(&mut Builder, &Args) -> Result<ValueId>,
 ) -> Entry {
-    Entry { name, since, rule: Rule::One(rule) }
+    Entry::new(name, since, Rule::One(rule))
 }
 
 /// An op with several. The rule may leave out the last ones, as far as the node wants none.
@@ -97,7 +110,7 @@ const fn many(
     since: i64,
     rule: fn(&mut Builder, &Args) -> Result<Vec<ValueId>>,
 ) -> Entry {
-    Entry { name, since, rule: Rule::Many(rule) }
+    Entry::new(name, since, Rule::Many(rule))
 }
 
 /// An op that may take or give sequences, or leave out any output.
@@ -106,7 +119,7 @@ const fn general(
     since: i64,
     rule: fn(&mut Builder, &Args) -> Result<Vec<Value>>,
 ) -> Entry {
-    Entry { name, since, rule: Rule::General(rule) }
+    Entry::new(name, since, Rule::General(rule))
 }
 
 fn tensors(values: Vec<ValueId>) -> Vec<Value> {
@@ -126,7 +139,7 @@ pub(crate) fn find(node: &NodeProto, opsets: &[OperatorSetId]) -> Result<Box<Nod
         "" => (TABLE.get(&*node.op_type), LATEST_OPSET),
         _ => (TABLE.get(&*format!("{domain}.{}", node.op_type)), LATEST_OF_OTHERS),
     };
-    let &&Entry { since, rule, .. } =
+    let &&Entry { since, rule, takes_padding, .. } =
         entry.ok_or_else(|| advice::no_rule(domain, &node.op_type))?;
     // Of several imports of one domain, the standard binds a node to the highest.
     let imported = opsets.iter().filter(|opset| plain(&opset.domain) == domain);
@@ -146,13 +159,16 @@ pub(crate) fn find(node: &NodeProto, opsets: &[OperatorSetId]) -> Result<Box<Nod
                 input.optional()?;
             }
         }
-        let a = Args::new(context, names, node, opset, inputs, attributes);
-        let results = match rule {
-            Rule::One(rule) => vec![Value::Tensor(rule(b, &a)?)],
-            Rule::Many(rule) => tensors(rule(b, &a)?),
-            Rule::General(rule) => rule(b, &a)?,
+        let build = |b: &mut Builder, context: Context, inputs| {
+            let a = Args::new(context, names, node, opset, inputs, attributes.clone());
+            let results = match rule {
+                Rule::One(rule) => vec![Value::Tensor(rule(b, &a)?)],
+                Rule::Many(rule) => tensors(rule(b, &a)?),
+                Rule::General(rule) => rule(b, &a)?,
+            };
+            a.check_all_read()?;
+            Ok((results, a.selection()))
         };
-        a.check_all_read()?;
-        Ok(results)
+        counted::node(b, context, node, inputs, takes_padding, &build)
     }))
 }

@@ -38,7 +38,7 @@ impl DeclaredInput {
         self.shape.as_ref().is_none_or(|shape| shape.first().is_some_and(|it| fixed(it).is_none()))
     }
 
-    /// Refuses a type that the declaration rules out.
+    /// Refuses a type that the declaration rules out. Its `counted` axes may have any size.
     pub(crate) fn check(&self, ty: &TensorType) -> Result<()> {
         let fits = self.shape.as_ref().is_none_or(|shape| allows(shape, &ty.shape));
         ensure!(fits && ty.dtype == self.dtype, "the model takes {self}, but got {ty}");
@@ -54,14 +54,18 @@ impl fmt::Display for DeclaredInput {
     }
 }
 
-/// Refuses a type for an output that its declaration rules out.
-pub(crate) fn check_output(info: &ValueInfo, ty: &TensorType) -> Result<()> {
+/// Refuses a type for an output that its declaration rules out. Its `counted` axes may have any size.
+pub(crate) fn check_output(info: &ValueInfo, ty: &TensorType, counted: &[usize]) -> Result<()> {
     let (name, dtype) = (&info.name, ty.dtype);
     let declared = declared_dtype(info)?.unwrap_or(dtype);
     ensure!(dtype == declared, "the output `{name}` is {dtype}, but declared {declared}");
     if let Some(shape) = tensor_type(info)?.and_then(|declared| declared.shape.as_ref()) {
+        let mut sizes = ty.shape.clone();
+        for &axis in counted {
+            sizes[axis] = shape.dim.get(axis).and_then(fixed).unwrap_or_default();
+        }
         ensure!(
-            allows(&shape.dim, &ty.shape),
+            allows(&shape.dim, &sizes),
             "the output `{name}` is {ty}, but declared {dtype}[{}]; if the declaration is out of \
              date, clear its shape in the file",
             listed(&shape.dim)

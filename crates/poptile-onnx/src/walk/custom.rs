@@ -41,7 +41,8 @@ impl Context<'_> {
         let types: Vec<_> = operands.iter().map(|&operand| b.ty(operand)).collect();
         let graph = (self.custom)(&name, &arguments, &types, b.location())?;
         Some(match is_whole {
-            true => graph.and_then(|graph| b.inline(&graph, &operands)),
+            true => (self.known.counted.ensure_fixed(&operands, "a custom op"))
+                .and_then(|()| b.inline(&graph?, &operands)),
             false => Err(unsupported!(
                 "a custom op's attributes must be numbers, strings or lists of them"
             )),

@@ -8,6 +8,8 @@ use poptile_graph::{
 };
 use poptile_ir::{Builder, Graph, Node, Op, evaluate};
 
+use super::counted::Counted;
+
 /// The most elements of any tensor on the way to a known value.
 const MAX_ELEMENTS: usize = 1 << 16;
 
@@ -35,11 +37,36 @@ pub(crate) struct Known<'a> {
     values: [RefCell<HashMap<ValueId, Tensor>>; 3],
     /// How many elements have been computed.
     total: Cell<usize>,
+    /// The sizes that depend on data.
+    pub counted: Counted,
 }
 
 impl<'a> Known<'a> {
     pub fn new(source: Source<'a>) -> Self {
-        Known { source, values: Default::default(), total: Cell::new(0) }
+        Known {
+            source,
+            values: Default::default(),
+            total: Cell::new(0),
+            counted: Counted::default(),
+        }
+    }
+
+    /// What would be known of the same graph if its counts were these numbers.
+    pub fn supposing(
+        &self,
+        b: &Builder,
+        numbers: impl Iterator<Item = (usize, usize)>,
+    ) -> Result<Self> {
+        let known = Known::new(self.source);
+        for (count, number) in numbers {
+            let value = self.counted.origin(count);
+            let tensor = Tensor::from_scalars(b.ty(value).clone(), &[(number as i64).into()])?;
+            known
+                .values
+                .iter()
+                .for_each(|all| drop(all.borrow_mut().insert(value, tensor.clone())));
+        }
+        Ok(known)
     }
 
     /// The value of `wanted`, or why it is not known.
@@ -49,6 +76,9 @@ impl<'a> Known<'a> {
         while let Some(value) = pending.pop() {
             if !values.contains_key(&value) && missing.insert(value) {
                 check(b, value)?;
+                if self.counted.is_count(value) || self.counted.has_padding(value) {
+                    return Err(unsupported!("it depends on how many elements the data selects"));
+                }
                 pending.extend(b.producer(value).iter().flat_map(|node| &node.operands));
             }
         }

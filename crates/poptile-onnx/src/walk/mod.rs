@@ -1,5 +1,6 @@
 //! The walk over a list of nodes.
 
+mod counted;
 mod custom;
 mod known;
 mod location;
@@ -14,6 +15,7 @@ use poptile_graph::{Error, Monitor, Result, ValueId, ensure, invalid, unsupporte
 use poptile_ir::Builder;
 use prost::Message;
 
+pub(crate) use self::counted::Selection;
 pub use self::custom::Definitions;
 pub(crate) use self::known::{Known, Need};
 use self::location::locate;

@@ -43,6 +43,7 @@ impl<'a> Subgraph<'a> {
         (before, fixed, after): (&[TensorType], &[ValueId], &[TensorType]),
         body: impl FnOnce(&mut Builder, &[ValueId], &Inside) -> Result<Vec<ValueId>>,
     ) -> Result<Graph> {
+        self.context.known.counted.ensure_fixed(fixed, "a loop or a branch on the tiles")?;
         let mut region = Graph::default();
         let types = before.iter().chain(fixed.iter().map(|&value| b.ty(value))).chain(after);
         let declare = |(position, ty): (usize, &TensorType)| {
@@ -61,7 +62,12 @@ impl<'a> Subgraph<'a> {
             fixed.iter().copied().zip(inputs[before.len()..].iter().copied()).collect();
         let inside = Inside { subgraph: self, known: &Known::new(&source), inner };
         let mut builder = Builder::new(&mut region, b.location().clone());
-        for output in body(&mut builder, &inputs, &inside)? {
+        let outputs = body(&mut builder, &inputs, &inside)?;
+        inside
+            .known
+            .counted
+            .ensure_fixed(&outputs, "a result of a loop or a branch on the tiles")?;
+        for output in outputs {
             region.add_output(None, output);
         }
         Ok(region)

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use poptile_graph::{Error, InputKind, Location, Result, Scalar, TensorType, ValueId, ensure};
 use poptile_ipu::{Link, Port, Rounds, VariableId};
+use poptile_ir::counted::CountOutput;
 use poptile_ir::{BinaryOp, Graph};
 use poptile_passes::entries;
 
@@ -122,6 +123,11 @@ impl<'a> Ports<'a> {
             let anchor =
                 (position + options.anchor_modes.len()).checked_sub(self.graph.outputs().len());
             let mode = anchor.and_then(|i| options.anchor_modes[i]).unwrap_or(options.output_mode);
+            let is_count = output.name.as_deref().and_then(CountOutput::named).is_some();
+            ensure!(
+                !is_count || mode != OutputMode::Sum,
+                "an output whose shape depends on data cannot be summed over the batches of a call"
+            );
             let wanted = match mode {
                 OutputMode::All => 1,
                 OutputMode::Final | OutputMode::Sum => batches,

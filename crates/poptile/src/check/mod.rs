@@ -8,12 +8,14 @@ mod measure;
 use poptile_graph::{
     DType, Error, Location, Result, Tensor, TensorView, ensure, invalid, unsupported,
 };
+use poptile_ir::counted::CountOutput;
 use poptile_passes::Probe;
 
 pub use self::findings::{Advice, Check, LayerLoss, OpCheck, OutputCheck};
 use self::lockstep::{Call, Observed};
 use self::measure::Measure;
 use crate::boundary::real_weights;
+use crate::trimming::trimmed;
 use crate::{Executable, SessionOptions};
 
 /// An error jumps if it is this many times what the op inherits, and what one rounding gives.
@@ -75,13 +77,21 @@ impl Executable {
         }
         ensure!(tolerance.is_none_or(|most| most >= 0.0), "the tolerance must be 0 or more");
         let ir = &*compiled.stages.ir()?;
-        let ports = self.outputs().get(..ir.outputs().len());
-        let ports = ports.ok_or_else(|| invalid!("the executable lacks outputs of its `ir`"))?;
+        let all = self.0.ports.outputs.get(..ir.outputs().len());
+        let all = all.ok_or_else(|| invalid!("the executable lacks outputs of its `ir`"))?;
+        let counts = all.iter().filter_map(|port| CountOutput::named(&port.name));
+        let counts: Vec<_> = counts.collect();
+        let ports = &all[..all.len() - counts.len()];
         let (given, count) = (expected.len(), ports.len());
         ensure!(given <= count, "{given} outputs are expected, but the model has {count}");
-        for (port, ty) in ports.iter().zip(expected.iter().map(Tensor::ty)) {
-            let suits =
-                ty.shape == port.ty.shape && ty.dtype.is_complex() == port.ty.dtype.is_complex();
+        for (output, (port, ty)) in ports.iter().zip(expected.iter().map(Tensor::ty)).enumerate() {
+            let fits = |axis| {
+                ty.shape[axis] == port.ty.shape[axis]
+                    || counts.contains(&CountOutput { output, axis })
+            };
+            let suits = ty.rank() == port.ty.rank()
+                && (0..ty.rank()).all(fits)
+                && ty.dtype.is_complex() == port.ty.dtype.is_complex();
             ensure!(suits, "the output `{}` is {}, but {ty} is expected", port.name, port.ty);
         }
 
@@ -95,11 +105,16 @@ impl Executable {
 
         let output = |(position, exact): (usize, &Tensor)| {
             let found = &found[position];
-            let error = |other: &Tensor| Measure::new(found.dtype()).with(found, other).error();
+            // Rounding may decide whether an element is selected.
+            let error = |other: &Tensor| match counts.is_empty() || other.shape() == found.shape() {
+                true => Measure::new(found.dtype()).with(found, other).error(),
+                false => f64::INFINITY,
+            };
             let (name, expected_error) = (ports[position].name.clone(), expected.get(position));
             OutputCheck { name, error: error(exact), expected_error: expected_error.map(error) }
         };
-        let mut outputs: Vec<_> = observed.outputs.iter().enumerate().map(output).collect();
+        let exact = trimmed(observed.outputs.clone(), all)?;
+        let mut outputs: Vec<_> = exact.iter().enumerate().map(output).collect();
         let gradients =
             Vec::from_iter(observed.gradients.chunks(1).map(|it| together(&it[0].0, it)));
         outputs.extend((!gradients.is_empty()).then(|| together("gradients", &observed.gradients)));

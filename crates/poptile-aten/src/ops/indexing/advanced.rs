@@ -1,19 +1,20 @@
 //! NumPy's advanced indexing, by a tensor of indices for each of several axes.
 
-use poptile_graph::{DType, Result, ValueId, ensure, invalid, unsupported};
+use poptile_graph::{DType, Result, ValueId, ensure, invalid};
 use poptile_ir::BinaryOp::{Max, Min, Mul};
 use poptile_ir::composite::Indexing;
 use poptile_ir::{Builder, ReduceOp, UnaryOp};
 
 use super::masks::put_by_mask;
+use super::selection::pick_by_mask;
 use crate::ops::Aliasing::AnyLayout;
 use crate::ops::positions::wrapped;
 use crate::ops::{Args, Entry, op};
 use crate::strides::inverse;
 
 pub(super) const OPS: &[Entry] = &[
-    op("index(Tensor self, Tensor?[] indices)", index).with(AnyLayout),
-    op("_unsafe_index(Tensor self, Tensor?[] indices)", index).with(AnyLayout),
+    op("index(Tensor self, Tensor?[] indices)", index).with(AnyLayout).selecting(),
+    op("_unsafe_index(Tensor self, Tensor?[] indices)", index).with(AnyLayout).selecting(),
     op(
         "index_put(Tensor self, Tensor?[] indices, Tensor values, bool accumulate=False)",
         index_put,
@@ -58,7 +59,17 @@ pub(super) const OPS: &[Entry] = &[
 ];
 
 fn index(b: &mut Builder, a: &Args) -> Result<ValueId> {
-    Joined::new(b, a.this()?, &a.optional_tensors("indices")?)?.pick(b)
+    let given = a.optional_tensors("indices")?;
+    match lone_mask(b, &given) {
+        Some((first, mask)) => pick_by_mask(b, a, a.this()?, first, mask),
+        None => Joined::new(b, a.this()?, &given)?.pick(b),
+    }
+}
+
+/// The first axis that a mask covers, and the mask, if there is no other index.
+fn lone_mask(b: &Builder, given: &[Option<ValueId>]) -> Option<(usize, ValueId)> {
+    let present: Vec<_> = (0..).zip(given).filter_map(|(at, &index)| Some((at, index?))).collect();
+    if let [(first, mask)] = present[..] { is_mask(b, mask).then_some((first, mask)) } else { None }
 }
 
 fn index_put(b: &mut Builder, a: &Args) -> Result<ValueId> {
@@ -68,10 +79,9 @@ fn index_put(b: &mut Builder, a: &Args) -> Result<ValueId> {
         values = b.reshape(values, &[])?;
         values = b.cast(values, b.dtype(x))?;
     }
-    let present: Vec<_> = (0..).zip(&given).filter_map(|(at, &index)| Some((at, index?))).collect();
-    match present[..] {
-        [(first, mask)] if is_mask(b, mask) => put_by_mask(b, x, first, mask, values, accumulate),
-        _ => Joined::new(b, x, &given)?.place(b, values, sum_or_replace(accumulate)),
+    match lone_mask(b, &given) {
+        Some((first, mask)) => put_by_mask(b, x, first, mask, values, accumulate),
+        None => Joined::new(b, x, &given)?.place(b, values, sum_or_replace(accumulate)),
     }
 }
 
@@ -114,11 +124,10 @@ impl Joined {
         let indexed: Vec<_> = (0..given.len()).filter(|&axis| given[axis].is_some()).collect();
         let mut joined = None;
         for (&axis, &indices) in indexed.iter().zip(given.iter().flatten()) {
-            if is_mask(b, indices) {
-                return Err(unsupported!(
-                    "indexing with a mask gives a shape that depends on data; use where or masked_fill"
-                ));
-            }
+            ensure!(
+                !is_mask(b, indices),
+                "a mask beside other indices must be given as its positions"
+            );
             let mut position = wrapped(b, indices, shape[axis])?;
             if indexed.len() > 1 && shape[axis] > 0 {
                 // A lookup in `0..size` checks each index's bounds. The combined index would hide a fault.

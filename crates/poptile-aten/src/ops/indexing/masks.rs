@@ -1,9 +1,9 @@
 //! The ops on a mask's true elements whose results have a fixed shape. A running count of the mask
 //! gives each of them its turn.
 
-use poptile_graph::{DType, Range, Result, TensorType, ValueId, broadcast_shapes, ensure};
-use poptile_ir::BinaryOp::{self, Div, Greater, Less, Min, NotEqual, Rem, Sub};
-use poptile_ir::composite::{Indexing, Reduction};
+use poptile_graph::{DType, Result, TensorType, ValueId, broadcast_shapes, ensure};
+use poptile_ir::BinaryOp::{self, Greater, GreaterOrEqual, NotEqual, Sub};
+use poptile_ir::composite::{Compaction, Indexing, Reduction};
 use poptile_ir::{Builder, CoreOp, ReduceOp};
 
 use crate::ops::Aliasing::{AnyLayout, RowMajor};
@@ -24,6 +24,19 @@ pub(super) const OPS: &[Entry] = &[
     op("nonzero_static(Tensor self, *, int size, int fill_value=-1)", nonzero).with(AnyLayout),
 ];
 
+/// The shape of `x` with the axes that `mask` covers, from `first`, as one.
+pub(super) fn joined_under(
+    b: &Builder,
+    x: ValueId,
+    first: usize,
+    mask: ValueId,
+) -> Result<Vec<usize>> {
+    let (shape, end) = (b.shape(x), first.saturating_add(b.ty(mask).rank()));
+    let fits = shape.get(first..end) == Some(&b.ty(mask).shape);
+    ensure!(fits, "the mask {} does not suit {} at axis {first}", b.ty(mask), b.ty(x));
+    Ok([&shape[..first], &[b.ty(mask).elements()], &shape[end..]].concat())
+}
+
 /// `x[:, ..., mask] = values`, where the mask covers the axes from `first`.
 pub(super) fn put_by_mask(
     b: &mut Builder,
@@ -33,10 +46,7 @@ pub(super) fn put_by_mask(
     values: ValueId,
     accumulate: bool,
 ) -> Result<ValueId> {
-    let (shape, end) = (b.shape(x), first + b.ty(mask).rank());
-    let fits = shape.get(first..end) == Some(&b.ty(mask).shape);
-    ensure!(fits, "the mask {} does not suit {} at axis {first}", b.ty(mask), b.ty(x));
-    let table = [&shape[..first], &[b.ty(mask).elements()], &shape[end..]].concat();
+    let (shape, table) = (b.shape(x), joined_under(b, x, first, mask)?);
     let (mask, given) = (b.cast(mask, DType::Bool)?, b.shape(values));
     ensure!(given.len() <= table.len(), "cannot write {} to {}", b.ty(values), b.ty(x));
     let mask = flattened(b, mask)?;
@@ -69,43 +79,50 @@ fn deal(
     }
     let ones = b.cast(mask, DType::I64)?;
     let count = b.reduce(ReduceOp::Sum, ones, &[0])?;
-    let (is_wrong, turns) = (b.with(fault, count, size as i64)?, turns(b, mask, 0)?);
+    let (is_wrong, turns) = (b.with(fault, count, size as i64)?, turns(b, mask)?);
     b.check(is_wrong, &format!("the mask's true elements do not suit the {size} values given"))?;
     b.op(Indexing::Gather { axis }, &[source, turns])
 }
 
-/// For each true element of the vector `mask`, how many come before it; for the others, `otherwise`.
-fn turns(b: &mut Builder, mask: ValueId, otherwise: usize) -> Result<ValueId> {
+/// For each true element of the vector `mask`, how many come before it; for the others, 0.
+fn turns(b: &mut Builder, mask: ValueId) -> Result<ValueId> {
     ensure!(b.dtype(mask) == DType::Bool, "the mask is {}, not bool", b.dtype(mask));
     let ones = b.cast(mask, DType::I64)?;
     let counts = b.op(Reduction::CumSum { axis: 0 }, &[ones])?;
-    let (before, otherwise) = (b.with(Sub, counts, 1)?, b.scalar(otherwise as i64, DType::I64)?);
-    b.select(mask, before, otherwise)
+    let before = b.with(Sub, counts, 1)?;
+    b.only_where(mask, before)
 }
 
-/// Each element's flat position goes to the row of its turn, or to a spare one after those.
+/// The first `size` rows of `nonzero`, and then the fill value.
 fn nonzero(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let (x, size, fill) = (a.this()?, a.get::<usize>("size")?, a.get::<i64>("fill_value")?);
-    let ty = b.ty(x).clone();
-    if ty.rank() == 0 || ty.elements() == 0 {
-        return b.full(fill, &TensorType::new(DType::I64, [size, ty.rank()]));
+    let (rank, rows) = (b.ty(x).rank(), b.iota(size)?);
+    if rank == 0 || b.ty(x).elements() == 0 {
+        return b.full(fill, &TensorType::new(DType::I64, [size, rank]));
     }
+    let (columns, count) = coordinates(b, x)?;
+    let (columns, is_spare) = (side_by_side(b, &columns)?, b.binary(GreaterOrEqual, rows, count)?);
+    let rows = b.masked(rows, is_spare, 0)?;
+    let found = b.op(Indexing::Gather { axis: 0 }, &[columns, rows])?;
+    let is_spare = leading(b, is_spare, 2)?;
+    b.masked(found, is_spare, fill)
+}
+
+/// The positions of the elements of `x` that are not zero, in a row, and their number.
+pub(super) fn true_positions(b: &mut Builder, x: ValueId) -> Result<[ValueId; 2]> {
     let mask = b.cast(x, DType::Bool)?;
     let mask = flattened(b, mask)?;
-    let rows = turns(b, mask, size)?;
-    let (rows, positions) = (b.with(Min, rows, size as i64)?, b.iota(ty.elements())?);
-    let none = b.full(-1, &TensorType::new(DType::I64, [size + 1]))?;
-    let scatter = Indexing::ReduceIntoSlices { axis: 0, op: ReduceOp::Max };
-    let found = b.op(scatter, &[none, rows, positions])?;
-    let found = b.slice(found, 0, Range::dense(0, size))?;
-    let found = b.reshape(found, &[size, 1])?;
-    let (mut columns, mut stride) = (Vec::new(), ty.elements());
-    for extent in ty.shape {
-        stride /= extent;
-        let steps = b.with(Div, found, stride as i64)?;
-        columns.push(b.with(Rem, steps, extent as i64)?);
-    }
-    let (coordinates, is_spare) =
-        (b.op(CoreOp::Concat { axis: 1 }, &columns)?, b.with(Less, found, 0)?);
-    b.masked(coordinates, is_spare, fill)
+    b.op_with_results(Compaction::TruePositions, &[mask])
+}
+
+/// The same with a vector of coordinates for each axis. A scalar counts as a vector.
+pub(super) fn coordinates(b: &mut Builder, x: ValueId) -> Result<(Vec<ValueId>, ValueId)> {
+    let [positions, count] = true_positions(b, x)?;
+    Ok((b.unravel(positions, &b.shape(x))?, count))
+}
+
+/// Vectors as the columns of a matrix.
+pub(super) fn side_by_side(b: &mut Builder, vectors: &[ValueId]) -> Result<ValueId> {
+    let columns = vectors.iter().map(|&x| leading(b, x, 2)).collect::<Result<Vec<_>>>()?;
+    b.op(CoreOp::Concat { axis: 1 }, &columns)
 }

@@ -5,8 +5,10 @@ mod advanced;
 mod embedding;
 mod gather;
 mod masks;
+pub(super) mod padded;
 mod scatter;
 mod segments;
+mod selection;
 
 use super::Family;
 
@@ -14,6 +16,7 @@ pub(super) const FAMILIES: &[Family] = &[
     ("indexing", gather::OPS),
     ("indexing", advanced::OPS),
     ("indexing", masks::OPS),
+    ("shapes that depend on data", selection::OPS),
     ("scatter", scatter::OPS),
     ("scatter", segments::OPS),
     ("embedding", embedding::OPS),

@@ -1,8 +1,8 @@
 //! Ops that list repetitions, combinations or positions. Their index tables are computed.
 
 use poptile_graph::{DType, Range, Result, TensorType, ValueId, ensure, invalid, unsupported};
-use poptile_ir::BinaryOp::{Add, Equal, Less, Max, Min};
-use poptile_ir::composite::Indexing;
+use poptile_ir::BinaryOp::{Add, Equal, Greater, Less, Max, Min};
+use poptile_ir::composite::{Indexing, Reduction};
 use poptile_ir::{Builder, CoreOp, ReduceOp};
 
 use super::assembly::stack;
@@ -110,14 +110,33 @@ fn repeat_each(b: &mut Builder, a: &Args) -> Result<ValueId> {
 }
 
 fn repeated_indices(b: &mut Builder, a: &Args, repeats: ValueId) -> Result<ValueId> {
+    let repeats = lengths(b, repeats)?;
+    runs(b, repeats, a.get("output_size")?)
+}
+
+fn lengths(b: &mut Builder, repeats: ValueId) -> Result<ValueId> {
     let ty = b.ty(repeats);
     let suits = ty.rank() == 1 && matches!(ty.dtype, DType::I32 | DType::I64);
     ensure!(suits, "`repeats` is {ty}, but must be a vector of i32 or i64");
-    let total = a.get::<Option<usize>>("output_size")?.ok_or_else(|| {
-        unsupported!("the result's shape depends on the values of `repeats`; give `output_size`")
-    })?;
-    let repeats = b.cast(repeats, DType::I64)?;
-    runs(b, repeats, total)
+    b.cast(repeats, DType::I64)
+}
+
+/// `repeat_interleave(repeats)` without `output_size`, in a vector of `room`.
+pub(in crate::ops) fn repeated_within(b: &mut Builder, a: &Args) -> Result<ValueId> {
+    let (repeats, room) = (lengths(b, a.this()?)?, a.get::<usize>("room")?);
+    let is_negative = b.with(Less, repeats, 0)?;
+    b.check(is_negative, "`repeats` has a negative number")?;
+    let repeats = b.with(Min, repeats, room as i64 + 1)?;
+    let total = b.op(Reduction::ReduceSum { axes: vec![0], keep: false }, &[repeats])?;
+    let overflows = b.with(Greater, total, room as i64)?;
+    let message = format!(
+        "`repeats` sums to over {room}, which is all that there is room for; give `output_size`, or \
+         state a bound with `repeats.clamp(max=...)`"
+    );
+    b.check(overflows, &message)?;
+    a.select(total, [(0, 0)]);
+    let index = runs(b, repeats, room)?;
+    b.cast(index, b.dtype(a.this()?))
 }
 
 fn one_hot(b: &mut Builder, a: &Args) -> Result<ValueId> {

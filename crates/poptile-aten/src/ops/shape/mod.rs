@@ -1,7 +1,7 @@
 //! Ops that make, view and rearrange tensors without arithmetic.
 
 pub(super) mod assembly;
-mod enumeration;
+pub(super) mod enumeration;
 pub(super) mod factory;
 mod matrix;
 pub(super) mod padding;

@@ -175,8 +175,7 @@ fn instance_norm(b: &mut Builder, a: &Args) -> Result<ValueId> {
 /// `count` values. An empty input leaves them alone.
 fn track(b: &mut Builder, a: &Args, moments: [ValueId; 2], count: usize) -> Result<()> {
     let (names, momentum) = (["running_mean", "running_var"], a.get::<f64>("momentum")?);
-    let corrections = [1.0, count as f64 / (count as f64 - 1.0)];
-    for ((name, moment), correction) in names.into_iter().zip(moments).zip(corrections) {
+    for (name, moment) in names.into_iter().zip(moments) {
         let Some(running) = a.optional(name)? else { continue };
         let ty = b.ty(running).clone();
         let suits = ty.dtype.is_float() && ty.shape == b.shape(moment);
@@ -184,7 +183,13 @@ fn track(b: &mut Builder, a: &Args, moments: [ValueId; 2], count: usize) -> Resu
         if b.ty(a.this()?).elements() == 0 {
             continue;
         }
-        let new = b.with(BinaryOp::Mul, moment, momentum * correction)?;
+        let mut share = b.scalar(momentum, b.dtype(moment))?;
+        if name == "running_var" {
+            // Folding makes this one constant, unless the count depends on data.
+            share = b.with(BinaryOp::Mul, share, count as f64)?;
+            share = b.with(BinaryOp::Div, share, count as f64 - 1.0)?;
+        }
+        let new = b.mul(moment, share)?;
         let old = b.cast(running, b.dtype(moment))?;
         let old = b.with(BinaryOp::Mul, old, 1.0 - momentum)?;
         let blend = b.add(old, new)?;

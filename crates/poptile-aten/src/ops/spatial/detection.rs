@@ -1,12 +1,13 @@
 //! The ops of object detectors.
 
-use poptile_graph::{DType, Range, Result, ValueId, ensure};
-use poptile_ir::composite::Detection;
+use poptile_graph::{DType, Range, Result, TensorType, ValueId, ensure};
+use poptile_ir::composite::{Compaction, Detection, Indexing};
 use poptile_ir::{Builder, Pads};
 
 use crate::ops::{Args, Entry, many, op};
 
 pub(super) const OPS: &[Entry] = &[
+    op("torchvision.nms(Tensor dets, Tensor scores, float iou_threshold)", suppress).selecting(),
     op(
         "torchvision.roi_align(Tensor input, Tensor rois, float spatial_scale, int pooled_height, \
          int pooled_width, int sampling_ratio, bool aligned)",
@@ -29,14 +30,10 @@ pub(super) const OPS: &[Entry] = &[
     ),
 ];
 
-pub(in crate::ops) const INTERNAL: &[Entry] = &[many(
-    // The positions by falling score, and whether each place of that order is kept.
-    "poptile.nms_marks(Tensor boxes, Tensor scores, Tensor valid, float iou_threshold)",
-    suppress,
-)];
-
-fn suppress(b: &mut Builder, a: &Args) -> Result<Vec<ValueId>> {
-    let (boxes, threshold): (_, f64) = (a.tensor("boxes")?, a.get("iou_threshold")?);
+fn suppress(b: &mut Builder, a: &Args) -> Result<ValueId> {
+    let (boxes, scores) = (a.tensor("dets")?, a.tensor("scores")?);
+    ensure!(b.ty(scores).rank() == 1, "the scores are {}, not a vector", b.ty(scores));
+    let threshold: f64 = a.get("iou_threshold")?;
     // torchvision compares in `f64`. An `f32` is above a number if it is above its rounding down.
     let nearest = threshold as f32;
     let below = if f64::from(nearest) > threshold { nearest.next_down() } else { nearest };
@@ -44,8 +41,12 @@ fn suppress(b: &mut Builder, a: &Args) -> Result<Vec<ValueId>> {
         DType::F64 => b.scalar(threshold, DType::F64)?,
         _ => b.scalar(f64::from(below), DType::F32)?,
     };
-    let operands = [boxes, a.tensor("scores")?, a.tensor("valid")?, threshold];
-    b.op_with_results::<2>(Detection::NonMaxSuppression, &operands).map(Vec::from)
+    let all = b.full(true, &TensorType::new(DType::Bool, b.shape(scores)))?;
+    let [order, kept] =
+        b.op_with_results(Detection::NonMaxSuppression, &[boxes, scores, all, threshold])?;
+    let [places, count] = b.op_with_results(Compaction::TruePositions, &[kept])?;
+    a.select(count, [(0, 0)]);
+    b.op(Indexing::Gather { axis: 0 }, &[order, places])
 }
 
 /// Each row of `rois` is the position of an image, and then a box. Under autocast they may have

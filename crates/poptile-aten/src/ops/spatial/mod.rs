@@ -2,7 +2,7 @@
 
 pub(super) mod batch_norm;
 mod convolution;
-pub(super) mod detection;
+mod detection;
 mod normalization;
 mod pooling;
 mod resampling;

@@ -112,6 +112,11 @@ impl Interpreter<'_, '_> {
         }
         let Some(join) = self.recorder.join([a, b])? else {
             return Ok(Value::Undecided(match (a, b) {
+                (Value::Tensor(a), Value::Tensor(b))
+                    if self.recorder.is_counted(*a) || self.recorder.is_counted(*b) =>
+                {
+                    merge.undecided("a tensor whose shape depends on data", ONE_TYPE)
+                }
                 (Value::Tensor(a), Value::Tensor(b)) => {
                     let [a, b] = [a, b].map(|tensor| self.recorder.ty(*tensor));
                     merge.undecided(&format!("whether a tensor is {a} or {b}"), ONE_TYPE)

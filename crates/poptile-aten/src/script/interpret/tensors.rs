@@ -70,6 +70,10 @@ impl Interpreter<'_, '_> {
             Value::Tensor(tensor) => self.recorder.ty(*tensor).clone(),
             number => TensorType::new(self.recorder.number_dtype(number).unwrap_or(DType::I64), []),
         };
+        if let "nbytes" | "is_same_size" | "equal" | "stride" | "storage_offset" = name {
+            let tensors: Vec<_> = arguments.iter().flat_map(|(_, x)| x.tensor()).collect();
+            self.recorder.ensure_fixed(&tensors, &format!("`{name}`"))?;
+        }
         let op = match (name, rest) {
             ("data", []) => "aten.detach",
             ("shape", []) => "aten.size",
@@ -81,7 +85,7 @@ impl Interpreter<'_, '_> {
                 return self.all_close(name, arguments, at).map(Some);
             }
             ("_shape_as_tensor", []) => {
-                let shape = Value::List(ty.shape.into_iter().map(Value::from).collect());
+                let shape = self.recorder.apply("aten.size", [subject.clone()], at)?;
                 return self.tensor_of(shape, Some(DType::I64), at).map(Some);
             }
             _ => return self.property(name, subject, &ty, rest.first().map(|(_, x)| x)),
@@ -204,6 +208,7 @@ impl Interpreter<'_, '_> {
 
     /// `tensor.tolist()`
     pub(super) fn list_of(&mut self, tensor: &Value, at: &Location) -> Result<Value> {
+        self.recorder.ensure_fixed(&[tensor.tensor()?], "`tolist`")?;
         let ty = self.recorder.ty(tensor.tensor()?);
         ensure!(ty.shape.iter().all(|&size| size <= 1 << 12), "{ty} is too large to become a list");
         // Each element is several ops.

@@ -10,6 +10,8 @@
 
 use poptile_graph::{Range, Result, TensorType, ValueId, ViewOp, ensure};
 
+use crate::gcd;
+
 use super::patches::added_back;
 use super::taps::{Sliding, concat, overlap};
 use super::with_bias;
@@ -40,7 +42,7 @@ struct Phases {
 
 impl Phases {
     fn new(Sliding { taps, dilation, stride, .. }: Sliding, before: usize, size: usize) -> Phases {
-        let common = gcd(stride, dilation);
+        let common = gcd(stride as u64, dilation as u64) as usize;
         let (period, count) = (stride / common, taps.min(stride / common));
         let last = (before + size).saturating_sub(1) / stride;
         let first = before.saturating_sub((count - 1) * dilation).div_ceil(stride).min(last);
@@ -56,10 +58,6 @@ impl Phases {
         let runs = [(0, run(longer, each + 1)), (longer, run(stride - longer, each))];
         runs.into_iter().filter(|(_, run)| run.taps > 0 && run.positions > 0)
     }
-}
-
-fn gcd(a: usize, b: usize) -> usize {
-    if b == 0 { a } else { gcd(b, a % b) }
 }
 
 pub(super) fn conv_transpose(

@@ -105,7 +105,7 @@ pub enum LossReduction {
 named_attribute!(LossReduction: None, Mean, Sum);
 
 impl LossReduction {
-    fn apply(self, b: &mut Builder, terms: ValueId) -> Result<ValueId> {
+    pub(crate) fn apply(self, b: &mut Builder, terms: ValueId) -> Result<ValueId> {
         let (axes, keep) = ((0..b.ty(terms).rank()).collect(), false);
         match self {
             LossReduction::None => Ok(terms),

@@ -4,7 +4,8 @@ use std::f64::consts::TAU;
 
 use poptile_graph::{DType, Result, Tensor, TensorType, ValueId, ensure, invalid, unsupported};
 use poptile_ir::BinaryOp::{Add, Equal, Mul};
-use poptile_ir::{Builder, UnaryOp};
+use poptile_ir::counted::Size;
+use poptile_ir::{Builder, CoreOp, UnaryOp};
 
 use super::slicing::{clamped, diagonals};
 use crate::ops::pointwise::widened;
@@ -13,8 +14,12 @@ use crate::ops::{Args, Entry, op};
 pub(super) const OPS: &[Entry] = &[
     op("Constant", 1, |b, a| b.constant(constant(a)?)),
     op("ConstantOfShape", 9, filled),
-    op("Shape", 1, shape),
-    op("Size", 1, |b, a| b.scalar(b.ty(a.input(0)?).elements() as i64, DType::I64)),
+    op("Shape", 1, shape).taking_padding(),
+    op("Size", 1, |b, a| {
+        let counted = &a.graph().counted;
+        counted.number(b, &Size::product(&counted.padded(b, a.input(0)?).sizes))
+    })
+    .taking_padding(),
     op("Range", 11, range),
     op("EyeLike", 9, eye),
     op("HannWindow", 17, |b, a| window(b, a, &[0.5, -0.5])),
@@ -50,11 +55,18 @@ fn filled(b: &mut Builder, a: &Args) -> Result<ValueId> {
 }
 
 fn shape(b: &mut Builder, a: &Args) -> Result<ValueId> {
-    let sizes: Vec<_> = b.ty(a.input(0)?).shape.iter().map(|&size| size as i64).collect();
+    let counted = &a.graph().counted;
+    let sizes = counted.padded(b, a.input(0)?).sizes;
     let rank = sizes.len() as i64;
     let [start, end] = [a.or("start", 0)?, a.or("end", rank)?].map(|at| clamped(at, rank, 0, rank));
     let sizes = &sizes[start as usize..end.max(start) as usize];
-    b.constant(Tensor::new(&[sizes.len()], sizes)?)
+    if !sizes.iter().any(Size::is_counted) {
+        let sizes: Vec<_> = sizes.iter().map(|size| size.signed_at(|_| 0)).collect();
+        return b.constant(Tensor::new(&[sizes.len()], &sizes)?);
+    }
+    let item = |size| counted.number(b, size).and_then(|number| b.reshape(number, &[1]));
+    let items = sizes.iter().map(item).collect::<Result<Vec<_>>>()?;
+    b.op(CoreOp::Concat { axis: 0 }, &items)
 }
 
 /// The inputs' values give the length alone. The elements are computed from them on the tiles.

@@ -1,14 +1,15 @@
 //! Parts of a tensor.
 
-use poptile_graph::{Range, Result, ValueId, ViewOp, ensure, invalid};
+use poptile_graph::{Range, Result, ValueId, ViewOp, ensure, invalid, unsupported};
 use poptile_ir::BinaryOp::{Greater, Less};
 use poptile_ir::Builder;
+use poptile_ir::counted::{most_in_slice, slice_bounds, window};
 
 use crate::ops::axes::{axes_or_all, axis};
 use crate::ops::{Args, Entry, many, op};
 
 pub(super) const OPS: &[Entry] = &[
-    op("Slice", 1, slice),
+    op("Slice", 1, slice).taking_padding(),
     many("Split", 2, split),
     op("Trilu", 14, triangle),
     op("com.microsoft.Trilu", 1, triangle),
@@ -20,7 +21,11 @@ pub(super) fn clamped(position: i64, size: i64, least: i64, most: i64) -> i64 {
 }
 
 fn slice(b: &mut Builder, a: &Args) -> Result<ValueId> {
-    let x = a.input(0)?;
+    let (x, counted) = (a.input(0)?, &a.graph().counted);
+    let is_on_tiles = |input| a.optional(input).is_some_and(|x| !counted.behind(x).is_empty());
+    if counted.has_padding(x) || (a.opset() >= 10 && (is_on_tiles(1) || is_on_tiles(2))) {
+        return counted_slice(b, a);
+    }
     let list = |name, index| a.moved::<Vec<i64>>(b, name, index, 10);
     let (Some(starts), Some(ends)) = (list("starts", 1)?, list("ends", 2)?) else {
         return Err(invalid!("needs both starts and ends"));
@@ -42,6 +47,51 @@ fn slice(b: &mut Builder, a: &Args) -> Result<ValueId> {
     }
     let part = b.view(x, ViewOp::Slice(ranges))?;
     b.view(part, ViewOp::Reverse(reversed))
+}
+
+/// A slice of a padded tensor, or with bounds that follow from the sizes of one.
+fn counted_slice(b: &mut Builder, a: &Args) -> Result<ValueId> {
+    if a.opset() < 10 {
+        return Err(unsupported!("a slice of a shape that depends on data needs opset 10"));
+    }
+    let (counted, bounds) = (&a.graph().counted, [a.input(1)?, a.input(2)?]);
+    let (mut x, count) = (counted.padded(b, a.input(0)?), b.ty(bounds[0]).elements());
+    let leading = || (0..count as i64).collect();
+    let axes = axes_or_all(Some(a.maybe_known(b, 3)?.unwrap_or_else(leading)), x.sizes.len())?;
+    let steps: Vec<i64> = a.maybe_known(b, 4)?.unwrap_or_else(|| vec![1; count]);
+    let agree = [b.ty(bounds[1]).elements(), axes.len(), steps.len()] == [count; 3];
+    ensure!(
+        agree && !steps.contains(&0),
+        "each start needs an end, an axis and a step that is not 0"
+    );
+    for (index, (&axis, &step)) in axes.iter().zip(&steps).enumerate() {
+        let mut bound =
+            |all| b.reshape(all, &[count]).and_then(|x| b.slice(x, 0, Range::dense(index, 1)));
+        let (start, end, room) = (bound(bounds[0])?, bound(bounds[1])?, b.size(x.value, axis)?);
+        let [first, last] = [start, end].map(|x| a.value_of::<Vec<i64>>(b, x).ok().map(|x| x[0]));
+        let is_whole = first == Some(0) && last >= Some(room as i64) && step == 1;
+        if let Some((first, last)) =
+            first.zip(last).filter(|_| is_whole || !x.sizes[axis].is_counted())
+        {
+            let range = taken(first, last, step, room as i64);
+            x.value = b.slice(x.value, axis, range)?;
+            x.value =
+                b.view(x.value, ViewOp::Reverse(Vec::from_iter((step < 0).then_some(axis))))?;
+            if !is_whole {
+                x.sizes[axis] = range.size.into();
+            }
+            continue;
+        }
+        let step = usize::try_from(step).map_err(|_| {
+            unsupported!("a negative step is not supported where a size depends on data")
+        })?;
+        let length = x.sizes[axis].build(b, &counted.counts())?;
+        let [begin, size] = slice_bounds(b, length, [start, end], step)?;
+        let most = most_in_slice(room, first, last, step);
+        x.value = window(b, x.value, axis, begin, [most, step])?;
+        x.sizes[axis] = counted.new_count(size, most);
+    }
+    counted.own(b, x)
 }
 
 /// The positions that a slice takes, from the least up.

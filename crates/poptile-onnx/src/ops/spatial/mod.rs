@@ -6,6 +6,7 @@ mod regions;
 mod resize;
 mod sampling;
 mod sliding;
+mod suppression;
 
 use poptile_graph::{Result, ValueId};
 use poptile_ir::Builder;
@@ -19,6 +20,7 @@ pub(super) const FAMILIES: &[Family] = &[
     ("convolution", convolution::OPS),
     ("pooling", pooling::OPS),
     ("pooling", regions::OPS),
+    ("detection", suppression::OPS),
     ("resampling", resize::OPS),
     ("resampling", sampling::OPS),
 ];
