@@ -151,14 +151,3 @@ def test_memory_that_the_device_lays_out_otherwise(x, message):
 def test_an_offset_into_the_storage_around_a_buffer():
     model = Call(lambda self: self.a.as_strided((2,), (1,), 0), {"a": torch.arange(4.0)[1:]})
     assert "`a` does not start its storage" in refusal(model)
-
-
-def test_packed_sequences():
-    rnn, x, lengths = torch.nn.utils.rnn, torch.ones(3, 2, 4), torch.tensor([3, 2])
-    packed = rnn.pack_padded_sequence(x, lengths)
-    texts = [
-        refusal(rnn.pack_padded_sequence, x, lengths),
-        refusal(rnn.pad_packed_sequence, packed),
-    ]
-    texts += [refusal(layer(4, 2), packed) for layer in (nn.RNN, nn.GRU, nn.LSTM)]
-    assert all("packed sequences are not supported" in text for text in texts), texts

@@ -98,6 +98,7 @@ impl ParseOperation for AtenOp {
 
 /// The error for a typed op, or a keyword of it, that is near one of the table.
 fn misspelling(name: &str, arguments: &[Argument]) -> Option<Error> {
+    ops::refuse_packed(name, arguments).ok()?;
     let Ok((overloads, _)) = ops::find(name) else {
         if let Some((op, _)) = name.rsplit_once('.').filter(|(op, _)| ops::find(op).is_ok()) {
             return Some(invalid!("an op is written without its overload, as `{op}`"));

@@ -102,9 +102,9 @@ class OpHook(TorchDispatchMode):
         branches = CountBranches(tracer)
         tracer.counts.decide, tracer.counts.require = branches.decide, branches.require
 
-    def knows(self, tensor: Tensor) -> bool:
-        """Whether Python may read the tensor, since it is the same in every call."""
-        return self._known.get(tensor) is not None
+    def known(self, tensor: Tensor) -> Tensor | None:
+        """The real tensor, if it is the same in every call."""
+        return self._known.get(tensor)
 
     @contextmanager
     def under_autocast(self, dtype: torch.dtype | None) -> Iterator[None]:

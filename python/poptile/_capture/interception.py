@@ -18,7 +18,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
-from torch.nn.utils.rnn import PackedSequence
 from torch.overrides import TorchFunctionMode
 
 from poptile._capture import (
@@ -43,6 +42,7 @@ from poptile._capture.dropped_arguments import restored
 from poptile._capture.fakes import is_fake, is_wrapper, memory_of, on_host
 from poptile._capture.function_hook import taking_functions
 from poptile._capture.nests import tensors_in
+from poptile._capture.packed import PackedSequences
 from poptile._capture.tracer import Tracer, activated, active
 from poptile._logging import log_no_effect
 
@@ -55,7 +55,6 @@ _MEMORY_ACCESSES = {Tensor.data_ptr, Tensor.__dlpack__, Tensor.apply_, Tensor.ma
 _CONSTRUCTORS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new}
 _INDEXINGS = {Tensor.__getitem__, Tensor.__setitem__}
 _DIFFERENTIATIONS = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
-_PACKINGS = {torch._pack_padded_sequence, torch._pad_packed_sequence}
 _GET_REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
 _GET_GRAD = Tensor.grad.__get__  # type: ignore[union-attr]
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
@@ -111,6 +110,7 @@ class _Functions(TorchFunctionMode):
     def __init__(self, tracer: Tracer, ops: OpHook) -> None:
         super().__init__()
         self._tracer, self._ops = tracer, ops
+        self._packed = PackedSequences(tracer, ops.known)
 
     def __torch_function__(
         self,
@@ -155,11 +155,9 @@ class _Functions(TorchFunctionMode):
                     return custom_gradients.library_op(tracer, definition, kernel, args, kwargs)
         if func is Tensor.__bool__ and _asks_for_a_hint(_caller()):
             return False
-        if func in _PACKINGS or (func is Tensor.__getitem__ and _runs_packed(_caller())):
-            raise tracer.refuse(
-                "packed sequences are not supported, since their shapes depend on the lengths; "
-                "run the padded batch and mask or gather its outputs"
-            )
+        if active() is tracer and (packed := self._packed.find(func, args, _caller())):
+            with self, _answering_autograd(tracer):
+                return packed(*args, **kwargs)
         if func in (Tensor.__float__, Tensor.item) and cumulative_norm.reads_count(tracer, args[0]):
             return math.nan
         if func is F.batch_norm and (count := cumulative_norm.count_for(kwargs)) is not None:
@@ -182,7 +180,7 @@ class _Functions(TorchFunctionMode):
         if func in _INDEXINGS and active() is tracer:
             args = [
                 args[0],
-                scalar_indices.with_bounds(tracer, args[1], self._ops.knows),
+                scalar_indices.with_bounds(tracer, args[1], self._ops.known),
                 *args[2:],
             ]
         if func in _INDEXINGS and (taken := scalar_indices.take_out(tracer, args[0], args[1])):
@@ -211,7 +209,7 @@ class _Functions(TorchFunctionMode):
     def _is_number_of_tiles(self, tensor: Tensor) -> bool:
         is_number = tensor.numel() == 1 and tensor.dtype is not torch.bool
         is_real = is_number and not tensor.is_complex()
-        return is_real and active() is self._tracer and not self._ops.knows(tensor)
+        return is_real and active() is self._tracer and self._ops.known(tensor) is None
 
     def _read(self, func: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> object:
         constant = self._tracer.constant(args[0])
@@ -255,12 +253,6 @@ def _caller() -> FrameType:
     while frame.f_code.co_name == "__torch_function__" and frame.f_back is not None:
         frame = frame.f_back
     return frame
-
-
-def _runs_packed(frame: FrameType) -> bool:
-    """Whether it is a recurrent layer's, with a packed sequence."""
-    is_recurrent = frame.f_globals.get("__name__") == "torch.nn.modules.rnn"
-    return is_recurrent and isinstance(frame.f_locals.get("orig_input"), PackedSequence)
 
 
 def _asks_for_a_hint(frame: FrameType) -> bool:

@@ -65,19 +65,19 @@ def take_out(tracer: Tracer, tensor: Tensor, index: object) -> Indexing | None:
     return Indexing(tracer, view, indices)
 
 
-def with_bounds(tracer: Tracer, index: object, is_known: Callable[[Tensor], bool]) -> object:
+def with_bounds(tracer: Tracer, index: object, known: Callable[[Tensor], Tensor | None]) -> object:
     """`index` with a number on the tiles for each tensor that a slice starts or stops at."""
 
     def bound(item: Any) -> Any:
         is_integer = isinstance(item, Tensor) and item.dtype in _INDEX_DTYPES[:-1]
-        if is_integer and item.numel() == 1 and not is_known(tracer.held.fake(item)):
+        if is_integer and item.numel() == 1 and known(tracer.held.fake(item)) is None:
             return tracer.counts.read(tracer.value(item))
         return item
 
     if isinstance(index, slice):
         return slice(bound(index.start), bound(index.stop), index.step)
     if type(index) is tuple:
-        return tuple(with_bounds(tracer, item, is_known) for item in index)
+        return tuple(with_bounds(tracer, item, known) for item in index)
     return index
 
 

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from cases.harness import Cases, normal
+from cases.harness import UNDECOMPOSED, Cases, normal
 
 CASES = Cases()
 
@@ -22,6 +22,12 @@ class RecurrentLayers(nn.Module):
             (self.tanh(x, state), self.relu(x), self.relu(x[0]), self.gru(x, state)),
             (self.lstm(x, (state, state * 2)), self.projected(x), self.projected(x[:, :1])),
         )
+
+
+@CASES.add(lambda: (normal(3, 2), normal(5, 2)), UNDECOMPOSED)
+def padded_sequences(x: Tensor, y: Tensor) -> object:
+    pad = nn.utils.rnn.pad_sequence
+    return pad([x, y, x[:1]]), pad([y[:, 0].long(), x[:, 0].long()], True, -2.0, "left")
 
 
 @CASES.add(lambda: (normal(2, 4), normal(2, 3)))

@@ -203,6 +203,7 @@ static TABLE: LazyLock<BTreeMap<String, Vec<Overload>>> = LazyLock::new(|| {
         device::OPS,
         readers::OPS,
         indexing::padded::INTERNAL,
+        linear::recurrent::INTERNAL,
         shape::restride::INTERNAL,
         spatial::batch_norm::INTERNAL,
     ];

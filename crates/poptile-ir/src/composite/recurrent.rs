@@ -4,8 +4,11 @@
 //! [input_bias, [hidden_bias]])`. A state is `[batch, size]`, and a weight has a block of rows for
 //! each gate. The results are the hidden state at every step, and then the last states. With
 //! `reverse`, the steps run from last to first.
+//!
+//! A last operand of `bool[steps, batch, 1]` says where a sample is over. There it keeps its states,
+//! and gives zeros.
 
-use poptile_graph::{Range, Result, ValueId, ensure, invalid};
+use poptile_graph::{DType, Range, Result, ValueId, ensure, invalid};
 
 use super::{Activation, Product};
 use crate::BinaryOp::Sub;
@@ -17,13 +20,13 @@ composites! {
     Recurrent:
 
     /// `h' = tanh(a + u)`, or the same with ReLU.
-    Rnn { relu: bool, reverse: bool }, 4..=6, Float => rnn;
+    Rnn { relu: bool, reverse: bool }, 4..=7, Float => rnn;
     /// With the gates `r`, `z`, `n` in that order: `h' = (1 - z) · n + z · h`, where
     /// `n = tanh(a + r · u)`. Without `linear_before_reset`, `r` scales `h` before its product.
-    Gru { linear_before_reset: bool, reverse: bool }, 4..=6, Float => gru;
+    Gru { linear_before_reset: bool, reverse: bool }, 4..=7, Float => gru;
     /// With the states `h`, `c` and the gates `i`, `f`, `g`, `o` in those orders:
     /// `c' = f · c + i · g` and `h' = o · tanh(c')`. An eighth operand is a matrix that projects `h'`.
-    Lstm { reverse: bool }, 5..=8, Float => lstm;
+    Lstm { reverse: bool }, 5..=9, Float => lstm;
 }
 
 /// The operands of a layer, with their shapes checked.
@@ -33,16 +36,24 @@ struct Layer<'a> {
     input_weight: ValueId,
     hidden_weight: ValueId,
     biases: &'a [ValueId],
+    projection: Option<ValueId>,
+    is_over: Option<ValueId>,
 }
 
 impl<'a> Layer<'a> {
     fn new(b: &Builder, x: &'a [ValueId], states: usize, gates: usize) -> Result<Self> {
-        let (states, weights) = x[1..].split_at(states);
+        let is_over = x.last().copied().filter(|&last| b.dtype(last) == DType::Bool);
+        let (states, weights) = x[1..x.len() - usize::from(is_over.is_some())].split_at(states);
+        let most = if states.len() == 2 { 5 } else { 4 };
+        ensure!((2..=most).contains(&weights.len()), "cannot take {} weights", weights.len());
         let (x, biases) = (x[0], &weights[2..weights.len().min(4)]);
         let &[steps, batch, inputs] = &b.shape(x)[..] else {
             return Err(invalid!("{} is not a batch of sequences", b.ty(x)));
         };
         ensure!(steps > 0, "the sequence is empty");
+        for ty in is_over.iter().map(|&flags| b.ty(flags)) {
+            ensure!(ty.shape == [steps, batch, 1], "{ty} is no mask for {}", b.ty(x));
+        }
         for &state in states {
             let ty = b.ty(state);
             ensure!(ty.rank() == 2 && ty.shape[0] == batch, "{ty} is no state for {}", b.ty(x));
@@ -53,7 +64,9 @@ impl<'a> Layer<'a> {
             let ty = b.ty(weight);
             ensure!(ty.shape == shape, "a weight is {ty}, but must have the shape {shape:?}");
         }
-        Ok(Layer { x, states, input_weight: weights[0], hidden_weight: weights[1], biases })
+        let (input_weight, hidden_weight, projection) =
+            (weights[0], weights[1], weights.get(4).copied());
+        Ok(Layer { x, states, input_weight, hidden_weight, biases, projection, is_over })
     }
 
     /// The input's product at all steps, with the sum of `biases`.
@@ -83,19 +96,37 @@ impl<'a> Layer<'a> {
             cell(b, RecurrentStep { input, states, weights, order: &[0, 1, 2, 3], activate })
         };
         let shape = b.shape(sequence);
-        if shape[0] == 1 {
+        if shape[0] == 1 && self.is_over.is_none() {
             let item = b.reshape(sequence, &shape[1..])?;
             let states = step(b, item, self.states, fixed)?;
             let all = b.reshape(states[0], &[&[1], &b.shape(states[0])[..]].concat())?;
             return Ok([vec![all], states].concat());
         }
-        let operands = LoopInputs { carried: self.states, fixed, scanned: &[sequence] };
+        let scanned: Vec<_> = [sequence].into_iter().chain(self.is_over).collect();
+        let operands = LoopInputs { carried: self.states, fixed, scanned: &scanned };
         let results = b.repeat(shape[0], reverse, operands, |b, round| {
             let carried = step(b, round.scanned[0], round.carried, round.fixed)?;
-            Ok(LoopOutputs { stacked: vec![carried[0]], carried })
+            end_recurrent_round(b, round, carried)
         })?;
         Ok([results.stacked, results.carried].concat())
     }
+}
+
+/// What a round of a recurrent layer returns, given its next states. A second item of the round
+/// says which samples are over. Those keep their states, and give zeros.
+pub fn end_recurrent_round(
+    b: &mut Builder,
+    round: LoopInputs,
+    mut carried: Vec<ValueId>,
+) -> Result<LoopOutputs> {
+    let mut output = carried[0];
+    if let Some(&is_over) = round.scanned.get(1) {
+        output = b.masked(output, is_over, 0)?;
+        for (new, &old) in carried.iter_mut().zip(round.carried) {
+            *new = b.select(is_over, old, *new)?;
+        }
+    }
+    Ok(LoopOutputs { carried, stacked: vec![output] })
 }
 
 /// The blocks at the positions `order`, of `N` equal ones along `axis`.
@@ -227,7 +258,8 @@ fn gru(
 }
 
 fn lstm(b: &mut Builder, x: &[ValueId], reverse: bool) -> Result<Vec<ValueId>> {
-    let (layer, projection) = (Layer::new(b, x, 2, 4)?, x.get(7).copied());
+    let layer = Layer::new(b, x, 2, 4)?;
+    let projection = layer.projection;
     let sizes = [b.size(x[1], 1)?, b.size(x[2], 1)?];
     let suits = projection.map_or(sizes[0] == sizes[1], |matrix| b.shape(matrix) == sizes);
     ensure!(suits, "no projection leads from the cell {} to the state {}", b.ty(x[2]), b.ty(x[1]));

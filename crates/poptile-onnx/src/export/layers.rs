@@ -182,6 +182,9 @@ pub(super) fn recur(
     x: &[Value],
     ty: &TensorType,
 ) -> Option<Vec<String>> {
+    if x.last()?.ty.dtype == DType::Bool {
+        return None;
+    }
     // `order` says where each of ONNX's gates lies.
     let (name, order, states, reverse, mut attributes): (_, &[usize], _, _, _) = match *op {
         Recurrent::Rnn { relu, reverse } => (

@@ -5,7 +5,7 @@ mod contraction;
 mod grouped;
 mod product;
 mod quantized;
-mod recurrent;
+pub(super) mod recurrent;
 mod transformer;
 
 pub(super) use self::contraction::einsum_view;

@@ -1,6 +1,8 @@
 //! Recurrent layers and their cells.
 
-use poptile_graph::{Argument, Attribute, Range, Result, TensorType, ValueId, ensure, unsupported};
+use poptile_graph::{
+    Argument, Attribute, DType, Range, Result, TensorType, ValueId, ensure, unsupported,
+};
 use poptile_ir::Builder;
 use poptile_ir::composite::Recurrent;
 
@@ -12,12 +14,17 @@ use crate::ops::{Args, Entry, many, op};
 
 macro_rules! layers {
     ($name:literal, $state:literal) => {
+        layers!($name, $state, "bool batch_first")
+    };
+    ($name:literal, $state:literal, $last:literal) => {
         concat!(
             $name,
             "(Tensor input, ",
             $state,
             " hx, Tensor[] params, bool has_biases, int num_layers, float dropout, bool train, \
-             bool bidirectional, bool batch_first)"
+             bool bidirectional, ",
+            $last,
+            ")"
         )
     };
 }
@@ -44,6 +51,25 @@ pub(crate) const OPS: &[Entry] = &[
     many(cell!("lstm_cell", "Tensor[]"), |b, a| step(b, a, Kind::Lstm)).with(AnyLayout),
 ];
 
+/// The layers on a padded batch, with a mask of the steps that are beyond each length. The Python
+/// package runs packed sequences with them.
+pub(crate) const INTERNAL: &[Entry] = &[
+    many(layers!("poptile.masked_rnn_tanh", "Tensor", "Tensor is_over"), |b, a| {
+        masked(b, a, Kind::Tanh)
+    })
+    .with(AnyLayout),
+    many(layers!("poptile.masked_rnn_relu", "Tensor", "Tensor is_over"), |b, a| {
+        masked(b, a, Kind::Relu)
+    })
+    .with(AnyLayout),
+    many(layers!("poptile.masked_gru", "Tensor", "Tensor is_over"), |b, a| masked(b, a, Kind::Gru))
+        .with(AnyLayout),
+    many(layers!("poptile.masked_lstm", "Tensor[]", "Tensor is_over"), |b, a| {
+        masked(b, a, Kind::Lstm)
+    })
+    .with(AnyLayout),
+];
+
 /// Refuses a call that packs sequences, unpacks them or runs a layer on them.
 pub(crate) fn refuse_packed(name: &str, arguments: &[Argument]) -> Result<()> {
     let is_packed = match name {
@@ -56,8 +82,8 @@ pub(crate) fn refuse_packed(name: &str, arguments: &[Argument]) -> Result<()> {
     };
     if is_packed {
         return Err(unsupported!(
-            "packed sequences are not supported, since their shapes depend on the lengths; run the \
-             padded batch and mask or gather its outputs"
+            "packed sequences are supported only from Python; run the padded batch and mask or \
+             gather its outputs"
         ));
     }
     Ok(())
@@ -107,10 +133,31 @@ fn step(b: &mut Builder, a: &Args, kind: Kind) -> Result<Vec<ValueId>> {
     Ok(kind.layer(b, &operands, false)?.split_off(1))
 }
 
+fn stack(b: &mut Builder, a: &Args, kind: Kind) -> Result<Vec<ValueId>> {
+    let is_batch_first = a.get("batch_first")?;
+    let turned = |b: &mut Builder, x| if is_batch_first { b.swap_axes(x, 0, 1) } else { Ok(x) };
+    let x = turned(b, a.this()?)?;
+    let mut results = levels(b, a, kind, x, &[])?;
+    results[0] = turned(b, results[0])?;
+    Ok(results)
+}
+
+fn masked(b: &mut Builder, a: &Args, kind: Kind) -> Result<Vec<ValueId>> {
+    let is_over = a.tensor("is_over")?;
+    ensure!(b.dtype(is_over) == DType::Bool, "{} is no mask", b.ty(is_over));
+    levels(b, a, kind, a.this()?, &[is_over])
+}
+
 /// Each level reads the outputs of the one below, with those of both directions side by side. In
 /// training, they pass a dropout on the way.
-fn stack(b: &mut Builder, a: &Args, kind: Kind) -> Result<Vec<ValueId>> {
-    let (levels, is_batch_first): (usize, bool) = (a.get("num_layers")?, a.get("batch_first")?);
+fn levels(
+    b: &mut Builder,
+    a: &Args,
+    kind: Kind,
+    mut x: ValueId,
+    mask: &[ValueId],
+) -> Result<Vec<ValueId>> {
+    let levels: usize = a.get("num_layers")?;
     let (dropout, is_training): (f64, bool) = (a.get("dropout")?, a.get("train")?);
     let directions = 1 + usize::from(a.get::<bool>("bidirectional")?);
     let layers = levels.saturating_mul(directions);
@@ -119,8 +166,7 @@ fn stack(b: &mut Builder, a: &Args, kind: Kind) -> Result<Vec<ValueId>> {
         ensure!(ty.rank() == 3 && ty.shape[0] == layers, "{ty} is no state for {layers} layers");
     }
 
-    let turned = |b: &mut Builder, x| if is_batch_first { b.swap_axes(x, 0, 1) } else { Ok(x) };
-    let (mut x, mut last_states) = (turned(b, a.this()?)?, vec![Vec::new(); states.len()]);
+    let mut last_states = vec![Vec::new(); states.len()];
     for (level, weights) in weights.chunks(directions).enumerate() {
         if is_training && level > 0 {
             x = dropped(b, x, dropout)?;
@@ -132,7 +178,8 @@ fn stack(b: &mut Builder, a: &Args, kind: Kind) -> Result<Vec<ValueId>> {
                 let row = b.slice(state, 0, Range::dense(level * directions + direction, 1))?;
                 operands.push(b.reshape(row, &b.shape(state)[1..])?);
             }
-            let results = kind.layer(b, &[&operands[..], weights].concat(), direction == 1)?;
+            let results =
+                kind.layer(b, &[&operands[..], weights, mask].concat(), direction == 1)?;
             outputs.push(results[0]);
             for (list, &state) in last_states.iter_mut().zip(&results[1..]) {
                 list.push(unsqueeze(b, state, 0)?);
@@ -140,8 +187,7 @@ fn stack(b: &mut Builder, a: &Args, kind: Kind) -> Result<Vec<ValueId>> {
         }
         x = concat(b, &outputs, 2)?;
     }
-    let x = turned(b, x);
-    [x].into_iter().chain(last_states.iter().map(|list| concat(b, list, 0))).collect()
+    [Ok(x)].into_iter().chain(last_states.iter().map(|list| concat(b, list, 0))).collect()
 }
 
 /// The weights of each layer, as its composite takes them.

@@ -4,6 +4,7 @@ use poptile_graph::{Range, Result, Scalar, ValueId, ensure, invalid};
 use poptile_ir::composite::Padding;
 use poptile_ir::{Builder, CoreOp, Pads};
 
+use super::view::unsqueeze;
 use crate::ops::promotion::check_range;
 use crate::ops::{Args, Entry, op};
 
@@ -21,6 +22,11 @@ pub(crate) const OPS: &[Entry] = &[
     op("replication_pad1d(Tensor self, int[2] padding)", |b, a| fixed(b, a, 1, replicate)),
     op("replication_pad2d(Tensor self, int[4] padding)", |b, a| fixed(b, a, 2, replicate)),
     op("replication_pad3d(Tensor self, int[6] padding)", |b, a| fixed(b, a, 3, replicate)),
+    op(
+        "pad_sequence(Tensor[] sequences, bool batch_first=False, float padding_value=0.0, \
+         str padding_side='right')",
+        sequences,
+    ),
 ];
 
 /// The amounts before and after each of the last axes, in the order of the axes.
@@ -32,6 +38,25 @@ fn sides(b: &Builder, a: &Args, name: &str) -> Result<Vec<[i64; 2]>> {
     let suits = amounts.len().is_multiple_of(2) && amounts.len() <= 2 * ty.rank();
     ensure!(suits, "{} amounts of padding do not suit {ty}", amounts.len());
     Ok(amounts.chunks_exact(2).rev().map(|pair| [pair[0], pair[1]]).collect())
+}
+
+/// A batch of sequences, each padded to the longest. It has the dtype of the first.
+fn sequences(b: &mut Builder, a: &Args) -> Result<ValueId> {
+    let (sequences, side) = (a.tensors("sequences")?, a.get::<String>("padding_side")?);
+    ensure!(!sequences.is_empty(), "there is no sequence");
+    ensure!(side == "left" || side == "right", "there is no padding side `{side}`");
+    let lengths = sequences.iter().map(|&x| b.size(x, 0)).collect::<Result<Vec<_>>>()?;
+    let longest = lengths.iter().copied().max().unwrap_or(0);
+    let (axis, value) = (usize::from(!a.get::<bool>("batch_first")?), a.get("padding_value")?);
+    let mut rows = Vec::new();
+    for (&x, length) in sequences.iter().zip(lengths) {
+        let (x, more) = (b.cast(x, b.dtype(sequences[0]))?, (longest - length) as i64);
+        let mut sides = vec![[0, 0]; b.ty(x).rank()];
+        sides[0] = if side == "left" { [more, 0] } else { [0, more] };
+        let padded = constant(b, x, &sides, value)?;
+        rows.push(unsqueeze(b, padded, axis)?);
+    }
+    b.op(CoreOp::Concat { axis }, &rows)
 }
 
 fn pad(b: &mut Builder, a: &Args) -> Result<ValueId> {

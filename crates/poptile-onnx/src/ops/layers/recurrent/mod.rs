@@ -6,8 +6,8 @@
 mod cell;
 
 use poptile_graph::{DType, Range, Result, TensorType, ValueId, ensure, invalid};
-use poptile_ir::composite::{Product, Recurrent};
-use poptile_ir::{BinaryOp, Builder, CoreOp, LoopInputs, LoopOutputs};
+use poptile_ir::composite::{Product, Recurrent, end_recurrent_round};
+use poptile_ir::{BinaryOp, Builder, CoreOp, LoopInputs};
 
 use self::cell::Cell;
 pub(in crate::ops) use self::cell::Kind;
@@ -188,15 +188,8 @@ impl Pass<'_> {
             if let Some(change) = self.before_product {
                 states[0] = change(b, states[0])?;
             }
-            let mut carried = self.cell.step(b, round.scanned[0], &states, round.fixed)?;
-            let mut output = carried[0];
-            if let Some(&is_over) = round.scanned.get(1) {
-                output = b.masked(output, is_over, 0)?;
-                for (new, &old) in carried.iter_mut().zip(round.carried) {
-                    *new = b.select(is_over, old, *new)?;
-                }
-            }
-            Ok(LoopOutputs { carried, stacked: vec![output] })
+            let carried = self.cell.step(b, round.scanned[0], &states, round.fixed)?;
+            end_recurrent_round(b, round, carried)
         })?;
         Ok([results.stacked, results.carried].concat())
     }
