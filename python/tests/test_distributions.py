@@ -18,6 +18,10 @@ def _validating(monkeypatch):
     monkeypatch.setattr(D.Distribution, "_validate_args", True)
 
 
+def definite(x):
+    return x.mT @ x + torch.eye(x.shape[-1])
+
+
 # Each takes two tensors of numbers between 0 and 1.
 FAMILIES = {
     "Bernoulli": lambda a, b: D.Bernoulli(a),
@@ -43,8 +47,11 @@ FAMILIES = {
     "LKJCholesky": lambda a, b: D.LKJCholesky(3, a + 1),
     "LogNormal": D.LogNormal,
     "LogisticNormal": D.LogisticNormal,
+    "LowRankMultivariateNormal": lambda a, b: D.LowRankMultivariateNormal(a, a[..., None], b),
     "MixtureSameFamily": lambda a, b: D.MixtureSameFamily(D.Categorical(a), D.Normal(a, b)),
     "Multinomial": lambda a, b: D.Multinomial(5, a),
+    "MultivariateNormal": lambda a, b: D.MultivariateNormal(a, definite(b)),
+    "MultivariateNormal by precision": lambda a, b: D.MultivariateNormal(a, None, definite(b)),
     "NegativeBinomial": lambda a, b: D.NegativeBinomial(a * 9, b),
     "Normal": D.Normal,
     "OneHotCategorical": lambda a, b: D.OneHotCategoricalStraightThrough(a),
@@ -66,8 +73,8 @@ MEASURES = [
 ]
 
 
-# PyTorch's divergences of these index with a mask, or compare transforms in Python.
-WITHOUT_DIVERGENCE = ("Binomial", "InverseGamma")
+# PyTorch's divergence of this one compares the tensors of two transforms in Python.
+WITHOUT_DIVERGENCE = ("InverseGamma",)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -101,6 +108,14 @@ def test_arguments_and_values_are_validated():
     with pytest.raises(poptile.Error, match="within the support") as caught:
         executor(ones, -ones)
     assert f"test_distributions.py:{forward.__code__.co_firstlineno + 1}" in caught.value.location
+
+
+def test_a_covariance_is_validated():
+    good = definite(torch.ones(1, 2))
+    executor = check(lambda matrix: D.MultivariateNormal(torch.zeros(2), matrix).entropy(), good)
+    for matrix in good.tril(), -good:
+        with pytest.raises(poptile.Error, match=r"covariance_matrix.*PositiveDefinite"):
+            executor(matrix)
 
 
 def test_a_sampler_that_loops_in_python_is_refused():
