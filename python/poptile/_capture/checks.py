@@ -43,7 +43,6 @@ _READS = {
 # What lies between the code that reads a value and the hook that gets the call.
 _HOOKS = (
     os.path.join(os.path.dirname(__file__), ""),
-    torch.__file__,
     os.path.join(os.path.dirname(torch.__file__), "_compile.py"),
     os.path.join(os.path.dirname(torch.__file__), "fx", "experimental", "sym_node.py"),
     os.path.join(os.path.dirname(torch.__file__), "_dynamo", "eval_frame.py"),
@@ -91,7 +90,9 @@ def _frames() -> list[FrameType]:
     frames: list[FrameType] = []
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code.co_filename != ENTRY:
-        if frames or not frame.f_code.co_filename.startswith(_HOOKS):
+        code = frame.f_code
+        is_of_size = code.co_filename == torch.__file__ and code.co_qualname.startswith("Sym")
+        if frames or not (is_of_size or code.co_filename.startswith(_HOOKS)):
             frames.append(frame)
         frame = frame.f_back
     return frames
