@@ -110,6 +110,16 @@ def test_arguments_and_values_are_validated():
     assert f"test_distributions.py:{forward.__code__.co_firstlineno + 1}" in caught.value.location
 
 
+def test_a_distribution_of_selected_elements():
+    def forward(x, scale):
+        return D.Normal(0.0, scale[x > 0]).log_prob(x[x > 0])
+
+    x, scale = torch.tensor([1.0, -2.0, 3.0]), torch.tensor([1.0, 2.0, 0.5])
+    executor = check(forward, (x, scale * x.sign()), (-x, scale))
+    with pytest.raises(poptile.Error, match="parameter scale"):
+        executor(x, -scale)
+
+
 def test_a_covariance_is_validated():
     good = definite(torch.ones(1, 2))
     executor = check(lambda matrix: D.MultivariateNormal(torch.zeros(2), matrix).entropy(), good)

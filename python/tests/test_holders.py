@@ -10,7 +10,7 @@ from capturing import plain
 from torch import nn
 from torch.testing import assert_close
 from torch_geometric.data import Batch, Data, HeteroData
-from torch_geometric.nn import HeteroConv, SAGEConv, global_mean_pool
+from torch_geometric.nn import GCNConv, HeteroConv, SAGEConv, global_mean_pool
 
 
 class Node:
@@ -63,19 +63,20 @@ def test_what_forward_assigns_reaches_the_callers_object():
             assert_close([found["x"], found["total"]], [expected["x"], expected["total"]])
 
 
-class Sage(nn.Module):
-    def __init__(self):
+class Network(nn.Module):
+    def __init__(self, layer):
         super().__init__()
-        self.first, self.second = SAGEConv(4, 8), SAGEConv(8, 3)
+        self.first, self.second = layer(4, 8), layer(8, 3)
 
     def forward(self, data):
         scores = self.second(self.first(data.x, data.edge_index).relu(), data.edge_index)
         return scores, F.cross_entropy(scores, data.y)
 
 
-def test_graph_convolutions_train_as_in_pytorch():
+@pytest.mark.parametrize("layer", [SAGEConv, GCNConv])
+def test_graph_convolutions_train_as_in_pytorch(layer):
     torch.manual_seed(0)
-    model, eager = (first := Sage()), copy.deepcopy(first)
+    model, eager = (first := Network(layer)), copy.deepcopy(first)
     ours, theirs = (torch.optim.Adam(each.parameters(), lr=0.01) for each in (model, eager))
     executor = poptile.trainingModel(model, optimizer=ours)
     for data in graph(), graph(), graph():

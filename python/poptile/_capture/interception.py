@@ -26,8 +26,8 @@ from poptile._capture import (
     control_flow,
     cumulative_norm,
     custom_gradients,
+    distributions,
     host_state,
-    matrix_constraints,
     observers,
     read_numbers,
     registered_ops,
@@ -69,7 +69,7 @@ def intercepting(tracer: Tracer) -> Iterator[None]:
         with (
             torch_settings.for_capture(),
             host_state.noticed(tracer),
-            matrix_constraints.without_branches(),
+            distributions.without_branches(),
             batched_nms.without_branches(),
             torch.set_grad_enabled(tracer.flow is not None),
             torch._C._AutoDispatchBelowADInplaceOrView(),
