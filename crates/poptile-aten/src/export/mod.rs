@@ -91,10 +91,11 @@ impl Export {
                 }
                 InputSpec::CustomObj(_) => {
                     return Err(unsupported!(
-                        "the program takes a custom object or an effect token, which only PyTorch \
-                         can run; export it without the custom class, or the op with side effects"
+                        "the program takes a custom object, which only PyTorch can run; export it \
+                         without the custom class"
                     ));
                 }
+                InputSpec::Token { .. } => continue,
                 // The graph was specialised to the example's value.
                 InputSpec::UserInput { .. } | InputSpec::ConstantInput(_) => continue,
             };

@@ -160,9 +160,11 @@ pub(super) enum Argument {
     Device(Device),
     #[serde(rename = "as_graph")]
     Graph { graph: Box<Graph> },
+    #[serde(rename = "as_operator")]
+    Operator(String),
     /// What no supported op takes.
     #[serde(rename = "as_strings", alias = "as_custom_obj")]
-    #[serde(alias = "as_operator", alias = "as_nested_tensors", alias = "as_int_lists")]
+    #[serde(alias = "as_nested_tensors", alias = "as_int_lists")]
     #[serde(alias = "as_string_to_argument", alias = "as_float_lists")]
     Other(IgnoredAny),
 }
@@ -230,7 +232,10 @@ pub(super) enum InputSpec {
         tensor_constant_name: String,
     },
     ConstantInput(IgnoredAny),
-    #[serde(alias = "token")]
+    /// What the ops with effects hand on, to keep their order.
+    Token {
+        arg: Named,
+    },
     CustomObj(IgnoredAny),
 }
 
@@ -250,7 +255,8 @@ pub(super) enum OutputSpec {
         arg: Named,
         user_input_name: String,
     },
-    #[serde(alias = "gradient_to_parameter", alias = "gradient_to_user_input", alias = "token")]
+    Token(IgnoredAny),
+    #[serde(alias = "gradient_to_parameter", alias = "gradient_to_user_input")]
     LossOutput(IgnoredAny),
 }
 

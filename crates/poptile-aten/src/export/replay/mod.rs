@@ -10,7 +10,9 @@ use poptile_graph::{
 };
 
 use super::Export;
-use super::schema::{Argument, Device, Float, Graph, Node, OutputSpec, STRIDED, TreeSpec};
+use super::schema::{
+    Argument, Device, Float, Graph, InputSpec, NamedArgument, Node, OutputSpec, STRIDED, TreeSpec,
+};
 use crate::dtypes;
 use crate::record::{Recorder, Value};
 use crate::unknown_gradient::Cause;
@@ -38,6 +40,11 @@ impl Export {
         for (name, held) in &self.held {
             replay.values.insert(name, recorder.held(held)?);
         }
+        for spec in &module.signature.input_specs {
+            if let InputSpec::Token { arg } = spec {
+                replay.values.insert(&arg.name, Value::None);
+            }
+        }
         replay.run(recorder)?;
 
         // After decompositions, mutations are outputs. They all take effect at once, so every
@@ -53,10 +60,10 @@ impl Export {
                 OutputSpec::UserInputMutation { arg, user_input_name } => {
                     writes.push((replay.named(user_input_name)?, replay.named(&arg.name)?));
                 }
+                OutputSpec::Token(_) => {}
                 OutputSpec::LossOutput(_) => {
                     return Err(unsupported!(
-                        "the program returns gradients or effect tokens; export the forward pass alone, \
-                         without ops that have side effects"
+                        "the program returns gradients; export the forward pass alone"
                     ));
                 }
             }
@@ -144,7 +151,8 @@ impl<'a> Replay<'a> {
     fn run(&mut self, recorder: &mut Recorder) -> Result<()> {
         let mut follows_function = false;
         for node in &self.graph.nodes {
-            let (name, mut location) = (op_name(&node.target), node.location());
+            let (target, inputs, outputs) = node.without_token();
+            let (name, mut location) = (op_name(target), node.location());
             if recorder.is_training
                 && let Some(cause) = self.why_gradient_is_unknown(node)
             {
@@ -157,10 +165,10 @@ impl<'a> Replay<'a> {
             let nested = name.strip_prefix("higher_order.");
             let result = match nested {
                 Some(kind) => self.nested(kind, node, is_doubtful, recorder, &location),
-                None => self.call(&name, node, recorder, &location),
+                None => self.call(&name, node, inputs, recorder, &location),
             };
             let result = result.or_else(|e| recorder.refuse(e.or_at(&location.within(&name))))?;
-            let defined = match &node.outputs[..] {
+            let defined = match outputs {
                 [] => Ok(()),
                 [output] if nested.is_none() => self.define(output, result, recorder),
                 outputs => result.unpack(outputs.len()).and_then(|results| {
@@ -168,7 +176,10 @@ impl<'a> Replay<'a> {
                 }),
             };
             defined.map_err(|error| error.at(&location.within(&name)))?;
-            if let [Argument::Tensor(only)] = &node.outputs[..]
+            for token in &node.outputs[..node.outputs.len() - outputs.len()] {
+                self.define(token, Value::None, recorder)?;
+            }
+            if let [Argument::Tensor(only)] = outputs
                 && let Some(why) = self.disputed.remove(only.name.as_str())
                 && !MISTYPED.contains(&name.as_str())
             {
@@ -182,12 +193,13 @@ impl<'a> Replay<'a> {
         &self,
         name: &str,
         node: &Node,
+        inputs: &[NamedArgument],
         recorder: &mut Recorder,
         location: &Location,
     ) -> Result<Value> {
         // Python's operators have no schema, so their arguments' names mean nothing.
         let has_names = node.target.starts_with("torch.ops.");
-        let arguments = node.inputs.iter().map(|input| {
+        let arguments = inputs.iter().map(|input| {
             let name = Some(input.name.as_str()).filter(|name| has_names && !name.is_empty());
             match &input.arg {
                 Argument::Complex { real, imag } => {
@@ -284,11 +296,27 @@ impl<'a> Replay<'a> {
             Argument::Layout(_) => Err(unsupported!(
                 "sparse tensors are not supported; use to_dense() before the export"
             )),
-            Argument::Complex { .. } | Argument::Graph { .. } | Argument::Other(_) => {
-                Err(unsupported!(
-                    "an argument is a complex number, an object or a function; pass a tensor instead"
-                ))
-            }
+            Argument::Complex { .. }
+            | Argument::Graph { .. }
+            | Argument::Operator(_)
+            | Argument::Other(_) => Err(unsupported!(
+                "an argument is a complex number, an object or a function; pass a tensor instead"
+            )),
+        }
+    }
+}
+
+impl Node {
+    /// Its target, inputs and outputs, or those of the op that `with_effects` wraps. The recorder
+    /// keeps effects in order, and so needs no token.
+    fn without_token(&self) -> (&str, &[NamedArgument], &[Argument]) {
+        match (self.target.as_str(), &self.inputs[..], &self.outputs[..]) {
+            (
+                "torch.ops.higher_order.with_effects",
+                [_, NamedArgument { arg: Argument::Operator(target), .. }, inputs @ ..],
+                [_, outputs @ ..],
+            ) => (target, inputs, outputs),
+            whole => whole,
         }
     }
 }
