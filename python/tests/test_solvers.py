@@ -133,6 +133,21 @@ def test_reflections_of_extreme_columns(scale):
     assert_close(run(linalg.qr, x, traps=True).Q, linalg.qr(x).Q)
 
 
+def test_an_ill_conditioned_factor_is_as_accurate_as_lapacks():
+    points = torch.linspace(0, 1, 200)
+    kernel = torch.exp(-50 * (points[:, None] - points) ** 2) + 1e-3 * torch.eye(200)
+    exact = linalg.cholesky(kernel.double())
+    ours, theirs = run(linalg.cholesky, kernel), linalg.cholesky(kernel)
+    assert (ours - exact).norm() < 3 * (theirs - exact).norm()
+
+
+def test_a_decomposed_file_keeps_its_check(files):
+    program = torch.export.export(plain(linalg.inv), (torch.eye(3),)).run_decompositions()
+    torch.export.save(program, path := files.folder / "core.pt2")
+    assert_close(torch.from_numpy(files.run(path, 2 * torch.eye(3))[0]), torch.eye(3) / 2)
+    files.refuses(path, SINGULAR, saying="singular")
+
+
 def test_solvers_stay_in_f32_in_a_half_model():
     def forward(x):
         return linalg.cholesky(x + 1e-4), linalg.solve(x, x.cos()), linalg.qr(x).Q, x.logdet()

@@ -266,7 +266,7 @@ fn power(b: &mut Builder, a: &Args) -> Result<ValueId> {
             result = Some(result.map_or(Ok(square), |x| b.op(Product::MatMul, &[x, square]))?);
         }
     }
-    result.map_or_else(|| identity(b, &ty, size), Ok)
+    result.map_or_else(|| identity(b, &ty, size).and_then(|ones| regardless(b, ones, square)), Ok)
 }
 
 fn identity(b: &mut Builder, ty: &TensorType, size: usize) -> Result<ValueId> {

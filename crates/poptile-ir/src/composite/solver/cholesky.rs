@@ -3,10 +3,10 @@
 use poptile_graph::{Result, ValueId};
 
 use super::Solver;
-use super::matrices::{inner, mirrored, outer, product, sizes, square, transposed};
+use super::matrices::{inner, mask, mirrored, outer, part, product, sizes, square, transposed};
 use super::sweep::{Column, Method, Step, Swept, sweep};
 use super::triangular::LOWER;
-use crate::BinaryOp::{And, Equal, Greater, Mul};
+use crate::BinaryOp::{Equal, Greater, GreaterOrEqual, Mul};
 use crate::{Backward, Builder, Pads, UnaryOp};
 
 pub(super) fn factor(b: &mut Builder, x: &[ValueId]) -> Result<ValueId> {
@@ -14,29 +14,44 @@ pub(super) fn factor(b: &mut Builder, x: &[ValueId]) -> Result<ValueId> {
         return Ok(x[0]);
     }
     let symmetric = mirrored(b, x[0])?;
-    Ok(sweep(b, symmetric, &Method { step, change, swaps: false })?.columns)
+    let swept = sweep(b, symmetric, &Method { step, change, swaps: false })?;
+    let (pivots, is_positive) = (swept.notes, b.with(Greater, swept.notes, 0)?);
+    let one = b.scalar(1, b.dtype(pivots))?;
+    let positive = b.select(is_positive, pivots, one)?;
+    let roots = b.unary(UnaryOp::Sqrt, positive)?;
+    let (below, is_diagonal) = (part(b, swept.columns, Greater)?, mask(b, x[0], Equal)?);
+    let (below, diagonal) = (b.div(below, roots)?, b.select(is_positive, roots, pivots)?);
+    b.select(is_diagonal, diagonal, below)
 }
 
-fn step(b: &mut Builder, at: &Column) -> Result<Step> {
-    let (is_diagonal, is_below) = (b.with(Equal, at.depths, 0)?, b.with(Greater, at.depths, 0)?);
-    let row = at.pick(b, at.panel, is_diagonal)?;
-    let pivot = at.head(b, row)?;
-    let (is_positive, one) = (b.with(Greater, pivot, 0)?, b.scalar(1, b.dtype(pivot))?);
-    let positive = b.select(is_positive, pivot, one)?;
-    let root = b.unary(UnaryOp::Sqrt, positive)?;
+/// `x / √pivots`, or zeros for a pivot that is not positive, so that its column changes no other.
+fn in_roots(b: &mut Builder, x: ValueId, pivots: ValueId) -> Result<ValueId> {
+    let is_positive = b.with(Greater, pivots, 0)?;
+    let infinity = b.scalar(f64::INFINITY, b.dtype(x))?;
+    let squares = b.select(is_positive, pivots, infinity)?;
+    let factors = b.unary(UnaryOp::Rsqrt, squares)?;
+    b.mul(x, factors)
+}
 
-    let is_used = b.binary(And, is_below, is_positive)?;
-    let below = b.only_where(is_used, at.column)?;
-    let (below, row) = (b.div(below, root)?, b.div(row, root)?);
-    let diagonal = b.select(is_positive, root, pivot)?;
-    let column = b.select(is_diagonal, diagonal, below)?;
-    Ok(Step { change: [below, row], column, depths: at.depths, note: pivot })
+/// The column and the row are scaled alike, since any drift from symmetry costs accuracy. The note
+/// is the pivot. The finished columns are divided by their roots after the loop, all at once.
+fn step(b: &mut Builder, at: &Column) -> Result<Step> {
+    let row = at.pick(b, at.panel, at.depths)?;
+    let pivot = at.head(b, row)?;
+    // In these shapes, the scaling takes no vertex but the row's and the panel's.
+    let (pivots, column) =
+        (b.broadcast(pivot, &b.shape(row))?, b.broadcast(at.column, &b.shape(at.panel))?);
+    let change = [in_roots(b, column, pivots)?, in_roots(b, row, pivots)?];
+    Ok(Step { change, column: at.column, depths: at.depths, note: pivot })
 }
 
 fn change(b: &mut Builder, matrices: ValueId, panel: &Swept) -> Result<ValueId> {
-    let [_, rows, columns] = sizes(b, matrices)?;
-    let padded = b.pad(panel.columns, Pads(vec![[0, columns - rows], [0, 0]]), 0)?;
-    outer(b, panel.columns, padded)
+    let ([_, rows, columns], depths) = (sizes(b, matrices)?, panel.own_depths(b)?);
+    let is_lower = b.with(GreaterOrEqual, depths, 0)?;
+    let lower = b.only_where(is_lower, panel.columns)?;
+    let l = in_roots(b, lower, panel.notes)?;
+    let padded = b.pad(l, Pads(vec![[0, columns - rows], [0, 0]]), 0)?;
+    outer(b, l, padded)
 }
 
 /// `l⁻ᵀ · s · l⁻¹ / 2`, where `s` is symmetric and has the lower triangle of `lᵀ · dl`.

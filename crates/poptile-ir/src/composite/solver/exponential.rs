@@ -18,7 +18,7 @@ pub(super) fn exponential(b: &mut Builder, x: &[ValueId]) -> Result<ValueId> {
         _ => {}
     }
     // Up to this norm, the first term that the series leaves out is below the dtype's rounding.
-    let reach = if b.dtype(x[0]) == DType::F64 { 1 } else { 2 };
+    let reach = if b.dtype(x[0]) == DType::F64 { 1 } else { 3 };
     let (norms, one) = (norm(b, x[0])?, b.scalar(1, b.dtype(x[0]))?);
     let (is_finite, excess) = (b.with(Less, norms, f64::INFINITY)?, b.with(Div, norms, reach)?);
     let excess = b.select(is_finite, excess, one)?;

@@ -4,10 +4,10 @@
 
 use poptile_graph::{DType, Result, TensorType, ValueId, ensure, invalid};
 
-use super::lanes::Lanes;
 use super::matrices::{
     block, inner, joined, mask, nonzero, numbers, outer, part, product, sizes, square, unit_lower,
 };
+use super::orientation::Orientation;
 use super::sweep::{Column, Method, Step, Swept, sweep};
 use super::triangular::{UNIT_LOWER, UPPER};
 use crate::BinaryOp::{Add, And, Equal, Greater, GreaterOrEqual, LessOrEqual, Sub};
@@ -73,10 +73,10 @@ fn step(b: &mut Builder, at: &Column) -> Result<Step> {
 
     let zero = b.scalar(0, DType::F32)?;
     let depths = swapped(b, at.depths, zero, depth)?;
-    let (is_pivot, is_below) = (b.with(Equal, depths, 0)?, b.with(Greater, depths, 0)?);
-    let row = at.pick(b, at.panel, is_pivot)?;
+    let (row, is_below) = (at.pick(b, at.panel, depths)?, b.with(Greater, depths, 0)?);
     let pivot = at.head(b, row)?;
     // Below a pivot of zero there are only zeros.
+    let pivot = b.broadcast(pivot, &b.shape(at.column))?;
     let (below, divisor) = (b.only_where(is_below, at.column)?, nonzero(b, pivot)?);
     let factors = b.div(below, divisor)?;
     let column = b.select(is_below, factors, at.column)?;
@@ -107,17 +107,17 @@ pub(super) fn places(b: &mut Builder, x: &[ValueId], rows: usize) -> Result<Valu
     ensure!(swaps <= rows, "{rows} rows cannot have {swaps} pivots");
     let start = numbers(b, rows, 1)?;
     let start = b.broadcast(start, &[count, rows, 1])?;
-    let lanes = Lanes::new(sizes(b, start)?, [0, 2, 1]);
+    let layout = Orientation { is_transposed: true };
     let pivots = b.reshape(x[0], &[count, swaps, 1])?;
     let pivots = b.cast(pivots, DType::F32)?;
     let others = b.with(Sub, pivots, 1)?;
-    let scanned = &[b.counting(swaps, DType::F32, 0)?, lanes.sequence(b, others, 1)?];
-    let operands = LoopInputs { carried: &[lanes.enter(b, start)?], fixed: &[], scanned };
+    let scanned = &[b.counting(swaps, DType::F32, 0)?, layout.sequence(b, others, 1)?];
+    let operands = LoopInputs { carried: &[layout.turn(b, start)?], fixed: &[], scanned };
     let results = b.repeat(swaps, false, operands, |b, round| {
         let places = swapped(b, round.carried[0], round.scanned[0], round.scanned[1])?;
         Ok(LoopOutputs { carried: vec![places], stacked: Vec::new() })
     })?;
-    let places = lanes.leave(b, results.carried[0])?;
+    let places = layout.turn(b, results.carried[0])?;
     list(b, places, rows)
 }
 

@@ -7,9 +7,9 @@
 mod cholesky;
 mod exponential;
 mod inverse;
-mod lanes;
 mod lu;
 mod matrices;
+mod orientation;
 mod qr;
 mod sweep;
 mod triangular;

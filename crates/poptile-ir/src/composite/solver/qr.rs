@@ -4,13 +4,13 @@ use poptile_graph::{Result, ValueId, ensure, unsupported};
 
 use super::Solver;
 use super::matrices::{
-    block, identity_like, inner, joined, mirrored, nonzero, outer, part, product, sizes,
-    transposed, unit_lower, zeros,
+    block, identity_like, inner, joined, nonzero, outer, part, product, sizes, transposed,
+    unit_lower, zeros,
 };
 use super::sweep::{Column, Method, Step, Swept, sweep};
 use super::triangular::UPPER;
 use crate::BinaryOp::{Equal, Greater, Hypot, Less, LessOrEqual};
-use crate::{Backward, Builder, ReduceOp, UnaryOp};
+use crate::{Backward, Builder, Pads, ReduceOp, UnaryOp};
 
 pub(super) fn householder(b: &mut Builder, x: &[ValueId]) -> Result<[ValueId; 2]> {
     let [count, rows, columns] = sizes(b, x[0])?;
@@ -37,7 +37,7 @@ pub(super) fn no_gradient(_: &mut Builder, _: &Backward) -> Result<ValueId> {
 /// zeros below it. The step's note is the scale.
 fn step(b: &mut Builder, at: &Column) -> Result<Step> {
     let (is_diagonal, is_below) = (b.with(Equal, at.depths, 0)?, b.with(Greater, at.depths, 0)?);
-    let (old, below) = (at.pick(b, at.column, is_diagonal)?, b.only_where(is_below, at.column)?);
+    let (old, below) = (at.pick(b, at.column, at.depths)?, b.only_where(is_below, at.column)?);
     let length = norm(b, below, at.rows)?;
     let (is_clear, whole) = (b.with(Equal, length, 0)?, b.binary(Hypot, old, length)?);
     let (is_negative, negated) = (b.with(Less, old, 0)?, b.unary(UnaryOp::Neg, whole)?);
@@ -113,8 +113,8 @@ pub(super) fn factor(b: &mut Builder, x: &[ValueId], complete: bool) -> Result<[
     Ok([reflect(b, &[reflectors, scales, identity], false)?, part(b, r, LessOrEqual)?])
 }
 
-/// `(dq + q · s) · r⁻ᵀ`, where `s` is symmetric and has the lower triangle of `r · drᵀ - dqᵀ · q`.
-/// The rest of a wide `r` is `qᵀ` times the rest of `a`.
+/// `q · dr + (q · s + e) · r⁻ᵀ`. With `y = qᵀ · dq - dr · rᵀ`, `s` is the lower triangle of `y - yᵀ`,
+/// and `e` is the part of `dq` that no column of `q` has. Of a wide `r`, the left square is inverted.
 pub(super) fn gradient(b: &mut Builder, g: &Backward, complete: bool) -> Result<ValueId> {
     let [_, rows, columns] = sizes(b, g.operands[0])?;
     if complete && rows > columns {
@@ -123,24 +123,23 @@ pub(super) fn gradient(b: &mut Builder, g: &Backward, complete: bool) -> Result<
              use mode=\"reduced\""
         ));
     }
-    let (side, q) = (rows.min(columns), g.results[0]);
-    let (mut dq, dr) = (g.gradient_or_zeros(b, 0)?, g.gradient_or_zeros(b, 1)?);
-    let dright = block(b, dr, 0..side, side..columns)?;
-    if columns > side {
-        let right = block(b, g.operands[0], 0..rows, side..columns)?;
-        let share = outer(b, right, dright)?;
-        dq = b.add(dq, share)?;
-    }
-    let (r, dr) = (block(b, g.results[1], 0..side, 0..side)?, block(b, dr, 0..side, 0..side)?);
-    let (of_r, of_q) = (outer(b, r, dr)?, inner(b, dq, q)?);
-    let s = b.sub(of_r, of_q)?;
-    let s = mirrored(b, s)?;
-    let turned = product(b, q, s)?;
-    let sum = b.add(dq, turned)?;
-    let left = UPPER.divide_by_transposed(b, sum, r)?;
-    if columns == side {
-        return Ok(left);
-    }
-    let right = product(b, q, dright)?;
-    joined(b, [left, right], 2)
+    let (side, q, r) = (rows.min(columns), g.results[0], g.results[1]);
+    let (dq, dr) = (g.gradient_or_zeros(b, 0)?, g.gradient_or_zeros(b, 1)?);
+    let dr = part(b, dr, LessOrEqual)?;
+    let (of_q, of_r) = (inner(b, q, dq)?, outer(b, dr, r)?);
+    let y = b.sub(of_q, of_r)?;
+    let mirror = transposed(b, y)?;
+    let skew = b.sub(y, mirror)?;
+    let s = part(b, skew, Greater)?;
+    let sum = if rows > side {
+        let s = b.sub(s, of_q)?;
+        let turned = product(b, q, s)?;
+        b.add(turned, dq)?
+    } else {
+        product(b, q, s)?
+    };
+    let corner = block(b, r, 0..side, 0..side)?;
+    let left = UPPER.divide_by_transposed(b, sum, corner)?;
+    let (left, direct) = (b.pad(left, Pads(vec![[0, columns - side]]), 0)?, product(b, q, dr)?);
+    b.add(direct, left)
 }

@@ -3,21 +3,21 @@
 //! A loop's shapes are the same in each round, so the rows that are done are masked rather than cut
 //! off. Each row has a *depth*: how far it lies below the diagonal element of the current column.
 //!
-//! Wide matrices go in panels of columns. Only the panel is updated for each column, and the rest
+//! Larger matrices go in panels of columns. Only the panel is updated for each column, and the rest
 //! once for each panel, by products.
 
 use poptile_graph::{Range, Result, ValueId};
 
-use super::lanes::Lanes;
 use super::matrices::{block, numbers, sizes};
-use crate::BinaryOp::{Add, Sub};
+use super::orientation::Orientation;
+use crate::BinaryOp::{Add, Equal, Sub};
 use crate::composite::Indexing;
 use crate::{Builder, LoopInputs, LoopOutputs, Pads, ReduceOp};
 
 /// The most columns of a panel. Matrices of up to twice as many are one panel.
 const PANEL: usize = 32;
 
-/// What the step for one column is given, in the order of the loop's [`Lanes`].
+/// What the step for one column is given, as it lies within the loop.
 pub(super) struct Column {
     /// This column and those after it.
     pub panel: ValueId,
@@ -30,9 +30,12 @@ pub(super) struct Column {
 }
 
 impl Column {
-    /// The one row of `x` that is marked, or zeros.
-    pub fn pick(&self, b: &mut Builder, x: ValueId, is_marked: ValueId) -> Result<ValueId> {
-        let alone = b.only_where(is_marked, x)?;
+    /// The row of `x` whose depth is 0, or zeros if there is none.
+    pub fn pick(&self, b: &mut Builder, x: ValueId, depths: ValueId) -> Result<ValueId> {
+        // In the shape of `x`, the comparison needs no vertex of its own.
+        let depths = b.broadcast(depths, &b.shape(x))?;
+        let is_diagonal = b.with(Equal, depths, 0)?;
+        let alone = b.only_where(is_diagonal, x)?;
         b.reduce(ReduceOp::Sum, alone, &[self.rows])
     }
 
@@ -80,21 +83,16 @@ pub(super) struct Method {
     pub swaps: bool,
 }
 
-/// The count and the width of equal panels that cover `size` columns.
-pub(super) fn panels(size: usize) -> [usize; 2] {
-    let count = if size <= 2 * PANEL { 1 } else { size.div_ceil(PANEL) };
-    [count, size.div_ceil(count)]
-}
-
-/// Goes through all columns of matrices that have elements.
+/// Goes through all columns of matrices that have elements, and no more columns than rows.
 pub(super) fn sweep(b: &mut Builder, x: ValueId, method: &Method) -> Result<Swept> {
     let [count, rows, columns] = sizes(b, x)?;
     let depths = numbers(b, rows, 1)?;
     let depths = b.broadcast(depths, &[if method.swaps { count } else { 1 }, rows, 1])?;
-    let [panels, width] = panels(columns);
-    if panels == 1 {
+    if columns <= 2 * PANEL {
         return sweep_panel(b, x, depths, method);
     }
+    let panels = columns.div_ceil(PANEL);
+    let width = columns.div_ceil(panels);
     let padded = b.pad(x, Pads(vec![[0, panels * width - columns]]), 0)?;
     let operands =
         LoopInputs { carried: &[padded, depths], fixed: &[], scanned: &[b.iota(panels)?] };
@@ -121,10 +119,10 @@ pub(super) fn sweep(b: &mut Builder, x: ValueId, method: &Method) -> Result<Swep
 
 /// The panel moves left by one column in each round, so the current one is always its first.
 fn sweep_panel(b: &mut Builder, x: ValueId, depths: ValueId, method: &Method) -> Result<Swept> {
-    let shape @ [_, _, width] = sizes(b, x)?;
-    let lanes = Lanes::new(shape, [0, 2, 1]);
-    let (rows, columns) = (lanes.axis(1), lanes.axis(2));
-    let carried = &[lanes.enter(b, x)?, lanes.enter(b, depths)?];
+    // A panel is never wider than it is tall.
+    let (width, layout) = (b.size(x, 2)?, Orientation { is_transposed: true });
+    let (rows, columns) = (layout.axis(1), layout.axis(2));
+    let carried = &[layout.turn(b, x)?, layout.turn(b, depths)?];
     let results =
         b.repeat(width, false, LoopInputs { carried, ..Default::default() }, |b, round| {
             let (panel, depths) = (round.carried[0], round.carried[1]);
@@ -137,10 +135,10 @@ fn sweep_panel(b: &mut Builder, x: ValueId, depths: ValueId, method: &Method) ->
             let carried = vec![b.pad(rest, pads, 0)?, b.with(Sub, step.depths, 1)?];
             Ok(LoopOutputs { carried, stacked: vec![step.column, step.note] })
         })?;
-    let depths = lanes.leave(b, results.carried[1])?;
+    let depths = layout.turn(b, results.carried[1])?;
     Ok(Swept {
-        columns: lanes.stack(b, results.stacked[0], 2)?,
-        notes: lanes.stack(b, results.stacked[1], 2)?,
+        columns: layout.stack(b, results.stacked[0], 2)?,
+        notes: layout.stack(b, results.stacked[1], 2)?,
         depths: b.with(Add, depths, width as i64)?,
     })
 }

@@ -3,14 +3,16 @@
 use poptile_graph::{DType, Result, ValueId, ensure};
 
 use super::Solver;
-use super::lanes::Lanes;
 use super::matrices::{
     block, diagonal, identity_like, mask, numbers, outer, part, product, sizes, square, transposed,
     zeros,
 };
-use super::sweep::panels;
+use super::orientation::Orientation;
 use crate::BinaryOp::{And, Equal, Greater, GreaterOrEqual, Less, LessOrEqual};
 use crate::{Backward, Builder, LoopInputs, LoopOutputs, Pads, ReduceOp, UnaryOp};
+
+/// The most rows of a system that is not solved in blocks.
+const LARGEST_BY_ROWS: usize = 16;
 
 /// Which part of a square matrix is read.
 #[derive(Clone, Copy)]
@@ -58,51 +60,48 @@ pub(super) fn solve(b: &mut Builder, x: &[ValueId], upper: bool, unit: bool) -> 
     let ([count, side], [systems, rows, _]) = (square(b, x[0])?, sizes(b, x[1])?);
     let suits = [count, side] == [systems, rows] && b.dtype(x[0]) == b.dtype(x[1]);
     ensure!(suits, "cannot solve {} for {}", b.ty(x[0]), b.ty(x[1]));
-    match panels(side) {
+    match side {
         _ if b.ty(x[1]).elements() == 0 => Ok(x[1]),
-        [1, _] => substitute(b, x[0], x[1], Triangle { upper, unit }),
-        blocks => solve_in_blocks(b, x[0], x[1], Triangle { upper, unit }, blocks),
+        ..=LARGEST_BY_ROWS => substitute(b, x[0], x[1], Triangle { upper, unit }),
+        _ => solve_in_blocks(b, x[0], x[1], Triangle { upper, unit }),
     }
 }
 
 /// Finds one row of the solution in each round. The rows that are yet to be found hold zeros.
 fn substitute(b: &mut Builder, a: ValueId, x: ValueId, triangle: Triangle) -> Result<ValueId> {
-    let shape @ [_, side, _] = sizes(b, x)?;
-    let lanes = Lanes::new(shape, [0, 1, 2]);
+    let [_, side, columns] = sizes(b, x)?;
+    let layout = Orientation { is_transposed: side > columns };
     // Column `j` of these has what round `j` needs for each row of the solution.
     let factors = Triangle { unit: true, ..triangle }.part(b, a)?;
     let (factors, is_current) = (transposed(b, factors)?, mask(b, a, Equal)?);
     let mut scanned = vec![
-        lanes.sequence(b, factors, 2)?,
-        lanes.sequence(b, is_current, 2)?,
-        lanes.sequence(b, x, 1)?,
+        layout.sequence(b, factors, 2)?,
+        layout.sequence(b, is_current, 2)?,
+        layout.sequence(b, x, 1)?,
     ];
     if !triangle.unit {
         let pivots = diagonal(b, a)?;
-        scanned.push(lanes.sequence(b, pivots, 1)?);
+        scanned.push(layout.sequence(b, pivots, 1)?);
     }
     let start = b.zeros_like(x)?;
-    let operands = LoopInputs { carried: &[lanes.enter(b, start)?], fixed: &[], scanned: &scanned };
+    let operands = LoopInputs { carried: &[layout.turn(b, start)?], fixed: &[], scanned: &scanned };
     let results = b.repeat(side, triangle.upper, operands, |b, round| {
         let (solution, items) = (round.carried[0], round.scanned);
         let terms = b.mul(solution, items[0])?;
-        let known = b.reduce(ReduceOp::Sum, terms, &[lanes.axis(1)])?;
+        let known = b.reduce(ReduceOp::Sum, terms, &[layout.axis(1)])?;
         let rest = b.sub(items[2], known)?;
         let row = items.get(3).map_or(Ok(rest), |&pivot| b.div(rest, pivot))?;
         Ok(LoopOutputs { carried: vec![b.select(items[1], row, solution)?], stacked: Vec::new() })
     })?;
-    lanes.leave(b, results.carried[0])
+    layout.turn(b, results.carried[0])
 }
 
 /// Inverts all the blocks on the diagonal at once. A block of rows then takes two products.
-fn solve_in_blocks(
-    b: &mut Builder,
-    a: ValueId,
-    x: ValueId,
-    triangle: Triangle,
-    [blocks, width]: [usize; 2],
-) -> Result<ValueId> {
+fn solve_in_blocks(b: &mut Builder, a: ValueId, x: ValueId, triangle: Triangle) -> Result<ValueId> {
     let [count, side, columns] = sizes(b, x)?;
+    // There is a round for each row of a block, and one of about twice the cost for each block.
+    let width = (2 * side).isqrt().next_multiple_of(8);
+    let blocks = side.div_ceil(width);
     let (whole, added) = (blocks * width, [0, blocks * width - side]);
     let a = triangle.part(b, a)?;
     let (a, x) = (b.pad(a, Pads(vec![added; 2]), 0)?, b.pad(x, Pads(vec![added, [0, 0]]), 0)?);
