@@ -361,6 +361,35 @@ def _transforms() -> list[Case]:
     ]
 
 
+def _solver(name: str, function: Callable[..., Tensor], shapes: list[Shape], cubes: float) -> Case:
+    """PyTorch's solvers take no f16. Each matrix takes `cubes` times its side cubed in products."""
+
+    def in_f32(*operands: Tensor) -> Tensor:
+        return function(*(x.float() for x in operands)).to(operands[0].dtype)
+
+    return Case(name, in_f32, shapes, macs=int(cubes * prod(shapes[0]) * shapes[0][-1]))
+
+
+def _solvers() -> list[Case]:
+    linalg = torch.linalg
+    substitute = partial(linalg.solve_triangular, upper=False)
+
+    def sized(size: str, shape: Shape) -> list[Case]:
+        return [
+            _solver(f"cholesky, {size}", linalg.cholesky, [shape], 1 / 6),
+            _solver(f"triangular solve, {size}", substitute, [shape, shape], 1 / 2),
+            _solver(f"solve, {size}", linalg.solve, [shape, (*shape[:-1], 1)], 1 / 3),
+            _solver(f"qr, {size}", lambda x: linalg.qr(x).Q, [shape], 4 / 3),
+        ]
+
+    return [
+        *sized("many", (16384, 8, 8)),
+        *sized("few", (4, 512, 512)),
+        _solver("inverse, many", linalg.inv, [(65536, 4, 4)], 1),
+        _solver("logdet, few", torch.logdet, [(16, 128, 128)], 1 / 3),
+    ]
+
+
 FAMILIES = {
     "elementwise": _elementwise(),
     "activations": _activations(),
@@ -373,6 +402,7 @@ FAMILIES = {
     "indexing": _indexing(),
     "movement": _movement(),
     "recurrences": _recurrences(),
+    "solvers": _solvers(),
     "loops": _while_loops(),
     "detection": _detection(),
     "transforms": _transforms(),

@@ -134,4 +134,26 @@ REASONS = [
         "greatest is then looked up once more by an index of its own, for the gradient's sake.",
         {"roi_pool": 129},
     ),
+    Reason(
+        "Each column waits for the one before, and takes 7 to 20 exchanges and as many vertices on "
+        "a few tiles: to find its pivot, scale it and update its panel. The bound has one sync.",
+        {
+            "cholesky, few": 2700,
+            "solve, few": 3000,
+            "qr, few": 1000,
+            "logdet, few": 5000,
+            "triangular solve, few": 80,
+        },
+    ),
+    Reason(
+        "The bound is about one sync. Each column takes several masked passes over the whole "
+        "matrices on the vector unit, with exchanges between them.",
+        {
+            "cholesky, many": 335,
+            "solve, many": 620,
+            "qr, many": 790,
+            "inverse, many": 400,
+            "triangular solve, many": 205,
+        },
+    ),
 ]
