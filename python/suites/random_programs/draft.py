@@ -24,6 +24,8 @@ class Draft:
         self.rehearsal = Rehearsal(is_training)
         # The tensors that a step may take, oldest first. Indices are not among them.
         self.pool: list[str] = []
+        # Those whose shapes depend on data, which only the steps of their own chain take.
+        self.counted: list[str] = []
         self._dtypes = [*_FLOATS, *_OTHERS, *(_FLOATS if is_training else [torch.float16])]
         # A program has few sizes, so that its tensors often fit each other.
         self._sizes = [1, *random.choices([2, 2, 3, 3, 4, 5, 6, 7], k=4)]
@@ -76,7 +78,7 @@ class Draft:
         target = f"v{len(self.steps)}"
         return Step(f"{target} = {code}", target, rounding, is_write=False)
 
-    def add(self, step: Step) -> None:
+    def add(self, step: Step, is_counted: bool = False) -> None:
         try:
             self.rehearsal.add_step(step)
         except Rejected:
@@ -85,7 +87,7 @@ class Draft:
             raise
         self.steps.append(step)
         if not step.is_write:
-            self.pool.append(step.target)
+            (self.counted if is_counted else self.pool).append(step.target)
 
     def _add_leaf(self, role: str, code: str, requires_grad: bool) -> str:
         self.leaves.append(leaf := Leaf(f"{role}{len(self.leaves)}", code, requires_grad))

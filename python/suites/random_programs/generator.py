@@ -11,6 +11,7 @@ from suites.random_programs.draft import Draft
 from suites.random_programs.expectation import Expected, expectations
 from suites.random_programs.fields import Fields
 from suites.random_programs.loops import loop_step
+from suites.random_programs.masks import add_chain
 from suites.random_programs.program import Program, Step
 from suites.random_programs.rehearsal import Rejected
 from suites.random_programs.templates import FAMILIES, choose
@@ -34,10 +35,13 @@ def _draft(random: Random, is_training: bool) -> Draft:
     for _ in range(random.randint(1, 2)):
         draft.new_leaf(draft.shape(), draft.dtype())
     length = random.randint(4, 16)
-    loops = random.choice([0, 0, 0.3])
+    loops, masks = random.choice([0, 0, 0.3]), random.choice([0, 0, 0.4])
     while len(draft.steps) < length:
         with suppress(Rejected, IndexError):
-            draft.add(loop_step(draft) if random.random() < loops else _step(draft))
+            if random.random() < masks:
+                add_chain(draft)
+            else:
+                draft.add(loop_step(draft) if random.random() < loops else _step(draft))
     return draft
 
 
@@ -56,10 +60,11 @@ def _finished(draft: Draft) -> Program:
     made = {step.target for step in draft.steps}
     outputs = [
         name
-        for name in draft.pool
+        for name in [*draft.pool, *draft.counted]
         if name in made - read or (name in made | read and draft.random.random() < 0.25)
     ]
-    terms = [name for name in outputs if draft.is_training and draft[name].is_floating_point()]
+    fixed = [name for name in outputs if name not in draft.counted]
+    terms = [name for name in fixed if draft.is_training and draft[name].is_floating_point()]
     program = Program(tuple(draft.leaves), tuple(draft.steps), tuple(outputs), tuple(terms))
     if not outputs or (draft.is_training and not terms):
         raise Rejected("there is nothing to return, or to differentiate")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from random import Random
+from typing import TypeVar
 
 from suites.random_programs.program import Rounding
 
@@ -23,7 +24,10 @@ class Family:
         return [line.strip() for line in self.text.strip().splitlines()]
 
 
-def choose(random: Random, families: Sequence[Family]) -> tuple[Family, str]:
+_F = TypeVar("_F", bound=Family)
+
+
+def choose(random: Random, families: Sequence[_F]) -> tuple[_F, str]:
     """One of the families, by their weights, and one of its templates."""
     (family,) = random.choices(families, [family.weight for family in families])
     return family, random.choice(family.templates)
