@@ -306,8 +306,23 @@ def _detection() -> list[Case]:
     def deformable(x: Tensor, offset: Tensor, w: Tensor, mask: Tensor) -> Tensor:
         return cast(Tensor, ops.deform_conv2d(x, offset, w, padding=1, mask=mask))
 
+    def suppression(name: str, count: int) -> Case:
+        """Each pair of boxes takes a division and ten other steps. A box has four elements."""
+        steps = (("div", count / 8), ("op", 10 * count / 8))
+        function, operands = partial(ops.nms, iou_threshold=0.5), [(count, 4), (count,)]
+        return Case(
+            name,
+            function,
+            operands,
+            steps=steps,
+            has_gradient=False,
+            stand_in=lambda _, x: x.long(),
+        )
+
     image, filters = (1, 256, 50, 76), (256, 256, 3, 3)
     return [
+        suppression("nms", 1000),
+        suppression("nms, many boxes", 5000),
         regions("roi_align", 2, 16),
         regions("roi_align, adaptive", -1, 4),
         Case("roi_pool", partial(ops.roi_pool, output_size=7), boxes, steps=(("op", 3),)),

@@ -156,4 +156,9 @@ REASONS = [
             "triangular solve, many": 205,
         },
     ),
+    Reason(
+        "The bound has each pair of boxes once, but they are compared both ways, in f32. The sort "
+        "of one row before that takes most of the time for few boxes.",
+        {"nms": 50, "nms, many boxes": 12},
+    ),
 ]
