@@ -296,6 +296,77 @@ def _while_loops() -> list[Case]:
     ]
 
 
+def _selections() -> list[Case]:
+    """Each result has a fixed shape, or stands in at its capacity."""
+    rows, flags = (2048, 768), Integers((2048,), torch.bool)
+    index, copy = (("index", 1), ("running", 1)), (("copy", 1),)
+    ids, repeats = Integers((65536,)), Integers((256,))
+
+    def put_back(x: Tensor, mask: Tensor) -> Tensor:
+        return x.index_put([mask], x[mask].tanh())
+
+    def loss(x: Tensor, mask: Tensor, labels: Tensor) -> Tensor:
+        return f.cross_entropy(x[mask], labels[mask])
+
+    def first(x: Tensor, *_: Tensor) -> Tensor:
+        return x
+
+    return [
+        Case(
+            "masked rows",
+            lambda x, m: x[m].sum(0),
+            [rows, flags],
+            stand_in=lambda x, _: x[0],
+            steps=copy,
+        ),
+        Case("masked map", put_back, [rows, flags], steps=(("tanh", 1), *copy), stand_in=first),
+        Case(
+            "masked elements",
+            lambda x: x[x > 0].mean(),
+            [(16, 1, 256, 256)],
+            steps=index,
+            stand_in=torch.mean,
+        ),
+        Case(
+            "masked product",
+            lambda x, w, m: (x[m] @ w).sum(0),
+            [rows, (768, 768), flags],
+            macs=2048 * 768 * 768,
+            stand_in=lambda x, *_: x[0],
+        ),
+        Case(
+            "masked loss",
+            loss,
+            [(256, 8192), Integers((256,), torch.bool), Integers((256,))],
+            steps=(("exp", 1), *copy),
+            stand_in=lambda x, *_: x.sum(),
+        ),
+        Case(
+            "nonzero",
+            torch.nonzero,
+            [Integers((1024, 1024), torch.bool)],
+            steps=index,
+            has_gradient=False,
+            stand_in=lambda x: x.new_empty(x.numel(), 2, dtype=torch.int64),
+        ),
+        Case(
+            "unique",
+            torch.unique,
+            [ids],
+            steps=(("compare", 16), *index),
+            has_gradient=False,
+            stand_in=first,
+        ),
+        Case(
+            "repeat_interleave",
+            lambda x, k: x.repeat_interleave(k.clamp(max=8), 0).sum(0),
+            [(256, 768), repeats],
+            steps=(("copy", 8),),
+            stand_in=lambda x, _: x[0],
+        ),
+    ]
+
+
 def _detection() -> list[Case]:
     boxes = [(2, 256, 50, 76), (512, 5)]
 
@@ -415,6 +486,7 @@ FAMILIES = {
     "reductions": _reductions(),
     "orderings": _orderings(),
     "indexing": _indexing(),
+    "selections": _selections(),
     "movement": _movement(),
     "recurrences": _recurrences(),
     "solvers": _solvers(),

@@ -42,6 +42,21 @@ REASONS = [
         {"embedding": 38, "index_select": 48, "index_add": 32},
     ),
     Reason(
+        "A selection counts its mask, scatters each position to its turn, and looks up the rows "
+        "there. Exchanges cannot depend on data, so the last two cost what any lookup does, and "
+        "they take all the rows that there is room for.",
+        {"masked rows": 34, "masked map": 44, "masked loss": 27, "repeat_interleave": 28},
+    ),
+    Reason(
+        "A million elements move to their turns in 20 rounds of shifts, with integer arithmetic on "
+        "each, where the bound moves each once.",
+        {"masked elements": 41, "nonzero": 23},
+    ),
+    Reason(
+        "It sorts a row that spans the tiles, twice for the halves of its 64-bit keys.",
+        {"unique": 295},
+    ),
+    Reason(
         "Each tap is looked up by its index in f32, and sums of taps are added in further passes.",
         {"upsample, bilinear": 25, "average pool, adaptive": 35},
     ),

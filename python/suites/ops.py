@@ -9,13 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from suites import gradients, random_draws, unspecified
+from suites import gradients, masked, random_draws, unspecified
 from suites.case import Case, Key, Sample, Tolerance
 
 DTYPES = {"f32": torch.float32, "i64": torch.int64, "bool": torch.bool}
 
 
 def cases() -> Iterator[Case]:
+    plain = list(_plain_cases())
+    yield from plain
+    for variant, own in (("f32", "masked"), (gradients.VARIANT, "masked-grad")):
+        yield from (masked.case(case, own) for case in plain if case.key.variant == variant)
+
+
+def _plain_cases() -> Iterator[Case]:
     from torch.testing._internal.common_methods_invocations import op_db
 
     entries = [op for op in op_db if torch.float32 in op.supported_dtypes("cpu")]

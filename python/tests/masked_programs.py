@@ -1,7 +1,7 @@
 """Programs with shapes that depend on data.
 
-Each takes `x[6, 4]`, a `mask[6]` of its rows and `labels[6]` below 4. The rows outside the mask hold
-infinities and NaN, which no result may show.
+Each takes `x[6, 4]`, a `mask[6]` of its rows and `labels[6]` below 4. The rows outside the mask
+hold infinities and NaN, which no result may show.
 """
 
 import math

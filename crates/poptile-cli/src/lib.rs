@@ -14,7 +14,7 @@ use std::ffi::OsString;
 use std::io::Write;
 
 use clap::{CommandFactory, Parser};
-use poptile::{Outputs, Session, Tensor, TensorType};
+use poptile::{Outputs, Session, Tensor};
 
 use crate::arguments::{Cli, Command, Compile, Export, Run};
 use crate::job::{Job, Subject, target};
@@ -112,16 +112,16 @@ fn export(Export { common, out }: &Export) -> Result<(), Failure> {
 fn summary(session: &Session, outputs: &Outputs) -> String {
     const SHOWN: usize = 6;
     let line = |(port, tensor): (&poptile::Port, &Tensor)| {
-        let TensorType { dtype, .. } = port.ty;
-        let first = &tensor.as_bytes()[..dtype.bytes(port.ty.elements().min(SHOWN))];
+        let (ty, dtype) = (tensor.ty(), tensor.dtype());
+        let first = &tensor.as_bytes()[..dtype.bytes(ty.elements().min(SHOWN))];
         let number = |value: &f64| {
             if dtype.is_float() { format!(" {value:.4}") } else { format!(" {value}") }
         };
         let first = Tensor::from_bytes(dtype, &[first.len() / dtype.size()], first);
         let values: String =
             first.iter().flat_map(Tensor::to_f64_vec).map(|value| number(&value)).collect();
-        let more = if port.ty.elements() > SHOWN { " ..." } else { "" };
-        format!("output   {}: {} ={values}{more}\n", port.name.escape_debug(), port.ty)
+        let more = if ty.elements() > SHOWN { " ..." } else { "" };
+        format!("output   {}: {ty} ={values}{more}\n", port.name.escape_debug())
     };
     let lines: String =
         session.executable().outputs().iter().zip(outputs.iter()).map(line).collect();

@@ -296,7 +296,7 @@ class OpHook(TorchDispatchMode):
         if schema.changes_shape:
             with on_host():
                 args[0].as_strided_(results[0].shape, results[0].stride())
-        if schema.writes:
+        if schema.writes and returns and returns[0].alias_info is not None:
             results = list(_written(op, args, kwargs))
         if [str(each.type) for each in returns] == ["List[Tensor]"]:
             return results

@@ -76,7 +76,7 @@ def answer(truth: Tensor, ways: Sequence[str]) -> bool | None:
 
     `ways` are those of `lookahead.Read.by` that may have led here.
     """
-    frames = _frames()
+    frames = reading_frames()
     for way in ways:
         for failing in (False, True):
             if message := lookahead.failure(lookahead.Read(frames, way), failing):
@@ -85,7 +85,7 @@ def answer(truth: Tensor, ways: Sequence[str]) -> bool | None:
     return None
 
 
-def _frames() -> list[FrameType]:
+def reading_frames() -> list[FrameType]:
     """From the one that reads a value to the outermost of the model."""
     frames: list[FrameType] = []
     frame: FrameType | None = sys._getframe(1)

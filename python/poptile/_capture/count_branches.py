@@ -35,10 +35,15 @@ class CountBranches:
             raise tracer.refuse(_READS_COUNT)
         if batched_nms.is_choosing():
             return True
-        if getattr(formula, "rel_op", None) in ("==", "!=") and len(formula.free_symbols) > 1:
-            return self._assume(formula, formula.rel_op == "==", "two sizes to be equal")
         if (found := checks.answer(self._truth(formula), ["bool"])) is not None:
             return found
+        is_of_shapes = len(formula.free_symbols) > 1 or _is_in_functional()
+        if (
+            getattr(formula, "rel_op", None) in ("==", "!=")
+            and is_of_shapes
+            and 0 not in formula.args
+        ):
+            return self._assume(formula, formula.rel_op == "==", "two sizes to be equal")
         line = tracer.places.here().line
         self._assumed[line] += 1
         if (found := tracer.counts.symbols.if_positive(formula)) is None or self._assumed[
@@ -56,11 +61,16 @@ class CountBranches:
     def _assume(self, formula: Any, answer: bool, what: str) -> bool:
         self.require(
             formula if answer else ~formula,
-            f"Python branches here on a size that depends on the data, and was compiled for {what}; "
-            "write it without the branch",
+            "Python branches here on a size that depends on the data, and was compiled for "
+            f"{what}; write it without the branch",
         )
         return answer
 
     def _truth(self, formula: Any) -> torch.Tensor:
         number = self._tracer.counts.symbols.encode(formula)
         return self._tracer.call_untyped("aten.scalar_tensor", [number], {"dtype": torch.bool})[0]
+
+
+def _is_in_functional() -> bool:
+    """Whether the branch is in `torch.nn.functional`, whose losses compare their operands' shapes."""
+    return checks.reading_frames()[0].f_globals.get("__name__") == "torch.nn.functional"

@@ -47,7 +47,7 @@ _FUNCTIONS = {
 
 
 class Symbols(ShapeEnv):
-    """It assumes nothing of its symbols beyond their ranges, so every question comes to `decide`."""
+    """It knows only the ranges of its symbols, so every other question comes to `decide`."""
 
     def __init__(self, decide: Callable[[Any], bool], require: Callable[[Any], None]) -> None:
         super().__init__(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
@@ -68,7 +68,7 @@ class Symbols(ShapeEnv):
         return int(self.bound_sympy(size.node.expr).upper)
 
     def if_positive(self, condition: Any) -> bool | None:
-        """A condition's value if none of its sizes is 0, provided that it asks no more than that."""
+        """A condition's value if none of its sizes is 0, if it asks no more than that."""
         sizes = condition.free_symbols
         if any(self.var_to_range[size].lower != 0 for size in sizes):
             return None

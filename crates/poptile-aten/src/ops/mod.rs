@@ -29,7 +29,7 @@ mod sketch;
 mod solvers;
 mod spatial;
 
-use std::cell::Cell;
+use std::cell::OnceCell;
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
@@ -272,16 +272,16 @@ fn run(
     let Some(counted) = &op.counted else {
         return run_rule(op, b, Args::new(op, operands, regions, used));
     };
-    let outcome = Cell::new(Outcome::default());
+    let outcome = OnceCell::new();
     let results = counted.apply(b, operands, &op.values, |b, operands, values| {
         let plain = AtenOp { values, counted: None, ..op.clone() };
         let mut own = run_rule(&plain, b, Args::new(&plain, operands, regions, used))?;
         let results = std::mem::take(&mut own.results);
-        outcome.set(own);
+        outcome.get_or_init(|| own);
         Ok(results)
     })?;
     let (results, sizes) = results.into_iter().map(|x| (x.value, x.sizes)).unzip();
-    Ok(Outcome { results, sizes, ..outcome.into_inner() })
+    Ok(Outcome { results, sizes, ..outcome.into_inner().unwrap_or_default() })
 }
 
 fn run_rule(op: &AtenOp, b: &mut Builder, args: Args) -> Result<Outcome> {

@@ -99,7 +99,7 @@ impl Recorder<'_> {
                 (name.trim_start_matches("sym_"), F64, None)
             }
             ("div" | "truediv", 2) => ("div", F64, None),
-            ("floordiv", 2) => ("floor_divide", common, None),
+            ("floordiv" | "floor_divide", 2) => ("floor_divide", common, None),
             ("mod", 2) => ("remainder", common, None),
             ("copysign" | "atan2" | "fmod", 2) => (name, F64, None),
             ("gcd", 2) => (name, I64, None),
@@ -148,6 +148,8 @@ impl Recorder<'_> {
                 [(_, Value::Number(Scalar::Bool(known))), _]
                 | [_, (_, Value::Number(Scalar::Bool(known)))],
             ) if dtype == DType::Bool && *known == (name == "or") => Ok((*known).into()),
+            // A trace holds each size in a tensor, where the model had a Python number.
+            ("NumToTensor", [(_, size)]) if self.formula(size).is_some() => Ok(size.clone()),
             ("NumToTensor", [(_, number)]) => self
                 .number_as(number, dtype, at)
                 .and_then(|x| self.converted(x, dtype, at))

@@ -124,7 +124,7 @@ impl Recorder<'_> {
     }
 
     /// The formula of an integer, if it has one.
-    fn formula(&self, number: &Value) -> Option<Size> {
+    pub(super) fn formula(&self, number: &Value) -> Option<Size> {
         match *number {
             Value::Number(Scalar::Int(number))
             | Value::Boxed { number: Scalar::Int(number), .. } => Some(Size::number(number)),
@@ -143,7 +143,7 @@ impl Recorder<'_> {
     pub(super) fn note_arithmetic(&mut self, name: &str, arguments: &Arguments, result: ValueId) {
         let formulas: Vec<_> = arguments.iter().map(|(_, x)| self.formula(x)).collect();
         let formula = match (name, &formulas[..]) {
-            ("Int" | "sym_int" | "pos" | "ScalarImplicit", [x]) => x.clone(),
+            ("Int" | "sym_int" | "NumToTensor" | "pos" | "ScalarImplicit", [x]) => x.clone(),
             ("add", [Some(x), Some(y)]) => Some(x.plus(y)),
             ("sub", [Some(x), Some(y)]) => Some(x.minus(y)),
             ("mul", [Some(x), Some(y)]) => Some(x.times(y)),
@@ -157,7 +157,9 @@ impl Recorder<'_> {
         let limit = match (name, &limits[..]) {
             ("add", &[Some(x), Some(y)]) => x.checked_add(y),
             ("mul", &[Some(x), Some(y)]) => x.checked_mul(y),
-            ("floordiv", &[Some(x), Some(y)]) if !matches!(arguments[1].1, Value::Computed(_)) => {
+            ("floordiv" | "floor_divide", &[Some(x), Some(y)])
+                if !matches!(arguments[1].1, Value::Computed(_)) =>
+            {
                 x.checked_div(y)
             }
             ("sub" | "floordiv" | "Int" | "sym_int", &[x, ..]) | ("mod" | "remainder", &[_, x]) => {

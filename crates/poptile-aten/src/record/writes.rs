@@ -111,6 +111,7 @@ impl Recorder<'_> {
         let mut results = self.graph.add_node(op, operands, Vec::new(), at.clone())?.to_vec();
         let values = results.split_off(results.len() - updated.len());
         for (operand, value) in updated.into_iter().zip(values) {
+            self.ensure_fixed(&[operands[operand]], "a running statistic")?;
             self.emit("aten.copy_", &[operands[operand], value], Vec::new(), at)?;
         }
         Ok(results)

@@ -1,24 +1,30 @@
 //! Finding the elements that remain of a tensor. The positions come first in a result that has room
 //! for all, and the last result says how many there are.
 
-use poptile_graph::{DType, Result, TensorType, ValueId, ensure, invalid};
+use poptile_graph::{DType, Range, Result, TensorType, ValueId, ensure, invalid};
 
 use super::{Indexing, Ordering, Reduction};
 use crate::BinaryOp::{And, Equal, Max, NotEqual, Or, Rem, Sub};
-use crate::{Builder, LoopInputs, LoopOutputs, ReduceOp};
+use crate::{Builder, LoopInputs, LoopOutputs, Pads, ReduceOp};
 
 composites! {
-    /// The positions of the elements that remain, in `i64`.
+    /// The elements that remain. Positions and numbers are `i64`.
     Compaction:
 
-    /// `(mask[n])`: the positions of the true elements, followed by zeros; and their number.
+    /// `(mask[n])`: the positions of the true elements, followed by any others; and their number.
     TruePositions, 1..=1, Own => true_positions;
+    /// `(x, mask[n])`: the slices across `axis` at those positions; and their number.
+    Compress { axis: usize }, 2..=2, Own => compress;
     /// `(rows[n, k], [is_present[n, 1]])`: where each distinct row first occurs, in the order of the
     /// rows' values; which of those each row is; how often each occurs; and their number. With
     /// `consecutive`, only neighbours are compared, and they keep their order. NaN equals nothing.
     /// The rows that are absent must come last.
     Distinct { consecutive: bool }, 1..=2, Own => distinct;
 }
+
+/// The longest axis that is compacted by a scatter and a lookup. Those send each index to many tiles,
+/// which on a longer axis costs more than the exchange for each bit of its length that [`shifted`] takes.
+const SCATTERED: usize = 1 << 15;
 
 impl Builder<'_> {
     /// A matrix with a row for each slice of `x` across `axis`.
@@ -73,11 +79,72 @@ fn collected(
     b.cast(sums, DType::I64)
 }
 
-fn true_positions(b: &mut Builder, x: &[ValueId]) -> Result<[ValueId; 2]> {
-    let ty = b.ty(x[0]);
+fn length_of(b: &Builder, mask: ValueId) -> Result<usize> {
+    let ty = b.ty(mask);
     ensure!(ty.dtype == DType::Bool && ty.rank() == 1, "{ty} is not a vector of bool");
-    let (positions, [turns, count]) = (b.iota(ty.shape[0])?, turns(b, x[0])?);
-    Ok([collected(b, positions, x[0], turns)?, count])
+    Ok(ty.shape[0])
+}
+
+fn true_positions(b: &mut Builder, x: &[ValueId]) -> Result<[ValueId; 2]> {
+    let size = length_of(b, x[0])?;
+    let (positions, [turns, count]) = (b.iota(size)?, turns(b, x[0])?);
+    if size <= SCATTERED {
+        return Ok([collected(b, positions, x[0], turns)?, count]);
+    }
+    let (distances, _) = shifted(b, x[0], turns, None)?;
+    let distances = b.cast(distances, DType::I64)?;
+    Ok([b.add(positions, distances)?, count])
+}
+
+fn compress(b: &mut Builder, x: &[ValueId], axis: usize) -> Result<[ValueId; 2]> {
+    let size = length_of(b, x[1])?;
+    ensure!(
+        b.size(x[0], axis)? == size,
+        "{} is no mask for axis {axis} of {}",
+        b.ty(x[1]),
+        b.ty(x[0])
+    );
+    if size <= SCATTERED {
+        let [positions, count] = true_positions(b, &x[1..])?;
+        return Ok([b.op(Indexing::Gather { axis }, &[x[0], positions])?, count]);
+    }
+    let [turns, count] = turns(b, x[1])?;
+    Ok([shifted(b, x[1], turns, Some((x[0], axis)))?.1.unwrap_or(x[0]), count])
+}
+
+/// Moves each true element of `mask` to its turn, by the bits of that distance from the lowest up. In
+/// that order no two ever meet. It gives the distance that each has come, or 0 where there is none, and
+/// moves the slices of a tensor across an axis with them.
+fn shifted(
+    b: &mut Builder,
+    mask: ValueId,
+    turns: ValueId,
+    mut along: Option<(ValueId, usize)>,
+) -> Result<(ValueId, Option<ValueId>)> {
+    let size = b.size(mask, 0)?;
+    let positions = b.counting(size, b.dtype(turns), 0)?;
+    let distances = b.sub(positions, turns)?;
+    let mut distances = b.only_where(mask, distances)?;
+    for step in (0..usize::BITS).map(|bit| 1 << bit).take_while(|&step| step < size) {
+        let later = |b: &mut Builder, x, axis| {
+            let rest = b.slice(x, axis, Range::dense(step, size - step))?;
+            let after = vec![[0, 0]; b.ty(x).rank() - 1 - axis];
+            b.pad(rest, Pads([vec![[0, step]], after].concat()), 0)
+        };
+        let moves = |b: &mut Builder, distances| {
+            let bit = b.with(And, distances, step as i64)?;
+            b.with(NotEqual, bit, 0)
+        };
+        let coming = later(b, distances, 0)?;
+        let (arrives, leaves) = (moves(b, coming)?, moves(b, distances)?);
+        let staying = b.masked(distances, leaves, 0)?;
+        distances = b.select(arrives, coming, staying)?;
+        if let Some((x, axis)) = &mut along {
+            let (arrives, coming) = (b.along(arrives, *x, *axis)?, later(b, *x, *axis)?);
+            *x = b.select(arrives, coming, *x)?;
+        }
+    }
+    Ok((distances, along.map(|(x, _)| x)))
 }
 
 fn distinct(b: &mut Builder, x: &[ValueId], consecutive: bool) -> Result<[ValueId; 4]> {

@@ -13,8 +13,8 @@ use super::rows::is_row_wise;
 use super::size::Size;
 use crate::BinaryOp::{Equal, Greater, Min, Or};
 use crate::composite::{
-    Annotation, Compaction, Detection, Distance, Loss, LossReduction, Normalization, Ordering,
-    Product, Random, Reduction, Special,
+    Activation, Annotation, Compaction, Detection, Distance, Loss, LossReduction, Normalization,
+    Ordering, Product, Random, Reduction, Special,
 };
 use crate::{Builder, Composite, ReduceOp, UnaryOp, expand};
 
@@ -35,7 +35,10 @@ impl Masker<'_> {
                 self.top(b, step, axis, largest)
             }
             _ if ops[0] != ops[1] => self.expanded(b, step, ops),
-            Composite::Annotation(_) => self.rebuilt(b, step, ops[0].clone(), &step.values()),
+            Composite::Annotation(_)
+            | Composite::Activation(Activation::Identity | Activation::StopGradient) => {
+                self.rebuilt(b, step, ops[0].clone(), &step.values())
+            }
             Composite::Special(Special::Zeta) => self.pointwise(b, step, |_| 2.into()),
             Composite::Activation(_) | Composite::Special(_) | Composite::Complex(_)
                 if step.shapes.iter().all(|shapes| shapes[0].len() >= x.sizes.len()) =>
@@ -46,7 +49,9 @@ impl Masker<'_> {
             Composite::Product(Product::MatMul | Product::Linear | Product::Einsum { .. })
             | Composite::Reduction(Reduction::ReduceSum { .. })
             | Composite::Detection(Detection::NonMaxSuppression)
-            | Composite::Compaction(Compaction::TruePositions) => self.kept(b, step, 0),
+            | Composite::Compaction(Compaction::TruePositions | Compaction::Compress { .. }) => {
+                self.kept(b, step, 0)
+            }
             Composite::Distance(Distance::ReduceLp { order, .. }) if order.to_f64() >= 0.0 => {
                 self.kept(b, step, 0)
             }

@@ -102,6 +102,13 @@ impl Call<'_> {
             if accepts(&apart) {
                 return Ok(self.grouped(&apart, unit));
             }
+            // Beside a larger count, one with room for a single element is broadcast.
+            let has_larger = self.counts.iter().any(|count| count.capacity > 1);
+            let lone = every.iter().filter(|&&at| has_larger && self.counts[at].capacity == 1);
+            let ones = lone.fold(self.grouped(&apart, unit), |all, &count| all.fixing(count, 1));
+            if ones.free().len() < every.len() && self.accepts(b, &ones) {
+                return Ok(ones);
+            }
             if every.len() > 1 && accepts(std::slice::from_ref(&every)) {
                 return Ok(self.grouped(&finest(vec![every], accepts), unit));
             }

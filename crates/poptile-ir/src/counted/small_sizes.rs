@@ -3,7 +3,7 @@
 use poptile_graph::{Error, Operation, Result, ValueId};
 
 use super::masker::Masker;
-use super::matching::{Call, Matching};
+use super::matching::{Call, Matching, no_masked_form};
 use super::padded::{Padded, resized};
 use super::size::Size;
 use crate::BinaryOp::{And, Equal, Greater, NotEqual};
@@ -79,7 +79,11 @@ fn with_empty_cases(
         return Ok(results);
     }
     let is_empty = b.with(Equal, call.counts[count].value, 0)?;
-    for (result, own) in results.iter_mut().zip(with_empty_cases(b, call, &empty, others)?) {
+    let alone = with_empty_cases(b, call, &empty, others)?;
+    if alone.len() != results.len() {
+        return Err(no_masked_form());
+    }
+    for (result, own) in results.iter_mut().zip(alone) {
         if result.sizes == own.sizes {
             result.value = b.select(is_empty, own.value, result.value)?;
         }

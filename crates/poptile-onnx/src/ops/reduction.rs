@@ -120,6 +120,10 @@ fn in_floats(
 
 fn mean(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let (x, over) = over(b, a, 18)?;
+    // The standard leaves the mean of nothing undefined, and ONNX Runtime gives 0.
+    if b.ty(x).elements() == 0 {
+        return over.sum(b, x);
+    }
     if !b.dtype(x).is_integer() {
         return b.op(Reduction::ReduceMean { axes: over.axes, keep: over.keep }, &[x]);
     }

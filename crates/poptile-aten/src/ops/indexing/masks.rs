@@ -108,16 +108,17 @@ fn nonzero(b: &mut Builder, a: &Args) -> Result<ValueId> {
     b.masked(found, is_spare, fill)
 }
 
-/// The positions of the elements of `x` that are not zero, in a row, and their number.
-pub(super) fn true_positions(b: &mut Builder, x: ValueId) -> Result<[ValueId; 2]> {
+/// Whether each element of `x` is not zero, in a row.
+pub(super) fn as_flags(b: &mut Builder, x: ValueId) -> Result<ValueId> {
     let mask = b.cast(x, DType::Bool)?;
-    let mask = flattened(b, mask)?;
-    b.op_with_results(Compaction::TruePositions, &[mask])
+    flattened(b, mask)
 }
 
-/// The same with a vector of coordinates for each axis. A scalar counts as a vector.
+/// The coordinates of those elements, as a vector for each axis, and their number. A scalar counts as a
+/// vector.
 pub(super) fn coordinates(b: &mut Builder, x: ValueId) -> Result<(Vec<ValueId>, ValueId)> {
-    let [positions, count] = true_positions(b, x)?;
+    let flags = as_flags(b, x)?;
+    let [positions, count] = b.op_with_results(Compaction::TruePositions, &[flags])?;
     Ok((b.unravel(positions, &b.shape(x))?, count))
 }
 

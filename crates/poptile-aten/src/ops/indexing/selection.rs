@@ -6,7 +6,7 @@ use poptile_ir::BinaryOp::{GreaterOrEqual, Less};
 use poptile_ir::composite::{Annotation, Compaction, Indexing};
 use poptile_ir::{Builder, ReduceOp};
 
-use super::masks::{coordinates, joined_under, side_by_side, true_positions};
+use super::masks::{as_flags, coordinates, joined_under, side_by_side};
 use crate::ops::Aliasing::{AnyLayout, RowMajor};
 use crate::ops::arguments::wrap_axis;
 use crate::ops::positions::flattened;
@@ -69,9 +69,10 @@ pub(super) fn pick_by_mask(
     mask: ValueId,
 ) -> Result<ValueId> {
     let table = joined_under(b, x, first, mask)?;
-    let (table, [positions, count]) = (b.reshape(x, &table)?, true_positions(b, mask)?);
+    let operands = [b.reshape(x, &table)?, as_flags(b, mask)?];
+    let [picked, count] = b.op_with_results(Compaction::Compress { axis: first }, &operands)?;
     a.select(count, [(0, first)]);
-    b.op(Indexing::Gather { axis: first }, &[table, positions])
+    Ok(picked)
 }
 
 fn nonzero(b: &mut Builder, a: &Args) -> Result<ValueId> {

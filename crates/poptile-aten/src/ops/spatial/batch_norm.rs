@@ -74,7 +74,12 @@ fn batch_norm(b: &mut Builder, a: &Args) -> Result<ValueId> {
         return Ok(by_flag(b, a)?[0]);
     }
     for name in ["weight", "bias", "running_mean", "running_var"] {
-        a.optional(name)?;
+        // It has the same results as for any other input, which a counted batch relies on.
+        if let Some(running) = a.optional(name)?.filter(|_| name.starts_with("running"))
+            && a.get("training")?
+        {
+            a.update(name, running)?;
+        }
     }
     for name in ["training", "momentum", "eps"] {
         a.real(name)?;
@@ -181,6 +186,7 @@ fn track(b: &mut Builder, a: &Args, moments: [ValueId; 2], count: usize) -> Resu
         let suits = ty.dtype.is_float() && ty.shape == b.shape(moment);
         ensure!(suits, "`{name}` is {ty}, but must have a float for each channel");
         if b.ty(a.this()?).elements() == 0 {
+            a.update(name, running)?;
             continue;
         }
         let mut share = b.scalar(momentum, b.dtype(moment))?;

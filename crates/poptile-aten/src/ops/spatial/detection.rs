@@ -1,7 +1,7 @@
 //! The ops of object detectors.
 
 use poptile_graph::{DType, Range, Result, TensorType, ValueId, ensure};
-use poptile_ir::composite::{Compaction, Detection, Indexing};
+use poptile_ir::composite::{Compaction, Detection};
 use poptile_ir::{Builder, Pads};
 
 use crate::ops::{Args, Entry, many, op};
@@ -44,9 +44,9 @@ fn suppress(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let all = b.full(true, &TensorType::new(DType::Bool, b.shape(scores)))?;
     let [order, kept] =
         b.op_with_results(Detection::NonMaxSuppression, &[boxes, scores, all, threshold])?;
-    let [places, count] = b.op_with_results(Compaction::TruePositions, &[kept])?;
+    let [positions, count] = b.op_with_results(Compaction::Compress { axis: 0 }, &[order, kept])?;
     a.select(count, [(0, 0)]);
-    b.op(Indexing::Gather { axis: 0 }, &[order, places])
+    Ok(positions)
 }
 
 /// Each row of `rois` is the position of an image, and then a box. Under autocast they may have

@@ -12,15 +12,6 @@ use crate::walk::Selection;
 pub(super) const OPS: &[Entry] =
     &[op("NonZero", 9, non_zero), op("Compress", 9, compress), many("Unique", 11, unique)];
 
-/// The row-major positions of the elements that are not zero, which the output has along `axis`.
-fn set_positions(b: &mut Builder, a: &Args, x: ValueId, axis: usize) -> Result<ValueId> {
-    let flags = b.cast(x, DType::Bool)?;
-    let flags = b.reshape(flags, &[b.ty(x).elements()])?;
-    let [positions, count] = b.op_with_results(Compaction::TruePositions, &[flags])?;
-    a.select(Selection { count, axes: vec![(0, axis)], most: None });
-    Ok(positions)
-}
-
 /// The first input and the node's axis. Without one, the input is made a vector.
 fn input_and_axis(b: &mut Builder, a: &Args) -> Result<(ValueId, usize)> {
     let x = a.input(0)?;
@@ -32,7 +23,10 @@ fn input_and_axis(b: &mut Builder, a: &Args) -> Result<(ValueId, usize)> {
 
 /// As in ONNX Runtime, a scalar counts as a vector.
 fn non_zero(b: &mut Builder, a: &Args) -> Result<ValueId> {
-    let positions = set_positions(b, a, a.input(0)?, 1)?;
+    let flags = b.cast(a.input(0)?, DType::Bool)?;
+    let flags = b.reshape(flags, &[b.ty(flags).elements()])?;
+    let [positions, count] = b.op_with_results(Compaction::TruePositions, &[flags])?;
+    a.select(Selection { count, axes: vec![(0, 1)], most: None });
     let coordinates = b.unravel(positions, &b.shape(a.input(0)?))?;
     let rows =
         coordinates.into_iter().map(|x| b.regroup(x, 0..0, &[1])).collect::<Result<Vec<_>>>()?;
@@ -44,9 +38,11 @@ fn compress(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let ((x, axis), condition) = (input_and_axis(b, a)?, a.input(1)?);
     ensure!(b.ty(condition).rank() == 1, "the condition is {}, not a vector", b.ty(condition));
     let size = b.size(x, axis)?.min(b.size(condition, 0)?);
-    let condition = b.slice(condition, 0, Range::dense(0, size))?;
-    let positions = set_positions(b, a, condition, axis)?;
-    b.op(Indexing::Gather { axis }, &[x, positions])
+    let operands =
+        [b.slice(x, axis, Range::dense(0, size))?, b.slice(condition, 0, Range::dense(0, size))?];
+    let [picked, count] = b.op_with_results(Compaction::Compress { axis }, &operands)?;
+    a.select(Selection { count, axes: vec![(0, axis)], most: None });
+    Ok(picked)
 }
 
 /// The distinct slices, where each first occurs, which of them each slice is, and their counts.

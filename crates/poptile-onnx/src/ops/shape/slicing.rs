@@ -1,7 +1,7 @@
 //! Parts of a tensor.
 
 use poptile_graph::{Range, Result, ValueId, ViewOp, ensure, invalid, unsupported};
-use poptile_ir::BinaryOp::{Greater, Less};
+use poptile_ir::BinaryOp::{Greater, Less, Sub};
 use poptile_ir::Builder;
 use poptile_ir::counted::{most_in_slice, slice_bounds, window};
 
@@ -82,10 +82,20 @@ fn counted_slice(b: &mut Builder, a: &Args) -> Result<ValueId> {
             }
             continue;
         }
-        let step = usize::try_from(step).map_err(|_| {
-            unsupported!("a negative step is not supported where a size depends on data")
-        })?;
         let length = x.sizes[axis].build(b, &counted.counts())?;
+        if (first, step) == (Some(-1), -1) && last.is_some_and(|last| last < -(room as i64)) {
+            let (reversed, padding) = (
+                b.view(x.value, ViewOp::Reverse(vec![axis]))?,
+                b.number_with(Sub, room as i64, length)?,
+            );
+            x.value = window(b, reversed, axis, padding, [room, 1])?;
+            continue;
+        }
+        let step = usize::try_from(step).map_err(|_| {
+            unsupported!(
+                "where a size depends on data, a negative step must reverse the whole axis"
+            )
+        })?;
         let [begin, size] = slice_bounds(b, length, [start, end], step)?;
         let most = most_in_slice(room, first, last, step);
         x.value = window(b, x.value, axis, begin, [most, step])?;
