@@ -64,7 +64,6 @@ class Interface:
     effects: Effects = field(default_factory=Effects)
     written: frozenset[str] = frozenset()
     """The weights that `forward` itself writes to."""
-    decomposed: frozenset[str] = frozenset()
     state: frozenset[str] = frozenset()
     """The weights that start as zeros and never leave the tiles."""
     output_types: Sequence[TensorType] = ()
@@ -146,7 +145,6 @@ def captured(
         arguments=arguments.without_values(),
         effects=found.effects,
         written=found.written & weights.keys(),
-        decomposed=found.decomposed,
         state=found.state & weights.keys(),
         output_types=found.output_types,
     )

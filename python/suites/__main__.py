@@ -9,7 +9,6 @@ import warnings
 
 import poptile
 import torch
-from poptile._capture import decomposition
 
 from suites import files, modules, nn_tests, onnx_tests, ops, refused, report, workers
 from suites.case import Outcome
@@ -34,14 +33,11 @@ def _arguments() -> argparse.Namespace:
     add("--every", type=positive, default=1, metavar="N", help="only every Nth case")
     add("--jobs", type=positive, default=1, metavar="N", help="how many processes to use")
     add("--verbose", action="store_true", help="go on after a failure, and print every case")
-    add("--no-decompose", action="store_true", help="refuse the ops that have no Rust rule")
     add("--check", action="store_true", help="fail if the list of refused cases is stale")
     add("--accept", action="store_true", help="rewrite that list")
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(_SUITES):
         parser.error(f"there is no suite `{unknown.pop()}`")
-    if arguments.no_decompose and arguments.accept:
-        parser.error("the list is of the cases that are refused with decompositions")
     return arguments
 
 
@@ -52,8 +48,6 @@ def main() -> int:
     torch.set_num_threads(1)
     # Every capture needs it, and the workers would each import it.
     __import__("torch._dynamo")
-    if arguments.no_decompose:
-        decomposition.OPS.clear()
 
     known = {c.key: c for suite in arguments.suites or _SUITES for c in _SUITES[suite]()}
     cases = [
@@ -79,8 +73,7 @@ def main() -> int:
     results = [found[case.key] for case in cases if case.key in found]
     print(report.tables(results))
 
-    is_held = is_listed and not arguments.no_decompose
-    is_stale = is_held and not refused.hold(results, known, arguments.accept)
+    is_stale = is_listed and not refused.hold(results, known, arguments.accept)
     return int(is_stale or any(result.outcome is Outcome.WRONG for result in results))
 
 

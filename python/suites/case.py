@@ -72,9 +72,6 @@ class Verdict:
     allowances: frozenset[str] = frozenset()
     """What it took to pass, beyond the default comparison."""
 
-    decomposed: frozenset[str] = frozenset()
-    """The ops that were recorded through PyTorch's decompositions."""
-
 
 class Key(NamedTuple):
     suite: str
@@ -116,7 +113,6 @@ class Result:
     """Each distinct reason for not passing, with the first sample that had it."""
 
     allowances: set[str] = field(default_factory=set)
-    decomposed: set[str] = field(default_factory=set)
     passed: int = 0
     unrunnable: int = 0
     is_partial: bool = False
@@ -132,7 +128,6 @@ class Result:
     def add(self, verdict: Verdict, sample: object) -> None:
         self.outcome = max(self.outcome, verdict.outcome)
         self.allowances |= verdict.allowances
-        self.decomposed |= verdict.decomposed
         self.passed += verdict.outcome is Outcome.PASS
         self.unrunnable += verdict.outcome is Outcome.UNRUNNABLE
         if verdict.reason and (verdict.outcome, verdict.reason) not in self.reasons:

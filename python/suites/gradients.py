@@ -200,9 +200,7 @@ def _check(case: Case, sample: Sample) -> Verdict:
         model.destroy()
         return Observed(gradients, [], {})
 
-    verdict = inference.both_ways(partial(_GradientJudge, case, sample), run)
-    decomposed = captures[0].decomposed if verdict.outcome is Outcome.PASS else frozenset()
-    return Verdict(verdict.outcome, verdict.reason, verdict.allowances, decomposed)
+    return inference.both_ways(partial(_GradientJudge, case, sample), run)
 
 
 def draws(sample: Sample) -> bool:

@@ -20,18 +20,14 @@ class Refusal(Exception):
 
 
 def check(case: Case, sample: Sample, judge_type: type[Judge] = Judge) -> Verdict:
-    decomposed: set[str] = set()
-
     def run(judge: Judge, is_finest: bool) -> Observed:
         call, inputs = instantiate(sample)
         model = poptile.inferenceModel(call, options(is_finest))
         result = call_or_refuse(model, inputs)
         model.copyWeightsToHost()
-        decomposed.update(model._compiled("a sample").interface.decomposed)
         return call.observed(result, inputs)
 
-    verdict = both_ways(partial(judge_type, case, sample), run)
-    return Verdict(verdict.outcome, verdict.reason, verdict.allowances, frozenset(decomposed))
+    return both_ways(partial(judge_type, case, sample), run)
 
 
 def options(is_finest: bool) -> poptile.Options:

@@ -1,8 +1,8 @@
 """The variants `masked` and `masked-grad`: a sample whose tensors come out of a selection.
 
 The first tensor is spread along one axis, with NaN or large numbers between its slices, and a mask
-selects them again. So are the other tensors of that size on that axis. The op then gets the sample's
-own values, with a size that depends on data.
+selects them again. So are the other tensors of that size on that axis. The op then gets the
+sample's own values, with a size that depends on data.
 """
 
 from __future__ import annotations

@@ -8,15 +8,13 @@ from collections.abc import Sequence
 from suites.case import INEXACT, Outcome, Result
 
 _REASONS_SHOWN = 6
-_COLUMNS = ("cases", "pass", "inexact", "refused", "wrong", "unrunnable", "undecomposed", "samples")
+_COLUMNS = ("cases", "pass", "inexact", "refused", "wrong", "unrunnable", "samples")
 
 
 def describe(result: Result, is_verbose: bool) -> str:
     """A line for the case. If verbose, each distinct reason follows with its first sample."""
     outcome = "WRONG" if result.outcome is Outcome.WRONG else result.outcome.name.lower()
     notes = sorted(result.allowances)
-    if result.decomposed:
-        notes.append(f"decomposed {', '.join(sorted(result.decomposed))}")
     if not is_verbose:
         sample = result.reasons.get((Outcome.WRONG, result.reason))
         return f"{outcome} {result.key}: {result.reason}" + (f"\n    on {sample}" if sample else "")
@@ -57,7 +55,6 @@ def _counts(results: Sequence[Result]) -> list[int]:
         len(passes),
         count[Outcome.PASS] - len(passes),
         *(count[outcome] for outcome in outcomes),
-        sum(not result.decomposed for result in passes),
         sum(result.passed for result in passes),
     ]
 

@@ -1,53 +1,44 @@
-"""Ops without a rule that are recorded through PyTorch's decompositions."""
+"""A library's ops without a rule, which are recorded as their parts."""
 
 import pytest
 import torch
 from capturing import Call, check, line_of, plain, refusal
-from poptile._capture import decomposition
 from torch._decomp import decomposition_table
 
 # An op that is in PyTorch's table, and is no composite.
 TABLED = torch.ops.aten.hardsigmoid_backward.default
 
+LIBRARY = torch.library.Library("decomposed", "DEF")
+LIBRARY.define("slope(Tensor gradient, Tensor x) -> Tensor")
+LIBRARY.impl("slope", lambda gradient, x: TABLED(gradient, x), "CompositeImplicitAutograd")
+SLOPE = torch.ops.decomposed.slope.default
+
 
 @pytest.fixture
 def define(monkeypatch):
-    """Lists that op, with its own decomposition or with another."""
-
-    def define(function=decomposition_table[TABLED]):
-        monkeypatch.setattr(decomposition, "OPS", {"aten.hardsigmoid_backward"})
-        monkeypatch.setitem(decomposition_table, TABLED, function)
-
-    return define
+    """Gives the op within that one another decomposition."""
+    return lambda function: monkeypatch.setitem(decomposition_table, TABLED, function)
 
 
-def test_the_parts_keep_the_scope_and_line(define):
+def test_the_parts_keep_the_scope_and_line():
     def slope(x):
-        return TABLED(x, x) * TABLED(x + 1, x)
+        return SLOPE(x, x) * SLOPE(x + 1, x)
 
-    define()
     model = check(Call(lambda self, x: self.inner(x), inner=plain(slope)), torch.randn(5, 4))
     assert "aten.where" in model.stage("aten")
     places = {(op["scope"], op["source"]) for op in model.report()["ops"]}
     assert ("inner", line_of(slope, 1)) in places
 
 
-def test_only_a_listed_op_is_decomposed(define):
+def test_an_aten_op_is_decomposed_only_as_a_part():
     x = torch.linspace(-4, 4, 9)
     assert "not supported" in refusal(TABLED, x, x)
-    define()
-    check(TABLED, (x + 1, x))
-
-
-def test_an_op_with_a_rule_is_never_decomposed(monkeypatch):
-    monkeypatch.setattr(decomposition, "OPS", {"aten.linear"})
-    model = check(torch.nn.Linear(2, 3), torch.randn(4, 2))
-    assert "aten.linear" in model.stage("aten")
+    check(SLOPE, (x + 1, x))
 
 
 def test_a_result_is_no_view_of_an_operand(define):
     define(lambda gradient, x: gradient.view(-1))
-    check(lambda x: TABLED(x, x).zero_() + x, torch.randn(3))
+    check(lambda x: SLOPE(x, x).zero_() + x, torch.randn(3))
 
 
 @pytest.mark.parametrize(
@@ -60,6 +51,6 @@ def test_a_result_is_no_view_of_an_operand(define):
 )
 def test_a_part_that_cannot_be_compiled(define, function, part):
     define(function)
-    error = refusal(lambda x: TABLED(x, x), torch.eye(2))
-    for each in ["aten.hardsigmoid_backward", "in its decomposition", part]:
+    error = refusal(lambda x: SLOPE(x, x), torch.eye(2))
+    for each in ["decomposed.slope", "in its decomposition", part]:
         assert each in error

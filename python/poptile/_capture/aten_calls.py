@@ -134,7 +134,6 @@ class OpHook(TorchDispatchMode):
             if dtype is None:
                 return self._dispatch(func, args, kwargs)
             if self._is_cast_in_parts(func, args, kwargs):
-                self._tracer.decomposed.add(_schema(func).name)
                 with self, torch.autocast("cpu", dtype):
                     return autocast.in_parts(func, args, kwargs)
             with self.under_autocast(None):

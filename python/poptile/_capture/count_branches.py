@@ -1,6 +1,6 @@
 """Python's branches on sizes that depend on data.
 
-Python gets one answer for all calls. So the tiles check it in each, and a call fails if it is wrong.
+Python gets one answer for all calls. The tiles check it in each, and fail a call if it is wrong.
 """
 
 from __future__ import annotations
@@ -72,5 +72,5 @@ class CountBranches:
 
 
 def _is_in_functional() -> bool:
-    """Whether the branch is in `torch.nn.functional`, whose losses compare their operands' shapes."""
+    """Whether the branch is in `torch.nn.functional`, where losses compare shapes."""
     return checks.reading_frames()[0].f_globals.get("__name__") == "torch.nn.functional"

@@ -1,4 +1,4 @@
-"""Records a rare op that has no Rust rule as the ops that PyTorch itself builds it from.
+"""Records a library's op that has no rule as the ops that it is built from.
 
 The parts run on fake tensors like any other code, so they keep the op's scope and line, and a part
 that reads a value or draws a random number is refused.
@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,9 +19,6 @@ from poptile._capture.fakes import memory_of
 from poptile._capture.nests import tensors_in
 from poptile._capture.tracer import Tracer, active
 
-_LINES = Path(__file__).with_name("decomposed_ops.txt").read_text(encoding="utf-8").splitlines()
-OPS = {f"aten.{line}" for line in _LINES if line and not line.startswith("#")}
-
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _CPU = torch._C.DispatchKey.CPU
 
@@ -30,12 +26,12 @@ _CPU = torch._C.DispatchKey.CPU
 def find(
     tracer: Tracer, name: str, op: OpOverload, operands: Sequence[object]
 ) -> Callable[..., Any] | None:
-    """The decomposition of `op`, if it is listed, is itself part of a decomposition, or is a
-    library's op that has no other definition."""
+    """The decomposition of `op`, if it is a library's op that has no other definition, or is
+    itself part of a decomposition."""
     from torch._decomp import decomposition_table
 
     is_composite = op.namespace not in ("aten", "prim", "prims") and _is_composite(op)
-    if name not in OPS and not tracer.decomposing and not is_composite:
+    if not tracer.decomposing and not is_composite:
         return None
     # One overload often calls another, but an op may also be defined by way of itself.
     if active() is not tracer or tracer.decomposing.count(name) > 2:
@@ -71,7 +67,6 @@ def run(
     kwargs: Mapping[str, Any],
 ) -> Any:
     """The op's result, or `NotImplemented` if the decomposition does not cover these arguments."""
-    tracer.decomposed.add(tracer.decomposing[0] if tracer.decomposing else name)
     tracer.decomposing.append(name)
     try:
         return parts(*args, **kwargs)

@@ -196,7 +196,6 @@ class _Functions(TorchFunctionMode):
             return None
         elif func is _CHUNKED_LOSS and _only_saves_memory(kwargs.get("options"), args[0]):
             log_no_effect("linear_cross_entropy's options", "the logits are computed whole")
-            tracer.decomposed.add("linear_cross_entropy")
             return _in_one_chunk(func, args, kwargs)
         elif func is Tensor.__deepcopy__:
             return args[0].clone()

@@ -97,9 +97,6 @@ class Capture:
     effects: Effects
     dependencies: Dependencies
 
-    decomposed: frozenset[str]
-    """The ops that were recorded through PyTorch's decompositions."""
-
     layout_needs: LayoutNeeds | None
 
     overlapped: tuple[list[int], list[int]]
@@ -183,7 +180,6 @@ def _capture(request: Request) -> Capture:
         rebuild=rebuild,
         effects=found,
         dependencies=Dependencies(guards, modes, volatile),
-        decomposed=frozenset(tracer.decomposed),
         layout_needs=needs,
         overlapped=(tracer.overlaps.positions("input", inputs), marked_outputs),
     )

@@ -101,7 +101,6 @@ class Tracer:
         # An op that addresses memory, and the memory that such ops address from its start.
         self.addressing_op: str | None = None
         self.addressed: set[int] = set()
-        self.decomposed: set[str] = set()
         # The names of the ops whose decompositions are running, outermost first.
         self.decomposing: list[str] = []
         # The same for the ops that the user has registered.
