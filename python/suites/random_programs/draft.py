@@ -26,6 +26,9 @@ class Draft:
         self.pool: list[str] = []
         # Those whose shapes depend on data, which only the steps of their own chain take.
         self.counted: list[str] = []
+        # The results of PyTorch's losses. Training needs each to reach the program's own loss, so
+        # no step may take or overwrite one.
+        self.losses: list[str] = []
         self._dtypes = [*_FLOATS, *_OTHERS, *(_FLOATS if is_training else [torch.float16])]
         # A program has few sizes, so that its tensors often fit each other.
         self._sizes = [1, *random.choices([2, 2, 3, 3, 4, 5, 6, 7], k=4)]
@@ -78,7 +81,8 @@ class Draft:
         target = f"v{len(self.steps)}"
         return Step(f"{target} = {code}", target, rounding, is_write=False)
 
-    def add(self, step: Step, is_counted: bool = False) -> None:
+    def add(self, step: Step, to: list[str] | None = None) -> None:
+        """What it defines goes `to` that list, or else to the pool."""
         try:
             self.rehearsal.add_step(step)
         except Rejected:
@@ -87,7 +91,7 @@ class Draft:
             raise
         self.steps.append(step)
         if not step.is_write:
-            (self.counted if is_counted else self.pool).append(step.target)
+            (self.pool if to is None else to).append(step.target)
 
     def _add_leaf(self, role: str, code: str, requires_grad: bool) -> str:
         self.leaves.append(leaf := Leaf(f"{role}{len(self.leaves)}", code, requires_grad))

@@ -60,7 +60,7 @@ def _finished(draft: Draft) -> Program:
     made = {step.target for step in draft.steps}
     outputs = [
         name
-        for name in [*draft.pool, *draft.counted]
+        for name in [*draft.pool, *draft.counted, *draft.losses]
         if name in made - read or (name in made | read and draft.random.random() < 0.25)
     ]
     fixed = [name for name in outputs if name not in draft.counted]

@@ -33,6 +33,8 @@ class CountedFamily(Family):
     fits_mask: bool = True
     """Whether the axis still has an element for each true one of the chain's mask, if it had."""
 
+    is_loss: bool = False
+
 
 _TESTS = ["{x} {comparison} <{number}|{number}|{alike}>", "{x}.bool()", "{x} <!=|==> {x}"]
 
@@ -164,14 +166,16 @@ _TOTALS = """
     {x}.movedim({dim}, -1) @ {mate}.flatten().to({x}.dtype)
     torch.tensordot({x}, {x}, ([{dim}], [{dim}]))
     {x}.new_zeros({bins}).index_add({dim}, {labels}, {x})
-    F.mse_loss({x}, {mate}.expand_as({x}).to({x}.dtype), reduction="sum")
 """
 
 _MEANS = """
     {x}.<mean|logsumexp|var>({dim})
     {x}.<mean|norm>()
     {x}.sum() / {x}.<numel()|shape[{dim}]>
-    F.<mse_loss|smooth_l1_loss>({x}, {mate}.expand_as({x}).to({x}.dtype))
+"""
+
+_LOSSES = """
+    F.<mse_loss|smooth_l1_loss>({x}, {mate}.expand_as({x}).to({x}.dtype)<|, reduction="sum">)
     F.cross_entropy({x}.movedim({dim}, 0), {labels}<|, reduction="sum"|, ignore_index=1>)
     F.cross_entropy(torch.stack([{line}, -{line}], 1), {labels}<|, reduction="sum">)
 """
@@ -191,7 +195,8 @@ _BACK = [
     CountedFamily(3, Rounding.MOVES, _PICKED, axis=Axis.NONE),
     CountedFamily(2, Rounding.CHOOSES, _EXTREMES, axis=Axis.NONE),
     CountedFamily(4, Rounding.ADDS, _TOTALS, axis=Axis.NONE),
-    CountedFamily(3, Rounding.APPROXIMATES, _MEANS, axis=Axis.NONE),
+    CountedFamily(2, Rounding.APPROXIMATES, _MEANS, axis=Axis.NONE),
+    CountedFamily(3, Rounding.APPROXIMATES, _LOSSES, axis=Axis.NONE, is_loss=True),
 ]
 
 
@@ -300,7 +305,7 @@ def _select(draft: Draft) -> _Counted:
         mask = _mask(draft, x, list(range(rank if text is _BY_WHOLE_MASK else dim + 1)))
     family = Family(1, Rounding.CHOOSES if mask is None else Rounding.MOVES, text)
     code = _CountedFields(draft, _Counted(x, dim, mask)).fill(random.choice(family.templates))
-    draft.add(step := draft.definition(code, family.rounding), is_counted=True)
+    draft.add(step := draft.definition(code, family.rounding), to=draft.counted)
     return _Counted(step.target, axis, mask)
 
 
@@ -319,6 +324,7 @@ def _mask(draft: Draft, x: str, axes: list[int]) -> str:
 def _follow(draft: Draft, subject: _Counted, families: list[CountedFamily]) -> _Counted:
     family, template = choose(draft.random, families)
     step = draft.definition(_CountedFields(draft, subject).fill(template), family.rounding)
-    draft.add(step, is_counted=family.axis is not Axis.NONE)
+    fixed = draft.losses if family.is_loss else draft.pool
+    draft.add(step, to=fixed if family.axis is Axis.NONE else draft.counted)
     axis = subject.axis if family.axis is Axis.SAME else 0
     return _Counted(step.target, axis, subject.mask if family.fits_mask else None)
