@@ -40,6 +40,8 @@ _SHAPE_FROM_DATA = (
 _NO_ELEMENTS = ("Cannot access data pointer", "its data is not allocated yet")
 # On inputs without a batch axis, PyTorch infers another shape for these than it computes.
 _MISTYPED = {"aten.multi_margin_loss", "aten.multilabel_margin_loss"}
+# PyTorch's own way to the types of these ends in a warning.
+_SELECTING = {"torchvision.nms"}
 
 _DEVICE = torch.ops.prim.device.default
 _RESHAPES = {aten.view.default: aten.reshape.default, aten.view_as.default: aten.reshape_as.default}
@@ -198,6 +200,7 @@ class OpHook(TorchDispatchMode):
                 result = decomposition.run(tracer, schema.name, parts, args, kwargs)
             if result is not NotImplemented:
                 return result
+        is_counted |= schema.name in _SELECTING and active() is tracer
         if is_counted and schema.gives_tensors and not schema.is_note:
             return self._record_counted(op, args, kwargs)
         if tracer.has_strided_input and op in _RESHAPES and not _is_possible(op, args, kwargs):

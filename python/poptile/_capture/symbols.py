@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
-import sympy
+import sympy  # type: ignore[import-untyped]
 import torch
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, constrain_range
 
@@ -99,7 +99,9 @@ class Symbols(ShapeEnv):
             return known
         return self._decide(sym_node) if fallback_value is None else fallback_value
 
-    def guard_or_defer_runtime_assert(self, orig_expr: Any, msg: str, fx_node: Any = None) -> bool:
+    def guard_or_defer_runtime_assert(  # type: ignore[override]
+        self, orig_expr: Any, msg: str, fx_node: Any = None
+    ) -> bool:
         if (known := self._maybe_evaluate_static(orig_expr)) is not None:
             return bool(known)
         self._require(orig_expr)

@@ -4,6 +4,7 @@
 //! |---|---|
 //! | A slice of a counted axis, or with a bound on the tiles | A slice with room for the most, and a new count |
 //! | Indexing by a mask beside other indices | The mask's positions as indices |
+//! | `roll` of a padded tensor | `index_select` by positions modulo the count |
 //! | `repeat_interleave` by a tensor, without `output_size` | `index_select` by the repeated positions |
 
 use poptile_graph::{Argument, DType, Location, Result, Scalar, ValueId, ensure, invalid};
@@ -29,6 +30,7 @@ impl Recorder<'_> {
             "slice" => self.slice(arguments, at),
             "index" | "_unsafe_index" | "index_put" | "index_put_" | "_unsafe_index_put"
             | "_index_put_impl" | "_index_put_impl_" => self.by_positions(name, arguments, at),
+            "roll" => self.roll(arguments, at),
             "repeat_interleave" => self.repeat(arguments, at),
             _ => Ok(None),
         }
@@ -120,6 +122,32 @@ impl Recorder<'_> {
         }
         let arguments = [&arguments[..1], &[(*key, Value::List(indices))], rest].concat();
         self.call(name, arguments, at).map(Some)
+    }
+
+    fn roll(&mut self, arguments: &Arguments, at: &Location) -> Result<Option<Value>> {
+        let [Some(&Value::Tensor(x)), Some(shifts), dims] =
+            named(arguments, ["self", "shifts", "dims"])
+        else {
+            return Ok(None);
+        };
+        let items =
+            |x: &Value| if let Value::List(items) = x { items.clone() } else { vec![x.clone()] };
+        let (shifts, given) = (items(shifts), dims.map(items).unwrap_or_default());
+        if !self.is_counted(x) || shifts.len() != given.len().max(1) {
+            return Ok(None);
+        }
+        let (mut rolled, dims) = match given[..] {
+            [] => (self.apply("aten.flatten", [Value::Tensor(x)], at)?, vec![0_usize.into()]),
+            _ => (Value::Tensor(x), given),
+        };
+        for (shift, dim) in shifts.into_iter().zip(dims) {
+            let length = self.apply("aten.size", [rolled.clone(), dim.clone()], at)?;
+            let positions = self.apply("aten.arange", [length.clone()], at)?;
+            let positions = self.apply("aten.sub", [positions, shift], at)?;
+            let positions = self.apply("aten.remainder", [positions, length], at)?;
+            rolled = self.apply("aten.index_select", [rolled, dim, positions], at)?;
+        }
+        self.apply("aten.view_as", [rolled, Value::Tensor(x)], at).map(Some)
     }
 
     fn repeat(&mut self, arguments: &Arguments, at: &Location) -> Result<Option<Value>> {

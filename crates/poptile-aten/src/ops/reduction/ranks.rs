@@ -89,7 +89,8 @@ fn median(b: &mut Builder, lines: &Lines, nan: Nan) -> Result<Vec<ValueId>> {
 
 fn whole_median(b: &mut Builder, a: &Args, nan: Nan) -> Result<ValueId> {
     let x = a.this()?;
-    if b.ty(x).elements() == 0 && b.dtype(x).is_float() {
+    // PyTorch converts NaN to the dtype, which for an integer has no defined value.
+    if b.ty(x).elements() == 0 && !b.dtype(x).is_integer() {
         return b.scalar(f64::NAN, b.dtype(x));
     }
     let lines = Lines::new(b, x, None, false)?;
