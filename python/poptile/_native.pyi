@@ -52,9 +52,12 @@ class Value:
 
 @final
 class Computed:
-    """A number that only the tiles know, such as `aten.sym_size` of a value and an axis."""
+    """A number that only the tiles know, such as `aten.item` of a value."""
 
     def __new__(cls, function: str, arguments: Sequence[_Argument]) -> Computed: ...
+    @staticmethod
+    def size(formula: str) -> Computed:
+        """The size that has this formula in a result of `call_untyped`."""
 
 @final
 class Region:

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from suites import inference
 from suites.case import Case, Outcome, Sample, Verdict
 
 _SAMPLES = 6
@@ -66,6 +67,9 @@ def _on_selections(
 
 def _check(plain: Callable[[Case, Sample], Verdict], case: Case, sample: Sample) -> Verdict:
     verdict = plain(case, sample)
-    if verdict.outcome is Outcome.WRONG and any(words in verdict.reason for words in _DECLINED):
+    # A result of another shape stops the gradient's loss before the call can fail its check.
+    if verdict.outcome is Outcome.WRONG and any(
+        words in inference.check(case, sample).reason for words in _DECLINED
+    ):
         return Verdict(Outcome.REFUSED, "the call fails a check on its counts")
     return verdict

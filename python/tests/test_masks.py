@@ -154,6 +154,7 @@ def test_a_saved_executable_trims_its_outputs(tmp_path):
         (lambda x, m, _: x[m].topk(2, 0, largest=False), 4, 3, "too few elements"),
         (lambda x, m, k: x[m][k % 2 + 2], 0, 4, "out of range"),
         (lambda x, m, _: x[m] + x[m][:1] + x[m][:2], 4, 0, "sizes do not match"),
+        (lambda x, m, _: x[m].sum() / x[m].diagonal().shape[0], 0, 4, "too few elements"),
         (lambda x, m, _: x[m].view(-1, 8), 0, 3, "rows of 8"),
         (lambda x, m, _: m.nonzero().squeeze(), 1, 3, "name its axis"),
         (lambda x, m, _: x[m] if x[m].numel() else x, 0, 1, "to have elements"),

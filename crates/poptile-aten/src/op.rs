@@ -76,7 +76,11 @@ impl Operation for AtenOp {
     }
 
     fn is_effect(&self) -> bool {
-        self.is_in_place || ops::EFFECTS.contains(&self.overload.schema.name)
+        // The type of a counted op's result is true only if its checks hold, and code may read that
+        // type alone.
+        self.is_in_place
+            || self.counted.is_some()
+            || ops::EFFECTS.contains(&self.overload.schema.name)
     }
 }
 

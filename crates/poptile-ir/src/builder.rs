@@ -72,6 +72,11 @@ impl<'a> Builder<'a> {
         self.graph.producer(value)
     }
 
+    /// Whether a value is a parameter or a buffer of the graph.
+    pub fn is_weight(&self, value: ValueId) -> bool {
+        self.graph.as_input(value).is_some_and(|input| input.kind != InputKind::Data)
+    }
+
     /// A value's dtype.
     pub fn dtype(&self, value: ValueId) -> DType {
         self.ty(value).dtype

@@ -56,6 +56,11 @@ impl Computed {
         let arguments = arguments.iter().map(|argument| operand(argument, 0));
         Ok(Computed(Operand::Computed(function, arguments.collect::<PyResult<_>>()?)))
     }
+
+    #[staticmethod]
+    fn size(formula: String) -> Computed {
+        Computed(Operand::Size(formula))
+    }
 }
 
 #[pyclass(frozen, module = "poptile._native")]

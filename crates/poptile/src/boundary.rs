@@ -12,10 +12,10 @@ use poptile_ir::counted::CountOutput;
 #[derive(Clone)]
 pub(crate) struct Ports {
     pub inputs: Vec<Port>,
-    /// All of the program's.
-    pub outputs: Vec<Port>,
     /// Those that a caller gets.
-    pub shown: Vec<Port>,
+    pub outputs: Vec<Port>,
+    /// The same with the lengths of counted axes among them.
+    pub with_counts: Vec<Port>,
 }
 
 impl Ports {
@@ -30,8 +30,8 @@ impl Ports {
         let shown = outputs.iter().filter(|port| CountOutput::named(&port.name).is_none());
         Ok(Ports {
             inputs: program.inputs.iter().zip(inputs).map(declared).collect::<Result<_>>()?,
-            shown: shown.cloned().collect(),
-            outputs,
+            outputs: shown.cloned().collect(),
+            with_counts: outputs,
         })
     }
 

@@ -114,7 +114,7 @@ impl Executable {
 
     /// The outputs, in order. Where a size depends on data, the type has the most that it can be.
     pub fn outputs(&self) -> &[Port] {
-        &self.0.ports.shown
+        &self.0.ports.outputs
     }
 
     /// What `Options::anchor` may name: each value by its name in the `ir` stage and, in

@@ -67,11 +67,11 @@ impl Outputs {
         let updated = self.updated_inputs.iter_mut().filter_map(|(name, tensor)| {
             Some((tensor, ports.inputs.iter().find(|port| port.name == *name)?))
         });
-        for (tensor, port) in self.tensors.iter_mut().zip(&ports.outputs).chain(updated) {
+        for (tensor, port) in self.tensors.iter_mut().zip(&ports.with_counts).chain(updated) {
             *tensor = restored(tensor, port)?;
         }
-        if ports.shown.len() < ports.outputs.len() {
-            self.tensors = trimmed(self.tensors, &ports.outputs)?;
+        if ports.outputs.len() < ports.with_counts.len() {
+            self.tensors = trimmed(self.tensors, &ports.with_counts)?;
         }
         Ok(self)
     }

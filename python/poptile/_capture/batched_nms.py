@@ -23,12 +23,9 @@ from poptile._capture.tracer import active
 _MODULE = "torchvision.ops.boxes"
 
 
-def is_choosing() -> bool:
-    """Whether `batched_nms` is asking which way is faster."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_globals.get("__name__") != _MODULE:
-        frame = frame.f_back
-    return frame is not None and frame.f_code.co_name == "batched_nms"
+def is_choosing(frame: FrameType) -> bool:
+    """Whether it is the frame of `batched_nms`, which only asks which way is faster."""
+    return (frame.f_globals.get("__name__"), frame.f_code.co_name) == (_MODULE, "batched_nms")
 
 
 @contextmanager

@@ -33,11 +33,14 @@ class CountBranches:
         tracer, formula = self._tracer, node.expr
         if not node.is_bool() or active() is not tracer:
             raise tracer.refuse(_READS_COUNT)
-        if batched_nms.is_choosing():
+        frame = checks.reading_frames()[0]
+        if batched_nms.is_choosing(frame):
             return True
         if (found := checks.answer(self._truth(formula), ["bool"])) is not None:
             return found
-        is_of_shapes = len(formula.free_symbols) > 1 or _is_in_functional()
+        # PyTorch's losses compare the shapes of their operands, of which one may be fixed.
+        is_in_loss = frame.f_globals.get("__name__") == "torch.nn.functional"
+        is_of_shapes = len(formula.free_symbols) > 1 or is_in_loss
         if (
             getattr(formula, "rel_op", None) in ("==", "!=")
             and is_of_shapes
@@ -69,8 +72,3 @@ class CountBranches:
     def _truth(self, formula: Any) -> torch.Tensor:
         number = self._tracer.counts.symbols.encode(formula)
         return self._tracer.call_untyped("aten.scalar_tensor", [number], {"dtype": torch.bool})[0]
-
-
-def _is_in_functional() -> bool:
-    """Whether the branch is in `torch.nn.functional`, where losses compare shapes."""
-    return checks.reading_frames()[0].f_globals.get("__name__") == "torch.nn.functional"

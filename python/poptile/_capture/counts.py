@@ -39,11 +39,10 @@ class Counts:
         symbols = self._fakes.mode.shape_env = Symbols(self.decide, self.require)
         return symbols
 
-    def size(self, formula: str, capacity: int, tensor: _native.Value, axis: int) -> torch.SymInt:
-        """The size of an axis of `tensor`, which the recorder knows by `formula`."""
+    def size(self, formula: str, capacity: int) -> torch.SymInt:
+        """The size that the recorder knows by `formula`."""
         if formula not in self._sizes:
-            number = _native.Computed("aten.sym_size", [tensor, axis])
-            self._sizes[formula] = self.symbols.new(number, capacity)
+            self._sizes[formula] = self.symbols.new(_native.Computed.size(formula), capacity)
         return self._sizes[formula]
 
     def read(self, tensor: _native.Value) -> torch.SymInt:

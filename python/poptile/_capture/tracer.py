@@ -158,8 +158,8 @@ class Tracer:
         results = self._record_untyped(name, self._encode_all(name, arguments, keywords))
         for value, dtype, room, formulas in results:
             shape = [
-                size if formula is None else self.counts.size(formula, size, value, axis)
-                for axis, (size, formula) in enumerate(zip(room, formulas, strict=True))
+                size if formula is None else self.counts.size(formula, size)
+                for size, formula in zip(room, formulas, strict=True)
             ]
             fakes.append(self.fakes.new(DTYPES[dtype], shape))
             if viewed is not None and viewed.dtype is fakes[-1].dtype:

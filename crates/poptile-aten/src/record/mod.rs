@@ -8,6 +8,7 @@ mod blocks;
 mod computed;
 mod control;
 mod counted;
+mod counts;
 mod known;
 pub(crate) mod numbers;
 mod operands;
@@ -63,7 +64,7 @@ pub(crate) struct Recorder<'a> {
     pinned: HashSet<usize>,
     /// The inputs and weights that PyTorch may hold with other strides than row-major ones.
     strided: HashSet<String>,
-    sizes: counted::Sizes,
+    sizes: counts::Sizes,
     refusals: Vec<Diagnostic>,
     /// Whether the graph is to show what a file tells about gradients.
     pub is_training: bool,

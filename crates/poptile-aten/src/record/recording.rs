@@ -45,7 +45,9 @@ pub enum Operand {
     DType(DType),
     Tensor(Recorded),
     List(Vec<Operand>),
-    /// A number on the tiles: a function, such as `aten.sym_size` or `_operator.add`, and its arguments.
+    /// A size that depends on data, by its formula in a [`Typed`].
+    Size(String),
+    /// A number on the tiles: a function, such as `aten.item` or `_operator.add`, and its arguments.
     Computed(String, Vec<Operand>),
 }
 
@@ -346,6 +348,7 @@ impl Recording {
             Operand::List(items) => {
                 Value::List(items.iter().map(|item| self.value(item, at)).collect::<Result<_>>()?)
             }
+            Operand::Size(formula) => self.recorder.number_of(&formula.parse()?, at)?,
             Operand::Computed(function, arguments) => {
                 let arguments = arguments.iter().map(|argument| self.value(argument, at));
                 let arguments = arguments.collect::<Result<Vec<_>>>()?;

@@ -155,7 +155,7 @@ impl FromStr for Size {
     fn from_str(text: &str) -> Result<Size> {
         let factor = |text: &str| match text.strip_prefix('n') {
             Some(position) => position.parse().ok().map(Size::count),
-            None => text.parse::<i32>().ok().map(|number| Size::number(number.into())),
+            None => text.parse().ok().map(Size::number),
         };
         let term = |text: &str| text.split('*').map(factor).collect::<Option<Vec<_>>>();
         let parse = || {

@@ -1,6 +1,6 @@
 //! Running a rule where a size depends on data.
 
-use std::cell::Cell;
+use std::cell::{Cell, OnceCell};
 use std::collections::BTreeSet;
 
 use poptile_graph::{DType, Error, Graph, InputKind, Range, Result, ValueId, unsupported};
@@ -138,7 +138,7 @@ fn masked(
 
     let supposing =
         |numbers: &[usize]| known.supposing(b, used.iter().copied().zip(numbers.iter().copied()));
-    let (shape, outer_builder) = (Cell::new(None), &*b);
+    let (shape, outer_builder) = (OnceCell::new(), &*b);
     let rule = |b: &mut Builder, operands: &[ValueId], numbers: &[usize]| {
         let (supposed, read) = (supposing(numbers)?, Cell::new(Vec::new()));
         let source = |input: ValueId, need| {
@@ -164,7 +164,7 @@ fn masked(
             for (position, number) in tensor.scalars().enumerate() {
                 let actual = b.slice(flat, 0, Range::dense(position, 1))?;
                 let differs = b.with(NotEqual, actual, number)?;
-                b.check(differs, "a size does not follow from the number of selected elements as it was compiled to")?;
+                b.check(differs, "a size that depends on the data is not as it was compiled")?;
             }
         }
         let mut values = Vec::new();
@@ -172,7 +172,7 @@ fn masked(
             values.extend(result.optional()?);
         }
         values.extend(selection.as_ref().map(|selection| selection.count));
-        shape.set(Some((results, selection)));
+        shape.get_or_init(|| (results, selection));
         Ok(values)
     };
     let mut sizes = Vec::new();
@@ -186,7 +186,7 @@ fn masked(
     let call = Call { counts: &counts, operands: &operands, sizes: &sizes, rule: &rule };
     let results = apply(&mut Builder::new(&mut graph, b.location().clone()), call)?;
     let (mut outputs, mut selection) =
-        shape.take().ok_or_else(|| unsupported!("has no masked form"))?;
+        shape.into_inner().ok_or_else(|| unsupported!("has no masked form"))?;
     results.iter().for_each(|x| graph.add_output(None, x.value));
 
     let mut padded =

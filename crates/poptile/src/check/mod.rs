@@ -77,7 +77,7 @@ impl Executable {
         }
         ensure!(tolerance.is_none_or(|most| most >= 0.0), "the tolerance must be 0 or more");
         let ir = &*compiled.stages.ir()?;
-        let all = self.0.ports.outputs.get(..ir.outputs().len());
+        let all = self.0.ports.with_counts.get(..ir.outputs().len());
         let all = all.ok_or_else(|| invalid!("the executable lacks outputs of its `ir`"))?;
         let counts = all.iter().filter_map(|port| CountOutput::named(&port.name));
         let counts: Vec<_> = counts.collect();

@@ -58,8 +58,8 @@ pub(crate) const OPS: &[Entry] = &[
             number => number.to(b, ty.dtype)?,
         };
         let copied = b.broadcast(source, &ty.shape)?;
-        // Nothing that is trained lies behind an input, or behind a weight that may be written.
-        if b.producer(a.this()?).is_some() { regardless(b, copied, a.this()?) } else { Ok(copied) }
+        // No gradient is wanted of a weight that may be written.
+        if b.is_weight(a.this()?) { Ok(copied) } else { regardless(b, copied, a.this()?) }
     }),
     op("fill(Tensor self, Operand value)", |b, a| {
         let ty = b.ty(a.this()?).clone();

@@ -63,7 +63,7 @@ fn dirichlet(b: &mut Builder, a: &Args) -> Result<ValueId> {
     let drawn = b.unary(Exp, log)?;
     let total = b.reduce(ReduceOp::Sum, drawn, &last)?;
     let shares = b.div(drawn, total)?;
-    let digits = ty.dtype.float_format().map_or(0, |format| format.digits as i32);
+    let digits = ty.dtype.float_format().map_or(0, |format| format.digits);
     let shares = b.clamp(shares, least_normal(ty.dtype), 1.0 - 0.5f64.powi(digits))?;
     let shares = b.cast(shares, ty.dtype)?;
     underived(b, shares, &[shapes])
