@@ -52,6 +52,22 @@ def _sized(x, mask, labels):
     )
 
 
+def _copied(x, mask, labels):
+    y = x[mask].clone(memory_format=torch.contiguous_format)
+    left = y[:, :2].contiguous()
+    left *= 10
+    y += 1
+    return y, left
+
+
+def _padded_back(x, mask, labels):
+    y = x[mask]
+    rest = y.new_zeros(6 - y.shape[0], 4)
+    return torch.cat([y, rest]) + labels[:, None], torch.cat([y, x[~mask].isnan()]) * WEIGHT[
+        0
+    ].repeat(6, 1)
+
+
 def _experts(x, mask, labels):
     y = torch.zeros(6, 3)
     for expert in range(3):
@@ -150,6 +166,8 @@ PROGRAMS = {
     "put back": _put_back,
     "prefix written": _prefix_written,
     "sized": _sized,
+    "copied": _copied,
+    "padded back": _padded_back,
     "experts": _experts,
     "in a branch": _in_a_branch,
 }

@@ -6,6 +6,7 @@ from math import inf, nan
 import poptile
 import pytest
 import torch
+from capturing import check
 from half_runs import assert_same, options, run
 from torch import nn
 from torch.nn import functional
@@ -125,3 +126,9 @@ def test_depthwise_filters_get_their_gradient_from_f32_sums():
 def test_powers_by_products_and_roots(exponent, dtype):
     x = torch.cat([torch.linspace(-3, 3, 999), torch.tensor([0.0, -0.0, inf, -inf, nan])]).to(dtype)
     torch.testing.assert_close(run(lambda x: x**exponent, x), x**exponent, equal_nan=True)
+
+
+@pytest.mark.parametrize("way", ["nearest", "higher", "lower"])
+def test_a_quantile_just_beside_a_rank(way):
+    fractions = torch.arange(11) / 10
+    check(lambda x, q: x.quantile(q, interpolation=way), (torch.arange(6.0), fractions))

@@ -94,6 +94,11 @@ def test_stft_and_istft_with_their_gradients(framing):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
+def test_istft_of_an_odd_length():
+    spectra = torch.stft(torch.randn(30), 7, 2, window=torch.ones(7), return_complex=True)
+    check(lambda x: torch.istft(x, 7, 2, window=torch.ones(7)), spectra)
+
+
 def test_the_rarer_forms_of_stft_and_istft():
     def forms(x, z, window):
         stft = partial(torch.stft, n_fft=20, window=window.real, return_complex=True)

@@ -156,7 +156,7 @@ def test_a_saved_executable_trims_its_outputs(tmp_path):
         (lambda x, m, _: x[m] + x[m][:1] + x[m][:2], 4, 0, "sizes do not match"),
         (lambda x, m, _: x[m].sum() / x[m].diagonal().shape[0], 0, 4, "too few elements"),
         (lambda x, m, _: x[m].view(-1, 8), 0, 3, "rows of 8"),
-        (lambda x, m, _: m.nonzero().squeeze(), 1, 3, "name its axis"),
+        (lambda x, m, _: m.nonzero().squeeze(), 1, 3, "a squeeze must"),
         (lambda x, m, _: x[m] if x[m].numel() else x, 0, 1, "to have elements"),
         (lambda x, m, _: x.repeat_interleave(~m * 300, 0), 2, 0, "output_size"),
     ],
@@ -170,6 +170,16 @@ def test_a_call_fails_where_its_counts_do_not_suit(function, works, fails, messa
 
 def test_a_bound_on_the_repeats_makes_room_for_them():
     check(lambda k: torch.repeat_interleave((k * 200).clamp(max=500)), torch.arange(5))
+
+
+def test_a_count_as_a_number():
+    def uses(x, mask, labels):
+        n = x[mask].shape[0]
+        total = torch.cond(n > 0, lambda: x[mask].amax(0), lambda: x.new_ones(4), ())
+        mean = x[mask].sum() / torch.sym_max(n, 1)
+        return total, mean, torch.tensor(n), x.new_tensor(n), labels[n - 1], labels.roll(-n)
+
+    check(uses, *map(inputs, MASKS))
 
 
 def test_as_many_as_there_are_up_to_a_limit():
@@ -197,6 +207,16 @@ def _until_none_is_left(x, mask, _):
         (lambda x, m, _: poptile.for_loop(2, lambda y: y * 2, [x[m]]), "a loop"),
         (lambda x, m, _: poptile.CPU(torch.neg, "neg")(x[m]), "the host"),
         (lambda x, m, k: k[m].bincount(), "minlength"),
+        (lambda x, m, _: torch.randint(x[m].shape[0], (8,)), "`high` must be known"),
+        (lambda x, m, _: x.tensor_split([x[m].shape[0]]), "must be known"),
+        (lambda x, m, _: x[:: x[m].shape[0] + 1], "must be known"),
+        (lambda x, m, _: torch.arange(0, x[m].shape[0], 10_000), "must be known"),
+        (lambda x, m, _: x.var(correction=x[m].shape[0]), "must be known"),
+        (lambda x, m, _: x[m].tensor_split([-2, 3]), "not supported along an axis"),
+        (lambda x, m, _: x.view(x[m].shape[0], -1), "depends on data"),
+        (lambda x, m, _: torch.cross(x[m][:, :3], x[m][:, 1:]), "without `dim`"),
+        (lambda x, m, _: ((y := x[m])[:, 1:].contiguous().zero_(), y), "clone one of them"),
+        (lambda x, m, _: x[m].shape, "return `torch.tensor"),
         (_until_none_is_left, "read into Python"),
     ],
 )

@@ -3,12 +3,14 @@
 import json
 
 import numpy as np
+import onnx
 import onnxruntime
 import poptile
 import pytest
 import torch
 from masked_programs import MASKS, PROGRAMS, inputs
 from model_files import assert_same
+from poptile import onnx_backend
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
@@ -114,6 +116,16 @@ def test_onnx_takes_as_many_as_there_are_up_to_a_limit(files):
     torch.onnx.export(Best(), inputs(MASKS[0]), path, dynamo=False, output_names=names)
     for arguments in map(inputs, MASKS):
         assert_same(files.run(path, *arguments), run_onnx(path, arguments), equal_nan=True)
+
+
+@pytest.mark.parametrize("bounds", ["n, six, one", "zero, six, n", "zero, n, many"])
+def test_a_range_takes_a_count_only_as_its_limit(bounds):
+    model = onnx.parser.parse_model(f"""<ir_version: 10, opset_import: ["" : 18]>
+        g (bool[6] mask) => (int64[k] y)
+        <int64 zero = {{0}}, int64 one = {{1}}, int64 six = {{6}}, int64 many = {{10000}}>
+        {{ at = NonZero(mask) n = Size(at) y = Range({bounds}) }}""")
+    with pytest.raises(poptile.Error, match="how many elements the data selects"):
+        onnx_backend.run_model(model, [np.ones(6, bool)])
 
 
 @pytest.mark.parametrize("name", ["columns", "joined", "losses", "unique rows"])

@@ -38,8 +38,9 @@ _SHAPE_FROM_DATA = (
 )
 # What PyTorch's C++ says when it reaches for a fake tensor's memory.
 _NO_ELEMENTS = ("Cannot access data pointer", "its data is not allocated yet")
-# On inputs without a batch axis, PyTorch infers another shape for these than it computes.
-_MISTYPED = {"aten.multi_margin_loss", "aten.multilabel_margin_loss"}
+# PyTorch infers other shapes than it computes: for the losses without a batch axis, and for `istft`
+# of an odd length.
+_MISTYPED = {"aten.multi_margin_loss", "aten.multilabel_margin_loss", "aten.istft"}
 # PyTorch's own way to the types of these ends in a warning.
 _SELECTING = {"torchvision.nms"}
 
@@ -203,7 +204,7 @@ class OpHook(TorchDispatchMode):
         is_counted |= schema.name in _SELECTING and active() is tracer
         if is_counted and schema.gives_tensors and not schema.is_note:
             return self._record_counted(op, args, kwargs)
-        if tracer.has_strided_input and op in _RESHAPES and not _is_possible(op, args, kwargs):
+        if tracer.has_made_up_strides and op in _RESHAPES and not _is_possible(op, args, kwargs):
             # It may be possible with the input's strides. The compiler refuses a write that would
             # show the difference.
             op, kwargs, args = _RESHAPES[op], {}, [*args, *kwargs.values()]
@@ -241,7 +242,7 @@ class OpHook(TorchDispatchMode):
         self._just_made = None if any(True for _ in tensors_in(args)) else result
         if op in _CASTS and result is args[0] and result.dtype is torch.float32:
             self._record_cast(result)
-        if tracer.has_strided_input and not schema.writes and args and result is args[0]:
+        if tracer.has_made_up_strides and not schema.writes and args and result is args[0]:
             # The op might have copied if the fake tensor had the input's strides. That is for the
             # compiler to judge, so the result must have a value of its own.
             result = aten.alias(result)
@@ -294,7 +295,7 @@ class OpHook(TorchDispatchMode):
         viewed = args[0] if is_view else None
         results = tracer.call_untyped(schema.name, args, kwargs, viewed)
         self._note_effects(op, args, kwargs, results)
-        self._just_made = None
+        self._just_made, tracer.has_made_up_strides = None, True
         if schema.changes_shape:
             with on_host():
                 args[0].as_strided_(results[0].shape, results[0].stride())

@@ -97,6 +97,8 @@ def _torch_cond(
     operands: Sequence[object],
 ) -> object:
     """`torch.cond`, whose operands and results may be nested."""
+    if isinstance(pred, torch.SymBool):
+        pred = tracer.as_tensor(pred)
     if not isinstance(pred, Tensor):
         return (true_fn if pred else false_fn)(*operands)
     inputs, signature = split(tuple(operands))

@@ -65,10 +65,10 @@ class CountBranches:
         self.require(
             formula if answer else ~formula,
             "Python branches here on a size that depends on the data, and was compiled for "
-            f"{what}; write it without the branch",
+            f"{what}; use torch.cond, torch.where or torch.sym_max instead",
         )
         return answer
 
     def _truth(self, formula: Any) -> torch.Tensor:
         number = self._tracer.counts.symbols.encode(formula)
-        return self._tracer.call_untyped("aten.scalar_tensor", [number], {"dtype": torch.bool})[0]
+        return self._tracer.as_tensor(number, torch.bool)

@@ -38,6 +38,7 @@ from poptile._capture import (
 from poptile._capture.aten_calls import OpHook
 from poptile._capture.autograd_calls import AutogradCalls
 from poptile._capture.checks import READS_VALUE
+from poptile._capture.counts import SYMBOLIC
 from poptile._capture.dropped_arguments import restored
 from poptile._capture.fakes import is_fake, is_wrapper, memory_of, on_host
 from poptile._capture.function_hook import taking_functions
@@ -185,6 +186,9 @@ class _Functions(TorchFunctionMode):
             ]
         if func in _INDEXINGS and (taken := scalar_indices.take_out(tracer, args[0], args[1])):
             return taken.read() if func is Tensor.__getitem__ else taken.write(args[2])
+        if func in _CONSTRUCTORS - {Tensor.new} and args and isinstance(args[-1], SYMBOLIC):
+            own = args[0].dtype if len(args) > 1 else None
+            return tracer.as_tensor(args[-1], kwargs.get("dtype") or own)
         if func in _CONSTRUCTORS:
             args = [self._numbers(func, argument) for argument in args]
             kwargs = {key: self._numbers(func, value) for key, value in kwargs.items()}
@@ -199,7 +203,7 @@ class _Functions(TorchFunctionMode):
             return _in_one_chunk(func, args, kwargs)
         elif func is Tensor.__deepcopy__:
             return args[0].clone()
-        elif func is Tensor.contiguous and tracer.has_strided_input:
+        elif func is Tensor.contiguous and tracer.has_made_up_strides:
             # The method would trust the fake tensor's strides, and return it without any op.
             return aten.contiguous(*args, **kwargs)
         with self._ops.under_autocast(autocast.current()):

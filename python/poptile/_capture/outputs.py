@@ -12,6 +12,8 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
+from poptile._capture.counts import SYMBOLIC
+from poptile._errors import Error
 from poptile._template import Template
 
 
@@ -19,5 +21,11 @@ def flatten(returned: object) -> tuple[list[Tensor], Callable[[Sequence[Tensor]]
     """The distinct tensors in `returned`, and a function that makes its like around others."""
     if isinstance(returned, Tensor):
         return [returned], operator.itemgetter(0)
-    template = Template(returned, "returns", lambda x: isinstance(x, Tensor), lambda _: False)
+    template = Template(returned, "returns", _is_hole, lambda _: False)
     return template.holes, template.fill
+
+
+def _is_hole(value: object) -> bool:
+    if isinstance(value, SYMBOLIC):
+        raise Error("forward returns a size that depends on data; return `torch.tensor(size)`")
+    return isinstance(value, Tensor)

@@ -66,7 +66,8 @@ def take_out(tracer: Tracer, tensor: Tensor, index: object) -> Indexing | None:
 
 
 def with_bounds(tracer: Tracer, index: object, known: Callable[[Tensor], Tensor | None]) -> object:
-    """`index` with a number on the tiles for each tensor that a slice starts or stops at."""
+    """`index` with a number on the tiles for each tensor that a slice starts or stops at, and
+    with a tensor for each such number that is an index."""
 
     def bound(item: Any) -> Any:
         is_integer = isinstance(item, Tensor) and item.dtype in _INDEX_DTYPES[:-1]
@@ -76,6 +77,8 @@ def with_bounds(tracer: Tracer, index: object, known: Callable[[Tensor], Tensor 
 
     if isinstance(index, slice):
         return slice(bound(index.start), bound(index.stop), index.step)
+    if isinstance(index, torch.SymInt):
+        return tracer.as_tensor(index)
     if type(index) is tuple:
         return tuple(with_bounds(tracer, item, known) for item in index)
     return index

@@ -6,7 +6,7 @@ import threading
 from collections import ChainMap
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -94,7 +94,8 @@ class Tracer:
         self.overlaps = Overlaps(spread.has_io_tiles, lambda: self.places.here().line)
         self.flow = GradientFlow(self.held, self.places, self.refuse) if is_training else None
         self.host_functions: dict[str, _native._HostFunction] = {}
-        self.has_strided_input = False
+        # Whether some fake tensor is contiguous where PyTorch's own might not be.
+        self.has_made_up_strides = False
         # Checks for when `forward` has returned. Each takes the number of batches in a call.
         self.at_end: list[Callable[[int], None]] = []
         self.reads_requires_grad = is_training
@@ -124,7 +125,7 @@ class Tracer:
 
     def input(self, name: str, dtype: torch.dtype, shape: Sequence[int], strided: bool) -> Tensor:
         """Adds a data input."""
-        self.has_strided_input |= strided
+        self.has_made_up_strides |= strided
         ty = dtype_name(dtype), shape
         fake = self.fakes.new(dtype, shape)
         self.bind(fake, self.recorder.input(self.held.unique(name), "data", ty, strided))
@@ -166,6 +167,12 @@ class Tracer:
                 share_memory(fakes[-1], viewed)
             self._bind_result(name, arguments, keywords, fakes[-1], value)
         return fakes
+
+    def as_tensor(self, number: Any, dtype: torch.dtype | None = None) -> Tensor:
+        """What `torch.tensor` makes of a number that follows from sizes that depend on data."""
+        own = {torch.SymInt: torch.int64, torch.SymBool: torch.bool}.get(type(number))
+        keywords = {"dtype": dtype or own or torch.get_default_dtype()}
+        return self.call_untyped("aten.scalar_tensor", [number], keywords)[0]
 
     def define(
         self, values: Sequence[_native.Value], like: Sequence[Tensor], requires_grad: bool

@@ -101,7 +101,12 @@ def save_all(folder: Path) -> None:
         )
         save("several_unsupported", several_unsupported, FORMS, *names)
         save("mask", lambda x: x[x > 0].chunk(2), traced, "aten.chunk", "depends on data")
-        save("value", lambda x: torch.zeros(x.sum().long()), traced, "read into a Python number")
+        save(
+            "value",
+            lambda x: torch.zeros(x.abs().sum().long()),
+            traced,
+            "read into a Python number",
+        )
         save("unknown_strides", unknown_strides, UNDECOMPOSED, "aten.add_", "aten.reshape")
         save("expanded", write_through_expand, UNDECOMPOSED, "aten.expand", "share memory")
         for shape in ((), (2,), (40,)):

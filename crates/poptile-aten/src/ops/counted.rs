@@ -6,7 +6,7 @@
 
 use poptile_graph::{
     Argument, Arguments, Attribute, DType, FromAttribute, Result, Scalar, TensorType, ValueId,
-    ensure, invalid,
+    ensure, invalid, unsupported,
 };
 use poptile_ir::Builder;
 use poptile_ir::counted::{self, Call, Count, Padded, Size};
@@ -73,6 +73,32 @@ impl Counted {
             rule(b, operands, self.values_at(values, numbers))
         };
         counted::apply(b, Call { counts: &counts, operands: &operands, sizes: &sizes, rule: &rule })
+    }
+
+    /// Refuses a count for any argument but a size. A rule may clamp a bound, or take a shift modulo
+    /// something, and then samples do not show what it does with other numbers.
+    pub fn check_arguments(&self, schema: &Schema, values: &[Attribute]) -> Result<()> {
+        for (place, _) in &self.sizes {
+            let Place::Number { parameter, .. } = *place else { continue };
+            let (name, step) = (schema.parameters[parameter].name, schema.position("step"));
+            let is_size = match (schema.name, name) {
+                ("arange", "start" | "end") => step.is_none_or(|at| values[at] == 1_i64.into()),
+                ("narrow", "start" | "length")
+                | ("eye" | "randperm", "n" | "m")
+                | ("topk", "k") => true,
+                (
+                    _,
+                    "size" | "shape" | "sizes" | "repeats" | "pad" | "num_classes" | "output_size",
+                ) => true,
+                _ => false,
+            };
+            if !is_size {
+                return Err(unsupported!(
+                    "`{name}` must be known at compile time, but depends on data"
+                ));
+            }
+        }
+        Ok(())
     }
 
     /// The op's arguments when the counts are these numbers.

@@ -272,6 +272,7 @@ fn run(
     let Some(counted) = &op.counted else {
         return run_rule(op, b, Args::new(op, operands, regions, used));
     };
+    counted.check_arguments(&op.overload.schema, &op.values)?;
     let outcome = OnceCell::new();
     let results = counted.apply(b, operands, &op.values, |b, operands, values| {
         let plain = AtenOp { values, counted: None, ..op.clone() };

@@ -35,6 +35,11 @@ impl Sketch {
         Ok(Sketch { graph, outcome })
     }
 
+    /// Whether the op may fail a check when it runs.
+    pub fn has_check(&self) -> bool {
+        self.graph.nodes().iter().any(|node| matches!(node.op, Op::Check { .. }))
+    }
+
     pub fn types(&self) -> Vec<TensorType> {
         self.graph.types(&self.outcome.results).into_iter().cloned().collect()
     }

@@ -3,7 +3,7 @@
 //! Such a tensor is recorded with its padding, and the recorder keeps a formula of counts for each of
 //! its sizes. An op that takes one, or takes such a size as an argument, is given those formulas.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use poptile_graph::{
     Argument, Attribute, DType, Location, Operation, Result, ValueId, ensure, invalid, unsupported,
@@ -13,6 +13,16 @@ use poptile_ir::counted::{CountOutput, Size};
 use super::Recorder;
 use crate::AtenOp;
 use crate::ops::{self, Counted, Outcome, Place, Sketch};
+
+/// An op with its counted sizes.
+struct Form {
+    op: AtenOp,
+    /// The last are the counts.
+    operands: Vec<ValueId>,
+    /// The recorder's position of each of those.
+    counts: Vec<usize>,
+    sketch: Sketch,
+}
 
 impl Recorder<'_> {
     /// Adds `op`, which may take or give counted axes. `numbers` are the sizes among its arguments.
@@ -99,41 +109,47 @@ impl Recorder<'_> {
         sizes: Vec<(Place, Size)>,
         at: &Location,
     ) -> Result<Vec<ValueId>> {
-        let mut own: Vec<_> = sizes.iter().flat_map(|(_, size)| size.counts()).collect();
-        own.sort_unstable();
-        own.dedup();
-        let renamed =
-            |size: &Size| size.with(|count| Size::count(own.partition_point(|&x| x < count)));
-        let counted = Counted {
-            capacities: own.iter().map(|&count| self.sizes.counts[count].capacity).collect(),
-            sizes: sizes.iter().map(|(place, size)| (*place, renamed(size))).collect(),
-        };
-        let counted_op =
-            AtenOp { counted: (!own.is_empty()).then(|| counted.into()), ..op.clone() };
-        let counts = own.iter().map(|&count| self.current(self.sizes.counts[count].value));
-        let all: Vec<_> = operands.iter().copied().chain(counts).collect();
-        let sketch = Sketch::of(
-            &counted_op.functional().unwrap_or(counted_op.clone()),
-            &self.graph.types(&all),
+        let mut form = self.form(&op, operands, &sizes);
+        // A size may equal another in fact where no one count makes it so, as a sum of two may. The op
+        // then needs that of the whole formula, which asks less than it would of the parts.
+        let has_parts = |size: &Size| size.counts().nth(1).is_some();
+        let is_doubtful = form.as_ref().map_or_else(
+            |_| sizes.iter().any(|(_, size)| !self.is_count(size)),
+            |form| form.sketch.has_check() && sizes.iter().any(|(_, size)| has_parts(size)),
         );
-        let Outcome { selected, sizes: result_sizes, .. } = match sketch {
-            Ok(sketch) => sketch.outcome,
-            // Two sizes may be equal in fact, where no counts make their formulas so.
-            Err(error) if sizes.iter().any(|(_, size)| !self.is_count(size)) => {
-                let sizes = self.as_counts(sizes, at)?;
-                return self.add_pure(op, operands, sizes, at).map_err(|_| error);
-            }
-            Err(error) => return Err(error.at(&at.within(&op.name()))),
-        };
-        let mut results = self.add_updating(counted_op, &all, at)?;
-        for (&result, sizes) in results.iter().zip(result_sizes) {
-            let sizes = sizes.iter().map(|size| size.with(|count| Size::count(own[count])));
+        if is_doubtful {
+            let sizes = self.as_counts(sizes, at)?;
+            form = self.form(&op, operands, &sizes).or(form);
+        }
+        let Form { op, operands, counts, sketch } =
+            form.map_err(|error| error.at(&at.within(&op.name())))?;
+        let Outcome { selected, sizes, .. } = sketch.outcome;
+        let mut results = self.add_updating(op, &operands, at)?;
+        for (&result, sizes) in results.iter().zip(sizes) {
+            let sizes = sizes.iter().map(|size| size.with(|count| Size::count(counts[count])));
             self.set_sizes(result, sizes.collect());
         }
         if let Some(count) = results.pop_if(|_| !selected.is_empty()) {
             self.select(count, &mut results, &selected, at)?;
         }
         Ok(results)
+    }
+
+    fn form(&self, op: &AtenOp, operands: &[ValueId], sizes: &[(Place, Size)]) -> Result<Form> {
+        let counts =
+            Vec::from_iter(BTreeSet::from_iter(sizes.iter().flat_map(|(_, size)| size.counts())));
+        let renamed =
+            |size: &Size| size.with(|count| Size::count(counts.partition_point(|&x| x < count)));
+        let counted = Counted {
+            capacities: counts.iter().map(|&count| self.sizes.counts[count].capacity).collect(),
+            sizes: sizes.iter().map(|(place, size)| (*place, renamed(size))).collect(),
+        };
+        let op = AtenOp { counted: (!counts.is_empty()).then(|| counted.into()), ..op.clone() };
+        let values = counts.iter().map(|&count| self.current(self.sizes.counts[count].value));
+        let operands: Vec<_> = operands.iter().copied().chain(values).collect();
+        let sketch =
+            Sketch::of(&op.functional().unwrap_or(op.clone()), &self.graph.types(&operands))?;
+        Ok(Form { op, operands, counts, sketch })
     }
 
     fn is_count(&self, size: &Size) -> bool {

@@ -296,7 +296,8 @@ impl<'a> Recorder<'a> {
                 || operands.iter().any(|&operand| self.is_counted(operand)));
         let results = if !outs.is_empty() {
             self.ensure_fixed(&[&operands[..], &outs].concat(), "an op with `out`")?;
-            ensure!(sizes.is_empty(), "an op with `out` needs fixed sizes");
+            let is_fixed = sizes.is_empty() && !op.overload.is_selecting;
+            ensure!(is_fixed, "an op with `out` needs fixed sizes");
             self.add_with_outs(op, &operands, &outs, location)?
         } else if is_counted {
             self.add_counted(op, &operands, sizes, location)?

@@ -4,7 +4,7 @@
 //! |---|---|
 //! | A slice of a counted axis, or with a bound on the tiles | A slice with room for the most, and a new count |
 //! | Indexing by a mask beside other indices | The mask's positions as indices |
-//! | `roll` of a padded tensor | `index_select` by positions modulo the count |
+//! | `roll` of a padded tensor, or by a number on the tiles | `index_select` by positions modulo the count |
 //! | `repeat_interleave` by a tensor, without `output_size` | `index_select` by the repeated positions |
 
 use poptile_graph::{Argument, DType, Location, Result, Scalar, ValueId, ensure, invalid};
@@ -30,6 +30,11 @@ impl Recorder<'_> {
             "slice" => self.slice(arguments, at),
             "index" | "_unsafe_index" | "index_put" | "index_put_" | "_unsafe_index_put"
             | "_index_put_impl" | "_index_put_impl_" => self.by_positions(name, arguments, at),
+            // Without `dim`, it looks for an axis of size 3.
+            "cross" if named(arguments, ["self", "other", "dim"])[2].is_none() => {
+                let tensors: Vec<_> = arguments.iter().flat_map(|(_, x)| x.tensor()).collect();
+                self.ensure_fixed(&tensors, "`cross` without `dim`").map(|()| None)
+            }
             "roll" => self.roll(arguments, at),
             "repeat_interleave" => self.repeat(arguments, at),
             _ => Ok(None),
@@ -133,7 +138,9 @@ impl Recorder<'_> {
         let items =
             |x: &Value| if let Value::List(items) = x { items.clone() } else { vec![x.clone()] };
         let (shifts, given) = (items(shifts), dims.map(items).unwrap_or_default());
-        if !self.is_counted(x) || shifts.len() != given.len().max(1) {
+        let has_count =
+            self.is_counted(x) || shifts.iter().any(|x| matches!(x, Value::Computed(_)));
+        if !has_count || shifts.len() != given.len().max(1) {
             return Ok(None);
         }
         let (mut rolled, dims) = match given[..] {

@@ -28,7 +28,7 @@ impl Masker<'_> {
         let x = &step.operands[0];
         let (dtype, is_counted) = (b.dtype(x.value), |axis: usize| x.sizes[axis].is_counted());
         match ops[0] {
-            Composite::Random(op) if ops[0] != ops[1] => self.draw(b, step, op),
+            Composite::Random(_) if ops[0] != ops[1] => self.draw(b, step, ops),
             &Composite::Ordering(Ordering::TopK { axis, largest, .. })
                 if is_counted(axis) || ops[0] != ops[1] =>
             {
@@ -132,16 +132,21 @@ impl Masker<'_> {
     }
 
     /// Draws as many numbers as there is room for.
-    fn draw(&mut self, b: &mut Builder, step: &Step, op: &Random) -> Result<Vec<Padded>> {
-        let (sizes, mut op) = (self.sizes(b, step.shapes[0])?, op.clone());
-        match &mut op {
-            Random::RandomUniform { ty: TensorType { shape, .. }, .. }
-            | Random::RandomNormal { ty: TensorType { shape, .. }, .. }
-            | Random::RandomExponential { ty: TensorType { shape, .. } }
-            | Random::RandomInteger { shape, .. }
-            | Random::Bernoulli { shape } => *shape = self.capacities(&sizes),
-            _ => return Err(no_masked_form()),
-        }
+    fn draw(&mut self, b: &mut Builder, step: &Step, ops: [&Composite; 2]) -> Result<Vec<Padded>> {
+        let sizes = self.sizes(b, step.shapes[0])?;
+        let [op, twin] = ops.map(|op| {
+            let Composite::Random(mut op) = op.clone() else { return None };
+            match &mut op {
+                Random::RandomUniform { ty: TensorType { shape, .. }, .. }
+                | Random::RandomNormal { ty: TensorType { shape, .. }, .. }
+                | Random::RandomExponential { ty: TensorType { shape, .. } }
+                | Random::RandomInteger { shape, .. }
+                | Random::Bernoulli { shape } => *shape = self.capacities(&sizes),
+                _ => {}
+            }
+            Some(op)
+        });
+        let op = op.filter(|op| Some(op) == twin.as_ref()).ok_or_else(no_masked_form)?;
         let operands = step.operands.iter().map(|x| self.filled(b, x, 0));
         let operands = operands.collect::<Result<Vec<_>>>()?;
         self.rebuilt(b, step, op, &operands)

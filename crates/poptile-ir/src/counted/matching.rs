@@ -4,6 +4,7 @@
 //! needs its count to be 20. Such a need shows as an error of the rule on other samples.
 
 use std::cmp::Reverse;
+use std::collections::BTreeSet;
 
 use poptile_graph::{Error, InputKind, Location, Result, TensorType, ValueId, unsupported};
 
@@ -159,13 +160,11 @@ impl Call<'_> {
         Matching { stand_ins, samples }
     }
 
-    /// `matching` with one count fixed, if the rule takes that number and not the one before.
+    /// `matching` with one count fixed, if the rule takes that number alone.
     fn with_a_number(&self, b: &Builder, matching: &Matching) -> Option<Matching> {
         let wholes: Vec<_> = self.operands.iter().map(|x| Size::product(&x.sizes)).collect();
         let all = || self.all_sizes().chain(&wholes);
-        let mut targets: Vec<_> = all().filter(|x| !x.is_counted()).map(|x| x.at(|_| 0)).collect();
-        targets.sort_unstable_by(|a, b| b.cmp(a));
-        targets.dedup();
+        let targets: BTreeSet<_> = all().filter(|x| !x.is_counted()).map(|x| x.at(|_| 0)).collect();
         for count in matching.free() {
             // The numbers at which a size that grows evenly with this count meets a known one.
             let solve = |size: &Size, target: usize| {
@@ -175,11 +174,13 @@ impl Call<'_> {
                 usize::try_from(number).ok().filter(|&number| at(number) == target as i64)
             };
             let numbers = targets.iter().flat_map(|&k| all().filter_map(move |x| solve(x, k)));
-            let mut numbers = numbers.filter(|&number| number <= self.counts[count].capacity);
-            let is_taken = |number| self.accepts(b, &matching.fixing(count, number));
-            if let Some(number) = numbers.find(|&number| is_taken(number)) {
-                return (number < 3 || !is_taken(number - 1))
-                    .then(|| matching.fixing(count, number));
+            let numbers = numbers.filter(|&number| number <= self.counts[count].capacity);
+            let is_taken = |&number: &usize| self.accepts(b, &matching.fixing(count, number));
+            let mut taken = BTreeSet::from_iter(numbers).into_iter().rev().filter(is_taken);
+            if let Some(number) = taken.next() {
+                // A count of 1 also passes wherever it is broadcast.
+                let mut others = taken.chain(number.checked_sub(1).filter(is_taken));
+                return others.all(|other| other < 2).then(|| matching.fixing(count, number));
             }
         }
         None

@@ -27,9 +27,10 @@ pub fn apply(b: &mut Builder, call: Call) -> Result<Vec<Padded>> {
 
 /// Fails the call where the rule fails for no elements, or gives other axes for one.
 fn check_small_sizes(b: &mut Builder, call: Call, matching: &Matching, count: usize) -> Result<()> {
-    let ranks =
-        |graph: Graph| Vec::from_iter(graph.outputs().iter().map(|x| graph.ty(x.value).rank()));
-    let usual = ranks(call.graph_at(b, &matching.samples[0])?);
+    let shapes = |graph: Graph| {
+        Vec::from_iter(graph.outputs().iter().map(|x| graph.ty(x.value).shape.clone()))
+    };
+    let usual = shapes(call.graph_at(b, &matching.samples[0])?);
     for number in [0, 1] {
         let small = matching.fixing(count, number);
         let is_size = |size: &Size| {
@@ -39,14 +40,23 @@ fn check_small_sizes(b: &mut Builder, call: Call, matching: &Matching, count: us
         if !call.operands.iter().flat_map(|x| &x.sizes).all(is_size) {
             continue;
         }
-        let message = match call.graph_at(b, &small.samples[0]).map(ranks) {
+        let message = match call.graph_at(b, &small.samples[0]).map(shapes) {
             Err(Error::Invalid(why)) if number == 0 => {
                 format!("the data leaves no elements: {}", small.without_samples(&why.message))
             }
-            Ok(ranks) if ranks != usual => format!(
-                "the data leaves {number} elements on an axis, which gives the result other axes \
-                 than it was compiled with; if this is a squeeze, name its axis"
+            Ok(own) if !own.iter().map(Vec::len).eq(usual.iter().map(Vec::len)) => format!(
+                "the data leaves {number} elements on an axis, and the result then has other axes \
+                 than it was compiled with; a squeeze must name only axes of a fixed size"
             ),
+            // Bounds from both ends cross on a long axis, and nothing would check them on a short one.
+            Ok(own)
+                if own
+                    .iter()
+                    .zip(&usual)
+                    .any(|(own, usual)| usual.contains(&0) && !own.contains(&0)) =>
+            {
+                return Err(no_masked_form());
+            }
             _ => continue,
         };
         let mut fails = b.with(Equal, call.counts[count].value, number as i64)?;

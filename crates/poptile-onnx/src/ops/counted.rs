@@ -3,7 +3,7 @@
 use std::cell::{Cell, OnceCell};
 use std::collections::BTreeSet;
 
-use poptile_graph::{DType, Error, Graph, InputKind, Range, Result, ValueId, unsupported};
+use poptile_graph::{DType, Error, Graph, InputKind, Range, Result, Tensor, ValueId, unsupported};
 use poptile_ir::BinaryOp::NotEqual;
 use poptile_ir::Builder;
 use poptile_ir::counted::{Call, Count, Padded, Size, apply};
@@ -109,6 +109,18 @@ fn select(
     Ok(())
 }
 
+/// Whether this input of the node is a size. A rule may clamp a bound or divide by a step, and then
+/// samples do not show what it does with other numbers.
+fn takes_a_count(node: &NodeProto, input: usize, step: impl FnOnce() -> Result<Tensor>) -> bool {
+    match (&*node.op_type, input) {
+        ("Range", 1) => step().is_ok_and(|step| step.to_f64_vec() == [1.0]),
+        ("ConstantOfShape", 0) | ("Reshape" | "Expand" | "Tile" | "TopK" | "Pad" | "OneHot", 1) => {
+            true
+        }
+        _ => false,
+    }
+}
+
 fn masked(
     b: &mut Builder,
     context: Context,
@@ -145,6 +157,11 @@ fn masked(
             let x = &outer[input.index()];
             if counted.behind(x.value).is_empty() {
                 return known.value(outer_builder, x.value, need);
+            }
+            if !takes_a_count(node, input.index(), || {
+                known.value(outer_builder, outer[outer.len() - 1].value, need)
+            }) {
+                return Err(unsupported!("it depends on how many elements the data selects"));
             }
             let tensor = supposed.value(outer_builder, x.value, need)?;
             read.set([read.take(), vec![(input, tensor.clone())]].concat());

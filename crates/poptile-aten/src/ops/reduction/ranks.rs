@@ -2,7 +2,7 @@
 
 use poptile_graph::{DType, Range, Result, Scalar, ValueId, ensure, invalid};
 use poptile_ir::BinaryOp::{
-    And, Div, Equal, GreaterOrEqual, Less, LessOrEqual, Max, Min, NotEqual, Sub,
+    And, Div, Equal, GreaterOrEqual, Less, LessOrEqual, Max, NotEqual, Sub,
 };
 use poptile_ir::composite::{Annotation, Indexing, Ordering, Reduction};
 use poptile_ir::{Builder, CoreOp, Pads, ReduceOp, UnaryOp};
@@ -160,7 +160,8 @@ fn quantiles(b: &mut Builder, a: &Args, nan: Nan) -> Result<ValueId> {
     let (q, numbers) = (leading(b, q, rank - axis)?, numbers(b, &lines)?);
     let (last, end) = (b.with(Sub, numbers, 1)?, lines.length as i64 - 1);
     let last = b.with(Max, last, 0)?;
-    let last = b.cast(last, dtype)?;
+    // PyTorch rounds `q` to the dtype, and finds its rank in `f64`.
+    let (q, last) = (b.cast(q, DType::F64)?, b.cast(last, DType::F64)?);
     let mut ranks = b.mul(q, last)?;
     if nan == Nan::Spreads {
         let has_nan = b.with(LessOrEqual, numbers, end)?;
@@ -169,8 +170,6 @@ fn quantiles(b: &mut Builder, a: &Args, nan: Nan) -> Result<ValueId> {
     let at = |b: &mut Builder, rounding| {
         let whole = b.unary(rounding, ranks)?;
         let whole = b.cast(whole, DType::I64)?;
-        // A float may round the last rank of a long line up.
-        let whole = b.with(Min, whole, end)?;
         b.op(Indexing::GatherElements { axis }, &[values, whole])
     };
     let picked = match a.get::<String>("interpolation")?.as_str() {
@@ -181,6 +180,7 @@ fn quantiles(b: &mut Builder, a: &Args, nan: Nan) -> Result<ValueId> {
             let (low, high) = (at(b, UnaryOp::Floor)?, at(b, UnaryOp::Ceil)?);
             let floor = b.unary(UnaryOp::Floor, ranks)?;
             let share = if way == "linear" { b.sub(ranks, floor)? } else { b.scalar(0.5, dtype)? };
+            let share = b.cast(share, dtype)?;
             between(b, low, high, share)?
         }
         other => return Err(invalid!("there is no interpolation {other:?}")),
