@@ -53,11 +53,11 @@ def _sized(x, mask, labels):
 
 
 def _copied(x, mask, labels):
-    y = x[mask].clone(memory_format=torch.contiguous_format)
-    left = y[:, :2].contiguous()
+    y = x[mask]
+    left = y[:, :2].clone()
     left *= 10
     y += 1
-    return y, left
+    return y, left, y.T.exp().contiguous().mul_(2)
 
 
 def _padded_back(x, mask, labels):

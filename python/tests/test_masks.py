@@ -215,7 +215,7 @@ def _until_none_is_left(x, mask, _):
         (lambda x, m, _: x[m].tensor_split([-2, 3]), "not supported along an axis"),
         (lambda x, m, _: x.view(x[m].shape[0], -1), "depends on data"),
         (lambda x, m, _: torch.cross(x[m][:, :3], x[m][:, 1:]), "without `dim`"),
-        (lambda x, m, _: ((y := x[m])[:, 1:].contiguous().zero_(), y), "clone one of them"),
+        (lambda x, m, _: ((y := x[: m.sum()])[:, 1:].contiguous().zero_(), y), "clone one of them"),
         (lambda x, m, _: x[m].shape, "return `torch.tensor"),
         (_until_none_is_left, "read into Python"),
     ],

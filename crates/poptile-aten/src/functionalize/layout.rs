@@ -33,6 +33,19 @@ pub(super) fn relations(
     node: &Node<AtenOp>,
     layouts: &[Option<&Geometry>],
 ) -> Result<Vec<(Relation, Layout)>> {
+    if node.op.counted.is_none() {
+        return by_strides(graph, node, layouts);
+    }
+    // Strides vary with the counts. A slice of one row is contiguous, where that of two is not.
+    let found = by_strides(graph, node, &vec![None; layouts.len()])?;
+    Ok(found.into_iter().map(|(relation, _)| (relation, None)).collect())
+}
+
+fn by_strides(
+    graph: &AtenGraph,
+    node: &Node<AtenOp>,
+    layouts: &[Option<&Geometry>],
+) -> Result<Vec<(Relation, Layout)>> {
     let (op, operands, results) =
         (&node.op, graph.types(&node.operands), graph.types(&node.results));
     let separate = |result: &TensorType| (Relation::Separate, of_new(op, result, layouts));
