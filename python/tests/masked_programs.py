@@ -57,7 +57,7 @@ def _copied(x, mask, labels):
     left = y[:, :2].clone()
     left *= 10
     y += 1
-    return y, left, y.T.exp().contiguous().mul_(2)
+    return y, left, y.T.neg().contiguous().mul_(2)
 
 
 def _padded_back(x, mask, labels):
