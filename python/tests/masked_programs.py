@@ -134,6 +134,7 @@ PROGRAMS = {
         F.pad(x[m], (0, 0, 1, 2), value=3.0),
         x[m].repeat(2, 1),
     ),
+    "less the first": lambda x, m, _: x[m] - x[m][:1],
     "rolled": lambda x, m, _: (x[m].roll(3, 0), x[m].roll((-9, 1), (0, 1)), x[m].roll(5)),
     "neighbours": lambda x, m, _: x[m][1:] - x[m][:-1],
     "as an index": lambda x, m, k: (

@@ -43,6 +43,8 @@ pub(super) struct Matching {
     pub stand_ins: Vec<Size>,
     /// The two samples of each count.
     pub samples: [Vec<usize>; 2],
+    /// The counts that are taken to be 1, and would also do if all counts were 0.
+    pub broadcast: Vec<usize>,
 }
 
 impl Matching {
@@ -62,7 +64,8 @@ impl Matching {
         let fixed = |at| if at == count { number.into() } else { Size::count(at) };
         let stand_ins: Vec<_> = self.stand_ins.iter().map(|size| size.with(fixed)).collect();
         let samples = |old: &Vec<_>| stand_ins.iter().map(|size| size.at(|at| old[at])).collect();
-        Matching { samples: self.samples.each_ref().map(samples), stand_ins }
+        let (samples, broadcast) = (self.samples.each_ref().map(samples), self.broadcast.clone());
+        Matching { stand_ins, samples, broadcast }
     }
 }
 
@@ -105,12 +108,15 @@ impl Call<'_> {
             }
             // Beside a larger count, one with room for a single element is broadcast.
             let has_larger = self.counts.iter().any(|count| count.capacity > 1);
-            let lone = every.iter().filter(|&&at| has_larger && self.counts[at].capacity == 1);
-            let ones = lone.fold(self.grouped(&apart, unit), |all, &count| all.fixing(count, 1));
-            if ones.free().len() < every.len() && self.accepts(b, &ones) {
-                return Ok(ones);
+            let is_lone = |&at: &usize| has_larger && self.counts[at].capacity == 1;
+            let mut lone: Vec<_> = every.iter().copied().filter(is_lone).collect();
+            let ones = lone.iter().fold(self.grouped(&apart, unit), |all, &at| all.fixing(at, 1));
+            let may_be_equal = every.len() > 1 && accepts(std::slice::from_ref(&every));
+            if !lone.is_empty() && self.accepts(b, &ones) {
+                lone.retain(|_| may_be_equal);
+                return Ok(Matching { broadcast: lone, ..ones });
             }
-            if every.len() > 1 && accepts(std::slice::from_ref(&every)) {
+            if may_be_equal {
                 return Ok(self.grouped(&finest(vec![every], accepts), unit));
             }
         }
@@ -157,7 +163,7 @@ impl Call<'_> {
                 }
             }
         }
-        Matching { stand_ins, samples }
+        Matching { stand_ins, samples, broadcast: Vec::new() }
     }
 
     /// `matching` with one count fixed, if the rule takes that number alone.

@@ -6,7 +6,7 @@ use super::masker::Masker;
 use super::matching::{Call, Matching, no_masked_form};
 use super::padded::{Padded, resized};
 use super::size::Size;
-use crate::BinaryOp::{And, Equal, Greater, NotEqual};
+use crate::BinaryOp::{And, Equal, Greater, Min, NotEqual};
 use crate::{Builder, Graph, Op};
 
 /// Adds the masked form of a call, and gives its results. Their sizes are in the call's counts.
@@ -14,7 +14,13 @@ pub fn apply(b: &mut Builder, call: Call) -> Result<Vec<Padded>> {
     let matching = call.matching(b)?;
     for (count, stand_in) in matching.stand_ins.iter().enumerate() {
         if *stand_in != Size::count(count) {
-            let wanted = stand_in.build(b, call.counts)?;
+            let mut wanted = stand_in.build(b, call.counts)?;
+            if matching.broadcast.contains(&count) {
+                let all = (0..call.counts.len())
+                    .fold(Size::number(0), |all, at| all.plus(&Size::count(at)));
+                let all = all.build(b, call.counts)?;
+                wanted = b.binary(Min, wanted, all)?;
+            }
             let differs = b.binary(NotEqual, call.counts[count].value, wanted)?;
             b.check(differs, "the sizes do not match, of which one depends on the data")?;
         }
