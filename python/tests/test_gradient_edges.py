@@ -213,3 +213,20 @@ def test_what_pytorch_cannot_differentiate_is_refused(function):
         model(x).backward()
     with pytest.raises(poptile.Error, match="has no gradient"):
         poptile.trainingModel(model)(x)
+
+
+def test_addcmul_with_an_unsigned_factor_has_the_true_gradient():
+    """The derivative of `x - p * x` is `-x`, which PyTorch wraps round to 253."""
+
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.p = torch.nn.Parameter(torch.zeros(()))
+
+        def forward(self, x):
+            return poptile.identity_loss(x.addcmul(self.p, x, value=-1), "sum")
+
+    model = Model()
+    executor = poptile.trainingModel(model, optimizer=torch.optim.SGD(model.parameters(), lr=1.0))
+    executor(torch.tensor([3], dtype=torch.uint8))
+    assert model.p.item() == 3

@@ -74,7 +74,7 @@ _COPIES = """
     torch.cat([{x}, {longer}<|, {x}>], {dim})
     torch.cat([{longer}, {x}], {dim})
     torch.stack([{x}, {alike}<|, {x}>], {new_dim})
-    F.pad({x}, {padding}, value={number})
+    F.pad({x}, {padding}, value=abs({number}))
     F.pad({x}, {padding}, "<reflect|replicate>")
     F.pad({x}, {margins}, "circular")
     torch.where({mask}, {x}, <{y}|{number}>)
@@ -111,6 +111,7 @@ _CHOICES = """
     {x}.detach().topk({length}, {dim}, {flag})[0]
 """
 
+# PyTorch's gradient of `addcmul` wraps a negative `value` round in the dtype of an unsigned factor.
 _ARITHMETIC = """
     {x} <+|-|*> {y}
     {x} <+|-|*> {y}
@@ -120,7 +121,7 @@ _ARITHMETIC = """
     {x}.<add|sub>({y}, alpha={number})
     {x}.<bitwise_and|bitwise_or|bitwise_xor>(<{y}|{number}>)
     {x}.<neg()|square()|pow(2)|pow(3)|pow(1)|pow(0)>
-    {x}.addcmul({y}, {z}, value={number})
+    {x}.addcmul({y}, {z}, value=abs({number}))
 """
 
 _SUMS = """

@@ -20,9 +20,10 @@ pub(super) const OPS: &[Entry] = &[
         |b, a| spectra(b, a, false, "constant"),
     )
     .with(AnyLayout),
+    // `center` has no default here, since text tells this overload from the other by it.
     op(
         "stft(Tensor self, int n_fft, int? hop_length=None, int? win_length=None, \
-         Tensor? window=None, bool center=True, str pad_mode='reflect', bool normalized=False, \
+         Tensor? window=None, bool center, str pad_mode='reflect', bool normalized=False, \
          bool? onesided=None, bool? return_complex=None, bool? align_to_window=None)",
         |b, a| spectra(b, a, a.get("center")?, &a.get::<String>("pad_mode")?),
     )
