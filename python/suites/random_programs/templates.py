@@ -74,7 +74,7 @@ _COPIES = """
     torch.cat([{x}, {longer}<|, {x}>], {dim})
     torch.cat([{longer}, {x}], {dim})
     torch.stack([{x}, {alike}<|, {x}>], {new_dim})
-    F.pad({x}, {padding}, value=abs({number}))
+    F.pad({x}, {padding}, value={number})
     F.pad({x}, {padding}, "<reflect|replicate>")
     F.pad({x}, {margins}, "circular")
     torch.where({mask}, {x}, <{y}|{number}>)
