@@ -67,9 +67,10 @@ def _on_selections(
 
 def _check(plain: Callable[[Case, Sample], Verdict], case: Case, sample: Sample) -> Verdict:
     verdict = plain(case, sample)
+    if verdict.outcome is not Outcome.WRONG:
+        return verdict
     # A result of another shape stops the gradient's loss before the call can fail its check.
-    if verdict.outcome is Outcome.WRONG and any(
-        words in inference.check(case, sample).reason for words in _DECLINED
-    ):
+    reasons = verdict.reason + inference.check(case, sample).reason
+    if any(words in reasons for words in _DECLINED):
         return Verdict(Outcome.REFUSED, "the call fails a check on its counts")
     return verdict

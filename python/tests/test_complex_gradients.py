@@ -96,7 +96,8 @@ def fields(count=4):
 
 
 def rms_prop(module):
-    return torch.optim.RMSprop(module.parameters(), 0.01, eps=1e-3, momentum=0.5, centered=True)
+    """A small `eps` would magnify the rounding of gradients that cancel."""
+    return torch.optim.RMSprop(module.parameters(), 0.01, eps=0.1, momentum=0.5, centered=True)
 
 
 def adam_w(module):

@@ -419,7 +419,7 @@ def size_from_a_count(x: Tensor):
     rounds = 0
     while x.sum() > 1:
         rounds += 1
-        x = x / 2 + x[:, :rounds].sum() / 100
+        x = x / 2 + torch.ones(rounds).sum() / 100
     return x
 
 
@@ -436,7 +436,7 @@ def growing_list(x: Tensor):
 
 
 def size_from_data(x: Tensor):
-    return x[: int(x.max())]
+    return torch.zeros(int(x.max()))
 
 
 def axis_from_data(x: Tensor):

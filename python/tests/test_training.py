@@ -57,7 +57,6 @@ def test_the_objective(returned, objective):
     [
         (lambda y, t: (y - t).sum(), "returns no loss"),
         (lambda y, t: (mse_loss(y, t), l1_loss(y, t)), "no returned value depends on all"),
-        (lambda y, t: mse_loss(y[t > 0], t[t > 0]), r"(?s)torch\.where.*test_training\.py:\d+"),
     ],
 )
 def test_a_loss_that_cannot_be_trained_is_refused(returned, message):

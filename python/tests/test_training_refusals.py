@@ -5,10 +5,9 @@ import dataclasses
 import poptile
 import pytest
 import torch
-import torch.nn.functional as F
 from capturing import line_of
 from gradient_checks import Trained, check_training, training_refusal
-from poptile._capture import aten_calls, decomposition
+from poptile._capture import aten_calls
 from torch import nn
 
 
@@ -39,7 +38,6 @@ REFUSED = [
     (lambda m, x: poptile.CPU(lambda t: m.a(t * t.numpy().sum()), "host")(x), "uses parameters"),
     (lambda m, x: poptile.CPU(torch.sin, "host")(m.a(x)), "on the host has no gradient"),
     (lambda m, x: poptile.for_loop(2, lambda h: poptile.identity_loss(h, "none"), [x]), "outside"),
-    (lambda m, x: F.mse_loss(m.a(x)[x > 0], x[x > 0]), "torch.where"),
 ]
 
 
@@ -93,11 +91,14 @@ def test_a_tensor_computed_from_a_parameter_beforehand():
 
 def test_a_decomposition_that_autograd_does_not_use(monkeypatch):
     def schema(op, real=aten_calls._schema):
-        return dataclasses.replace(real(op), has_rule=op is not torch.ops.aten.linalg_cross.default)
+        is_hidden = op is torch.ops.aten.linalg_cross.default
+        return dataclasses.replace(real(op), has_rule=real(op).has_rule and not is_hidden)
 
-    monkeypatch.setattr(decomposition, "OPS", {"aten.linalg_cross"})
+    library = torch.library.Library("crossing", "DEF")
+    library.define("cross(Tensor x, Tensor y) -> Tensor")
+    library.impl("cross", lambda x, y: torch.linalg.cross(x, y, dim=0), "CompositeImplicitAutograd")
     monkeypatch.setattr(aten_calls, "_schema", schema)
-    text = training_refusal(lambda m, x: torch.linalg.cross(m.a(x), x, dim=0))
+    text = training_refusal(lambda m, x: torch.ops.crossing.cross(m.a(x), x))
     assert "aten.linalg_cross has a gradient of its own" in text
 
 

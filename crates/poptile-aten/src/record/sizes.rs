@@ -46,6 +46,10 @@ impl Recorder<'_> {
             ("promote_types", [(_, Value::DType(a)), (_, Value::DType(b))]) => {
                 Some(promote(*a, *b).map(Value::DType))
             }
+            // A trace has `6 - n` so.
+            ("rsub", [size @ (_, Value::Computed(_)), number]) => {
+                self.call_on_numbers("aten.sub", &[number.clone(), size.clone()], at)
+            }
             // A program also has each such range as an `_assert_scalar`.
             ("sym_constrain_range" | "sym_constrain_range_for_size", _) => Some(Ok(Value::None)),
             _ if arguments.iter().any(|(_, value)| matches!(value, Value::Computed(_))) => {
