@@ -89,8 +89,7 @@ impl Recorder<'_> {
         let axes: Vec<_> = (0..sizes.len()).filter(|&axis| sizes[axis].is_counted()).collect();
         let mut operands = vec![base, value];
         for &axis in &axes {
-            let length = self.number_of(&sizes[axis], at)?;
-            operands.push(self.number_as(&length, DType::I64, at)?);
+            operands.push(self.length_on_tiles(&sizes[axis], at)?);
         }
         let lengths = Attribute::List((2..operands.len()).map(Attribute::Operand).collect());
         let op = AtenOp::on_operands(
@@ -152,6 +151,12 @@ impl Recorder<'_> {
         Ok(Form { op, operands, counts, sketch })
     }
 
+    /// An `i64` scalar that holds what `size` comes to in a call.
+    fn length_on_tiles(&mut self, size: &Size, at: &Location) -> Result<ValueId> {
+        let number = self.number_of(size, at)?;
+        self.number_as(&number, DType::I64, at)
+    }
+
     fn is_count(&self, size: &Size) -> bool {
         size.counts().next().is_some_and(|count| *size == Size::count(count))
     }
@@ -165,8 +170,7 @@ impl Recorder<'_> {
         let mut counts = HashMap::new();
         for (_, size) in &mut sizes {
             if !self.is_count(size) && !counts.contains_key(size) {
-                let number = self.number_of(size, at)?;
-                let value = self.number_as(&number, DType::I64, at)?;
+                let value = self.length_on_tiles(size, at)?;
                 counts.insert(size.clone(), self.new_count(value, self.capacity(size)));
             }
             *size = counts.get(size).unwrap_or(size).clone();
@@ -185,9 +189,7 @@ impl Recorder<'_> {
             }
             self.graph.add_output(old.name, value);
             for (axis, size) in sizes.iter().enumerate().filter(|(_, size)| size.is_counted()) {
-                let length = self.number_of(size, at)?;
-                lengths
-                    .push((CountOutput { output, axis }, self.number_as(&length, DType::I64, at)?));
+                lengths.push((CountOutput { output, axis }, self.length_on_tiles(size, at)?));
             }
         }
         for (what, length) in lengths {
